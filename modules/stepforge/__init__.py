@@ -1,0 +1,86 @@
+"""stepforge: the optimizer layer for diffusion trainers.
+
+Configs, presets and the registry load without torch. The names that need it are imported on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from stepforge import registry
+from stepforge.config import OptimizerConfig
+from stepforge.errors import (
+    CompileFallbackWarning,
+    ConfigError,
+    MissingPackageError,
+    NonFiniteGradientError,
+    SkippedStepWarning,
+    StateError,
+    StepError,
+    StepforgeError,
+    StepforgeWarning,
+)
+from stepforge.options import UNSET
+from stepforge.presets import list_presets, load_preset, save_preset
+
+if TYPE_CHECKING:
+    from stepforge.checkpoint_files import load_checkpoint, save_checkpoint
+    from stepforge.factory import create_optimizer
+    from stepforge.fused import FusedBackPass, install_fused_back_pass
+    from stepforge.optimizers import (
+        AdaMuon_adv,
+        AdamW_adv,
+        Adopt_adv,
+        Lion_adv,
+        Lion_Prodigy_adv,
+        Muon_adv,
+        Prodigy_adv,
+        SignSGD_adv,
+        Simplified_AdEMAMix,
+    )
+
+__all__ = [
+    "UNSET",
+    "AdaMuon_adv",
+    "AdamW_adv",
+    "Adopt_adv",
+    "CompileFallbackWarning",
+    "ConfigError",
+    "FusedBackPass",
+    "Lion_Prodigy_adv",
+    "Lion_adv",
+    "MissingPackageError",
+    "Muon_adv",
+    "NonFiniteGradientError",
+    "OptimizerConfig",
+    "Prodigy_adv",
+    "SignSGD_adv",
+    "Simplified_AdEMAMix",
+    "SkippedStepWarning",
+    "StateError",
+    "StepError",
+    "StepforgeError",
+    "StepforgeWarning",
+    "create_optimizer",
+    "install_fused_back_pass",
+    "list_presets",
+    "load_checkpoint",
+    "load_preset",
+    "registry",
+    "save_checkpoint",
+    "save_preset",
+]
+
+_HOMES = {
+    "create_optimizer": "factory",
+    "FusedBackPass": "fused",
+    "install_fused_back_pass": "fused",
+    "load_checkpoint": "checkpoint_files",
+    "save_checkpoint": "checkpoint_files",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'stepforge' has no attribute {name!r}")
+        return getattr(import_module(f"stepforge.{_HOMES.get(name, 'optimizers')}"), name)

@@ -1,0 +1,1 @@
+"""Runs rules on real parameters: batching, placement and compiling."""

@@ -1,0 +1,74 @@
+"""Scratch inputs for a kernel, and the check that its compiled form agrees with it."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from stepforge.engine.kernel import Kernel
+from stepforge.engine.numbers import Numbers
+from stepforge.storage.formats import Extent
+
+Runner = Callable[[Mapping[str, Tensor], Numbers], dict[str, Tensor]]
+
+# Batch, rows and columns. Sizes of 1, and rows that do and do not fill their sign bytes, are the risky ones.
+_AUDIT_SHAPES = ((1, 1, 1), (1, 16, 8), (4, 9, 67), (2, 67, 1))
+
+
+class CompiledKernelMismatchError(RuntimeError):
+    pass
+
+
+def example_inputs(
+    kernel: Kernel, device: torch.device, batch: int, rows: int, columns: int, *, fewer_samples: int = 0
+) -> dict[str, Tensor]:
+    if kernel.flat:
+        rows, columns = 1, rows * columns
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
+    for part in kernel.inputs:
+        height, width = part.extent.of(rows, columns, kernel.stride)
+        width -= fewer_samples if part.extent is Extent.SAMPLED else 0
+        values = torch.rand(batch, height, width, generator=generator, dtype=torch.float32, device="cpu")
+        if part.key in ("weight", "grad", "update"):
+            values -= 0.5
+        elif part.key == "whole_grad_sq":
+            values.zero_()
+        elif not part.dtype.is_floating_point:
+            values = values * 200 + 1
+        tensors[part.key] = values.to(part.dtype).to(device)
+    return tensors
+
+
+def audit(kernel: Kernel, compiled: Runner, numbers: Numbers) -> None:
+    """Raise unless `compiled` does what `kernel` does, on shapes that it was not traced with."""
+    device = numbers.vector.device
+    # The real rate may be too small to show in a weight.
+    values = tuple(
+        0.1 if name in ("lr", "d") else value for name, value in zip(numbers.names, numbers.values, strict=True)
+    )
+    numbers = Numbers(numbers.names, values, numbers.vector.dtype, device)
+    for batch, rows, columns in _AUDIT_SHAPES:
+        eager, fast = (example_inputs(kernel, device, batch, rows, columns) for _ in range(2))
+        for tensors in (eager, fast):
+            if batch > 2 and "grad" in tensors:
+                tensors["grad"][1, 0, :1].fill_(torch.nan)
+            if rows * columns == 1 and any(stage.reads_weight for stage in kernel.stages):
+                tensors["weight"].zero_()  # OrthoGrad would leave only rounding error, and magnify it
+        eager.pop("whole_grad_sq", None)
+        expected, found = kernel(eager, numbers.by_name), compiled(fast, numbers)
+        for name, wanted, got in [
+            *((name, eager[name], fast[name]) for name in eager),
+            *((name, expected[name], found[name]) for name in expected),
+        ]:
+            if not _agree(wanted.cpu().double(), got.cpu().double()):
+                raise CompiledKernelMismatchError(f"the compiled step disagrees with the eager one about {name!r}")
+
+
+def _agree(wanted: Tensor, got: Tensor) -> bool:
+    if wanted.shape != got.shape:
+        return False
+    scale = wanted.nan_to_num(0, 0, 0).abs().mean().item()
+    close = torch.isclose(got, wanted, rtol=0.02, atol=1e-3 * scale, equal_nan=True)
+    # A last-digit difference can flip a sign or a mask here and there.
+    return close.double().mean().item() >= 0.98

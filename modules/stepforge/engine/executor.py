@@ -1,0 +1,214 @@
+"""Feeds a batch's tensors to its kernels, and puts the results back."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from stepforge.engine.batch import Batch
+from stepforge.engine.kernel import working_dtype
+from stepforge.engine.numbers import Numbers
+from stepforge.engine.offload import ALIGNMENT, Offloader
+from stepforge.engine.planner import Job
+from stepforge.errors import StepError
+from stepforge.storage.formats import Extent
+
+Tensors = dict[str, Tensor]
+Supplier = Callable[[str, Batch, Tensor], Tensor]  # a wanted name, the batch, and its step counts
+
+_SUMMED_OVER_PIECES = ("d_numerator", "d_denominator")
+
+
+class _Gathered:
+    """A batch's weights and gradients inside the shared buffer, with a view for each member."""
+
+    def __init__(self, batch: Batch, buffer: Tensor) -> None:
+        kernel, matrix = batch.recipe.passes[0]
+        assert kernel.grad_dtype is not None
+        count, (weight_bytes, grad_bytes) = len(batch.params), self.sizes(batch)
+        start = -(-weight_bytes // ALIGNMENT) * ALIGNMENT
+        self.weight = buffer[:weight_bytes].view(kernel.dtype).view(count, *matrix).data
+        self.grad = buffer[start : start + grad_bytes].view(kernel.grad_dtype).view(count, *matrix).data
+        self.weights = list(self.weight.view(count, *batch.recipe.shape).unbind())
+        self.grads = list(self.grad.view(count, *batch.recipe.shape).unbind())
+
+    @staticmethod
+    def sizes(batch: Batch) -> tuple[int, int]:
+        kernel, matrix = batch.recipe.passes[0]
+        elements = len(batch.params) * math.prod(matrix)
+        return elements * kernel.dtype.itemsize, elements * (kernel.grad_dtype or kernel.dtype).itemsize
+
+
+class Executor:
+    """Runs jobs. A rehearsal does all of a job's work on copies, and raises if the result is not finite."""
+
+    def __init__(self, supplier: Supplier) -> None:
+        self._supplier = supplier
+        self._buffers: dict[torch.device, Tensor] = {}
+        self._gathered: WeakKeyDictionary[Batch, _Gathered] = WeakKeyDictionary()
+        self._offloaders: dict[torch.device, Offloader] = {}
+
+    def run(self, job: Job, *, rehearsal: bool = False) -> Tensors:
+        """Returns `ok` and the tallies, with one value a member."""
+        batch, numbers, first_state = job
+        stacks = batch.stacks(first_state)
+        if len(batch.params) > 1:
+            return self._run_gathered(batch, numbers, stacks, rehearsal)
+        param = batch.params[0]
+        grad: Any = param.grad
+        placement, size = batch.placement, param.numel()
+        if batch.recipe.divisible and size > placement.batch_elements:
+            needs_copy = rehearsal or not (
+                param.is_contiguous() and grad.is_contiguous() and grad.device == param.device
+            )
+            most = placement.batch_elements if needs_copy else placement.piece_elements
+            if size > most:
+                return self._run_pieces(batch, numbers, stacks, most, rehearsal)
+        return self._run_alone(batch, numbers, stacks, param, grad, batch.recipe.passes[0][1], rehearsal)
+
+    def flush(self) -> None:
+        """Wait until offloaded state is back in host memory."""
+        for offloader in self._offloaders.values():
+            offloader.flush()
+
+    def _run_gathered(self, batch: Batch, numbers: Numbers, stacks: Tensors, rehearsal: bool) -> Tensors:
+        gathered = self._gathered.get(batch) or self._make_room(batch)
+        torch._foreach_copy_(gathered.weights, batch.params)
+        torch._foreach_copy_(gathered.grads, [param.grad for param in batch.params])  # type: ignore[misc]
+        results = self._run_placed(
+            batch, numbers, stacks, {"weight": gathered.weight, "grad": gathered.grad}, rehearsal
+        )
+        if not rehearsal:
+            torch._foreach_copy_(batch.params, gathered.weights)
+        return results
+
+    def _make_room(self, batch: Batch) -> _Gathered:
+        device, size = batch.placement.device, sum(_Gathered.sizes(batch)) + ALIGNMENT
+        if device not in self._buffers or self._buffers[device].numel() < size:
+            self._gathered.clear()
+            self._buffers.pop(device, None)
+            self._buffers[device] = torch.empty(size, dtype=torch.uint8, device=device)
+        gathered = self._gathered[batch] = _Gathered(batch, self._buffers[device])
+        return gathered
+
+    def _run_alone(
+        self,
+        batch: Batch,
+        numbers: Numbers,
+        stacks: Tensors,
+        weight: Tensor,
+        grad: Tensor,
+        matrix: tuple[int, int],
+        rehearsal: bool,
+        **extra: Tensor,
+    ) -> Tensors:
+        device = batch.placement.device
+        in_place = not rehearsal and weight.is_contiguous() and weight.device == device
+        working = weight if in_place else weight.to(device, memory_format=torch.contiguous_format, copy=True)
+        if grad.device != device or not grad.is_contiguous():
+            grad = grad.to(device).contiguous()
+        tensors = {"weight": working.view(1, *matrix), "grad": grad.view(1, *matrix), **extra}
+        results = self._run_placed(batch, numbers, stacks, tensors, rehearsal)
+        if not (in_place or rehearsal):
+            weight.copy_(working)
+        return results
+
+    def _run_pieces(self, batch: Batch, numbers: Numbers, stacks: Tensors, most: int, rehearsal: bool) -> Tensors:
+        recipe, param = batch.recipe, batch.params[0]
+        assert param.grad is not None
+        pieces = list(_cut(param, param.grad, most, recipe.stride))
+        dtype = working_dtype(recipe.dtype)
+        norms = torch.stack([torch.linalg.vector_norm(grad.to(dtype)) for _, _, grad in pieces])
+        whole_grad_sq = norms.square().sum().view(1, 1, 1).to(batch.placement.device)
+
+        results: Tensors = {}
+        for start, weight, grad in pieces:
+            stop = start + weight.numel()
+            spans = {
+                Extent.FULL: slice(start, stop),
+                Extent.SAMPLED: slice(start // recipe.stride, -(-stop // recipe.stride)),
+            }
+            own = {}
+            for key, stack in stacks.items():
+                span = spans.get(recipe.stored[key].part.extent)
+                if span is not None:
+                    own[key] = stack.view(-1)[span].view(1, 1, -1)
+                else:  # only the last piece may advance the counters
+                    own[key] = stack if stop == param.numel() else stack.clone()
+            key_here = batch.constants["key"] + (start + 2**31) % 2**32 - 2**31
+            latest = self._run_alone(
+                batch,
+                numbers,
+                own,
+                weight,
+                grad,
+                (1, stop - start),
+                rehearsal,
+                key=key_here,
+                whole_grad_sq=whole_grad_sq,
+            )
+            results = latest | {name: results[name] + latest[name] for name in _SUMMED_OVER_PIECES if name in results}
+        return results
+
+    def _run_placed(
+        self, batch: Batch, numbers: Numbers, stacks: Tensors, tensors: Tensors, rehearsal: bool
+    ) -> Tensors:
+        device = batch.placement.device
+        if batch.placement.home != device:
+            offloader = self._offloaders.get(device) or self._offloaders.setdefault(device, Offloader(device))
+            with offloader.lend(stacks, write_back=not rehearsal) as lent:
+                return self._run_passes(batch, numbers, lent, tensors, rehearsal)
+        if rehearsal:
+            stacks = {key: stack.clone() for key, stack in stacks.items()}
+        return self._run_passes(batch, numbers, stacks, tensors, rehearsal)
+
+    def _run_passes(self, batch: Batch, numbers: Numbers, stacks: Tensors, own: Tensors, rehearsal: bool) -> Tensors:
+        recipe = batch.recipe
+        tensors = {**batch.constants, **stacks, **own}
+        for name in recipe.wants:
+            tensors[name] = self._supplier(name, batch, stacks["step"])
+        results: Tensors = {}
+        for (kernel, matrix), runner in zip(recipe.passes, batch.placement.runners, strict=True):
+            if results:
+                tensors["weight"] = tensors["weight"].view(-1, *matrix)
+                tensors["update"] = results.pop("update").reshape(-1, *matrix)
+                tensors["ok"] = results["ok"]
+            if runner is not None:
+                results |= runner(tensors, numbers)
+            else:
+                with _without_autocast(batch.placement.device):
+                    results |= kernel(tensors, numbers.by_name)
+        if rehearsal:
+            _require_finite(batch, {"weight": tensors["weight"], **stacks})
+        return results
+
+
+def _cut(weight: Tensor, grad: Tensor, most: int, stride: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Pieces with their first element's place, which is a multiple of `stride`."""
+    if weight.is_contiguous() and grad.is_contiguous():
+        weight, grad = weight.view(-1), grad.view(-1)
+    row = weight.numel() // len(weight)
+    unit = stride // math.gcd(stride, row)
+    rows = max(1, most // row // unit) * unit
+    for start in range(0, len(weight), rows):
+        yield start * row, weight[start : start + rows], grad[start : start + rows]
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    if device.type in ("cpu", "cuda", "xpu", "mps") and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
+
+
+def _require_finite(batch: Batch, tensors: Tensors) -> None:
+    floats = {key: values for key, values in tensors.items() if values.is_floating_point()}
+    finite = torch.stack([values.isfinite().flatten(1).all(1) for values in floats.values()]).tolist()
+    for key, flags in zip(floats, finite, strict=True):
+        if not all(flags):
+            raise StepError(
+                f"The step would leave NaN or Inf in the {key} of {batch.members[flags.index(False)].label}."
+            )

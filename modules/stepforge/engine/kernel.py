@@ -1,0 +1,133 @@
+"""Decode, stages, encode: the one function that a step runs, compiled or not."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from stepforge.rules.stage import Stage, Work, total
+from stepforge.storage import noise, rounding
+from stepforge.storage.formats import Dense, Extent, Format, Part
+
+# A gradient whose squared norm is not below this is bad. The margin below fp32's 3e38 is for sums over layers.
+GRAD_SQ_LIMIT = 1e36
+
+STEP = Part("step", Extent.SCALAR, torch.int32)
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One pass of stages over a batch, for any shape. Most rules are a single pass.
+
+    The first pass reads the gradient and decides, as `ok`, which tensors take the step. The last writes the
+    weights and counts the step. Between passes only `ok` and `update` travel.
+    """
+
+    stages: tuple[Stage, ...]
+    formats: tuple[Format, ...]
+    number_names: tuple[str, ...]
+    dtype: torch.dtype
+    grad_dtype: torch.dtype | None  # set in the first pass
+    update_in: torch.dtype | None  # set in the others
+    update_out: torch.dtype | None  # None in the last pass
+    dithers_weight: bool
+    flat: bool  # tensors arrive as one row
+    stride: int
+
+    @property
+    def compiles(self) -> bool:
+        return not any(stage.multiplies_matrices for stage in self.stages)
+
+    @cached_property
+    def inputs(self) -> tuple[Part, ...]:
+        work = working_dtype(self.dtype)
+        parts = [Part("weight", Extent.FULL, self.dtype), Part("key", Extent.SCALAR, torch.int32), STEP]
+        if self.grad_dtype is not None:
+            parts += [Part("grad", Extent.FULL, self.grad_dtype), Part("whole_grad_sq", Extent.SCALAR, work)]
+        if self.update_in is not None:
+            parts += [Part("update", Extent.FULL, self.update_in), Part("ok", Extent.SCALAR, torch.bool)]
+        parts += [Part(name, Extent.SCALAR, torch.float32) for stage in self.stages for name in stage.wants]
+        return (*parts, *(part for each in self.formats for part in each.parts))
+
+    def __call__(self, tensors: Mapping[str, Tensor], numbers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Update the weight and state in `tensors` in place. Returns the tallies, and what the next pass needs."""
+        work = Work()
+        ok = self._read_input(work, tensors)
+        # Masking needs the old values, and costs eager code a pass a tensor. On the CPU, looking is free.
+        mask = None if not torch.compiler.is_compiling() and ok.is_cpu and bool(ok.all()) else ok
+        self._decode(work, tensors, numbers, copy=mask is not None)
+
+        for stage in self.stages:
+            stage.apply(work)
+
+        results = {name: value if mask is None else torch.where(mask, value, 0.0) for name, value in work.tally.items()}
+        if self.grad_dtype is not None:
+            results["ok"] = ok
+        if self.update_out is not None:
+            results["update"] = work.update.to(self.update_out, copy=self.compiles)
+        work.release_temporaries()
+        self._encode(work, tensors, mask)
+        if self.update_out is None:
+            tensors["step"].add_(ok)
+        return results
+
+    def _read_input(self, work: Work, tensors: Mapping[str, Tensor]) -> Tensor:
+        dtype = working_dtype(self.dtype)
+        if self.grad_dtype is None:
+            work.update = tensors["update"].to(dtype) if self.compiles else tensors["update"]
+            return tensors["ok"]
+        work.grad = work.update = grad = tensors["grad"].to(dtype)
+        # A piece of a tensor is told the whole tensor's sum. A graph has fixed inputs, so there 0 means untold.
+        grad_sq = tensors.get("whole_grad_sq")
+        if grad_sq is None:
+            grad_sq = total(grad * grad)
+        elif torch.compiler.is_compiling():
+            grad_sq = torch.where(grad_sq == 0, total(grad * grad), grad_sq)
+        if any(stage.tallies_gradient for stage in self.stages):
+            work.tally["grad_sq"] = grad_sq
+        return grad_sq < GRAD_SQ_LIMIT
+
+    def _decode(self, work: Work, tensors: Mapping[str, Tensor], numbers: Mapping[str, Tensor], *, copy: bool) -> None:
+        dtype = working_dtype(self.dtype)
+        formats = {each.name: each for each in self.formats}
+
+        def as_stored(name: str, values: Tensor) -> Tensor:
+            return formats[name].decode(formats[name].encode(values, None), dtype, copy=False)
+
+        if self.update_out is None or any(stage.reads_weight for stage in self.stages):
+            work.weight = tensors["weight"].to(dtype, copy=copy)
+        work.state = {each.name: each.decode(tensors, dtype, copy=copy) for each in self.formats}
+        work.numbers, work.given, work.as_stored = numbers, tensors, as_stored
+        work.lr, work.steps_done = numbers["lr"], tensors["step"]
+        work.normal = lambda rows, columns: noise.normal(tensors["key"], tensors["step"], rows, columns)
+
+    def _encode(self, work: Work, tensors: Mapping[str, Tensor], mask: Tensor | None) -> None:
+        dithers_state = any(isinstance(each, Dense) and each.dithered for each in self.formats)
+        if self.dithers_weight or dithers_state:
+            bits = noise.random_bits(tensors["key"], tensors["step"], *tensors["weight"].shape[1:])
+        if self.dithers_weight:
+            dither = rounding.weight_dither(bits, self.dtype)
+            work.weight = rounding.round_stochastically(work.weight, dither, self.dtype)
+            del dither
+        if self.update_out is None:
+            _store(tensors["weight"], work.weight, mask)
+        shared_dither = rounding.state_dither(bits) if dithers_state else None
+        for each in self.formats:
+            for key, values in each.encode(work.state.pop(each.name), shared_dither).items():
+                _store(tensors[key], values, mask)
+
+
+def _store(target: Tensor, values: Tensor, mask: Tensor | None) -> None:
+    if mask is None:
+        if values is not target:
+            target.copy_(values)
+    elif torch.compiler.is_compiling():
+        target.copy_(torch.where(mask, values, target.to(values.dtype)))
+    else:
+        torch.where(mask, values.to(target.dtype), target, out=target)

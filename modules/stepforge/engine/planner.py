@@ -1,0 +1,210 @@
+"""Decides which parameters step together, where, and in pieces of what size."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepforge.engine.batch import Batch, Member, Placement, State, unstack
+from stepforge.engine.compiler import Compiler
+from stepforge.engine.kernel import working_dtype
+from stepforge.engine.numbers import Numbers
+from stepforge.engine.offload import lane_capacity
+from stepforge.engine.recipe import Recipe, fit
+from stepforge.errors import StepError
+from stepforge.notices import note
+from stepforge.rules.chains import Rule
+from stepforge.rules.stage import Settings, Shape
+
+CPU = torch.device("cpu")
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+# Elements in a batch. Eager temporaries should fit a CPU's cache, and stay under 128 MB on an accelerator, where
+# each batch costs launches. A compiled batch needs only the buffers that gather its weights and gradients.
+_EAGER_CPU_BATCH = 2**18
+_COMPILED_CPU_BATCH = 2**20
+_EAGER_DEVICE_BATCH = 3 * 2**20
+_COMPILED_DEVICE_BATCH = 2**23
+_LARGEST_COMPILED = 2**30  # graphs index with 32 bits
+
+Traits = tuple[torch.Size, torch.dtype, torch.device, torch.dtype]  # the weight's, then the gradient's dtype
+
+
+class Task(NamedTuple):
+    """How tensors with the same traits take this step."""
+
+    recipe: Recipe
+    placement: Placement
+    numbers: Numbers
+
+
+class Job(NamedTuple):
+    batch: Batch
+    numbers: Numbers
+    first_state: State
+
+
+class Orders:
+    """One group's settings as they stand, and the tasks worked out from them so far."""
+
+    def __init__(self, settings: Settings, rule: Callable[[Settings, Shape], Rule]) -> None:
+        self.settings, self.rule = settings, rule
+        self.tasks: dict[Traits, Task] = {}
+        self.numbers: dict[Any, Numbers] = {}
+
+
+@dataclass
+class _Plan:
+    signature: list[Any]
+    batches: list[tuple[Traits, Batch]]
+    seed: int
+
+
+class Planner:
+    """Batches depend only on the tensors and settings of this step, so a resumed run forms the same ones."""
+
+    def __init__(self, member_of: Callable[[Tensor], Member]) -> None:
+        self.compiler = Compiler()
+        self._member_of = member_of
+        self._plans: dict[int, _Plan] = {}
+        self._singles: dict[int, tuple[Batch, int]] = {}
+        self._placements: dict[Placement, Placement] = {}
+        self._told_of_host_steps = False
+
+    def plan_group(
+        self, group_index: int, params: Sequence[Tensor], orders: Orders, state: Mapping[Tensor, State]
+    ) -> list[Job]:
+        """Jobs for parameters that all have gradients, with their state made ready."""
+        signature = [
+            (id(p), p.data_ptr(), p.shape, p.dtype, p.device, (grad := p.grad).dtype, grad.layout)  # type: ignore[union-attr]
+            for p in params
+        ]
+        plan = self._plans.get(group_index)
+        if plan is None or plan.signature != signature or not self._still_holds(plan, orders):
+            plan = self._plans[group_index] = _Plan(
+                signature, self._form_batches(params, orders, plan, state), orders.settings["noise_seed"]
+            )
+        jobs = []
+        for traits, batch in plan.batches:
+            states = [state[p] for p in batch.params]
+            if not batch.is_current(states):
+                batch.adopt(states)
+            jobs.append(Job(batch, orders.tasks[traits].numbers, states[0]))
+        return jobs
+
+    def plan_single(self, param: Tensor, grad: Tensor, orders: Orders, state: Mapping[Tensor, State]) -> Job:
+        traits = (param.shape, param.dtype, param.device, grad.dtype)
+        task = orders.tasks.get(traits)
+        if task is None or grad.layout is not torch.strided or grad.shape != traits[0]:
+            self._check(param)
+            task = self._task(traits, orders)
+        batch, seed = self._singles.get(id(param), (None, None))
+        if batch is None or not _serves(batch, task) or seed != orders.settings["noise_seed"]:
+            seed = orders.settings["noise_seed"]
+            batch = Batch([self._member_of(param)], task.recipe, task.placement, seed)
+            self._singles[id(param)] = (batch, seed)
+        states = (state[param],)
+        if not batch.is_current(states):
+            batch.adopt(states)
+        return Job(batch, task.numbers, states[0])
+
+    def _still_holds(self, plan: _Plan, orders: Orders) -> bool:
+        return plan.seed == orders.settings["noise_seed"] and all(
+            _serves(batch, self._task(traits, orders)) for traits, batch in plan.batches
+        )
+
+    def _form_batches(
+        self, params: Sequence[Tensor], orders: Orders, old: _Plan | None, state: Mapping[Tensor, State]
+    ) -> list[tuple[Traits, Batch]]:
+        params = [param for param in {id(param): param for param in params}.values() if param.numel()]
+        # Parameters that share memory go alone: gathered together, one's update would overwrite the other's.
+        sharers = Counter(param.data_ptr() for param in params)
+        alike: dict[tuple[Traits, int], list[Tensor]] = defaultdict(list)
+        for param in params:
+            traits = (param.shape, param.dtype, param.device, self._check(param).dtype)
+            alike[traits, id(param) if sharers[param.data_ptr()] > 1 else 0].append(param)
+
+        seed = orders.settings["noise_seed"]
+        previous = {tuple(map(id, batch.params)): batch for _, batch in old.batches} if old else {}
+        batches = []
+        for (traits, _), tensors in alike.items():
+            task = self._task(traits, orders)
+            most = max(1, task.placement.batch_elements // tensors[0].numel())
+            size = math.ceil(len(tensors) / math.ceil(len(tensors) / most))
+            for start in range(0, len(tensors), size):
+                together = tensors[start : start + size]
+                key = tuple(map(id, together))
+                if old and old.seed == seed and key in previous and _serves(previous[key], task):
+                    batches.append((traits, previous.pop(key)))
+                else:
+                    members = [self._member_of(param) for param in together]
+                    batches.append((traits, Batch(members, task.recipe, task.placement, seed)))
+
+        stacked = {id(param) for _, batch in batches if len(batch.params) > 1 for param in batch.params}
+        for dissolved in previous.values():
+            for param in dissolved.params:
+                if id(param) not in stacked and param in state:
+                    unstack(state[param])
+        return batches
+
+    def _check(self, param: Tensor) -> Tensor:
+        """The gradient, if this is a kind of tensor that can be stepped."""
+        grad, label = param.grad, self._member_of(param).label
+        assert grad is not None
+        if grad.layout is not torch.strided:
+            raise StepError(f"{label} has a sparse gradient. Make it dense, as with nn.Embedding(sparse=False).")
+        if param.dtype not in DTYPES or grad.dtype not in DTYPES:
+            cure = " Train torch.view_as_real of it instead." if param.is_complex() else ""
+            raise StepError(f"{label} is {param.dtype}. Only fp64, fp32, bf16 and fp16 can be trained.{cure}")
+        if grad.shape != param.shape:
+            raise StepError(f"{label} has a gradient of shape {tuple(grad.shape)}.")
+        return grad
+
+    def _task(self, traits: Traits, orders: Orders) -> Task:
+        if traits in orders.tasks:
+            return orders.tasks[traits]
+        shape, dtype, device, grad_dtype = traits
+        settings = orders.settings
+        recipe, values = fit(orders.rule(settings, shape), shape, dtype, grad_dtype)
+        home, most, compiles = device, _LARGEST_COMPILED, settings["compiled_optimizer"]
+        if settings["offload_state"] and device != CPU:
+            home, most = CPU, _elements_within(settings["offload_budget_mb"], recipe)
+            if most < (recipe.stride if recipe.divisible else shape.numel()):
+                self._tell_of_host_steps(recipe)
+                device, most, compiles = CPU, _LARGEST_COMPILED, False
+
+        key = (recipe.passes[0][0].number_names, values, working_dtype(dtype), device)
+        numbers = orders.numbers.get(key) or orders.numbers.setdefault(key, Numbers(*key))
+        compiles = compiles and (recipe.divisible or shape.numel() <= _LARGEST_COMPILED)
+        runners = tuple(
+            self.compiler.runner(kernel, numbers) if compiles and kernel.compiles else None
+            for kernel, _ in recipe.passes
+        )
+        if runners[0] is None:
+            batch = piece = _EAGER_CPU_BATCH if device == CPU else _EAGER_DEVICE_BATCH
+        else:
+            batch, piece = _COMPILED_CPU_BATCH if device == CPU else _COMPILED_DEVICE_BATCH, _LARGEST_COMPILED
+        placement = Placement(device, home, runners, min(batch, most), min(piece, most))
+        task = orders.tasks[traits] = Task(recipe, self._placements.setdefault(placement, placement), numbers)
+        return task
+
+    def _tell_of_host_steps(self, recipe: Recipe) -> None:
+        if not self._told_of_host_steps:
+            self._told_of_host_steps = True
+            note(
+                f"The state of a {recipe.shape} tensor is over half of offload_budget_mb, and its rule needs it whole. "
+                "Such tensors step on the CPU, which is slow. A larger budget avoids that."
+            )
+
+
+def _serves(batch: Batch, task: Task) -> bool:
+    return batch.recipe is task.recipe and batch.placement is task.placement
+
+
+def _elements_within(budget_mb: float, recipe: Recipe) -> int:
+    """How many weights' state fits one offload lane."""
+    return lane_capacity(budget_mb, 2 * len(recipe.stored)) * math.prod(recipe.shape) // recipe.state_bytes

@@ -1,0 +1,25 @@
+"""From a config and some parameters to an optimizer."""
+
+from torch.optim import Optimizer
+
+from stepforge.config import OptimizerConfig
+from stepforge.errors import ConfigError
+from stepforge.notices import warn
+from stepforge.parameters import Parameters, take_inventory
+from stepforge.routing import split_for_muon
+
+
+def create_optimizer(parameters: Parameters, config: OptimizerConfig) -> Optimizer:
+    """Build the optimizer that `config` describes, for a module, named parameters, parameters or groups.
+
+    Muon finds its hidden matrices best in a module. From bare parameters it takes every matrix.
+    """
+    if not isinstance(config, OptimizerConfig):
+        raise ConfigError(f"An OptimizerConfig is needed, not {type(config).__name__}. load_preset reads one by name.")
+    settings = config.settings()
+    for sentence in config.advice():
+        warn(sentence)
+    inventory = take_inventory(parameters)
+    if "MuonWithAuxAdam" in settings:
+        inventory.groups = split_for_muon(inventory, settings)
+    return config.entry.build(inventory.named_groups(), settings)

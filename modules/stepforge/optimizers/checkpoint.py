@@ -1,0 +1,190 @@
+"""The checkpoint format: torch's state dict, with labels in each group.
+
+Labels live in the groups because hosts that re-map a checkpoint keep only groups and per-parameter state.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from stepforge.engine.planner import CPU, DTYPES
+from stepforge.engine.recipe import fit
+from stepforge.engine.state import OWN_KEYS, conformed
+from stepforge.errors import ConfigError, StateError
+from stepforge.notices import note
+from stepforge.optimizers import legacy
+from stepforge.optimizers.groups import Group, GroupReader
+from stepforge.optimizers.kourkoutas import STATE_KEYS
+from stepforge.options.arguments import option_for
+
+if TYPE_CHECKING:
+    from stepforge.optimizers.shell import CoreOptimizer
+
+FORMAT_VERSION = 1
+
+_LABELS = ("stepforge_format", "stepforge_algorithm", "stepforge_shapes", "stepforge_keys")
+# How a run is executed belongs to the machine that it runs on, so a checkpoint does not bring these along.
+_LOCAL = ("compiled_optimizer", "offload_state", "offload_budget_mb", "fused_back_pass", "on_nonfinite")
+
+
+@dataclass
+class Loaded:
+    groups: list[Group]
+    state: dict[Any, Any]
+    kourkoutas: dict[int, dict[str, float]]
+
+
+def labelled(
+    packed: dict[str, Any], optimizer: "CoreOptimizer", kourkoutas: Mapping[int, Mapping[str, Tensor]]
+) -> dict[str, Any]:
+    state = {key: dict(value) if isinstance(value, dict) else value for key, value in packed["state"].items()}
+    keys = [key for group in packed["param_groups"] for key in group["params"]]
+    for index, entries in kourkoutas.items():
+        state.setdefault(keys[index], {}).update(entries)
+    for saved, group in zip(packed["param_groups"], optimizer.param_groups, strict=True):
+        saved["stepforge_format"] = FORMAT_VERSION
+        saved["stepforge_algorithm"] = optimizer.algorithm
+        saved["stepforge_shapes"] = [_shape_text(param) for param in group["params"]]
+        saved["stepforge_keys"] = [
+            ",".join(sorted(OWN_KEYS.intersection(state.get(key, ())))) for key in saved["params"]
+        ]
+    return {**packed, "state": state}
+
+
+def forget_new_state(state: dict[Tensor, Any], had_state: set[int]) -> None:
+    for param in [param for param in state if id(param) not in had_state]:
+        for key in OWN_KEYS.intersection(state[param]):
+            del state[param][key]
+        if not state[param]:
+            del state[param]
+
+
+def read(optimizer: "CoreOptimizer", state_dict: Any, *, keep_settings: bool) -> Loaded:
+    """Check and convert all of a checkpoint. The optimizer is not touched."""
+    saved_groups, saved_state = _sections(optimizer, state_dict)
+    indexed = {key for saved in saved_groups for key in saved["params"]}
+    loaded = Loaded([], {key: value for key, value in saved_state.items() if key not in indexed}, {})
+    for number, (group, saved) in enumerate(zip(optimizer.param_groups, saved_groups, strict=True)):
+        _check_origin(optimizer, saved)
+        try:
+            merged = _merged_group(optimizer, group, saved, keep_settings=keep_settings)
+            settings = optimizer._derive(merged, GroupReader(merged, closed_betas=optimizer.closed_betas).settings)
+        except ConfigError as error:
+            raise StateError(f"Group {number} of the checkpoint cannot be used: {error}") from None
+        loaded.groups.append(merged)
+        for place, (param, key) in enumerate(zip(group["params"], saved["params"], strict=True)):
+            member = optimizer._member_of(param)
+            try:
+                state = _checked_state(optimizer, param, saved_state.get(key), saved, place, settings)
+            except StateError as error:
+                raise StateError(f"The saved state of {member.label} does not fit: {error}.") from None
+            loaded.kourkoutas[member.index] = {name: _number(state.pop(name)) for name in STATE_KEYS if name in state}
+            if state:
+                loaded.state[param] = state
+    _report_replaced(optimizer, loaded.groups)
+    return loaded
+
+
+def _sections(optimizer: "CoreOptimizer", state_dict: Any) -> tuple[list[Group], Mapping[Any, Any]]:
+    groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
+    if not (
+        isinstance(groups, list | tuple)
+        and isinstance(state_dict.get("state"), Mapping)
+        and all(isinstance(group, Mapping) and isinstance(group.get("params"), list | tuple) for group in groups)
+    ):
+        raise StateError("This is not an optimizer checkpoint: it needs 'state' and 'param_groups'.")
+    saved_sizes, sizes = ([len(group["params"]) for group in each] for each in (groups, optimizer.param_groups))
+    if saved_sizes != sizes:
+        raise StateError(f"The checkpoint's groups hold {saved_sizes} parameters, and this optimizer's hold {sizes}.")
+    return list(groups), state_dict["state"]
+
+
+def _check_origin(optimizer: "CoreOptimizer", saved: Group) -> None:
+    version = saved.get("stepforge_format", FORMAT_VERSION)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise StateError(
+            f"The checkpoint has format {version!r}, which is newer than this release's {FORMAT_VERSION}. "
+            "Upgrade stepforge."
+        )
+    algorithm = saved.get("stepforge_algorithm") or legacy.algorithm_of(saved)
+    if algorithm != optimizer.algorithm:
+        raise StateError(
+            f"The checkpoint is from {algorithm or 'an unknown algorithm'}, and this optimizer is {optimizer.algorithm}."
+        )
+    for label in _LABELS[2:]:
+        if label in saved and len(saved[label]) != len(saved["params"]):
+            raise StateError(f"The checkpoint's {label} does not cover its parameters.")
+
+
+def _merged_group(optimizer: "CoreOptimizer", group: Group, saved: Group, *, keep_settings: bool) -> Group:
+    if "stepforge_format" not in saved:
+        saved = legacy.translate_group(saved, group)
+    merged = dict(group)
+    for key, value in saved.items():
+        stays = key in _LOCAL or (keep_settings and _is_setting(optimizer, key))
+        if not (stays or key in _LABELS or key in ("params", "param_names")):
+            merged[key] = value
+    return merged
+
+
+def _is_setting(optimizer: "CoreOptimizer", key: str) -> bool:
+    """Whether the user chose it. The rate is a schedule's position, and d is progress."""
+    return key != "lr" and key in optimizer.defaults and (key.endswith("betas") or option_for(key) is not None)
+
+
+def _checked_state(
+    optimizer: "CoreOptimizer", param: Tensor, state: Any, saved: Group, place: int, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    if "stepforge_shapes" in saved and saved["stepforge_shapes"][place] != _shape_text(param):
+        raise StateError(f"it was saved for shape {saved['stepforge_shapes'][place]}")
+    if state is None:
+        return {}
+    if not isinstance(state, Mapping):
+        raise StateError(f"it is a {type(state).__name__}")
+    promised = saved["stepforge_keys"][place].split(",") if "stepforge_keys" in saved else []
+    missing = [key for key in promised if key and key not in state]
+    if missing:
+        raise StateError(f"its {missing[0]!r} is missing")
+    if not param.numel() or param.dtype not in DTYPES:
+        return {}
+    recipe, _ = fit(optimizer.rule(settings, param.shape), param.shape, param.dtype, param.dtype)
+    state = dict(state) if "stepforge_format" in saved else legacy.translate_state(state, recipe)
+    if OWN_KEYS.isdisjoint(state):
+        return state
+    home = CPU if settings["offload_state"] else param.device
+    originals = {value.data_ptr() for value in state.values() if isinstance(value, Tensor)}
+    fitted = conformed(param, state, recipe, home)
+    return {
+        **{key: value for key, value in state.items() if key not in OWN_KEYS},
+        **{key: value.clone() if value.data_ptr() in originals else value for key, value in fitted.items()},
+    }
+
+
+def _report_replaced(optimizer: "CoreOptimizer", groups: list[Group]) -> None:
+    def plain(value: Any) -> Any:
+        return tuple(value) if isinstance(value, list) else value
+
+    changes = {
+        f"{key} {group[key]!r} -> {merged[key]!r}"
+        for group, merged in zip(optimizer.param_groups, groups, strict=True)
+        for key in group
+        if _is_setting(optimizer, key) and key != "use_muon" and plain(group[key]) != plain(merged[key])
+    }
+    if changes:
+        note(
+            f"The checkpoint's settings replace the optimizer's: {', '.join(sorted(changes))}. "
+            "load_state_dict(..., keep_settings=True) keeps the optimizer's."
+        )
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise StateError(f"The checkpoint holds {value!r} where Kourkoutas-beta needs a number.") from None
+
+
+def _shape_text(param: Tensor) -> str:
+    return str(tuple(param.shape))

@@ -1,0 +1,92 @@
+"""Finds bad gradients before a step, or counts the steps that were skipped for them."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stepforge.engine.batch import Member
+from stepforge.engine.kernel import GRAD_SQ_LIMIT, working_dtype
+from stepforge.errors import NonFiniteGradientError, SkippedStepWarning
+from stepforge.notices import warn
+from stepforge.optimizers.ledger import Ledger
+
+POLL_INTERVAL = 100  # steps between looks at an accelerator's counts
+_PIECE = 2**22
+_FAULT = "NaN, Inf or values too large to square"
+
+
+def require_good_gradients(members: Sequence[Member]) -> None:
+    """Costs one read from each device."""
+    norms: dict[torch.device, list[tuple[Member, Tensor]]] = {}
+    for member in members:
+        grad = member.param.grad
+        if grad is not None and grad.layout is torch.strided and grad.is_floating_point() and grad.numel():
+            norms.setdefault(grad.device, []).append((member, _norm(grad)))
+    bad = [
+        member
+        for pairs in norms.values()
+        for (member, _), norm in zip(pairs, torch.stack([norm for _, norm in pairs]).tolist(), strict=True)
+        if not norm * norm < GRAD_SQ_LIMIT
+    ]
+    if bad:
+        raise NonFiniteGradientError(f"The gradient of {_listed(bad)} holds {_FAULT}. No step was taken.")
+
+
+def _norm(grad: Tensor) -> Tensor:
+    dtype = working_dtype(grad.dtype)
+    if grad.is_cpu and grad.numel() > _PIECE and grad.is_contiguous():  # the CPU converts all of it first
+        grad = torch.stack([torch.linalg.vector_norm(piece, dtype=dtype) for piece in grad.view(-1).split(_PIECE)])
+    return torch.linalg.vector_norm(grad, dtype=dtype).float()
+
+
+def _listed(members: Sequence[Member]) -> str:
+    more = f" and {len(members) - 3} more" if len(members) > 3 else ""
+    return ", ".join(member.label for member in members[:3]) + more
+
+
+class SkipCounter:
+    """Counts stay on their device until a poll. Warnings come at the first skip, and then as the total doubles."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[int] = Counter()
+        self._unread: dict[torch.device, Tensor] = {}
+        self._steps = 0
+        self._told = 0
+
+    def record(self, ledger: Ledger, members: Sequence[Member]) -> None:
+        for device, (indices, ok) in ledger.by_device("ok").items():
+            if device.type == "cpu":
+                self.counts.update(indices[~ok].tolist())
+                continue
+            unread = self._unread.get(device)
+            if unread is None or len(unread) < len(members):
+                grown = torch.zeros(len(members), dtype=torch.int32, device=device)
+                if unread is not None:
+                    grown[: len(unread)] = unread
+                unread = self._unread[device] = grown
+            unread.index_add_(0, indices, (~ok).int())
+        self._steps += 1
+        if self._steps % POLL_INTERVAL == 0:
+            self._read()
+        self._tell(members)
+
+    def poll(self, members: Sequence[Member]) -> None:
+        self._read()
+        self._tell(members)
+
+    def _read(self) -> None:
+        for unread in self._unread.values():
+            self.counts.update({index: count for index, count in enumerate(unread.tolist()) if count})
+            unread.zero_()
+
+    def _tell(self, members: Sequence[Member]) -> None:
+        skips = self.counts.total()
+        if skips and skips >= 2 * self._told:
+            self._told = skips
+            warn(
+                f"The gradient of {_listed([members[index] for index, _ in self.counts.most_common()])} held {_FAULT}, "
+                f"so its step was skipped and nothing was lost. Skips so far: {skips}. See optimizer.skipped_steps.",
+                SkippedStepWarning,
+            )

@@ -1,0 +1,344 @@
+"""The one `torch.optim.Optimizer` behind every class."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, ClassVar, overload
+
+import torch
+from torch import Tensor
+
+from stepforge.engine.batch import Batch, Member
+from stepforge.engine.executor import Executor
+from stepforge.engine.planner import Job, Orders, Planner
+from stepforge.errors import ConfigError, StepError, StepforgeError
+from stepforge.optimizers import checkpoint
+from stepforge.optimizers.groups import Group, GroupReader, checked_defaults
+from stepforge.optimizers.kourkoutas import KourkoutasHelper, Tuning
+from stepforge.optimizers.ledger import Ledger
+from stepforge.optimizers.nonfinite import SkipCounter, require_good_gradients
+from stepforge.options import OPTIONS
+from stepforge.rules.chains import Rule
+from stepforge.rules.stage import Settings, Shape
+
+Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
+LayerKeyFn = Callable[[Tensor], Hashable]
+
+
+class CoreOptimizer(torch.optim.Optimizer):
+    """A subclass gives a signature and a rule.
+
+    A step is open from its first `step_parameter` until `step()`, `zero_grad()` or `state_dict()` is called, every
+    parameter has had its turn, or one comes round again. Shared statistics advance once, as it closes.
+    """
+
+    algorithm: ClassVar[str]  # in checkpoints
+    closed_betas: ClassVar[bool] = False
+    kourkoutas_prefix: ClassVar[str] = ""
+    supports_fused_back_pass = True
+    supports_memory_efficient_fp16 = True
+    supports_flat_params = False
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """`arguments` is the subclass constructor's `locals()`."""
+        values = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
+        params, execution = values.pop("params"), values.pop("execution")
+        self.layer_key_fn: LayerKeyFn | None = values.pop("layer_key_fn", None)
+        if not (self.layer_key_fn is None or callable(self.layer_key_fn)):
+            raise ConfigError(f"layer_key_fn must be a function of a parameter, not {self.layer_key_fn!r}.")
+        self._kourkoutas = KourkoutasHelper(self.layer_key_fn)
+        self._skips = SkipCounter()
+        self._reset_caches()
+        super().__init__(params, checked_defaults(values, execution, closed_betas=self.closed_betas))
+
+    def rule(self, settings: Settings, shape: Shape) -> Rule:
+        raise NotImplementedError
+
+    # Stepping
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every parameter that has a gradient which `step_parameter` has not used."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with self._lock, torch.no_grad():
+            self._commit(self._prepare({}, strict=False))
+        return loss
+
+    @torch.optim.Optimizer.profile_hook_step
+    @torch.compiler.disable
+    def try_step(self, *, muon_lr: float | None = None, adamw_lr: float | None = None) -> None:
+        """Take the whole step, or raise and leave weights, state and gradients as they were.
+
+        The step is first rehearsed on copies, a batch at a time. The rates hold for this step only.
+        """
+        rates = {
+            name: OPTIONS["learning_rate"].check(rate, name)
+            for name, rate in {"muon_lr": muon_lr, "adamw_lr": adamw_lr}.items()
+            if rate is not None
+        }
+        self._check_step_rates(rates)
+        with self._lock, torch.no_grad():
+            had_state = {id(param) for param, state in self.state.items() if "step" in state}
+            try:
+                jobs = self._prepare(rates, strict=True)
+                for job in jobs:
+                    self._executor.run(job, rehearsal=True)
+            except BaseException as error:
+                checkpoint.forget_new_state(self.state, had_state)
+                if isinstance(error, StepforgeError) or not isinstance(error, Exception):
+                    raise
+                raise StepError(f"The step failed, and nothing was changed. {type(error).__name__}: {error}") from error
+            self._commit(jobs)
+
+    @torch.compiler.disable
+    def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
+        """Update one parameter now, as from a gradient hook. `i` is its place in the group, and is not needed."""
+        grad = p.grad
+        if grad is None or not p.numel():
+            return
+        with self._lock, torch.no_grad():
+            if id(p) in self._ledger.stepped_alone:
+                self.finish_step()
+            if not self._ledger.entries:
+                self._begin_step()
+            orders = self._orders_for(self._group_of(p) if group is None else group)
+            if orders.settings["on_nonfinite"] == "raise":
+                require_good_gradients([self._member_of(p)])
+            job = self._planner.plan_single(p, grad, orders, self.state)
+            self._ledger.entries.append((job.batch, self._executor.run(job)))
+            self._ledger.mark(p, grad)
+            if len(self._ledger.stepped_alone) == len(self._members):
+                self._settle()
+
+    def finish_step(self) -> None:
+        """Close a step that was driven by `step_parameter`. Does nothing if none is open."""
+        with self._lock, torch.no_grad():
+            self._settle()
+            self._ledger.stepped_alone.clear()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.finish_step()
+        super().zero_grad(set_to_none)
+
+    def compile(self) -> None:
+        """Switch `compiled_optimizer` on."""
+        for group in (self.defaults, *self.param_groups):
+            group["compiled_optimizer"] = True
+
+    def _prepare(self, rates: Mapping[str, float], *, strict: bool) -> list[Job]:
+        """Everything that can refuse a step, before anything is updated."""
+        ledger = self._ledger
+        pending = [[p for p in group["params"] if p.grad is not None] for group in self.param_groups]
+        if ledger.stepped_alone:
+            pending = [[p for p in params if not ledger.has_used(p)] for params in pending]
+            if any(id(p) in ledger.stepped_alone for params in pending for p in params):
+                self._settle()  # these gradients belong to the next step
+            self._executor.flush()
+        if not ledger.entries:
+            self._begin_step()
+        all_orders = [self._orders_for(group) for group in self.param_groups]
+        if rates:
+            all_orders = [Orders({**orders.settings, **rates}, self.rule) for orders in all_orders]
+        require_good_gradients(
+            [
+                self._member_of(p)
+                for params, orders in zip(pending, all_orders, strict=True)
+                if strict or orders.settings["on_nonfinite"] == "raise"
+                for p in params
+            ]
+        )
+        return [
+            job
+            for index, (params, orders) in enumerate(zip(pending, all_orders, strict=True))
+            if params
+            for job in self._planner.plan_group(index, params, orders, self.state)
+        ]
+
+    def _commit(self, jobs: list[Job]) -> None:
+        try:
+            for job in jobs:
+                self._ledger.entries.append((job.batch, self._executor.run(job)))
+        finally:
+            self.finish_step()
+
+    def _begin_step(self) -> None:
+        """Catch up with edits to the groups."""
+        if sum(len(group["params"]) for group in self.param_groups) != self._listed_count:
+            self._list_members()
+        prefix, adapting = self.kourkoutas_prefix, []
+        for group in self.param_groups:
+            if group.get(f"{prefix}kourkoutas_beta"):
+                settings = self._orders_for(group).settings
+                adapting.append((group, settings, Tuning(*(settings[prefix + name] for name in Tuning._fields))))
+        arrangement = [self._listed_count, *((id(group), group.get("use_muon")) for group, _, _ in adapting)]
+        if arrangement != self._arrangement:
+            self._arrangement = arrangement
+            groups = [(tuning, self._adapting_members(group, settings)) for group, settings, tuning in adapting]
+            self._kourkoutas.arrange(groups, self._listed_count)
+        self._kourkoutas.retune([tuning for _, _, tuning in adapting])
+
+    def _settle(self) -> None:
+        ledger = self._ledger
+        if not ledger.entries:
+            return
+        closed = Ledger()
+        closed.entries, ledger.entries = ledger.entries, []
+        self._executor.flush()
+        if self._kourkoutas.members:
+            self._kourkoutas.advance(closed, max(group.get("k_logging", 0) for group in self.param_groups))
+        self._advance_shared(closed)
+        self._opt_called = True  # torch's schedulers look for this, and hooks alone never call step()
+        self._skips.record(closed, self._by_index)
+
+    # What a subclass may refine
+
+    def _derive(self, group: Group, settings: dict[str, Any]) -> Settings:
+        """The settings that the rule sees."""
+        return settings
+
+    def _advance_shared(self, ledger: Ledger) -> None:
+        pass
+
+    def _supply(self, name: str, batch: Batch, steps_done: Tensor) -> Tensor:
+        """A per-tensor value that a stage wants."""
+        return self._kourkoutas.spikes(batch.placement.device).index_select(0, batch.index)
+
+    def _adapting_members(self, group: Group, settings: Settings) -> list[Member]:
+        return [self._member_of(p) for p in dict.fromkeys(group["params"])]
+
+    def _check_step_rates(self, rates: Mapping[str, float]) -> None:
+        if rates:
+            raise ConfigError(f"{' and '.join(rates)} can only be given to Muon. Set the groups' lr instead.")
+
+    # Reports
+
+    @property
+    def kourkoutas_helper(self) -> KourkoutasHelper | None:
+        in_use = any(group.get(f"{self.kourkoutas_prefix}kourkoutas_beta") for group in self.param_groups)
+        return self._kourkoutas if in_use else None
+
+    @property
+    def skipped_steps(self) -> dict[str, int]:
+        """How many steps each parameter has skipped for a bad gradient. Reading it waits for the device."""
+        self._skips.poll(self._by_index)
+        return {self._by_index[index].label: count for index, count in self._skips.counts.items()}
+
+    @property
+    def compiled_graphs(self) -> int:
+        return len(self._planner.compiler.runners)
+
+    @property
+    def compile_failures(self) -> dict[str, str]:
+        """Cause and cure, for each device type on which the step fell back to eager."""
+        return dict(self._planner.compiler.failures)
+
+    # Groups
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._admit(param_group)
+        except StepforgeError:
+            self.param_groups.pop()
+            raise
+        self._list_members()
+
+    def _admit(self, group: Group) -> None:
+        for param in group["params"]:
+            if type(param.data) is not Tensor:
+                raise ConfigError(f"Parameters of type {type(param.data).__name__} are not supported.")
+        group.update(GroupReader(group, closed_betas=self.closed_betas).plain_values())
+
+    def _orders_for(self, group: Group) -> Orders:
+        known = self._orders.get(id(group))
+        if known is not None and not known[0].refresh():
+            return known[1]
+        reader = known[0] if known else GroupReader(group, closed_betas=self.closed_betas)
+        if len(self._orders) > 2 * len(self.param_groups):  # a host that passes a new dict each time
+            self._orders.clear()
+        orders = Orders(self._derive(group, reader.settings), self.rule)
+        self._orders[id(group)] = (reader, orders)
+        return orders
+
+    def _list_members(self) -> None:
+        self._by_index = []
+        for number, group in enumerate(self.param_groups):
+            for place, param in enumerate(group["params"]):
+                name = repr(group["param_names"][place]) if "param_names" in group else f"{place} of group {number}"
+                self._by_index.append(Member(param, len(self._by_index), f"parameter {name} {tuple(param.shape)}"))
+        self._members = {id(member.param): member for member in reversed(self._by_index)}
+        self._groups = {id(param): group for group in self.param_groups for param in group["params"]}
+        self._listed_count = len(self._by_index)
+
+    def _member_of(self, param: Tensor) -> Member:
+        if id(param) not in self._members:
+            self._list_members()
+            if id(param) not in self._members:
+                raise StepError(f"A parameter of shape {tuple(param.shape)} does not belong to this optimizer.")
+        return self._members[id(param)]
+
+    def _group_of(self, param: Tensor) -> Group:
+        return self._groups[id(self._member_of(param).param)]
+
+    def _reset_caches(self) -> None:
+        self._lock = threading.RLock()  # autograd has a thread for each device
+        self._ledger = Ledger()
+        self._planner = Planner(self._member_of)
+        self._executor = Executor(self._supply)
+        self._orders: dict[int, tuple[GroupReader, Orders]] = {}
+        self._arrangement: list[Any] = []
+        self._by_index: list[Member] = []
+        self._members: dict[int, Member] = {}
+        self._groups: dict[int, Group] = {}
+        self._listed_count = 0
+
+    # Saving and loading
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values only. As with torch's optimizers, the tensors are the live ones."""
+        self.finish_step()
+        self._skips.poll(self._by_index)
+        return checkpoint.labelled(super().state_dict(), self, self._kourkoutas.export())
+
+    def load_state_dict(self, state_dict: dict[str, Any], *, keep_settings: bool = False) -> None:
+        """Continue from our own or adv_optm 2.2.3's checkpoint, or raise `StateError` and change nothing.
+
+        As in torch, the saved settings replace the current ones, unless `keep_settings` is set.
+        """
+        state_dict = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = hook(self, state_dict) or state_dict
+        with self._lock, torch.no_grad():
+            loaded = checkpoint.read(self, state_dict, keep_settings=keep_settings)
+            self.finish_step()
+            # In place, because hooks hold on to the group dicts.
+            for group, settings in zip(self.param_groups, loaded.groups, strict=True):
+                group.update(settings)
+            self.state.clear()
+            self.state.update(loaded.state)
+            self._kourkoutas.restore(loaded.kourkoutas, self._listed_count)
+            self._after_load()
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def _after_load(self) -> None:
+        self._arrangement = []
+        self._begin_step()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.finish_step()
+        return {
+            **super().__getstate__(),
+            **{name: getattr(self, name) for name in ("layer_key_fn", "_kourkoutas", "_skips")},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._reset_caches()
+        self._list_members()

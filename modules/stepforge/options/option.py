@@ -1,0 +1,155 @@
+"""What an option's declaration holds, and how a value is checked against it."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, get_args, get_origin, get_type_hints
+
+from stepforge.errors import ConfigError, nearest
+
+
+class _Unset(str):
+    """Falsy, and equal to omegaconf's mark for a missing value, so structured configs understand it."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return "UNSET"
+
+    def __reduce__(self) -> str:
+        return "UNSET"
+
+
+UNSET: Any = _Unset("???")
+
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Range:
+    """An interval of numbers. Infinity lies inside only as a closed end."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    low_open: bool = False
+    high_open: bool = True
+
+    def __contains__(self, value: float) -> bool:
+        above = value > self.low if self.low_open else value >= self.low
+        return above and (value < self.high if self.high_open else value <= self.high)
+
+    def __str__(self) -> str:
+        return f"{'(' if self.low_open else '['}{self.low:g}, {self.high:g}{')' if self.high_open else ']'}"
+
+
+FINITE = Range(low_open=True)
+NON_NEGATIVE = Range(0)
+POSITIVE = Range(0, low_open=True)
+AT_LEAST_ONE = Range(1)
+BELOW_ONE = Range(0, 1)
+UP_TO_ONE = Range(0, 1, high_open=False)
+
+
+@dataclass(frozen=True)
+class Option:
+    """One setting. `needs` names the switch without which it does nothing; "not x" needs x off."""
+
+    label: str
+    help: str
+    range: Range = FINITE
+    section: str = ""
+    choices: tuple[str, ...] = ()
+    needs: str | None = None
+    length: int | None = None
+    optional: bool = False  # None is a value in its own right
+    aliases: Mapping[str, Any] = field(default_factory=dict)
+    name: str = ""
+    type: type = float
+
+    def check(self, value: Any, shown_as: str | None = None) -> Any:
+        """The value meant by `value`, in the option's type. Raises `ConfigError` if there is none."""
+        if value is None and self.optional:
+            return None
+        if isinstance(value, str) and value.strip().casefold() in self.aliases:
+            return self.aliases[value.strip().casefold()]
+        try:
+            return self._convert(value)
+        except (ValueError, TypeError, OverflowError):
+            hint = f" {nearest(value, self.choices)}" if self.choices else ""
+            raise ConfigError(f"{shown_as or self.name} must be {self.expects}, not {value!r}.{hint}") from None
+
+    @property
+    def expects(self) -> str:
+        if self.choices:
+            return f"one of {', '.join(self.choices)}"
+        if self.type in (int, float):
+            noun = "a whole number" if self.type is int else "a number"
+            return noun if self.range == FINITE else f"{noun} in {self.range}"
+        if self.length:
+            return f"a list of {self.length} numbers"
+        return {bool: "true or false", str: "text", dict: "a mapping", list: "a list of texts"}[self.type]
+
+    def is_active(self, settings: Mapping[str, Any]) -> bool:
+        if self.needs is None:
+            return True
+        switch = self.needs.removeprefix("not ")
+        return switch not in settings or bool(settings[switch]) == (switch == self.needs)
+
+    def _convert(self, value: Any) -> Any:
+        if self.type is bool:
+            return _truth(value)
+        if self.type in (int, float):
+            return self._number(value)
+        if self.type is dict and isinstance(value, Mapping):
+            return dict(value)
+        if self.type is list and isinstance(value, list | tuple):
+            if self.length == len(value):
+                return [self._number(item) for item in value]
+            if self.length is None and all(isinstance(item, str) for item in value):
+                return list(value)
+        if self.type is str and isinstance(value, str):
+            if not self.choices:
+                return value
+            if value.strip().casefold() in self.choices:
+                return value.strip().casefold()
+        raise ValueError(value)
+
+    def _number(self, value: Any) -> float:
+        if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+            raise TypeError(value)
+        number = float(value)
+        if number not in self.range or (self.type is int and not number.is_integer()):
+            raise ValueError(value)
+        if self.type is int:
+            return value if isinstance(value, int) else int(number)
+        return number
+
+
+def _truth(value: Any) -> bool:
+    meant = _TRUTH.get(str(value).strip().casefold())
+    if meant is None:
+        raise ValueError(value)
+    return meant
+
+
+def option(label: str, help: str, range: Range = FINITE, *, default: Any = UNSET, **details: Any) -> Any:
+    """Declare a dataclass field as an option. Its name and type come from the field."""
+    return field(default=default, metadata={"option": Option(label, help, range, **details)})
+
+
+def declared(owner: type, section: str = "") -> dict[str, Option]:
+    """The options among a dataclass's fields."""
+    hints = get_type_hints(owner)
+    found = {}
+    for each in fields(owner):
+        if "option" in each.metadata:
+            hint = hints[each.name]
+            hint = get_args(hint)[0] if type(None) in get_args(hint) else hint
+            found[each.name] = replace(
+                each.metadata["option"], name=each.name, type=get_origin(hint) or hint, section=section
+            )
+    return found

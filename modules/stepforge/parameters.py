@@ -1,0 +1,82 @@
+"""Whatever a caller gives as parameters, as groups with names and owners."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from stepforge.errors import ConfigError
+
+Parameters = (
+    nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]] | Mapping[str, Tensor]
+)
+
+
+@dataclass
+class Inventory:
+    """`groups` hold bare tensors. The rest is keyed by a tensor's id, and covers a module's frozen tensors too."""
+
+    groups: list[dict[str, Any]] = field(default_factory=list)
+    names: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))  # tied weights have several
+    owners: dict[int, list[nn.Module]] = field(default_factory=lambda: defaultdict(list))
+    in_order: list[tuple[str, Tensor]] = field(default_factory=list)
+
+    @property
+    def params(self) -> list[Tensor]:
+        return [param for group in self.groups for param in group["params"]]
+
+    @property
+    def is_named(self) -> bool:
+        return all(self.names[id(param)] for param in self.params)
+
+    def named_groups(self) -> list[dict[str, Any]]:
+        if not self.is_named:
+            return self.groups
+        return [{**group, "params": [(self.names[id(p)][0], p) for p in group["params"]]} for group in self.groups]
+
+    def _add(self, items: Any) -> list[Tensor]:
+        if isinstance(items, nn.Module):
+            return self._add_module(items)
+        if isinstance(items, set):
+            raise ConfigError("Parameters must come in a fixed order, not in a set: a checkpoint relies on it.")
+        params = {}
+        for item in [items] if isinstance(items, Tensor) else items:
+            name, param = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
+            if not isinstance(param, Tensor):
+                raise ConfigError(f"Parameters must be tensors or (name, tensor) pairs, not {type(param).__name__}.")
+            if name is not None:
+                self.names[id(param)].append(name)
+                self.in_order.append((name, param))
+            params[id(param)] = param
+        return list(params.values())
+
+    def _add_module(self, model: nn.Module) -> list[Tensor]:
+        for module in model.modules():
+            for param in module.parameters(recurse=False):
+                self.owners[id(param)].append(module)
+        return [param for param in self._add(model.named_parameters(remove_duplicate=False)) if param.requires_grad]
+
+
+def take_inventory(parameters: Parameters) -> Inventory:
+    inventory = Inventory()
+    if isinstance(parameters, nn.Module | Tensor | set):
+        given: list[Any] = [{"params": parameters}]
+    elif isinstance(parameters, Mapping):
+        given = [parameters if "params" in parameters else {"params": parameters.items()}]
+    elif isinstance(parameters, Iterable):
+        given = list(parameters)
+        if not (given and all(isinstance(item, Mapping) for item in given)):
+            given = [{"params": given}]
+    else:
+        raise ConfigError(f"A module, parameters or groups are needed, not {type(parameters).__name__}.")
+    for group in given:
+        if "params" not in group:
+            raise ConfigError(f"A parameter group needs 'params', and this one has only {list(group)}.")
+        settings = {key: value for key, value in group.items() if key != "param_names"}
+        items = zip(group["param_names"], group["params"], strict=True) if "param_names" in group else group["params"]
+        inventory.groups.append({**settings, "params": inventory._add(items)})
+    if not inventory.params:
+        raise ConfigError("There is nothing to optimize: no parameter was given, or none requires a gradient.")
+    return inventory

@@ -1,0 +1,50 @@
+"""Every optimizer that a config can name. Other packages add theirs under the entry point `stepforge.optimizers`."""
+
+from functools import cache
+from importlib.metadata import entry_points
+
+from stepforge.errors import ConfigError, nearest
+from stepforge.notices import warn
+from stepforge.registry import core
+from stepforge.registry.entry import Entry, Package
+
+__all__ = ["Entry", "Package", "entries", "get", "names"]
+
+ENTRY_POINT_GROUP = "stepforge.optimizers"
+
+_BUILT_IN = {entry.name.casefold(): entry for entry in core.ENTRIES}
+
+
+def get(name: str) -> Entry:
+    """The entry called `name`, in any letter case."""
+    folded = name.strip().casefold() if isinstance(name, str) else ""
+    entry = _BUILT_IN.get(folded) or _plugged_in().get(folded)
+    if entry is None:
+        raise ConfigError(f"There is no optimizer {name!r}. {nearest(name, names())}")
+    return entry
+
+
+def entries() -> list[Entry]:
+    return [*_BUILT_IN.values(), *_plugged_in().values()]
+
+
+def names() -> list[str]:
+    return [entry.name for entry in entries()]
+
+
+@cache
+def _plugged_in() -> dict[str, Entry]:
+    """An entry point gives an `Entry` or several. A broken one must not take the others with it."""
+    found: dict[str, Entry] = {}
+    for point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda point: point.value):
+        try:
+            loaded = point.load()
+            for entry in [loaded] if isinstance(loaded, Entry) else loaded:
+                if not isinstance(entry, Entry):
+                    raise TypeError(f"{entry!r} is not a stepforge.registry.Entry")
+                if entry.name.casefold() in _BUILT_IN | found:
+                    raise ConfigError(f"the name {entry.name} is taken")
+                found[entry.name.casefold()] = entry
+        except Exception as error:
+            warn(f"The optimizer plugin {point.value} could not be loaded: {error}")
+    return found

@@ -1,0 +1,80 @@
+"""The record that describes one optimizer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from stepforge.errors import ConfigError, nearest
+from stepforge.options import OPTIONS, Option
+from stepforge.options.arguments import option_for
+from stepforge.packages import is_installed, require
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+Factory = Callable[[list[dict[str, Any]], dict[str, Any]], "Optimizer"]
+
+
+@dataclass(frozen=True)
+class Package:
+    """What to import, and what pip calls it."""
+
+    module: str
+    requirement: str
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """An optimizer that a config can name.
+
+    `factory(groups, settings)` builds it from parameter groups and a value for every key of `defaults`; a
+    "module:name" text is imported when needed. A key that `OptimizerConfig` has no field for is declared in
+    `extra_options`, and users set it in the config's `extra`. `null_means` is for nulls that are not the default.
+    """
+
+    name: str
+    family: str
+    summary: str
+    factory: Factory | str
+    defaults: Mapping[str, Any]
+    null_means: Mapping[str, Any] = field(default_factory=dict)
+    extra_options: Mapping[str, Option] = field(default_factory=dict)
+    package: Package | None = None
+    plausible_rates: tuple[float, float] = (1e-8, 0.1)
+    closed_betas: bool = False
+    learning_rate_free: bool = False
+    schedule_free: bool = False
+    sharding: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("defaults", "null_means", "extra_options"):
+            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
+        if "learning_rate" not in self.defaults:
+            raise ConfigError(f"The entry {self.name} needs a default learning_rate.")
+        for key in self.defaults:
+            if key not in OPTIONS and key not in self.extra_options:
+                raise ConfigError(
+                    f"The entry {self.name} has a default for the undeclared {key!r}. {nearest(key, OPTIONS)}"
+                )
+
+    @property
+    def options(self) -> dict[str, Option]:
+        """Its options, in the order of their sections."""
+        shared = {name: option_for(name, closed_betas=self.closed_betas) for name in OPTIONS if name in self.defaults}
+        return {**{name: option for name, option in shared.items() if option}, **self.extra_options}
+
+    @property
+    def fused_back_pass(self) -> bool:
+        return "fused_back_pass" in self.defaults
+
+    @property
+    def is_available(self) -> bool:
+        return self.package is None or is_installed(self.package.module)
+
+    def build(self, groups: list[dict[str, Any]], settings: dict[str, Any]) -> "Optimizer":
+        if self.package is not None:
+            require(self.name, {self.package.module: self.package.requirement})
+        factory: Factory = resolve_name(self.factory) if isinstance(self.factory, str) else self.factory
+        return factory(groups, settings)

@@ -1,0 +1,147 @@
+"""What a stage is, and what it works on."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+Settings = Mapping[str, Any]
+Shape = tuple[int, ...]
+
+TINY = 1e-37  # near the least normal fp32; turns 0 / 0 into 0
+
+
+class Kind(Enum):
+    """What a slot holds, which decides its size and the formats that can store it."""
+
+    SIGNED = "an average, one value a weight"
+    POSITIVE = "an average of squares, one value a weight"
+    COPY = "an exact copy of a gradient"
+    SAMPLED_SUM = "a sum over every n-th weight"
+    SAMPLED_START = "every n-th weight as it was at the start"
+    ROW = "one value a row"
+    COLUMN = "one value a column"
+    SCALAR = "one value a tensor"
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    kind: Kind
+
+
+class Work:
+    """One batch on its way through the stages.
+
+    Tensors are [batch, rows, columns], and values that hold for a whole tensor are [batch, 1, 1]. A stage may
+    change `weight`, `state` and its own temporaries in place. `grad` and `update` may share memory with the
+    user's gradient or with state, so a stage replaces them instead.
+    """
+
+    weight: Tensor
+    grad: Tensor
+    update: Tensor
+    root: Tensor  # the root of the second moment, until a stage divides by it
+    steps_done: Tensor
+    lr: Tensor  # scales the update and the decay
+    state: dict[str, Tensor]
+    numbers: Mapping[str, Tensor]  # hyperparameters
+    given: Mapping[str, Tensor]  # per-tensor values that the optimizer supplies
+    tally: dict[str, Tensor]  # per-tensor sums for the optimizer's shared statistics
+    as_stored: Callable[[str, Tensor], Tensor]  # what a slot would give back for a value
+    normal: Callable[[int, int], Tensor]  # standard normal draws, [batch, rows, columns]
+
+    def __init__(self) -> None:
+        self.gain: Tensor | None = None  # scales the update alone
+        self.root_bias: Tensor | None = None  # what `root` falls short by
+        self.tally = {}
+
+    def release_temporaries(self) -> None:
+        for name in ("grad", "update"):
+            if hasattr(self, name):
+                delattr(self, name)
+
+    def amplify(self, factor: Tensor) -> None:
+        """Scale the final step without a pass over the update."""
+        self.gain = factor if self.gain is None else self.gain * factor
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One small part of a rule. Its fields select code; whatever a schedule may change is a number."""
+
+    # Matrix products are library calls that compiling cannot speed up, and has been known to break.
+    multiplies_matrices: ClassVar[bool] = False
+    needs_rows: ClassVar[bool] = False  # must see the weight as its own matrix
+    input_is_bf16: ClassVar[bool] = False
+    reads_weight: ClassVar[bool] = False
+
+    @property
+    def tallies_gradient(self) -> bool:
+        """Whether a shared statistic needs each gradient's squared norm."""
+        return False
+
+    @property
+    def elementwise(self) -> bool:
+        """Whether a tensor may be stepped piece by piece."""
+        return True
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return ()
+
+    @property
+    def wants(self) -> tuple[str, ...]:
+        """The names that it reads from `Work.given`."""
+        return ()
+
+    def numbers(self, settings: Settings, shape: Shape) -> dict[str, float]:
+        """Its hyperparameters, worked out in double precision on the host."""
+        return {}
+
+    def apply(self, work: Work) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class WholeTensorStage(Stage):
+    """A stage whose result at one element depends on the others."""
+
+    @property
+    def elementwise(self) -> bool:
+        return False
+
+
+def total(values: Tensor) -> Tensor:
+    return values.sum((1, 2), keepdim=True)
+
+
+def mean(values: Tensor) -> Tensor:
+    return values.mean((1, 2), keepdim=True)
+
+
+def norm(values: Tensor) -> Tensor:
+    return total(values * values).sqrt()
+
+
+def rms(values: Tensor) -> Tensor:
+    return mean(values * values).sqrt()
+
+
+def hoisted(values: Tensor) -> Tensor:
+    """Have a compiled step work out a per-tensor value once. Inductor would repeat it for every element."""
+    return values.as_strided(values.shape, values.stride()) if torch.compiler.is_compiling() else values
+
+
+def log_of(beta: float) -> float:
+    """Betas travel as logarithms: 1 - beta**t loses most of its digits in fp32, and expm1 does not."""
+    return math.log(max(beta, TINY))
+
+
+def matrix_shape(shape: Shape) -> tuple[int, int]:
+    """A weight as outputs by everything else."""
+    return (shape[0], math.prod(shape[1:])) if shape else (1, 1)

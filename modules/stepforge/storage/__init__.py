@@ -1,0 +1,1 @@
+"""How weights and state are held in plain tensors."""

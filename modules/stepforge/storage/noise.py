@@ -1,0 +1,35 @@
+"""Counter-based noise: a function of seed, parameter, step and element, and of nothing else.
+
+No generator holds state, so replicas, resumed runs, hooks and batches all draw the same numbers.
+"""
+
+import hashlib
+import math
+
+import torch
+from torch import Tensor
+
+# Odd multipliers with well-spread bits, as signed 32-bit integers. Products wrap around.
+_STEP_STRIDE = -1028477387
+_SPREAD = -1640531535
+_MIX = -2048144789
+
+
+def parameter_key(seed: int, index: int) -> int:
+    digest = hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def random_bits(keys: Tensor, steps_done: Tensor, rows: int, columns: int) -> Tensor:
+    """int32 noise, [batch, rows, columns]. Adding n to a key moves its stream on by n elements."""
+    elements = torch.arange(rows * columns, dtype=torch.int32, device=keys.device).view(1, rows, columns)
+    return _mix((elements + (keys + steps_done * _STEP_STRIDE)).mul_(_SPREAD))
+
+
+def normal(keys: Tensor, steps_done: Tensor, rows: int, columns: int) -> Tensor:
+    bits = _mix(random_bits(~keys, steps_done, rows, columns))
+    return ((bits >> 9) + 0.5).float().div_(2**22).erfinv_().mul_(math.sqrt(2))
+
+
+def _mix(bits: Tensor) -> Tensor:
+    return bits.bitwise_xor_(bits >> 15).mul_(_MIX)
