@@ -70,6 +70,10 @@ class Executor:
                 return self._run_pieces(batch, numbers, stacks, most, rehearsal)
         return self._run_alone(batch, numbers, stacks, param, grad, batch.recipe.passes[0][1], rehearsal)
 
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(each.nbytes for each in (*self._buffers.values(), *self._offloaders.values()))
+
     def flush(self) -> None:
         """Wait until offloaded state is back in host memory."""
         for offloader in self._offloaders.values():

@@ -108,6 +108,11 @@ class Offloader:
         if write_back:
             lane.owed = [(stack, pinned[key]) for key, stack in stacks.items()]
 
+    @property
+    def nbytes(self) -> int:
+        """On the device."""
+        return sum(lane.device.nbytes for lane in self._lanes if lane is not None)
+
     def flush(self) -> None:
         for lane in self._lanes:
             if lane is not None:

@@ -33,9 +33,10 @@ def conformed(param: Tensor, state: Mapping[str, Any], recipe: Recipe, home: tor
         continues |= found is not None
         fitted |= found or _new(param, slot, format, recipe, home)
     # With every average new, the old count would defeat the bias correction.
-    step = torch.as_tensor(state.get("step", 0) if continues else 0)
-    if step.numel() != 1:
-        raise StateError(f"its step count has {step.numel()} elements")
+    step = state.get("step", 0) if continues else 0
+    step = torch.tensor(step, device="cpu") if isinstance(step, int | float) else step
+    if not isinstance(step, Tensor) or step.numel() != 1:
+        raise StateError(f"its step count is {step!r}")
     fitted["step"] = step if step.dim() == 0 else step.reshape(())
     return {key: fitted[key].to(home, each.part.dtype).contiguous() for key, each in recipe.stored.items()}
 

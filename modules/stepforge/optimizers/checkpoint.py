@@ -53,14 +53,6 @@ def labelled(
     return {**packed, "state": state}
 
 
-def forget_new_state(state: dict[Tensor, Any], had_state: set[int]) -> None:
-    for param in [param for param in state if id(param) not in had_state]:
-        for key in OWN_KEYS.intersection(state[param]):
-            del state[param][key]
-        if not state[param]:
-            del state[param]
-
-
 def read(optimizer: "CoreOptimizer", state_dict: Any, *, keep_settings: bool) -> Loaded:
     """Check and convert all of a checkpoint. The optimizer is not touched."""
     saved_groups, saved_state = _sections(optimizer, state_dict)
@@ -139,8 +131,7 @@ def _checked_state(
 ) -> dict[str, Any]:
     if "stepforge_shapes" in saved and saved["stepforge_shapes"][place] != _shape_text(param):
         raise StateError(f"it was saved for shape {saved['stepforge_shapes'][place]}")
-    if state is None:
-        return {}
+    state = {} if state is None else state
     if not isinstance(state, Mapping):
         raise StateError(f"it is a {type(state).__name__}")
     promised = saved["stepforge_keys"][place].split(",") if "stepforge_keys" in saved else []

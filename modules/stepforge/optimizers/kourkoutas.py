@@ -110,8 +110,12 @@ class KourkoutasHelper:
         return {"mean": sum(betas) / len(betas), "min": min(betas), "max": max(betas)}
 
     def export(self) -> dict[int, dict[str, Tensor]]:
-        columns = self.table.T.contiguous()
-        return {index: dict(zip(STATE_KEYS, columns[index].clone().unbind(), strict=True)) for index in self.members}
+        columns = self.table.T.cpu()
+        return {
+            index: {key: value.clone() for key, value in zip(STATE_KEYS, columns[index], strict=True)}
+            for index in self.members
+            if columns[index, -1] > 0
+        }
 
     def restore(self, saved: Mapping[int, Mapping[str, Any]], count: int) -> None:
         rows = [[float(saved.get(index, {}).get(key, 0)) for index in range(count)] for key in STATE_KEYS]

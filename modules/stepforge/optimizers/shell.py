@@ -84,13 +84,14 @@ class CoreOptimizer(torch.optim.Optimizer):
         }
         self._check_step_rates(rates)
         with self._lock, torch.no_grad():
-            had_state = {id(param) for param, state in self.state.items() if "step" in state}
+            earlier = {param: dict(state) for param, state in self.state.items()}  # preparing writes to no tensor
             try:
                 jobs = self._prepare(rates, strict=True)
                 for job in jobs:
                     self._executor.run(job, rehearsal=True)
             except BaseException as error:
-                checkpoint.forget_new_state(self.state, had_state)
+                self.state.clear()
+                self.state.update(earlier)
                 if isinstance(error, StepforgeError) or not isinstance(error, Exception):
                     raise
                 raise StepError(f"The step failed, and nothing was changed. {type(error).__name__}: {error}") from error
@@ -232,6 +233,11 @@ class CoreOptimizer(torch.optim.Optimizer):
     @property
     def compiled_graphs(self) -> int:
         return len(self._planner.compiler.runners)
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The working memory that is kept between steps, for gathering small tensors and for offloading."""
+        return self._executor.buffer_bytes
 
     @property
     def compile_failures(self) -> dict[str, str]:

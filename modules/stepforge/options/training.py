@@ -29,7 +29,7 @@ class TrainSettings:
         default="to_q,to_k,to_v,to_out.0,conv1,conv2",
         needs="lora_rank",
     )
-    steps: int = option("Steps", "Optimizer steps in the whole run.", AT_LEAST_ONE, default=1800)
+    steps: int = option("Steps", "Optimizer steps in the whole run.", AT_LEAST_ONE, default=2400)
     batch_size: int = option("Batch size", "Images in one forward pass.", AT_LEAST_ONE, default=32)
     accumulation: int = option("Accumulation", "Forward passes in one step.", AT_LEAST_ONE, default=1)
     warmup_steps: int | None = option(

@@ -1,0 +1,42 @@
+"""Time, graph count and peak memory."""
+
+import os
+import time
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+
+
+def seconds(action: Callable[[], object], device: torch.device) -> float:
+    _synchronize(device)
+    start = time.perf_counter()
+    action()
+    _synchronize(device)
+    return time.perf_counter() - start
+
+
+def graphs_so_far() -> int:
+    from torch._dynamo.utils import counters
+
+    return int(counters["stats"]["unique_graphs"])
+
+
+def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
+    """The most that torch's allocator holds during `action`, above what it held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        action()
+        return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints a line at each start and stop
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        action()
+    assert profile.kineto_results is not None
+    events = sorted((each.start_ns(), each.nbytes()) for each in profile.kineto_results.events() if each.name() == "[memory]")
+    return max(accumulate((size for _, size in events), initial=0))
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

@@ -1,0 +1,118 @@
+"""One case on one workload: the contenders take turns on the same weights."""
+
+import gc
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stepforge.bench import cases, meters
+from stepforge.bench.cases import CASES, Case, Shapes
+from stepforge.bench.contenders import Contender, Copy, Tensors, enters
+
+# Some rules do less in their first step, and a peer's second or third may compile again.
+_WARM_UP_STEPS = 3
+
+
+@dataclass
+class Result:
+    workload: str
+    case: str
+    contender: str
+    median_ms: float | None = None
+    graphs: int | None = None
+    cold_compile_s: float | None = None
+    warm_compile_s: float | None = None
+    state_bytes_per_parameter: float | None = None
+    extra_memory_mb: float | None = None
+    failure: str | None = None
+
+
+def race(
+    workload: str, shapes: Shapes, case_name: str, names: Sequence[str], device: torch.device, steps: int, *, memory: bool
+) -> list[Result]:
+    torch.compiler.reset()  # so that each case counts its own graphs
+    gc.collect()
+    case = CASES[case_name]
+    tensors = Tensors(shapes, case, device)
+    results = {name: Result(workload, case_name, name) for name in names if enters(name, case)}
+    racers: list[Any] = []
+    for name, result in results.items():
+        if name != cases.COPY:
+            try:
+                racers.append(_warmed_up(result, case, tensors, memory=memory))
+            except Exception as error:
+                if name in (cases.OURS_COMPILED, cases.OURS_EAGER):
+                    raise
+                result.failure = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:160]
+    if cases.COPY in results and racers:
+        racers.append(Copy(tensors, racers[0].state_bytes))
+
+    times: dict[str, list[float]] = {racer.name: [] for racer in racers}
+    for _ in range(steps):
+        for racer in racers:
+            tensors.give_fresh_gradients()
+            times[racer.name].append(meters.seconds(racer.step, device))
+    for name, measured in times.items():
+        results[name].median_ms = statistics.median(measured) * 1e3
+    return list(results.values())
+
+
+def _warmed_up(result: Result, case: Case, tensors: Tensors, *, memory: bool) -> Contender:
+    graphs = meters.graphs_so_far()
+    contender = Contender(result.contender, case, tensors.params)
+    for _ in range(_WARM_UP_STEPS):
+        tensors.give_fresh_gradients()
+        contender.step()
+    if getattr(contender.optimizer, "compile_failures", None):
+        result.failure = "it fell back to eager"
+    result.graphs = meters.graphs_so_far() - graphs
+    result.state_bytes_per_parameter = contender.state_bytes / tensors.count
+    if memory:
+        result.extra_memory_mb = _extra_bytes(contender, tensors) / 2**20
+    return contender
+
+
+def _extra_bytes(contender: Contender, tensors: Tensors) -> int:
+    """A step's peak, plus the buffers that stepforge keeps between steps."""
+    tensors.give_fresh_gradients()
+    held = [param.grad for param in tensors.params]  # freeing these is not the step's doing
+    peak = meters.peak_bytes(contender.step, tensors.device)
+    del held
+    return peak + int(getattr(contender.optimizer, "buffer_bytes", 0))
+
+
+def time_compiles(result: Result, device: torch.device) -> None:
+    """In two new processes: first with empty compiler caches, then with what the first left."""
+    command = [sys.executable, "-m", __name__, result.workload, result.case, result.contender, str(device)]
+    with tempfile.TemporaryDirectory() as cache:
+        # Inductor keeps its precompiled header in the temporary folder, wherever its cache is.
+        places = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR", "TEMP"), cache)
+        for attribute in ("cold_compile_s", "warm_compile_s"):
+            done = subprocess.run(command, env={**os.environ, **places}, capture_output=True, text=True, check=False)
+            if done.returncode:
+                result.failure = f"timing its compile failed: {done.stderr.strip().splitlines()[-1:]}"
+                return
+            setattr(result, attribute, json.loads(done.stdout.splitlines()[-1]))
+
+
+def _compile_seconds(workload: str, case_name: str, name: str, device: str) -> float:
+    """How much longer the warm-up steps take than later ones."""
+    case = CASES[case_name]
+    tensors = Tensors(cases.workloads()[workload], case, torch.device(device))
+    contender, times = Contender(name, case, tensors.params), []
+    for _ in range(_WARM_UP_STEPS + 1):
+        tensors.give_fresh_gradients()
+        times.append(meters.seconds(contender.step, tensors.device))
+    return sum(times[:-1]) - _WARM_UP_STEPS * times[-1]
+
+
+if __name__ == "__main__":
+    print(_compile_seconds(*sys.argv[1:]))

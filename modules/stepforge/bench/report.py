@@ -1,0 +1,83 @@
+"""Results as Markdown tables and as a chart."""
+
+import platform
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stepforge.bench import cases
+from stepforge.bench.race import Result
+from stepforge.files import atomic_writer
+
+
+def describe_machine(device: torch.device) -> str:
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        cpuinfo = Path("/proc/cpuinfo")
+        lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+        name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
+        hardware = f"{name or platform.processor()}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    return f"{hardware}; torch {torch.__version__}; Python {platform.python_version()} on {platform.system()}"
+
+
+def race_rows(results: Sequence[Result]) -> list[dict[str, Any]]:
+    """One race's results, with each one's speed relative to adv_optm's faster mode."""
+    peers = [each.median_ms for each in results if each.contender in (cases.ADV_COMPILED, cases.ADV_EAGER) and each.median_ms]
+    return [
+        {
+            "contender": each.contender,
+            "ms": each.median_ms,
+            "x adv_optm": min(peers) / each.median_ms if peers and each.median_ms else None,
+            "graphs": each.graphs,
+            "cold compile s": each.cold_compile_s,
+            "warm compile s": each.warm_compile_s,
+            "state B/param": each.state_bytes_per_parameter,
+            "extra MB": each.extra_memory_mb,
+            "failure": each.failure,
+        }
+        for each in results
+    ]
+
+
+def table(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Columns that are empty throughout are left out."""
+    columns = [name for name in (rows[0] if rows else ()) if any(row[name] is not None for row in rows)]
+    cells = [columns, *([_cell(row[name]) for name in columns] for row in rows)]
+    widths = [max(len(line[place]) for line in cells) for place in range(len(columns))]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+    return "" if value is None else str(value)
+
+
+def save_chart(results: Sequence[Result], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    timed = [each for each in results if each.median_ms]
+    workloads, case_names = (list(dict.fromkeys(getattr(each, key) for each in timed)) for key in ("workload", "case"))
+    colours = dict(zip(cases.CONTENDERS, ("#08519c", "#6baed6", "#d94801", "#fdae6b", "#31a354", "#756bb1", "#969696"), strict=True))
+    figure = Figure(figsize=(4.5 * len(workloads) + 2, 1.8 + 0.75 * len(case_names)), layout="constrained")
+    bars = {}
+    for axes, workload in zip(figure.subplots(1, len(workloads), squeeze=False, sharey=True)[0], workloads, strict=True):
+        for row, case in enumerate(case_names):
+            group = [each for each in timed if (each.workload, each.case) == (workload, case)]
+            for place, each in enumerate(group):
+                height = 0.84 / len(group)
+                middle = row - 0.42 + (place + 0.5) * height
+                bars[each.contender] = axes.barh(middle, each.median_ms, height, color=colours[each.contender])
+                axes.bar_label(bars[each.contender], [_cell(each.median_ms)], fontsize=7, padding=2)
+        axes.set(title=workload, xlabel="ms a step (log scale; shorter is better)", xscale="log")
+        axes.set_yticks(range(len(case_names)), case_names)
+        axes.set_ylim(len(case_names) - 0.5, -0.5)
+        axes.margins(x=0.15)
+    figure.legend(list(bars.values()), list(bars), loc="outside lower center", ncols=4, frameon=False)
+    figure.suptitle(title, fontsize=9)
+    with atomic_writer(path) as stream:
+        figure.savefig(stream, format="png", dpi=100)

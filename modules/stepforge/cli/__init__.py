@@ -1,0 +1,81 @@
+"""The `stepforge` command. Results go to standard output; notes, warnings and errors to standard error."""
+
+import argparse
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+from typing import Any
+
+from stepforge.cli import bench, describe, doctor, train
+from stepforge.errors import StepforgeError, StepforgeWarning, nearest
+from stepforge.notices import logger
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="stepforge", description="The optimizer layer for diffusion trainers.")
+    parser.add_argument("--version", action="version", version=f"stepforge {metadata.version('stepforge')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for module in (describe, train, bench, doctor):
+        module.add_commands(commands)
+    if not argv or argv[0].startswith("-"):
+        parser.parse_args(argv)
+        parser.print_help()
+        return 0
+    if argv[0] not in commands.choices:
+        parser.error(f"there is no command {argv[0]!r}. {nearest(argv[0], commands.choices)}")
+    arguments = commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a Windows console may not have a preset's letters
+    try:
+        with _plain_warnings(), _notes_to_stderr():
+            status = int(arguments.run(arguments) or 0)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `stepforge list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (StepforgeError, OSError) as error:
+        print(f"stepforge: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("stepforge: interrupted.", file=sys.stderr)
+        return 130
+    return status
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Show each of our warnings once, without the line of source that raised it."""
+    shown: set[str] = set()
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", StepforgeWarning)
+        show_others = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
+            if not issubclass(category, StepforgeWarning):
+                show_others(message, category, *rest, **more)
+            elif str(message) not in shown:
+                shown.add(str(message))
+                print(f"stepforge: warning: {message}", file=sys.stderr)
+
+        warnings.showwarning = show
+        yield
+
+
+@contextmanager
+def _notes_to_stderr() -> Iterator[None]:
+    """Whatever logging an imported library sets up."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("stepforge: %(message)s"))
+    propagates, logger.propagate = logger.propagate, False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = propagates

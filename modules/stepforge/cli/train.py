@@ -1,0 +1,53 @@
+"""`stepforge train`."""
+
+import argparse
+from typing import Any
+
+from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
+from stepforge.cli.describe import read_named
+from stepforge.errors import ConfigError
+from stepforge.notices import note
+from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
+from stepforge.presets import read_preset
+from stepforge.runs import find_run
+
+
+def add_commands(commands: Any) -> None:
+    defaults = TrainSettings()
+    rows = [(f"{name}={getattr(defaults, name)}".replace("=None", "=null"), each.help) for name, each in TRAIN_OPTIONS.items()]
+    rows.append(("resume=RUN", "Continues a run's folder, or the latest run with resume=latest."))
+    parser = commands.add_parser(
+        "train",
+        help="train a diffusion model with a preset",
+        description="With no arguments, trains a small UNet on handwritten digits.",
+        epilog="settings:\n" + "\n".join(f"  {setting:22} {help}" for setting, help in rows),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add_config_arguments(parser, f"a preset's name, a file, or an optimizer's name (default: {DEFAULT_PRESET})")
+    parser.set_defaults(run=_train)
+
+
+def _train(arguments: argparse.Namespace) -> int:
+    source, overrides = split_config_arguments(arguments)
+    resumes = [word.partition("=")[2] for word in overrides if word.startswith("resume=")]
+    overrides = [word for word in overrides if not word.startswith("resume=")]
+    run = None
+    if resumes:
+        if source is not None:
+            raise ConfigError(f"A resumed run keeps its own config, so leave out {source!r}. Overrides still apply.")
+        folders = [word.partition("=")[2] for word in overrides if word.startswith("output_dir=")]
+        run = find_run(resumes[-1], folders[-1] if folders else TrainSettings().output_dir)
+        preset = read_preset(run.config, overrides)
+    else:
+        preset = read_named(source or DEFAULT_PRESET, overrides)
+
+    from stepforge.trainer.loop import train
+
+    outcome = train(preset, run)
+    if outcome.interrupted:
+        note(f'Stopped and saved at step {len(outcome.losses)}. To continue: stepforge train "resume={outcome.folder}"')
+        return 130
+    last = outcome.losses[-50:]
+    print(f"Trained {len(outcome.losses)} steps. Mean loss of the last {len(last)}: {sum(last) / len(last):.4f}")
+    print(f"Results are in {outcome.folder}: {', '.join(sorted(path.name for path in outcome.folder.iterdir()))}")
+    return 0

@@ -1,0 +1,78 @@
+"""Checks whether a compiled step works on this machine, and says how to mend it if not."""
+
+import os
+import platform
+import shutil
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+
+import torch
+
+from stepforge.errors import CompileFallbackWarning
+from stepforge.optimizers import AdamW_adv
+from stepforge.packages import is_installed
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    text: str
+    failed: bool = False
+
+
+def examine() -> Iterator[Finding]:
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    yield Finding("stepforge", _version("stepforge") or "not installed as a package")
+    yield Finding("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    yield Finding("torch", str(torch.__version__))
+    yield Finding("Device cpu", f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
+    for gpu in gpus:
+        card = torch.cuda.get_device_properties(gpu)
+        yield Finding(f"Device {gpu}", f"{card.name}, {card.total_memory / 2**30:.1f} GB, sm_{card.major}{card.minor}")
+    if not gpus:
+        yield Finding("CUDA", _why_no_gpu())
+    yield Finding("C++ compiler", _compiler() or "not found. Only compiled steps on the CPU need one.")
+    triton = _version("triton") or _version("triton-windows") or ("present" if is_installed("triton") else None)
+    yield Finding("Triton", triton or "not installed. Only compiled steps on a GPU need it.")
+    for device in [*gpus, torch.device("cpu")]:
+        finding = try_compiled_step(device)
+        if finding.failed and gpus and device.type == "cpu":
+            finding = Finding(finding.subject, f"{finding.text} This matters only for weights on the CPU.")
+        yield finding
+
+
+def try_compiled_step(device: torch.device) -> Finding:
+    subject, start = f"Compiled step on {device}", time.perf_counter()
+    weight = torch.nn.Parameter(torch.ones(8, 8, dtype=torch.bfloat16, device=device))
+    weight.grad = torch.ones_like(weight)
+    optimizer = AdamW_adv([weight], lr=0.5, compiled_optimizer=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", CompileFallbackWarning)
+        optimizer.step()
+    if optimizer.compile_failures:
+        return Finding(subject, f"falls back to eager. {optimizer.compile_failures[device.type]}", failed=True)
+    if not torch.allclose(weight.float().cpu(), torch.tensor(0.5), atol=0.01):  # Adam's first step is the rate
+        return Finding(subject, "gave a wrong result. Switch compile off, and please report this.", failed=True)
+    return Finding(subject, f"works ({time.perf_counter() - start:.1f} s to compile)")
+
+
+def _why_no_gpu() -> str:
+    if torch.backends.cuda.is_built():
+        return "torch finds no GPU. If there is one, update its driver and check CUDA_VISIBLE_DEVICES."
+    return "this torch is built for the CPU only. For a GPU, install a CUDA build from pytorch.org."
+
+
+def _compiler() -> str | None:
+    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+    return shutil.which(os.environ.get("CXX", usual))
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

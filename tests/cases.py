@@ -1,0 +1,60 @@
+"""The one table of configurations that the invariant tests run over."""
+
+import pytest
+
+from stepforge import OptimizerConfig, create_optimizer, registry
+
+CORE = [entry for entry in registry.entries() if "offload_state" in entry.defaults]
+
+# Together with each entry's defaults, these reach every stage and every state format.
+_VARIANTS = {
+    "factored": dict(nnmf_factor=True, vector_reshape=True),
+    "kourkoutas": dict(kourkoutas_beta=True, k_warmup_steps=2),
+    "extras": dict(orthogonal_gradient=True, cautious_wd=True, weight_decay=0.1),
+}
+_SPECIAL = {
+    "ADAMW_ADV-ademamix": dict(use_AdEMAMix=True, cautious_mask=True, use_atan2=True),
+    "ADAMW_ADV-no-momentum": dict(beta1=0),
+    "ADOPT_ADV-clipped": dict(use_atan2=False, grams_moment=True, kourkoutas_beta=True),
+    "SIMPLIFIED_AdEMAMix-warm-up": dict(beta1_warmup=6),
+    "PRODIGY_ADV-freezes": dict(prodigy_steps=5, slice_p=3, Simplified_AdEMAMix=True),
+    "LION_ADV-kappa": dict(auto_kappa_p=False, kappa_p=1.5, clip_threshold=1.0),
+    "SIGNSGD_ADV-stateless": dict(momentum=0),
+    "MUON_ADV-sketched": dict(low_rank_ortho=True, ortho_rank=4, approx_mars=True, accelerated_ns=True),
+    "MUON_ADV-auxiliary": dict(muon_adam_config=dict(kourkoutas_beta=True, use_AdEMAMix=True)),
+    "ADAMUON_ADV-spectral": dict(
+        spectral_normalization=True, rms_rescaling=False, normuon_variant=False, nnmf_factor=True, weight_decay=0.1
+    ),
+}
+
+
+def config_for(name, **settings):
+    """With steps that are large enough to show in bf16 weights."""
+    defaults = registry.get(name).defaults
+    lively = dict(d0=1e-3) if "d0" in defaults else dict(learning_rate=1e-2)
+    if "muon_adam_lr" in defaults:
+        lively["muon_adam_lr"] = 3e-3
+    return OptimizerConfig(name, **{**lively, **settings})
+
+
+CASES = {entry.name: (entry.name, {}) for entry in CORE}
+CASES |= {
+    f"{entry.name}-{label}": (entry.name, settings)
+    for entry in CORE
+    for label, settings in _VARIANTS.items()
+    if settings.keys() <= entry.defaults.keys()
+}
+CASES |= {label: (label.partition("-")[0], settings) for label, settings in _SPECIAL.items()}
+
+every_case = pytest.mark.parametrize("case", CASES)
+every_entry = pytest.mark.parametrize("case", [entry.name for entry in CORE])
+
+
+def build(case, params, **settings):
+    name, own = CASES[case]
+    return create_optimizer(params, config_for(name, **{**own, **settings}))
+
+
+def tolerance(case):
+    """The gap that another order of summation may cause. Newton-Schulz runs in bf16, and magnifies it."""
+    return 0.03 if "MUON" in case else 1e-4

@@ -1,0 +1,35 @@
+"""These tests need a second device: CUDA where there is one, and the simulated one in a process of its own."""
+
+import os
+
+import pytest
+import torch
+
+SIMULATED = os.environ.get("STEPFORGE_TEST_DEVICE") == "simulated"
+
+if SIMULATED:
+    from simulated import simdev
+
+    simdev.install("sim")
+elif not torch.cuda.is_available():
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("sim:0" if SIMULATED else "cuda:0")
+
+
+@pytest.fixture
+def count():
+    if not SIMULATED:
+        pytest.skip("only the simulated device counts transfers")
+    return simdev.count
+
+
+@pytest.fixture(params=[False, True], ids=["eager", "compiled"])
+def compiled(request, monkeypatch):
+    """Inductor has no code for the simulated device, so there Dynamo's graph runs as it is."""
+    if request.param and SIMULATED:
+        monkeypatch.setattr("stepforge.engine.inductor.compile_graph", lambda graph, inputs: graph.forward)
+    return request.param

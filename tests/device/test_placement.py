@@ -1,0 +1,124 @@
+"""The result does not depend on where tensors are."""
+
+import logging
+
+import pytest
+import test_interleaving
+import torch
+from cases import build, every_case, every_entry, tolerance
+from hypothesis.stateful import run_state_machine_as_test
+from support import SHAPES, assert_same, clones, gap, make_params, run, set_grads, step_each, through_file
+
+from stepforge import AdamW_adv, SkippedStepWarning, install_fused_back_pass
+from stepforge.optimizers.nonfinite import POLL_INTERVAL
+
+STEPS = 5
+
+
+def assert_as_on_the_cpu(case, params):
+    plain = make_params()
+    assert gap(params, run(build(case, plain), plain, STEPS)) < tolerance(case)
+
+
+@every_case
+@pytest.mark.parametrize("layout", ["device", "cpu first", "cpu last"])
+def test_parameters_on_one_or_two_devices(case, layout, device):
+    """Alternating splits each shape, and so each Kourkoutas layer, across the devices."""
+    params = make_params(devices={"device": (device,), "cpu first": ("cpu", device), "cpu last": (device, "cpu")}[layout])
+    assert_as_on_the_cpu(case, run(build(case, params), params, STEPS))
+
+
+@pytest.mark.parametrize("case", ["ADAMW_ADV-kourkoutas", "PRODIGY_ADV-factored", "ADOPT_ADV-clipped", "MUON_ADV-auxiliary"])
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("take_step", [lambda optimizer: optimizer.step(), step_each], ids=["step", "hooks"])
+def test_weights_and_gradients_that_move_between_steps(case, offload, take_step, compiled, device):
+    params, places = make_params(), ("cpu", device)
+    optimizer = build(case, params, compile=compiled, offload_state=offload)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        for index, param in enumerate(params):
+            param.data = param.data.to(places[(index // 2 + step) % 2])
+        set_grads(params, step)
+        for param in params[step % 3 :: 3]:
+            param.grad.data = param.grad.data.to(places[param.is_cpu])
+        take_step(optimizer)
+    assert_as_on_the_cpu(case, params)
+    assert bool(optimizer.compiled_graphs) == compiled
+
+
+@every_case
+@pytest.mark.parametrize("offload", [False, True])
+def test_state_loaded_on_the_cpu_or_moved_by_the_host(case, offload, device):
+    params = make_params(dtype=torch.bfloat16, devices=(device,))
+    optimizer = build(case, params)
+    run(optimizer, params, 2)
+    later = clones(params)
+    resumed = build(case, later, offload_state=offload)
+    resumed.load_state_dict(through_file(optimizer.state_dict(), "cpu"))
+    for step, place in enumerate(("cpu", device, "cpu"), start=2):
+        for state in resumed.state_dict()["state"].values():
+            for value in state.values():
+                value.data = value.data.to(place)
+        run(resumed, later, 1, start=step)
+    assert_same(later, run(optimizer, params, 3, start=2))
+    assert all(value.is_cpu == offload for state in resumed.state.values() for value in state.values())
+
+
+@every_case
+@pytest.mark.parametrize("take_step", [lambda optimizer: optimizer.step(), step_each], ids=["step", "hooks"])
+def test_a_steady_step_reads_nothing_back_but_prodigys_two_numbers(case, take_step, device, count):
+    params = make_params(dtype=torch.bfloat16, devices=(device,))
+    optimizer = build(case, params)
+    run(optimizer, params, 2, take_step=take_step)
+    set_grads(params, 2)
+    optimizer.param_groups[0]["lr"] *= 0.9
+    with count() as seen:
+        take_step(optimizer)
+    reads = int("d" in optimizer.param_groups[0])
+    assert (seen["item"], seen["sync"], seen["d2h"], seen["d2h_bytes"]) == (0, reads, reads, 8 * reads)
+
+
+def test_skips_are_reported_at_the_next_poll(device):
+    params = make_params([(4, 4)] * 2, devices=(device,))
+    optimizer = AdamW_adv(params)
+    set_grads(params, 0)
+    params[1].grad.fill_(torch.nan)
+    optimizer.step()
+    assert_same(params[1], make_params([(4, 4)] * 2)[1])
+    with pytest.warns(SkippedStepWarning, match="parameter 1 of group 0"):
+        run(optimizer, params, POLL_INTERVAL - 1)
+    assert list(optimizer.skipped_steps.values()) == [1]
+
+
+@every_entry
+def test_fused_back_pass_across_devices(case, device):
+    params = make_params(devices=("cpu", device))
+    with install_fused_back_pass(build(case, params)):
+        for step in range(STEPS):
+            set_grads(params, step)
+            grads = [param.grad for param in params]
+            for param in params:
+                param.grad = None
+            torch.autograd.backward([param * 1 for param in params], grads)
+    assert_as_on_the_cpu(case, params)
+
+
+@every_case
+@pytest.mark.parametrize("budget_mb", [0.007, 256])
+def test_offloading_keeps_its_budget_and_its_results(case, budget_mb, device, caplog):
+    shapes = (*SHAPES, (96, 64))
+    offloaded, resident = make_params(shapes, devices=(device,)), make_params(shapes, devices=(device,))
+    optimizer = build(case, offloaded, offload_state=True, offload_budget_mb=budget_mb)
+    with caplog.at_level(logging.INFO, "stepforge"):
+        run(optimizer, offloaded, 2)
+        run(optimizer, offloaded, 1, start=2, take_step=step_each)
+        run(optimizer, offloaded, 1, start=3, take_step=lambda optimizer: optimizer.try_step())
+    assert gap(offloaded, run(build(case, resident), resident, 4)) < tolerance(case) / 10
+    assert all(value.is_cpu for state in optimizer.state.values() for value in state.values())
+    assert 0 < optimizer._executor._offloaders[device].nbytes <= budget_mb * 2**20
+    assert caplog.text.count("step on the CPU") <= (budget_mb < 1)
+
+
+def test_interleaving_across_devices(device):
+    machine = type("AcrossDevices", (test_interleaving.Interleaving,), {"devices": (device, "cpu")})
+    run_state_machine_as_test(machine, settings=test_interleaving.QUICK)

@@ -1,0 +1,109 @@
+"""A small seeded problem that every optimizer test shares."""
+
+import io
+import warnings
+
+import torch
+
+import stepforge
+
+SHAPES = ((24, 16), (24, 16), (24, 16), (12, 40), (8, 6, 3, 3), (8, 6, 3, 3), (36,), (36,))
+MATRICES = tuple(shape for shape in SHAPES if len(shape) > 1)
+
+
+def seeded(*numbers):
+    return torch.Generator().manual_seed(hash(numbers) % 2**63)
+
+
+def make_params(shapes=SHAPES, dtype=torch.float32, devices=("cpu",)):
+    dtypes = dtype if isinstance(dtype, tuple) else (dtype,)
+    return [
+        torch.nn.Parameter(
+            (torch.randn(shape, generator=seeded(1, i)) * 0.1).to(dtypes[i % len(dtypes)]).to(devices[i % len(devices)])
+        )
+        for i, shape in enumerate(shapes)
+    ]
+
+
+def gradient(param, index, step):
+    """Pulls towards a far target, so Prodigy's d grows, with noise and spikes, so Kourkoutas has work."""
+    target = torch.randn(param.shape, generator=seeded(2, index))
+    noise = torch.randn(param.shape, generator=seeded(3, index, step))
+    scale = 0.5 if (step + param.dim()) % 5 == 3 else 0.1
+    return ((param.detach().cpu().float() - target + noise) * scale).to(param.dtype).to(param.device)
+
+
+def set_grads(params, step):
+    for index, param in enumerate(params):
+        param.grad = gradient(param, index, step)
+
+
+def step_each(optimizer):
+    """As OneTrainer's gradient hooks do, in the order of a backward pass."""
+    for group in optimizer.param_groups:
+        for place, param in reversed(list(enumerate(group["params"]))):
+            optimizer.step_parameter(param, group, place)
+            param.grad = None
+
+
+def run(optimizer, params, steps, start=0, take_step=lambda optimizer: optimizer.step()):
+    for step in range(start, start + steps):
+        set_grads(params, step)
+        take_step(optimizer)
+    return params
+
+
+def flat(params):
+    return torch.cat([param.detach().cpu().double().flatten() for param in params])
+
+
+def gap(params, reference, start=None):
+    """The distance between two runs' weights, over the distance that the reference travelled."""
+    if start is None:
+        start = [make_params([p.shape for p in reference], p.dtype)[i] for i, p in enumerate(reference)]
+    travelled = (flat(reference) - flat(start)).norm()
+    assert travelled > 0
+    return ((flat(params) - flat(reference)).norm() / travelled).item()
+
+
+def assert_same(left, right, where="value"):
+    """Bit for bit, through nested lists and dicts."""
+    if isinstance(left, torch.Tensor):
+        assert left.dtype == right.dtype, where
+        assert torch.equal(left.cpu(), right.cpu()), where
+    elif isinstance(left, dict):
+        assert left.keys() == right.keys(), where
+        for key in left:
+            assert_same(left[key], right[key], f"{where}[{key!r}]")
+    elif isinstance(left, list | tuple):
+        assert len(left) == len(right), where
+        for index, (one, other) in enumerate(zip(left, right, strict=True)):
+            assert_same(one, other, f"{where}[{index}]")
+    else:
+        assert left == right, where
+
+
+def through_file(content, map_location=None):
+    stream = io.BytesIO()
+    torch.save(content, stream)
+    stream.seek(0)
+    return torch.load(stream, weights_only=True, map_location=map_location)
+
+
+def snapshot(optimizer, params):
+    return through_file({"weights": [p.detach() for p in params], "optimizer": optimizer.state_dict()}, "cpu")
+
+
+def clones(params):
+    return [torch.nn.Parameter(param.detach().clone()) for param in params]
+
+
+def state_bytes(optimizer):
+    tensors = [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
+    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
+
+
+def quietly(function, *args, **kwargs):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", stepforge.StepforgeWarning)
+        return function(*args, **kwargs)

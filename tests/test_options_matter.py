@@ -1,0 +1,100 @@
+"""No option on offer is ignored."""
+
+import pytest
+import torch
+from cases import CORE, config_for
+from support import flat, make_params, quietly, run
+
+from stepforge import create_optimizer
+from stepforge.options import OPTIONS
+
+# These change how a step runs or who gets which tensor, and have tests of their own.
+NOT_NUMERICAL = {name for name, option in OPTIONS.items() if option.section == "Execution"}
+NOT_NUMERICAL |= {"k_logging", "fsdp_in_use", "muon_adam_config", "muon_te1_adam_lr", "muon_te2_adam_lr"}
+NOT_NUMERICAL |= {"wd_ban_list", "no_schedule"}
+
+OTHER_VALUES = dict(
+    eps=0.05,
+    weight_decay=0.5,
+    noise_seed=1,
+    clip_threshold=0.3,
+    kappa_p=1.5,
+    beta1_warmup=5,
+    tiny_spike=1.0,
+    k_warmup_steps=4,
+    beta3=0.5,
+    growth_rate=1.01,
+    slice_p=2,
+    prodigy_steps=2,
+    ns_steps=2,
+    ns_eps=100.0,
+    ns_coeffs=[1.5, -0.5, 0],
+    cns_a_bound=0.001,
+    ortho_rank=3,
+    normuon_eps=0.5,
+    n_layers=4,
+    muon_hidden_layers="layer1",
+)
+# What must be set for an option to have anything to act on, besides the switch that it declares.
+CONTEXT = dict(
+    cautious_wd=dict(weight_decay=0.5),
+    vector_reshape=dict(nnmf_factor=True),
+    safeguard_warmup=dict(learning_rate=0.5),
+    d_limiter=dict(d_coef=3),
+    d_coef=dict(d_limiter=False),
+    beta3=dict(d_limiter=False),
+    slice_p=dict(d_limiter=False),
+    kappa_p=dict(auto_projection=False),
+    use_atan2=dict(normuon_variant=False),
+    muon_adam_regex=dict(muon_hidden_layers="layer[1]|layer2"),
+)
+
+
+def other_value(name, current):
+    if name in OTHER_VALUES:
+        return OTHER_VALUES[name]
+    return not current if isinstance(current, bool) else current / 2 or 0.5
+
+
+def context_for(name, defaults):
+    context = dict(CONTEXT.get(name, {}))
+    needs = OPTIONS[name].needs
+    if needs:
+        switch = needs.removeprefix("not ")
+        context.setdefault(switch, OTHER_VALUES.get(switch, True) if switch == needs else False)
+    if name == "safeguard_warmup":
+        context["d_limiter"] = False
+    return {key: value for key, value in context.items() if key in defaults}
+
+
+def trajectory(entry, settings, dtype):
+    params = make_params(dtype=dtype)
+    named = [(f"layer{index}.weight", param) for index, param in enumerate(params)]
+    return flat(run(quietly(create_optimizer, named, config_for(entry.name, **settings)), params, 12))
+
+
+@pytest.mark.parametrize(
+    ("entry", "name"),
+    [(entry, name) for entry in CORE for name in entry.options if name not in NOT_NUMERICAL],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_option_changes_the_trajectory(entry, name):
+    context = context_for(name, entry.defaults)
+    if name == "vector_reshape" and "muon_adam_config" in entry.defaults:
+        context["muon_adam_config"] = dict(nnmf_factor=True)
+    dtype = torch.bfloat16 if name in ("stochastic_rounding", "noise_seed") else torch.float32
+    value = other_value(name, config_for(entry.name, **context).settings()[name])
+    assert not torch.equal(trajectory(entry, context, dtype), trajectory(entry, {**context, name: value}, dtype))
+
+
+@pytest.mark.parametrize(
+    ("entry", "name"),
+    [(entry, name) for entry in CORE for name in entry.defaults.get("muon_adam_config", ())],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_auxiliary_option_changes_the_trajectory(entry, name):
+    defaults = entry.defaults["muon_adam_config"]
+    context = context_for(name, defaults)
+    changed = {**context, name: other_value(name, defaults[name])}
+    results = [trajectory(entry, dict(muon_adam_config=each), torch.float32) for each in (context, changed)]
+    assert not torch.equal(*results)
