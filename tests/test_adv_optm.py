@@ -7,9 +7,9 @@ import random
 import adv_optm
 import pytest
 import torch
-from support import MATRICES, SHAPES, clones, flat, gap, make_params, quietly, run, set_grads, step_each, through_file
 
 import stepforge
+from support import MATRICES, SHAPES, clones, flat, gap, make_params, quietly, run, set_grads, step_each, through_file
 
 STEPS = 16
 

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from cases import build, every_case, every_entry, tolerance
-from support import assert_same, gap, make_params, quietly, run, set_grads, snapshot, step_each
 
+from cases import build, every_case, every_entry, tolerance
 from stepforge import AdamW_adv, ConfigError, Muon_adv, NonFiniteGradientError, SkippedStepWarning, StepError
 from stepforge.engine import planner
 from stepforge.rules import muon
+from support import assert_same, gap, make_params, quietly, run, set_grads, snapshot, step_each
 
 
 @every_case
@@ -96,7 +96,9 @@ def test_a_failed_try_step_changes_nothing_and_a_retry_is_exact(case, steps_befo
                 return real(*args, **kwargs)
 
             patch.setattr(optimizer._executor, "run", runs_out)
-        with pytest.raises(StepError, match={"gradient": "holds NaN", "memory": "out of memory", "overflow": "would leave"}[fault]):
+        with pytest.raises(
+            StepError, match={"gradient": "holds NaN", "memory": "out of memory", "overflow": "would leave"}[fault]
+        ):
             optimizer.try_step()
     assert_same(snapshot(optimizer, params), before)
     assert_same([param.grad.view(torch.int16) for param in params], grads)

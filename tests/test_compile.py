@@ -7,13 +7,13 @@ import threading
 
 import pytest
 import torch
-from cases import CASES, build, every_case, tolerance
-from support import SHAPES, assert_same, clones, flat, gap, make_params, run, seeded, set_grads, step_each, through_file
 from torch._dynamo.utils import counters
 
+from cases import CASES, build, every_case, tolerance
 from stepforge import AdaMuon_adv, AdamW_adv, CompileFallbackWarning, Muon_adv, SkippedStepWarning
 from stepforge.engine import compiler, inductor
 from stepforge.engine.compiler import explain
+from support import SHAPES, assert_same, clones, flat, gap, make_params, run, seeded, set_grads, step_each, through_file
 
 ODD_SHAPES = [(), (1,), (1, 1), (2, 2), (101,), (1, 64), (64, 1), (2, 53), (4, 1, 1, 1), (5, 3, 2), (520, 520)]
 ODD_SHAPES += [(3 + n, 70 - 3 * n) for n in range(20)] + [(2 + n, 3, 3, 3) for n in range(3)] + [(16, 16)] * 5
@@ -90,7 +90,9 @@ def test_graph_count_is_bounded_whatever_the_shapes_dtypes_and_schedules(case, s
     graphs = counters["stats"]["unique_graphs"]
     for step in range(1, 5):
         for number, group in enumerate(optimizer.param_groups):
-            group.update(lr=group["lr"] * 0.9, weight_decay=0.01 * step * number, betas=(0.9 - step / 20, 0.99 - step / 100))
+            group.update(
+                lr=group["lr"] * 0.9, weight_decay=0.01 * step * number, betas=(0.9 - step / 20, 0.99 - step / 100)
+            )
         run(optimizer, params, 1, start=step, take_step=step_each if step == 3 else type(optimizer).step)
     assert 0 < graphs == counters["stats"]["unique_graphs"] == optimizer.compiled_graphs <= most
 
@@ -126,7 +128,11 @@ def test_inductor_is_left_as_it_was(fresh_compiler):
     before = config.get_config_copy(), vars(CppVecOverrides)["to_dtype_bitcast"], torch.get_rng_state().tolist()
     params = make_params(dtype=torch.bfloat16)
     run(AdamW_adv(params, compiled_optimizer=True), params, 1)
-    assert (config.get_config_copy(), vars(CppVecOverrides)["to_dtype_bitcast"], torch.get_rng_state().tolist()) == before
+    assert (
+        config.get_config_copy(),
+        vars(CppVecOverrides)["to_dtype_bitcast"],
+        torch.get_rng_state().tolist(),
+    ) == before
 
 
 def test_a_step_inside_the_hosts_own_compiled_function():
@@ -158,7 +164,8 @@ def _miscompiles(graph, inputs):
 
 @pytest.mark.parametrize("case", ["ADAMW_ADV", "MUON_ADV"])
 @pytest.mark.parametrize(
-    ("backend", "told"), [(_raises, "omp.h.*vcvars64"), (_fails_after_writing, "pip install triton"), (_miscompiles, "disagrees")]
+    ("backend", "told"),
+    [(_raises, "omp.h.*vcvars64"), (_fails_after_writing, "pip install triton"), (_miscompiles, "disagrees")],
 )
 def test_a_failure_warns_once_and_gives_the_eager_result(case, backend, told, fresh_compiler, monkeypatch):
     monkeypatch.setattr(inductor, "compile_graph", backend)
@@ -173,7 +180,9 @@ def test_a_failure_warns_once_and_gives_the_eager_result(case, backend, told, fr
 
 def test_doctor_on_a_machine_without_a_compiler(tmp_path):
     environment = {**os.environ, "CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-m", "stepforge", "doctor"], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "stepforge", "doctor"], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 1
     assert "falls back to eager" in done.stdout
     assert "Install a C++ compiler" in done.stdout
@@ -201,7 +210,9 @@ def _hard_gradients():
 
 
 @pytest.mark.parametrize("cls", [Muon_adv, AdaMuon_adv])
-@pytest.mark.parametrize("ns", [{}, dict(ns_steps=12), dict(accelerated_ns=True), dict(accelerated_ns=True, cns_a_bound=1e-4, ns_steps=10)])
+@pytest.mark.parametrize(
+    "ns", [{}, dict(ns_steps=12), dict(accelerated_ns=True), dict(accelerated_ns=True, cns_a_bound=1e-4, ns_steps=10)]
+)
 @pytest.mark.parametrize(("name", "grad"), _hard_gradients(), ids=lambda value: value if isinstance(value, str) else "")
 def test_compiled_muon_is_bounded_and_equals_eager(cls, ns, name, grad):
     updates = []

@@ -9,13 +9,13 @@ import sys
 
 import pytest
 import torch
-from cases import CORE
 from omegaconf import OmegaConf
-from support import make_params
 
 import stepforge
+from cases import CORE
 from stepforge import UNSET, ConfigError, OptimizerConfig, StepforgeWarning, create_optimizer, registry
 from stepforge.options import OPTIONS
+from support import make_params
 
 
 def test_unset_takes_the_entrys_default_and_differs_from_null():
@@ -36,7 +36,9 @@ def test_it_is_an_ordinary_dataclass_that_omegaconf_can_merge():
 
 
 def test_values_are_read_as_meant():
-    config = OptimizerConfig(" prodigy_adv", growth_rate="inf", d0="1e-4", compile="True", slice_p=50.0, orthogonal_gradient="flattened")
+    config = OptimizerConfig(
+        " prodigy_adv", growth_rate="inf", d0="1e-4", compile="True", slice_p=50.0, orthogonal_gradient="flattened"
+    )
     assert (config.growth_rate, config.d0, config.compile, config.orthogonal_gradient) == (math.inf, 1e-4, True, True)
     assert (config.optimizer, config.slice_p, type(config.slice_p)) == ("PRODIGY_ADV", 50, int)
 
@@ -110,7 +112,16 @@ def test_an_entry_sets_every_argument_of_its_class_and_compile_reaches_it(entry)
     assert config.resolved().settings() == config.settings()
     optimizer = create_optimizer(make_params(), config)
     assert all(group["compiled_optimizer"] and group["fused_back_pass"] for group in optimizer.param_groups)
-    spelled_otherwise = {"params", "lr", "betas", "compiled_optimizer", "execution", "use_muon", "layer_key_fn", "clip_lambda"}
+    spelled_otherwise = {
+        "params",
+        "lr",
+        "betas",
+        "compiled_optimizer",
+        "execution",
+        "use_muon",
+        "layer_key_fn",
+        "clip_lambda",
+    }
     arguments = {name for name in inspect.signature(type(optimizer)).parameters if not name.startswith("adam_")}
     assert arguments - spelled_otherwise <= entry.defaults.keys()
 

@@ -6,11 +6,11 @@ import pickle
 
 import pytest
 import torch
-from cases import CORE, build, every_case, tolerance
-from support import SHAPES, assert_same, flat, gap, make_params, quietly, run, seeded, set_grads, state_bytes, step_each
 
 import stepforge
-from stepforge import AdamW_adv, AdaMuon_adv, Lion_Prodigy_adv, Muon_adv, Prodigy_adv, SignSGD_adv
+from cases import CORE, build, every_case, tolerance
+from stepforge import AdaMuon_adv, AdamW_adv, Lion_Prodigy_adv, Muon_adv, Prodigy_adv, SignSGD_adv
+from support import SHAPES, assert_same, flat, gap, make_params, quietly, run, seeded, set_grads, state_bytes, step_each
 
 
 def one_update(cls, grad, **options):
@@ -145,7 +145,10 @@ def test_accelerated_newton_schulz_is_the_more_accurate(shape):
     grad = torch.randn(shape, generator=seeded(1))
     left, _, right = torch.linalg.svd(grad, full_matrices=False)
     errors = [
-        1 - torch.cosine_similarity(one_update(Muon_adv, grad, accelerated_ns=fast).flatten(), (left @ right).flatten(), 0)
+        1
+        - torch.cosine_similarity(
+            one_update(Muon_adv, grad, accelerated_ns=fast).flatten(), (left @ right).flatten(), 0
+        )
         for fast in (True, False)
     ]
     assert errors[0] < errors[1]
@@ -168,7 +171,11 @@ def test_spectral_mode_sets_a_conv_weights_spectral_norm_and_starts_from_lr_0(cl
 def test_any_layout_gives_the_contiguous_result(case):
     plain = make_params()
     odd = [
-        torch.nn.Parameter(p.detach().contiguous(memory_format=torch.channels_last) if p.dim() == 4 else p.detach().t().contiguous().t())
+        torch.nn.Parameter(
+            p.detach().contiguous(memory_format=torch.channels_last)
+            if p.dim() == 4
+            else p.detach().t().contiguous().t()
+        )
         for p in make_params()
     ]
     strides = [param.stride() for param in odd]

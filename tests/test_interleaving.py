@@ -3,10 +3,11 @@
 import copy
 
 import torch
-from cases import CASES, build, tolerance
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from cases import CASES, build, tolerance
 from support import clones, flat, make_params, quietly, set_grads, step_each, through_file
 
 SHAPES = ((12, 8), (12, 8), (12, 8), (4, 3, 2, 2), (9,), (9,))
@@ -35,7 +36,9 @@ class Interleaving(RuleBasedStateMachine):
         self.reference.step()
         if "hooks" in driver:
             quietly(step_each, self.optimizer)
-        action = {"hooks": self.optimizer.zero_grad, "try_step": self.optimizer.try_step}.get(driver, self.optimizer.step)
+        action = {"hooks": self.optimizer.zero_grad, "try_step": self.optimizer.try_step}.get(
+            driver, self.optimizer.step
+        )
         quietly(action)
         quietly(getattr, self.optimizer, "skipped_steps")
 

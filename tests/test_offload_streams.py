@@ -50,7 +50,9 @@ def test_state_arrives_before_its_kernel_and_returns_after_it(monkeypatch):
     monkeypatch.setattr(offload.StreamLink, "pins", False)
     monkeypatch.setattr(offload, "open_link", partial(offload.StreamLink, api=api))
     offloader = offload.Offloader(torch.device("cpu"))
-    states = [{"m": torch.full((size,), float(size)), "step": torch.zeros(1, dtype=torch.int32)} for size in (5, 40, 7, 90, 3)]
+    states = [
+        {"m": torch.full((size,), float(size)), "step": torch.zeros(1, dtype=torch.int32)} for size in (5, 40, 7, 90, 3)
+    ]
     for _ in range(2):
         for state in states:
             with offloader.lend(state, write_back=True) as lent:

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from cases import CORE, config_for
-from support import flat, make_params, quietly, run
 
+from cases import CORE, config_for
 from stepforge import create_optimizer
 from stepforge.options import OPTIONS
+from support import flat, make_params, quietly, run
 
 # These change how a step runs or who gets which tensor, and have tests of their own.
 NOT_NUMERICAL = {name for name, option in OPTIONS.items() if option.section == "Execution"}

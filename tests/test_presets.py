@@ -6,11 +6,11 @@ import math
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from support import flat, make_params, quietly, run
 
 from stepforge import ConfigError, OptimizerConfig, create_optimizer, list_presets, load_preset, registry, save_preset
 from stepforge.cli import main
 from stepforge.presets import read_preset
+from support import flat, make_params, quietly, run
 
 QUICK = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
@@ -27,14 +27,18 @@ def values_of(option):
     if option.length:
         return st.lists(st.floats(-5, 5), min_size=option.length, max_size=option.length)
     texts = st.text(max_size=8) | st.just("${oc.env:HOME}")
-    return {bool: st.booleans(), str: texts, list: st.lists(texts, max_size=3), dict: st.just({"beta1": 0.5})}[option.type]
+    return {bool: st.booleans(), str: texts, list: st.lists(texts, max_size=3), dict: st.just({"beta1": 0.5})}[
+        option.type
+    ]
 
 
 @st.composite
 def configs(draw, nulls=True):
     entry = draw(st.sampled_from(registry.entries()))
     names = draw(st.sets(st.sampled_from(sorted(entry.options)), max_size=6))
-    values = {name: draw(values_of(entry.options[name]) | (st.none() if nulls else st.nothing())) for name in sorted(names)}
+    values = {
+        name: draw(values_of(entry.options[name]) | (st.none() if nulls else st.nothing())) for name in sorted(names)
+    }
     extra = {name: values.pop(name) for name in entry.extra_options if name in values}
     try:
         return OptimizerConfig(entry.name, extra=extra, **values)
@@ -76,7 +80,9 @@ def test_any_syntax_encoding_and_line_ending(text, encoding, tmp_path):
     assert load_preset(path) == EXPECTED
 
 
-BOMB = "a: &a [1, 1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(f"{b}: &{b} [{', '.join(['*' + a] * 9)}]\n" for a, b in zip("abcdefgh", "bcdefghi", strict=True))
+BOMB = "a: &a [1, 1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(
+    f"{b}: &{b} [{', '.join(['*' + a] * 9)}]\n" for a, b in zip("abcdefgh", "bcdefghi", strict=True)
+)
 BAD_FILES = {
     "line 2": '{"optimizer": "ADAMW_ADV",\n "beta1": }',
     "YAML at line 2": "optimizer: ADAMW_ADV\n  beta1: [",
@@ -111,7 +117,12 @@ def test_overrides():
     preset = read_preset("lora-muon", [*overrides, "muon_hidden_layers=[0-9]+${x", r"data=C:\a=b #1"])
     assert preset.training == {"steps": 10, "data": r"C:\a=b #1"}
     config = preset.optimizer
-    assert (config.compile, config.learning_rate, config.muon_adam_lr, config.ns_coeffs) == (False, 2e-3, None, [1, 2, 3])
+    assert (config.compile, config.learning_rate, config.muon_adam_lr, config.ns_coeffs) == (
+        False,
+        2e-3,
+        None,
+        [1, 2, 3],
+    )
     assert config.muon_adam_config == {"beta1": 0.5, "eps": 1e-6, "beta2": 0.7}
     assert config.muon_hidden_layers == "[0-9]+${x"
     assert load_preset("lora-adamw", ["optimizer=lion_adv"]).optimizer == "LION_ADV"
@@ -126,7 +137,12 @@ def test_show_json_is_flat_resolved_and_loads_again(capsys, tmp_path):
     assert main(["show", "lora-prodigy", "--json", "learning_rate=1e-4"]) == 0
     out, err = capsys.readouterr()
     shown = json.loads(out)
-    assert (shown["optimizer"], shown["compile"], shown["slice_p"], shown["growth_rate"]) == ("PRODIGY_ADV", True, 11, "inf")
+    assert (shown["optimizer"], shown["compile"], shown["slice_p"], shown["growth_rate"]) == (
+        "PRODIGY_ADV",
+        True,
+        11,
+        "inf",
+    )
     assert err.count("implausible") == 1
     (path := tmp_path / "shown.json").write_text(out)
     assert main(["show", str(path), "--json"]) == 0

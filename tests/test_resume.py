@@ -8,11 +8,11 @@ from pathlib import Path
 import adv_optm
 import pytest
 import torch
-from cases import CASES, build, every_case
-from support import SHAPES, assert_same, clones, gap, make_params, run, snapshot, step_each, through_file
 
 import stepforge
+from cases import CASES, build, every_case
 from stepforge import AdamW_adv, StateError, load_checkpoint, save_checkpoint
+from support import SHAPES, assert_same, clones, gap, make_params, run, snapshot, step_each, through_file
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 HERE = Path(__file__).parent
@@ -47,7 +47,10 @@ def test_every_case_and_dtype_continues_bit_for_bit_in_a_new_process(tmp_path):
 
 def as_onetrainer_would(saved, optimizer):
     """Only the groups and per-parameter state survive, and the rates are the new run's."""
-    groups = [{**old, "lr": new["lr"], "initial_lr": new["lr"]} for old, new in zip(saved["param_groups"], optimizer.param_groups, strict=True)]
+    groups = [
+        {**old, "lr": new["lr"], "initial_lr": new["lr"]}
+        for old, new in zip(saved["param_groups"], optimizer.param_groups, strict=True)
+    ]
     state = {key: saved["state"][key] for group in groups for key in group["params"] if key in saved["state"]}
     optimizer.load_state_dict({"state": state, "param_groups": groups, "param_group_mapping": ["unet"]})
     for entries in optimizer.state_dict()["state"].values():
@@ -58,7 +61,10 @@ def as_onetrainer_would(saved, optimizer):
 @every_case
 def test_resume_through_a_hosts_remapping_under_hooks_alone(case):
     def named(params):
-        return [{"params": params[:4], "name": "unet"}, {"params": [*params[4:], torch.nn.Parameter(torch.ones(36))], "name": "te"}]
+        return [
+            {"params": params[:4], "name": "unet"},
+            {"params": [*params[4:], torch.nn.Parameter(torch.ones(36))], "name": "te"},
+        ]
 
     params = make_params(dtype=torch.bfloat16)
     optimizer = build(case, named(params))
@@ -114,7 +120,9 @@ MISFITS = {
     "amsgrad": lambda: saved_with(cls=torch.optim.AdamW, amsgrad=True),
     "format 2, which is newer": lambda: saved_with(lambda saved: saved["param_groups"][0].update(stepforge_format=2)),
     "beta1 must be": lambda: saved_with(lambda saved: saved["param_groups"][0].update(betas=(2, 0.9))),
-    "parameter 7 of group 0.*'exp_avg_sq' is missing": lambda: saved_with(lambda saved: saved["state"][7].pop("exp_avg_sq")),
+    "parameter 7 of group 0.*'exp_avg_sq' is missing": lambda: saved_with(
+        lambda saved: saved["state"][7].pop("exp_avg_sq")
+    ),
     "parameter 6 of group 0.*is missing": lambda: saved_with(lambda saved: saved["state"].pop(6)),
     "parameter 7 of group 0.*not a tensor": lambda: saved_with(lambda saved: saved["state"][7].update(exp_avg="x")),
     "parameter 7 of group 0.*step count": lambda: saved_with(lambda saved: saved["state"][7].update(step="x")),

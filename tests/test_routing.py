@@ -25,7 +25,9 @@ def to_muon(parameters, **settings):
     return {name for group in groups if group["optim_type"] == "muon" for name in group["param_names"]}
 
 
-@pytest.mark.parametrize("form", [lambda model: model, nn.Module.named_parameters, lambda model: dict(model.named_parameters())])
+@pytest.mark.parametrize(
+    "form", [lambda model: model, nn.Module.named_parameters, lambda model: dict(model.named_parameters())]
+)
 def test_the_ends_norms_and_biases_of_any_model_go_to_adamw(form):
     assert to_muon(form(mlp())) == {"2.weight", "3.weight"}
 
@@ -47,7 +49,9 @@ def test_a_lora_follows_its_layer_and_frozen_weights_are_left_out():
     model = get_peft_model(unet(), LoraConfig(r=2, target_modules=["to_q", "conv_in"]))
     trained = {name for name, param in model.named_parameters() if param.requires_grad}
     assert to_muon(model) == {name for name in trained if "to_q" in name}
-    assert sum(len(group["params"]) for group in create_optimizer(model, OptimizerConfig()).param_groups) == len(trained)
+    assert sum(len(group["params"]) for group in create_optimizer(model, OptimizerConfig()).param_groups) == len(
+        trained
+    )
 
 
 def test_tied_embeddings_go_to_adamw_once():
@@ -81,12 +85,17 @@ def test_bad_patterns_are_reported():
 
 def test_rates_and_the_report(caplog):
     groups = [
-        {"params": mlp(), "name": name, "lr": 0.02, "initial_lr": 0.02} for name in ("unet", "text_encoder", "text_encoder_2_lora")
+        {"params": mlp(), "name": name, "lr": 0.02, "initial_lr": 0.02}
+        for name in ("unet", "text_encoder", "text_encoder_2_lora")
     ]
     config = OptimizerConfig("MUON_ADV", muon_adam_lr=1e-4, muon_te1_adam_lr=2e-4, muon_te2_adam_lr=3e-4)
     with caplog.at_level(logging.INFO, "stepforge"):
         built = create_optimizer(groups, config).param_groups
-    assert [group["lr"] for group in built] == [group["initial_lr"] for group in built] == [0.02, 1e-4, 0.02, 2e-4, 0.02, 3e-4]
+    assert (
+        [group["lr"] for group in built]
+        == [group["initial_lr"] for group in built]
+        == [0.02, 1e-4, 0.02, 2e-4, 0.02, 3e-4]
+    )
     assert "Muon gets 6 tensors (384 weights) at rate 0.02; AdamW gets 24 tensors" in caplog.text
 
 
@@ -96,7 +105,14 @@ def test_without_the_auxiliary_every_matrix_goes_to_muon():
 
 @pytest.mark.parametrize(
     ("parameters", "message"),
-    [([], "nothing to optimize"), (mlp().requires_grad_(False), "nothing"), (3, "not int"), (["a"], "not str"), ([{"lr": 1}], "'params'"), ({torch.ones(1)}, "fixed order")],
+    [
+        ([], "nothing to optimize"),
+        (mlp().requires_grad_(False), "nothing"),
+        (3, "not int"),
+        (["a"], "not str"),
+        ([{"lr": 1}], "'params'"),
+        ({torch.ones(1)}, "fixed order"),
+    ],
 )
 def test_unusable_parameters(parameters, message):
     with pytest.raises(ConfigError, match=message):

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from cases import build, every_case, every_entry, tolerance
-from support import assert_same, flat, gap, gradient, make_params, run, set_grads, state_bytes, step_each
 from torch.optim import lr_scheduler
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+from cases import build, every_case, every_entry, tolerance
 from stepforge import AdamW_adv, ConfigError, Prodigy_adv, StateError, StepError, install_fused_back_pass
 from stepforge.engine import planner
+from support import assert_same, flat, gap, gradient, make_params, run, set_grads, state_bytes, step_each
 
 
 def keeping_gradients(optimizer):
@@ -178,7 +178,9 @@ def test_schedulers_act_as_on_torchs_adamw(schedule, driver, tensor_rate):
         params = make_params()
         optimizer = cls(params, lr=torch.tensor(0.01) if tensor_rate else 0.01, weight_decay=0.1)
         scheduler = schedule(optimizer)
-        results.append(run(optimizer, params, 10, take_step=then(drive, lambda _, scheduler=scheduler: scheduler.step())))
+        results.append(
+            run(optimizer, params, 10, take_step=then(drive, lambda _, scheduler=scheduler: scheduler.step()))
+        )
     assert gap(*results) < 1e-5
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import assert_same, make_params, run, seeded
 
 from stepforge import AdamW_adv
 from stepforge.storage import noise, rounding
 from stepforge.storage.formats import Factored, near_square
+from support import assert_same, make_params, run, seeded
 
 
 def bits(step, rows=1, columns=4096, index=0):
@@ -15,7 +15,9 @@ def bits(step, rows=1, columns=4096, index=0):
 
 
 DITHERS = pytest.mark.parametrize(
-    "dither", [lambda bits: rounding.weight_dither(bits, torch.bfloat16), rounding.state_dither], ids=["weight", "state"]
+    "dither",
+    [lambda bits: rounding.weight_dither(bits, torch.bfloat16), rounding.state_dither],
+    ids=["weight", "state"],
 )
 
 

@@ -11,7 +11,6 @@ import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from peft import PeftModel
 from PIL import Image
-from support import assert_same
 
 from stepforge import load_checkpoint
 from stepforge.cli import main
@@ -19,6 +18,7 @@ from stepforge.options.training import TrainSettings
 from stepforge.presets import read_preset
 from stepforge.trainer import data
 from stepforge.trainer.session import Session, rate_factor
+from support import assert_same
 
 BRIEF = ["steps=6", "batch_size=4", "samples=2", "sample_steps=2", "compile=false"]
 
@@ -46,7 +46,13 @@ def test_the_default_job_learns_and_writes_its_files_beside_earlier_runs(tmp_pat
     before = (first / "checkpoint.pt").read_bytes()
     assert main(["train", *BRIEF]) == 0
     assert (first / "checkpoint.pt").read_bytes() == before
-    assert {path.name for path in first.iterdir()} == {"checkpoint.pt", "config.json", "loss.png", "model", "samples.png"}
+    assert {path.name for path in first.iterdir()} == {
+        "checkpoint.pt",
+        "config.json",
+        "loss.png",
+        "model",
+        "samples.png",
+    }
     losses = load_checkpoint(first / "checkpoint.pt")["losses"]
     assert sum(losses[-10:]) < 0.7 * sum(losses[:10])
     config = json.loads((first / "config.json").read_text())
@@ -110,7 +116,9 @@ main(sys.argv[1:])
 
 
 def test_a_kill_while_saving_leaves_the_last_checkpoint_good():
-    done = subprocess.run([sys.executable, "-c", DIES_WHILE_SAVING, "train", *BRIEF, "save_every=2"], capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-c", DIES_WHILE_SAVING, "train", *BRIEF, "save_every=2"], capture_output=True
+    )
     assert done.returncode == 9
     assert len(load_checkpoint("runs/run-001/checkpoint.pt")["losses"]) == 2
     assert main(["train", "resume=latest", "steps=7", "weight_decay=0.5"]) == 0

@@ -25,7 +25,9 @@ class Finding:
 
 
 def examine() -> Iterator[Finding]:
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    gpus = [
+        torch.device("cuda", index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    ]
     yield Finding("stepforge", _version("stepforge") or "not installed as a package")
     yield Finding("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     yield Finding("torch", str(torch.__version__))

@@ -3,14 +3,14 @@
 import logging
 
 import pytest
-import test_interleaving
 import torch
-from cases import build, every_case, every_entry, tolerance
 from hypothesis.stateful import run_state_machine_as_test
-from support import SHAPES, assert_same, clones, gap, make_params, run, set_grads, step_each, through_file
 
+import test_interleaving
+from cases import build, every_case, every_entry, tolerance
 from stepforge import AdamW_adv, SkippedStepWarning, install_fused_back_pass
 from stepforge.optimizers.nonfinite import POLL_INTERVAL
+from support import SHAPES, assert_same, clones, gap, make_params, run, set_grads, step_each, through_file
 
 STEPS = 5
 
@@ -24,11 +24,15 @@ def assert_as_on_the_cpu(case, params):
 @pytest.mark.parametrize("layout", ["device", "cpu first", "cpu last"])
 def test_parameters_on_one_or_two_devices(case, layout, device):
     """Alternating splits each shape, and so each Kourkoutas layer, across the devices."""
-    params = make_params(devices={"device": (device,), "cpu first": ("cpu", device), "cpu last": (device, "cpu")}[layout])
+    params = make_params(
+        devices={"device": (device,), "cpu first": ("cpu", device), "cpu last": (device, "cpu")}[layout]
+    )
     assert_as_on_the_cpu(case, run(build(case, params), params, STEPS))
 
 
-@pytest.mark.parametrize("case", ["ADAMW_ADV-kourkoutas", "PRODIGY_ADV-factored", "ADOPT_ADV-clipped", "MUON_ADV-auxiliary"])
+@pytest.mark.parametrize(
+    "case", ["ADAMW_ADV-kourkoutas", "PRODIGY_ADV-factored", "ADOPT_ADV-clipped", "MUON_ADV-auxiliary"]
+)
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("take_step", [lambda optimizer: optimizer.step(), step_each], ids=["step", "hooks"])
 def test_weights_and_gradients_that_move_between_steps(case, offload, take_step, compiled, device):

@@ -33,7 +33,9 @@ def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         action()
     assert profile.kineto_results is not None
-    events = sorted((each.start_ns(), each.nbytes()) for each in profile.kineto_results.events() if each.name() == "[memory]")
+    events = sorted(
+        (each.start_ns(), each.nbytes()) for each in profile.kineto_results.events() if each.name() == "[memory]"
+    )
     return max(accumulate((size for _, size in events), initial=0))
 
 

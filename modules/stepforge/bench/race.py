@@ -36,7 +36,14 @@ class Result:
 
 
 def race(
-    workload: str, shapes: Shapes, case_name: str, names: Sequence[str], device: torch.device, steps: int, *, memory: bool
+    workload: str,
+    shapes: Shapes,
+    case_name: str,
+    names: Sequence[str],
+    device: torch.device,
+    steps: int,
+    *,
+    memory: bool,
 ) -> list[Result]:
     torch.compiler.reset()  # so that each case counts its own graphs
     gc.collect()

@@ -25,7 +25,9 @@ def describe_machine(device: torch.device) -> str:
 
 def race_rows(results: Sequence[Result]) -> list[dict[str, Any]]:
     """One race's results, with each one's speed relative to adv_optm's faster mode."""
-    peers = [each.median_ms for each in results if each.contender in (cases.ADV_COMPILED, cases.ADV_EAGER) and each.median_ms]
+    peers = [
+        each.median_ms for each in results if each.contender in (cases.ADV_COMPILED, cases.ADV_EAGER) and each.median_ms
+    ]
     return [
         {
             "contender": each.contender,
@@ -62,10 +64,16 @@ def save_chart(results: Sequence[Result], title: str, path: Path) -> None:
 
     timed = [each for each in results if each.median_ms]
     workloads, case_names = (list(dict.fromkeys(getattr(each, key) for each in timed)) for key in ("workload", "case"))
-    colours = dict(zip(cases.CONTENDERS, ("#08519c", "#6baed6", "#d94801", "#fdae6b", "#31a354", "#756bb1", "#969696"), strict=True))
+    colours = dict(
+        zip(
+            cases.CONTENDERS, ("#08519c", "#6baed6", "#d94801", "#fdae6b", "#31a354", "#756bb1", "#969696"), strict=True
+        )
+    )
     figure = Figure(figsize=(4.5 * len(workloads) + 2, 1.8 + 0.75 * len(case_names)), layout="constrained")
     bars = {}
-    for axes, workload in zip(figure.subplots(1, len(workloads), squeeze=False, sharey=True)[0], workloads, strict=True):
+    for axes, workload in zip(
+        figure.subplots(1, len(workloads), squeeze=False, sharey=True)[0], workloads, strict=True
+    ):
         for row, case in enumerate(case_names):
             group = [each for each in timed if (each.workload, each.case) == (workload, case)]
             for place, each in enumerate(group):

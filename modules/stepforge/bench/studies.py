@@ -20,7 +20,11 @@ _LORA_MODEL = "google/ddpm-cifar10-32"
 def fused_back_pass(names: Sequence[str], device: torch.device, steps: int) -> Rows:
     """Peak memory of forward, backward and step, for 32 bf16 layers of 2048 x 2048."""
     rows = []
-    for label, fused, factored in (("step()", False, False), ("fused back pass", True, False), ("fused, factored", True, True)):
+    for label, fused, factored in (
+        ("step()", False, False),
+        ("fused back pass", True, False),
+        ("fused, factored", True, True),
+    ):
 
         def train(fused: bool = fused, factored: bool = factored) -> None:
             layers = (torch.nn.Linear(2048, 2048, device=device, dtype=torch.bfloat16) for _ in range(32))
@@ -43,7 +47,11 @@ def scaling(names: Sequence[str], device: torch.device, steps: int) -> Rows:
     """AdamW on 1,000 tensors of 16 x 1280, then on ten times as many, then on ones ten times the size."""
     sets = {"base": [(16, 1280)] * 1000, "10x tensors": [(16, 1280)] * 10_000, "10x size": [(160, 1280)] * 1000}
     ours = [name for name in names if name in (cases.OURS_COMPILED, cases.OURS_EAGER)]
-    results = [each for label, shapes in sets.items() for each in race(label, shapes, "adamw", ours, device, steps, memory=True)]
+    results = [
+        each
+        for label, shapes in sets.items()
+        for each in race(label, shapes, "adamw", ours, device, steps, memory=True)
+    ]
     base = {each.contender: each.median_ms or 0 for each in results if each.workload == "base"}
     return [
         {
@@ -65,7 +73,9 @@ def lora_training(names: Sequence[str], device: torch.device, steps: int) -> Row
     model = diffusion.build(TrainSettings(model=_LORA_MODEL, lora_rank=16, precision="bf16"), device)
     images = data.load_digits(model.side, model.channels)
     params = [param for param in model.unet.parameters() if param.requires_grad]
-    contenders = [Contender(name, cases.CASES["adamw"], params) for name in names if name not in (cases.COPY, cases.HEAVYBALL)]
+    contenders = [
+        Contender(name, cases.CASES["adamw"], params) for name in names if name not in (cases.COPY, cases.HEAVYBALL)
+    ]
     times: dict[str, list[tuple[float, float]]] = {each.name: [] for each in contenders}
 
     def forward_and_backward() -> None:
@@ -78,7 +88,9 @@ def lora_training(names: Sequence[str], device: torch.device, steps: int) -> Row
     rows = []
     for name, pairs in times.items():
         whole, own = (statistics.median(map(part, pairs[3:])) * 1e3 for part in (sum, lambda pair: pair[1]))
-        rows.append({"contender": name, "whole step ms": whole, "optimizer ms": own, "optimizer's share %": 100 * own / whole})
+        rows.append(
+            {"contender": name, "whole step ms": whole, "optimizer ms": own, "optimizer's share %": 100 * own / whole}
+        )
     return rows
 
 

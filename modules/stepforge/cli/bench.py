@@ -21,11 +21,15 @@ def add_commands(commands: Any) -> None:
     lists = parser.add_argument_group("what to measure (comma-separated lists, or all)")
     lists.add_argument("--workloads", help=f"of {', '.join(cases.workloads())} (default: {_DEFAULT_WORKLOADS})")
     lists.add_argument("--cases", default="adamw", help=f"of {', '.join(cases.CASES)} (default: adamw)")
-    lists.add_argument("--contenders", default="all", help=f"of {', '.join(cases.CONTENDERS)} (default: those installed)")
+    lists.add_argument(
+        "--contenders", default="all", help=f"of {', '.join(cases.CONTENDERS)} (default: those installed)"
+    )
     lists.add_argument("--studies", help="of fused-back-pass, scaling, lora-training; alone, no workload runs")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1 and so on (default: a GPU if there is one)")
     parser.add_argument("--steps", type=int, default=9, help="timed steps for each contender (default: 9)")
-    parser.add_argument("--compile-times", action="store_true", help="also time cold and warm compiles, which takes minutes")
+    parser.add_argument(
+        "--compile-times", action="store_true", help="also time cold and warm compiles, which takes minutes"
+    )
     parser.add_argument("--no-memory", action="store_true", help="skip the extra step that measures memory")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the step times as a PNG")
@@ -52,7 +56,9 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 
 def _bench(arguments: argparse.Namespace) -> None:
     shape_sets = cases.workloads()
-    workloads = _chosen(arguments.workloads or ("" if arguments.studies else _DEFAULT_WORKLOADS), shape_sets, "workload")
+    workloads = _chosen(
+        arguments.workloads or ("" if arguments.studies else _DEFAULT_WORKLOADS), shape_sets, "workload"
+    )
     case_names = _chosen(arguments.cases, cases.CASES, "case")
     wanted = _chosen(arguments.contenders, cases.CONTENDERS, "contender")
     _check_outputs(arguments)
@@ -74,12 +80,19 @@ def _bench(arguments: argparse.Namespace) -> None:
 
     def save() -> None:
         if arguments.json:
-            content = {"machine": machine, "steps": arguments.steps, "results": list(map(asdict, results)), "studies": studies}
+            content = {
+                "machine": machine,
+                "steps": arguments.steps,
+                "results": list(map(asdict, results)),
+                "studies": studies,
+            }
             write_text(arguments.json, to_json(content))
 
     for workload in workloads:
         for case in case_names:
-            latest = race.race(workload, shape_sets[workload], case, names, device, arguments.steps, memory=not arguments.no_memory)
+            latest = race.race(
+                workload, shape_sets[workload], case, names, device, arguments.steps, memory=not arguments.no_memory
+            )
             for result in latest:
                 if arguments.compile_times and result.contender in cases.COMPILING and not result.failure:
                     race.time_compiles(result, device)

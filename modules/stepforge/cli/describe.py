@@ -44,7 +44,9 @@ def read_named(source: str, overrides: list[str]) -> Preset:
     if os.path.exists(source) or source.casefold() in presets or any(mark in source for mark in "./\\"):  # noqa: PTH110
         return read_preset(source, overrides)
     if source.casefold() not in map(str.casefold, registry.names()):
-        raise ConfigError(f"There is no preset, file or optimizer {source!r}. {nearest(source, [*presets, *registry.names()])}")
+        raise ConfigError(
+            f"There is no preset, file or optimizer {source!r}. {nearest(source, [*presets, *registry.names()])}"
+        )
     return with_overrides(Preset(OptimizerConfig(source)), overrides)
 
 

@@ -14,7 +14,10 @@ from stepforge.runs import find_run
 
 def add_commands(commands: Any) -> None:
     defaults = TrainSettings()
-    rows = [(f"{name}={getattr(defaults, name)}".replace("=None", "=null"), each.help) for name, each in TRAIN_OPTIONS.items()]
+    rows = [
+        (f"{name}={getattr(defaults, name)}".replace("=None", "=null"), each.help)
+        for name, each in TRAIN_OPTIONS.items()
+    ]
     rows.append(("resume=RUN", "Continues a run's folder, or the latest run with resume=latest."))
     parser = commands.add_parser(
         "train",

@@ -11,8 +11,8 @@ from stepforge.storage.formats import Extent
 
 Runner = Callable[[Mapping[str, Tensor], Numbers], dict[str, Tensor]]
 
-# Batch, rows and columns. Sizes of 1, and rows that do and do not fill their sign bytes, are the risky ones.
-_AUDIT_SHAPES = ((1, 1, 1), (1, 16, 8), (4, 9, 67), (2, 67, 1))
+# Batch, rows and columns. Sizes of 1, and rows that do and do not fill their sign words, are the risky ones.
+_AUDIT_SHAPES = ((1, 1, 1), (1, 64, 8), (4, 9, 67), (2, 67, 1))
 
 
 class CompiledKernelMismatchError(RuntimeError):

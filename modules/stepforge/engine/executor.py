@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -47,6 +48,7 @@ class Executor:
     """Runs jobs. A rehearsal does all of a job's work on copies, and raises if the result is not finite."""
 
     def __init__(self, supplier: Supplier) -> None:
+        _keep_freed_memory()
         self._supplier = supplier
         self._buffers: dict[torch.device, Tensor] = {}
         self._gathered: WeakKeyDictionary[Batch, _Gathered] = WeakKeyDictionary()
@@ -189,6 +191,16 @@ class Executor:
         if rehearsal:
             _require_finite(batch, {"weight": tensors["weight"], **stacks})
         return results
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Free one large, untouched block, as any real model soon does.
+
+    glibc then keeps blocks up to that size. Otherwise it hands each batch's temporaries back to the system, and
+    faulting them in again takes longer than the arithmetic.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def _cut(weight: Tensor, grad: Tensor, most: int, stride: int) -> Iterator[tuple[int, Tensor, Tensor]]:

@@ -1,8 +1,9 @@
 """How stepforge's graphs, and no others, are handed to Inductor."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -25,7 +26,7 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callabl
 
     known = set(_inductor.list_options())
     options = {name: value for name, value in _OPTIONS.items() if name in known}
-    with _vector_bit_casts():
+    with _vector_bit_casts(), _loops_that_parallelise():
         compiled: Any = _inductor.compile(graph, list(inputs), options)
     return compiled  # type: ignore[no-any-return]
 
@@ -61,3 +62,13 @@ def _vector_bit_casts() -> Iterator[None]:
         yield
     finally:
         overrides.to_dtype_bitcast = stock
+
+
+def _loops_that_parallelise() -> AbstractContextManager[Any]:
+    """Keep the C++ back end from merging loops over the batch, which leaves a single tensor to one thread."""
+    from torch._inductor.codegen import cpp
+
+    scheduling = getattr(cpp, "CppScheduling", object)
+    if not hasattr(scheduling, "can_fuse_vertical_outer_loop"):
+        return nullcontext()
+    return patch.object(scheduling, "can_fuse_vertical_outer_loop", lambda *_: False)

@@ -25,8 +25,8 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 # Elements in a batch. Eager temporaries should fit a CPU's cache, and stay under 128 MB on an accelerator, where
 # each batch costs launches. A compiled batch needs only the buffers that gather its weights and gradients.
-_EAGER_CPU_BATCH = 2**18
-_COMPILED_CPU_BATCH = 2**20
+_EAGER_CPU_BATCH = 2**19
+_COMPILED_CPU_BATCH = 2**21
 _EAGER_DEVICE_BATCH = 3 * 2**20
 _COMPILED_DEVICE_BATCH = 2**23
 _LARGEST_COMPILED = 2**30  # graphs index with 32 bits

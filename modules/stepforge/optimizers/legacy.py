@@ -94,4 +94,4 @@ def _translate_factors(state: dict[str, Any], matrix: tuple[int, int]) -> None:
             # Theirs are packed along rows, lowest bit first.
             shifts = torch.arange(8, dtype=torch.uint8, device=packed.device)
             bits = (packed.to(torch.uint8)[:, :, None] >> shifts) & 1
-            state[f"{name}_sign"] = pack_signs(bits.view(1, rows, -1)[:, :, :columns])[0]
+            state[f"{name}_sign"] = pack_signs(bits.view(1, rows, -1)[:, :, :columns].float())[0]

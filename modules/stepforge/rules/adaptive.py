@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stepforge.rules.stage import TINY, Kind, Settings, Shape, Slot, Stage, Work, hoisted, log_of
+from stepforge.rules.stage import TINY, Kind, Settings, Shape, Slot, Stage, Work, blend_, hoisted, log_of
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class SecondMoment(Stage):
         return work.numbers["rate2"]
 
     def apply(self, work: Work) -> None:
-        work.root = work.state[self.slot].lerp_(work.update * work.update, self.rate(work)).sqrt()
+        work.root = blend_(work.state[self.slot], work.update * work.update, self.rate(work)).sqrt()
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class DelayedSecondMoment(SecondMoment):
             if self.kourkoutas:
                 work.tally["grad_sq"] = work.tally["grad_sq"] * started
         work.root = average.sqrt()
-        average.lerp_(work.update * work.update, rate)
+        blend_(average, work.update * work.update, rate)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,20 @@ from dataclasses import dataclass
 
 import torch
 
-from stepforge.rules.stage import Kind, Settings, Shape, Slot, Stage, WholeTensorStage, Work, hoisted, log_of, mean
+from stepforge.rules.stage import (
+    Kind,
+    Settings,
+    Shape,
+    Slot,
+    Stage,
+    WholeTensorStage,
+    Work,
+    blend,
+    blend_,
+    hoisted,
+    log_of,
+    mean,
+)
 
 
 @dataclass(frozen=True)
@@ -27,8 +40,8 @@ class Momentum(_KeepsMomentum):
 
     def apply(self, work: Work) -> None:
         rate = work.numbers["rate1"]
-        average = work.state[self.slot].lerp_(work.update, rate)
-        work.update = average.lerp(work.update, rate) if self.nesterov else average
+        average = blend_(work.state[self.slot], work.update, rate)
+        work.update = blend(average, work.update, rate) if self.nesterov else average
 
 
 @dataclass(frozen=True)
@@ -40,8 +53,8 @@ class LionMomentum(_KeepsMomentum):
 
     def apply(self, work: Work) -> None:
         average, fresh = work.state[self.slot], work.update
-        work.update = average.lerp(fresh, work.numbers["rate1"])
-        average.lerp_(fresh, work.numbers["rate2"])
+        work.update = blend(average, fresh, work.numbers["rate1"])
+        blend_(average, fresh, work.numbers["rate2"])
 
 
 @dataclass(frozen=True)
@@ -123,7 +136,7 @@ class AdEMAMix(Stage):
         return numbers
 
     def apply(self, work: Work) -> None:
-        slow = work.state["exp_avg_slow"].lerp_(work.update, work.numbers["rate3"])
+        slow = blend_(work.state["exp_avg_slow"], work.update, work.numbers["rate3"])
         for stage in self.fast:
             stage.apply(work)
         work.update = torch.addcmul(work.update, slow, work.numbers["alpha"])

@@ -7,7 +7,18 @@ from typing import ClassVar
 import torch
 
 from stepforge.rules.newton_schulz import Polynomial, chebyshev_cubics, least_singular_value, orthogonalise
-from stepforge.rules.stage import TINY, Kind, Settings, Shape, Slot, WholeTensorStage, Work, matrix_shape, norm
+from stepforge.rules.stage import (
+    TINY,
+    Kind,
+    Settings,
+    Shape,
+    Slot,
+    WholeTensorStage,
+    Work,
+    blend_,
+    matrix_shape,
+    norm,
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ class NorMuon(WholeTensorStage):
 
     def apply(self, work: Work) -> None:
         squares = (work.update * work.update).mean(2, keepdim=True)
-        average = work.state["normuon_v"].lerp_(squares, work.numbers["row_rate"])
+        average = blend_(work.state["normuon_v"], squares, work.numbers["row_rate"])
         work.update = work.update * (1 / (average.sqrt() + work.numbers["row_eps"]))
 
 

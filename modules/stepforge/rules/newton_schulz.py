@@ -44,10 +44,14 @@ def orthogonalise(matrices: Tensor, polynomials: Sequence[Polynomial], eps: floa
     # A longer run would amplify the Gram matrix's rounding errors until negative eigenvalues blew up.
     run = 2 if long >= _GRAM_ASPECT * short else 1
     for start in range(0, len(polynomials), run):
-        gram = x.mT @ x if tall else x @ x.mT
-        linear, rest = _factor(gram, polynomials[start : start + run])
+        linear, rest = _factor(_gram(x.mT if tall else x), polynomials[start : start + run])
         x = torch.baddbmm(x, x, rest.mT, beta=linear) if tall else torch.baddbmm(x, rest, x, beta=linear)
     return x
+
+
+def _gram(x: Tensor) -> Tensor:
+    # On the CPU a batched product copies its transposed operand first.
+    return (x[0] @ x[0].mT)[None] if len(x) == 1 else x @ x.mT
 
 
 def _factor(gram: Tensor, polynomials: Sequence[Polynomial]) -> tuple[float, Tensor]:
@@ -60,5 +64,5 @@ def _factor(gram: Tensor, polynomials: Sequence[Polynomial]) -> tuple[float, Ten
     if not later:
         return a, rest
     half = torch.baddbmm(gram, rest, gram, beta=a)
-    later_linear, later_rest = _factor(torch.baddbmm(half, half, rest.mT, beta=a), later)
+    later_linear, later_rest = _factor(torch.baddbmm(half, half, rest, beta=a), later)
     return a * later_linear, torch.baddbmm(rest, later_rest, rest, beta=later_linear).add_(later_rest, alpha=a)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from stepforge.rules.stage import Kind, Settings, Shape, Slot, Stage, Work, hoisted, total
 
@@ -40,13 +41,16 @@ class DistanceProbe(Stage):
 
     def apply(self, work: Work) -> None:
         numbers, summed = work.numbers, work.state["s"]
-        samples = slice(0, summed.shape[2] * self.stride, self.stride)
-        if torch.compiler.is_compiling():  # a slice would tie the graph to the example's length
-            picks = torch.arange(summed.shape[2], device=summed.device) * self.stride
-            grad, weight = work.grad.flatten(1)[:, None, picks], work.weight.flatten(1)[:, None, picks]
-        else:
-            grad, weight = work.grad.flatten(1)[:, None, samples], work.weight.flatten(1)[:, None, samples]
+        grad, weight = (self._samples(values, summed.shape[2]) for values in (work.grad, work.weight))
         scale = hoisted(numbers["growth"] * work.lr)
         work.tally["d_numerator"] = scale * total((work.state["p0"] - weight).mul_(grad))
         summed.mul_(numbers["beta3"]).addcmul_(grad, numbers["growth"] * numbers["d"] if self.safeguard else scale)
         work.tally["d_denominator"] = total(summed.abs())
+
+    def _samples(self, values: Tensor, count: int) -> Tensor:
+        values = values.flatten(1)[:, None]
+        if not torch.compiler.is_compiling():
+            return values[:, :, : count * self.stride : self.stride].contiguous()
+        # A slice would tie the graph to the example's length. Inductor's C++ tiles a fused strided read badly.
+        picked = values[:, :, torch.arange(count, device=values.device) * self.stride]
+        return hoisted(picked) if values.is_cpu else picked

@@ -13,6 +13,7 @@ Settings = Mapping[str, Any]
 Shape = tuple[int, ...]
 
 TINY = 1e-37  # near the least normal fp32; turns 0 / 0 into 0
+_PARTIAL_SUMS = 8
 
 
 class Kind(Enum):
@@ -117,11 +118,32 @@ class WholeTensorStage(Stage):
 
 
 def total(values: Tensor) -> Tensor:
-    return values.sum((1, 2), keepdim=True)
+    if not (torch.compiler.is_compiling() and values.is_cpu):
+        return values.sum((1, 2), keepdim=True)
+    # Inductor's C++ shares out a sum's results between threads, so one large tensor needs several partial ones.
+    batch, rows, columns = values.shape
+    if rows > 1:
+        return values.sum(2, keepdim=True).sum(1, keepdim=True)
+    length = columns // _PARTIAL_SUMS
+    partial = values[:, :, : length * _PARTIAL_SUMS].view(batch, _PARTIAL_SUMS, length).sum(2, keepdim=True)
+    rest = torch.arange(_PARTIAL_SUMS, device=values.device).view(-1, 1) + length * _PARTIAL_SUMS
+    left_over = torch.where(rest < columns, values[:, 0, rest.clamp(max=columns - 1)], 0.0)
+    return (partial + left_over).sum(1, keepdim=True)
 
 
 def mean(values: Tensor) -> Tensor:
-    return values.mean((1, 2), keepdim=True)
+    return total(values) / (values.shape[1] * values.shape[2])
+
+
+def blend(average: Tensor, fresh: Tensor, rate: Tensor) -> Tensor:
+    """(1 - rate) average + rate fresh. Inductor's own lerp chooses between two formulas at every element."""
+    if torch.compiler.is_compiling():
+        return average - average * rate + fresh * rate
+    return average.lerp(fresh, rate)
+
+
+def blend_(average: Tensor, fresh: Tensor, rate: Tensor) -> Tensor:
+    return average.copy_(blend(average, fresh, rate)) if torch.compiler.is_compiling() else average.lerp_(fresh, rate)
 
 
 def norm(values: Tensor) -> Tensor:

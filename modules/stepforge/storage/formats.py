@@ -11,6 +11,8 @@ from torch import Tensor
 
 from stepforge.storage.rounding import round_stochastically
 
+_WORD = 32
+
 
 class Extent(Enum):
     """A stored tensor's size, given the matrix that its parameter is seen as."""
@@ -26,7 +28,7 @@ class Extent(Enum):
         return {
             Extent.FULL: (rows, columns),
             Extent.SAMPLED: (1, -(-rows * columns // stride)),
-            Extent.SIGN_BITS: (-(-rows // 8), columns),
+            Extent.SIGN_BITS: (-(-rows // _WORD), columns),
             Extent.ROW: (rows, 1),
             Extent.COLUMN: (1, columns),
             Extent.SCALAR: (1, 1),
@@ -72,7 +74,8 @@ class Dense:
 class Factored:
     """Magnitudes as the outer product of their row and column sums, with one bit a value for the sign.
 
-    Bit j of sign row i belongs to row 8i + j, so packing and unpacking run along contiguous memory.
+    The signs of 32 rows share one row of int32 words, the first in the top bit, so packing and unpacking run along
+    contiguous memory. A set bit means "not above zero".
     """
 
     name: str
@@ -84,12 +87,12 @@ class Factored:
             Part(f"{self.name}_row", Extent.ROW, torch.float32),
             Part(f"{self.name}_col", Extent.COLUMN, torch.float32),
         )
-        return (*factors, Part(f"{self.name}_sign", Extent.SIGN_BITS, torch.uint8)) if self.signed else factors
+        return (*factors, Part(f"{self.name}_sign", Extent.SIGN_BITS, torch.int32)) if self.signed else factors
 
     def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
         values = stored[f"{self.name}_row"].to(dtype) * stored[f"{self.name}_col"]
         if self.signed:
-            values.mul_(unpack_signs(stored[f"{self.name}_sign"], values.shape[1]))
+            values.copysign_(_unpack_signs(stored[f"{self.name}_sign"], values.shape[1]))
         return values
 
     def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
@@ -98,7 +101,7 @@ class Factored:
         if self.signed:
             parts[f"{self.name}_sign"] = pack_signs(values)
             values = values.abs_()
-        columns = values.sum(1, keepdim=True)
+        columns = _column_sums(values)
         parts[f"{self.name}_row"] = values.sum(2, keepdim=True)
         parts[f"{self.name}_col"] = columns / columns.sum(2, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
         return parts
@@ -115,23 +118,37 @@ def near_square(count: int) -> tuple[int, int]:
 
 
 def pack_signs(values: Tensor) -> Tensor:
-    """One bit for each value that is above zero."""
+    # 0 - x has its sign bit set exactly where x is above zero. Eager comparisons are several times slower.
+    above_zero = (0.0 - values).float().view(torch.int32) >> 31
+    bits = torch.ones(1, dtype=torch.int32, device=values.device) << (_WORD - 1 - _places(values.device))
+    return _in_bands(above_zero).bitwise_and_(bits).sum(2, dtype=torch.int32).bitwise_not_()
+
+
+def _unpack_signs(packed: Tensor, rows: int) -> Tensor:
+    """Numbers with the stored signs."""
+    return (packed[:, :, None] << _places(packed.device)).flatten(1, 2)[:, :rows]
+
+
+def _column_sums(values: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() and values.is_cpu:  # Inductor would walk down whole columns, past the cache
+        values = _in_bands(values).sum(2)
+    return values.sum(1, keepdim=True)
+
+
+def _in_bands(values: Tensor) -> Tensor:
+    """[batch, bands, 32, columns], with zeros for the missing rows."""
     batch, rows, columns = values.shape
-    packed_rows = (rows + 7) // 8
-    positive = torch.nn.functional.pad((values > 0).to(torch.uint8), (0, 0, 0, packed_rows * 8 - rows))
-    planes = positive.view(batch, packed_rows, 8, columns)
-    packed = planes[:, :, 0]
-    for bit in range(1, 8):
-        packed = torch.add(packed, planes[:, :, bit], alpha=1 << bit)
-    return packed
+    bands = (rows + _WORD - 1) // _WORD
+    if torch.compiler.is_compiling() or rows % _WORD:
+        values = torch.nn.functional.pad(values, (0, 0, 0, bands * _WORD - rows))
+    return values.view(batch, bands, _WORD, columns)
 
 
-def unpack_signs(packed: Tensor, rows: int) -> Tensor:
-    """1 where the bit is set, and -1 elsewhere."""
-    row = torch.arange(rows, device=packed.device)
-    bits = packed[:, row // 8].int().bitwise_right_shift_((row % 8).int().view(1, rows, 1))
-    return bits.bitwise_and_(1).float().mul_(2).sub_(1)
+def _places(device: torch.device) -> Tensor:
+    return torch.arange(_WORD, dtype=torch.int32, device=device).view(_WORD, 1)
 
 
 def _leading(values: Tensor, count: int) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return values.flatten(1)[:, None, :count]
     return values.flatten(1)[:, None, torch.arange(count, device=values.device)]

@@ -14,6 +14,8 @@ _STEP_STRIDE = -1028477387
 _SPREAD = -1640531535
 _MIX = -2048144789
 
+_COUNTING = torch.arange(2**19, dtype=torch.int32, device="cpu")  # the CPU is slow to count
+
 
 def parameter_key(seed: int, index: int) -> int:
     digest = hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=4).digest()
@@ -22,7 +24,11 @@ def parameter_key(seed: int, index: int) -> int:
 
 def random_bits(keys: Tensor, steps_done: Tensor, rows: int, columns: int) -> Tensor:
     """int32 noise, [batch, rows, columns]. Adding n to a key moves its stream on by n elements."""
-    elements = torch.arange(rows * columns, dtype=torch.int32, device=keys.device).view(1, rows, columns)
+    count = rows * columns
+    if not torch.compiler.is_compiling() and keys.is_cpu and count <= len(_COUNTING):
+        elements = _COUNTING[:count].view(1, rows, columns)
+    else:
+        elements = torch.arange(count, dtype=torch.int32, device=keys.device).view(1, rows, columns)
     return _mix((elements + (keys + steps_done * _STEP_STRIDE)).mul_(_SPREAD))
 
 

@@ -49,7 +49,9 @@ def load_digits(side: int, channels: int) -> Images:
 
     digits = datasets.load_digits()
     pictures = [Image.fromarray((image * 255 / 16).round().astype(np.uint8)) for image in digits.images]
-    return Images(torch.stack([_fitted(each, side, channels) for each in pictures]), torch.from_numpy(digits.target).long())
+    return Images(
+        torch.stack([_fitted(each, side, channels) for each in pictures]), torch.from_numpy(digits.target).long()
+    )
 
 
 def load_folder(folder: str, side: int, channels: int) -> Images:

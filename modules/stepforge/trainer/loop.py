@@ -54,7 +54,11 @@ def train(preset: Preset, resume: RunFolder | None = None) -> Outcome:
         while session.steps_done < settings.steps and not stop.is_set():
             bar.set_postfix(loss=f"{session.step():.4f}", refresh=False)
             bar.update()
-            if settings.save_every and session.steps_done % settings.save_every == 0 and session.steps_done < settings.steps:
+            if (
+                settings.save_every
+                and session.steps_done % settings.save_every == 0
+                and session.steps_done < settings.steps
+            ):
                 save_checkpoint(session.state_dict(), run.checkpoint)
         save_checkpoint(session.state_dict(), run.checkpoint)
     if session.losses:

@@ -24,7 +24,9 @@ def save_loss_plot(losses: Sequence[float], title: str, path: Path) -> None:
     if window > 1:
         smooth = np.convolve(losses, np.ones(window) / window, mode="valid")
         axes.plot(steps[window - 1 :], smooth, color="tab:blue", label=f"mean of {window} steps")
-    axes.set(title=title, xlabel="step", ylabel="training loss", yscale="log" if np.isfinite(losses).any() else "linear")
+    axes.set(
+        title=title, xlabel="step", ylabel="training loss", yscale="log" if np.isfinite(losses).any() else "linear"
+    )
     axes.legend()
     with atomic_writer(path) as stream:
         figure.savefig(stream, format="png", dpi=110)

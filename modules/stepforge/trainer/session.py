@@ -24,7 +24,9 @@ def rate_factor(settings: TrainSettings, step: int) -> float:
     if step < warmup:
         return (step + 1) / warmup
     progress = (step - warmup) / max(1, settings.steps - warmup)
-    return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[settings.schedule]
+    return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[
+        settings.schedule
+    ]
 
 
 class Session:
@@ -79,7 +81,11 @@ class Session:
             raise StateError("This is not a training checkpoint that this release of stepforge can read.")
         weights = self.model.trained_weights()
         for name in sorted(weights.keys() | saved["weights"].keys()):
-            if name not in weights or name not in saved["weights"] or weights[name].shape != saved["weights"][name].shape:
+            if (
+                name not in weights
+                or name not in saved["weights"]
+                or weights[name].shape != saved["weights"][name].shape
+            ):
                 raise StateError(f"The checkpoint is for another model or LoRA: {name} does not match.")
         # The run's config, with any overrides, is the authority on settings.
         keep = {"keep_settings": True} if isinstance(self.optimizer, CoreOptimizer) else {}
