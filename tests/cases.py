@@ -4,7 +4,7 @@ import pytest
 
 from stepforge import OptimizerConfig, create_optimizer, registry
 
-CORE = [entry for entry in registry.entries() if "offload_state" in entry.defaults]
+CORE = [entry for entry in registry.entries() if entry.on_core]
 
 # Together with each entry's defaults, these reach every stage and every state format.
 _VARIANTS = {
@@ -22,6 +22,27 @@ _SPECIAL = {
     "SIGNSGD_ADV-stateless": dict(momentum=0),
     "MUON_ADV-sketched": dict(low_rank_ortho=True, ortho_rank=4, approx_mars=True, accelerated_ns=True),
     "MUON_ADV-auxiliary": dict(muon_adam_config=dict(kourkoutas_beta=True, use_AdEMAMix=True)),
+    "ADAMW_ADV-int8": dict(state_precision="int8_sr", master_weights=True, centered_wd=0.5, centered_wd_mode="int4"),
+    "ADAMW_ADV-normed": dict(normed_momentum=True, nesterov=True, fisher_wd=True, weight_decay=0.1, factored_2nd=True),
+    "ADOPT_ADV-spectral": dict(spectral_normalization=True, orthogonal_gradient="iterative", centered_wd=0.5),
+    "PRODIGY_ADV-int8": dict(state_precision="int8_sr", slice_p=3, centered_wd=0.5, centered_wd_mode="full"),
+    "SIGNSGD_ADV-geometric": dict(
+        stochastic_sign=True, normed_momentum=True, snr_cond=True, nesterov=True, geometric_wd=True, weight_decay=0.1
+    ),
+    "SINKSGD_ADV-geometric": dict(
+        orthogonal_sinkhorn=True,
+        normed_momentum=True,
+        snr_cond=True,
+        geometric_wd=True,
+        centered_wd=0.5,
+        centered_wd_mode="int8",
+    ),
+    "ADAM-amsgrad": dict(amsgrad=True, weight_decay=0.1, state_precision="fp32"),
+    "LION-extras": dict(use_gc=True, adanorm=True, adanorm_r=0.5, cautious=True),
+    "PRODIGY-coupled": dict(decouple=False, weight_decay=0.1, use_bias_correction=True),
+    "ADAFACTOR-scaled": dict(beta1=0.9, scale_parameter=True, weight_decay=0.1),
+    "MARS-lion": dict(mars_type="lion", optimize_1d=True, cautious=True),
+    "MARS-shampoo": dict(mars_type="shampoo"),
     "ADAMUON_ADV-spectral": dict(
         spectral_normalization=True, rms_rescaling=False, normuon_variant=False, nnmf_factor=True, weight_decay=0.1
     ),
@@ -34,6 +55,10 @@ def config_for(name, **settings):
     lively = dict(d0=1e-3) if "d0" in defaults else dict(learning_rate=1e-2)
     if "muon_adam_lr" in defaults:
         lively["muon_adam_lr"] = 3e-3
+    if name == "SOAP":  # a basis is arbitrary where gradients have not reached, so only short dimensions get one
+        lively |= dict(max_precondition_dim=16, precondition_frequency=3)
+    if "stochastic_rounding" in defaults:
+        lively["stochastic_rounding"] = not settings.get("master_weights") or defaults["stochastic_rounding"]
     return OptimizerConfig(name, **{**lively, **settings})
 
 
@@ -57,4 +82,6 @@ def build(case, params, **settings):
 
 def tolerance(case):
     """The gap that another order of summation may cause. Newton-Schulz runs in bf16, and magnifies it."""
-    return 0.03 if "MUON" in case else 1e-4
+    if "MUON" in case or "shampoo" in case:
+        return 0.03
+    return 3e-3 if "SOAP" in case or "8" in case else 1e-4  # so do eigenvectors, and a code that rounds the other way

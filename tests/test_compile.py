@@ -31,8 +31,19 @@ def traced_only(fresh_compiler, monkeypatch):
     monkeypatch.setattr(inductor, "compile_graph", lambda graph, inputs: graph.forward)
 
 
+# Inductor takes about ten seconds a graph, so by default the other cases stop after tracing.
+THROUGH_INDUCTOR = {
+    *("ADAMW_ADV", "ADAMW_ADV-factored", "ADAMW_ADV-int8", "ADOPT_ADV-clipped", "SIMPLIFIED_AdEMAMix-warm-up"),
+    *("PRODIGY_ADV-kourkoutas", "LION_PRODIGY_ADV", "LION_ADV-kappa", "SIGNSGD_ADV-stateless", "MUON_ADV"),
+    *("ADAMUON_ADV", "ADAFACTOR"),
+}
+
+
 @every_case
-def test_compiled_follows_eager_skips_a_bad_gradient_and_resumes(case):
+def test_compiled_follows_eager_skips_a_bad_gradient_and_resumes(case, request):
+    if case not in THROUGH_INDUCTOR and not os.environ.get("STEPFORGE_TEST_INDUCTOR"):
+        request.getfixturevalue("traced_only")
+
     def train(optimizer, params, start, stop):
         for step in range(start, stop):
             set_grads(params, step)

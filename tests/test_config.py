@@ -116,6 +116,7 @@ def test_an_entry_sets_every_argument_of_its_class_and_compile_reaches_it(entry)
         "params",
         "lr",
         "betas",
+        "betas_1d",
         "compiled_optimizer",
         "execution",
         "use_muon",
@@ -139,7 +140,8 @@ def test_entries_are_immutable():
 
 
 def test_configs_presets_and_the_cli_load_without_torch():
-    code = "import sys, stepforge.cli as c; c.main(['list']); c.main(['show', 'lora-muon', 'steps=2']); sys.exit('torch' in sys.modules)"
+    code = "import sys, stepforge.cli as c; c.main(['list']); c.main(['show', 'lora-muon', 'steps=2']); "
+    code += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 
@@ -152,9 +154,10 @@ def build(groups, settings):
     return torch.optim.SGD(groups, lr=settings["learning_rate"], dampening=settings["drag"])
 
 DRAG = {"drag": Option("Drag", "Dampens.", name="drag")}
+ABSENT = Package("absent", "absent-pkg")
 ENTRIES = [
     Entry("MY_SGD", "Mine", "A plugin.", build, {"learning_rate": 0.1, "drag": 0.0}, extra_options=DRAG),
-    Entry("ABSENT", "Mine", "Not here.", "absent:build", {"learning_rate": 0.1}, package=Package("absent", "absent-pkg")),
+    Entry("ABSENT", "Mine", "Not here.", "absent:build", {"learning_rate": 0.1}, package=ABSENT),
 ]
 """
 

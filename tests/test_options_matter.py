@@ -11,7 +11,7 @@ from support import flat, make_params, quietly, run
 # These change how a step runs or who gets which tensor, and have tests of their own.
 NOT_NUMERICAL = {name for name, option in OPTIONS.items() if option.section == "Execution"}
 NOT_NUMERICAL |= {"k_logging", "fsdp_in_use", "muon_adam_config", "muon_te1_adam_lr", "muon_te2_adam_lr"}
-NOT_NUMERICAL |= {"wd_ban_list", "no_schedule"}
+NOT_NUMERICAL |= {"no_schedule"}
 
 OTHER_VALUES = dict(
     eps=0.05,
@@ -34,10 +34,33 @@ OTHER_VALUES = dict(
     normuon_eps=0.5,
     n_layers=4,
     muon_hidden_layers="layer1",
+    state_precision="bf16_sr",
+    centered_wd_mode="int4",
+    nesterov_coef=0.3,
+    sinkhorn_iterations=1,
+    wd_ban_list=["layer1"],
+    eps2=0.5,
+    decay_rate=-0.3,
+    mars_type="lion",
+    shampoo_beta=0.3,
+    precondition_frequency=2,
+    max_precondition_dim=12,
+    trac_num_coefs=3,
+    lookahead_k=2,
+    centered_wd=0.5,
+    momentum=0.5,
 )
 # What must be set for an option to have anything to act on, besides the switch that it declares.
 CONTEXT = dict(
     cautious_wd=dict(weight_decay=0.5),
+    decouple=dict(weight_decay=0.5),
+    decoupled_decay=dict(weight_decay=0.5),
+    geometric_wd=dict(weight_decay=0.5),
+    wd_ban_list=dict(weight_decay=0.5),
+    snr_cond=dict(normed_momentum=True),
+    factored_2nd=dict(normuon_variant=False),
+    precondition_1d=dict(max_precondition_dim=64),
+    adanorm=dict(adanorm_r=0.5),
     vector_reshape=dict(nnmf_factor=True),
     safeguard_warmup=dict(learning_rate=0.5),
     d_limiter=dict(d_coef=3),
@@ -53,12 +76,12 @@ CONTEXT = dict(
 def other_value(name, current):
     if name in OTHER_VALUES:
         return OTHER_VALUES[name]
-    return not current if isinstance(current, bool) else current / 2 or 0.5
+    return not current if isinstance(current, bool) else (current or 1) / 2
 
 
-def context_for(name, defaults):
+def context_for(name, defaults, options=OPTIONS):
     context = dict(CONTEXT.get(name, {}))
-    needs = OPTIONS[name].needs
+    needs = options[name].needs
     if needs:
         switch = needs.removeprefix("not ")
         context.setdefault(switch, OTHER_VALUES.get(switch, True) if switch == needs else False)
@@ -79,10 +102,10 @@ def trajectory(entry, settings, dtype):
     ids=lambda value: getattr(value, "name", value),
 )
 def test_option_changes_the_trajectory(entry, name):
-    context = context_for(name, entry.defaults)
+    context = context_for(name, entry.defaults, entry.options)
     if name == "vector_reshape" and "muon_adam_config" in entry.defaults:
         context["muon_adam_config"] = dict(nnmf_factor=True)
-    dtype = torch.bfloat16 if name in ("stochastic_rounding", "noise_seed") else torch.float32
+    dtype = torch.bfloat16 if name in ("stochastic_rounding", "noise_seed", "master_weights") else torch.float32
     value = other_value(name, config_for(entry.name, **context).settings()[name])
     assert not torch.equal(trajectory(entry, context, dtype), trajectory(entry, {**context, name: value}, dtype))
 

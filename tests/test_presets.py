@@ -17,8 +17,8 @@ QUICK = settings(max_examples=150, derandomize=True, deadline=None, database=Non
 
 def values_of(option):
     bounds = option.range
-    if option.choices:
-        return st.sampled_from(option.choices)
+    if option.words:
+        return st.sampled_from(list(option.words))
     if option.type is float:
         low, high = max(bounds.low, -1e30), bounds.high
         return st.floats(low, high, exclude_min=bounds.low_open, exclude_max=bounds.high_open)
@@ -61,12 +61,14 @@ def test_a_shipped_preset_says_when_to_choose_it_and_steps(name):
     config = load_preset(name.upper())
     config.compile = False
     params = make_params()
-    assert (flat(run(create_optimizer(params, config), params, 3)) != flat(make_params())).any()
+    named = [(f"blocks.{index}.weight", param) for index, param in enumerate(params)]
+    assert (flat(run(create_optimizer(named, config), params, 3)) != flat(make_params())).any()
 
 
 EXPECTED = OptimizerConfig("PRODIGY_ADV", d0=1e-5, growth_rate=math.inf, compile=True)
 FORMS = [
-    '{"stepforge_format": 1, "steps": 5, "optimizer": {"optimizer": "PRODIGY_ADV", "d0": 1e-5, "growth_rate": "inf", "compile": true}}',
+    '{"stepforge_format": 1, "steps": 5, '
+    '"optimizer": {"optimizer": "PRODIGY_ADV", "d0": 1e-5, "growth_rate": "inf", "compile": true}}',
     '{"optimizer": "prodigy_adv", "d0": "1e-5", "growth_rate": Infinity, "compiled_optimizer": "true"}',
     "# né\nsteps: 5\noptimizer:\n  optimizer: PRODIGY_ADV\n  d0: 1e-5\n  growth_rate: .inf\n  compile: yes\n",
     '[optimizer]\noptimizer = "PRODIGY_ADV"\nd0 = 1e-5\ngrowth_rate = inf\ncompile = true\n',

@@ -117,6 +117,7 @@ MISFITS = {
     "from Adopt_adv": lambda: saved_with(cls=stepforge.Adopt_adv),
     "from Prodigy_adv": lambda: saved_with(cls=adv_optm.Prodigy_adv),
     "unknown algorithm": lambda: saved_with(cls=torch.optim.SGD),
+    "with lookahead on": lambda: saved_with(lambda saved: saved["param_groups"][0].update(lookahead_in_use=True)),
     "amsgrad": lambda: saved_with(cls=torch.optim.AdamW, amsgrad=True),
     "format 2, which is newer": lambda: saved_with(lambda saved: saved["param_groups"][0].update(stepforge_format=2)),
     "beta1 must be": lambda: saved_with(lambda saved: saved["param_groups"][0].update(betas=(2, 0.9))),

@@ -7,11 +7,14 @@ from typing import Any
 
 from stepforge import registry
 from stepforge.errors import ConfigError, UnknownArgumentError, nearest
+from stepforge.notices import note
 from stepforge.options import OPTIONS, UNSET, Option, Options
 from stepforge.options.arguments import AUXILIARY
-from stepforge.options.constraints import check_together, overruled
+from stepforge.options.constraints import check_together, check_wrappers, overruled
 
 OLD_NAMES = {"compiled_optimizer": "compile", "lr": "learning_rate"}
+# Any optimizer can go without these, so switching one off is no error where it is not on offer.
+_ABILITIES = ("compile", "fused_back_pass", "offload_state", "stochastic_rounding", "master_weights")
 
 
 @dataclass
@@ -30,12 +33,17 @@ class OptimizerConfig(Options):
         for name in settings:
             if name not in known:
                 hint = f"Did you mean {OLD_NAMES[name]!r}?" if name in OLD_NAMES else nearest(name, known)
+                if any(name in entry.extra_options or name in entry.backend_keys for entry in registry.entries()):
+                    hint = f"Where an optimizer has it, it is given as extra={{{name!r}: ...}}."
                 raise UnknownArgumentError(f"There is no setting {name!r}. {hint}")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
         entry = self.entry
         self.optimizer = entry.name
+        if isinstance(self.extra, Mapping) and (dropped := [key for key in self.extra if key in entry.backend_keys]):
+            note(f"{entry.name} has one back end, so these choose nothing: {', '.join(dropped)}.")
+            self.extra = {key: value for key, value in self.extra.items() if key not in dropped}
         checked = self._checked()
         self.extra = {name: value for name, value in checked.items() if name in entry.extra_options}
         for name in OPTIONS:
@@ -51,12 +59,16 @@ class OptimizerConfig(Options):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "OptimizerConfig":
-        renamed = {}
+        """Also takes old names, other programs' names, and `extra`'s keys at the top."""
+        entry, renamed = registry.get(values.get("optimizer", cls.optimizer)), dict[str, Any]()
         for key, value in values.items():
-            name = OLD_NAMES.get(key, str(key))
+            name = entry.aliases.get(key) or OLD_NAMES.get(key, str(key))
             if name in renamed and renamed[name] != value:
                 raise ConfigError(f"{name} is given twice, as {renamed[name]!r} and as {value!r}.")
             renamed[name] = value
+        loose = {key: renamed.pop(key) for key in (*entry.extra_options, *entry.backend_keys) if key in renamed}
+        if loose and isinstance(renamed.get("extra", {}), Mapping):
+            renamed["extra"] = {**renamed.get("extra", {}), **loose}
         return cls(**renamed)
 
     def to_dict(self) -> dict[str, Any]:
@@ -67,12 +79,13 @@ class OptimizerConfig(Options):
     def settings(self) -> dict[str, Any]:
         """The value that the optimizer gets for each of the entry's options."""
         settings = self._requested()
-        for switch in overruled(_flattened(settings)):
+        for switch, (value, _) in overruled(_flattened(settings)).items():
             if switch in settings:
-                settings[switch] = False
+                settings[switch] = value
             else:
-                settings["muon_adam_config"][switch.removeprefix(AUXILIARY)] = False
+                settings["muon_adam_config"][switch.removeprefix(AUXILIARY)] = value
         check_together(_flattened(settings))
+        check_wrappers(settings, schedule_free=self.entry.schedule_free)
         return settings
 
     def resolved(self) -> "OptimizerConfig":
@@ -84,9 +97,12 @@ class OptimizerConfig(Options):
     def advice(self) -> list[str]:
         """What is allowed, but will not do what it seems to."""
         entry, settings = self.entry, self.settings()
-        advice = list(overruled(_flattened(self._requested())).values())
+        advice = [sentence for _, sentence in overruled(_flattened(self._requested())).values()]
+        advice += [
+            f"{entry.name} will not start until {name} is above 0." for name in entry.above_zero if not settings[name]
+        ]
         rate, (low, high) = settings["learning_rate"], entry.plausible_rates
-        if rate and not low <= rate <= high:
+        if rate and entry.options["learning_rate"].is_active(settings) and not low <= rate <= high:
             usual = entry.defaults["learning_rate"]
             advice.append(f"A learning rate of {rate:g} is implausible for {entry.name}, whose default is {usual:g}.")
         advice += _idle(entry.options, settings, entry.defaults, "")
@@ -105,6 +121,9 @@ class OptimizerConfig(Options):
             if name not in entry.extra_options:
                 raise ConfigError(f"{entry.name} has no extra setting {name!r}. {nearest(name, options)}")
         chosen = {name: getattr(self, name) for name in OPTIONS if getattr(self, name) != UNSET} | dict(self.extra)
+        for name in _ABILITIES:
+            if name in chosen and name not in options and not (chosen[name] and OPTIONS[name].check(chosen[name])):
+                del chosen[name]
         for name, value in chosen.items():
             if name not in options:
                 raise ConfigError(_not_offered(entry, name))
@@ -132,7 +151,8 @@ class OptimizerConfig(Options):
 def _not_offered(entry: registry.Entry, name: str) -> str:
     having = [other.name for other in registry.entries() if name in other.defaults]
     others = ", ".join(having[:4]) + (" and others" if len(having) > 4 else "")
-    return f"{entry.name} has no setting {name!r}, which belongs to {others}. Remove it, or change the optimizer."
+    cure = "Switch it off" if name in _ABILITIES else "Remove it"
+    return f"{entry.name} has no setting {name!r}, which belongs to {others}. {cure}, or change the optimizer."
 
 
 def _checked_auxiliary(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,10 +3,12 @@
 from torch.optim import Optimizer
 
 from stepforge.config import OptimizerConfig
+from stepforge.decay_ban import split_off_banned
 from stepforge.errors import ConfigError
 from stepforge.notices import warn
 from stepforge.parameters import Parameters, take_inventory
 from stepforge.routing import split_for_muon
+from stepforge.wrappers import wrap
 
 
 def create_optimizer(parameters: Parameters, config: OptimizerConfig) -> Optimizer:
@@ -22,4 +24,8 @@ def create_optimizer(parameters: Parameters, config: OptimizerConfig) -> Optimiz
     inventory = take_inventory(parameters)
     if "MuonWithAuxAdam" in settings:
         inventory.groups = split_for_muon(inventory, settings)
-    return config.entry.build(inventory.named_groups(), settings)
+    if settings["wd_ban_list"]:
+        inventory.groups = split_off_banned(inventory, settings)
+    # Not every library takes named parameters.
+    groups = inventory.named_groups() if config.entry.on_core else inventory.groups
+    return wrap(config.entry.build(groups, settings), settings)

@@ -15,6 +15,10 @@ from stepforge.options.training import TRAIN_OPTIONS
 _hooked: WeakSet[Optimizer] = WeakSet()
 
 
+def can_step_alone(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer, "step_parameter") and bool(getattr(optimizer, "supports_fused_back_pass", True))
+
+
 def install_fused_back_pass(optimizer: Optimizer, accumulation_steps: int = 1) -> "FusedBackPass":
     """Step during every `accumulation_steps`-th `backward()`. Use the result in a `with`, or call its `remove()`.
 
@@ -25,7 +29,7 @@ def install_fused_back_pass(optimizer: Optimizer, accumulation_steps: int = 1) -
 
 class FusedBackPass:
     def __init__(self, optimizer: Optimizer, accumulation_steps: int) -> None:
-        if not (getattr(optimizer, "supports_fused_back_pass", False) and hasattr(optimizer, "finish_step")):
+        if not can_step_alone(optimizer):
             raise ConfigError(f"{type(optimizer).__name__} cannot step one parameter at a time.")
         if optimizer in _hooked:
             raise ConfigError("This optimizer already has a fused back pass. Remove that one first.")
@@ -42,10 +46,11 @@ class FusedBackPass:
     def flush(self) -> None:
         """Step now with whatever has accumulated, as at the end of an epoch. Also starts the count afresh."""
         for group in self._optimizer.param_groups:
-            for param in group["params"]:
+            for place, param in enumerate(group["params"]):
                 if param.grad is not None:
-                    self._step(group, param)
-        self._optimizer.finish_step()
+                    self._step(group, place, param)
+        if hasattr(self._optimizer, "finish_step"):
+            self._optimizer.finish_step()
         self._passes_done = 0
         self._stepped.clear()
         self._watched_tasks.clear()
@@ -65,12 +70,12 @@ class FusedBackPass:
 
     def _hook_new_parameters(self) -> None:
         for group in self._optimizer.param_groups:
-            for param in group["params"]:
+            for place, param in enumerate(group["params"]):
                 if param.requires_grad and id(param) not in self._handles:
-                    hook = partial(self._on_gradient, group)
+                    hook = partial(self._on_gradient, group, place)
                     self._handles[id(param)] = param.register_post_accumulate_grad_hook(hook)
 
-    def _on_gradient(self, group: dict[str, Any], param: Tensor) -> None:
+    def _on_gradient(self, group: dict[str, Any], place: int, param: Tensor) -> None:
         self._watch_backward()
         if self._passes_done + 1 < self._accumulation_steps:
             return
@@ -80,10 +85,10 @@ class FusedBackPass:
                 "checkpointed parts share need use_reentrant=False. After a backward() that failed, call flush()."
             )
         self._stepped.add(id(param))
-        self._step(group, param)
+        self._step(group, place, param)
 
-    def _step(self, group: dict[str, Any], param: Tensor) -> None:
-        self._optimizer.step_parameter(param, group)
+    def _step(self, group: dict[str, Any], place: int, param: Tensor) -> None:
+        self._optimizer.step_parameter(param, group, place)
         param.grad = None
 
     def _watch_backward(self, *_: object) -> None:

@@ -85,7 +85,9 @@ def build_optimizer(name: str, case: Case, params: list[torch.nn.Parameter]) -> 
     if name == cases.TORCH_FUSED:
         return torch.optim.AdamW(params, weight_decay=_WEIGHT_DECAY, fused=True)
     if name == cases.HEAVYBALL:
-        return import_module("heavyball").AdamW(params, lr=1e-3, weight_decay=_WEIGHT_DECAY, storage_dtype=case.dtype)
+        # By default it compiles one graph over all tensors, which had not finished a LoRA set after 20 minutes.
+        settings = {"weight_decay": _WEIGHT_DECAY, "storage_dtype": case.dtype, "multi_tensor": False}
+        return import_module("heavyball").AdamW(params, lr=1e-3, **settings)
     groups: list[dict[str, Any]] = [{"params": params}]
     if "Muon" in case.class_name:  # labelled, because adv_optm would send LoRA's matrices to Adam
         groups = [{"params": [p for p in params if (p.dim() > 1) == muon], "use_muon": muon} for muon in (True, False)]

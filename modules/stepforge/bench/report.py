@@ -19,7 +19,8 @@ def describe_machine(device: torch.device) -> str:
         cpuinfo = Path("/proc/cpuinfo")
         lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
         name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
-        hardware = f"{name or platform.processor()}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+        vectors = torch.backends.cpu.get_cpu_capability()
+        hardware = f"{name or platform.processor()}, {torch.get_num_threads()} threads, {vectors}"
     return f"{hardware}; torch {torch.__version__}; Python {platform.python_version()} on {platform.system()}"
 
 

@@ -13,18 +13,24 @@ from stepforge.engine.examples import Runner
 from stepforge.engine.kernel import working_dtype
 from stepforge.engine.numbers import to_device
 from stepforge.engine.recipe import Recipe
+from stepforge.engine.shards import Shard
 from stepforge.engine.state import conformed, install
 from stepforge.errors import StateError
-from stepforge.storage.noise import parameter_key
+from stepforge.storage.noise import moved_on, parameter_key
 
 State = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Member:
-    """A parameter, with its place among all of the optimizer's and its name for messages."""
+    """A parameter, with its place among all of the optimizer's and its name for messages.
+
+    `param` is the plain tensor that is stepped. It is `owner` itself, unless that is a DTensor.
+    """
 
     param: Tensor
+    owner: Tensor
+    shard: Shard | None
     index: int
     label: str
 
@@ -57,6 +63,10 @@ class Batch:
             "key": to_device(torch.tensor(keys, dtype=torch.int32, device="cpu"), device).view(count, 1, 1),
             **{part.key: torch.zeros(count, 1, 1, dtype=part.dtype, device=device) for part in recipe.scratch},
         }
+        self.shard = members[0].shard
+        if self.shard is not None:  # noise follows an element's place in the whole tensor
+            self.whole_key = self.constants["key"]
+            self.constants["key"] = moved_on(self.whole_key, self.shard.start)
         if placement.runners[0] is not None:
             self.constants["whole_grad_sq"] = torch.zeros(count, 1, 1, dtype=working_dtype(recipe.dtype), device=device)
         self._geometry = [

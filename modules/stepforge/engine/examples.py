@@ -7,12 +7,14 @@ from torch import Tensor
 
 from stepforge.engine.kernel import Kernel
 from stepforge.engine.numbers import Numbers
-from stepforge.storage.formats import Extent
+from stepforge.storage.parts import Extent
 
 Runner = Callable[[Mapping[str, Tensor], Numbers], dict[str, Tensor]]
 
 # Batch, rows and columns. Sizes of 1, and rows that do and do not fill their sign words, are the risky ones.
 _AUDIT_SHAPES = ((1, 1, 1), (1, 64, 8), (4, 9, 67), (2, 67, 1))
+# The real rate may be too small to show in a weight, and the scratch tensors are no shards.
+_AUDIT_NUMBERS = {"lr": 0.1, "d": 0.1, "first_sample": 0}
 
 
 class CompiledKernelMismatchError(RuntimeError):
@@ -27,7 +29,7 @@ def example_inputs(
     generator = torch.Generator().manual_seed(0)
     tensors = {}
     for part in kernel.inputs:
-        height, width = part.extent.of(rows, columns, kernel.stride)
+        height, width = part.matrix(rows, columns)
         width -= fewer_samples if part.extent is Extent.SAMPLED else 0
         values = torch.rand(batch, height, width, generator=generator, dtype=torch.float32, device="cpu")
         if part.key in ("weight", "grad", "update"):
@@ -35,7 +37,9 @@ def example_inputs(
         elif part.key == "whole_grad_sq":
             values.zero_()
         elif not part.dtype.is_floating_point:
-            values = values * 200 + 1
+            values = values * (120 if part.dtype is torch.int8 else 200) + 1
+        elif part.key == "master":
+            values = tensors["weight"].cpu().float() * (1 + values * 2**-13)
         tensors[part.key] = values.to(part.dtype).to(device)
     return tensors
 
@@ -43,17 +47,14 @@ def example_inputs(
 def audit(kernel: Kernel, compiled: Runner, numbers: Numbers) -> None:
     """Raise unless `compiled` does what `kernel` does, on shapes that it was not traced with."""
     device = numbers.vector.device
-    # The real rate may be too small to show in a weight.
-    values = tuple(
-        0.1 if name in ("lr", "d") else value for name, value in zip(numbers.names, numbers.values, strict=True)
-    )
+    values = tuple(_AUDIT_NUMBERS.get(name, value) for name, value in zip(numbers.names, numbers.values, strict=True))
     numbers = Numbers(numbers.names, values, numbers.vector.dtype, device)
     for batch, rows, columns in _AUDIT_SHAPES:
         eager, fast = (example_inputs(kernel, device, batch, rows, columns) for _ in range(2))
         for tensors in (eager, fast):
             if batch > 2 and "grad" in tensors:
                 tensors["grad"][1, 0, :1].fill_(torch.nan)
-            if rows * columns == 1 and any(stage.reads_weight for stage in kernel.stages):
+            if 1 in (rows, columns) and any(stage.reads_weight for stage in kernel.stages):
                 tensors["weight"].zero_()  # OrthoGrad would leave only rounding error, and magnify it
         eager.pop("whole_grad_sq", None)
         expected, found = kernel(eager, numbers.by_name), compiled(fast, numbers)

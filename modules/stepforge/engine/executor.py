@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 
 from stepforge.engine.batch import Batch
-from stepforge.engine.kernel import working_dtype
+from stepforge.engine.kernel import Kernel, working_dtype
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.offload import ALIGNMENT, Offloader
 from stepforge.engine.planner import Job
+from stepforge.engine.shards import Peers
 from stepforge.errors import StepError
-from stepforge.storage.formats import Extent
+from stepforge.rules.stage import SPREAD, Spread
+from stepforge.storage.noise import moved_on
+from stepforge.storage.parts import Extent
 
 Tensors = dict[str, Tensor]
 Supplier = Callable[[str, Batch, Tensor], Tensor]  # a wanted name, the batch, and its step counts
@@ -47,9 +50,9 @@ class _Gathered:
 class Executor:
     """Runs jobs. A rehearsal does all of a job's work on copies, and raises if the result is not finite."""
 
-    def __init__(self, supplier: Supplier) -> None:
+    def __init__(self, supplier: Supplier, peers: Peers) -> None:
         _keep_freed_memory()
-        self._supplier = supplier
+        self._supplier, self._peers = supplier, peers
         self._buffers: dict[torch.device, Tensor] = {}
         self._gathered: WeakKeyDictionary[Batch, _Gathered] = WeakKeyDictionary()
         self._offloaders: dict[torch.device, Offloader] = {}
@@ -126,37 +129,28 @@ class Executor:
     def _run_pieces(self, batch: Batch, numbers: Numbers, stacks: Tensors, most: int, rehearsal: bool) -> Tensors:
         recipe, param = batch.recipe, batch.params[0]
         assert param.grad is not None
-        pieces = list(_cut(param, param.grad, most, recipe.stride))
+        pieces = list(_cut(param, param.grad, most, recipe.unit))
         dtype = working_dtype(recipe.dtype)
         norms = torch.stack([torch.linalg.vector_norm(grad.to(dtype)) for _, _, grad in pieces])
         whole_grad_sq = norms.square().sum().view(1, 1, 1).to(batch.placement.device)
-
+        if batch.shard is not None:
+            whole_grad_sq = self._peers.sum(whole_grad_sq, batch.shard.group)
+        kernel, (_, width) = recipe.passes[0]
         results: Tensors = {}
         for start, weight, grad in pieces:
             stop = start + weight.numel()
-            spans = {
-                Extent.FULL: slice(start, stop),
-                Extent.SAMPLED: slice(start // recipe.stride, -(-stop // recipe.stride)),
-            }
+            matrix = (1, stop - start) if kernel.flat else ((stop - start) // width, width)
             own = {}
             for key, stack in stacks.items():
-                span = spans.get(recipe.stored[key].part.extent)
-                if span is not None:
-                    own[key] = stack.view(-1)[span].view(1, 1, -1)
-                else:  # only the last piece may advance the counters
+                part = recipe.stored[key].part
+                if part.extent is Extent.SCALAR:  # only the last piece may advance the counters
                     own[key] = stack if stop == param.numel() else stack.clone()
-            key_here = batch.constants["key"] + (start + 2**31) % 2**32 - 2**31
-            latest = self._run_alone(
-                batch,
-                numbers,
-                own,
-                weight,
-                grad,
-                (1, stop - start),
-                rehearsal,
-                key=key_here,
-                whole_grad_sq=whole_grad_sq,
-            )
+                else:
+                    every = width if part.extent is Extent.ROW else part.every
+                    span = stack.view(-1)[start // every : -(-stop // every)]
+                    own[key] = span.view(1, part.matrix(*matrix)[0], -1)
+            extra = {"key": moved_on(batch.constants["key"], start), "whole_grad_sq": whole_grad_sq}
+            latest = self._run_alone(batch, numbers, own, weight, grad, matrix, rehearsal, **extra)
             results = latest | {name: results[name] + latest[name] for name in _SUMMED_OVER_PIECES if name in results}
         return results
 
@@ -177,20 +171,42 @@ class Executor:
         tensors = {**batch.constants, **stacks, **own}
         for name in recipe.wants:
             tensors[name] = self._supplier(name, batch, stacks["step"])
+        if batch.shard is not None and "whole_grad_sq" not in own:
+            norms = torch.linalg.vector_norm(own["grad"], dim=(1, 2), keepdim=True, dtype=working_dtype(recipe.dtype))
+            tensors["whole_grad_sq"] = self._peers.sum(norms.square(), batch.shard.group)
         results: Tensors = {}
         for (kernel, matrix), runner in zip(recipe.passes, batch.placement.runners, strict=True):
             if results:
-                tensors["weight"] = tensors["weight"].view(-1, *matrix)
-                tensors["update"] = results.pop("update").reshape(-1, *matrix)
+                tensors["weight"] = tensors["weight"].view(len(batch.params), *matrix)
+                tensors["update"] = results.pop("update").reshape(len(batch.params), *matrix)
                 tensors["ok"] = results["ok"]
             if runner is not None:
                 results |= runner(tensors, numbers)
-            else:
-                with _without_autocast(batch.placement.device):
+                continue
+            with _without_autocast(batch.placement.device):
+                if batch.shard is None:
                     results |= kernel(tensors, numbers.by_name)
+                else:
+                    results |= self._run_on_shards(batch, kernel, tensors, numbers)
         if rehearsal:
             _require_finite(batch, {"weight": tensors["weight"], **stacks})
         return results
+
+    def _run_on_shards(self, batch: Batch, kernel: Kernel, tensors: Tensors, numbers: Numbers) -> Tensors:
+        shard = batch.shard
+        assert shard is not None
+        if any(stage.multiplies_matrices for stage in kernel.stages):
+
+            def work(whole: Tensor, members: slice) -> Tensor:
+                own = {"key": batch.whole_key[members], "step": tensors["step"][members], "ok": tensors["ok"][members]}
+                return kernel({**own, "weight": whole, "update": whole}, numbers.by_name)["update"]
+
+            return {"update": self._peers.on_whole_matrices(tensors["update"], shard, batch.members[0].index, work)}
+        token = SPREAD.set(Spread(partial(self._peers.sum, group=shard.group), math.prod(shard.shape)))
+        try:
+            return kernel(tensors, numbers.by_name)
+        finally:
+            SPREAD.reset(token)
 
 
 @cache
@@ -203,13 +219,13 @@ def _keep_freed_memory() -> None:
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
-def _cut(weight: Tensor, grad: Tensor, most: int, stride: int) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Pieces with their first element's place, which is a multiple of `stride`."""
+def _cut(weight: Tensor, grad: Tensor, most: int, unit: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Pieces with their first element's place, which is a multiple of `unit`."""
     if weight.is_contiguous() and grad.is_contiguous():
         weight, grad = weight.view(-1), grad.view(-1)
     row = weight.numel() // len(weight)
-    unit = stride // math.gcd(stride, row)
-    rows = max(1, most // row // unit) * unit
+    least = unit // math.gcd(unit, row)
+    rows = max(1, most // row // least) * least
     for start in range(0, len(weight), rows):
         yield start * row, weight[start : start + rows], grad[start : start + rows]
 

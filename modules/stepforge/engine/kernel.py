@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stepforge.rules.stage import Stage, Work, total
 from stepforge.storage import noise, rounding
-from stepforge.storage.formats import Dense, Extent, Format, Part
+from stepforge.storage.parts import Extent, Format, Part
 
 # A gradient whose squared norm is not below this is bad. The margin below fp32's 3e38 is for sums over layers.
 GRAD_SQ_LIMIT = 1e36
@@ -31,6 +31,7 @@ class Kernel:
 
     stages: tuple[Stage, ...]
     formats: tuple[Format, ...]
+    constant: frozenset[str]  # the slots that are only read
     number_names: tuple[str, ...]
     dtype: torch.dtype
     grad_dtype: torch.dtype | None  # set in the first pass
@@ -38,11 +39,10 @@ class Kernel:
     update_out: torch.dtype | None  # None in the last pass
     dithers_weight: bool
     flat: bool  # tensors arrive as one row
-    stride: int
 
     @property
     def compiles(self) -> bool:
-        return not any(stage.multiplies_matrices for stage in self.stages)
+        return all(stage.compiles for stage in self.stages)
 
     @cached_property
     def inputs(self) -> tuple[Part, ...]:
@@ -100,27 +100,32 @@ class Kernel:
         def as_stored(name: str, values: Tensor) -> Tensor:
             return formats[name].decode(formats[name].encode(values, None), dtype, copy=False)
 
-        if self.update_out is None or any(stage.reads_weight for stage in self.stages):
-            work.weight = tensors["weight"].to(dtype, copy=copy)
         work.state = {each.name: each.decode(tensors, dtype, copy=copy) for each in self.formats}
+        if "master" in formats:
+            work.weight = work.state["master"]
+        elif self.update_out is None or any(stage.reads_weight for stage in self.stages):
+            work.weight = tensors["weight"].to(dtype, copy=copy)
         work.numbers, work.given, work.as_stored = numbers, tensors, as_stored
         work.lr, work.steps_done = numbers["lr"], tensors["step"]
         work.normal = lambda rows, columns: noise.normal(tensors["key"], tensors["step"], rows, columns)
+        rows, columns = tensors["weight"].shape[1:]
+        work.uniform = lambda draw: noise.uniform(tensors["key"], tensors["step"], rows, columns, draw)
 
     def _encode(self, work: Work, tensors: Mapping[str, Tensor], mask: Tensor | None) -> None:
-        dithers_state = any(isinstance(each, Dense) and each.dithered for each in self.formats)
+        dithers_state = any(each.wants_dither for each in self.formats)
         if self.dithers_weight or dithers_state:
             bits = noise.random_bits(tensors["key"], tensors["step"], *tensors["weight"].shape[1:])
         if self.dithers_weight:
             dither = rounding.weight_dither(bits, self.dtype)
             work.weight = rounding.round_stochastically(work.weight, dither, self.dtype)
             del dither
-        if self.update_out is None:
+        if self.update_out is None and "master" not in work.state:
             _store(tensors["weight"], work.weight, mask)
         shared_dither = rounding.state_dither(bits) if dithers_state else None
         for each in self.formats:
-            for key, values in each.encode(work.state.pop(each.name), shared_dither).items():
-                _store(tensors[key], values, mask)
+            if each.name not in self.constant:
+                for key, values in each.encode(work.state.pop(each.name), shared_dither).items():
+                    _store(tensors[key], values, mask)
 
 
 def _store(target: Tensor, values: Tensor, mask: Tensor | None) -> None:

@@ -15,9 +15,10 @@ from stepforge.engine.kernel import working_dtype
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.offload import lane_capacity
 from stepforge.engine.recipe import Recipe, fit
+from stepforge.engine.shards import Shard
 from stepforge.errors import StepError
 from stepforge.notices import note
-from stepforge.rules.chains import Rule
+from stepforge.rules.rule import Rule
 from stepforge.rules.stage import Settings, Shape
 
 CPU = torch.device("cpu")
@@ -31,7 +32,7 @@ _EAGER_DEVICE_BATCH = 3 * 2**20
 _COMPILED_DEVICE_BATCH = 2**23
 _LARGEST_COMPILED = 2**30  # graphs index with 32 bits
 
-Traits = tuple[torch.Size, torch.dtype, torch.device, torch.dtype]  # the weight's, then the gradient's dtype
+Traits = tuple[torch.Size, torch.dtype, torch.device, torch.dtype, Shard | None]  # the second dtype is the gradient's
 
 
 class Task(NamedTuple):
@@ -96,8 +97,9 @@ class Planner:
             jobs.append(Job(batch, orders.tasks[traits].numbers, states[0]))
         return jobs
 
-    def plan_single(self, param: Tensor, grad: Tensor, orders: Orders, state: Mapping[Tensor, State]) -> Job:
-        traits = (param.shape, param.dtype, param.device, grad.dtype)
+    def plan_single(self, param: Tensor, orders: Orders, state: Mapping[Tensor, State]) -> Job:
+        grad: Any = param.grad
+        traits = (param.shape, param.dtype, param.device, grad.dtype, self._member_of(param).shard)
         task = orders.tasks.get(traits)
         if task is None or grad.layout is not torch.strided or grad.shape != traits[0]:
             self._check(param)
@@ -120,29 +122,29 @@ class Planner:
     def _form_batches(
         self, params: Sequence[Tensor], orders: Orders, old: _Plan | None, state: Mapping[Tensor, State]
     ) -> list[tuple[Traits, Batch]]:
-        params = [param for param in {id(param): param for param in params}.values() if param.numel()]
+        members = {id(param): self._member_of(param) for param in params}
+        params = [member.param for member in members.values() if member.owner.numel()]
         # Parameters that share memory go alone: gathered together, one's update would overwrite the other's.
         sharers = Counter(param.data_ptr() for param in params)
         alike: dict[tuple[Traits, int], list[Tensor]] = defaultdict(list)
         for param in params:
-            traits = (param.shape, param.dtype, param.device, self._check(param).dtype)
-            alike[traits, id(param) if sharers[param.data_ptr()] > 1 else 0].append(param)
+            shard = members[id(param)].shard
+            traits = (param.shape, param.dtype, param.device, self._check(param).dtype, shard)
+            alike[traits, id(param) if shard is None and sharers[param.data_ptr()] > 1 else 0].append(param)
 
         seed = orders.settings["noise_seed"]
         previous = {tuple(map(id, batch.params)): batch for _, batch in old.batches} if old else {}
         batches = []
         for (traits, _), tensors in alike.items():
             task = self._task(traits, orders)
-            most = max(1, task.placement.batch_elements // tensors[0].numel())
-            size = math.ceil(len(tensors) / math.ceil(len(tensors) / most))
+            size = _batch_size(len(tensors), task, traits[-1])
             for start in range(0, len(tensors), size):
                 together = tensors[start : start + size]
                 key = tuple(map(id, together))
                 if old and old.seed == seed and key in previous and _serves(previous[key], task):
                     batches.append((traits, previous.pop(key)))
                 else:
-                    members = [self._member_of(param) for param in together]
-                    batches.append((traits, Batch(members, task.recipe, task.placement, seed)))
+                    batches.append((traits, Batch([members[each] for each in key], task.recipe, task.placement, seed)))
 
         stacked = {id(param) for _, batch in batches if len(batch.params) > 1 for param in batch.params}
         for dissolved in previous.values():
@@ -167,38 +169,59 @@ class Planner:
     def _task(self, traits: Traits, orders: Orders) -> Task:
         if traits in orders.tasks:
             return orders.tasks[traits]
-        shape, dtype, device, grad_dtype = traits
-        settings = orders.settings
-        recipe, values = fit(orders.rule(settings, shape), shape, dtype, grad_dtype)
+        shape, dtype, device, grad_dtype, shard = traits
+        settings, whole = orders.settings, shard.shape if shard else shape
+        recipe, values = fit(orders.rule(for_shard(settings, shard), whole), whole, dtype, grad_dtype, shard)
         home, most, compiles = device, _LARGEST_COMPILED, settings["compiled_optimizer"]
         if settings["offload_state"] and device != CPU:
-            home, most = CPU, _elements_within(settings["offload_budget_mb"], recipe)
-            if most < (recipe.stride if recipe.divisible else shape.numel()):
-                self._tell_of_host_steps(recipe)
+            sized = fit(orders.rule(settings, whole), whole, dtype, grad_dtype)[0]  # the same on every rank
+            home, most = CPU, _elements_within(settings["offload_budget_mb"], sized)
+            if most < (recipe.unit if recipe.divisible else shard.largest if shard else shape.numel()):
+                self._tell_of_host_steps(recipe, shard)
                 device, most, compiles = CPU, _LARGEST_COMPILED, False
-
         key = (recipe.passes[0][0].number_names, values, working_dtype(dtype), device)
         numbers = orders.numbers.get(key) or orders.numbers.setdefault(key, Numbers(*key))
         compiles = compiles and (recipe.divisible or shape.numel() <= _LARGEST_COMPILED)
+        compiles = compiles and shape.numel() > 0 and all(each.nbytes for each in recipe.stored.values())
         runners = tuple(
-            self.compiler.runner(kernel, numbers) if compiles and kernel.compiles else None
+            # A sum over a whole sharded tensor is a collective call, which has no place in a graph.
+            self.compiler.runner(kernel, numbers)
+            if compiles and kernel.compiles and (shard is None or all(stage.elementwise for stage in kernel.stages))
+            else None
             for kernel, _ in recipe.passes
         )
-        if runners[0] is None:
-            batch = piece = _EAGER_CPU_BATCH if device == CPU else _EAGER_DEVICE_BATCH
-        else:
-            batch, piece = _COMPILED_CPU_BATCH if device == CPU else _COMPILED_DEVICE_BATCH, _LARGEST_COMPILED
+        batch = piece = _EAGER_CPU_BATCH if device == CPU else _EAGER_DEVICE_BATCH
+        if runners[0] is not None:
+            piece = _LARGEST_COMPILED
+        # Ranks must form the same batches, even if compiling failed on one of them.
+        if settings["compiled_optimizer"] if shard else runners[0] is not None:
+            batch = _COMPILED_CPU_BATCH if device == CPU else _COMPILED_DEVICE_BATCH
         placement = Placement(device, home, runners, min(batch, most), min(piece, most))
         task = orders.tasks[traits] = Task(recipe, self._placements.setdefault(placement, placement), numbers)
         return task
 
-    def _tell_of_host_steps(self, recipe: Recipe) -> None:
+    def _tell_of_host_steps(self, recipe: Recipe, shard: Shard | None) -> None:
+        if shard is not None:
+            raise StepError(f"A shard of a {shard.shape} tensor has too much state for offload_budget_mb. Raise it.")
         if not self._told_of_host_steps:
             self._told_of_host_steps = True
             note(
                 f"The state of a {recipe.shape} tensor is over half of offload_budget_mb, and its rule needs it whole. "
                 "Such tensors step on the CPU, which is slow. A larger budget avoids that."
             )
+
+
+def for_shard(settings: Settings, shard: Shard | None) -> Settings:
+    return settings if shard is None else {**settings, "shard_start": shard.start}
+
+
+def _batch_size(count: int, task: Task, shard: Shard | None) -> int:
+    """Batches of about equal size. Where ranks take a matrix each, a batch has enough for all of them."""
+    placement = task.placement
+    most = max(1, placement.batch_elements // (shard.largest if shard else math.prod(task.recipe.shape)))
+    if shard is not None and len(task.recipe.passes) > 1 and placement.home == placement.device:
+        return -(-most // shard.world) * shard.world
+    return math.ceil(count / math.ceil(count / most))
 
 
 def _serves(batch: Batch, task: Task) -> bool:

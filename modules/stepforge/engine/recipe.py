@@ -3,109 +3,69 @@
 import math
 from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import torch
 
 from stepforge.engine.kernel import STEP, Kernel, working_dtype
-from stepforge.rules.chains import Rule
+from stepforge.engine.layout import Storage, Stored, lay_out
+from stepforge.engine.shards import Shard
 from stepforge.rules.prodigy import DistanceProbe
-from stepforge.rules.stage import Kind, Shape, Slot, Stage, matrix_shape
-from stepforge.storage.formats import Dense, Extent, Factored, Format, Part, near_square
+from stepforge.rules.rule import Rule
+from stepforge.rules.stage import Kind, Shape, Slot, Stage
+from stepforge.storage.formats import Factored
+from stepforge.storage.parts import Format, Matrix, Part
 from stepforge.storage.rounding import DROPPED_BITS
 
-AVERAGES = (Kind.SIGNED, Kind.POSITIVE)
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A tensor in a parameter's state. `matrix` is how a kernel sees it."""
-
-    part: Part
-    shape: Shape
-    matrix: tuple[int, int]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.part.dtype.itemsize
+_MASTER = Slot("master", Kind.MASTER)
+_CONSTANT = (Kind.SAMPLED_START, Kind.ANCHOR)
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """Equal recipes are the same object."""
+    """Equal recipes are the same object. For a shard, `shape` is the local one."""
 
     stages: tuple[Stage, ...]
     shape: Shape
-    dtype: torch.dtype
-    formats: dict[Slot, Format]
+    storage: Storage
+    formats: dict[Slot, tuple[Format, Matrix]]
     stored: dict[str, Stored]
     scratch: tuple[Part, ...]  # stand-ins for a frozen probe's slots
-    passes: tuple[tuple[Kernel, tuple[int, int]], ...]
+    passes: tuple[tuple[Kernel, Matrix], ...]
     divisible: bool  # may be stepped piece by piece
-    stride: int
+    unit: int  # a piece begins at a multiple of this
+    first_sample: int
     wants: tuple[str, ...]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.storage.dtype
 
     @property
     def state_bytes(self) -> int:
         return sum(each.nbytes for each in self.stored.values())
 
 
-def fit(rule: Rule, shape: Shape, dtype: torch.dtype, grad_dtype: torch.dtype) -> tuple[Recipe, tuple[float, ...]]:
+def fit(
+    rule: Rule, shape: Shape, dtype: torch.dtype, grad_dtype: torch.dtype, shard: Shard | None = None
+) -> tuple[Recipe, tuple[float, ...]]:
     """The recipe, and the values of its kernels' numbers."""
     settings = rule.settings
     numbers = {"lr": settings["lr"]}
     for stage in rule.stages:
         numbers |= stage.numbers(settings, shape)
+    storage = Storage.chosen(settings, shape, dtype)
     recipe = _recipe(
         rule.stages,
         tuple(numbers),
-        tuple(shape),
-        dtype,
+        shard.local_shape if shard else tuple(shape),
+        storage,
         grad_dtype,
-        factor=settings["nnmf_factor"] and (len(shape) != 1 or settings["vector_reshape"]),
-        dither=settings["stochastic_rounding"] and dtype in DROPPED_BITS,
+        dither=settings["stochastic_rounding"] and dtype in DROPPED_BITS and not storage.master,
         frozen=settings.get("frozen", False),
+        first_sample=-shard.start % storage.stride if shard else 0,
     )
     return recipe, tuple(numbers.values())
-
-
-def format_for(slot: Slot, dtype: torch.dtype, *, factored: bool) -> Format:
-    if factored and slot.kind in AVERAGES:
-        return Factored(slot.name, signed=slot.kind is Kind.SIGNED)
-    # Squares of gradients underflow fp16, so its averages are bf16 too.
-    average = torch.bfloat16 if dtype in DROPPED_BITS else dtype
-    dithered = dtype in DROPPED_BITS
-    match slot.kind:
-        case Kind.SIGNED | Kind.POSITIVE:
-            return Dense(slot.name, Extent.FULL, average, dithered)
-        case Kind.SAMPLED_SUM:
-            return Dense(slot.name, Extent.SAMPLED, average, dithered)
-        case Kind.COPY:
-            return Dense(slot.name, Extent.FULL, dtype)
-        case Kind.SAMPLED_START:
-            return Dense(slot.name, Extent.SAMPLED, dtype, constant=True)
-    return Dense(slot.name, Extent[slot.kind.name], working_dtype(dtype))
-
-
-def lay_out(format: Format, shape: Shape, stride: int) -> dict[str, Stored]:
-    """The tensors that hold one slot."""
-    matrix = near_square(math.prod(shape)) if isinstance(format, Factored) else matrix_shape(shape)
-    layout = {}
-    for part in format.parts:
-        seen = part.extent.of(*matrix, stride)
-        own = {Extent.FULL: shape, Extent.SIGN_BITS: seen, Extent.SCALAR: ()}.get(part.extent, (math.prod(seen),))
-        layout[part.key] = Stored(part, own, seen)
-    return layout
-
-
-def _factoring_saves(slots: list[Slot], shape: Shape, dtype: torch.dtype) -> bool:
-    """Tiny and prime-sized tensors have no compact factors."""
-
-    def size(*, factored: bool) -> int:
-        formats = [format_for(slot, dtype, factored=factored) for slot in slots]
-        return sum(each.nbytes for format in formats for each in lay_out(format, shape, 1).values())
-
-    return size(factored=True) < size(factored=False)
 
 
 @cache
@@ -113,61 +73,54 @@ def _recipe(
     stages: tuple[Stage, ...],
     number_names: tuple[str, ...],
     shape: Shape,
-    dtype: torch.dtype,
+    storage: Storage,
     grad_dtype: torch.dtype,
     *,
-    factor: bool,
     dither: bool,
     frozen: bool,
+    first_sample: int,
 ) -> Recipe:
-    slots = [slot for stage in stages for slot in stage.slots]
-    factored = factor and _factoring_saves(slots, shape, dtype)
-    formats = {slot: format_for(slot, dtype, factored=factored) for slot in slots}
-    probe = next((stage for stage in stages if isinstance(stage, DistanceProbe)), None)
-    stride = probe.stride if probe else 1
-    idle = probe.slots if probe and frozen else ()
-
     runs = [tuple(run) for _, run in groupby(stages, lambda stage: stage if stage.multiplies_matrices else None)]
     handed_on = [
-        torch.bfloat16 if before[-1].input_is_bf16 or after[0].input_is_bf16 else working_dtype(dtype)
-        for before, after in zip(runs, runs[1:], strict=False)
+        torch.bfloat16 if before[-1].input_is_bf16 or after[0].input_is_bf16 else working_dtype(storage.dtype)
+        for before, after in pairwise(runs)
     ]
-    passes, views = [], {}
+    passes, formats = [], {}
     for run, update_in, update_out in zip(runs, [None, *handed_on], [*handed_on, None], strict=True):
-        own = tuple(formats[slot] for stage in run for slot in stage.slots)
-        by_rows = any(stage.needs_rows for stage in run)
-        flat = not by_rows and not any(isinstance(format, Factored) for format in own)
-        count = math.prod(shape)
-        matrix = (1, count) if flat else matrix_shape(shape) if by_rows else near_square(count)
+        slots = [slot for stage in run for slot in stage.slots] + [_MASTER] * bool(storage.master and not update_out)
+        own, matrix = storage.arrange(slots, shape, by_rows=any(stage.needs_rows for stage in run))
         kernel = Kernel(
             stages=run,
-            formats=own,
+            formats=tuple(own.values()),
+            constant=frozenset(slot.name for slot in slots if slot.kind in _CONSTANT),
             number_names=number_names,
-            dtype=dtype,
+            dtype=storage.dtype,
             grad_dtype=grad_dtype if update_in is None else None,
             update_in=update_in,
             update_out=update_out,
             dithers_weight=dither and update_out is None,
-            flat=flat,
-            stride=stride,
+            flat=matrix is None,
         )
-        passes.append((kernel, matrix))
-        views |= {part.key: matrix for format in own for part in format.parts if part.extent is Extent.FULL}
+        passes.append((kernel, matrix or (1, math.prod(shape))))
+        formats |= {slot: (format, passes[-1][1]) for slot, format in own.items()}
 
-    scratch = tuple(part for slot in idle for part in formats.pop(slot).parts)
+    idle = [slot for stage in stages if frozen and isinstance(stage, DistanceProbe) for slot in stage.slots]
+    scratch = tuple(part for slot in idle for part in formats.pop(slot)[0].parts)
     stored = {"step": Stored(STEP, (), (1, 1))}
-    for format in formats.values():
-        for key, each in lay_out(format, shape, stride).items():
-            stored[key] = Stored(each.part, each.shape, views.get(key, each.matrix))
+    for format, matrix in formats.values():
+        stored |= lay_out(format, shape, matrix, first_sample)
+    factored = any(isinstance(format, Factored) for format, _ in formats.values())
+    first_kernel, (_, width) = passes[0]
     return Recipe(
         stages=stages,
         shape=shape,
-        dtype=dtype,
+        storage=storage,
         formats=formats,
         stored=stored,
         scratch=scratch,
         passes=tuple(passes),
         divisible=not factored and all(stage.elementwise for stage in stages),
-        stride=stride,
+        unit=math.lcm(1 if first_kernel.flat else width, *(each.part.every for each in stored.values())),
+        first_sample=first_sample,
         wants=tuple(name for stage in stages for name in stage.wants),
     )

@@ -7,18 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepforge.engine.recipe import AVERAGES, Recipe, format_for, lay_out
+from stepforge.engine.kernel import working_dtype
+from stepforge.engine.layout import Stored, lay_out
+from stepforge.engine.recipe import Recipe
 from stepforge.errors import StateError
-from stepforge.rules.stage import Kind, Slot
-from stepforge.storage.formats import Factored, Format, near_square
+from stepforge.rules.soap import MOST_DIMENSIONS
+from stepforge.rules.stage import Kind, Slot, matrix_shape
+from stepforge.storage.formats import in_blocks, near_square
+from stepforge.storage.parts import Extent, Format, Matrix
 
-_AVERAGE_NAMES = ("exp_avg", "exp_avg_slow", "exp_avg_sq", "momentum_buffer", "second_momentum_buffer")
-
+_AVERAGES = ("exp_avg", "exp_avg_slow", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "second_momentum_buffer")
 # Every key that a rule may own. Anything else in a state dict is the host's, and is left alone.
 OWN_KEYS = frozenset(
-    [name + suffix for name in _AVERAGE_NAMES for suffix in ("", "_row", "_col", "_sign")]
-    + ["step", "last_grad", "s", "p0", "normuon_v", "spectral_v", "num_sum", "den_sum"]
+    [name + suffix for name in _AVERAGES for suffix in ("", "_row", "_col", "_sign", "_code", "_peak")]
+    + [f"anchor_int{bits}{suffix}" for bits in (4, 8) for suffix in ("", "_low", "_step")]
+    + [f"{name}_{dim}" for name in ("covariance", "basis") for dim in range(MOST_DIMENSIONS)]
+    + [f"{name}_{lines}" for name in ("square", "residual") for lines in ("rows", "columns")]
+    + ["step", "last_grad", "s", "p0", "normuon_v", "spectral_u", "spectral_v", "num_sum", "den_sum", "usual_norm"]
+    + ["anchor", "anchor_float8", "master", "master_remainder"]
 )
+_FROM_WEIGHTS = (Kind.ANCHOR, Kind.MASTER)
 
 
 def conformed(param: Tensor, state: Mapping[str, Any], recipe: Recipe, home: torch.device) -> dict[str, Tensor]:
@@ -27,18 +35,34 @@ def conformed(param: Tensor, state: Mapping[str, Any], recipe: Recipe, home: tor
     `state` is not changed, and its tensors are reused where they fit.
     """
     fitted: dict[str, Tensor] = {}
-    continues = not recipe.formats
-    for slot, format in recipe.formats.items():
-        found = _find(state, slot, format, recipe)
-        continues |= found is not None
-        fitted |= found or _new(param, slot, format, recipe, home)
-    # With every average new, the old count would defeat the bias correction.
-    step = state.get("step", 0) if continues else 0
+    missing = []
+    for slot in recipe.formats:
+        found = _find(param, state, slot, recipe)
+        if found is None and slot.kind not in _FROM_WEIGHTS:
+            missing.append(slot)
+        fitted |= found or _new(param, slot, recipe, home)
+    # With every average new, the old count would defeat the bias correction. SOAP finds a basis only at step 0.
+    restarts = len(missing) == sum(slot.kind not in _FROM_WEIGHTS for slot in recipe.formats) > 0
+    step = 0 if restarts or any(slot.name.startswith("basis") for slot in missing) else state.get("step", 0)
     step = torch.tensor(step, device="cpu") if isinstance(step, int | float) else step
     if not isinstance(step, Tensor) or step.numel() != 1:
         raise StateError(f"its step count is {step!r}")
     fitted["step"] = step if step.dim() == 0 else step.reshape(())
     return {key: fitted[key].to(home, each.part.dtype).contiguous() for key, each in recipe.stored.items()}
+
+
+def decoded(param: Tensor, state: Mapping[str, Any], recipe: Recipe) -> dict[str, Tensor]:
+    """Each slot's values, whatever format holds them."""
+    if "step" not in state:
+        return {}
+    fitted = conformed(param, state, recipe, param.device)
+    stored = {key: fitted[key].view(1, *each.matrix) for key, each in recipe.stored.items()}
+    values = {"step": fitted["step"].clone()}
+    for slot, (format, matrix) in recipe.formats.items():
+        held = {**stored, "weight": param.detach().reshape(1, *matrix)}
+        shape = recipe.stored[slot.name].shape if slot.name in recipe.stored else recipe.shape
+        values[slot.name] = format.decode(held, working_dtype(param.dtype), copy=True).reshape(shape)
+    return values
 
 
 def install(state: dict[str, Any], fitted: Mapping[str, Tensor]) -> None:
@@ -47,43 +71,60 @@ def install(state: dict[str, Any], fitted: Mapping[str, Tensor]) -> None:
     state.update(fitted)
 
 
-def _find(state: Mapping[str, Any], slot: Slot, format: Format, recipe: Recipe) -> dict[str, Tensor] | None:
-    found = _held(state, format, recipe)
-    if found is not None or slot.kind not in AVERAGES:
-        return found
-    other = format_for(slot, recipe.dtype, factored=not isinstance(format, Factored))
-    found = _held(state, other, recipe)
-    if found is None:
+def _find(param: Tensor, state: Mapping[str, Any], slot: Slot, recipe: Recipe) -> dict[str, Tensor] | None:
+    wanted, wanted_matrix = recipe.formats[slot]
+    if not state:
         return None
-    matrix = near_square(math.prod(recipe.shape))
-    batched = {part.key: found[part.key].reshape(1, *part.extent.of(*matrix, 1)) for part in other.parts}
-    encoded = format.encode(other.decode(batched, torch.float32, copy=True), None)
-    return {key: values.reshape(recipe.stored[key].shape) for key, values in encoded.items()}
-
-
-def _held(state: Mapping[str, Any], format: Format, recipe: Recipe) -> dict[str, Tensor] | None:
-    layout = lay_out(format, recipe.shape, recipe.stride)
-    if not any(key in state for key in layout):
+    for format in (wanted, *recipe.storage.alternatives(slot)):
+        if any(part.key in state for part in format.parts):
+            break
+    else:
         return None
-    found = {}
-    for key, each in layout.items():
-        value = state.get(key)
-        if isinstance(value, int | float):
-            value = torch.tensor(value, dtype=each.part.dtype)
-        if not isinstance(value, Tensor):
-            raise StateError(f"its {key!r} is missing or is not a tensor")
-        if value.shape != each.shape:
-            hint = " (slice_p cannot change during a run)" if key in ("s", "p0") else ""
-            raise StateError(f"its {key!r} has shape {tuple(value.shape)}, and {each.shape} is needed{hint}")
-        if value.is_complex() or (each.part.dtype.is_floating_point and not value.is_floating_point()):
-            raise StateError(f"its {key!r} holds {value.dtype}, and {each.part.dtype} is needed")
-        found[key] = value.detach() if value.requires_grad else value
-    return found
+    matrix = _matrix_held(state, format, slot, recipe)
+    layout = lay_out(format, recipe.shape, matrix, recipe.first_sample)
+    held = {key: _checked(state, key, each) for key, each in layout.items()}
+    if format is wanted and matrix == wanted_matrix:
+        return held
+    device = next(iter(held.values())).device
+    batched = {key: held[key].reshape(1, *each.matrix) for key, each in layout.items()}
+    batched["weight"] = param.detach().to(device).reshape(1, *matrix)
+    return _encoded(param, format.decode(batched, torch.float32, copy=True), slot, recipe)
 
 
-def _new(param: Tensor, slot: Slot, format: Format, recipe: Recipe, home: torch.device) -> dict[str, Tensor]:
+def _matrix_held(state: Mapping[str, Any], format: Format, slot: Slot, recipe: Recipe) -> Matrix:
+    """How a compact average saw the tensor. That follows the settings, which may have been edited."""
+    wanted, count = recipe.formats[slot][1], math.prod(recipe.shape)
+    rows = next((state.get(part.key) for part in format.parts if part.extent is Extent.ROW), None)
+    if slot.kind not in (Kind.SIGNED, Kind.POSITIVE) or not isinstance(rows, Tensor):
+        return wanted
+    views = (wanted, near_square(count), matrix_shape(recipe.shape), in_blocks(count))
+    return next((view for view in views if view and view[0] == rows.numel()), wanted)
+
+
+def _checked(state: Mapping[str, Any], key: str, stored: Stored) -> Tensor:
+    value, dtype = state.get(key), stored.part.dtype
+    if isinstance(value, int | float):
+        value = torch.tensor(value, dtype=dtype)
+    if not isinstance(value, Tensor):
+        raise StateError(f"its {key!r} is missing or is not a tensor")
+    if value.shape != stored.shape:
+        hint = " (slice_p cannot change during a run)" if key in ("s", "p0") else ""
+        raise StateError(f"its {key!r} has shape {tuple(value.shape)}, and {stored.shape} is needed{hint}")
+    if value.is_complex() or (dtype.is_floating_point and not value.is_floating_point()):
+        raise StateError(f"its {key!r} holds {value.dtype}, and {dtype} is needed")
+    return value.detach() if value.requires_grad else value
+
+
+def _encoded(param: Tensor, values: Tensor, slot: Slot, recipe: Recipe) -> dict[str, Tensor]:
+    format, matrix = recipe.formats[slot]
+    encoded = format.encode_beside(values.reshape(1, *matrix), param.detach().to(values.device).reshape(1, *matrix))
+    return {part.key: encoded[part.key].reshape(recipe.stored[part.key].shape) for part in format.parts}
+
+
+def _new(param: Tensor, slot: Slot, recipe: Recipe, home: torch.device) -> dict[str, Tensor]:
     if slot.kind is Kind.SAMPLED_START:
-        return {slot.name: param.detach().flatten()[:: recipe.stride].to(home, copy=True)}
-    return {
-        part.key: torch.zeros(recipe.stored[part.key].shape, dtype=part.dtype, device=home) for part in format.parts
-    }
+        return {slot.name: param.detach().flatten()[recipe.first_sample :: recipe.storage.stride].to(home, copy=True)}
+    if slot.kind in _FROM_WEIGHTS:
+        return _encoded(param, param.detach().to(home, working_dtype(param.dtype), copy=True), slot, recipe)
+    parts = recipe.formats[slot][0].parts
+    return {part.key: torch.zeros(recipe.stored[part.key].shape, dtype=part.dtype, device=home) for part in parts}

@@ -12,6 +12,7 @@ from stepforge.engine.batch import Batch
 from stepforge.engine.numbers import to_device
 from stepforge.errors import ConfigError
 from stepforge.optimizers.groups import Execution
+from stepforge.optimizers.legacy import TORCH_ADAM
 from stepforge.optimizers.shell import CoreOptimizer, LayerKeyFn, Params
 from stepforge.rules import chains
 
@@ -22,6 +23,7 @@ class AdamW_adv(CoreOptimizer):
     """AdamW. With no option switched on it is `torch.optim.AdamW`."""
 
     algorithm = "AdamW_adv"
+    continues = (TORCH_ADAM,)
     rule = staticmethod(chains.adamw)
 
     def __init__(
@@ -51,6 +53,16 @@ class AdamW_adv(CoreOptimizer):
         nnmf_factor: bool = False,
         vector_reshape: bool = False,
         compiled_optimizer: bool = False,
+        *,
+        fisher_wd: bool = False,
+        nesterov: bool = False,
+        nesterov_coef: float | None = None,
+        spectral_normalization: bool = False,
+        centered_wd: float = 0.0,
+        centered_wd_mode: str = "float8",
+        state_precision: str = "auto",
+        factored_2nd: bool = False,
+        normed_momentum: bool = False,
         **execution: Unpack[Execution],
     ) -> None:
         super().__init__(locals())
@@ -86,6 +98,8 @@ class Simplified_AdEMAMix(CoreOptimizer):
         nnmf_factor: bool = False,
         vector_reshape: bool = False,
         compiled_optimizer: bool = False,
+        *,
+        state_precision: str = "auto",
         **execution: Unpack[Execution],
     ) -> None:
         super().__init__(locals())
@@ -134,6 +148,15 @@ class Adopt_adv(CoreOptimizer):
         nnmf_factor: bool = False,
         vector_reshape: bool = False,
         compiled_optimizer: bool = False,
+        *,
+        fisher_wd: bool = False,
+        nesterov: bool = False,
+        nesterov_coef: float | None = None,
+        spectral_normalization: bool = False,
+        centered_wd: float = 0.0,
+        centered_wd_mode: str = "float8",
+        state_precision: str = "auto",
+        factored_2nd: bool = False,
         **execution: Unpack[Execution],
     ) -> None:
         if not (clip_lambda is None or callable(clip_lambda)):

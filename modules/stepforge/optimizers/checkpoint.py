@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from stepforge.engine.planner import CPU, DTYPES
-from stepforge.engine.recipe import fit
+from stepforge.engine.batch import Member
+from stepforge.engine.planner import CPU, DTYPES, for_shard
+from stepforge.engine.recipe import Recipe, fit
 from stepforge.engine.state import OWN_KEYS, conformed
 from stepforge.errors import ConfigError, StateError
 from stepforge.notices import note
-from stepforge.optimizers import legacy
+from stepforge.optimizers import legacy, sharding
 from stepforge.optimizers.groups import Group, GroupReader
 from stepforge.optimizers.kourkoutas import STATE_KEYS
-from stepforge.options.arguments import option_for
+from stepforge.options.arguments import is_argument
+from stepforge.rules.stage import Settings
 
 if TYPE_CHECKING:
     from stepforge.optimizers.shell import CoreOptimizer
@@ -62,7 +64,7 @@ def read(optimizer: "CoreOptimizer", state_dict: Any, *, keep_settings: bool) ->
         _check_origin(optimizer, saved)
         try:
             merged = _merged_group(optimizer, group, saved, keep_settings=keep_settings)
-            settings = optimizer._derive(merged, GroupReader(merged, closed_betas=optimizer.closed_betas).settings)
+            settings = settings_of(optimizer, merged)
         except ConfigError as error:
             raise StateError(f"Group {number} of the checkpoint cannot be used: {error}") from None
         loaded.groups.append(merged)
@@ -77,6 +79,19 @@ def read(optimizer: "CoreOptimizer", state_dict: Any, *, keep_settings: bool) ->
                 loaded.state[param] = state
     _report_replaced(optimizer, loaded.groups)
     return loaded
+
+
+def settings_of(optimizer: "CoreOptimizer", group: Group) -> Settings:
+    return optimizer._derive(group, GroupReader(group, closed_betas=optimizer.closed_betas).settings)
+
+
+def recipe_for(optimizer: "CoreOptimizer", member: Member, settings: Settings) -> Recipe:
+    shape, dtype = member.owner.shape, member.owner.dtype
+    return fit(optimizer.rule(for_shard(settings, member.shard), shape), shape, dtype, dtype, member.shard)[0]
+
+
+def is_numerical(optimizer: "CoreOptimizer", key: str) -> bool:
+    return _is_setting(optimizer, key) and key not in (*_LOCAL, "k_logging")
 
 
 def _sections(optimizer: "CoreOptimizer", state_dict: Any) -> tuple[list[Group], Mapping[Any, Any]]:
@@ -101,10 +116,14 @@ def _check_origin(optimizer: "CoreOptimizer", saved: Group) -> None:
             "Upgrade stepforge."
         )
     algorithm = saved.get("stepforge_algorithm") or legacy.algorithm_of(saved)
-    if algorithm != optimizer.algorithm:
+    if algorithm not in (optimizer.algorithm, *optimizer.continues):
         raise StateError(
-            f"The checkpoint is from {algorithm or 'an unknown algorithm'}, and this optimizer is {optimizer.algorithm}."
+            f"The checkpoint is from {algorithm or 'an unknown algorithm'}, "
+            f"and this optimizer is {optimizer.algorithm}."
         )
+    for wrapper in ("trac", "lookahead"):
+        if any(key.startswith(f"{wrapper}_") for key in saved):
+            raise StateError(f"The checkpoint was saved with {wrapper} on, and would lose that state. Switch it on.")
     for label in _LABELS[2:]:
         if label in saved and len(saved[label]) != len(saved["params"]):
             raise StateError(f"The checkpoint's {label} does not cover its parameters.")
@@ -112,7 +131,7 @@ def _check_origin(optimizer: "CoreOptimizer", saved: Group) -> None:
 
 def _merged_group(optimizer: "CoreOptimizer", group: Group, saved: Group, *, keep_settings: bool) -> Group:
     if "stepforge_format" not in saved:
-        saved = legacy.translate_group(saved, group)
+        saved = legacy.translate_group(saved, group, decoupled=optimizer.algorithm != "Adam")
     merged = dict(group)
     for key, value in saved.items():
         stays = key in _LOCAL or (keep_settings and _is_setting(optimizer, key))
@@ -123,7 +142,7 @@ def _merged_group(optimizer: "CoreOptimizer", group: Group, saved: Group, *, kee
 
 def _is_setting(optimizer: "CoreOptimizer", key: str) -> bool:
     """Whether the user chose it. The rate is a schedule's position, and d is progress."""
-    return key != "lr" and key in optimizer.defaults and (key.endswith("betas") or option_for(key) is not None)
+    return key != "lr" and key in optimizer.defaults and is_argument(key)
 
 
 def _checked_state(
@@ -140,8 +159,10 @@ def _checked_state(
         raise StateError(f"its {missing[0]!r} is missing")
     if not param.numel() or param.dtype not in DTYPES:
         return {}
-    recipe, _ = fit(optimizer.rule(settings, param.shape), param.shape, param.dtype, param.dtype)
-    state = dict(state) if "stepforge_format" in saved else legacy.translate_state(state, recipe)
+    member = optimizer._member_of(param)
+    recipe, param = recipe_for(optimizer, member, settings), optimizer._sharding.local(param, with_grad=False)
+    state = sharding.local_state(dict(state), member, recipe.storage.stride)
+    state = state if "stepforge_format" in saved else legacy.translate_state(state, recipe)
     if OWN_KEYS.isdisjoint(state):
         return state
     home = CPU if settings["offload_state"] else param.device

@@ -20,6 +20,7 @@ _ABSENT = object()
 class Execution(TypedDict, total=False):
     """The keyword-only arguments that every class has besides adv_optm's."""
 
+    master_weights: bool | str
     noise_seed: int
     on_nonfinite: str
     offload_state: bool
@@ -55,9 +56,9 @@ class GroupReader:
             seen = self._seen.get(key, _ABSENT)
             if key not in _NOT_SETTINGS and (value is not seen or isinstance(value, Tensor | list)):
                 settings |= check_argument(key, value, closed_betas=self._closed_betas)
-        for switch, message in overruled(settings).items():
+        for switch, (off, message) in overruled(settings).items():
             warn(message)
-            settings[switch] = group[switch] = False
+            settings[switch] = group[switch] = off
         check_together(settings)
         self.settings = settings
         # Lists and tensors can change in place.

@@ -55,7 +55,7 @@ class KourkoutasHelper:
         layers: dict[Hashable, list[int]] = defaultdict(list)
         for _, members in groups:
             for member in members:
-                layers[self.layer_key_fn(member.param)].append(member.index)
+                layers[self.layer_key_fn(member.owner)].append(member.index)
         self._layers = list(layers.values())
         self.members = [index for layer in self._layers for index in layer]
         self._groups = [(tuning, [member.index for member in members]) for tuning, members in groups]

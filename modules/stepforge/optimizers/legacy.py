@@ -1,4 +1,4 @@
-"""Reads checkpoints that adv_optm 2.2.3 or torch.optim.AdamW wrote."""
+"""Reads checkpoints that adv_optm 2.2.3 or torch's Adam and AdamW wrote."""
 
 import math
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ from stepforge.errors import ConfigError, StateError
 from stepforge.rules.stage import matrix_shape
 from stepforge.storage.formats import near_square, pack_signs
 
+TORCH_ADAM = "torch's Adam or AdamW"
+
 # They name no algorithm, but each class puts its own set of keys in a group. The first match holds.
 _FINGERPRINTS = (
     ({"ns_steps", "nnmf_factor", "beta1"}, "Muon_adv"),
@@ -24,7 +26,7 @@ _FINGERPRINTS = (
     ({"kappa_p"}, "Lion_adv"),
     ({"alpha_grad", "nnmf_factor"}, "Adopt_adv"),
     ({"use_bias_correction", "nnmf_factor"}, "AdamW_adv"),
-    ({"amsgrad", "betas", "maximize"}, "AdamW_adv"),
+    ({"amsgrad", "betas", "maximize"}, TORCH_ADAM),
 )
 
 # Our slot: their factors' infix, and their key for the signs.
@@ -44,12 +46,14 @@ def algorithm_of(group: Mapping[str, Any]) -> str | None:
     return next((name for keys, name in _FINGERPRINTS if keys <= group.keys()), None)
 
 
-def translate_group(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
-    coupled = saved.get("weight_decay") and not saved.get("decoupled_weight_decay", True)
-    if saved.get("amsgrad") or saved.get("maximize") or coupled:
-        raise ConfigError("it uses amsgrad, maximize or coupled decay, which AdamW_adv does not have.")
+def translate_group(saved: Mapping[str, Any], current: Mapping[str, Any], *, decoupled: bool) -> dict[str, Any]:
+    if saved.get("weight_decay") and saved.get("decoupled_weight_decay", decoupled) != decoupled:
+        raise ConfigError(f"its decay is {'coupled' if decoupled else 'decoupled'}, and this optimizer's is not.")
+    for switch in ("amsgrad", "maximize"):
+        if saved.get(switch) and switch not in current:
+            raise ConfigError(f"it uses {switch}, which this optimizer does not have.")
     torch_only = ("amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay")
-    group = {key: value for key, value in saved.items() if key not in torch_only}
+    group = {key: value for key, value in saved.items() if key in current or key not in torch_only}
     if group.get("cns_a_bound") == _OLD_DEFAULT_BOUND:
         del group["cns_a_bound"]
     if group.get("use_muon"):  # it switched this off in Muon groups, whose vectors now go to AdamW
@@ -69,7 +73,7 @@ def translate_state(saved: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
             state["normuon_v"] = state["normuon_v"].float().mean().repeat(matrix_shape(recipe.shape)[0])
         state.pop("spectral_v", None)
     if isinstance(state.get("p0"), Tensor) and state["p0"].dim() == 0:  # stands for all zeros
-        state["p0"] = state["p0"].repeat(-(-count // recipe.stride))
+        state["p0"] = state["p0"].repeat(-(-count // recipe.storage.stride))
     if "kourkoutas_r_ema" in state:  # the last norm was not saved, and the usual one is the best guess
         state["kourkoutas_norm"] = state["kourkoutas_r_ema"]
         state["kourkoutas_steps"] = state.get("step", 0)

@@ -10,10 +10,20 @@ from stepforge.errors import ConfigError
 from stepforge.optimizers.groups import Execution, Group
 from stepforge.optimizers.shell import CoreOptimizer, Params
 from stepforge.options.arguments import AUXILIARY
-from stepforge.rules import chains
+from stepforge.rules import chains, classic
+from stepforge.rules.rule import Rule
 from stepforge.rules.stage import Settings, Shape, matrix_shape
 
-_SHARED_WITH_ADAM = ("lr", "cautious_wd", "stochastic_rounding", "vector_reshape", "compiled_optimizer")
+_SHARED_WITH_ADAM = (
+    "lr",
+    "cautious_wd",
+    "stochastic_rounding",
+    "vector_reshape",
+    "compiled_optimizer",
+    "master_weights",
+    "centered_wd",
+    "centered_wd_mode",
+)
 
 
 def is_matrix(shape: Shape) -> bool:
@@ -31,30 +41,30 @@ class _Orthogonalises(CoreOptimizer):
     """Matrices go to Muon, unless their group has `use_muon=False` or `optim_type="adam"`. Vectors never do."""
 
     kourkoutas_prefix = AUXILIARY
-    matrix_rule: ClassVar[Callable[[Settings, Shape], chains.Rule]]
+    matrix_rule: ClassVar[Callable[[Settings, Shape], Rule]]
 
-    def rule(self, settings: Settings, shape: Shape) -> chains.Rule:
+    def rule(self, settings: Settings, shape: Shape) -> Rule:
         if _goes_to_muon(settings, shape):
             return type(self).matrix_rule({**settings, "lr": settings.get("muon_lr", settings["lr"])}, shape)
         auxiliary = {key.removeprefix(AUXILIARY): value for key, value in settings.items() if key.startswith(AUXILIARY)}
-        auxiliary |= {key: settings[key] for key in _SHARED_WITH_ADAM}
+        auxiliary |= {key: settings[key] for key in _SHARED_WITH_ADAM if key in settings}
         return chains.adamw({**auxiliary, "lr": settings.get("adamw_lr", settings["lr"])}, shape)
 
     def _admit(self, group: Group) -> None:
         super()._admit(group)
         if group.get("optim_type") not in (None, "muon", "adam"):
             raise ConfigError(f"optim_type must be 'muon' or 'adam', not {group['optim_type']!r}.")
-        group.setdefault("spectral_base_lr", float(self.defaults["lr"]))
+        self._base_rate(group)
 
     def _derive(self, group: Group, settings: dict[str, Any]) -> Settings:
-        # Spectral decay is relative to the constructor's rate. If that was 0, the first real rate stands in.
-        if not settings["spectral_base_lr"]:
-            group["spectral_base_lr"] = float(group.get("initial_lr") or settings["lr"])
-        return {**settings, "spectral_base_lr": group["spectral_base_lr"]}
+        return {**settings, "base_lr": self._base_rate(group)}
+
+    def _role(self, settings: Settings, shape: Shape) -> str:
+        return "muon" if _goes_to_muon(settings, shape) else "adamw"
 
     def _adapting_members(self, group: Group, settings: Settings) -> list[Member]:
         members = super()._adapting_members(group, settings)
-        return [member for member in members if not _goes_to_muon(settings, member.param.shape)]
+        return [member for member in members if not _goes_to_muon(settings, member.owner.shape)]
 
     def _check_step_rates(self, rates: Mapping[str, float]) -> None:
         """Both rates apply."""
@@ -104,7 +114,7 @@ class Muon_adv(_Orthogonalises):
         adam_use_atan2: bool = False,
         adam_cautious_mask: bool = False,
         adam_grams_moment: bool = False,
-        adam_orthogonal_gradient: bool = False,
+        adam_orthogonal_gradient: bool | str = False,
         adam_use_AdEMAMix: bool = False,
         adam_beta3_ema: float = 0.9999,
         adam_alpha: float = 5.0,
@@ -114,6 +124,18 @@ class Muon_adv(_Orthogonalises):
         adam_tiny_spike: float = 1e-9,
         adam_k_warmup_steps: float = 0,
         adam_nnmf_factor: bool = False,
+        *,
+        nesterov_coef: float | None = None,
+        state_precision: str = "auto",
+        centered_wd: float = 0.0,
+        centered_wd_mode: str = "float8",
+        adam_fisher_wd: bool = False,
+        adam_nesterov: bool = False,
+        adam_nesterov_coef: float | None = None,
+        adam_spectral_normalization: bool = False,
+        adam_state_precision: str = "auto",
+        adam_factored_2nd: bool = False,
+        adam_amsgrad: bool = False,
         **execution: Unpack[Execution],
     ) -> None:
         super().__init__(locals())
@@ -165,7 +187,7 @@ class AdaMuon_adv(_Orthogonalises):
         adam_use_atan2: bool = False,
         adam_cautious_mask: bool = False,
         adam_grams_moment: bool = False,
-        adam_orthogonal_gradient: bool = False,
+        adam_orthogonal_gradient: bool | str = False,
         adam_use_AdEMAMix: bool = False,
         adam_beta3_ema: float = 0.9999,
         adam_alpha: float = 5.0,
@@ -175,6 +197,45 @@ class AdaMuon_adv(_Orthogonalises):
         adam_tiny_spike: float = 1e-9,
         adam_k_warmup_steps: float = 0,
         adam_nnmf_factor: bool = False,
+        *,
+        nesterov_coef: float | None = None,
+        state_precision: str = "auto",
+        factored_2nd: bool = False,
+        centered_wd: float = 0.0,
+        centered_wd_mode: str = "float8",
+        adam_fisher_wd: bool = False,
+        adam_nesterov: bool = False,
+        adam_nesterov_coef: float | None = None,
+        adam_spectral_normalization: bool = False,
+        adam_state_precision: str = "auto",
+        adam_factored_2nd: bool = False,
+        adam_amsgrad: bool = False,
+        **execution: Unpack[Execution],
+    ) -> None:
+        super().__init__(locals())
+
+
+class Muon(_Orthogonalises):
+    """Keller Jordan's Muon with its auxiliary AdamW."""
+
+    algorithm = "Muon"
+    matrix_rule = classic.jordan_muon
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 0.02,
+        weight_decay: float = 0.0,
+        momentum: float = 0.95,
+        *,
+        use_muon: bool | None = None,
+        adam_betas: tuple[float, float] = (0.9, 0.95),
+        adam_eps: float = 1e-10,
+        adam_weight_decay: float = 0.0,
+        adam_amsgrad: bool = False,
+        state_precision: str = "auto",
+        stochastic_rounding: bool = True,
+        compiled_optimizer: bool = False,
         **execution: Unpack[Execution],
     ) -> None:
         super().__init__(locals())

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from typing_extensions import Unpack
 
+from stepforge.engine.numbers import to_device
 from stepforge.notices import warn
 from stepforge.optimizers.groups import Execution, Group
 from stepforge.optimizers.ledger import Ledger
@@ -21,7 +22,7 @@ _LIMITED_GROWTH = 2**0.25
 
 
 def _is_frozen(group: Settings) -> bool:
-    return bool(0 < group["prodigy_steps"] <= group["k"])
+    return bool(0 < group.get("prodigy_steps", 0) <= group["k"])
 
 
 class _EstimatesDistance(CoreOptimizer):
@@ -41,10 +42,11 @@ class _EstimatesDistance(CoreOptimizer):
         if group is first:
             group.update(d=group["d0"], d_max=group["d0"], d_numerator=0.0, k=0)
             return
-        for name in _SHARED:
+        shared = [name for name in _SHARED if name in first]
+        for name in shared:
             if group[name] not in (first[name], self.defaults[name]):
                 warn(f"All groups share one d, so the first group's {name} ({first[name]}) replaces {group[name]}.")
-        group.update({name: first[name] for name in _SHARED + _PROGRESS})
+        group.update({name: first[name] for name in (*shared, *_PROGRESS)})
 
     def _derive(self, group: Group, settings: dict[str, Any]) -> Settings:
         # The sums above and below d's fraction line must decay alike.
@@ -66,9 +68,13 @@ class _EstimatesDistance(CoreOptimizer):
     def _read_sums(self, ledger: Ledger) -> tuple[float, float] | None:
         """The step's two sums, or None if every tensor skipped it."""
         names = ("d_numerator", "d_denominator", "ok")
-        sums = torch.stack([ledger.table(name, self._listed_count, ledger.home) for name in names]).sum(1)
-        if self.param_groups[0]["fsdp_in_use"] and dist.is_available() and dist.is_initialized():
-            dist.all_reduce(sums)
+        tables = torch.stack([ledger.table(name, self._listed_count, ledger.home) for name in names])
+        sharding, sums = self._sharding, tables.sum(1)
+        if sharding.group is not None:  # a tensor that every rank has whole counts once
+            split = to_device(torch.tensor([bool(each.shard) for each in self._by_index], device="cpu"), ledger.home)
+            sums = sharding.peers.sum((tables * split).sum(1), sharding.group) + (tables * ~split).sum(1)
+        elif self.param_groups[0]["fsdp_in_use"] and dist.is_available() and dist.is_initialized():
+            sums = sharding.peers.sum(sums, None)
         numerator, denominator = torch.where(sums[2] > 0, sums[:2], -1.0).tolist()
         return (numerator, denominator) if denominator >= 0 and math.isfinite(numerator + denominator) else None
 
@@ -78,7 +84,7 @@ def _next_estimate(settings: Settings, numerator: float, denominator: float) -> 
     d, d_max = settings["d"], settings["d_max"]
     if denominator > 0:
         estimate = settings["d_coef"] * numerator / denominator
-        if settings["d_limiter"]:
+        if settings.get("d_limiter"):
             estimate = min(estimate, d * _LIMITED_GROWTH)
         if d == settings["d0"]:  # the first rise is free of growth_rate
             d = max(d, estimate)
@@ -130,6 +136,15 @@ class Prodigy_adv(_EstimatesDistance):
         k_warmup_steps: float = 0,
         k_logging: int = 0,
         layer_key_fn: LayerKeyFn | None = None,
+        *,
+        fisher_wd: bool = False,
+        nesterov: bool = False,
+        nesterov_coef: float | None = None,
+        spectral_normalization: bool = False,
+        centered_wd: float = 0.0,
+        centered_wd_mode: str = "float8",
+        state_precision: str = "auto",
+        factored_2nd: bool = False,
         **execution: Unpack[Execution],
     ) -> None:
         super().__init__(locals())
@@ -167,6 +182,39 @@ class Lion_Prodigy_adv(_EstimatesDistance):
         slice_p: int = 11,
         prodigy_steps: int = 0,
         d_limiter: bool = True,
+        *,
+        state_precision: str = "auto",
+        **execution: Unpack[Execution],
+    ) -> None:
+        super().__init__(locals())
+
+
+class Prodigy(_EstimatesDistance):
+    """Prodigy as in prodigyopt, with its bias correction and coupled decay. Leave `lr` at 1."""
+
+    algorithm = "Prodigy"
+    rule = staticmethod(chains.prodigy_adam)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        beta3: float | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        decouple: bool = True,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-6,
+        d_coef: float = 1.0,
+        growth_rate: float = math.inf,
+        fsdp_in_use: bool = False,
+        slice_p: int = 1,
+        *,
+        state_precision: str = "auto",
+        stochastic_rounding: bool = True,
+        compiled_optimizer: bool = False,
         **execution: Unpack[Execution],
     ) -> None:
         super().__init__(locals())

@@ -10,14 +10,17 @@ from torch import Tensor
 from stepforge.engine.batch import Batch, Member
 from stepforge.engine.executor import Executor
 from stepforge.engine.planner import Job, Orders, Planner
+from stepforge.engine.state import decoded
 from stepforge.errors import ConfigError, StepError, StepforgeError
-from stepforge.optimizers import checkpoint
+from stepforge.optimizers import checkpoint, records
 from stepforge.optimizers.groups import Group, GroupReader, checked_defaults
 from stepforge.optimizers.kourkoutas import KourkoutasHelper, Tuning
 from stepforge.optimizers.ledger import Ledger
 from stepforge.optimizers.nonfinite import SkipCounter, require_good_gradients
+from stepforge.optimizers.sharding import Sharding, distributed_state
 from stepforge.options import OPTIONS
-from stepforge.rules.chains import Rule
+from stepforge.options.constraints import check_shardable
+from stepforge.rules.rule import Rule
 from stepforge.rules.stage import Settings, Shape
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
@@ -32,7 +35,9 @@ class CoreOptimizer(torch.optim.Optimizer):
     """
 
     algorithm: ClassVar[str]  # in checkpoints
+    continues: ClassVar[tuple[str, ...]] = ()  # other algorithms whose checkpoints it takes
     closed_betas: ClassVar[bool] = False
+    shardable: ClassVar[bool] = True
     kourkoutas_prefix: ClassVar[str] = ""
     supports_fused_back_pass = True
     supports_memory_efficient_fp16 = True
@@ -67,7 +72,10 @@ class CoreOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with self._lock, torch.no_grad():
-            self._commit(self._prepare({}, strict=False))
+            try:
+                self._commit(self._prepare({}, strict=False))
+            finally:
+                self._sharding.release()
         return loss
 
     @torch.optim.Optimizer.profile_hook_step
@@ -75,27 +83,27 @@ class CoreOptimizer(torch.optim.Optimizer):
     def try_step(self, *, muon_lr: float | None = None, adamw_lr: float | None = None) -> None:
         """Take the whole step, or raise and leave weights, state and gradients as they were.
 
-        The step is first rehearsed on copies, a batch at a time. The rates hold for this step only.
+        The step is first rehearsed on copies, a batch at a time. The rates hold for this step only. Under
+        torch.distributed every rank must call it, and all of them take the step or none does.
         """
-        rates = {
-            name: OPTIONS["learning_rate"].check(rate, name)
-            for name, rate in {"muon_lr": muon_lr, "adamw_lr": adamw_lr}.items()
-            if rate is not None
-        }
-        self._check_step_rates(rates)
         with self._lock, torch.no_grad():
             earlier = {param: dict(state) for param, state in self.state.items()}  # preparing writes to no tensor
+            graded = "".join("01"[member.owner.grad is not None] for member in self._by_index)
             try:
-                jobs = self._prepare(rates, strict=True)
-                for job in jobs:
-                    self._executor.run(job, rehearsal=True)
+                with self._sharding.together(self._by_index[0].param.device, graded):
+                    jobs = self._prepare(self._step_rates(muon_lr=muon_lr, adamw_lr=adamw_lr), strict=True)
+                    for job in jobs:
+                        self._executor.run(job, rehearsal=True)
             except BaseException as error:
                 self.state.clear()
                 self.state.update(earlier)
                 if isinstance(error, StepforgeError) or not isinstance(error, Exception):
                     raise
                 raise StepError(f"The step failed, and nothing was changed. {type(error).__name__}: {error}") from error
-            self._commit(jobs)
+            else:
+                self._commit(jobs)
+            finally:
+                self._sharding.release()
 
     @torch.compiler.disable
     def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
@@ -109,12 +117,16 @@ class CoreOptimizer(torch.optim.Optimizer):
             if not self._ledger.entries:
                 self._begin_step()
             orders = self._orders_for(self._group_of(p) if group is None else group)
-            if orders.settings["on_nonfinite"] == "raise":
-                require_good_gradients([self._member_of(p)])
-            job = self._planner.plan_single(p, grad, orders, self.state)
-            self._ledger.entries.append((job.batch, self._executor.run(job)))
+            member, local = self._member_of(p), self._sharding.local(p)
+            try:
+                if orders.settings["on_nonfinite"] == "raise":
+                    self._require_good_gradients([member])
+                job = self._planner.plan_single(local, orders, self._sharding.states(self.state))
+                self._ledger.entries.append((job.batch, self._executor.run(job)))
+            finally:
+                self._sharding.release()
             self._ledger.mark(p, grad)
-            if len(self._ledger.stepped_alone) == len(self._members):
+            if len(self._ledger.stepped_alone) == len(self._groups):
                 self._settle()
 
     def finish_step(self) -> None:
@@ -146,7 +158,9 @@ class CoreOptimizer(torch.optim.Optimizer):
         all_orders = [self._orders_for(group) for group in self.param_groups]
         if rates:
             all_orders = [Orders({**orders.settings, **rates}, self.rule) for orders in all_orders]
-        require_good_gradients(
+        if self._sharding.owners:
+            pending = [[self._sharding.local(p) for p in params] for params in pending]
+        self._require_good_gradients(
             [
                 self._member_of(p)
                 for params, orders in zip(pending, all_orders, strict=True)
@@ -158,8 +172,20 @@ class CoreOptimizer(torch.optim.Optimizer):
             job
             for index, (params, orders) in enumerate(zip(pending, all_orders, strict=True))
             if params
-            for job in self._planner.plan_group(index, params, orders, self.state)
+            for job in self._planner.plan_group(index, params, orders, self._sharding.states(self.state))
         ]
+
+    def _require_good_gradients(self, members: list[Member]) -> None:
+        if any(member.shard for member in members):
+            with self._sharding.together(members[0].param.device):
+                require_good_gradients(members)
+        else:
+            require_good_gradients(members)
+
+    def _step_rates(self, **given: float | None) -> dict[str, float]:
+        rates = {name: OPTIONS["learning_rate"].check(rate, name) for name, rate in given.items() if rate is not None}
+        self._check_step_rates(rates)
+        return rates
 
     def _commit(self, jobs: list[Job]) -> None:
         try:
@@ -217,7 +243,33 @@ class CoreOptimizer(torch.optim.Optimizer):
         if rates:
             raise ConfigError(f"{' and '.join(rates)} can only be given to Muon. Set the groups' lr instead.")
 
+    def _role(self, settings: Settings, shape: Shape) -> str:
+        return self.algorithm
+
+    def _base_rate(self, group: Group) -> float:
+        """The constructor's rate, for settings that are relative to it. If that was 0, the first real one."""
+        if not group.get("base_lr"):
+            group["base_lr"] = float(self.defaults["lr"] or group.get("initial_lr") or group["lr"])
+        return float(group["base_lr"])
+
     # Reports
+
+    def role_of(self, param: Tensor) -> str:
+        """ "muon" or "adamw" in the Muon classes. Elsewhere, the algorithm's name."""
+        return self._role(self._orders_for(self._group_of(param)).settings, param.shape)
+
+    def local_state(self, param: Tensor) -> dict[str, Tensor]:
+        """Decoded copies of this rank's state for `param`, such as its averages and "master". Empty before its step."""
+        with self._lock, torch.no_grad():
+            self._executor.flush()
+            settings = self._orders_for(self._group_of(param)).settings
+            recipe = checkpoint.recipe_for(self, self._member_of(param), settings)
+            return decoded(self._sharding.local(param, with_grad=False), self.state.get(param, {}), recipe)
+
+    @property
+    def traffic(self) -> dict[str, int]:
+        """The collective calls that steps have made so far, and the bytes that this rank put into them."""
+        return {"collectives": self._sharding.peers.collectives, "bytes": self._sharding.peers.bytes_sent}
 
     @property
     def kourkoutas_helper(self) -> KourkoutasHelper | None:
@@ -252,19 +304,26 @@ class CoreOptimizer(torch.optim.Optimizer):
             self._admit(param_group)
         except StepforgeError:
             self.param_groups.pop()
+            self._list_members()
             raise
-        self._list_members()
 
     def _admit(self, group: Group) -> None:
-        for param in group["params"]:
-            if type(param.data) is not Tensor:
-                raise ConfigError(f"Parameters of type {type(param.data).__name__} are not supported.")
         group.update(GroupReader(group, closed_betas=self.closed_betas).plain_values())
+        self._list_members()
+        self._check_sharded(group)
+
+    def _check_sharded(self, group: Group) -> None:
+        if self._sharding.group is not None and any(self._member_of(p).shard for p in group["params"]):
+            if not self.shardable:
+                raise ConfigError(f"{self.algorithm} needs whole tensors, so it cannot train sharded parameters.")
+            check_shardable(group)
 
     def _orders_for(self, group: Group) -> Orders:
         known = self._orders.get(id(group))
         if known is not None and not known[0].refresh():
             return known[1]
+        self._orders.pop(id(group), None)  # stale, even if the edit is refused
+        self._check_sharded(group)
         reader = known[0] if known else GroupReader(group, closed_betas=self.closed_betas)
         if len(self._orders) > 2 * len(self.param_groups):  # a host that passes a new dict each time
             self._orders.clear()
@@ -277,8 +336,9 @@ class CoreOptimizer(torch.optim.Optimizer):
         for number, group in enumerate(self.param_groups):
             for place, param in enumerate(group["params"]):
                 name = repr(group["param_names"][place]) if "param_names" in group else f"{place} of group {number}"
-                self._by_index.append(Member(param, len(self._by_index), f"parameter {name} {tuple(param.shape)}"))
-        self._members = {id(member.param): member for member in reversed(self._by_index)}
+                label = f"parameter {name} {tuple(param.shape)}"
+                self._by_index.append(self._sharding.member(param, len(self._by_index), label))
+        self._members = {id(each): member for member in self._by_index[::-1] for each in (member.owner, member.param)}
         self._groups = {id(param): group for group in self.param_groups for param in group["params"]}
         self._listed_count = len(self._by_index)
 
@@ -290,13 +350,14 @@ class CoreOptimizer(torch.optim.Optimizer):
         return self._members[id(param)]
 
     def _group_of(self, param: Tensor) -> Group:
-        return self._groups[id(self._member_of(param).param)]
+        return self._groups[id(self._member_of(param).owner)]
 
     def _reset_caches(self) -> None:
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._ledger = Ledger()
         self._planner = Planner(self._member_of)
-        self._executor = Executor(self._supply)
+        self._sharding = Sharding()
+        self._executor = Executor(self._supply, self._sharding.peers)
         self._orders: dict[int, tuple[GroupReader, Orders]] = {}
         self._arrangement: list[Any] = []
         self._by_index: list[Member] = []
@@ -307,7 +368,35 @@ class CoreOptimizer(torch.optim.Optimizer):
     # Saving and loading
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values only. As with torch's optimizers, the tensors are the live ones."""
+        """Tensors and plain values only. As with torch's optimizers, the tensors are the live ones.
+
+        Sharded state comes as DTensors, and every rank must ask for it.
+        """
+        packed = self._local_state_dict()
+        keys = [key for group in packed["param_groups"] for key in group["params"]]
+        for key, member in zip(keys, self._by_index, strict=True):
+            if member.shard is not None and key in packed["state"]:
+                stride = self._group_of(member.owner).get("slice_p", 1)
+                packed["state"][key] = distributed_state(packed["state"][key], member, stride)
+        return packed
+
+    def local_record(self) -> dict[str, Any]:
+        """This rank's state as plain tensors, for `load_local_record`. It needs no other rank."""
+        return records.write(self, self._local_state_dict())
+
+    def load_local_record(self, record: dict[str, Any]) -> None:
+        """Continue exactly, or raise `StateError` and change nothing if anything about the run differs."""
+        records.check(self, record)
+        self.load_state_dict({key: record[key] for key in ("state", "param_groups")})
+
+    def move_state(self, device: torch.device | str) -> None:
+        """Move all state, as to free a card for sampling. The next step brings it back."""
+        with self._lock:
+            self.finish_step()
+            for state in self.state.values():
+                state.update({key: value.to(device) for key, value in state.items() if isinstance(value, Tensor)})
+
+    def _local_state_dict(self) -> dict[str, Any]:
         self.finish_step()
         self._skips.poll(self._by_index)
         return checkpoint.labelled(super().state_dict(), self, self._kourkoutas.export())

@@ -1,4 +1,4 @@
-"""Optimizers that step by a sign. docs/reference.md explains each argument."""
+"""Optimizers that step by a sign, or a balanced matrix. docs/reference.md explains each argument."""
 
 from typing_extensions import Unpack
 
@@ -30,6 +30,12 @@ class Lion_adv(CoreOptimizer):
         nnmf_factor: bool = False,
         vector_reshape: bool = False,
         compiled_optimizer: bool = False,
+        *,
+        stochastic_sign: bool = False,
+        spectral_normalization: bool = False,
+        centered_wd: float = 0.0,
+        centered_wd_mode: str = "float8",
+        state_precision: str = "auto",
         **execution: Unpack[Execution],
     ) -> None:
         super().__init__(locals())
@@ -54,6 +60,52 @@ class SignSGD_adv(CoreOptimizer):
         auto_kappa_p: bool = True,
         alpha_grad: float = 1.0,
         Simplified_AdEMAMix: bool = False,
+        nnmf_factor: bool = False,
+        vector_reshape: bool = False,
+        compiled_optimizer: bool = False,
+        *,
+        geometric_wd: bool = False,
+        stochastic_sign: bool = False,
+        nesterov: bool = False,
+        nesterov_coef: float | None = None,
+        normed_momentum: bool = False,
+        snr_cond: bool = False,
+        spectral_normalization: bool = False,
+        centered_wd: float = 0.0,
+        centered_wd_mode: str = "float8",
+        state_precision: str = "auto",
+        **execution: Unpack[Execution],
+    ) -> None:
+        super().__init__(locals())
+
+
+class SinkSGD_adv(CoreOptimizer):
+    """Momentum whose rows and columns are balanced by Sinkhorn's iteration. Vectors take its sign."""
+
+    algorithm = "SinkSGD_adv"
+    shardable = False
+    rule = staticmethod(chains.sink_sgd)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 0.001,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        sinkhorn_iterations: int = 5,
+        orthogonal_sinkhorn: bool = False,
+        normed_momentum: bool = False,
+        snr_cond: bool = False,
+        nesterov: bool = False,
+        nesterov_coef: float | None = None,
+        geometric_wd: bool = False,
+        cautious_wd: bool = False,
+        stochastic_rounding: bool = True,
+        orthogonal_gradient: bool | str = "disabled",
+        spectral_normalization: bool = False,
+        centered_wd: float = 0.0,
+        centered_wd_mode: str = "float8",
+        state_precision: str = "auto",
         nnmf_factor: bool = False,
         vector_reshape: bool = False,
         compiled_optimizer: bool = False,

@@ -11,7 +11,7 @@ from stepforge.options.option import UP_TO_ONE, Option
 AUXILIARY = "adam_"
 ARGUMENT_NAMES = {"learning_rate": "lr", "compile": "compiled_optimizer"}
 _OPTION_NAMES = {argument: name for name, argument in ARGUMENT_NAMES.items()}
-_PAIRS = {"betas": ("beta1", "beta2"), "adam_betas": ("adam_beta1", "adam_beta2")}
+_PAIRS = {"betas": ("beta1", "beta2"), "adam_betas": ("adam_beta1", "adam_beta2"), "betas_1d": ("beta1_1d", "beta2_1d")}
 
 # Rules that divide by no 1 - beta can hold a beta at 1.
 _CLOSED_BETAS = {name: replace(OPTIONS[name], range=UP_TO_ONE) for name in ("beta1", "beta2")}
@@ -23,6 +23,10 @@ def option_for(argument: str, *, closed_betas: bool = False) -> Option | None:
     if closed_betas and name in _CLOSED_BETAS:
         return _CLOSED_BETAS[name]
     return _USE_MUON if name == "use_muon" else OPTIONS.get(name)
+
+
+def is_argument(name: str) -> bool:
+    return name in _PAIRS or option_for(name) is not None
 
 
 def check_argument(name: str, value: Any, *, closed_betas: bool) -> dict[str, Any]:

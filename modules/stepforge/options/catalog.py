@@ -16,6 +16,8 @@ from stepforge.options.option import (
     option,
 )
 
+_DECOUPLED = "Shrinks the weights directly. When off, the decay is added to the gradient."
+
 
 @dataclass(kw_only=True)
 class Common:
@@ -29,8 +31,31 @@ class Common:
     momentum: float | None = option("Momentum", "How much of the gradient sum is kept. 0 keeps no state.", UP_TO_ONE)
     eps: float | None = option("Epsilon", "Added to the divisor of the update.", NON_NEGATIVE, needs="not use_atan2")
     weight_decay: float | None = option("Weight decay", "Shrinks weights by rate x decay a step.", NON_NEGATIVE)
-    cautious_wd: bool | None = option("Cautious decay", "Decays a weight only where the update shrinks it too.")
     use_bias_correction: bool | None = option("Bias correction", "Makes up for averages that start at zero.")
+    no_schedule: bool | None = option(
+        "Constant rate", "Asks the trainer to hold the rate, with no warm-up or schedule."
+    )
+
+
+@dataclass(kw_only=True)
+class Decay:
+    """Weight decay"""
+
+    cautious_wd: bool | None = option("Cautious decay", "Decays a weight only where the update shrinks it too.")
+    decouple: bool | None = option("Decoupled decay", _DECOUPLED)
+    decoupled_decay: bool | None = option("Decoupled decay", _DECOUPLED)
+    fisher_wd: bool | None = option("Fisher decay", "Decays most where gradients are small.", needs="weight_decay")
+    geometric_wd: bool | None = option("Geometric decay", "Shapes the decay as the rule shapes its update.")
+    centered_wd: float | None = option("Centred decay", "Pulls weights back towards where they started.", NON_NEGATIVE)
+    centered_wd_mode: str | None = option(
+        "Anchor precision",
+        "How the starting weights are kept.",
+        choices=("full", "float8", "int8", "int4"),
+        needs="centered_wd",
+    )
+    wd_ban_list: list[str] | None = option(
+        "Exempt from decay", "Parts of a parameter's name, or of its module's class name."
+    )
 
 
 @dataclass(kw_only=True)
@@ -38,8 +63,21 @@ class Memory:
     """Memory and precision"""
 
     stochastic_rounding: bool | None = option(
-        "Stochastic rounding", "Rounds 16-bit weights up or down at random, so that small updates add up."
+        "Stochastic rounding",
+        "Rounds 16-bit weights up or down at random, so that small updates add up.",
+        needs="not master_weights",
     )
+    master_weights: bool | str | None = option(
+        "Master weights",
+        "Keeps 16-bit weights more exactly: in fp32 (four more bytes each), or in 24 bits (one more).",
+        aliases={"off": False, "fp32": True, "24bit": "24bit", "24-bit": "24bit", "24": "24bit"},
+    )
+    state_precision: str | None = option(
+        "State precision",
+        "How averages are kept. auto follows the weights. int8_sr takes one byte each.",
+        choices=("auto", "fp32", "bf16_sr", "int8_sr", "factored"),
+    )
+    factored_2nd: bool | None = option("Factored second moment", "Factors only the squared-gradient average.")
     nnmf_factor: bool | None = option(
         "Factored state", "Keeps each average as two vectors and one sign bit a weight. Far smaller, less exact."
     )
@@ -73,10 +111,34 @@ class UpdateShaping:
     use_atan2: bool | None = option("Atan2", "Bounds the update with atan2, in place of dividing with epsilon.")
     cautious_mask: bool | None = option("Cautious", "Drops the parts of the update that oppose the gradient.")
     grams_moment: bool | None = option("Grams", "Takes the update's sign from the gradient, its size from momentum.")
-    orthogonal_gradient: bool | None = option(
+    cautious: bool | None = option("Cautious", "Drops the parts of the momentum that oppose the gradient.")
+    amsgrad: bool | None = option("AMSGrad", "Divides by the highest squared-gradient average so far.")
+    maximize: bool | None = option("Maximise", "Climbs the loss instead of descending it.")
+    nesterov: bool | None = option("Nesterov", "Looks one step ahead along the momentum.")
+    nesterov_coef: float | None = option(
+        "Nesterov share",
+        "The momentum's share of the update. null is its beta.",
+        UP_TO_ONE,
+        needs="nesterov",
+        optional=True,
+    )
+    normed_momentum: bool | None = option("Normed momentum", "Normalises each gradient before it is averaged.")
+    snr_cond: bool | None = option("Signal to noise", "Steps further where the momentum is steady.", needs="momentum")
+    spectral_normalization: bool | None = option(
+        "Spectral normalisation", "Sets the step's spectral norm from the shape, so rates carry across widths."
+    )
+    use_gc: bool | None = option("Centralise", "Takes each output's mean out of its gradient.")
+    adanorm: bool | None = option("AdaNorm", "Raises a small gradient to the usual norm before it is averaged.")
+    adanorm_r: float | None = option(
+        "AdaNorm beta", "How much of the usual norm is kept at each step.", UP_TO_ONE, needs="adanorm"
+    )
+    stochastic_sign: bool | None = option("Stochastic sign", "Draws each sign at random, by the element's size.")
+    sinkhorn_iterations: int | None = option("Sinkhorn steps", "Rounds of balancing rows and columns.", AT_LEAST_ONE)
+    orthogonal_sinkhorn: bool | None = option("Orthogonal Sinkhorn", "Also keeps each line from scaling the weights.")
+    orthogonal_gradient: bool | str | None = option(
         "OrthoGrad",
-        "Removes the part of the gradient that only scales the weights.",
-        aliases={"disabled": False, "flattened": True},
+        "Removes the part of the gradient that only scales the weights. iterative does so by rows and columns.",
+        aliases={"disabled": False, "flattened": True, "iterative": "iterative"},
     )
     clip_threshold: float | None = option(
         "Clip threshold", "Limits each tensor's gradient norm. 0 is off.", NON_NEGATIVE
@@ -158,7 +220,6 @@ class Prodigy:
 class Muon:
     """Muon"""
 
-    nesterov: bool | None = option("Nesterov", "Looks one step ahead along the momentum.")
     rms_rescaling: bool | None = option("RMS rescaling", "Sets the step's RMS to 0.2 x rate, so AdamW's rates fit.")
     ns_steps: int | None = option("Newton-Schulz steps", "Iterations of the orthogonalisation.", AT_LEAST_ONE)
     ns_eps: float | None = option(
@@ -189,11 +250,6 @@ class Muon:
     )
     auto_projection: bool | None = option(
         "Automatic projection", "Takes the momentum's sign, but for convolutions. Overrides the Lion-K exponent."
-    )
-    approx_mars: bool | None = option("MARS-M", "Corrects the gradient by its last change. Stores one more copy.")
-    mars_gamma: float | None = option("MARS gamma", "The correction's strength.", NON_NEGATIVE, needs="approx_mars")
-    spectral_normalization: bool | None = option(
-        "Spectral normalisation", "Sets the step's spectral norm from the shape, so rates carry across widths."
     )
     n_layers: int | None = option(
         "Depth", "The model's layer count, which scales the epsilons.", AT_LEAST_ONE, needs="spectral_normalization"
@@ -237,7 +293,89 @@ class AuxiliaryAdam:
 
 
 @dataclass(kw_only=True)
-class Options(AuxiliaryAdam, Muon, Prodigy, Kourkoutas, SlowMomentum, UpdateShaping, Execution, Memory, Common):
+class Adafactor:
+    """Adafactor"""
+
+    eps2: float | None = option(
+        "Epsilon 2", "The least weight RMS that scales the rate.", NON_NEGATIVE, needs="scale_parameter"
+    )
+    decay_rate: float | None = option(
+        "Decay rate", "Step t keeps 1 - t^rate of the squared-gradient average.", Range(-math.inf, 0, True, False)
+    )
+    scale_parameter: bool | None = option("Scale by weights", "Multiplies the rate by each tensor's RMS.")
+    relative_step: bool | None = option("Relative step", "Uses 0.01, later 1 / root(step), in place of the rate.")
+    warmup_init: bool | None = option("Warm up", "Raises the relative step from 1e-6.", needs="relative_step")
+
+
+@dataclass(kw_only=True)
+class Mars:
+    """MARS"""
+
+    approx_mars: bool | None = option("MARS-M", "Corrects the gradient by its last change. Stores one more copy.")
+    mars_gamma: float | None = option("MARS gamma", "The correction's strength.", NON_NEGATIVE, needs="approx_mars")
+    mars_type: str | None = option(
+        "Type", "The rule that takes the corrected gradient.", choices=("adamw", "lion", "shampoo")
+    )
+    optimize_1d: bool | None = option("Correct vectors", "Treats vectors as matrices. When off, they get plain AdamW.")
+    lr_1d: float | None = option("Vectors' rate", "It follows the schedule too.", NON_NEGATIVE, needs="not optimize_1d")
+    beta1_1d: float | None = option("Vectors' beta 1", "Beta 1 for vectors.", BELOW_ONE, needs="not optimize_1d")
+    beta2_1d: float | None = option("Vectors' beta 2", "Beta 2 for vectors.", BELOW_ONE, needs="not optimize_1d")
+    weight_decay_1d: float | None = option(
+        "Vectors' decay", "Weight decay for vectors.", NON_NEGATIVE, needs="not optimize_1d"
+    )
+
+
+@dataclass(kw_only=True)
+class Soap:
+    """SOAP"""
+
+    shampoo_beta: float | None = option(
+        "Covariance beta", "How much of each covariance is kept at each step. null is beta 2.", BELOW_ONE, optional=True
+    )
+    precondition_frequency: int | None = option("Basis interval", "Steps between new bases.", AT_LEAST_ONE)
+    max_precondition_dim: int | None = option(
+        "Largest dimension", "Longer ones get no basis. One of length n takes 8 n^2 bytes.", AT_LEAST_ONE
+    )
+    merge_dims: bool | None = option("Merge dimensions", "Joins neighbouring dimensions, up to the largest.")
+    precondition_1d: bool | None = option("Rotate vectors", "Gives vectors a basis too.")
+    normalize_gradient: bool | None = option("Normalise update", "Sets each tensor's update to an RMS of 1.")
+
+
+@dataclass(kw_only=True)
+class Wrappers:
+    """Wrappers"""
+
+    trac: bool | None = option("TRAC", "Learns how far to stay from the first weights. Stores a copy of them.")
+    trac_num_coefs: int | None = option(
+        "TRAC coefficients", "Terms in its series for the error function.", Range(2, 1025), needs="trac"
+    )
+    orthograd: bool | None = option(
+        "OrthoGrad wrapper", "Rewrites each gradient without the part that scales the weights."
+    )
+    lookahead: bool | None = option("Lookahead", "Pulls the weights back towards a slow copy, which it stores.")
+    lookahead_k: int | None = option("Lookahead interval", "Steps between pulls.", AT_LEAST_ONE, needs="lookahead")
+    lookahead_alpha: float | None = option(
+        "Lookahead share", "How much of the way since the last pull is kept.", UP_TO_ONE, needs="lookahead"
+    )
+
+
+@dataclass(kw_only=True)
+class Options(
+    Wrappers,
+    Kourkoutas,
+    SlowMomentum,
+    UpdateShaping,
+    Decay,
+    Execution,
+    Memory,
+    Soap,
+    Mars,
+    Adafactor,
+    AuxiliaryAdam,
+    Muon,
+    Prodigy,
+    Common,
+):
     """Every section together. A dataclass lists its last base's fields first."""
 
 

@@ -20,13 +20,44 @@ CLASHES = (
 ELEMENTWISE_CLASHES = (*CLASHES, ("Simplified_AdEMAMix", "use_atan2"))
 
 
-def overruled(settings: Mapping[str, Any]) -> dict[str, str]:
-    """The switches that must go off, each with the sentence that tells the user."""
-    losers: dict[str, str] = {}
+# These need whole columns or blocks of a tensor, where a rank has only some of its rows.
+_UNSHARDABLE: dict[str, tuple[Any, ...]] = {
+    "nnmf_factor": (True,),
+    "factored_2nd": (True,),
+    "state_precision": ("int8_sr", "factored"),
+    "spectral_normalization": (True,),
+    "stochastic_sign": (True,),
+    "orthogonal_gradient": ("iterative",),
+}
+
+
+def overruled(settings: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
+    """The settings that must give way, each with its new value and the sentence that tells the user."""
+    losers: dict[str, tuple[Any, str]] = {}
     for kept, lost in CLASHES if "ns_steps" in settings else ELEMENTWISE_CLASHES:
         if settings.get(kept) and settings.get(lost) and kept not in losers:
-            losers.setdefault(lost, f"{lost} does not work with {kept}, so {lost} is switched off.")
+            losers.setdefault(lost, (False, f"{lost} does not work with {kept}, so {lost} is switched off."))
+    for prefix in ("", "adam_"):
+        name = f"{prefix}state_precision"
+        if settings.get(f"{prefix}nnmf_factor") and settings.get(name, "auto") not in ("auto", "factored"):
+            losers[name] = ("factored", f"{prefix}nnmf_factor is on, so {name} is factored and not {settings[name]}.")
     return losers
+
+
+def check_shardable(settings: Mapping[str, Any]) -> None:
+    refused = [name for name, value in settings.items() if value in _UNSHARDABLE.get(name.removeprefix("adam_"), ())]
+    if settings.get("centered_wd") and settings["centered_wd_mode"] in ("int8", "int4"):
+        refused.append("centered_wd_mode")
+    if refused:
+        raise ConfigError(f"{refused[0]}={settings[refused[0]]!r} needs whole tensors, so it cannot be sharded.")
+
+
+def check_wrappers(settings: Mapping[str, Any], *, schedule_free: bool) -> None:
+    if settings["trac"] and settings.get("fused_back_pass"):
+        raise ConfigError("trac needs all gradients at once, and fused_back_pass frees each as it comes.")
+    for wrapper in ("trac", "lookahead"):
+        if settings[wrapper] and schedule_free and settings.get("use_schedulefree", True):
+            raise ConfigError(f"{wrapper} rewrites the weights, from which a schedule-free optimizer derives its own.")
 
 
 def check_together(settings: Mapping[str, Any]) -> None:
@@ -41,3 +72,9 @@ def check_together(settings: Mapping[str, Any]) -> None:
         raise ConfigError("Simplified_AdEMAMix needs beta1 to be above 0.")
     if settings.get("beta1_warmup") and settings["min_beta1"] is None:
         raise ConfigError("beta1_warmup needs a min_beta1 to start from.")
+    if settings.get("Simplified_AdEMAMix") and settings.get("normed_momentum"):
+        raise ConfigError("normed_momentum averages gradients, and Simplified_AdEMAMix sums them. Switch one off.")
+    if settings.get("snr_cond") and not settings["normed_momentum"] and "sinkhorn_iterations" not in settings:
+        raise ConfigError("snr_cond needs normed_momentum.")
+    if settings.get("warmup_init") and not settings["relative_step"]:
+        raise ConfigError("warmup_init needs relative_step.")

@@ -3,9 +3,22 @@
 from typing import Any
 
 EXECUTION_DEFAULTS: dict[str, Any] = {
+    "master_weights": False,
     "noise_seed": 0,
     "on_nonfinite": "skip",
     "offload_state": False,
     "offload_budget_mb": 256.0,
     "fused_back_pass": False,
+}
+
+# `create_optimizer` and the trainer act on these, so every entry has them.
+UNIVERSAL_DEFAULTS: dict[str, Any] = {
+    "no_schedule": False,
+    "wd_ban_list": (),
+    "trac": False,
+    "trac_num_coefs": 128,
+    "orthograd": False,
+    "lookahead": False,
+    "lookahead_k": 5,
+    "lookahead_alpha": 0.5,
 }

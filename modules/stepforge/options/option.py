@@ -74,18 +74,25 @@ class Option:
         """The value meant by `value`, in the option's type. Raises `ConfigError` if there is none."""
         if value is None and self.optional:
             return None
-        if isinstance(value, str) and value.strip().casefold() in self.aliases:
-            return self.aliases[value.strip().casefold()]
+        if self.aliases and str(value).strip().casefold() in self.aliases:
+            return self.aliases[str(value).strip().casefold()]
         try:
             return self._convert(value)
         except (ValueError, TypeError, OverflowError):
-            hint = f" {nearest(value, self.choices)}" if self.choices else ""
+            hint = f" {nearest(value, self.words)}" if self.words else ""
             raise ConfigError(f"{shown_as or self.name} must be {self.expects}, not {value!r}.{hint}") from None
 
     @property
+    def words(self) -> dict[str, Any]:
+        """For an option that has named values, each one by its first name."""
+        firsts = {value: word for word, value in reversed(list(self.aliases.items()))}
+        named = {word: value for word, value in self.aliases.items() if firsts[value] == word}
+        return {choice: choice for choice in self.choices} or named
+
+    @property
     def expects(self) -> str:
-        if self.choices:
-            return f"one of {', '.join(self.choices)}"
+        if self.words:
+            return f"{'true, false or ' if self.type is bool else ''}one of {', '.join(self.words)}"
         if self.type in (int, float):
             noun = "a whole number" if self.type is int else "a number"
             return noun if self.range == FINITE else f"{noun} in {self.range}"

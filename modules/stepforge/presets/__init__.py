@@ -8,20 +8,46 @@ from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, nearest
 from stepforge.files import write_text
 from stepforge.notices import warn
+from stepforge.options import OPTIONS
+from stepforge.presets import kohya, onetrainer
 from stepforge.presets.documents import read_document, to_json
+from stepforge.presets.export import export_kohya, export_onetrainer
+from stepforge.presets.formats import format_of
 from stepforge.presets.native import Preset, from_data, with_overrides
 
-__all__ = ["Preset", "list_presets", "load_preset", "read_preset", "save_preset", "write_preset"]
+__all__ = [
+    "Preset",
+    "export_kohya",
+    "export_onetrainer",
+    "list_presets",
+    "load_preset",
+    "load_profile",
+    "read_preset",
+    "save_preset",
+    "write_preset",
+]
 
 Source = str | os.PathLike[str]
+_PROFILE = "profile-"
 
 
 def load_preset(source: Source, overrides: Sequence[str] = ()) -> OptimizerConfig:
-    """The optimizer config in a shipped preset or a file, after any `key=value` overrides."""
+    """The optimizer in a shipped preset, or in our own, OneTrainer's or kohya's file, after `key=value` overrides."""
     config = read_preset(source, overrides).optimizer
     for sentence in config.advice():
         warn(sentence)
     return config
+
+
+def load_profile(name: str, shuffle: bool = False, no_schedule: bool = False) -> OptimizerConfig:
+    """One of six fixed configs. `shuffle` switches weight decay off. A profile's own `no_schedule` wins."""
+    profiles = {key.removeprefix(_PROFILE): path for key, path in _shipped().items() if key.startswith(_PROFILE)}
+    if str(name).strip().casefold() not in profiles:
+        raise ConfigError(f"There is no profile {name!r}. {nearest(name, profiles)}")
+    values = {"no_schedule": no_schedule, **_read(profiles[name.strip().casefold()]).optimizer.to_dict()}
+    if OPTIONS["no_schedule"].check(shuffle, "shuffle"):
+        values["weight_decay"] = 0.0
+    return OptimizerConfig.from_dict(values)
 
 
 def save_preset(config: OptimizerConfig, path: Source, *, description: str = "") -> None:
@@ -39,15 +65,28 @@ def read_preset(source: Source, overrides: Sequence[str] = ()) -> Preset:
 
 
 def write_preset(preset: Preset, path: Source) -> None:
+    if _is_another_trainers(Path(path)):
+        raise ConfigError(f"{path} is another trainer's config, and a preset would replace all of it. Export instead.")
     try:
         write_text(path, to_json(preset.to_data()))
     except OSError as error:
         raise ConfigError(f"{path}: it cannot be written: {error.strerror or error}.") from None
 
 
+def _is_another_trainers(path: Path) -> bool:
+    try:
+        return format_of(read_document(path)) != "stepforge"
+    except ConfigError:
+        return False
+
+
 def _read(path: Path) -> Preset:
     try:
-        return from_data(read_document(path).data)
+        document = read_document(path)
+        found = format_of(document)
+        if found == "stepforge":
+            return from_data(document.data)
+        return Preset((kohya if found == "kohya" else onetrainer).read(document.data))
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 

@@ -30,6 +30,7 @@ _TOML_LINE = re.compile(r"""\s*(\[\[?[\w."' -]+\]\]?\s*(#.*)?$|[\w."'-]+\s*=)"""
 class Document:
     data: dict[str, Any]
     syntax: str  # json, yaml or toml
+    text: str
 
 
 def read_document(path: Path) -> Document:
@@ -50,11 +51,11 @@ def read_document(path: Path) -> Document:
         raise ConfigError(f"it is nested over {MAX_DEPTH} deep.") from None
     if not isinstance(data, dict) or not data:
         raise ConfigError("it holds no settings: a mapping of keys to values is needed.")
-    return Document(data, syntax)
+    return Document(data, syntax, text)
 
 
-def to_json(data: Any) -> str:
-    """Strict JSON, in which infinity is the text "inf"."""
+def to_json(data: Any, *, for_others: bool = False) -> str:
+    """Strict JSON, in which infinity is the text "inf". Other trainers read with the system's encoding: ASCII."""
 
     def finite(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -63,7 +64,7 @@ def to_json(data: Any) -> str:
             return [finite(each) for each in value]
         return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps(finite(data), indent=2, ensure_ascii=False) + "\n"
+    return json.dumps(finite(data), indent=4 if for_others else 2, ensure_ascii=for_others) + "\n"
 
 
 def _decode(raw: bytes) -> str:

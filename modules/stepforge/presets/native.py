@@ -7,13 +7,20 @@ from typing import Any
 from stepforge.config import OLD_NAMES, OptimizerConfig
 from stepforge.errors import ConfigError, nearest
 from stepforge.options import OPTIONS
+from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
 from stepforge.presets.documents import parse_yaml
 
 FORMAT_KEY = "stepforge_format"
 FORMAT_VERSION = 1
 
-_OPTIMIZER_KEYS = ("optimizer", "extra", *OPTIONS, *OLD_NAMES)
+_OPTIMIZER_KEYS = (
+    "optimizer",
+    "extra",
+    *OPTIONS,
+    *OLD_NAMES,
+    *(key for key in LIBRARY_OPTIONS if key not in TRAIN_OPTIONS),
+)
 KEYS = (FORMAT_KEY, "description", *_OPTIMIZER_KEYS, *TRAIN_OPTIONS)
 
 

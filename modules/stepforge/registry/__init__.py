@@ -5,14 +5,14 @@ from importlib.metadata import entry_points
 
 from stepforge.errors import ConfigError, nearest
 from stepforge.notices import warn
-from stepforge.registry import core
+from stepforge.registry import advanced, classic, libraries
 from stepforge.registry.entry import Entry, Package
 
-__all__ = ["Entry", "Package", "entries", "get", "names"]
+__all__ = ["Entry", "Package", "entries", "get", "is_built_in", "names"]
 
 ENTRY_POINT_GROUP = "stepforge.optimizers"
 
-_BUILT_IN = {entry.name.casefold(): entry for entry in core.ENTRIES}
+_BUILT_IN = {entry.name.casefold(): entry for entry in (*advanced.ENTRIES, *classic.ENTRIES, *libraries.ENTRIES)}
 
 
 def get(name: str) -> Entry:
@@ -26,6 +26,10 @@ def get(name: str) -> Entry:
 
 def entries() -> list[Entry]:
     return [*_BUILT_IN.values(), *_plugged_in().values()]
+
+
+def is_built_in(entry: Entry) -> bool:
+    return entry.name.casefold() in _BUILT_IN
 
 
 def names() -> list[str]:

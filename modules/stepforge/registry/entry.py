@@ -1,7 +1,8 @@
 """The record that describes one optimizer."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pkgutil import resolve_name
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from stepforge.errors import ConfigError, nearest
 from stepforge.options import OPTIONS, Option
 from stepforge.options.arguments import option_for
+from stepforge.options.defaults import UNIVERSAL_DEFAULTS
 from stepforge.packages import is_installed, require
 
 if TYPE_CHECKING:
@@ -32,6 +34,9 @@ class Entry:
     `factory(groups, settings)` builds it from parameter groups and a value for every key of `defaults`; a
     "module:name" text is imported when needed. A key that `OptimizerConfig` has no field for is declared in
     `extra_options`, and users set it in the config's `extra`. `null_means` is for nulls that are not the default.
+
+    `redefined` gives a field another range or meaning here, and `aliases` are other programs' names for settings.
+    `backend_keys` only choose another library's back end, and are dropped with a note.
     """
 
     name: str
@@ -41,6 +46,10 @@ class Entry:
     defaults: Mapping[str, Any]
     null_means: Mapping[str, Any] = field(default_factory=dict)
     extra_options: Mapping[str, Option] = field(default_factory=dict)
+    redefined: Mapping[str, Option] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    backend_keys: tuple[str, ...] = ()
+    above_zero: tuple[str, ...] = ()  # settings whose default of 0 the library refuses
     package: Package | None = None
     plausible_rates: tuple[float, float] = (1e-8, 0.1)
     closed_betas: bool = False
@@ -49,7 +58,8 @@ class Entry:
     sharding: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("defaults", "null_means", "extra_options"):
+        object.__setattr__(self, "defaults", {**self.defaults, **UNIVERSAL_DEFAULTS, **self.defaults})
+        for name in ("defaults", "null_means", "extra_options", "redefined", "aliases"):
             object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
         if "learning_rate" not in self.defaults:
             raise ConfigError(f"The entry {self.name} needs a default learning_rate.")
@@ -59,15 +69,24 @@ class Entry:
                     f"The entry {self.name} has a default for the undeclared {key!r}. {nearest(key, OPTIONS)}"
                 )
 
-    @property
-    def options(self) -> dict[str, Option]:
+    @cached_property
+    def options(self) -> Mapping[str, Option]:
         """Its options, in the order of their sections."""
         shared = {name: option_for(name, closed_betas=self.closed_betas) for name in OPTIONS if name in self.defaults}
-        return {**{name: option for name, option in shared.items() if option}, **self.extra_options}
+        fields = {name: option for name, option in shared.items() if option} | dict(self.redefined)
+        sections = list(
+            dict.fromkeys(["Common", *(each.section for each in (*self.extra_options.values(), *OPTIONS.values()))])
+        )
+        options = {**fields, **self.extra_options}
+        return MappingProxyType(dict(sorted(options.items(), key=lambda item: sections.index(item[1].section))))
 
     @property
     def fused_back_pass(self) -> bool:
         return "fused_back_pass" in self.defaults
+
+    @property
+    def on_core(self) -> bool:
+        return "offload_state" in self.defaults
 
     @property
     def is_available(self) -> bool:
@@ -77,4 +96,8 @@ class Entry:
         if self.package is not None:
             require(self.name, {self.package.module: self.package.requirement})
         factory: Factory = resolve_name(self.factory) if isinstance(self.factory, str) else self.factory
-        return factory(groups, settings)
+        return factory(groups, {key: value for key, value in settings.items() if key not in UNIVERSAL_DEFAULTS})
+
+
+def redefine(**changes: dict[str, Any]) -> dict[str, Option]:
+    return {name: replace(OPTIONS[name], **changed) for name, changed in changes.items()}

@@ -1,23 +1,32 @@
 """Second moments: Adam's, ADOPT's, and the division by their root."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from stepforge.rules.stage import TINY, Kind, Settings, Shape, Slot, Stage, Work, blend_, hoisted, log_of
+from stepforge.rules.stage import TINY, Kind, Settings, Shape, Slot, Stage, Work, blend_, hoisted, rms
+
+_LEAST_FISHER_DIVISOR = 1e-16  # keeps the squares within fp32
 
 
 @dataclass(frozen=True)
 class SecondMoment(Stage):
-    """v = beta2 v + (1 - beta2) u^2. Kourkoutas-beta moves beta2 towards its minimum by the layer's spike."""
+    """v = beta2 v + (1 - beta2) u^2. Kourkoutas-beta moves beta2 towards its minimum by the layer's spike.
+
+    AMSGrad divides by the highest v so far. `floor` is added under the root.
+    """
 
     slot: str = "exp_avg_sq"
     kourkoutas: bool = False
+    amsgrad: bool = False
+    floor: float = 0.0
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return (Slot(self.slot, Kind.POSITIVE),)
+        names = (self.slot, "max_exp_avg_sq") if self.amsgrad else (self.slot,)
+        return tuple(Slot(name, Kind.POSITIVE) for name in names)
 
     @property
     def tallies_gradient(self) -> bool:
@@ -39,7 +48,10 @@ class SecondMoment(Stage):
         return work.numbers["rate2"]
 
     def apply(self, work: Work) -> None:
-        work.root = blend_(work.state[self.slot], work.update * work.update, self.rate(work)).sqrt()
+        average = blend_(work.state[self.slot], work.update * work.update, self.rate(work))
+        if self.amsgrad:
+            average = work.state["max_exp_avg_sq"].clamp_(min=average)
+        work.root = (average + self.floor if self.floor else average).sqrt()
 
 
 @dataclass(frozen=True)
@@ -82,36 +94,15 @@ class ClipUpdate(Stage):
 
 
 @dataclass(frozen=True)
-class BiasCorrection(Stage):
-    """Divide m by 1 - beta1^t and v by 1 - beta2^t."""
-
-    def numbers(self, settings: Settings, shape: Shape) -> dict[str, float]:
-        return {"log_beta1": log_of(settings["beta1"]), "log_beta2": log_of(settings["beta2"])}
-
-    def apply(self, work: Work) -> None:
-        step = work.steps_done + 1
-        work.amplify(-1 / torch.expm1(step * work.numbers["log_beta1"]))
-        work.root_bias = torch.expm1(step * work.numbers["log_beta2"]).neg().sqrt()
-
-
-@dataclass(frozen=True)
-class RunningBiasCorrection(Stage):
-    """Divide v by the sum of the weights that went into it, which follows a scheduled beta2."""
-
-    @property
-    def slots(self) -> tuple[Slot, ...]:
-        return (Slot("den_sum", Kind.SCALAR),)
-
-    def apply(self, work: Work) -> None:
-        weights = work.state["den_sum"]
-        work.root_bias = weights.add_((1 - weights) * work.numbers["rate2"]).sqrt()
-
-
-@dataclass(frozen=True)
 class Normalise(Stage):
-    """u / (root(v) + eps), or atan2(u, root(v))."""
+    """u / (root(v) + eps), or atan2(u, root(v)). Fisher decay is divided in the same way, up to an RMS of 1."""
 
     atan2: bool = False
+    fisher: bool = False
+
+    @property
+    def elementwise(self) -> bool:
+        return self.atan2 or not self.fisher
 
     def numbers(self, settings: Settings, shape: Shape) -> dict[str, float]:
         return {"eps": max(settings["eps"], TINY)}
@@ -120,9 +111,15 @@ class Normalise(Stage):
         root, bias, eps = work.root, work.root_bias, work.numbers["eps"]
         del work.root
         if self.atan2:
-            work.update = torch.atan2(work.update, root if bias is None else root.div_(hoisted(bias)))
+            root = root if bias is None else root.div_(hoisted(bias))
+            work.update = torch.atan2(work.update, root)
+            if self.fisher:
+                work.decay_scale = torch.atan2(torch.ones_like(root), root).mul_(4 / math.pi)
             return
         if bias is not None:  # moving the bias out of the divisor saves a pass
             eps = hoisted((eps * bias).clamp(min=TINY))
             work.amplify(bias)
         work.update = work.update / root.add_(eps)
+        if self.fisher:
+            scale = (1 if bias is None else bias) / root.clamp(min=_LEAST_FISHER_DIVISOR)
+            work.decay_scale = scale / rms(work.weight * scale).clamp(min=1)

@@ -16,7 +16,9 @@ from stepforge.rules.stage import (
     blend_,
     hoisted,
     log_of,
-    mean,
+    norm,
+    size,
+    total,
 )
 
 
@@ -31,29 +33,54 @@ class _KeepsMomentum(Stage):
 
 @dataclass(frozen=True)
 class Momentum(_KeepsMomentum):
-    """m = beta1 m + (1 - beta1) u. The update is m, or with Nesterov beta1 m + (1 - beta1) u."""
+    """m = beta1 m + (1 - beta1) u. The update is m, or with Nesterov c m + (1 - c) u, where c defaults to beta1.
+
+    If u is `normed`, Nesterov scales it by the old |m|, to the size that the momentum has.
+    """
 
     nesterov: bool = False
+    normed: bool = False
 
     def numbers(self, settings: Settings, shape: Shape) -> dict[str, float]:
-        return {"rate1": 1 - settings["beta1"]}
+        beta, coefficient = settings["beta1"], settings.get("nesterov_coef")
+        ahead = {"ahead": 1 - (beta if coefficient is None else coefficient)} if self.nesterov else {}
+        return {"rate1": 1 - beta, **ahead}
 
     def apply(self, work: Work) -> None:
-        rate = work.numbers["rate1"]
-        average = blend_(work.state[self.slot], work.update, rate)
-        work.update = blend(average, work.update, rate) if self.nesterov else average
+        average = work.state[self.slot]
+        fresh = average.abs().mul_(work.update) if self.nesterov and self.normed else work.update
+        blend_(average, work.update, work.numbers["rate1"])
+        work.update = blend(average, fresh, work.numbers["ahead"]) if self.nesterov else average
 
 
 @dataclass(frozen=True)
 class LionMomentum(_KeepsMomentum):
-    """The update is beta1 m + (1 - beta1) u. Then m = beta2 m + (1 - beta2) u."""
+    """The update is beta1 m + (1 - beta1) u. Then m = beta2 m + (1 - beta2) u.
+
+    AdaNorm raises the u that goes into m to its usual norm, if it is below that.
+    """
+
+    adanorm: bool = False
+
+    @property
+    def elementwise(self) -> bool:
+        return not self.adanorm
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return (*super().slots, Slot("usual_norm", Kind.SCALAR)) if self.adanorm else super().slots
 
     def numbers(self, settings: Settings, shape: Shape) -> dict[str, float]:
-        return {"rate1": 1 - settings["beta1"], "rate2": 1 - settings["beta2"]}
+        numbers = {"rate1": 1 - settings["beta1"], "rate2": 1 - settings["beta2"]}
+        return {**numbers, "norm_rate": 1 - settings["adanorm_r"]} if self.adanorm else numbers
 
     def apply(self, work: Work) -> None:
         average, fresh = work.state[self.slot], work.update
         work.update = blend(average, fresh, work.numbers["rate1"])
+        if self.adanorm:
+            length = norm(fresh)
+            usual = blend_(work.state["usual_norm"], length, work.numbers["norm_rate"])
+            fresh = fresh * torch.where(length > 0, usual / length, 1.0).clamp(min=1)
         blend_(average, fresh, work.numbers["rate2"])
 
 
@@ -98,12 +125,17 @@ class SummedMomentum(_KeepsMomentum):
 
 @dataclass(frozen=True)
 class Cautious(WholeTensorStage):
-    """Keep the update where it agrees with the gradient, and divide by the share kept."""
+    """Keep the update where it agrees with the gradient, and divide by the share kept.
+
+    The share is k / n in adv_optm, and (k + 1) / n in pytorch_optimizer.
+    """
+
+    extra_kept: int = 0
 
     def apply(self, work: Work) -> None:
         # Signs, because the product of two small numbers underflows.
         kept = work.update.sign().mul_(work.grad.sign()).clamp_(min=0)
-        share = mean(kept).clamp(min=1e-3)
+        share = ((total(kept) + self.extra_kept) / size(kept)).clamp(min=0 if self.extra_kept else 1e-3)
         work.update = kept.mul_(work.update).div_(share)
 
 
@@ -140,3 +172,26 @@ class AdEMAMix(Stage):
         for stage in self.fast:
             stage.apply(work)
         work.update = torch.addcmul(work.update, slow, work.numbers["alpha"])
+
+
+@dataclass(frozen=True)
+class EstimateDoubt(Stage):
+    """An average m of values of size 1 has a variance of 1 - m^2. It is taken before m moves."""
+
+    slot: str
+    by_lines: bool = False
+
+    def apply(self, work: Work) -> None:
+        squares = work.state[self.slot].square()
+        parts = (squares.mean(2, keepdim=True), squares.mean(1, keepdim=True)) if self.by_lines else (squares,)
+        work.doubt = tuple((1 - part).clamp_(min=1e-30) for part in parts)
+
+
+@dataclass(frozen=True)
+class SignalToNoise(Stage):
+    """atan(u / root(variance))"""
+
+    def apply(self, work: Work) -> None:
+        for variance in work.doubt:
+            work.update = work.update * variance.rsqrt()
+        work.update = work.update.atan_()

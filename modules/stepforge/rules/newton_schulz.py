@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -45,13 +46,29 @@ def orthogonalise(matrices: Tensor, polynomials: Sequence[Polynomial], eps: floa
     run = 2 if long >= _GRAM_ASPECT * short else 1
     for start in range(0, len(polynomials), run):
         linear, rest = _factor(_gram(x.mT if tall else x), polynomials[start : start + run])
-        x = torch.baddbmm(x, x, rest.mT, beta=linear) if tall else torch.baddbmm(x, rest, x, beta=linear)
+        x = _multiply_add(x, x, rest.mT, beta=linear) if tall else _multiply_add(x, rest, x, beta=linear)
     return x
 
 
+@cache
+def _cpu_multiplies_bf16() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _widened(values: Tensor) -> Tensor:
+    """A bf16 product sums in fp32 and rounds once. Without AVX-512 it is far faster to do that by hand."""
+    return values.float() if values.is_cpu and not _cpu_multiplies_bf16() else values
+
+
+def _multiply_add(base: Tensor, left: Tensor, right: Tensor, *, beta: float, alpha: float = 1) -> Tensor:
+    wide = {id(each): _widened(each) for each in {id(each): each for each in (base, left, right)}.values()}
+    return torch.baddbmm(wide[id(base)], wide[id(left)], wide[id(right)], beta=beta, alpha=alpha).bfloat16()
+
+
 def _gram(x: Tensor) -> Tensor:
+    x = _widened(x)
     # On the CPU a batched product copies its transposed operand first.
-    return (x[0] @ x[0].mT)[None] if len(x) == 1 else x @ x.mT
+    return ((x[0] @ x[0].mT)[None] if len(x) == 1 else x @ x.mT).bfloat16()
 
 
 def _factor(gram: Tensor, polynomials: Sequence[Polynomial]) -> tuple[float, Tensor]:
@@ -60,9 +77,9 @@ def _factor(gram: Tensor, polynomials: Sequence[Polynomial]) -> tuple[float, Ten
     The multiple of the identity stays apart, as adding it would round away M's diagonal.
     """
     (a, b, c), *later = polynomials
-    rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c) if c else gram * b
+    rest = _multiply_add(gram, gram, gram, beta=b, alpha=c) if c else gram * b
     if not later:
         return a, rest
-    half = torch.baddbmm(gram, rest, gram, beta=a)
-    later_linear, later_rest = _factor(torch.baddbmm(half, half, rest, beta=a), later)
-    return a * later_linear, torch.baddbmm(rest, later_rest, rest, beta=later_linear).add_(later_rest, alpha=a)
+    half = _multiply_add(gram, rest, gram, beta=a)
+    later_linear, later_rest = _factor(_multiply_add(half, half, rest, beta=a), later)
+    return a * later_linear, _multiply_add(rest, later_rest, rest, beta=later_linear).add_(later_rest, alpha=a)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stepforge.rules.stage import Kind, Settings, Shape, Slot, Stage, Work, hoisted, total
+from stepforge.rules.stage import Kind, Settings, Shape, Slot, Stage, Work, hoisted, local_total
 
 
 def beta3_of(settings: Settings) -> float:
@@ -31,26 +31,29 @@ class DistanceProbe(Stage):
 
     stride: int
     safeguard: bool
+    shifted: bool = False  # a shard need not begin with a sample
 
     @property
     def slots(self) -> tuple[Slot, ...]:
         return Slot("s", Kind.SAMPLED_SUM), Slot("p0", Kind.SAMPLED_START)
 
     def numbers(self, settings: Settings, shape: Shape) -> dict[str, float]:
-        return {"growth": settings["d"] / settings["d0"], "beta3": beta3_of(settings)}
+        numbers = {"growth": settings["d"] / settings["d0"], "beta3": beta3_of(settings)}
+        return {**numbers, "first_sample": -settings["shard_start"] % self.stride} if self.shifted else numbers
 
     def apply(self, work: Work) -> None:
         numbers, summed = work.numbers, work.state["s"]
-        grad, weight = (self._samples(values, summed.shape[2]) for values in (work.grad, work.weight))
+        grad, weight = (self._samples(work, values, summed.shape[2]) for values in (work.grad, work.weight))
         scale = hoisted(numbers["growth"] * work.lr)
-        work.tally["d_numerator"] = scale * total((work.state["p0"] - weight).mul_(grad))
+        work.tally["d_numerator"] = scale * local_total((work.state["p0"] - weight).mul_(grad))
         summed.mul_(numbers["beta3"]).addcmul_(grad, numbers["growth"] * numbers["d"] if self.safeguard else scale)
-        work.tally["d_denominator"] = total(summed.abs())
+        work.tally["d_denominator"] = local_total(summed.abs())
 
-    def _samples(self, values: Tensor, count: int) -> Tensor:
+    def _samples(self, work: Work, values: Tensor, count: int) -> Tensor:
         values = values.flatten(1)[:, None]
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or self.shifted):
             return values[:, :, : count * self.stride : self.stride].contiguous()
         # A slice would tie the graph to the example's length. Inductor's C++ tiles a fused strided read badly.
-        picked = values[:, :, torch.arange(count, device=values.device) * self.stride]
+        places = torch.arange(count, device=values.device) * self.stride
+        picked = values[:, :, places + work.numbers["first_sample"].long() if self.shifted else places]
         return hoisted(picked) if values.is_cpu else picked

@@ -1,11 +1,13 @@
-"""Lion-K: the family between the sign of an update and its direction."""
+"""Signs: plain, stochastic, and Lion-K's family between the sign of an update and its direction."""
 
+import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from stepforge.rules.stage import TINY, Settings, Shape, Stage, WholeTensorStage, Work, rms, total
+from stepforge.rules.stage import TINY, Settings, Shape, Stage, WholeTensorStage, Work, norm, rms, total
 
 
 def signed_power(values: Tensor, kappa: float) -> Tensor:
@@ -57,3 +59,48 @@ class ProjectByShape(Stage):
 
     def apply(self, work: Work) -> None:
         work.update = torch.where(work.numbers["kappa"] == 1, work.update.sign(), work.update)
+
+
+@dataclass(frozen=True)
+class StochasticSign(WholeTensorStage):
+    """Scale each output's inputs, then each input's outputs, to a peak of 1. The sign has that as its mean."""
+
+    needs_rows: ClassVar[bool] = True
+
+    taps: int  # a convolution's kernel positions, which are scaled apart
+
+    @property
+    def compiles(self) -> bool:
+        return self.taps == 1
+
+    def apply(self, work: Work) -> None:
+        work.update = self.sign(work.update, work.uniform(0))
+
+    def sign(self, values: Tensor, noise: Tensor) -> Tensor:
+        scaled = values if self.taps == 1 else values.unflatten(2, (-1, self.taps))
+        for dim in (2, 1):
+            scaled = scaled / scaled.abs().amax(dim, keepdim=True).clamp(min=1e-12)
+        return (scaled.flatten(2) + noise).sign()
+
+
+@dataclass(frozen=True)
+class SignDecay(WholeTensorStage):
+    """Geometric decay for sign rules: along the weight's sign, at the weight's norm."""
+
+    stochastic: StochasticSign | None
+
+    def numbers(self, settings: Settings, shape: Shape) -> dict[str, float]:
+        return {"root_size": math.sqrt(math.prod(shape))}
+
+    def apply(self, work: Work) -> None:
+        work.decay_along["weight"] = self._direction(work, work.weight, 1)
+        if "anchor" in work.state:
+            work.decay_along["drift"] = self._direction(work, work.weight - work.state["anchor"], 2)
+
+    def _direction(self, work: Work, values: Tensor, draw: int) -> Tensor:
+        signs = values.sign() if self.stochastic is None else self.stochastic.sign(values, work.uniform(draw))
+        length = work.numbers["root_size"]
+        if work.doubt:
+            signs = torch.atan2(signs, work.doubt[0].sqrt())
+            length = torch.maximum(norm(signs), 1 / length)
+        return signs * (norm(values) / length)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,12 +28,26 @@ class Kind(Enum):
     ROW = "one value a row"
     COLUMN = "one value a column"
     SCALAR = "one value a tensor"
+    SHAPED = "values in a shape of the stage's choosing"
+    ANCHOR = "the weights as they were at the start"
+    MASTER = "the weights, more exactly than their own type holds them"
 
 
 @dataclass(frozen=True)
 class Slot:
     name: str
     kind: Kind
+    shape: Shape = ()  # for Kind.SHAPED
+
+
+class Spread(NamedTuple):
+    """Set while eager stages work on shards: how to add up over the ranks, and each whole tensor's size."""
+
+    sum: Callable[[Tensor], Tensor]
+    elements: int
+
+
+SPREAD: ContextVar[Spread | None] = ContextVar("spread", default=None)
 
 
 class Work:
@@ -55,10 +70,14 @@ class Work:
     tally: dict[str, Tensor]  # per-tensor sums for the optimizer's shared statistics
     as_stored: Callable[[str, Tensor], Tensor]  # what a slot would give back for a value
     normal: Callable[[int, int], Tensor]  # standard normal draws, [batch, rows, columns]
+    uniform: Callable[[int], Tensor]  # the numbered draw from (-1, 1), one value a weight
 
     def __init__(self) -> None:
         self.gain: Tensor | None = None  # scales the update alone
         self.root_bias: Tensor | None = None  # what `root` falls short by
+        self.doubt: tuple[Tensor, ...] = ()  # the momentum's variance: an element's, or a row's and a column's
+        self.decay_scale: Tensor | None = None
+        self.decay_along: dict[str, Tensor] = {}  # what decay subtracts, in place of the "weight" or its "drift"
         self.tally = {}
 
     def release_temporaries(self) -> None:
@@ -70,6 +89,11 @@ class Work:
         """Scale the final step without a pass over the update."""
         self.gain = factor if self.gain is None else self.gain * factor
 
+    def apply_gain(self) -> None:
+        """For a stage that needs the update at its true size."""
+        if self.gain is not None:
+            self.update, self.gain = self.update * hoisted(self.gain), None
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -80,6 +104,11 @@ class Stage:
     needs_rows: ClassVar[bool] = False  # must see the weight as its own matrix
     input_is_bf16: ClassVar[bool] = False
     reads_weight: ClassVar[bool] = False
+
+    @property
+    def compiles(self) -> bool:
+        """Whether one graph can serve every shape."""
+        return not self.multiplies_matrices
 
     @property
     def tallies_gradient(self) -> bool:
@@ -117,7 +146,25 @@ class WholeTensorStage(Stage):
         return False
 
 
+@dataclass(frozen=True)
+class ApplyGain(Stage):
+    def apply(self, work: Work) -> None:
+        work.apply_gain()
+
+
 def total(values: Tensor) -> Tensor:
+    """Each whole tensor's sum."""
+    spread = None if torch.compiler.is_compiling() else SPREAD.get()
+    return local_total(values) if spread is None else spread.sum(local_total(values))
+
+
+def size(values: Tensor) -> int:
+    """Each whole tensor's count of elements."""
+    spread = None if torch.compiler.is_compiling() else SPREAD.get()
+    return values.shape[1] * values.shape[2] if spread is None else spread.elements
+
+
+def local_total(values: Tensor) -> Tensor:
     if not (torch.compiler.is_compiling() and values.is_cpu):
         return values.sum((1, 2), keepdim=True)
     # Inductor's C++ shares out a sum's results between threads, so one large tensor needs several partial ones.
@@ -132,7 +179,7 @@ def total(values: Tensor) -> Tensor:
 
 
 def mean(values: Tensor) -> Tensor:
-    return total(values) / (values.shape[1] * values.shape[2])
+    return total(values) / size(values)
 
 
 def blend(average: Tensor, fresh: Tensor, rate: Tensor) -> Tensor:

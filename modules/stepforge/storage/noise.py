@@ -13,6 +13,7 @@ from torch import Tensor
 _STEP_STRIDE = -1028477387
 _SPREAD = -1640531535
 _MIX = -2048144789
+_DRAW_STRIDE = 461845907
 
 _COUNTING = torch.arange(2**19, dtype=torch.int32, device="cpu")  # the CPU is slow to count
 
@@ -22,8 +23,13 @@ def parameter_key(seed: int, index: int) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
+def moved_on(keys: Tensor, elements: int) -> Tensor:
+    """The keys for a part of a tensor that begins that many elements in."""
+    return keys + ((elements + 2**31) % 2**32 - 2**31)
+
+
 def random_bits(keys: Tensor, steps_done: Tensor, rows: int, columns: int) -> Tensor:
-    """int32 noise, [batch, rows, columns]. Adding n to a key moves its stream on by n elements."""
+    """int32 noise, [batch, rows, columns]."""
     count = rows * columns
     if not torch.compiler.is_compiling() and keys.is_cpu and count <= len(_COUNTING):
         elements = _COUNTING[:count].view(1, rows, columns)
@@ -35,6 +41,12 @@ def random_bits(keys: Tensor, steps_done: Tensor, rows: int, columns: int) -> Te
 def normal(keys: Tensor, steps_done: Tensor, rows: int, columns: int) -> Tensor:
     bits = _mix(random_bits(~keys, steps_done, rows, columns))
     return ((bits >> 9) + 0.5).float().div_(2**22).erfinv_().mul_(math.sqrt(2))
+
+
+def uniform(keys: Tensor, steps_done: Tensor, rows: int, columns: int, draw: int) -> Tensor:
+    """In (-1, 1). Each `draw` is independent of the others, and of the rounding noise."""
+    bits = _mix(random_bits(keys, steps_done, rows, columns).bitwise_xor_(_DRAW_STRIDE * (draw + 1)).mul_(_SPREAD))
+    return ((bits >> 9) + 0.5).float().div_(2**22)
 
 
 def _mix(bits: Tensor) -> Tensor:

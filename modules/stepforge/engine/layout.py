@@ -1,0 +1,126 @@
+"""Which format holds each slot, and the tensors that this takes."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from stepforge.engine.kernel import working_dtype
+from stepforge.errors import StepError
+from stepforge.rules.stage import Kind, Settings, Shape, Slot, matrix_shape
+from stepforge.storage.formats import Dense, Factored, Quantised, in_blocks, near_square
+from stepforge.storage.parts import Extent, Format, Matrix, Part
+from stepforge.storage.rounding import DROPPED_BITS
+from stepforge.storage.weights import BlockAnchor, Float8Anchor, Master, Remainder
+
+_LEAST_QUANTISED_ROW = 16
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a parameter's state. `matrix` is how a kernel sees it."""
+
+    part: Part
+    shape: Shape
+    matrix: Matrix
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.part.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The choices of format for one tensor."""
+
+    dtype: torch.dtype
+    signed: str = "auto"
+    positive: str = "auto"
+    anchor: str = "full"
+    master: bool | str = False
+    stride: int = 1
+
+    @classmethod
+    def chosen(cls, settings: Settings, shape: Shape, dtype: torch.dtype) -> "Storage":
+        signed = "factored" if settings.get("nnmf_factor") else settings.get("state_precision", "auto")
+        factors = len(shape) != 1 or settings.get("vector_reshape")
+        if signed == "factored" and not factors:
+            signed = "auto"
+        master = settings["master_weights"] if dtype in DROPPED_BITS else False
+        if master == "24bit" and dtype is not torch.bfloat16:
+            raise StepError(f"master_weights='24bit' extends bf16 weights, and these are {dtype}. Use 'fp32'.")
+        positive = "factored" if factors and settings.get("factored_2nd") else signed
+        return cls(
+            dtype, signed, positive, settings.get("centered_wd_mode", "full"), master, settings.get("slice_p", 1)
+        )
+
+    def format_for(self, slot: Slot) -> Format:
+        name, dtype = slot.name, self.dtype
+        match slot.kind:
+            case Kind.SIGNED | Kind.POSITIVE:
+                signed = slot.kind is Kind.SIGNED
+                precision = self.signed if signed else self.positive
+                if precision in ("factored", "int8_sr"):
+                    return Factored(name, signed) if precision == "factored" else Quantised(name, signed)
+                return self._average(name, Extent.FULL, precision)
+            case Kind.SAMPLED_SUM:
+                return replace(self._average(name, Extent.SAMPLED, self.signed), every=self.stride)
+            case Kind.SAMPLED_START:
+                return Dense(name, Extent.SAMPLED, dtype, every=self.stride)
+            case Kind.ANCHOR if self.anchor != "full":
+                return Float8Anchor(name) if self.anchor == "float8" else BlockAnchor(name, int(self.anchor[-1]))
+            case Kind.COPY | Kind.ANCHOR:
+                return Dense(name, Extent.FULL, dtype)
+            case Kind.MASTER:
+                return Remainder(name) if self.master == "24bit" else Master(name)
+        return Dense(name, Extent[slot.kind.name], working_dtype(dtype), shape=slot.shape)
+
+    def alternatives(self, slot: Slot) -> list[Format]:
+        """Every format that a run with other settings may have left the slot in."""
+        choices = [replace(self, signed=each, positive=each) for each in ("auto", "factored", "int8_sr")]
+        choices += [replace(self, anchor=each) for each in ("full", "float8", "int8", "int4")]
+        choices += [replace(self, master=each) for each in (True, "24bit")]
+        return list(dict.fromkeys(choice.format_for(slot) for choice in choices))
+
+    def arrange(self, slots: list[Slot], shape: Shape, *, by_rows: bool) -> tuple[dict[Slot, Format], Matrix | None]:
+        """The formats of one pass's slots, and the matrix that it sees. None is a single row.
+
+        Tiny and prime-sized tensors have no compact factors or blocks, and stay dense.
+        """
+        formats, count = {slot: self.format_for(slot) for slot in slots}, math.prod(shape)
+        matrix = matrix_shape(shape) if by_rows else None
+        if any(isinstance(each, Factored) for each in formats.values()):
+            dense, seen = self._without("factored"), matrix or near_square(count)
+            if self._bytes(slots, shape, seen) >= dense._bytes(slots, shape, seen):
+                return dense.arrange(slots, shape, by_rows=by_rows)
+            matrix = seen
+        if any(isinstance(each, Quantised) for each in formats.values()):
+            matrix = matrix or in_blocks(count)
+            if matrix is None or matrix[1] < _LEAST_QUANTISED_ROW:
+                return self._without("int8_sr").arrange(slots, shape, by_rows=by_rows)
+        return formats, matrix
+
+    def _average(self, name: str, extent: Extent, precision: str) -> Dense:
+        # Squares of gradients underflow fp16, so its averages are bf16 too.
+        if precision == "bf16_sr" or (precision != "fp32" and self.dtype in DROPPED_BITS):
+            return Dense(name, extent, torch.bfloat16, dithered=True)
+        return Dense(name, extent, torch.float32 if precision == "fp32" else self.dtype)
+
+    def _without(self, precision: str) -> "Storage":
+        signed = "auto" if self.signed == precision else self.signed
+        return replace(self, signed=signed, positive=signed if self.positive == precision else self.positive)
+
+    def _bytes(self, slots: list[Slot], shape: Shape, matrix: Matrix) -> int:
+        return sum(each.nbytes for slot in slots for each in lay_out(self.format_for(slot), shape, matrix).values())
+
+
+def lay_out(format: Format, shape: Shape, matrix: Matrix, first: int = 0) -> dict[str, Stored]:
+    """The tensors that hold one slot. Sampling begins at element `first`."""
+    layout = {}
+    for part in format.parts:
+        seen = (
+            part.matrix(1, max(0, math.prod(shape) - first)) if part.extent is Extent.SAMPLED else part.matrix(*matrix)
+        )
+        own = {Extent.FULL: shape, Extent.SIGN_BITS: seen, Extent.SCALAR: (), Extent.SHAPED: part.shape}
+        layout[part.key] = Stored(part, own.get(part.extent, (math.prod(seen),)), seen)
+    return layout

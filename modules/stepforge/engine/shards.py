@@ -1,0 +1,90 @@
+"""A tensor whose rows are shared out among ranks, and the traffic between those ranks."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stepforge.rules.stage import Shape
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Rows are dealt as by `torch.chunk`, so the last ranks may have fewer, or none."""
+
+    shape: Shape  # of the whole tensor
+    group: Any
+    rank: int
+    world: int
+
+    def rows_of(self, rank: int) -> range:
+        most = -(-self.shape[0] // self.world)
+        return range(self.shape[0])[rank * most : (rank + 1) * most]
+
+    @property
+    def local_shape(self) -> Shape:
+        return (len(self.rows_of(self.rank)), *self.shape[1:])
+
+    @property
+    def start(self) -> int:
+        """The place of its first element in the whole tensor."""
+        return self.rows_of(self.rank).start * math.prod(self.shape[1:])
+
+    @property
+    def largest(self) -> int:
+        """Elements on the fullest rank. Every rank must size its batches alike."""
+        return len(self.rows_of(0)) * math.prod(self.shape[1:])
+
+
+class Peers:
+    """Makes and counts collective calls. `before` runs ahead of each, once its buffers exist."""
+
+    def __init__(self) -> None:
+        self.collectives = 0
+        self.bytes_sent = 0
+        self.before: Callable[[], None] | None = None
+
+    def sum(self, values: Tensor, group: Any) -> Tensor:
+        values = values.contiguous()
+        self._begin(values.nbytes)
+        dist.all_reduce(values, group=group)
+        return values
+
+    def on_whole_matrices(
+        self, rows: Tensor, shard: Shard, turn: int, work: Callable[[Tensor, slice], Tensor]
+    ) -> Tensor:
+        """Give each of a batch's matrices whole to one rank for `work`, and get this rank's rows of every result.
+
+        `turn` moves the odd ones on to other ranks.
+        """
+        batch, height, columns = rows.shape
+        even, odd = divmod(batch, shard.world)
+        counts = [even + ((rank - turn) % shard.world < odd) for rank in range(shard.world)]
+        own, first = counts[shard.rank], list(accumulate(counts, initial=0))[shard.rank]
+        heights = [len(shard.rows_of(rank)) for rank in range(shard.world)]
+        outward, inward = [count * height * columns for count in counts], [own * each * columns for each in heights]
+
+        parts = self._swap(rows.reshape(-1), outward, inward, shard).split(inward)
+        whole = torch.cat([part.view(own, each, columns) for part, each in zip(parts, heights, strict=True)], 1)
+        del parts
+        if own:
+            whole = work(whole, slice(first, first + own))
+        results = torch.cat([part.reshape(-1) for part in whole.split(heights, 1)])
+        return self._swap(results, inward, outward, shard).view(rows.shape)
+
+    def _swap(self, values: Tensor, sent: list[int], received: list[int], shard: Shard) -> Tensor:
+        arrived = values.new_empty(sum(received))
+        self._begin((sum(sent) - sent[shard.rank]) * values.element_size())
+        dist.all_to_all_single(arrived, values, received, sent, group=shard.group)
+        return arrived
+
+    def _begin(self, size: int) -> None:
+        if self.before is not None:
+            self.before()
+        self.collectives += 1
+        self.bytes_sent += size

@@ -1,0 +1,63 @@
+"""SOAP. docs/reference.md explains each argument."""
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from stepforge.engine.batch import Batch
+from stepforge.engine.recipe import Recipe
+from stepforge.optimizers.groups import Execution
+from stepforge.optimizers.shell import CoreOptimizer, Params
+from stepforge.rules import classic
+from stepforge.rules.soap import Soap
+
+
+class SOAP(CoreOptimizer):
+    """Adam in Shampoo's eigenbasis. Step counts are read from the device only when a new basis may be due."""
+
+    algorithm = "SOAP"
+    shardable = False
+    rule = staticmethod(classic.soap_adam)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 0.003,
+        betas: tuple[float, float] = (0.95, 0.95),
+        *,
+        shampoo_beta: float | None = None,
+        weight_decay: float = 0.01,
+        precondition_frequency: int = 10,
+        max_precondition_dim: int = 10000,
+        merge_dims: bool = False,
+        precondition_1d: bool = False,
+        use_bias_correction: bool = True,
+        normalize_gradient: bool = False,
+        eps: float = 1e-8,
+        stochastic_rounding: bool = True,
+        compiled_optimizer: bool = False,
+        **execution: Unpack[Execution],
+    ) -> None:
+        super().__init__(locals())
+
+    def _reset_caches(self) -> None:
+        super()._reset_caches()
+        # For each parameter, a lower bound on the calls until a basis is due. Skipped steps only put that off.
+        self._calm: dict[int, tuple[Recipe, int]] = {}
+
+    def _after_load(self) -> None:
+        self._calm.clear()
+        super()._after_load()
+
+    def _supply(self, name: str, batch: Batch, steps_done: Tensor) -> Tensor:
+        interval = next(stage.interval for stage in batch.recipe.stages if isinstance(stage, Soap))
+        known = [self._calm.get(member.index, (None, 0)) for member in batch.members]
+        if all(recipe is batch.recipe and calls > 0 for recipe, calls in known):
+            counts, calm = [-1] * len(known), [calls - 1 for _, calls in known]
+        else:
+            counts = steps_done.view(-1).tolist()
+            calm = [max(0, -count % interval - 1) for count in counts]
+        self._calm.update(
+            {member.index: (batch.recipe, calls) for member, calls in zip(batch.members, calm, strict=True)}
+        )
+        return torch.tensor(counts, device="cpu")

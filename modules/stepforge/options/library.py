@@ -1,0 +1,61 @@
+"""The settings that only other libraries' optimizers have. They go in a config's `extra`."""
+
+from dataclasses import dataclass
+
+from stepforge.options.option import AT_LEAST_ONE, NON_NEGATIVE, UP_TO_ONE, Range, declared, option
+
+
+@dataclass(kw_only=True)
+class _Library:
+    adam_debias: bool = option("Skip first correction", "Corrects only the second moment's bias.")
+    adam_w_mode: bool = option("AdamW mode", "Decouples the decay.")
+    ams_bound: bool = option("AMSBound", "Divides by the highest second moment so far.")
+    bias_correction: bool = option("Bias correction", "Makes up for averages that start at zero.")
+    block_wise: bool = option("Block-wise", "Gives each block of 8-bit state its own scale.")
+    centered: bool = option("Centred", "Divides by the gradient's variance, not its mean square.")
+    dampening: float = option("Dampening", "The share of each gradient that the momentum leaves out.", UP_TO_ONE)
+    degenerated_to_sgd: bool = option(
+        "SGD at first", "Takes plain steps until the variance is trusted.", needs="rectify"
+    )
+    differentiable: bool = option("Differentiable", "Lets autograd record the step.")
+    factored: bool = option("Factored", "Keeps the second moment as rows and columns.")
+    factored_fp32: bool = option("Factors in fp32", "Keeps those rows and columns in fp32.", needs="factored")
+    fixed_decay: bool = option("Fixed decay", "Does not multiply the decay by the rate.")
+    foreach: bool = option("Foreach", "Steps many tensors at once, in more memory.")
+    initial_accumulator: float = option("First average", "What the averages start at.", NON_NEGATIVE)
+    initial_accumulator_value: float = option("First sum", "What the sum of squares starts at.", NON_NEGATIVE)
+    is_paged: bool = option("Paged", "Lets the driver move state to host memory when the card is full.")
+    k: int = option("Projections", "How often momentum and gradient are projected onto each other.", AT_LEAST_ONE)
+    log_every: int = option("Log interval", "Logs d every this many steps. 0 is off.", NON_NEGATIVE)
+    lr_decay: float = option("Rate decay", "Lowers the rate as steps go by.", NON_NEGATIVE)
+    max_unorm: float = option("Largest update", "Limits the update's norm to this share of the weights'.", NON_NEGATIVE)
+    min_8bit_size: int = option("Least 8-bit size", "Smaller tensors keep 32-bit state.", NON_NEGATIVE)
+    n_sma_threshold: int = option(
+        "Rectify from", "The average's length at which it is trusted.", NON_NEGATIVE, needs="rectify"
+    )
+    no_prox: bool = option("No proximal step", "Decays as AdamW does.")
+    optim_bits: int = option("State bits", "8 or 32.", Range(8, 32, high_open=False))
+    percentile_clipping: int = option(
+        "Percentile clipping",
+        "Clips to this percentile of recent gradient norms. 100 is off.",
+        Range(1, 100, high_open=False),
+    )
+    r: float = option("Weighting power", "Weights step t by t^r in the average of the weights.")
+    rectify: bool = option("Rectify", "Warms up as RAdam does.")
+    schedulefree_c: float = option("Averaging factor", "Higher values favour recent weights. 0 is off.", NON_NEGATIVE)
+    split_groups: bool = option("d for each group", "Estimates d apart for each parameter group.")
+    split_groups_mean: bool = option("Mean of the groups' d", "Steps all groups by it.", needs="split_groups")
+    use_adopt: bool = option("ADOPT", "Divides by the second moment from before this gradient.")
+    use_cautious: bool = option("Cautious", "Drops the parts of the update that oppose the gradient.")
+    use_grams: bool = option("Grams", "Takes the update's sign from the gradient.")
+    use_orthograd: bool = option("OrthoGrad", "Removes the part of the gradient that only scales the weights.")
+    use_schedulefree: bool = option("Schedule-free", "When off, it is Prodigy with momentum.")
+    use_speed: bool = option("SPEED", "Estimates d in a simpler way, with less state.")
+    use_stableadamw: bool = option("StableAdamW", "Limits each update's RMS.")
+    warmup_steps: int = option("Own warm-up", "Steps over which it raises its rate by itself.", NON_NEGATIVE)
+    weight_decay_by_lr: bool = option("Decay follows d", "Multiplies the decay by the adapted rate.")
+    weight_lr_power: float = option("Rate power", "Weights each step by its rate to this power.", NON_NEGATIVE)
+    xi: float = option("Xi", "Added to the projections' divisors.", NON_NEGATIVE)
+
+
+LIBRARY_OPTIONS = declared(_Library, "Library settings")

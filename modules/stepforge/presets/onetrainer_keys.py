@@ -1,0 +1,77 @@
+"""What OneTrainer (commit 23df383) stores for an optimizer, and which of it each entry uses there."""
+
+from typing import Any
+
+from stepforge.options.defaults import UNIVERSAL_DEFAULTS
+from stepforge.registry import Entry
+
+CONFIG_VERSION = 11
+
+_NULL = """alpha alpha_grad beta1 beta1_warmup beta2 beta2_normuon beta3 beta3_ema clip_threshold d0 d_coef dampening
+decay_rate eps eps2 growth_rate initial_accumulator initial_accumulator_value k log_every lr_decay max_unorm
+min_8bit_size min_beta1 momentum muon_adam_config muon_adam_lr muon_hidden_layers muon_te1_adam_lr muon_te2_adam_lr
+n_sma_threshold ns_steps optim_bits ortho_rank percentile_clipping prodigy_steps quant_block_size r schedulefree_c
+slice_p weight_decay weight_lr_power xi"""
+_FALSE = """MuonWithAuxAdam Simplified_AdEMAMix accelerated_ns adam_debias adam_w_mode adanorm ams_bound amsgrad
+approx_mars auto_kappa_p bias_correction block_wise capturable cautious cautious_wd centered compile decouple
+decoupled_decay degenerated_to_sgd differentiable fixed_decay foreach fsdp_in_use fused fused_back_pass is_paged
+kourkoutas_beta low_rank_ortho maximize muon_adam_regex nesterov nnmf_factor no_prox normuon_variant
+orthogonal_gradient rectify relative_step safeguard_warmup scale_parameter use_AdEMAMix use_adopt use_atan2
+use_bias_correction use_cautious use_grams use_orthograd use_speed use_triton warmup_init"""
+_TRUE = """d_limiter factored factored_fp32 rms_rescaling split_groups split_groups_mean stochastic_rounding
+use_schedulefree use_stableadamw weight_decay_by_lr"""
+
+# It saves every key for every optimizer. These are the values of the ones that nobody has set.
+BLANKS: dict[str, Any] = {
+    **dict.fromkeys(_NULL.split()),
+    **dict.fromkeys(_FALSE.split(), False),
+    **dict.fromkeys(_TRUE.split(), True),
+}
+
+# The entries that the plugin takes over, and those that it adds.
+REPLACED = ("ADAMW_ADV", "ADOPT_ADV", "PRODIGY_ADV", "LION_ADV", "SIGNSGD_ADV", "MUON_ADV", "ADAMUON_ADV")
+ADDED = ("LION_PRODIGY_ADV", "SIMPLIFIED_AdEMAMix", "SINKSGD_ADV", "MARS", "SOAP")
+
+_CORE = ("compile", "fused_back_pass", "stochastic_rounding")
+# Keys that it stores and our entry has, but that its own entry of that name does not read.
+_UNREAD = {
+    "ADAMW_ADV": ("use_bias_correction", "nesterov"),
+    "ADOPT_ADV": ("nesterov",),
+    "PRODIGY_ADV": ("safeguard_warmup", "fsdp_in_use", "nesterov"),
+    "SIGNSGD_ADV": ("auto_kappa_p", "nesterov"),
+    "ADAM": ("compile",),
+    "ADAMW": ("compile",),
+    "ADAFACTOR": ("compile",),
+    "CAME": ("compile", "clip_threshold"),
+    "CAME_8BIT": ("compile", "clip_threshold", "use_cautious"),
+    "AdEMAMix": (*_CORE, "decoupled_decay", "cautious"),
+    "LION": (*_CORE, "adanorm", "r", "cautious"),
+    "MUON": _CORE,
+    "PRODIGY": _CORE,
+}
+
+
+def their_name(entry: Entry, name: str) -> str:
+    aliases = [alias for alias, ours in entry.aliases.items() if ours == name and alias in BLANKS]
+    return name if name in BLANKS or not aliases else aliases[0]
+
+
+def stock_settings(entry: Entry) -> list[str]:
+    """The entry's settings that OneTrainer reads by itself."""
+    keys = BLANKS.keys() - set(_UNREAD.get(entry.name, ()))
+    return [] if entry.name in ADDED else [name for name in entry.options if their_name(entry, name) in keys]
+
+
+def plugin_settings(entry: Entry) -> list[str]:
+    """The further settings that the plugin gives it.
+
+    A switch that is on by default cannot join an entry of OneTrainer's: every existing file would switch it off.
+    """
+    if entry.name not in (*REPLACED, *ADDED):
+        return []
+    elsewhere = {"learning_rate", *UNIVERSAL_DEFAULTS, *stock_settings(entry)}
+    return [
+        name
+        for name in entry.options
+        if name not in elsewhere and (entry.name in ADDED or entry.defaults[name] is not True)
+    ]

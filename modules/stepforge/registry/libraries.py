@@ -1,0 +1,249 @@
+"""The entries that other libraries build, with OneTrainer's defaults. Each library is imported on demand."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from stepforge.options.library import LIBRARY_OPTIONS
+from stepforge.options.option import UP_TO_ONE
+from stepforge.registry.core import SELF_TUNING, off
+from stepforge.registry.entry import Entry, Package, redefine
+from stepforge.registry.library_factory import LibraryFactory
+
+_REQUIREMENTS = {"prodigyplus": "prodigy-plus-schedule-free"}
+
+
+def _row(
+    name: str,
+    path: str,
+    family: str,
+    summary: str,
+    defaults: Mapping[str, Any],
+    *,
+    renames: Mapping[str, str] | None = None,
+    keywords: tuple[str, ...] = (),
+    betas: int = 2,
+    **rest: Any,
+) -> Entry:
+    module, renames = path.partition(".")[0], renames or {}
+    defaults = {"learning_rate": 1.0 if rest.get("learning_rate_free") else 1e-4, "weight_decay": 0.0, **defaults}
+    return Entry(
+        name,
+        family,
+        summary,
+        LibraryFactory(path, defaults, renames, keywords, betas),
+        defaults,
+        extra_options={key: LIBRARY_OPTIONS[key] for key in defaults if key in LIBRARY_OPTIONS},
+        aliases={**{theirs: ours for ours, theirs in renames.items()}, **rest.pop("aliases", {})},
+        package=None if module == "torch" else Package(module, _REQUIREMENTS.get(module, module)),
+        **rest,
+    )
+
+
+def _bnb(name: str, class_name: str, summary: str, defaults: Mapping[str, Any], **rest: Any) -> Entry:
+    return _row(
+        name, f"bitsandbytes.optim.{class_name}", "bitsandbytes", summary, {"min_8bit_size": 4096, **defaults}, **rest
+    )
+
+
+def _dadapt(name: str, class_name: str, defaults: Mapping[str, Any], **rest: Any) -> Entry:
+    summary = f"{class_name} that finds its own step size. Leave the rate at 1."
+    defaults = {"d0": 1e-6, "log_every": 0, **defaults}
+    return _row(name, f"dadaptation.DAdapt{class_name}", "D-Adaptation", summary, defaults, **SELF_TUNING, **rest)
+
+
+def _third_beta(help: str) -> dict[str, Any]:
+    return {"betas": 3, "redefined": redefine(beta3={"help": help, "optional": False, "section": "Common"})}
+
+
+_BETAS = {"beta1": 0.9, "beta2": 0.999}
+_ADAM = {**_BETAS, "eps": 1e-8}
+_BLOCKS = {"percentile_clipping": 100, "block_wise": True}
+_SGD = {"momentum": 0.0, "dampening": 0.0, "nesterov": False}
+_ADAGRAD = {"eps": 1e-10, "lr_decay": 0.0, "initial_accumulator_value": 0.0, **_BLOCKS}
+_ADAM_8BIT = {**_ADAM, **_BLOCKS, "amsgrad": False, "is_paged": False}
+_LAMB = {
+    **_ADAM,
+    **_BLOCKS,
+    "block_wise": False,
+    "amsgrad": False,
+    "bias_correction": True,
+    "adam_w_mode": True,
+    "max_unorm": 1.0,
+}
+_LARS = {**_SGD, "percentile_clipping": 100, "max_unorm": 0.02}
+_RMSPROP = {"alpha": 0.99, "eps": 1e-8, "momentum": 0.0, "centered": False, **_BLOCKS}
+_SMOOTHING = redefine(
+    alpha={
+        "label": "Alpha",
+        "help": "How much of the squared-gradient average is kept.",
+        "range": UP_TO_ONE,
+        "section": "Common",
+    }
+)
+_ALWAYS_8_BITS: dict[str, Any] = {"backend_keys": ("optim_bits",)}
+_SGD_RATES: dict[str, Any] = {"plausible_rates": (1e-8, 10.0)}
+_NEEDS_MOMENTUM: dict[str, Any] = {"above_zero": ("momentum",), **_SGD_RATES}
+_GROWS = {"growth_rate": math.inf}
+_SCHEDULE_FREE = {"weight_decay": 0.01, "r": 0.0, "weight_lr_power": 2.0, "warmup_steps": 0, "foreach": False}
+_DECOUPLE = {"decoupled_decay": "weight_decouple"}
+_ADANORM = {"adanorm_r": 0.95, **off("adanorm", "adam_debias", "fixed_decay")}
+
+ENTRIES = (
+    _row(
+        "PRODIGY_PLUS_SCHEDULE_FREE",
+        "prodigyplus.ProdigyPlusScheduleFree",
+        "Schedule-free",
+        "Prodigy that needs no schedule either. Leave the rate at 1.",
+        {
+            **_ADAM,
+            "beta2": 0.99,
+            "beta3": None,
+            "d0": 1e-6,
+            "d_coef": 1.0,
+            "prodigy_steps": 0,
+            "schedulefree_c": 0.0,
+            **dict.fromkeys(("weight_decay_by_lr", "split_groups", "factored", "factored_fp32", "d_limiter"), True),
+            **dict.fromkeys(("use_stableadamw", "use_schedulefree", "stochastic_rounding"), True),
+            **off("use_bias_correction", "use_speed", "split_groups_mean", "fused_back_pass"),
+            **off("use_cautious", "use_grams", "use_adopt", "use_orthograd"),
+        },
+        null_means={"split_groups_mean": True},
+        redefined=redefine(eps={"help": "Added to the divisor of the update. null uses atan2.", "optional": True}),
+        schedule_free=True,
+        **SELF_TUNING,
+    ),
+    _row(
+        "SCHEDULE_FREE_ADAMW",
+        "schedulefree.AdamWScheduleFree",
+        "Schedule-free",
+        "AdamW that averages its weights in place of a schedule.",
+        {**_ADAM, **_SCHEDULE_FREE},
+        schedule_free=True,
+    ),
+    _row(
+        "SCHEDULE_FREE_SGD",
+        "schedulefree.SGDScheduleFree",
+        "Schedule-free",
+        "SGD that averages its weights in place of a schedule.",
+        {"momentum": 0.0, **_SCHEDULE_FREE},
+        null_means={"weight_decay": 0.0},
+        schedule_free=True,
+        **_NEEDS_MOMENTUM,
+    ),
+    _dadapt("DADAPT_ADAM", "Adam", {**_ADAM, **_GROWS, **off("decouple", "use_bias_correction", "fsdp_in_use")}),
+    _dadapt("DADAPT_ADA_GRAD", "AdaGrad", {"momentum": 0.0, "eps": 0.0, **_GROWS}, above_zero=("eps",)),
+    _dadapt(
+        "DADAPT_ADAN",
+        "Adan",
+        {"beta1": 0.98, "beta2": 0.92, "beta3": 0.99, "eps": 1e-8, "weight_decay": 0.02, "no_prox": False, **_GROWS},
+        **_third_beta("How much of the second moment is kept at each step."),
+    ),
+    _dadapt("DADAPT_LION", "Lion", {**_BETAS, "fsdp_in_use": False}),
+    _dadapt("DADAPT_SGD", "SGD", {"momentum": 0.0, "fsdp_in_use": False, **_GROWS}),
+    _bnb("ADAMW_8BIT", "AdamW8bit", "AdamW with 8-bit state.", {**_ADAM_8BIT, "weight_decay": 0.01}, **_ALWAYS_8_BITS),
+    _bnb("ADAM_8BIT", "Adam8bit", "Adam with 8-bit state.", _ADAM_8BIT, **_ALWAYS_8_BITS),
+    _bnb("ADAGRAD", "Adagrad", "Divides by the root of all squared gradients so far.", {**_ADAGRAD, "optim_bits": 32}),
+    _bnb("ADAGRAD_8BIT", "Adagrad8bit", "Adagrad with 8-bit state.", _ADAGRAD, **_ALWAYS_8_BITS),
+    _bnb(
+        "AdEMAMix_8BIT",
+        "AdEMAMix8bit",
+        "AdEMAMix with 8-bit state.",
+        {**_ADAM, "beta3": 0.9999, "alpha": 5.0, "weight_decay": 0.01, "is_paged": False},
+        **_third_beta("How much of the slow momentum is kept at each step."),
+    ),
+    _bnb("LAMB", "LAMB", "Adam with a step that follows each layer's norm.", {**_LAMB, "optim_bits": 32}),
+    _bnb("LAMB_8BIT", "LAMB8bit", "LAMB with 8-bit state.", _LAMB),
+    _bnb(
+        "LARS",
+        "LARS",
+        "SGD with a step that follows each layer's norm.",
+        {**_LARS, "optim_bits": 32},
+        **_NEEDS_MOMENTUM,
+    ),
+    _bnb("LARS_8BIT", "LARS8bit", "LARS with 8-bit state.", _LARS, **_NEEDS_MOMENTUM),
+    _bnb(
+        "LION_8BIT",
+        "Lion8bit",
+        "Lion with 8-bit state.",
+        {"learning_rate": 3e-5, **_BETAS, **_BLOCKS, "is_paged": False},
+    ),
+    _bnb(
+        "RMSPROP",
+        "RMSprop",
+        "Divides by the gradient's running RMS.",
+        {**_RMSPROP, "optim_bits": 32},
+        redefined=_SMOOTHING,
+    ),
+    _bnb("RMSPROP_8BIT", "RMSprop8bit", "RMSprop with 8-bit state.", _RMSPROP, redefined=_SMOOTHING),
+    _bnb("SGD_8BIT", "SGD8bit", "SGD with 8-bit momentum.", {**_SGD, **_BLOCKS}, **_NEEDS_MOMENTUM),
+    _row(
+        "SGD",
+        "torch.optim.SGD",
+        "Others",
+        "Plain gradient descent, with optional momentum.",
+        {"learning_rate": 0.01, **_SGD, **off("foreach", "maximize", "differentiable")},
+        **_SGD_RATES,
+    ),
+    _row(
+        "ADABELIEF",
+        "timm.optim.AdaBelief",
+        "Others",
+        "Adam that divides by how far gradients stray from the momentum.",
+        {
+            **_BETAS,
+            "eps": 1e-16,
+            "decoupled_decay": True,
+            "rectify": True,
+            "degenerated_to_sgd": True,
+            **off("amsgrad", "fixed_decay"),
+        },
+    ),
+    _row(
+        "ADOPT",
+        "pytorch_optimizer.ADOPT",
+        "Others",
+        "pytorch_optimizer's ADOPT. ADOPT_ADV runs on our core.",
+        {**_BETAS, "beta2": 0.9999, "eps": 1e-6, **off("decoupled_decay", "fixed_decay", "cautious")},
+        renames=_DECOUPLE,
+        keywords=("cautious",),
+    ),
+    _row(
+        "AIDA",
+        "pytorch_optimizer.Aida",
+        "Others",
+        "AdaBelief with momentum and gradient projected onto each other.",
+        {
+            **_ADAM,
+            **_ADANORM,
+            "k": 2,
+            "xi": 1e-20,
+            "n_sma_threshold": 5,
+            "degenerated_to_sgd": True,
+            **off("decoupled_decay", "rectify", "ams_bound"),
+        },
+        renames=_DECOUPLE,
+        keywords=("adanorm", "adanorm_r", "adam_debias"),
+        aliases={"r": "adanorm_r"},
+        null_means={"decoupled_decay": True},
+    ),
+    _row(
+        "TIGER",
+        "pytorch_optimizer.Tiger",
+        "Others",
+        "The sign of a single momentum.",
+        {"learning_rate": 3e-5, "beta1": 0.965, "weight_decay": 0.01, "decoupled_decay": True, "fixed_decay": False},
+        renames={**_DECOUPLE, "beta1": "beta"},
+        null_means={"beta1": 0.9, "weight_decay": 0.0},
+    ),
+    _row(
+        "YOGI",
+        "pytorch_optimizer.Yogi",
+        "Others",
+        "Adam whose second moment changes by bounded amounts.",
+        {**_BETAS, **_ADANORM, "eps": 1e-3, "decoupled_decay": True, "initial_accumulator": 1e-6},
+        renames=_DECOUPLE,
+        keywords=("adam_debias",),
+        aliases={"r": "adanorm_r"},
+    ),
+)

@@ -1,0 +1,50 @@
+"""Builds another library's optimizer class, without letting it swallow a setting."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from stepforge.errors import ConfigError, MissingPackageError
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+
+@dataclass(frozen=True)
+class LibraryFactory:
+    """`renames` gives the library's name for a setting, and `keywords` are those that it reads from `**kwargs`."""
+
+    path: str
+    defaults: Mapping[str, Any]
+    renames: Mapping[str, str] = field(default_factory=dict)
+    keywords: tuple[str, ...] = ()
+    betas: int = 2
+
+    def arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        # Given fused_back_pass, prodigy-plus would make step() do nothing. It is a request to the trainer.
+        names = {"learning_rate": "lr", **self.renames}
+        arguments = {names.get(key, key): value for key, value in settings.items() if key != "fused_back_pass"}
+        if "beta1" in arguments:
+            arguments["betas"] = tuple(arguments.pop(f"beta{number + 1}") for number in range(self.betas))
+        return arguments
+
+    def __call__(self, groups: list[dict[str, Any]], settings: dict[str, Any]) -> "Optimizer":
+        library = self.path.partition(".")[0]
+        try:
+            cls = resolve_name(self.path)
+        except (ImportError, RuntimeError, AttributeError) as error:
+            raise MissingPackageError(f"{library} is installed, but {self.path} cannot be imported: {error}") from error
+        taken = {*inspect.signature(cls.__init__).parameters, *self.keywords}
+        arguments, usual = self.arguments(settings), self.arguments(self.defaults)
+        for name in arguments.keys() - taken:
+            if arguments.pop(name) != usual[name]:
+                raise ConfigError(
+                    f"The installed {library} has no {name} for {cls.__name__}, so it must stay {usual[name]}."
+                )
+        try:
+            optimizer: Optimizer = cls(groups, **arguments)
+        except (ValueError, NotImplementedError, AssertionError) as error:
+            raise ConfigError(f"{self.path} refuses these settings: {error}") from None
+        return optimizer

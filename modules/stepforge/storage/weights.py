@@ -1,0 +1,121 @@
+"""Formats that hold weights: exact copies of the current ones, and compact copies of the first ones."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stepforge.storage.parts import Extent, Format, Part
+
+
+@dataclass(frozen=True)
+class Master(Format):
+    """An fp32 copy, of which the weight is the nearest rounding. A weight that the host has overwritten wins."""
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (Part(self.name, Extent.FULL, torch.float32),)
+
+    def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
+        return exact_weights(stored[self.name], stored["weight"])
+
+    def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
+        return {"weight": values, self.name: values}
+
+
+def exact_weights(master: Tensor, weight: Tensor) -> Tensor:
+    """`master` wherever `weight` is still its rounding. Inductor may drop a cast there and back, so none is used."""
+    kind, current = torch.finfo(weight.dtype), weight.float()
+    half_step = current.abs().clamp_(min=kind.smallest_normal).mul_(kind.eps / 2)
+    return torch.where((master - current).abs_() <= half_step, master, current)
+
+
+@dataclass(frozen=True)
+class Remainder(Format):
+    """24-bit weights: the nearest bf16, and a signed byte for the next eight bits, rounded stochastically.
+
+    The split follows FlashOptim (arXiv 2602.23349).
+    """
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (Part(f"{self.name}_remainder", Extent.FULL, torch.int8),)
+
+    @property
+    def wants_dither(self) -> bool:
+        return True
+
+    def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
+        weight = stored["weight"].float()
+        bits = weight.view(torch.int32) + stored[f"{self.name}_remainder"].int() * 256
+        # Below a zero that the host has written lies NaN.
+        return torch.where(weight == 0, weight, bits.view(torch.float32))
+
+    def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
+        bits = values.view(torch.int32) + (128 if dither is None else dither & 0xFF)
+        nearest = (bits + 0x8000).bitwise_and_(-0x10000)
+        return {"weight": nearest.view(torch.float32), f"{self.name}_remainder": bits.sub_(nearest) >> 8}
+
+    def encode_beside(self, values: Tensor, weight: Tensor) -> dict[str, Tensor]:
+        remainder = (values.view(torch.int32) + 128 - weight.float().view(torch.int32)) >> 8
+        return {f"{self.name}_remainder": remainder.clamp_(-128, 127)}
+
+
+@dataclass(frozen=True)
+class Float8Anchor(Format):
+    """e4m3 in plain bytes, because Triton has that type only on the newest cards."""
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (Part(f"{self.name}_float8", Extent.FULL, torch.uint8),)
+
+    def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
+        bits = stored[f"{self.name}_float8"].int()
+        exponent = (bits >> 3) & 15
+        size = ((bits & 7) + 8 * exponent.clamp(max=1)) << exponent.clamp(min=1)
+        return (size * (1 - 2 * (bits >> 7))).to(dtype) * 2**-10
+
+    def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
+        bits = values.clamp(-448, 448).cpu().to(torch.float8_e4m3fn).view(torch.uint8)
+        return {f"{self.name}_float8": bits}
+
+
+@dataclass(frozen=True)
+class BlockAnchor(Format):
+    """Even steps between each block's least and greatest value: 8 bits in blocks of 128, or 4 in blocks of 32."""
+
+    bits: int
+
+    @property
+    def block(self) -> int:
+        return 128 if self.bits == 8 else 32
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        prefix = f"{self.name}_int{self.bits}"
+        return (
+            Part(prefix, Extent.BLOCKS, torch.uint8, 8 // self.bits),
+            Part(f"{prefix}_low", Extent.BLOCKS, torch.float32, self.block),
+            Part(f"{prefix}_step", Extent.BLOCKS, torch.float32, self.block),
+        )
+
+    def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
+        _, rows, columns = stored["weight"].shape
+        places = torch.arange(rows * columns, dtype=torch.int32, device=stored["weight"].device).view(rows, columns)
+        codes, low, step = (stored[part.key][:, 0, places // part.every] for part in self.parts)
+        if self.bits == 4:
+            codes = (codes.int() >> (4 * (places & 1))) & 15
+        return codes.to(dtype) * step + low
+
+    def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
+        values = values.flatten(1)
+        batch, count = values.shape
+        blocks = torch.cat([values, values[:, -1:].expand(batch, -count % self.block)], 1).view(batch, -1, self.block)
+        low, high = blocks.amin(2, keepdim=True), blocks.amax(2, keepdim=True)
+        step = (high - low) / (2**self.bits - 1)
+        codes = ((blocks - low) / step).nan_to_num(0).round().flatten(1)
+        if self.bits == 4:
+            codes = codes[:, ::2] + 16 * codes[:, 1::2]
+        codes = codes[:, : -(-count * self.bits // 8)]
+        return {part.key: each for part, each in zip(self.parts, (codes, low, step), strict=True)}

@@ -1,0 +1,54 @@
+"""Lookahead around any optimizer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepforge.engine.kernel import working_dtype
+from stepforge.options import OPTIONS
+from stepforge.storage import noise, rounding
+from stepforge.wrappers.base import Wrapper
+
+_NOISE_SEED = -1  # no noise_seed is negative, so these draws are apart from the inner optimizer's
+
+
+class Lookahead(Wrapper):
+    """After every k-th step of a parameter, slow = slow + alpha (w - slow), and the weights return to it."""
+
+    prefix = "lookahead_"
+
+    def __init__(self, optimizer: Optimizer, k: int = 5, alpha: float = 0.5) -> None:
+        super().__init__(optimizer)
+        self.k, self.alpha = OPTIONS["lookahead_k"].check(k, "k"), OPTIONS["lookahead_alpha"].check(alpha, "alpha")
+
+    def _shared(self) -> dict[str, Any]:
+        return {"in_use": True}
+
+    def _before(self, params: list[Tensor]) -> None:
+        for param in params:
+            if "slow" not in self.own[param]:
+                self.own[param] = {"slow": param.detach().to(self._home(param), copy=True), "steps": 0}
+
+    def _after(self, params: list[Tensor], prepared: None) -> None:
+        places: dict[Tensor, int] = {}
+        for param in params:
+            own = self.own[param]
+            own["steps"] += 1
+            if own["steps"] % self.k == 0:
+                places = places or {each: place for place, each in enumerate(self._params())}
+                dtype = working_dtype(param.dtype)
+                pulled = param.to(dtype).lerp(own["slow"].to(param.device, dtype), 1 - self.alpha).contiguous()
+                if param.dtype in rounding.DROPPED_BITS:  # to the nearest, a small alpha would never move
+                    pulled = _rounded(pulled, param.dtype, places[param], own["steps"])
+                own["slow"].copy_(param.copy_(pulled))
+
+
+def _rounded(values: Tensor, dtype: torch.dtype, place: int, steps: int) -> Tensor:
+    key, step = (
+        torch.full((1, 1, 1), number, dtype=torch.int32, device=values.device)
+        for number in (noise.parameter_key(_NOISE_SEED, place), steps)
+    )
+    dither = rounding.weight_dither(noise.random_bits(key, step, 1, values.numel()), dtype)
+    return rounding.round_stochastically(values.view(1, 1, -1), dither, dtype).view(values.shape)

@@ -1,0 +1,21 @@
+"""OrthoGrad around any optimizer."""
+
+import torch
+from torch import Tensor
+
+from stepforge.engine.kernel import working_dtype
+from stepforge.rules.gradient import orthogonal_part
+from stepforge.wrappers.base import Wrapper
+
+
+class OrthoGrad(Wrapper):
+    """Rewrites each gradient, in place, without its part along the weights."""
+
+    prefix = "orthograd_"
+
+    def _before(self, params: list[Tensor]) -> None:
+        for param in params:
+            grad, dtype = param.grad, working_dtype(param.dtype)
+            if grad is not None and grad.layout is torch.strided and grad.is_floating_point():
+                weight, values = (each.to(grad.device, dtype).reshape(1, 1, -1) for each in (param, grad))
+                grad.copy_(orthogonal_part(weight, values, 4 * torch.finfo(dtype).eps).view(grad.shape))

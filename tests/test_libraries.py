@@ -1,0 +1,115 @@
+"""The entries that other libraries build."""
+
+import inspect
+import logging
+import sys
+from importlib.util import find_spec
+from pkgutil import resolve_name
+
+import pytest
+import torch
+
+from stepforge import (
+    ConfigError,
+    MissingPackageError,
+    OptimizerConfig,
+    create_optimizer,
+    install_fused_back_pass,
+    registry,
+)
+from stepforge.options.defaults import UNIVERSAL_DEFAULTS
+from stepforge.presets.kohya_names import CLASS_DEFAULTS
+from support import flat, gap, gradient, make_params, quietly, run
+
+LIBRARIES = [entry for entry in registry.entries() if not entry.on_core]
+SHAPES = [(80, 64), (36,)]
+
+
+def installed(entry):
+    if not entry.is_available or (entry.name == "ADABELIEF" and not find_spec("torchvision")):
+        pytest.skip(f"{entry.package.requirement} is not installed")
+    return entry
+
+
+def trained(config, steps=4):
+    params = make_params(SHAPES)
+    optimizer = quietly(create_optimizer, params, config)
+    getattr(optimizer, "train", lambda: None)()
+    return run(optimizer, params, steps)
+
+
+@pytest.mark.parametrize("entry", LIBRARIES, ids=lambda entry: entry.name)
+def test_it_builds_its_class_and_steps(entry):
+    config = OptimizerConfig(installed(entry).name, **dict.fromkeys(entry.above_zero, 0.5))
+    assert config.advice() == []
+    assert type(create_optimizer(make_params(), config)) is resolve_name(entry.factory.path)
+    try:
+        params = trained(config)
+    except (RuntimeError, AttributeError, NotImplementedError, ValueError):
+        if entry.family != "bitsandbytes":
+            raise
+        pytest.skip("this release of bitsandbytes cannot step it on a CPU")
+    assert flat(params).isfinite().all()
+    assert not torch.equal(flat(params), flat(make_params(SHAPES)))
+
+
+@pytest.mark.parametrize("entry", [entry for entry in LIBRARIES if entry.above_zero], ids=lambda entry: entry.name)
+def test_a_default_that_the_library_refuses_is_told_beforehand(entry):
+    config = OptimizerConfig(installed(entry).name)
+    assert "will not start" in config.advice()[0]
+    with pytest.raises(ConfigError, match="refuses these settings"):
+        quietly(create_optimizer, make_params(), config)
+
+
+@pytest.mark.parametrize("entry", registry.entries(), ids=lambda entry: entry.name)
+def test_the_table_of_class_defaults_is_true(entry):
+    signature = inspect.signature(resolve_name(installed(entry).factory.path).__init__).parameters
+    settings = {**OptimizerConfig(entry.name).settings(), **CLASS_DEFAULTS.get(entry.name, {})}
+    arguments = entry.factory.arguments(
+        {key: value for key, value in settings.items() if key not in UNIVERSAL_DEFAULTS}
+    )
+    # Adafactor's are those of transformers' class, and a tuple may stand for a list.
+    for name in arguments.keys() & signature.keys() - {
+        "lr",
+        "scale_parameter",
+        "relative_step",
+        "foreach",
+        "ns_coeffs",
+    }:
+        assert arguments[name] == {"disabled": False}.get(signature[name].default, signature[name].default), name
+
+
+def test_settings_reach_the_library_under_its_own_names():
+    import pytorch_optimizer
+
+    config = OptimizerConfig.from_dict(
+        dict(optimizer="AIDA", r=0.5, adanorm=True, k=1, decoupled_decay=True, weight_decay=0.3)
+    )
+    theirs = make_params(SHAPES)
+    reference = pytorch_optimizer.Aida(
+        theirs, 1e-4, adanorm=True, adanorm_r=0.5, k=1, weight_decouple=True, weight_decay=0.3
+    )
+    assert gap(trained(config, 8), run(reference, theirs, 8)) == 0
+
+
+def test_what_an_entry_cannot_do_is_reported(caplog, monkeypatch):
+    with pytest.raises(ConfigError, match="SGD has no setting 'compile'.*Switch it off"):
+        OptimizerConfig("SGD", compile=True)
+    assert OptimizerConfig("SGD", compile="false") == OptimizerConfig("SGD")
+    with pytest.raises(ConfigError, match="no adanorm for Yogi"):  # it would swallow the keyword
+        trained(OptimizerConfig("YOGI", adanorm=True))
+    with caplog.at_level(logging.INFO, "stepforge"):
+        assert OptimizerConfig("ADAMW", extra=dict(fused=True, foreach=False)) == OptimizerConfig("ADAMW")
+    assert "fused, foreach" in caplog.text
+    monkeypatch.setitem(sys.modules, "prodigyplus", None)
+    with pytest.raises(MissingPackageError, match="pip install prodigy-plus-schedule-free"):
+        trained(OptimizerConfig("PRODIGY_PLUS_SCHEDULE_FREE"))
+
+
+def test_prodigy_plus_trains_with_hooks_and_without():
+    config = OptimizerConfig("PRODIGY_PLUS_SCHEDULE_FREE", fused_back_pass=True, d0=1e-3)
+    params = make_params(SHAPES)
+    with install_fused_back_pass(create_optimizer(params, config)):
+        for step in range(4):
+            sum((param * gradient(param, index, step)).sum() for index, param in enumerate(params)).backward()
+    assert gap(params, trained(config)) < 1e-4
