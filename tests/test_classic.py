@@ -141,7 +141,12 @@ def test_it_follows_its_reference(name, reference, options):
 def test_muon_on_a_convolution_takes_the_references_update():
     ours, theirs = make_params([(40, 2, 3, 3)]), make_params([(40, 2, 3, 3)])
     (param,), momentum = theirs, torch.zeros(40, 2, 3, 3)
-    run(None, theirs, STEPS, take_step=lambda _: param.data.sub_(muon.muon_update(param.grad, momentum).view_as(param), alpha=RATE))
+    run(
+        None,
+        theirs,
+        STEPS,
+        take_step=lambda _: param.data.sub_(muon.muon_update(param.grad, momentum).view_as(param), alpha=RATE),
+    )
     assert gap(run(stepforge.Muon(ours, lr=RATE), ours, STEPS), theirs) < 0.03
 
 

@@ -250,7 +250,7 @@ def test_zero_gradients_and_weights_stay_finite(case):
         for param in params:
             param.grad = torch.zeros_like(param)
         optimizer.try_step()
-    assert not flat(params).any()
+    assert not flat(params).any() or optimizer.defaults["stochastic_sign"]  # which tosses a coin
 
 
 def test_sign_sgd_without_momentum_is_the_gradients_sign():

@@ -60,6 +60,7 @@ CONTEXT = dict(
     snr_cond=dict(normed_momentum=True),
     factored_2nd=dict(normuon_variant=False),
     precondition_1d=dict(max_precondition_dim=64),
+    relative_step=dict(learning_rate=1e-3),
     adanorm=dict(adanorm_r=0.5),
     vector_reshape=dict(nnmf_factor=True),
     safeguard_warmup=dict(learning_rate=0.5),

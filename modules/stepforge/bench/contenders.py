@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from stepforge.bench import cases
 from stepforge.bench.cases import Case, Shapes
+from stepforge.memory import state_bytes
 from stepforge.packages import is_installed
 
 _WEIGHT_DECAY = 0.01
@@ -56,8 +56,7 @@ class Contender:
 
     @property
     def state_bytes(self) -> int:
-        tensors = [leaf for leaf in tree_leaves(list(self.optimizer.state.values())) if isinstance(leaf, Tensor)]
-        return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
+        return state_bytes(self.optimizer)
 
 
 class Copy:

@@ -1,7 +1,7 @@
-"""Results as Markdown tables and as a chart."""
+"""Results as rows and as a chart."""
 
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from stepforge.bench import cases
 from stepforge.bench.race import Result
 from stepforge.files import atomic_writer
+from stepforge.tables import cell
 
 
 def describe_machine(device: torch.device) -> str:
@@ -45,21 +46,6 @@ def race_rows(results: Sequence[Result]) -> list[dict[str, Any]]:
     ]
 
 
-def table(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Columns that are empty throughout are left out."""
-    columns = [name for name in (rows[0] if rows else ()) if any(row[name] is not None for row in rows)]
-    cells = [columns, *([_cell(row[name]) for name in columns] for row in rows)]
-    widths = [max(len(line[place]) for line in cells) for place in range(len(columns))]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
-    return "" if value is None else str(value)
-
-
 def save_chart(results: Sequence[Result], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -81,7 +67,7 @@ def save_chart(results: Sequence[Result], title: str, path: Path) -> None:
                 height = 0.84 / len(group)
                 middle = row - 0.42 + (place + 0.5) * height
                 bars[each.contender] = axes.barh(middle, each.median_ms, height, color=colours[each.contender])
-                axes.bar_label(bars[each.contender], [_cell(each.median_ms)], fontsize=7, padding=2)
+                axes.bar_label(bars[each.contender], [cell(each.median_ms)], fontsize=7, padding=2)
         axes.set(title=workload, xlabel="ms a step (log scale; shorter is better)", xscale="log")
         axes.set_yticks(range(len(case_names)), case_names)
         axes.set_ylim(len(case_names) - 0.5, -0.5)

@@ -12,6 +12,7 @@ from stepforge.files import write_text
 from stepforge.notices import note
 from stepforge.packages import require
 from stepforge.presets.documents import to_json
+from stepforge.tables import table
 
 _DEFAULT_WORKLOADS = "sdxl-lora-r16,sd15-down-full"
 
@@ -97,11 +98,11 @@ def _bench(arguments: argparse.Namespace) -> None:
                 if arguments.compile_times and result.contender in cases.COMPILING and not result.failure:
                     race.time_compiles(result, device)
             results += latest
-            print(f"\n{workload}, {case}\n\n{report.table(report.race_rows(latest))}", flush=True)
+            print(f"\n{workload}, {case}\n\n{table(report.race_rows(latest))}", flush=True)
             save()
     for name in study_names:
         studies[name] = STUDIES[name](names, device, arguments.steps)
-        print(f"\n{STUDIES[name].__doc__}\n\n{report.table(studies[name])}", flush=True)
+        print(f"\n{STUDIES[name].__doc__}\n\n{table(studies[name])}", flush=True)
         save()
     if arguments.chart and any(result.median_ms for result in results):
         report.save_chart(results, machine, arguments.chart)

@@ -47,6 +47,8 @@ def _train(arguments: argparse.Namespace) -> int:
     from stepforge.trainer.loop import train
 
     outcome = train(preset, run)
+    if not outcome.leads:
+        return 130 * outcome.interrupted
     if outcome.interrupted:
         note(f'Stopped and saved at step {len(outcome.losses)}. To continue: stepforge train "resume={outcome.folder}"')
         return 130

@@ -134,7 +134,7 @@ def _merged_group(optimizer: "CoreOptimizer", group: Group, saved: Group, *, kee
         saved = legacy.translate_group(saved, group, decoupled=optimizer.algorithm != "Adam")
     merged = dict(group)
     for key, value in saved.items():
-        stays = key in _LOCAL or (keep_settings and _is_setting(optimizer, key))
+        stays = key in _LOCAL or (keep_settings and (key == "base_lr" or _is_setting(optimizer, key)))
         if not (stays or key in _LABELS or key in ("params", "param_names")):
             merged[key] = value
     return merged
@@ -174,16 +174,19 @@ def _checked_state(
     }
 
 
-def _report_replaced(optimizer: "CoreOptimizer", groups: list[Group]) -> None:
+def differences(optimizer: "CoreOptimizer", before: Group, after: Group) -> set[str]:
+    """The settings that both groups have, with other values."""
+
     def plain(value: Any) -> Any:
         return tuple(value) if isinstance(value, list) else value
 
-    changes = {
-        f"{key} {group[key]!r} -> {merged[key]!r}"
-        for group, merged in zip(optimizer.param_groups, groups, strict=True)
-        for key in group
-        if _is_setting(optimizer, key) and key != "use_muon" and plain(group[key]) != plain(merged[key])
-    }
+    keys = [key for key in before.keys() & after.keys() if _is_setting(optimizer, key) and key != "use_muon"]
+    return {f"{key} {before[key]!r} -> {after[key]!r}" for key in keys if plain(before[key]) != plain(after[key])}
+
+
+def _report_replaced(optimizer: "CoreOptimizer", groups: list[Group]) -> None:
+    pairs = zip(optimizer.param_groups, groups, strict=True)
+    changes = {change for group, merged in pairs for change in differences(optimizer, group, merged)}
     if changes:
         note(
             f"The checkpoint's settings replace the optimizer's: {', '.join(sorted(changes))}. "

@@ -54,6 +54,13 @@ class _EstimatesDistance(CoreOptimizer):
         beta3 = beta3_of({"beta3": first["beta3"], "beta2": first["betas"][1]})
         return {**settings, "beta3": beta3, "frozen": _is_frozen(settings)}
 
+    def _after_load(self) -> None:
+        # A host may have put a new group among the saved ones.
+        furthest = max(self.param_groups, key=lambda group: group["k"])
+        for group in self.param_groups:
+            group.update({name: furthest[name] for name in _PROGRESS})
+        super()._after_load()
+
     def _advance_shared(self, ledger: Ledger) -> None:
         first = self.param_groups[0]
         progress = {"k": first["k"] + 1}

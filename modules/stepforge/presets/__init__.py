@@ -10,7 +10,7 @@ from stepforge.files import write_text
 from stepforge.notices import warn
 from stepforge.options import OPTIONS
 from stepforge.presets import kohya, onetrainer
-from stepforge.presets.documents import read_document, to_json
+from stepforge.presets.documents import read_document, to_text
 from stepforge.presets.export import export_kohya, export_onetrainer
 from stepforge.presets.formats import format_of
 from stepforge.presets.native import Preset, from_data, with_overrides
@@ -24,6 +24,7 @@ __all__ = [
     "load_profile",
     "read_preset",
     "save_preset",
+    "write_back",
     "write_preset",
 ]
 
@@ -51,7 +52,7 @@ def load_profile(name: str, shuffle: bool = False, no_schedule: bool = False) ->
 
 
 def save_preset(config: OptimizerConfig, path: Source, *, description: str = "") -> None:
-    """Write the fields that are set, as JSON. An existing file is replaced whole or not at all."""
+    """Write the fields that are set, as JSON, or as YAML or TOML if the name ends so. An existing file is replaced whole or not at all."""
     write_preset(Preset(OptimizerConfig.from_dict(config.to_dict()), description=description), path)
 
 
@@ -65,19 +66,28 @@ def read_preset(source: Source, overrides: Sequence[str] = ()) -> Preset:
 
 
 def write_preset(preset: Preset, path: Source) -> None:
-    if _is_another_trainers(Path(path)):
+    if _format_at(Path(path)) != "stepforge":
         raise ConfigError(f"{path} is another trainer's config, and a preset would replace all of it. Export instead.")
     try:
-        write_text(path, to_json(preset.to_data()))
+        write_text(path, to_text(preset.to_data(), Path(path).suffix))
     except OSError as error:
         raise ConfigError(f"{path}: it cannot be written: {error.strerror or error}.") from None
 
 
-def _is_another_trainers(path: Path) -> bool:
+def write_back(preset: Preset, path: Source) -> None:
+    """Save in the format that the file already has."""
+    found = _format_at(Path(path))
+    if found == "stepforge":
+        write_preset(preset, path)
+    else:
+        (export_kohya if found == "kohya" else export_onetrainer)(preset.optimizer, path)
+
+
+def _format_at(path: Path) -> str:
     try:
-        return format_of(read_document(path)) != "stepforge"
+        return format_of(read_document(path))
     except ConfigError:
-        return False
+        return "stepforge"
 
 
 def _read(path: Path) -> Preset:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stepforge.errors import ConfigError
+from stepforge.packages import require
 
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 64
@@ -65,6 +66,26 @@ def to_json(data: Any, *, for_others: bool = False) -> str:
         return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
     return json.dumps(finite(data), indent=4 if for_others else 2, ensure_ascii=for_others) + "\n"
+
+
+def to_text(data: Mapping[str, Any], suffix: str) -> str:
+    if suffix.casefold() in (".yaml", ".yml"):
+        from omegaconf import OmegaConf
+        from omegaconf.errors import OmegaConfBaseException
+
+        try:
+            return OmegaConf.to_yaml(dict(data), resolve=False)
+        except OmegaConfBaseException as error:
+            raise ConfigError(f"YAML cannot hold this config: {str(error).splitlines()[0]}. Save it as JSON.") from None
+    if suffix.casefold() == ".toml":
+        require("Writing TOML", {"tomlkit": "tomlkit"})
+        import tomlkit
+
+        try:
+            return tomlkit.dumps(data)
+        except ValueError:
+            raise ConfigError("TOML has no null, and this config holds one. Save it as JSON.") from None
+    return to_json(data)
 
 
 def _decode(raw: bytes) -> str:

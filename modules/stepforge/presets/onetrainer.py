@@ -10,7 +10,16 @@ from stepforge.errors import ConfigError, nearest
 from stepforge.notices import note, warn
 from stepforge.options import OPTIONS
 from stepforge.options.library import LIBRARY_OPTIONS
-from stepforge.presets.onetrainer_keys import ADDED, BLANKS, CONFIG_VERSION, plugin_settings, stock_settings, their_name
+from stepforge.presets.onetrainer_keys import (
+    ADDED,
+    BLANKS,
+    CONFIG_VERSION,
+    ITERATIVE,
+    WORD_BLANKS,
+    plugin_settings,
+    stock_settings,
+    their_name,
+)
 from stepforge.registry import Entry
 
 _FLAT = "optimizer_"
@@ -33,8 +42,9 @@ def read(data: Mapping[str, Any]) -> OptimizerConfig:
     return OptimizerConfig.from_dict({"optimizer": entry.name, **settings})
 
 
-def settings_from(entry: Entry, values: Mapping[str, Any], *, quiet: bool = False) -> dict[str, Any]:
+def settings_from(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
     """The entry's settings among all that OneTrainer stores."""
+    values = _without_switch_for_iterative(values)
     read_there = {"learning_rate", *stock_settings(entry), *plugin_settings(entry)}
     # Only in a block that OneTrainer has filled up is a blank value nobody's choice.
     filled = any(key in BLANKS and entry.aliases.get(key, key) not in entry.options for key in values)
@@ -52,22 +62,42 @@ def settings_from(entry: Entry, values: Mapping[str, Any], *, quiet: bool = Fals
         elif not _is_blank(key, value):
             (backends if key in entry.backend_keys else idle).append(key)
     if settings.get("muon_adam_config"):
-        auxiliary = _mapping(settings["muon_adam_config"], "muon_adam_config")
+        auxiliary = _without_switch_for_iterative(_mapping(settings["muon_adam_config"], "muon_adam_config"))
+        window = registry.get("ADAMW_ADV").defaults  # which its window fills this block from
         own = entry.defaults["muon_adam_config"]
         settings["muon_adam_config"] = {key: value for key, value in auxiliary.items() if key in own}
         for key in auxiliary.keys() - own.keys() - {"optimizer", "__version"}:
             if key not in _KNOWN:
                 warn(f"muon_adam_config has no setting {key!r}, so it is left out. {nearest(key, own)}")
-            elif not _is_blank(key, auxiliary[key]):
+            elif not _is_blank(key, auxiliary[key]) and auxiliary[key] != window.get(key):
                 idle.append(f"muon_adam_config.{key}")
-    if (idle or backends) and not quiet:
+    if idle or backends:
         keys = sorted(idle) + [f"{key} (another library's back end)" for key in sorted(backends)]
         note(f"These are set, but do not apply to {entry.name}: {', '.join(keys)}.")
     return settings
 
 
 def _is_blank(key: str, value: Any) -> bool:
-    return value is None or value in ({}, "") or str(value).casefold() == str(BLANKS.get(key, False)).casefold()
+    blank = BLANKS.get(key, WORD_BLANKS.get(key, False))
+    return value is None or value in ({}, "") or str(value).casefold() == str(blank).casefold()
+
+
+def with_switch_for_iterative(block: dict[str, Any]) -> dict[str, Any]:
+    return (
+        {**block, "orthogonal_gradient": True, ITERATIVE: True}
+        if block.get("orthogonal_gradient") == "iterative"
+        else block
+    )
+
+
+def _without_switch_for_iterative(block: Mapping[str, Any]) -> dict[str, Any]:
+    values = dict(block)
+    if not _is_blank(ITERATIVE, values.pop(ITERATIVE, None)):
+        if _is_blank("orthogonal_gradient", values.get("orthogonal_gradient")):
+            warn(f"{ITERATIVE} has no effect while orthogonal_gradient is off.")
+        else:
+            values["orthogonal_gradient"] = "iterative"
+    return values
 
 
 def _block(data: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,6 +140,23 @@ def _add_warm_up(entry: Entry, settings: dict[str, Any], data: Mapping[str, Any]
         note(f"The warm-up is a share of a run whose length is not in the file, so {name} stays 0.")
 
 
+def block_of(config: OptimizerConfig) -> dict[str, Any]:
+    """Every key that the entry reads there. Its GUI would take a missing one as null or off."""
+    entry, settings, plugin = config.entry, config.settings(), plugin_settings(config.entry)
+    block = {"optimizer": entry.name}
+    for name in (*stock_settings(entry), *plugin):
+        words = {value: word for word, value in entry.options[name].words.items()} if name in WORD_BLANKS else {}
+        block[their_name(entry, name)] = words[settings[name]] if words else settings[name]
+    extra: dict[str, Any] = {ITERATIVE: False} if plugin and "orthogonal_gradient" in block else {}
+    if "k_warmup_steps" in block and "k_warmup_steps" not in config.to_dict():
+        extra["k_warmup_steps"] = None  # follows the schedule's warm-up
+    if "fused" in entry.backend_keys and (settings["stochastic_rounding"] or settings["fused_back_pass"]):
+        extra |= {"fused": False, "foreach": False}  # it refuses to train otherwise
+    if "muon_adam_config" in block:
+        extra["muon_adam_config"] = with_switch_for_iterative(settings["muon_adam_config"])
+    return with_switch_for_iterative(block | extra)
+
+
 def write(config: OptimizerConfig, existing: Mapping[str, Any] | None) -> tuple[dict[str, Any], list[str]]:
     """The file's new content, and sentences about what it cannot carry."""
     entry, settings, usual = config.entry, config.settings(), OptimizerConfig(config.optimizer).settings()
@@ -117,11 +164,7 @@ def write(config: OptimizerConfig, existing: Mapping[str, Any] | None) -> tuple[
         raise ConfigError(f"OneTrainer has no optimizer {entry.name}.")
     stock, plugin = stock_settings(entry), plugin_settings(entry)
     changed = [name for name in settings if name != "learning_rate" and settings[name] != usual[name]]
-    block = {"optimizer": entry.name, **{their_name(entry, name): settings[name] for name in (*stock, *plugin)}}
-    if "k_warmup_steps" in block and "k_warmup_steps" not in config.to_dict():
-        block["k_warmup_steps"] = None  # follows the schedule's warm-up
-    if "fused" in entry.backend_keys and (settings["stochastic_rounding"] or settings["fused_back_pass"]):
-        block |= {"fused": False, "foreach": False}  # it refuses to train otherwise
+    block = block_of(config)
 
     def updated(old: Any) -> dict[str, Any]:
         kept = dict(_mapping(old, "optimizer"))
@@ -142,7 +185,11 @@ def write(config: OptimizerConfig, existing: Mapping[str, Any] | None) -> tuple[
         remembered[entry.name] = updated(remembered.pop(_key_for(entry, remembered), None))
 
     lost = [name for name in changed if name not in (*stock, *plugin)]
-    need_plugin = [entry.name] if entry.name in ADDED else [name for name in changed if name in plugin]
+    need_plugin = (
+        [entry.name]
+        if entry.name in ADDED
+        else [name for name in changed if name in plugin or settings[name] == "iterative"]
+    )
     auxiliary = settings.get("muon_adam_config", {})
     need_plugin += [
         f"muon_adam_config.{name}"

@@ -32,6 +32,12 @@ BLANKS: dict[str, Any] = {
 REPLACED = ("ADAMW_ADV", "ADOPT_ADV", "PRODIGY_ADV", "LION_ADV", "SIGNSGD_ADV", "MUON_ADV", "ADAMUON_ADV")
 ADDED = ("LION_PRODIGY_ADV", "SIMPLIFIED_AdEMAMix", "SINKSGD_ADV", "MARS", "SOAP")
 
+# The plugin's keys that hold a word, while nobody has set them.
+WORD_BLANKS = {"master_weights": "off", "state_precision": "auto", "on_nonfinite": "skip"}
+WORD_BLANKS |= {"centered_wd_mode": "float8", "mars_type": "adamw"}
+# Its orthogonal_gradient is a switch, so our third value takes a second one.
+ITERATIVE = "iterative_orthograd"
+
 _CORE = ("compile", "fused_back_pass", "stochastic_rounding")
 # Keys that it stores and our entry has, but that its own entry of that name does not read.
 _UNREAD = {
@@ -70,8 +76,5 @@ def plugin_settings(entry: Entry) -> list[str]:
     if entry.name not in (*REPLACED, *ADDED):
         return []
     elsewhere = {"learning_rate", *UNIVERSAL_DEFAULTS, *stock_settings(entry)}
-    return [
-        name
-        for name in entry.options
-        if name not in elsewhere and (entry.name in ADDED or entry.defaults[name] is not True)
-    ]
+    fitting = [name for name, option in entry.options.items() if name not in elsewhere and option.type is not list]
+    return [name for name in fitting if entry.name in ADDED or entry.defaults[name] is not True]

@@ -83,7 +83,7 @@ class IterativeOrthoGrad(WholeTensorStage):
         grad = work.grad
         turns = [(lines, lines.norms(grad)) for lines in Lines.long_first(self.tall)]
         for lines, norms in turns * 3:
-            grad = lines.across(work.weight, grad, norms)
+            grad = lines.across(work.weight, grad, norms, overshoot=1.01)
         work.grad = work.update = grad
         if "grad_sq" in work.tally:
             work.tally["grad_sq"] = total(grad * grad)

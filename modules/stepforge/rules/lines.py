@@ -27,10 +27,10 @@ class Lines:
     def scaled(self, values: Tensor, norms: Tensor) -> Tensor:
         return values * (norms / self.norms(values))
 
-    def across(self, weight: Tensor, values: Tensor, norms: Tensor) -> Tensor:
+    def across(self, weight: Tensor, values: Tensor, norms: Tensor, overshoot: float = 1.0) -> Tensor:
         """Each line without its part along the weight's, at the given norm."""
         along = self.dot(weight, values) / (self.dot(weight, weight) + 1e-30)
-        return self.scaled(torch.addcmul(values, weight, -along), norms)
+        return self.scaled(torch.addcmul(values, weight, along * -overshoot), norms)
 
 
 ROWS, COLUMNS = Lines(2), Lines(1)

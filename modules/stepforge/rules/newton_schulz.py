@@ -51,13 +51,13 @@ def orthogonalise(matrices: Tensor, polynomials: Sequence[Polynomial], eps: floa
 
 
 @cache
-def _cpu_multiplies_bf16() -> bool:
+def cpu_multiplies_bf16() -> bool:
     return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _widened(values: Tensor) -> Tensor:
     """A bf16 product sums in fp32 and rounds once. Without AVX-512 it is far faster to do that by hand."""
-    return values.float() if values.is_cpu and not _cpu_multiplies_bf16() else values
+    return values.float() if values.is_cpu and not cpu_multiplies_bf16() else values
 
 
 def _multiply_add(base: Tensor, left: Tensor, right: Tensor, *, beta: float, alpha: float = 1) -> Tensor:

@@ -28,7 +28,7 @@ def exact_weights(master: Tensor, weight: Tensor) -> Tensor:
     """`master` wherever `weight` is still its rounding. Inductor may drop a cast there and back, so none is used."""
     kind, current = torch.finfo(weight.dtype), weight.float()
     half_step = current.abs().clamp_(min=kind.smallest_normal).mul_(kind.eps / 2)
-    return torch.where((master - current).abs_() <= half_step, master, current)
+    return torch.where((master - current).abs_().sub_(half_step) <= 0, master, current)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,18 @@ class Images:
     def fingerprint(self) -> str:
         return hashlib.sha256(self.pixels.numpy().tobytes()).hexdigest()
 
+    def split(self, share: float) -> tuple["Images", "Images"]:
+        """Those to train on, and a share that is held out: always the same ones, whatever the seed."""
+        if len(self.pixels) < 2:
+            raise ConfigError("data: at least two images are needed, so that one can be held out.")
+        order = torch.randperm(len(self.pixels), generator=generator_for(0, "held out", 0))
+        count = max(1, int(len(order) * share))
+        kept, held = (
+            Images(self.pixels[picks], None if self.labels is None else self.labels[picks])
+            for picks in (order[count:], order[:count])
+        )
+        return kept, held
+
     def draw(self, seed: int, start: int, count: int) -> tuple[Tensor, Tensor | None]:
         """Images `start` onwards of an endless series of shuffled epochs, scaled to [-1, 1]."""
         total = len(self.pixels)

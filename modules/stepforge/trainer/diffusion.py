@@ -11,7 +11,9 @@ from diffusers import DDIMScheduler, DDPMPipeline, DDPMScheduler, UNet2DModel
 from torch import Tensor
 
 from stepforge.errors import ConfigError
+from stepforge.optimizers.sharding import is_dtensor
 from stepforge.options.training import TrainSettings
+from stepforge.rules.newton_schulz import cpu_multiplies_bf16
 from stepforge.trainer.data import DIGIT_CLASSES, DIGIT_SIDE
 
 _NEW_MODEL_SIDE = 32
@@ -75,10 +77,21 @@ class Diffusion:
                 path.replace(destination)
         return target
 
+    @property
+    def _widens(self) -> bool:
+        """A CPU without bf16 arithmetic is many times faster on fp32 copies of the weights."""
+        weight = next(self.unet.parameters())
+        return weight.is_cpu and weight.dtype is torch.bfloat16 and not (cpu_multiplies_bf16() or is_dtensor(weight))
+
     def _predict(self, images: Tensor, times: Tensor, labels: Tensor | None) -> Tensor:
         device = self.unet.device
         labels = labels.to(device) if self.classes and labels is not None else None
-        output: Tensor = self.unet(images.to(device, self.unet.dtype), times.to(device), class_labels=labels).sample
+        inputs = {"timestep": times.to(device), "class_labels": labels}
+        if self._widens:
+            weights = {name: param.float() for name, param in self.unet.named_parameters()}
+            output: Tensor = torch.func.functional_call(self.unet, weights, images, inputs).sample
+        else:
+            output = self.unet(images.to(device, self.unet.dtype), **inputs).sample
         return output.float()
 
 

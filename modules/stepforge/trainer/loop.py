@@ -15,8 +15,9 @@ from stepforge.notices import note, warn
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
 from stepforge.presets import Preset, write_preset
 from stepforge.runs import RunFolder, new_run
-from stepforge.trainer import pictures
+from stepforge.trainer import diffusion, pictures
 from stepforge.trainer.data import generator_for
+from stepforge.trainer.ranks import join_ranks
 from stepforge.trainer.session import Session
 
 
@@ -25,52 +26,74 @@ class Outcome:
     folder: Path
     losses: list[float]
     interrupted: bool
+    leads: bool = True  # whether this rank speaks for the run
 
 
 def train(preset: Preset, resume: RunFolder | None = None) -> Outcome:
     """Run to the end, or to a checkpoint after Ctrl-C. A resumed run stays in its folder."""
-    _warn_of_idle_settings(preset.train_settings)
-    saved = load_checkpoint(resume.checkpoint) if resume else None
-    session = Session(preset)
-    settings = session.settings
-    if resume:
-        session.load_state_dict(saved)
-        del saved
-        if session.steps_done > settings.steps:
-            raise ConfigError(f"steps is {settings.steps}, but {resume.path} has already taken {session.steps_done}.")
-    run = resume or new_run(settings.output_dir)
+    _warn_of_idle_settings(preset)
+    with join_ranks(preset.train_settings.device) as ranks:
+        saved = load_checkpoint(resume.checkpoint) if resume else None
+        session = Session(preset, ranks)
+        steps = session.settings.steps
+        if resume:
+            session.load_state_dict(saved)
+            del saved
+            if session.steps_done > steps:
+                raise ConfigError(f"steps is {steps}, but {resume.path} has already taken {session.steps_done}.")
+        run = ranks.from_leader(_open_run(preset, session, resume) if ranks.leads else None)
+        _take_steps(session, run)
+        if session.losses and ranks.leads:
+            pictures.save_loss_plot(session.losses, preset.optimizer.optimizer, run.path / "loss.png")
+        if session.steps_done == steps:
+            with session.evaluating():
+                _write_results(session, run.path)
+        return Outcome(run.path, session.losses, interrupted=session.steps_done < steps, leads=ranks.leads)
+
+
+def _open_run(preset: Preset, session: Session, resume: RunFolder | None) -> RunFolder:
+    run = resume or new_run(session.settings.output_dir)
     for leftover in run.path.glob(f".{run.checkpoint.name}.*.partial"):  # from a run that was killed while saving
         leftover.unlink()
     write_preset(_resolved(preset), run.config)
     weights = sum(weight.numel() for weight in session.model.trained_weights().values())
+    where = f"{session.ranks.world} ranks" if session.ranks.world > 1 else session.ranks.device
     note(
         f"Training {weights:,} weights on {len(session.images.pixels):,} images with {preset.optimizer.optimizer}, "
-        f"on {session.model.unet.device}, in {run.path}."
+        f"on {where}, in {run.path}."
     )
     if preset.optimizer.compile:
         note("The first step compiles the optimizer, which can take half a minute.")
+    return run
 
-    with _stop_requests() as stop, tqdm(total=settings.steps, initial=session.steps_done, unit="step") as bar:
-        while session.steps_done < settings.steps and not stop.is_set():
+
+def _take_steps(session: Session, run: RunFolder) -> None:
+    settings, ranks = session.settings, session.ranks
+
+    def save() -> None:
+        content = session.state_dict()
+        if ranks.leads:
+            save_checkpoint(content, run.checkpoint)
+
+    bar = tqdm(total=settings.steps, initial=session.steps_done, unit="step", disable=not ranks.leads)
+    with _stop_requests() as stop, bar:
+        while session.steps_done < settings.steps and not ranks.mean(stop.is_set()):
             bar.set_postfix(loss=f"{session.step():.4f}", refresh=False)
             bar.update()
-            if (
-                settings.save_every
-                and session.steps_done % settings.save_every == 0
-                and session.steps_done < settings.steps
-            ):
-                save_checkpoint(session.state_dict(), run.checkpoint)
-        save_checkpoint(session.state_dict(), run.checkpoint)
-    if session.losses:
-        pictures.save_loss_plot(session.losses, preset.optimizer.optimizer, run.path / "loss.png")
-    if session.steps_done < settings.steps:
-        return Outcome(run.path, session.losses, interrupted=True)
-    _write_results(session, run.path)
-    return Outcome(run.path, session.losses, interrupted=False)
+            is_due = settings.save_every and session.steps_done % settings.save_every == 0
+            if is_due and session.steps_done < settings.steps:
+                save()
+        save()
 
 
 def _write_results(session: Session, folder: Path) -> None:
-    settings, model = session.settings, session.model
+    settings, model, ranks = session.settings, session.model, session.ranks
+    if ranks.world > 1:
+        weights = ranks.whole(model.trained_weights())
+        if not ranks.leads:
+            return
+        model = diffusion.build(settings, ranks.device)
+        model.unet.load_state_dict(weights, strict=False)
     model.save(folder)
     count = (16 if settings.model else 50) if settings.samples is None else settings.samples
     if count:
@@ -88,8 +111,11 @@ def _resolved(preset: Preset) -> Preset:
     return replace(preset, optimizer=preset.optimizer.resolved(), training=training)
 
 
-def _warn_of_idle_settings(settings: TrainSettings) -> None:
-    values, defaults = asdict(settings), asdict(TrainSettings())
+def _warn_of_idle_settings(preset: Preset) -> None:
+    values, defaults = asdict(preset.train_settings), asdict(TrainSettings())
+    for name in ("schedule", "warmup_steps"):
+        if preset.optimizer.no_schedule and values[name] not in (defaults[name], "constant", 0):
+            warn(f"{name} has no effect while no_schedule is on.")
     for name, option in TRAIN_OPTIONS.items():
         if values[name] != defaults[name] and not option.is_active(values):
             warn(f"{name} has no effect without {option.needs}.")

@@ -1,6 +1,8 @@
 """A model, its data and its optimizer, one step at a time."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from stepforge.optimizers import CoreOptimizer
 from stepforge.options.training import TrainSettings
 from stepforge.presets import Preset
 from stepforge.trainer import data, diffusion
+from stepforge.trainer.ranks import Ranks, copy_into
+from stepforge.wrappers import innermost
 
 FORMAT_VERSION = 1
 
@@ -30,12 +34,15 @@ def rate_factor(settings: TrainSettings, step: int) -> float:
 
 
 class Session:
-    def __init__(self, preset: Preset) -> None:
+    def __init__(self, preset: Preset, ranks: Ranks | None = None) -> None:
         self.settings = settings = preset.train_settings
+        self.ranks = ranks or Ranks(choose_device(settings.device))
         optimizer_settings = preset.optimizer.settings()
         self._fused = bool(optimizer_settings.get("fused_back_pass"))
+        self._scheduled = not optimizer_settings["no_schedule"]
         self._max_norm = _clipping(settings, fused=self._fused)
-        self.model = diffusion.build(settings, choose_device(settings.device))
+        self.model = diffusion.build(settings, self.ranks.device)
+        self.ranks.shard(self.model.unet)
         shape = (self.model.side, self.model.channels)
         self.images = data.load_folder(settings.data, *shape) if settings.data else data.load_digits(*shape)
         self.optimizer = create_optimizer(self.model.unet, preset.optimizer)
@@ -43,6 +50,17 @@ class Session:
         if self._fused:
             install_fused_back_pass(self.optimizer, settings.accumulation)
         self.losses: list[float] = []
+        self._switch_mode("train")
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """A schedule-free optimizer trains at other weights than its result."""
+        self._switch_mode("eval")
+        yield
+        self._switch_mode("train")
+
+    def _switch_mode(self, mode: str) -> None:
+        getattr(self.optimizer, mode, lambda: None)()
 
     @property
     def steps_done(self) -> int:
@@ -51,10 +69,11 @@ class Session:
     def step(self) -> float:
         settings, step = self.settings, self.steps_done
         for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
-            group["lr"] = rate * rate_factor(settings, step)
+            group["lr"] = rate * rate_factor(settings, step) if self._scheduled else rate
         torch.manual_seed(data.seed_for(settings.seed, "dropout", step))
         losses = []
-        for number in range(step * settings.accumulation, (step + 1) * settings.accumulation):
+        passes = settings.accumulation * self.ranks.world
+        for number in range(step * passes + self.ranks.rank, (step + 1) * passes, self.ranks.world):
             images, labels = self.images.draw(settings.seed, number * settings.batch_size, settings.batch_size)
             loss = self.model.loss(images, labels, data.generator_for(settings.seed, "noise", number))
             (loss / settings.accumulation).backward()
@@ -64,14 +83,15 @@ class Session:
                 torch.nn.utils.clip_grad_norm_(self.model.unet.parameters(), self._max_norm)
             self.optimizer.step()
             self.optimizer.zero_grad()
-        self.losses.append(torch.stack(losses).mean().item())
+        self.losses.append(self.ranks.mean(torch.stack(losses).mean().item()))
         return self.losses[-1]
 
     def state_dict(self) -> dict[str, Any]:
+        """Whole, whatever the number of ranks."""
         return {
             "stepforge_format": FORMAT_VERSION,
-            "weights": self.model.trained_weights(),
-            "optimizer": self.optimizer.state_dict(),
+            "weights": self.ranks.whole(self.model.trained_weights()),
+            "optimizer": self.ranks.whole(self.optimizer.state_dict()),
             "losses": self.losses,
             "images": self.images.fingerprint,
         }
@@ -88,10 +108,10 @@ class Session:
             ):
                 raise StateError(f"The checkpoint is for another model or LoRA: {name} does not match.")
         # The run's config, with any overrides, is the authority on settings.
-        keep = {"keep_settings": True} if isinstance(self.optimizer, CoreOptimizer) else {}
+        keep = {"keep_settings": True} if isinstance(innermost(self.optimizer), CoreOptimizer) else {}
         self.optimizer.load_state_dict(saved["optimizer"], **keep)
         for name, weight in weights.items():
-            weight.copy_(saved["weights"][name])
+            copy_into(weight, saved["weights"][name])
         self.losses = list(saved["losses"])
         if saved["images"] != self.images.fingerprint:
             note("The images have changed since the checkpoint was saved.")

@@ -1,0 +1,62 @@
+"""`stepforge compare`."""
+
+import argparse
+import os
+import re
+from dataclasses import asdict
+from typing import Any
+
+from stepforge.cli.describe import read_named
+from stepforge.errors import ConfigError
+from stepforge.files import write_text
+from stepforge.notices import note
+from stepforge.presets.documents import to_json
+from stepforge.runs import new_run
+from stepforge.tables import table
+
+_OWN_OVERRIDE = re.compile(r"\+(?=[A-Za-z_][\w.]*=)")
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser(
+        "compare",
+        help="train several presets on the same data and noise",
+        description="Example: stepforge compare lora-adamw lora-adamw+lr=1e-3 lora-muon steps=300",
+    )
+    parser.add_argument(
+        "words",
+        nargs="+",
+        metavar="CONFIG|key=value",
+        help="presets, files or optimizers, each with any +key=value of its own, and overrides for all",
+    )
+    parser.add_argument("--seeds", type=int, default=1, help="how many seeds each one runs on (default: 1)")
+    parser.set_defaults(run=_compare)
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    split = {word: _OWN_OVERRIDE.split(word) for word in arguments.words}
+    shared = [word for word, (first, *_) in split.items() if "=" in first and not os.path.isfile(first)]  # noqa: PTH113
+    presets = {word: read_named(first, [*shared, *own]) for word, (first, *own) in split.items() if word not in shared}
+    if len(presets) < 2:
+        raise ConfigError("At least two different configs are needed.")
+    if arguments.seeds < 1:
+        raise ConfigError(f"--seeds must be at least 1, not {arguments.seeds}.")
+
+    from stepforge.trainer import compare  # isort: skip (it says what is missing)
+    from tqdm import tqdm
+
+    compare.check_comparable(presets)
+    settings = next(iter(presets.values())).train_settings
+    folder, trials = None, []
+    with tqdm(total=settings.steps * len(presets) * arguments.seeds, unit="step") as bar:
+        for seed in range(settings.seed, settings.seed + arguments.seeds):
+            for name, preset in presets.items():
+                trials.append(compare.run_trial(name, preset, seed, bar.update))
+                folder = folder or new_run(settings.output_dir).path
+                write_text(folder / "compare.json", to_json([asdict(trial) for trial in trials]))
+    assert folder is not None
+    text = table(compare.summary(trials))
+    write_text(folder / "compare.md", text + "\n")
+    compare.save_plot(trials, folder / "compare.png")
+    print(text)
+    note(f"The plot, the table and the curves are in {folder}.")

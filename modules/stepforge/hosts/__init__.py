@@ -1,0 +1,1 @@
+"""stepforge inside other trainers."""

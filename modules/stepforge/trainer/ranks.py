@@ -1,0 +1,87 @@
+"""The processes that torchrun starts. On its own, a process is the only rank."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from stepforge.devices import choose_device
+from stepforge.notices import logger
+from stepforge.optimizers.sharding import is_dtensor
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    world: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def shard(self, unet: Any) -> None:
+        if self.world == 1:
+            return
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(self.device.type, (self.world,))
+        for module in filter(None, (*unet.down_blocks, unet.mid_block, *unet.up_blocks, unet)):
+            fully_shard(module, mesh=mesh)
+
+    def mean(self, value: float) -> float:
+        if self.world == 1:
+            return value
+        total = torch.tensor(value, dtype=torch.float64, device=self.device)
+        dist.all_reduce(total)
+        return total.item() / self.world
+
+    def from_leader(self, value: Any) -> Any:
+        box = [value]
+        if self.world > 1:
+            dist.broadcast_object_list(box)
+        return box[0]
+
+    def whole(self, content: Any) -> Any:
+        """With each sharded tensor joined, in the leader's host memory. Every rank must call it."""
+
+        def join(value: Any) -> Any:
+            if not is_dtensor(value):
+                return value
+            joined = value.to(self.device).full_tensor()
+            return joined.cpu() if self.leads else None
+
+        return content if self.world == 1 else tree_map(join, content)
+
+
+def copy_into(weight: Any, whole: Tensor) -> None:
+    if is_dtensor(weight):
+        from torch.distributed.tensor import distribute_tensor
+
+        whole = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
+    weight.copy_(whole)
+
+
+@contextmanager
+def join_ranks(device_name: str) -> Iterator[Ranks]:
+    device, world = choose_device(device_name), int(os.environ.get("WORLD_SIZE", 1))
+    if world == 1:
+        yield Ranks(device)
+        return
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    logger.disabled = dist.get_rank() > 0
+    try:
+        yield Ranks(device, dist.get_rank(), world)
+    finally:
+        logger.disabled = False
+        dist.destroy_process_group()

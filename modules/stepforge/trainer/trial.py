@@ -1,0 +1,37 @@
+"""The panel's trial run: `python -m stepforge.trainer.trial PRESET`. It prints a line of JSON for each event."""
+
+import json
+import sys
+from pathlib import Path
+
+from stepforge.errors import StepforgeError
+from stepforge.presets import read_preset
+from stepforge.trainer import pictures
+from stepforge.trainer.data import generator_for
+from stepforge.trainer.session import Session
+
+_SAMPLE_INTERVAL = 100
+
+
+def _report(**event: object) -> None:
+    print(json.dumps(event), flush=True)
+
+
+def run(preset_path: Path) -> None:
+    session = Session(read_preset(preset_path))
+    steps, model = session.settings.steps, session.model
+    while session.steps_done < steps:
+        _report(loss=session.step())
+        if session.steps_done % _SAMPLE_INTERVAL == 0 or session.steps_done == steps:
+            with session.evaluating():
+                samples = model.sample(20, 15, generator_for(0, "samples", 0))
+            path = preset_path.with_name(f"samples-{session.steps_done}.png")
+            pictures.save_sample_grid(samples, 5, path)
+            _report(samples=str(path))
+
+
+if __name__ == "__main__":
+    try:
+        run(Path(sys.argv[1]))
+    except StepforgeError as error:
+        sys.exit(str(error))

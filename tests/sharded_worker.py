@@ -1,0 +1,301 @@
+"""Runs on every rank. test_sharding.py starts it, and reads what each check reported."""
+
+import copy
+import sys
+import traceback
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+from cases import CASES, build, config_for, tolerance
+from stepforge import (
+    ConfigError,
+    Muon_adv,
+    NonFiniteGradientError,
+    StateError,
+    StepError,
+    StepforgeWarning,
+    create_optimizer,
+    install_fused_back_pass,
+)
+from stepforge.engine import planner
+from stepforge.optimizers.sharding import is_dtensor
+from stepforge.rules import muon
+from support import assert_same, clones, gap, gradient, make_params, run, step_each, through_file
+
+# Even and uneven shards, an empty one on three ranks, and on two.
+SHAPES = ((24, 16), (24, 16), (24, 16), (13, 40), (2, 30), (7, 6, 3, 3), (35,), (1,))
+STEPS = 5
+REFUSED = [
+    case
+    for case in CASES
+    if not config_for(CASES[case][0]).entry.sharding
+    or case.partition("-")[2] in ("factored", "int8", "normed", "spectral", "geometric")
+]
+SHARDABLE = [case for case in CASES if case not in REFUSED]
+RESUMED = ["ADAMW_ADV-kourkoutas", "PRODIGY_ADV", "MUON_ADV-auxiliary"]
+
+
+def sharded(params, mesh):
+    placements = [Replicate()] * (mesh.ndim - 1) + [Shard(0)]
+    return [
+        torch.nn.Parameter(distribute_tensor(p.detach().clone(), mesh, placements, src_data_rank=None)) for p in params
+    ]
+
+
+def whole(params):
+    return [p.detach().full_tensor() if is_dtensor(p) else p.detach() for p in params]
+
+
+def give_gradients(params, step):
+    for index, (param, values) in enumerate(zip(params, whole(params), strict=True)):
+        grad = gradient(values, index, step)
+        param.grad = (
+            distribute_tensor(grad, param.device_mesh, param.placements, src_data_rank=None)
+            if is_dtensor(param)
+            else grad
+        )
+
+
+def train(optimizer, params, steps=STEPS, start=0, take_step=lambda optimizer: optimizer.step()):
+    for step in range(start, start + steps):
+        give_gradients(params, step)
+        take_step(optimizer)
+    return whole(params)
+
+
+def as_one_process(mesh, case, dtype=torch.float32, take_step=lambda optimizer: optimizer.step(), **settings):
+    plain = make_params(SHAPES, dtype)
+    params = sharded(plain, mesh)
+    params[1] = clones(plain)[1]  # FSDP may be told to leave a parameter alone
+    optimizer = build(case, params, **settings)
+    result = train(optimizer, params, take_step=take_step)
+    assert bool(optimizer.compiled_graphs) == settings.pop("compile", False)
+    assert gap(result, run(build(case, plain, **settings), plain, STEPS)) < max(
+        tolerance(case), 0.02 * (dtype != torch.float32)
+    )
+
+
+def in_pieces(mesh):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planner, "_EAGER_CPU_BATCH", 50)
+        as_one_process(mesh, "PRODIGY_ADV-kourkoutas")
+
+
+def refusals(mesh):
+    for case in REFUSED:
+        with pytest.raises(ConfigError, match=r"(\w+=\S+|Adafactor|CAME|SOAP|SinkSGD_adv) needs whole tensors"):
+            build(case, sharded(make_params(SHAPES), mesh))
+    with pytest.raises(ConfigError, match="Lookahead cannot wrap"):
+        build("ADAMW", sharded(make_params(SHAPES), mesh), lookahead=True)
+    with pytest.raises(ConfigError, match=r"parameter 0 of group 0.*Only one Shard"):
+        Muon_adv([torch.nn.Parameter(distribute_tensor(torch.ones(6, 6), mesh, [Shard(1)]))])
+
+
+def muon_shares_the_work(mesh):
+    counts = []
+    for tensors in (6, 60):
+        params, seen = sharded(make_params([(12, 8)] * tensors), mesh), []
+        optimizer, real = Muon_adv(params), muon.orthogonalise
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                muon, "orthogonalise", lambda x, *a, seen=seen, real=real, **k: seen.append(x.shape) or real(x, *a, **k)
+            )
+            train(optimizer, params, 1)
+        assert seen == [(tensors // mesh.size(), 12, 8)]
+        assert optimizer.local_state(params[0])["momentum_buffer"].shape == (12 // mesh.size(), 8)
+        counts.append(optimizer.traffic["collectives"])
+    assert counts[0] == counts[1]
+
+
+def one_ranks_bad_gradient_skips_the_whole_tensor(mesh):
+    params = sharded(make_params(SHAPES), mesh)
+    optimizer = build("MUON_ADV", params)
+    before = train(optimizer, params, 2)
+    if dist.get_rank() == 1:
+        params[0].grad.to_local()[0, 0] = torch.nan
+    with pytest.warns(StepforgeWarning, match="skipped"):
+        optimizer.step()
+    assert [torch.equal(*pair) for pair in zip(whole(params), before, strict=True)] == [True] + [False] * 7
+    for group in optimizer.param_groups:
+        group["on_nonfinite"] = "raise"
+    with pytest.raises(NonFiniteGradientError):
+        optimizer.step()
+
+
+def failed_try_step(mesh, fault, replicated=False):
+    def fresh():
+        params = make_params(SHAPES, torch.bfloat16)
+        return params if replicated else sharded(params, mesh)
+
+    def attempt(optimizer):
+        optimizer.try_step(muon_lr=0.02, adamw_lr=0.003)
+
+    params, plain = fresh(), fresh()
+    optimizer = build("MUON_ADV", params, master_weights=True)
+    train(optimizer, params, 2, take_step=attempt)
+    give_gradients(params, 2)
+    before = through_file((optimizer.local_record(), whole(params), whole(p.grad for p in params)))
+    kept = params[3].grad
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() == 1 and fault == "memory":
+            patch.setattr(muon, "orthogonalise", lambda *_, **__: torch.empty(2**60))
+        elif dist.get_rank() == 1:
+            params[3].grad = None if fault == "missing" else kept * torch.nan
+        with pytest.raises(StepError):
+            attempt(optimizer)
+    params[3].grad = kept
+    assert_same((optimizer.local_record(), whole(params), whole(p.grad for p in params)), before)
+    unbroken = train(build("MUON_ADV", plain, master_weights=True), plain, take_step=attempt)
+    assert_same(train(optimizer, params, 3, 2, attempt), unbroken)
+
+
+def records(mesh):
+    def fresh(shapes=SHAPES, dtype=torch.bfloat16, **settings):
+        params = sharded(make_params(shapes, dtype), mesh)
+        return build("MUON_ADV", params, master_weights=True, muon_adam_config=dict(amsgrad=True), **settings), params
+
+    optimizer, params = fresh()
+    train(optimizer, params, 3)
+    record = through_file(optimizer.local_record())
+    resumed, later = fresh()
+    damages = {
+        "format version": lambda r: r.update(stepforge_record=2),
+        "placement": lambda r: r["placement"].update(rank=7),
+        "role of": lambda r: r["parameters"][0].update(role="adamw"),
+        r"has 'exp_avg', which its role \(muon\)": lambda r: r["state"][0].update(exp_avg=torch.ones(1)),
+        "lacks 'max_exp_avg_sq'": lambda r: r["state"][6].pop("max_exp_avg_sq"),
+        "length of 'master'": lambda r: r["state"][6].update(master=torch.ones(99)),
+        "dtype of 'master'": lambda r: r["state"][6].update(master=r["state"][6]["master"].half()),
+        "incomplete": lambda r: r.pop("parameters"),
+    }
+    for message, damage in damages.items():
+        damage(damaged := copy.deepcopy(record))
+        with pytest.raises(StateError, match=message):
+            resumed.load_local_record(damaged)
+    others = {
+        "configuration: beta1": fresh(beta1=0.5),
+        "dtype of": fresh(dtype=torch.float16),
+        "shape of": fresh([(24, 17), *SHAPES[1:]]),
+    }
+    for message, (other, _) in others.items():
+        with pytest.raises(StateError, match=message):
+            other.load_local_record(record)
+    assert not resumed.state
+    resumed.load_local_record(record)
+    for new, old in zip(later, params, strict=True):
+        new.detach().copy_(old.detach())
+    assert_same(train(resumed, later, 3, 3), train(optimizer, params, 3, 3))
+
+
+def through_dcp(mesh, case, folder, *, saving):
+    """Two ranks save after three steps. Any number, or a plain process, must then finish as one process would."""
+    plain = make_params(SHAPES)
+    model = torch.nn.ParameterList(sharded(plain, mesh) if mesh else clones(plain))
+    optimizer = build(case, list(model))
+    if saving:
+        train(optimizer, list(model), 3)
+    weights, state = get_state_dict(model, optimizer)
+    content = {"model": weights, "optimizer": state}
+    (dcp.save if saving else dcp.load)(content, checkpoint_id=folder / case)
+    if not saving:
+        set_state_dict(model, optimizer, model_state_dict=content["model"], optim_state_dict=content["optimizer"])
+    assert gap(train(optimizer, list(model), 3, 3), run(build(case, plain), plain, 6)) < tolerance(case)
+
+
+def real_model(mesh, kind):
+    def trained(wrap, batches):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(*sizes) for sizes in ((5, 7), (7, 7), (7, 7), (7, 1))))
+        start, wrapped = clones(model.parameters()), wrap(model)
+        optimizer = create_optimizer(model, config_for("MUON_ADV"))
+        if kind == "hooks" and len(batches) == 1:
+            install_fused_back_pass(optimizer)
+        for _ in range(STEPS):
+            wrapped(torch.randn(dist.get_world_size(), 4, 5)[batches]).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return whole(model.parameters()), start
+
+    def fsdp(model):
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    result, _ = trained(torch.nn.parallel.DistributedDataParallel if kind == "ddp" else fsdp, [dist.get_rank()])
+    assert gap(result, *trained(lambda model: model, list(range(dist.get_world_size())))) < 0.03
+
+
+def summed_for_other_sharding(mesh):
+    plain = make_params([(22, 6)] * mesh.size())
+    own = clones(plain)[dist.get_rank()]
+    optimizer = build("PRODIGY_ADV", [own], fsdp_in_use=True)
+    for step in range(8):
+        own.grad = gradient(own, dist.get_rank(), step)
+        optimizer.step()
+    run(reference := build("PRODIGY_ADV", plain), plain, 8)
+    assert optimizer.param_groups[0]["d"] == pytest.approx(reference.param_groups[0]["d"], rel=1e-4)
+
+
+def checks(world, folder=None):
+    """By name: a function of the mesh."""
+    if world == 4:
+        return {
+            **{f"hybrid {case}": lambda mesh, case=case: as_one_process(mesh, case) for case in RESUMED},
+            "hybrid fully_shard": lambda mesh: real_model(mesh, "fsdp"),
+            "hybrid try_step": lambda mesh: failed_try_step(mesh, "memory"),
+        }
+    named = {case: lambda mesh, case=case: as_one_process(mesh, case) for case in SHARDABLE}
+    for case in RESUMED:
+        named[f"hooks {case}"] = lambda mesh, case=case: as_one_process(mesh, case, take_step=step_each)
+        named[f"bf16 {case}"] = lambda mesh, case=case: as_one_process(mesh, case, torch.bfloat16)
+        named[f"24bit {case}"] = lambda mesh, case=case: as_one_process(
+            mesh, case, torch.bfloat16, master_weights="24bit"
+        )
+        named[f"dcp {case}"] = lambda mesh, case=case: through_dcp(mesh, case, folder, saving=world == 2)
+    for case in ("PRODIGY_ADV", "MUON_ADV"):
+        named[f"compiled {case}"] = lambda mesh, case=case: as_one_process(mesh, case, compile=True)
+    for fault in ("gradient", "memory", "missing"):
+        named[f"try_step {fault}"] = lambda mesh, fault=fault: failed_try_step(mesh, fault)
+    named["try_step replicated"] = lambda mesh: failed_try_step(mesh, "gradient", replicated=True)
+    for kind in ("fsdp", "hooks", "ddp"):
+        named[f"model {kind}"] = lambda mesh, kind=kind: real_model(mesh, kind)
+    others = (
+        in_pieces,
+        refusals,
+        muon_shares_the_work,
+        one_ranks_bad_gradient_skips_the_whole_tensor,
+        records,
+        summed_for_other_sharding,
+    )
+    return named | {check.__name__: check for check in others}
+
+
+def main(rank, world, folder):
+    warnings.simplefilter("error", StepforgeWarning)
+    store = dist.FileStore(str(folder / f"store-{world}"), world)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=180))
+    hybrid = dict(mesh_shape=(2, 2), mesh_dim_names=("replicate", "shard"))
+    mesh = init_device_mesh("cpu", **(hybrid if world == 4 else dict(mesh_shape=(world,))))
+    failures = {}
+    for name, check in checks(world, folder).items():
+        try:
+            check(mesh)
+            failures[name] = ""
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+        torch.save(failures, folder / f"results-{world}-{rank}.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

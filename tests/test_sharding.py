@@ -1,0 +1,58 @@
+"""Real processes on gloo over loopback, against one process. The checks are in sharded_worker.py."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import sharded_worker
+from stepforge import load_checkpoint
+from stepforge.cli import main
+from support import gap
+
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="FSDP2 is not offered on Windows")
+
+
+def test_every_check_passes_on_two_three_and_four_ranks(tmp_path):
+    for world in (2, 3, 4):
+        command = [sys.executable, sharded_worker.__file__]
+        ranks = [
+            subprocess.Popen([*command, str(rank), str(world), tmp_path], env=ENVIRONMENT) for rank in range(world)
+        ]
+        try:
+            codes = [process.wait(timeout=600) for process in ranks]
+        finally:
+            for process in ranks:
+                process.kill()
+        for rank in range(world):
+            results = load_checkpoint(tmp_path / f"results-{world}-{rank}.pt")
+            failed = [f"{name}, on rank {rank} of {world}:\n{text}" for name, text in results.items() if text]
+            assert not failed, "\n".join(failed)
+            assert results.keys() == sharded_worker.checks(world).keys()
+        assert not any(codes)
+    with pytest.warns(UserWarning, match="single process"):
+        for case in sharded_worker.RESUMED:
+            sharded_worker.through_dcp(None, case, tmp_path, saving=False)
+
+
+def test_torchrun_trains_saves_and_resumes_as_one_process_that_accumulates(tmp_path, monkeypatch):
+    def torchrun(*arguments):
+        launch = ["--standalone", "--local-addr=127.0.0.1", "--rdzv-endpoint=127.0.0.1:0", "--nproc-per-node=2"]
+        command = [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "stepforge", "train", *arguments]
+        done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr[-3000:]
+        assert done.stdout.count("Results are in") == 1
+
+    monkeypatch.chdir(tmp_path)
+    job = ["PRODIGY_ADV", "d0=1e-3", "eps=1e-4", "batch_size=2", "samples=1", "sample_steps=1", "no_schedule=true"]
+    torchrun(*job, "steps=2")
+    halfway = load_checkpoint("runs/run-001/checkpoint.pt")["weights"]
+    torchrun("resume=latest", "steps=4")
+    assert main(["train", *job, "steps=4", "accumulation=2"]) == 0
+    ranks, alone = (load_checkpoint(f"runs/run-00{number}/checkpoint.pt") for number in (1, 2))
+    assert gap(ranks["weights"].values(), alone["weights"].values(), halfway.values()) < 1e-3
+    torch.testing.assert_close(ranks["losses"], alone["losses"], rtol=1e-4, atol=0)
+    assert (tmp_path / "runs/run-001/samples.png").exists()

@@ -1,0 +1,189 @@
+"""The frame that a trainer embeds."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import customtkinter as ctk
+
+from stepforge import OptimizerConfig, registry
+from stepforge_ui.background import MODEL_SIZES, DoctorCheck, Estimate
+from stepforge_ui.model import PanelModel, View
+from stepforge_ui.rows import Row, Section
+from stepforge_ui.widgets import ERROR, GOOD, WARNING, Dropdown, MenuItem, Note, Scroller, quiet_button
+
+_OPEN_AT_FIRST = ("Common", "Execution")
+_POLL_MS = 150
+
+
+class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
+    """Edits an `OptimizerConfig`. `on_change` gets each valid config that an edit leads to; `set` does not call it.
+
+    Once `compile` is on, `stepforge doctor` runs in another process, unless `check_compile` is off.
+    """
+
+    def __init__(
+        self,
+        master: Any,
+        config: OptimizerConfig | None = None,
+        on_change: Callable[[OptimizerConfig], object] | None = None,
+        *,
+        check_compile: bool = True,
+        **look: Any,
+    ) -> None:
+        super().__init__(master, **look)
+        self.model, self.on_change = PanelModel(config), on_change
+        self.on_refresh: Callable[[], object] | None = None  # called after invalid edits too
+        self.sections: dict[str, Section] = {}
+        self._checks_compile = check_compile
+        self._doctor: DoctorCheck | None = None
+        self._verdict: tuple[bool, str] | None = None
+        self._verdict_note: Note | None = None
+        self._estimate: Estimate | None = None
+        self._estimated: tuple[Any, ...] = ()
+        self._model_size, self._dtype = next(iter(MODEL_SIZES)), "bf16"
+        self.grid_columnconfigure(0, weight=1)
+        self.grid_rowconfigure(1, weight=1)
+        self._build_header()
+        self.scroller = Scroller(self)
+        self.scroller.grid(row=1, column=0, sticky="nsew", padx=4)
+        self._build_footer()
+        self._rebuild()
+        self._timer = self.after(_POLL_MS, self._poll)
+
+    def get(self) -> OptimizerConfig:
+        """Raises `ConfigError` while a field has an error."""
+        return self.model.config()
+
+    def set(self, config: OptimizerConfig) -> None:
+        self.model.load(config)
+        self._rebuild()
+
+    def choose(self, name: str) -> None:
+        self.model.choose(name)
+        self._rebuild()
+        self._tell()
+
+    def row(self, key: str) -> Row:
+        """A setting's widgets. Its section is opened if need be."""
+        section = self.sections[self.view.fields[key].option.section]
+        if not section.is_open:
+            section.toggle()
+        return section.rows[key]
+
+    def destroy(self) -> None:
+        self.after_cancel(self._timer)
+        if self._doctor is not None:
+            self._doctor.stop()
+        super().destroy()
+
+    def _build_header(self) -> None:
+        header = ctk.CTkFrame(self, fg_color="transparent")
+        header.grid(row=0, column=0, sticky="ew", padx=12, pady=(10, 6))
+        header.grid_columnconfigure(1, weight=1)
+        self.dropdown = Dropdown(header, "", self._families, width=250, height=34, font=ctk.CTkFont(weight="bold"))
+        self.summary, self.remarks = Note(header), Note(header)
+        self.reset_all = quiet_button(header, "Reset all", partial(self._reset, None))
+        self.dropdown.grid(row=0, column=0)
+        self.summary.grid(row=0, column=1, sticky="ew", padx=12)
+        self.reset_all.grid(row=0, column=2)
+        self.remarks.grid(row=1, column=0, columnspan=3, sticky="ew", pady=(6, 0))
+
+    def _build_footer(self) -> None:
+        footer = ctk.CTkFrame(self, fg_color="transparent")
+        footer.grid(row=2, column=0, sticky="ew", padx=12, pady=8)
+        sizes = [(size, "", partial(self._estimate_for, size, None)) for size in MODEL_SIZES]
+        dtypes = [(dtype, "", partial(self._estimate_for, None, dtype)) for dtype in ("bf16", "fp32")]
+        ctk.CTkLabel(footer, text="Optimizer state for").pack(side="left")
+        self.size_menu = Dropdown(footer, self._model_size, lambda: list(sizes), width=170)
+        self.dtype_menu = Dropdown(footer, self._dtype, lambda: list(dtypes), width=70)
+        self.memory = Note(footer)
+        self.size_menu.pack(side="left", padx=(8, 4))
+        self.dtype_menu.pack(side="left", padx=(0, 8))
+        self.memory.pack(side="left", fill="x", expand=True)
+
+    def _families(self) -> dict[str, list[MenuItem]]:
+        families: dict[str, list[MenuItem]] = {}
+        for entry in registry.entries():
+            about = f"{entry.summary} [{_install_command(entry)}]" if not entry.is_available else entry.summary
+            families.setdefault(entry.family, []).append((entry.name, about, partial(self.choose, entry.name)))
+        return families
+
+    def _edit(self, key: str, shown: str | bool) -> None:
+        self.model.edit(key, shown)
+        self._refresh()
+        self._tell()
+
+    def _reset(self, key: str | None) -> None:
+        self.model.reset(key)
+        self._refresh()
+        self._tell()
+
+    def _tell(self) -> None:
+        if self.on_change is not None and self.view.config is not None:
+            self.on_change(self.view.config)
+
+    def _rebuild(self) -> None:
+        for section in self.sections.values():
+            section.destroy()
+        self.sections, self._verdict_note = {}, None
+        self.view: View = self.model.view()
+        for title, fields in self.view.sections.items():
+            section = self.sections[title] = Section(self.scroller, title, self._edit, self._reset, self._show_verdict)
+            section.pack(fill="x", pady=3)
+            section.show(fields)
+            if title in (*_OPEN_AT_FIRST, self.view.entry.family) or any(field.changed for field in fields):
+                section.toggle()
+        self.scroller.canvas.yview_moveto(0)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        view = self.view = self.model.view()
+        self.dropdown.show(view.entry.name)
+        self.summary.show(view.entry.summary)
+        missing = [] if view.entry.is_available else [f"To train with it, run: {_install_command(view.entry)}"]
+        self.remarks.show(" ".join(missing + view.remarks), WARNING if view.config else ERROR)
+        (self.remarks.grid if missing or view.remarks else self.remarks.grid_remove)()
+        for title, fields in view.sections.items():
+            self.sections[title].show(fields)
+        if self._checks_compile and self._doctor is None and "compile" in view.fields and view.fields["compile"].shown:
+            self._doctor = DoctorCheck()
+        self._show_verdict()
+        if self.on_refresh is not None:
+            self.on_refresh()
+
+    def _show_verdict(self) -> None:
+        section = self.sections.get("Execution")
+        if self._doctor is None or section is None or "compile" not in section.rows:
+            return
+        if self._verdict_note is None:
+            self._verdict_note = Note(section.body)
+            self._verdict_note.grid(
+                row=section.rows["compile"].label.grid_info()["row"] + 1, column=3, sticky="ew", padx=4
+            )
+        works, text = self._verdict or (None, "Checking whether it works here\u2026")
+        self._verdict_note.show(text, GOOD if works else WARNING)
+
+    def _estimate_for(self, size: str | None, dtype: str | None) -> None:
+        self._model_size, self._dtype = size or self._model_size, dtype or self._dtype
+        self.size_menu.show(self._model_size)
+        self.dtype_menu.show(self._dtype)
+
+    def _poll(self) -> None:
+        if self._doctor is not None and self._verdict is None:
+            self._verdict = self._doctor.poll()
+            self._show_verdict()
+        wanted = (self.view.config, self._model_size, self._dtype)
+        if self.view.config is None:
+            self.memory.show("")
+        elif self._estimate is not None and self._estimate.text is None:
+            self.memory.show("Working it out\u2026")
+        elif self._estimate is None or wanted != self._estimated:
+            self._estimate, self._estimated = Estimate(*wanted), wanted
+        else:
+            self.memory.show(self._estimate.text or "")
+        self._timer = self.after(_POLL_MS, self._poll)
+
+
+def _install_command(entry: registry.Entry) -> str:
+    return f"pip install {entry.package.requirement}" if entry.package else ""
