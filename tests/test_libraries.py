@@ -93,7 +93,7 @@ def test_settings_reach_the_library_under_its_own_names():
 
 
 def test_what_an_entry_cannot_do_is_reported(caplog, monkeypatch):
-    with pytest.raises(ConfigError, match="SGD has no setting 'compile'.*Switch it off"):
+    with pytest.raises(ConfigError, match=r"SGD has no setting 'compile'.*Switch it off"):
         OptimizerConfig("SGD", compile=True)
     assert OptimizerConfig("SGD", compile="false") == OptimizerConfig("SGD")
     with pytest.raises(ConfigError, match="no adanorm for Yogi"):  # it would swallow the keyword

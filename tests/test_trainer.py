@@ -176,3 +176,32 @@ def test_a_job_that_cannot_run_says_why_and_leaves_no_folder(overrides, message,
     assert main(["train", *BRIEF, *overrides]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("job", [["SCHEDULE_FREE_ADAMW"], ["profile-lion", "lookahead=true", "lookahead_k=2"]])
+def test_a_librarys_or_a_wrapped_optimizer_resumes_exactly(job, tmp_path):
+    job = ["train", *job, *BRIEF, "no_schedule=true"]
+    assert main([*job, "steps=3"]) == main(["train", "resume=latest", "steps=6"]) == main(job) == 0
+    assert_same(*(load_checkpoint(f"runs/run-00{number}/checkpoint.pt")["weights"] for number in (1, 2)))
+
+
+def test_another_trainers_file_trains_and_no_schedule_holds_the_rate(tmp_path):
+    (tmp_path / "kohya.toml").write_text('optimizer_type = "Adafactor"\nlearning_rate = 0.003\nmax_train_steps = 9')
+    session = Session(read_preset("kohya.toml", [*BRIEF, "no_schedule=true"]))
+    for _ in range(3):
+        session.step()
+    assert (type(session.optimizer).__name__, session.optimizer.param_groups[0]["lr"]) == ("Adafactor", 0.003)
+
+
+def test_compare_gives_each_preset_the_same_run(tmp_path, capsys):
+    names = ["ADAMW+lr=1e-3", "ADAMW_ADV+lr=1e-3+beta2=0.999+weight_decay=0.01", "lowest-memory+lr=0"]
+    assert main(["compare", *names, "steps=4", "batch_size=256", "compile=false", "--seeds", "2"]) == 0
+    trials = json.loads((tmp_path / "runs/run-001/compare.json").read_text())
+    losses = [trial["held_out_losses"] for trial in trials]
+    assert losses[0] == losses[1] != losses[3] == losses[4]
+    assert losses[0][-1] < losses[2][-1] == losses[2][0]
+    assert [round(trial["state_bytes_per_weight"]) for trial in trials[:3]] == [8, 8, 0]
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()[2:]] == names
+    assert Image.open(tmp_path / "runs/run-001/compare.png").width > 500
+    assert main(["compare", "ADAMW+steps=3", "LION"]) == 2
+    assert "steps is 3 in ADAMW+steps=3 and 2400 in LION" in capsys.readouterr().err

@@ -52,7 +52,7 @@ def load_profile(name: str, shuffle: bool = False, no_schedule: bool = False) ->
 
 
 def save_preset(config: OptimizerConfig, path: Source, *, description: str = "") -> None:
-    """Write the fields that are set, as JSON, or as YAML or TOML if the name ends so. An existing file is replaced whole or not at all."""
+    """Write the fields that are set, as JSON unless the name ends in .yaml or .toml. It is all or nothing."""
     write_preset(Preset(OptimizerConfig.from_dict(config.to_dict()), description=description), path)
 
 

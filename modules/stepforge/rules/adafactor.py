@@ -36,7 +36,7 @@ class _LineMeans(WholeTensorStage):
 
     def divided(self, work: Work, values: Tensor, squares: Tensor, rate: Tensor) -> Tensor:
         """Take in `squares`, and divide `values` by the root of the result."""
-        rows, columns = (work.state[slot.name] for slot in self.slots[:2])
+        rows, columns = work.state[f"{self.name}_rows"], work.state[f"{self.name}_columns"]
         shape = values.shape
         if self.stacked:
             height, width = self.stacked[-2:]

@@ -9,7 +9,15 @@ from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, nearest
 from stepforge.options import Option
 from stepforge.presets import onetrainer
-from stepforge.presets.onetrainer_keys import ADDED, ITERATIVE, REPLACED, WORD_BLANKS, plugin_settings, stock_settings
+from stepforge.presets.onetrainer_keys import (
+    ADDED,
+    BLANKS,
+    ITERATIVE,
+    REPLACED,
+    WORD_BLANKS,
+    plugin_settings,
+    stock_settings,
+)
 from stepforge.registry import Entry
 
 _ITERATIVE = Option("Iterative OrthoGrad", "Has OrthoGrad work by rows and columns.", type=bool)
@@ -38,25 +46,27 @@ def added() -> dict[str, tuple[type, Any]]:
         for key in plugin_settings(entry):
             kind = entry.options[key].type
             fields[key] = (str, WORD_BLANKS[key]) if key in WORD_BLANKS else (kind, False if kind is bool else None)
-    return fields
+    return {key: field for key, field in fields.items() if key not in BLANKS}
 
 
 def with_both_blocks(
-    data: Mapping[str, Any], current: Mapping[str, Any], remembered: Mapping[str, Any], names: Collection[str]
+    data: Mapping[str, Any], current: Mapping[str, Any], remembered: Mapping[str, Any], windows: Mapping[str, Any]
 ) -> Mapping[str, Any]:
-    """Its GUI reads `optimizer_defaults` and its CLI `optimizer`, so give both what either says."""
+    """Its GUI reads `optimizer_defaults` and its CLI `optimizer`, so give both what either says.
+
+    `current` and `remembered` are what the data is loaded over, and `windows` holds each entry's defaults.
+    """
     block = data.get("optimizer")
     if not isinstance(block, Mapping) or not isinstance(block.get("optimizer"), str):
         return data
-    name = next((name for name in names if name.casefold() == block["optimizer"].casefold()), None)
+    name = next((name for name in windows if name.casefold() == block["optimizer"].casefold()), None)
     if name is None:  # it would go on with ADAMW
-        raise ConfigError(f"OneTrainer has no optimizer {block['optimizer']!r}. {nearest(block['optimizer'], names)}")
+        raise ConfigError(f"OneTrainer has no optimizer {block['optimizer']!r}. {nearest(block['optimizer'], windows)}")
     remembered = data.get("optimizer_defaults", remembered) or {}
-    usual = (
-        current if current["optimizer"] == name else _window(registry.get(name)) if name in (*REPLACED, *ADDED) else {}
-    )
-    merged = onetrainer.with_switch_for_iterative({**usual, **remembered.get(name, {}), **block, "optimizer": name})
-    return {**data, "optimizer": merged, "optimizer_defaults": {**remembered, name: merged}}
+    said = onetrainer.with_switch_for_iterative({**remembered.get(name, {}), **block, "optimizer": name})
+    is_ours = name in (*REPLACED, *ADDED)
+    whole = {**(current if is_ours and current["optimizer"] == name else windows[name]), **said}
+    return {**data, "optimizer": whole if is_ours else said, "optimizer_defaults": {**remembered, name: whole}}
 
 
 def draw(
@@ -66,7 +76,7 @@ def draw(
     entry: Entry,
     keys: Collection[str],
     used: int,
-    changed: Callable[..., None],
+    changed: Callable[..., None] | None,
 ) -> None:
     """Two settings a row, below the `used` cells of its own. The components are of either toolkit."""
     top = 2 + (used + 1) // 2

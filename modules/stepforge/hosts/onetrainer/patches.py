@@ -3,14 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from stepforge import registry
 from stepforge.hosts.onetrainer import fields
-from stepforge.presets.onetrainer_keys import ADDED, REPLACED, stock_settings, their_name
+from stepforge.presets.onetrainer_keys import ADDED, ITERATIVE, REPLACED, stock_settings, their_name
 
 Patch = Callable[[Any], None]
+_DEFAULTS_MODULE = "modules.util.optimizer_util"
 
 
 def for_folders(folders: Sequence[str]) -> dict[str, Patch]:
@@ -83,11 +85,11 @@ def _add_fields(module: Any) -> None:
                 config.types[key], config.nullables[key], config.default_values[key] = kind, blank is None, blank
         return config
 
-    names = module.Optimizer.__members__
-
     def from_dict(stock: Callable[..., Any], config: Any, data: Mapping[str, Any], migrate: bool) -> Any:
         remembered = {name: each.to_dict() for name, each in config.optimizer_defaults.items()}
-        merged = fields.with_both_blocks(data, config.optimizer.to_dict(), remembered, names)
+        defaults = import_module(_DEFAULTS_MODULE).OPTIMIZER_DEFAULT_PARAMETERS
+        windows = {member.name: defaults.get(member, {}) for member in module.Optimizer}
+        merged = fields.with_both_blocks(data, config.optimizer.to_dict(), remembered, windows)
         return stock(config, merged, migrate)
 
     _wrap(module.TrainOptimizerConfig, "default_values", "", default_values)
@@ -132,10 +134,22 @@ def _extend_window(module: Any) -> None:
     _wrap(module.BaseOptimizerParamsWindowView, "build_dynamic_content", parameters, build)
 
 
+def _extend_auxiliary_window(module: Any) -> None:
+    def build(stock: Callable[..., Any], view: Any, master: Any, controller: Any, state: Any) -> None:
+        stock(view, master, controller, state)
+        if controller.parent_optimizer_type.name in REPLACED:
+            adamw, auxiliary = registry.get("ADAMW_ADV"), registry.get("MUON_ADV").defaults["muon_adam_config"]
+            keys = [key for key in fields.added_defaults(adamw) if key in auxiliary or key == ITERATIVE]
+            fields.draw(view.components, master, state, adamw, keys, len(controller.get_adam_params_def()), None)
+
+    _wrap(module.BaseMuonAdamWindowView, "build_content", "self master controller ui_state", build)
+
+
 _PATCHES: dict[str, Patch] = {
     "modules.util.enum.Optimizer": _add_entries,
     "modules.util.config.TrainConfig": _add_fields,
-    "modules.util.optimizer_util": _add_defaults,
+    _DEFAULTS_MODULE: _add_defaults,
     "modules.util.create": _replace_factory,
     "modules.ui.BaseOptimizerParamsWindowView": _extend_window,
+    "modules.ui.BaseMuonAdamWindowView": _extend_auxiliary_window,
 }

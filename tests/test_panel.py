@@ -1,0 +1,25 @@
+"""The panel in real windows. They run in a process of their own, as Xlib ends one whose screen goes away."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from screen import virtual_screen
+
+
+def test_the_windows():
+    pytest.importorskip("tkinter")
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        Path(__file__).with_name("window_checks.py"),
+    ]
+    with virtual_screen():
+        done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]

@@ -1,0 +1,85 @@
+"""The panel's logic, with no window."""
+
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+
+from cases import CASES, config_for
+from stepforge import ConfigError, OptimizerConfig, create_optimizer, load_preset, registry
+from stepforge.memory import estimate_state_bytes, state_bytes
+from stepforge_ui.model import PanelModel
+from support import SHAPES, make_params, run
+from test_presets import QUICK, configs
+
+
+@QUICK
+@given(config=configs())
+def test_a_config_comes_back_and_retyping_what_is_shown_changes_nothing(config):
+    model = PanelModel(config)
+    assert model.config().settings() == config.settings()
+    for key, field in model.view().fields.items():
+        if field.option.type not in (str, list) or field.option.words:
+            model.edit(key, field.shown)
+    assert model.config().settings() == config.settings()
+    assert not model.is_dirty
+
+
+@pytest.mark.parametrize("entry", registry.entries(), ids=lambda entry: entry.name)
+def test_an_entry_shows_its_own_settings_with_the_rate_first(entry):
+    view = PanelModel(OptimizerConfig(entry.name)).view()
+    assert {key.partition(".")[0] for key in view.fields} == entry.defaults.keys()
+    assert (next(iter(view.sections)), next(iter(view.fields))) == ("Common", "learning_rate")
+    assert not any(field.changed or field.error for field in view.fields.values())
+
+
+def test_errors_warnings_marks_and_reset():
+    model = PanelModel()
+    model.edit("beta1", "7")
+    model.edit("learning_rate", "25")
+    fields = model.view().fields
+    assert "[0, 1)" in fields["beta1"].error and "implausible" in fields["learning_rate"].warning
+    assert [key for key, field in fields.items() if field.changed] == ["learning_rate", "beta1"]
+    with pytest.raises(ConfigError, match="Beta 1"):
+        model.config()
+    model.reset("beta1")
+    assert model.config() == OptimizerConfig(learning_rate=25) and model.is_dirty
+    model.reset()
+    assert model.config() == OptimizerConfig() and not model.is_dirty
+
+
+def test_a_field_follows_its_switch_and_a_clash_is_shown_at_a_field():
+    model = PanelModel(OptimizerConfig("MUON_ADV"))
+    assert not model.view().fields["muon_adam_config.beta2_min"].enabled
+    model.edit("muon_adam_config.kourkoutas_beta", True)
+    model.edit("muon_adam_config.beta2", "0.5")
+    fields = model.view().fields
+    assert fields["muon_adam_config.beta2_min"].enabled
+    assert "above" in fields["muon_adam_config.kourkoutas_beta"].error
+
+
+def test_edits_survive_switching_and_nothing_survives_loading():
+    first, second = load_preset("lora-prodigy"), load_preset("lowest-memory")
+    model = PanelModel(first)
+    shown = model.view()
+    model.edit("d_coef", "oops")
+    model.choose("lion")
+    assert model.config() == OptimizerConfig("LION")
+    model.choose("PRODIGY_ADV")
+    assert model.view().fields["d_coef"].shown == "oops"
+    model.load(second)
+    model.load(first)
+    assert model.view() == shown and not model.is_dirty
+    model.choose(second.optimizer)
+    assert model.config() == OptimizerConfig()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("case", [*CASES, "wrapped"])
+def test_the_memory_estimate_is_the_real_state(case, dtype):
+    name, settings = CASES.get(case, ("ADAMW", dict(trac=True, lookahead=True)))
+    config, params = config_for(name, **settings), make_params(dtype=dtype)
+    optimizer = create_optimizer(params, config)
+    run(optimizer, params, 2)
+    assert estimate_state_bytes(config, Counter(SHAPES), dtype) == state_bytes(optimizer)

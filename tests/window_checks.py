@@ -1,0 +1,145 @@
+"""Run by test_panel.py, on a screen."""
+
+import json
+import sys
+import time
+from tkinter import filedialog, messagebox
+
+import customtkinter as ctk
+import pytest
+
+from stepforge import ConfigError, OptimizerConfig, load_preset, registry
+from stepforge_ui import OptimizerPanel
+from stepforge_ui.window import Window
+
+
+@pytest.fixture(scope="module")
+def root():
+    window = Window(check_compile=False)
+    window.faults = []
+    window.report_callback_exception = lambda *fault: window.faults.append(fault)
+    yield window
+    window.destroy()
+
+
+@pytest.fixture
+def window(root):
+    root.panel.set(OptimizerConfig())
+    root.update()
+    yield root
+    assert root.faults == []
+
+
+def wait_for(window, condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        window.update()
+        time.sleep(0.02)
+
+
+def press(widget, *keys):
+    widget.focus_force()
+    widget.update()
+    for key in keys:
+        widget.focus_get().event_generate(f"<{key}>")
+        widget.update()
+
+
+def test_typing_shows_an_error_at_once_and_reset_mends_it(window):
+    row = window.panel.row("beta1")
+    row.control.delete(0, "end")
+    press(row.control._entry, "Key-7")
+    assert "[0, 1)" in row.note.cget("text") and "\u25cf" in row.label.cget("text")
+    assert window.title() == "new * - stepforge"
+    with pytest.raises(ConfigError):
+        window.panel.get()
+    press(row.control._entry, "Tab", "space")
+    assert (row.control.get(), window.panel.get()) == ("0.9", OptimizerConfig())
+    assert not row.reset.winfo_ismapped()
+
+
+def test_a_switch_works_by_keyboard_and_opens_its_fields(window):
+    switch, dependent = window.panel.row("kourkoutas_beta").control, window.panel.row("beta2_min").control
+    assert dependent.cget("state") == "disabled"
+    press(switch, "space")
+    assert (dependent.cget("state"), window.panel.get().kourkoutas_beta) == ("normal", True)
+    canvas = window.panel.scroller.canvas
+    assert canvas.winfo_rooty() <= switch.winfo_rooty() < canvas.winfo_rooty() + canvas.winfo_height()
+
+
+def test_the_dropdown_has_every_entry_by_family_and_marks_missing_packages(window, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    menu, labels = window.panel.dropdown.build_menu(), {}
+    for place in range(menu.index("end") + 1):
+        inner = menu.nametowidget(menu.entrycget(place, "menu"))
+        for number in range(inner.index("end") + 1):
+            label = inner.entrycget(number, "label")
+            labels[label.split()[0]] = (menu.entrycget(place, "label"), label, inner, number)
+    assert {name: found[0] for name, found in labels.items()} == {
+        entry.name: entry.family for entry in registry.entries()
+    }
+    _, label, inner, number = labels["ADABELIEF"]
+    inner.invoke(number)
+    assert "pip install timm" in label and "pip install timm" in window.panel.remarks.cget("text")
+
+
+@pytest.mark.parametrize("name", {entry.family: entry.name for entry in reversed(registry.entries())}.values())
+def test_a_family_draws_every_row_inside_the_window(name, window):
+    window.panel.choose(name)
+    rows = [window.panel.row(key) for key in window.panel.view.fields]
+    window.update()
+    edge = window.panel.winfo_rootx() + window.panel.winfo_width()
+    assert all(row.note.winfo_rootx() + row.note.winfo_reqwidth() <= edge for row in rows)
+    assert window.panel.get() == OptimizerConfig(name)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="these are X11's events")
+def test_the_wheel_scrolls(window):
+    label, canvas = window.panel.row("lookahead").label._label, window.panel.scroller.canvas
+    window.update()
+    canvas.yview_moveto(0)
+    label.event_generate("<Button-5>")
+    assert canvas.yview()[0] > 0
+    label.event_generate("<Button-4>")
+    assert canvas.yview()[0] == 0
+
+
+def test_an_embedded_panel_reports_valid_changes_and_the_doctors_verdict(window):
+    seen, top = [], ctk.CTkToplevel(window)
+    panel = OptimizerPanel(top, OptimizerConfig("LION"), seen.append)
+    panel.pack(fill="both", expand=True)
+    panel.row("beta2").variable.set("x")
+    panel.row("beta2").variable.set("0.5")
+    panel.row("compile").control.toggle()
+    assert seen == [OptimizerConfig("LION", beta2=0.5), OptimizerConfig("LION", beta2=0.5, compile=True)]
+    wait_for(window, lambda: "Compiled step on" in panel._verdict_note.cget("text"))
+    wait_for(window, lambda: "2.00 bytes a weight" in panel.memory.cget("text"))
+    top.destroy()
+
+
+def test_edits_are_asked_about_and_saved_in_the_files_own_format(window, tmp_path, monkeypatch):
+    (path := tmp_path / "theirs.json").write_text('{"epochs": 3, "optimizer": {"optimizer": "LION", "typo": 1}}')
+    assert window.open(str(path)) and "typo" in window.status.cget("text")
+    window.panel.row("beta1").variable.set("0.5")
+    for answer, opens in ((None, False), (True, True)):
+        monkeypatch.setattr(messagebox, "askyesnocancel", lambda *_, answer=answer, **__: answer)
+        assert window.open("lora-muon") == opens
+    saved = json.loads(path.read_text())
+    assert (saved["epochs"], saved["optimizer"]["beta1"]) == (3, 0.5)
+    for name in ("mine.json", "mine.yaml", "mine.toml"):
+        monkeypatch.setattr(filedialog, "asksaveasfilename", lambda name=name, **_: str(tmp_path / name))
+        assert window.ask_save()
+        assert load_preset(tmp_path / name) == load_preset("lora-muon")
+    assert not window.open(str(tmp_path / "absent.json"))
+    assert window.panel.get() == load_preset("lora-muon") and "absent.json" in window.status.cget("text")
+
+
+def test_a_trial_plots_its_loss_shows_samples_and_stops(window):
+    view = window.trial_view
+    view.start_button.invoke()
+    wait_for(window, lambda: view.samples.cget("image") or view.trial.outcome)
+    assert view.plot.find_withtag("loss") and not view.trial.outcome
+    view.stop_button.invoke()
+    wait_for(window, lambda: view.start_button.cget("state") == "normal")
+    assert view.status.cget("text").endswith("Stopped.") and len(view.trial.losses) < 600
