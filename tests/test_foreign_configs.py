@@ -220,7 +220,7 @@ def test_an_export_keeps_a_onetrainer_files_other_keys(tmp_path):
         10,
     )
     for block in (after["optimizer"], after["optimizer_defaults"]["ADAMW"]):
-        assert (block["beta1"], block["beta2"], block["fused"], block["compile"] if "compile" in block else False) == (
+        assert (block["beta1"], block["beta2"], block["fused"], block.get("compile", False)) == (
             0.9,
             0.9,
             False,

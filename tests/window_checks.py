@@ -39,7 +39,8 @@ def wait_for(window, condition, seconds=240):
 
 
 def press(widget, *keys):
-    widget.focus_force()
+    widget.update()
+    widget.tk.call("focus", "-force", widget)  # as Tab does; customtkinter's own method picks a label
     widget.update()
     for key in keys:
         widget.focus_get().event_generate(f"<{key}>")

@@ -136,7 +136,7 @@ class OptimizerConfig(Options):
 
     def _requested(self) -> dict[str, Any]:
         entry, chosen = self.entry, self._checked()
-        settings = {}
+        settings: dict[str, Any] = {}
         for name, option in entry.options.items():
             value = chosen.get(name, entry.defaults[name])
             if value is None and not option.optional:

@@ -1,4 +1,4 @@
-"""Work that must not hold up the window: other processes, and the memory estimate. The window polls for results."""
+"""Work that must not hold up the window: other processes. The window polls for results."""
 
 import json
 import queue
@@ -6,12 +6,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections import Counter
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from stepforge import OptimizerConfig
-from stepforge.bench.cases import workloads
 from stepforge.presets import Preset, write_preset
 
 MODEL_SIZES = {
@@ -28,7 +26,7 @@ class Child:
     def __init__(self, *arguments: str) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-X", "utf8", "-m", *arguments],
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
@@ -43,6 +41,10 @@ class Child:
         with self._process as process:
             for line in process.stdout or ():
                 self._lines.put(line.rstrip())
+
+    def tell(self, line: str) -> None:
+        with suppress(OSError, ValueError):  # it has ended, which `poll` reports
+            print(line, file=self._process.stdin, flush=True)
 
     def poll(self) -> tuple[list[str], int | None]:
         """New lines, and the exit status once they are all in."""
@@ -106,28 +108,25 @@ class Trial:
         self._folder.cleanup()
 
 
-def memory_text(config: OptimizerConfig, model_size: str, dtype: str) -> str:
-    """Imports torch, which takes seconds."""
-    import torch
+class Estimator:
+    def __init__(self) -> None:
+        self._child = Child("stepforge_ui.estimate")
+        self._asked = ""
+        self._answer: str | None = ""
 
-    from stepforge.memory import estimate_state_bytes
+    def poll(self, config: OptimizerConfig, model_size: str, dtype: str) -> str | None:
+        """The answer for these arguments, once there is one."""
+        lines, status = self._child.poll()
+        if status is not None:
+            return "It could not be worked out."
+        for line in lines:
+            if line.startswith('{"answer"'):
+                self._answer = json.loads(line)["answer"]
+        question = json.dumps([config.to_dict(), MODEL_SIZES[model_size], dtype])
+        if self._answer is not None and question != self._asked:
+            self._asked, self._answer = question, None
+            self._child.tell(question)
+        return self._answer
 
-    shapes = Counter(workloads()[MODEL_SIZES[model_size]])
-    size = estimate_state_bytes(config, shapes, {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype])
-    if size is None:
-        return "Not known for another library's optimizer."
-    weights = sum(torch.Size(shape).numel() * count for shape, count in shapes.items())
-    amount = f"{size / 2**30:.2f} GB" if size >= 2**30 else f"{size / 2**20:.1f} MB"
-    return f"{amount}{' of host memory' if config.offload_state else ''}: {size / weights:.2f} bytes a weight."
-
-
-class Estimate:
-    def __init__(self, *arguments: Any) -> None:
-        self.text: str | None = None
-        threading.Thread(target=self._work, args=arguments, daemon=True).start()
-
-    def _work(self, *arguments: Any) -> None:
-        try:
-            self.text = memory_text(*arguments)
-        except Exception as error:
-            self.text = str(error)
+    def stop(self) -> None:
+        self._child.stop()

@@ -117,13 +117,10 @@ class PanelModel:
             # A field with an error stays open, or it could not be mended.
             enabled = option.is_active(peers) or key in errors
             fields[key] = Field(key, option, shown, _shown(option, default), changed, enabled, errors.get(key, ""))
-        remarks = []
+        remarks = [message for message in messages if _subject(message, fields) is None]
         for message in messages:
-            key = _subject(message, fields)
-            if key is None:
-                remarks.append(message)
-            elif not fields[key].error:
-                fields[key] = replace(fields[key], **{"warning" if config else "error": message})  # type: ignore[arg-type]
+            if (subject := _subject(message, fields)) and not (field := fields[subject]).error:
+                fields[subject] = replace(field, warning=message) if config else replace(field, error=message)
         return View(entry, fields, None if errors else config, remarks)
 
 

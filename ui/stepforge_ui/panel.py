@@ -7,7 +7,7 @@ from typing import Any
 import customtkinter as ctk
 
 from stepforge import OptimizerConfig, registry
-from stepforge_ui.background import MODEL_SIZES, DoctorCheck, Estimate
+from stepforge_ui.background import MODEL_SIZES, DoctorCheck, Estimator
 from stepforge_ui.model import PanelModel, View
 from stepforge_ui.rows import Row, Section
 from stepforge_ui.widgets import ERROR, GOOD, WARNING, Dropdown, MenuItem, Note, Scroller, quiet_button
@@ -39,8 +39,7 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
         self._doctor: DoctorCheck | None = None
         self._verdict: tuple[bool, str] | None = None
         self._verdict_note: Note | None = None
-        self._estimate: Estimate | None = None
-        self._estimated: tuple[Any, ...] = ()
+        self._estimator = Estimator()
         self._model_size, self._dtype = next(iter(MODEL_SIZES)), "bf16"
         self.grid_columnconfigure(0, weight=1)
         self.grid_rowconfigure(1, weight=1)
@@ -73,6 +72,7 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
 
     def destroy(self) -> None:
         self.after_cancel(self._timer)
+        self._estimator.stop()
         if self._doctor is not None:
             self._doctor.stop()
         super().destroy()
@@ -132,7 +132,9 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
             section = self.sections[title] = Section(self.scroller, title, self._edit, self._reset, self._show_verdict)
             section.pack(fill="x", pady=3)
             section.show(fields)
-            if title in (*_OPEN_AT_FIRST, self.view.entry.family) or any(field.changed for field in fields):
+            if title in (*_OPEN_AT_FIRST, self.view.entry.family, self.view.entry.name) or any(
+                field.changed for field in fields
+            ):
                 section.toggle()
         self.scroller.canvas.yview_moveto(0)
         self._refresh()
@@ -173,15 +175,8 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
         if self._doctor is not None and self._verdict is None:
             self._verdict = self._doctor.poll()
             self._show_verdict()
-        wanted = (self.view.config, self._model_size, self._dtype)
-        if self.view.config is None:
-            self.memory.show("")
-        elif self._estimate is not None and self._estimate.text is None:
-            self.memory.show("Working it out\u2026")
-        elif self._estimate is None or wanted != self._estimated:
-            self._estimate, self._estimated = Estimate(*wanted), wanted
-        else:
-            self.memory.show(self._estimate.text or "")
+        text = self._estimator.poll(self.view.config, self._model_size, self._dtype) if self.view.config else ""
+        self.memory.show("Working it out\u2026" if text is None else text)
         self._timer = self.after(_POLL_MS, self._poll)
 
 

@@ -17,6 +17,8 @@ OnReset = Callable[[str], None]
 class Row:
     """A label, a control, a reset button while the value is changed, and help that an error takes the place of."""
 
+    variable: Any
+
     def __init__(self, master: Any, place: int, field: Field, on_edit: OnEdit, on_reset: OnReset) -> None:
         self._field: Field | None = None
         self._updating = False
@@ -36,10 +38,10 @@ class Row:
             )
 
     def _control(self, master: Any, field: Field) -> Any:
-        self.variable: Any = tk.BooleanVar(master) if isinstance(field.shown, bool) else tk.StringVar(master)
+        self.variable = tk.BooleanVar(master) if isinstance(field.shown, bool) else tk.StringVar(master)
         self.variable.trace_add("write", lambda *_: self._updating or self._on_edit(self.variable.get()))
         if field.option.words:
-            items = [(word, "", partial(self.variable.set, word)) for word in field.option.words]
+            items = [(word, "", partial(self._on_edit, word)) for word in field.option.words]
             return Dropdown(master, "", lambda: list(items), width=130, anchor="w")
         if isinstance(field.shown, bool):
             switch = ctk.CTkSwitch(master, text="", width=48, variable=self.variable, onvalue=True, offvalue=False)

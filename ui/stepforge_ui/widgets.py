@@ -17,7 +17,7 @@ MenuItem = tuple[str, str, Callable[[], object]]  # label, a line about it, acti
 
 
 def themed(colours: Sequence[str]) -> str:
-    return colours[ctk.get_appearance_mode() == "Dark"]
+    return colours[1 if ctk.get_appearance_mode() == "Dark" else 0]
 
 
 def take_keys(widget: Any, action: Callable[[], object]) -> Any:
@@ -38,7 +38,7 @@ def enable(widget: Any, enabled: bool) -> None:
     if (widget.cget("state") == "normal") != enabled:
         widget.configure(state="normal" if enabled else "disabled")
         if not isinstance(widget, ctk.CTkEntry):
-            tk.Frame.configure(widget, takefocus=int(enabled))
+            tk.Frame.configure(widget, takefocus=1 if enabled else 0)
 
 
 def button(master: Any, text: str, action: Callable[[], object], **look: Any) -> Any:

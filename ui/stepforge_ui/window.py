@@ -97,7 +97,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
 
     def ask_save(self) -> bool:
         chosen = filedialog.asksaveasfilename(parent=self, filetypes=_FILES, defaultextension=".json")
-        return bool(chosen) and self.save(Path(chosen))
+        return self.save(Path(chosen)) if chosen else False
 
     def ask_export(self, export: Callable[[OptimizerConfig, str], object], suffix: str) -> None:
         chosen = filedialog.asksaveasfilename(

@@ -34,6 +34,7 @@ CASES = {
     "step-parameter": Case("AdamW_adv", one_by_one=True),
     "kourkoutas": Case("AdamW_adv", {"kourkoutas_beta": True}),
     "factored": Case("AdamW_adv", {"nnmf_factor": True}),
+    "int8": Case("AdamW_adv", {"state_precision": "int8_sr"}),  # needs adv_optm 2.5
     "adopt": Case("Adopt_adv"),
     "prodigy": Case("Prodigy_adv"),
     "lion": Case("Lion_adv"),

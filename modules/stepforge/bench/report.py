@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from stepforge.bench import cases
 from stepforge.bench.race import Result
 from stepforge.files import atomic_writer
+from stepforge.packages import is_installed
 from stepforge.tables import cell
 
 
@@ -22,7 +24,8 @@ def describe_machine(device: torch.device) -> str:
         name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
         vectors = torch.backends.cpu.get_cpu_capability()
         hardware = f"{name or platform.processor()}, {torch.get_num_threads()} threads, {vectors}"
-    return f"{hardware}; torch {torch.__version__}; Python {platform.python_version()} on {platform.system()}"
+    peer = f"; adv_optm {metadata.version('adv_optm')}" if is_installed("adv_optm") else ""
+    return f"{hardware}; torch {torch.__version__}{peer}; Python {platform.python_version()} on {platform.system()}"
 
 
 def race_rows(results: Sequence[Result]) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ import torch
 from stepforge.bench import cases, meters
 from stepforge.bench.contenders import Contender
 from stepforge.bench.race import race
+from stepforge.bench.sharded import sharding
 from stepforge.fused import install_fused_back_pass
 from stepforge.optimizers import AdamW_adv
 
@@ -45,7 +46,11 @@ def fused_back_pass(names: Sequence[str], device: torch.device, steps: int) -> R
 
 def scaling(names: Sequence[str], device: torch.device, steps: int) -> Rows:
     """AdamW on 1,000 tensors of 16 x 1280, then on ten times as many, then on ones ten times the size."""
-    sets = {"base": [(16, 1280)] * 1000, "10x tensors": [(16, 1280)] * 10_000, "10x size": [(160, 1280)] * 1000}
+    sets: dict[str, cases.Shapes] = {
+        "base": [(16, 1280)] * 1000,
+        "10x tensors": [(16, 1280)] * 10_000,
+        "10x size": [(160, 1280)] * 1000,
+    }
     ours = [name for name in names if name in (cases.OURS_COMPILED, cases.OURS_EAGER)]
     results = [
         each
@@ -97,5 +102,6 @@ def lora_training(names: Sequence[str], device: torch.device, steps: int) -> Row
 STUDIES: dict[str, Callable[[Sequence[str], torch.device, int], Rows]] = {
     "fused-back-pass": fused_back_pass,
     "scaling": scaling,
+    "sharding": sharding,
     "lora-training": lora_training,
 }

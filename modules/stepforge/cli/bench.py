@@ -25,7 +25,9 @@ def add_commands(commands: Any) -> None:
     lists.add_argument(
         "--contenders", default="all", help=f"of {', '.join(cases.CONTENDERS)} (default: those installed)"
     )
-    lists.add_argument("--studies", help="of fused-back-pass, scaling, lora-training; alone, no workload runs")
+    lists.add_argument(
+        "--studies", help="of fused-back-pass, scaling, sharding, lora-training; alone, no workload runs"
+    )
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1 and so on (default: a GPU if there is one)")
     parser.add_argument("--steps", type=int, default=9, help="timed steps for each contender (default: 9)")
     parser.add_argument(
@@ -77,7 +79,7 @@ def _bench(arguments: argparse.Namespace) -> None:
     machine = report.describe_machine(device)
     print(machine, flush=True)
     results: list[race.Result] = []
-    studies = {}
+    studies: dict[str, Any] = {}
 
     def save() -> None:
         if arguments.json:

@@ -27,7 +27,7 @@ def example_inputs(
     if kernel.flat:
         rows, columns = 1, rows * columns
     generator = torch.Generator().manual_seed(0)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for part in kernel.inputs:
         height, width = part.matrix(rows, columns)
         width -= fewer_samples if part.extent is Extent.SAMPLED else 0

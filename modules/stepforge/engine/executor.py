@@ -77,7 +77,7 @@ class Executor:
 
     @property
     def buffer_bytes(self) -> int:
-        return sum(each.nbytes for each in (*self._buffers.values(), *self._offloaders.values()))
+        return sum(each.nbytes for held in (self._buffers, self._offloaders) for each in held.values())
 
     def flush(self) -> None:
         """Wait until offloaded state is back in host memory."""

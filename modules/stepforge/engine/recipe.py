@@ -85,7 +85,8 @@ def _recipe(
         torch.bfloat16 if before[-1].input_is_bf16 or after[0].input_is_bf16 else working_dtype(storage.dtype)
         for before, after in pairwise(runs)
     ]
-    passes, formats = [], {}
+    passes: list[tuple[Kernel, Matrix]] = []
+    formats: dict[Slot, tuple[Format, Matrix]] = {}
     for run, update_in, update_out in zip(runs, [None, *handed_on], [*handed_on, None], strict=True):
         slots = [slot for stage in run for slot in stage.slots] + [_MASTER] * bool(storage.master and not update_out)
         own, matrix = storage.arrange(slots, shape, by_rows=any(stage.needs_rows for stage in run))

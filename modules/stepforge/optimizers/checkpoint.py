@@ -164,7 +164,7 @@ def _checked_state(
     state = sharding.local_state(dict(state), member, recipe.storage.stride)
     state = state if "stepforge_format" in saved else legacy.translate_state(state, recipe)
     if OWN_KEYS.isdisjoint(state):
-        return state
+        return dict(state)
     home = CPU if settings["offload_state"] else param.device
     originals = {value.data_ptr() for value in state.values() if isinstance(value, Tensor)}
     fitted = conformed(param, state, recipe, home)

@@ -38,7 +38,8 @@ def _norm(grad: Tensor) -> Tensor:
     dtype = working_dtype(grad.dtype)
     if grad.is_cpu and grad.numel() > _PIECE and grad.is_contiguous():  # the CPU converts all of it first
         grad = torch.stack([torch.linalg.vector_norm(piece, dtype=dtype) for piece in grad.view(-1).split(_PIECE)])
-    return torch.linalg.vector_norm(grad, dtype=dtype).float()
+    norm: Tensor = torch.linalg.vector_norm(grad, dtype=dtype)
+    return norm.float()
 
 
 def _listed(members: Sequence[Member]) -> str:

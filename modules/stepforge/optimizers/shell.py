@@ -43,6 +43,11 @@ class CoreOptimizer(torch.optim.Optimizer):
     supports_memory_efficient_fp16 = True
     supports_flat_params = False
 
+    _by_index: list[Member]
+    _members: dict[int, Member]  # by a parameter's id, and its stand-in's
+    _groups: dict[int, Group]
+    _arrangement: list[Any]  # what Kourkoutas' layers were last worked out from
+
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """`arguments` is the subclass constructor's `locals()`."""
         values = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
@@ -359,10 +364,10 @@ class CoreOptimizer(torch.optim.Optimizer):
         self._sharding = Sharding()
         self._executor = Executor(self._supply, self._sharding.peers)
         self._orders: dict[int, tuple[GroupReader, Orders]] = {}
-        self._arrangement: list[Any] = []
-        self._by_index: list[Member] = []
-        self._members: dict[int, Member] = {}
-        self._groups: dict[int, Group] = {}
+        self._arrangement = []
+        self._by_index = []
+        self._members = {}
+        self._groups = {}
         self._listed_count = 0
 
     # Saving and loading

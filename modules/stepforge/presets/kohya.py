@@ -65,7 +65,7 @@ def read(data: Mapping[str, Any]) -> OptimizerConfig:
 
 
 def _settings(entry: Entry, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in arguments.items():
         if key in _TUPLES and (isinstance(value, list) or key != "eps"):
             if not isinstance(value, list) or not 2 <= len(value) <= len(_TUPLES[key]):

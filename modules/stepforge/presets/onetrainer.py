@@ -48,7 +48,7 @@ def settings_from(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
     read_there = {"learning_rate", *stock_settings(entry), *plugin_settings(entry)}
     # Only in a block that OneTrainer has filled up is a blank value nobody's choice.
     filled = any(key in BLANKS and entry.aliases.get(key, key) not in entry.options for key in values)
-    settings, idle, backends = {}, [], []
+    settings, idle, backends = dict[str, Any](), list[str](), list[str]()
     for key, value in values.items():
         name = entry.aliases.get(key, key)
         if name in entry.options:
@@ -175,7 +175,7 @@ def write(config: OptimizerConfig, existing: Mapping[str, Any] | None) -> tuple[
             kept[key] = BLANKS.get(key)
         return kept | block
 
-    data = copy.deepcopy(dict(existing)) if existing else {"__version": CONFIG_VERSION}
+    data: dict[str, Any] = copy.deepcopy(dict(existing)) if existing else {"__version": CONFIG_VERSION}
     data["learning_rate"] = settings["learning_rate"]
     if isinstance(data.get("optimizer"), str):  # it upgrades the flat form by itself
         data |= {key if key == "optimizer" else _FLAT + key: value for key, value in updated(_block(data)).items()}

@@ -78,7 +78,13 @@ class Entry:
             dict.fromkeys(["Common", *(each.section for each in (*self.extra_options.values(), *OPTIONS.values()))])
         )
         options = {**fields, **self.extra_options}
-        return MappingProxyType(dict(sorted(options.items(), key=lambda item: sections.index(item[1].section))))
+        return MappingProxyType(
+            dict(
+                sorted(
+                    options.items(), key=lambda item: (sections.index(item[1].section), item[0] in UNIVERSAL_DEFAULTS)
+                )
+            )
+        )
 
     @property
     def fused_back_pass(self) -> bool:

@@ -52,8 +52,8 @@ def _dadapt(name: str, class_name: str, defaults: Mapping[str, Any], **rest: Any
     return _row(name, f"dadaptation.DAdapt{class_name}", "D-Adaptation", summary, defaults, **SELF_TUNING, **rest)
 
 
-def _third_beta(help: str) -> dict[str, Any]:
-    return {"betas": 3, "redefined": redefine(beta3={"help": help, "optional": False, "section": "Common"})}
+def _third_beta(help: str, **others: dict[str, Any]) -> dict[str, Any]:
+    return {"betas": 3, "redefined": redefine(**others, beta3={"help": help, "optional": False, "section": "Common"})}
 
 
 _BETAS = {"beta1": 0.9, "beta2": 0.999}
@@ -137,7 +137,9 @@ ENTRIES = (
         "DADAPT_ADAN",
         "Adan",
         {"beta1": 0.98, "beta2": 0.92, "beta3": 0.99, "eps": 1e-8, "weight_decay": 0.02, "no_prox": False, **_GROWS},
-        **_third_beta("How much of the second moment is kept at each step."),
+        **_third_beta(
+            "How much of the second moment is kept at each step.", beta2={"help": "The same for the gradient's change."}
+        ),
     ),
     _dadapt("DADAPT_LION", "Lion", {**_BETAS, "fsdp_in_use": False}),
     _dadapt("DADAPT_SGD", "SGD", {"momentum": 0.0, "fsdp_in_use": False, **_GROWS}),

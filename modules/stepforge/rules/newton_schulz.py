@@ -39,7 +39,7 @@ def least_singular_value(rows: int, columns: int) -> float:
 def orthogonalise(matrices: Tensor, polynomials: Sequence[Polynomial], eps: float, *, damped: bool) -> Tensor:
     """Scale to norm 1, then apply each odd polynomial to the singular values. `damped` adds eps to the norm."""
     size = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    x = (matrices / (size + eps if damped else size.clamp(min=max(eps, TINY)))).bfloat16()
+    x: Tensor = (matrices / (size + eps if damped else size.clamp(min=max(eps, TINY)))).bfloat16()
     short, long = sorted(x.shape[1:])
     tall = x.shape[1] > x.shape[2]
     # A longer run would amplify the Gram matrix's rounding errors until negative eigenvalues blew up.

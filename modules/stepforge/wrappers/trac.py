@@ -90,7 +90,7 @@ class TRAC(Wrapper):
         own = self.own[param]
         if "exact" in own and weights.dtype in DROPPED_BITS:
             weights = exact_weights(own["exact"].to(param.device), weights)
-        offset = weights.to(working_dtype(param.dtype)) - own["start"].to(param.device)
+        offset: Tensor = weights.to(working_dtype(param.dtype)) - own["start"].to(param.device)
         return offset / (self.scale + _TINY or _TINY)
 
     def _next_scale(self, slope: float) -> float:

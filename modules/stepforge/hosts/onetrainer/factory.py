@@ -66,7 +66,7 @@ def create_lr_scheduler(stock: Callable[..., Any], config: Any, optimizer: Optim
 
 def _resume(optimizer: CoreOptimizer, name: str, backup: Mapping[str, Any], unique_names: list[str]) -> None:
     """A group continues from the saved one of its name. Settings and rates are those of the present config."""
-    groups, state = optimizer.state_dict()["param_groups"], {}
+    groups, state = optimizer.state_dict()["param_groups"], dict[int, Any]()
     labels = (
         [f"{group['name']}_{group['optim_type']}" for group in groups] if "optim_type" in groups[0] else unique_names
     )
