@@ -117,7 +117,7 @@ def ctk():
     edit_in(
         lambda controller: CtkOptimizerParamsWindowView(app, controller, app.ui_state),
         app.ui_state,
-        app.ui_state.obj,
+        app.controller.train_config,
         labels,
         picture,
     )
@@ -140,7 +140,7 @@ def qt():
     edit_in(
         lambda controller: PySide6OptimizerParamsWindowView(main, controller, main.ui_state),
         main.ui_state,
-        main.ui_state.obj,
+        main.controller.train_config,
         lambda window: [label.text() for label in window.findChildren(QLabel)],
         picture,
     )

@@ -26,7 +26,7 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callabl
 
     known = set(_inductor.list_options())
     options = {name: value for name, value in _OPTIONS.items() if name in known}
-    with _vector_bit_casts(), _loops_that_parallelise():
+    with _vector_bit_casts(), _loops_that_parallelise(), _vector_counting():
         compiled: Any = _inductor.compile(graph, list(inputs), options)
     return compiled  # type: ignore[no-any-return]
 
@@ -72,3 +72,23 @@ def _loops_that_parallelise() -> AbstractContextManager[Any]:
     if not hasattr(scheduling, "can_fuse_vertical_outer_loop"):
         return nullcontext()
     return patch.object(scheduling, "can_fuse_vertical_outer_loop", lambda *_: False)
+
+
+def _vector_counting() -> AbstractContextManager[Any]:
+    """Have the C++ back end add a constant vector to an index. Its own scalar loop doubles a step's time."""
+    from torch._inductor.codegen import cpp
+
+    kernel: Any = getattr(cpp, "CppVecKernel", object)
+    if not (hasattr(kernel, "arange") and hasattr(kernel, "_get_vec_type")):
+        return nullcontext()
+    stock = kernel.arange
+
+    def arange(self: Any, index: Any, stride: Any) -> Any:
+        if index.dtype.is_floating_point:
+            return stock(self, index, stride)
+        vector = self._get_vec_type(index.dtype)
+        counted = self.cse.generate(self.compute, f"{vector}({index}) + {vector}::arange(0, {stride})")
+        counted.dtype, counted.is_vec = index.dtype, True
+        return counted
+
+    return patch.object(kernel, "arange", arange)

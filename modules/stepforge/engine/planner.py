@@ -191,8 +191,14 @@ class Planner:
             for kernel, _ in recipe.passes
         )
         batch = piece = _EAGER_CPU_BATCH if device == CPU else _EAGER_DEVICE_BATCH
-        if runners[0] is not None:
-            piece = _LARGEST_COMPILED
+        if runners[0] is not None:  # a block's peak makes a compiled kernel keep its values in between
+            piece = (
+                _LARGEST_COMPILED
+                if recipe.passes[0][0].flat
+                else _COMPILED_CPU_BATCH
+                if device == CPU
+                else _COMPILED_DEVICE_BATCH
+            )
         # Ranks must form the same batches, even if compiling failed on one of them.
         if settings["compiled_optimizer"] if shard else runners[0] is not None:
             batch = _COMPILED_CPU_BATCH if device == CPU else _COMPILED_DEVICE_BATCH
