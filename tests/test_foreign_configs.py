@@ -23,7 +23,7 @@ from stepforge import (
     save_preset,
 )
 from stepforge.cli import main
-from stepforge.presets import optimizer_args
+from stepforge.presets import optimizer_args, read_preset
 from stepforge.presets.onetrainer_keys import BLANKS
 from support import assert_same, make_params, quietly, run
 from test_presets import QUICK, configs
@@ -274,3 +274,10 @@ def test_kohya_builds_the_same_optimizer_from_the_exported_arguments(entry, caps
     assert "prodigy" not in path.lower() or type(optimizer.param_groups[0]["d"]) is float
     expected = run(create_optimizer(ours, OptimizerConfig(entry.name, weight_decay=0.2)), ours, 3)
     assert_same(run(optimizer, theirs, 3), expected)
+
+
+def test_our_trainers_keys_are_ours_unless_the_file_has_onetrainers_too(tmp_path):
+    ours = {"optimizer": {"optimizer": "LION"}, "batch_size": 4}
+    for content, training in ((ours, {"batch_size": 4}), ({**ours, "dataloader_threads": 2}, {})):
+        (path := tmp_path / "a.json").write_text(json.dumps(content))
+        assert read_preset(path).training == training

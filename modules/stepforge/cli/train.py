@@ -1,6 +1,7 @@
 """`stepforge train`."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
@@ -8,7 +9,7 @@ from stepforge.cli.describe import read_named
 from stepforge.errors import ConfigError
 from stepforge.notices import note
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
-from stepforge.presets import read_preset
+from stepforge.presets import format_at, read_preset
 from stepforge.runs import find_run
 
 
@@ -43,6 +44,8 @@ def _train(arguments: argparse.Namespace) -> int:
         preset = read_preset(run.config, overrides)
     else:
         preset = read_named(source or DEFAULT_PRESET, overrides)
+        if source is not None and format_at(Path(source)) != "stepforge":
+            note(f"Only the optimizer and its rate are taken from {source}.")
 
     from stepforge.trainer.loop import train
 

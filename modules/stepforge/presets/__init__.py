@@ -19,6 +19,7 @@ __all__ = [
     "Preset",
     "export_kohya",
     "export_onetrainer",
+    "format_at",
     "list_presets",
     "load_preset",
     "load_profile",
@@ -66,7 +67,7 @@ def read_preset(source: Source, overrides: Sequence[str] = ()) -> Preset:
 
 
 def write_preset(preset: Preset, path: Source) -> None:
-    if _format_at(Path(path)) != "stepforge":
+    if format_at(Path(path)) != "stepforge":
         raise ConfigError(f"{path} is another trainer's config, and a preset would replace all of it. Export instead.")
     try:
         write_text(path, to_text(preset.to_data(), Path(path).suffix))
@@ -76,14 +77,14 @@ def write_preset(preset: Preset, path: Source) -> None:
 
 def write_back(preset: Preset, path: Source) -> None:
     """Save in the format that the file already has."""
-    found = _format_at(Path(path))
+    found = format_at(Path(path))
     if found == "stepforge":
         write_preset(preset, path)
     else:
         (export_kohya if found == "kohya" else export_onetrainer)(preset.optimizer, path)
 
 
-def _format_at(path: Path) -> str:
+def format_at(path: Path) -> str:
     try:
         return format_of(read_document(path))
     except ConfigError:

@@ -14,7 +14,8 @@ _KOHYA |= {"network_module", "pretrained_model_name_or_path", "use_8bit_adam", "
 _ONETRAINER = {"__version", "model_type", "training_method", "base_model_name", "clip_grad_norm", "epochs"}
 _ONETRAINER_PREFIXES, _ONETRAINER_SUFFIX = ("optimizer_", "learning_rate_"), "_learning_rate"
 # Top-level keys that both we and OneTrainer have.
-_SHARED = {"optimizer", "learning_rate", "compile", "batch_size", "resolution", "lora_rank", "lora_alpha", "samples"}
+_SHARED = {"optimizer", "learning_rate", "compile"}
+_SHARED_TRAINING = {"batch_size", "resolution", "lora_rank", "lora_alpha", "samples"}
 
 
 def format_of(document: Document) -> Format:
@@ -30,7 +31,8 @@ def format_of(document: Document) -> Format:
             k.startswith(_ONETRAINER_PREFIXES) or k.endswith(_ONETRAINER_SUFFIX) for k in keys
         ):
             return "onetrainer"
-        ours = keys.intersection(native.KEYS) - _SHARED
+        has_others = not keys.issubset(native.KEYS)
+        ours = keys.intersection(native.KEYS) - _SHARED - (_SHARED_TRAINING if has_others else set())
         if not ours and (is_nested or (named is not None and "gradient_accumulation_steps" in keys)):
             return "stepforge" if isinstance(named, dict) and "extra" in named else "onetrainer"
     names = [table["optimizer"] for table in kohya.tables(data) if isinstance(table.get("optimizer"), str)]
