@@ -35,7 +35,7 @@ def estimate_state_bytes(config: OptimizerConfig, shapes: Mapping[Shape, int], d
     copies = settings["lookahead"] * dtype.itemsize + settings["trac"] * (dtype.itemsize + 4 * (dtype in DROPPED_BITS))
     total = 0
     for param, count in zip(params, shapes.values(), strict=True):
-        group = checkpoint.settings_of(optimizer, optimizer._group_of(param))
-        recipe = checkpoint.recipe_for(optimizer, optimizer._member_of(param), group)
+        group = checkpoint.settings_of(optimizer, optimizer._roster.group_of(param))
+        recipe = checkpoint.recipe_for(optimizer, optimizer._roster.member_of(param), group)
         total += count * (recipe.state_bytes + copies * param.numel())
     return total

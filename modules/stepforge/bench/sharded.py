@@ -33,7 +33,8 @@ def _rank(rank: int, world: int, folder: Path) -> None:
     from torch.distributed.tensor import Shard, ones
 
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), world), rank=rank, world_size=world)
+    store = dist.FileStore(str(folder / "store"), world)  # type: ignore[attr-defined]
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
     mesh, weights, rows = init_device_mesh("cpu", (world,)), sum(map(math.prod, _SHAPES)), []
     for case in ("adamw", "prodigy", "muon"):
         params = [

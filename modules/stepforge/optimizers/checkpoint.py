@@ -69,7 +69,7 @@ def read(optimizer: "CoreOptimizer", state_dict: Any, *, keep_settings: bool) ->
             raise StateError(f"Group {number} of the checkpoint cannot be used: {error}") from None
         loaded.groups.append(merged)
         for place, (param, key) in enumerate(zip(group["params"], saved["params"], strict=True)):
-            member = optimizer._member_of(param)
+            member = optimizer._roster.member_of(param)
             try:
                 state = _checked_state(optimizer, param, saved_state.get(key), saved, place, settings)
             except StateError as error:
@@ -159,7 +159,7 @@ def _checked_state(
         raise StateError(f"its {missing[0]!r} is missing")
     if not param.numel() or param.dtype not in DTYPES:
         return {}
-    member = optimizer._member_of(param)
+    member = optimizer._roster.member_of(param)
     recipe, param = recipe_for(optimizer, member, settings), optimizer._sharding.local(param, with_grad=False)
     state = sharding.local_state(dict(state), member, recipe.storage.stride)
     state = state if "stepforge_format" in saved else legacy.translate_state(state, recipe)

@@ -75,10 +75,12 @@ class _EstimatesDistance(CoreOptimizer):
     def _read_sums(self, ledger: Ledger) -> tuple[float, float] | None:
         """The step's two sums, or None if every tensor skipped it."""
         names = ("d_numerator", "d_denominator", "ok")
-        tables = torch.stack([ledger.table(name, self._listed_count, ledger.home) for name in names])
+        tables = torch.stack([ledger.table(name, len(self._roster.members), ledger.home) for name in names])
         sharding, sums = self._sharding, tables.sum(1)
         if sharding.group is not None:  # a tensor that every rank has whole counts once
-            split = to_device(torch.tensor([bool(each.shard) for each in self._by_index], device="cpu"), ledger.home)
+            split = to_device(
+                torch.tensor([bool(each.shard) for each in self._roster.members], device="cpu"), ledger.home
+            )
             sums = sharding.peers.sum((tables * split).sum(1), sharding.group) + (tables * ~split).sum(1)
         elif self.param_groups[0]["fsdp_in_use"] and dist.is_available() and dist.is_initialized():
             sums = sharding.peers.sum(sums, None)

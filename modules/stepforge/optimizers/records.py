@@ -26,7 +26,7 @@ def _configuration(optimizer: "CoreOptimizer") -> str:
 
 
 def _placement(optimizer: "CoreOptimizer") -> dict[str, int]:
-    shard = next((member.shard for member in optimizer._by_index if member.shard), None)
+    shard = next((member.shard for member in optimizer._roster.members if member.shard), None)
     return {"rank": shard.rank if shard else 0, "ranks": shard.world if shard else 1}
 
 
@@ -44,7 +44,7 @@ def write(optimizer: "CoreOptimizer", local_state_dict: dict[str, Any]) -> dict[
         "stepforge_record": FORMAT_VERSION,
         "configuration": _configuration(optimizer),
         "placement": _placement(optimizer),
-        "parameters": [_described(optimizer, member) for member in optimizer._by_index],
+        "parameters": [_described(optimizer, member) for member in optimizer._roster.members],
         **local_state_dict,
     }
 
@@ -61,7 +61,7 @@ def check(optimizer: "CoreOptimizer", record: Any) -> None:
         _check_labels(optimizer, record)
         keys = [key for group in record["param_groups"] for key in group["params"]]
         groups = [saved for saved in record["param_groups"] for _ in saved["params"]]
-        for member, key, group in zip(optimizer._by_index, keys, groups, strict=True):
+        for member, key, group in zip(optimizer._roster.members, keys, groups, strict=True):
             _check_payload(optimizer, member, record["state"].get(key, {}), group)
     except StateError:
         raise
@@ -76,8 +76,8 @@ def _check_labels(optimizer: "CoreOptimizer", record: Mapping[str, Any]) -> None
         for key in ["algorithm", *saved]:  # a setting that a later release added has no say
             _require_equal(f"numerical configuration: {key} of group {number}", saved[key], group.get(key))
     _require_equal("placement", record["placement"], _placement(optimizer))
-    _require_equal("number of parameters", len(record["parameters"]), len(optimizer._by_index))
-    for saved, member in zip(record["parameters"], optimizer._by_index, strict=True):
+    _require_equal("number of parameters", len(record["parameters"]), len(optimizer._roster.members))
+    for saved, member in zip(record["parameters"], optimizer._roster.members, strict=True):
         for name, value in _described(optimizer, member).items():
             _require_equal(f"{name} of {member.label}", saved[name], value)
 
@@ -86,7 +86,7 @@ def _check_payload(optimizer: "CoreOptimizer", member: Member, state: Mapping[st
     keys = OWN_KEYS.intersection(state)
     if not keys:
         return
-    group = {**optimizer._group_of(member.owner), **saved_group}
+    group = {**optimizer._roster.group_of(member.owner), **saved_group}
     stored = checkpoint.recipe_for(optimizer, member, checkpoint.settings_of(optimizer, group)).stored
     role = optimizer.role_of(member.owner)
     for key in sorted(keys - stored.keys() - {"s", "p0"}):  # Prodigy drops these one step after it freezes

@@ -17,6 +17,7 @@ from stepforge.optimizers.groups import Group, GroupReader, checked_defaults
 from stepforge.optimizers.kourkoutas import KourkoutasHelper, Tuning
 from stepforge.optimizers.ledger import Ledger
 from stepforge.optimizers.nonfinite import SkipCounter, require_good_gradients
+from stepforge.optimizers.roster import Roster
 from stepforge.optimizers.sharding import Sharding, distributed_state
 from stepforge.options import OPTIONS
 from stepforge.options.constraints import check_shardable
@@ -43,9 +44,6 @@ class CoreOptimizer(torch.optim.Optimizer):
     supports_memory_efficient_fp16 = True
     supports_flat_params = False
 
-    _by_index: list[Member]
-    _members: dict[int, Member]  # by a parameter's id, and its stand-in's
-    _groups: dict[int, Group]
     _arrangement: list[Any]  # what Kourkoutas' layers were last worked out from
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
@@ -93,9 +91,9 @@ class CoreOptimizer(torch.optim.Optimizer):
         """
         with self._lock, torch.no_grad():
             earlier = {param: dict(state) for param, state in self.state.items()}  # preparing writes to no tensor
-            graded = "".join("01"[member.owner.grad is not None] for member in self._by_index)
+            graded = "".join("01"[member.owner.grad is not None] for member in self._roster.members)
             try:
-                with self._sharding.together(self._by_index[0].param.device, graded):
+                with self._sharding.together(self._roster.members[0].param.device, graded):
                     jobs = self._prepare(self._step_rates(muon_lr=muon_lr, adamw_lr=adamw_lr), strict=True)
                     for job in jobs:
                         self._executor.run(job, rehearsal=True)
@@ -121,8 +119,8 @@ class CoreOptimizer(torch.optim.Optimizer):
                 self.finish_step()
             if not self._ledger.entries:
                 self._begin_step()
-            orders = self._orders_for(self._group_of(p) if group is None else group)
-            member, local = self._member_of(p), self._sharding.local(p)
+            orders = self._orders_for(self._roster.group_of(p) if group is None else group)
+            member, local = self._roster.member_of(p), self._sharding.local(p)
             try:
                 if orders.settings["on_nonfinite"] == "raise":
                     self._require_good_gradients([member])
@@ -131,7 +129,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             finally:
                 self._sharding.release()
             self._ledger.mark(p, grad)
-            if len(self._ledger.stepped_alone) == len(self._groups):
+            if len(self._ledger.stepped_alone) == self._roster.distinct:
                 self._settle()
 
     def finish_step(self) -> None:
@@ -167,7 +165,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             pending = [[self._sharding.local(p) for p in params] for params in pending]
         self._require_good_gradients(
             [
-                self._member_of(p)
+                self._roster.member_of(p)
                 for params, orders in zip(pending, all_orders, strict=True)
                 if strict or orders.settings["on_nonfinite"] == "raise"
                 for p in params
@@ -201,18 +199,17 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     def _begin_step(self) -> None:
         """Catch up with edits to the groups."""
-        if sum(len(group["params"]) for group in self.param_groups) != self._listed_count:
-            self._list_members()
+        self._roster.catch_up()
         prefix, adapting = self.kourkoutas_prefix, []
         for group in self.param_groups:
             if group.get(f"{prefix}kourkoutas_beta"):
                 settings = self._orders_for(group).settings
                 adapting.append((group, settings, Tuning(*(settings[prefix + name] for name in Tuning._fields))))
-        arrangement = [self._listed_count, *((id(group), group.get("use_muon")) for group, _, _ in adapting)]
+        arrangement = [len(self._roster.members), *((id(group), group.get("use_muon")) for group, _, _ in adapting)]
         if arrangement != self._arrangement:
             self._arrangement = arrangement
             groups = [(tuning, self._adapting_members(group, settings)) for group, settings, tuning in adapting]
-            self._kourkoutas.arrange(groups, self._listed_count)
+            self._kourkoutas.arrange(groups, len(self._roster.members))
         self._kourkoutas.retune([tuning for _, _, tuning in adapting])
 
     def _settle(self) -> None:
@@ -226,7 +223,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             self._kourkoutas.advance(closed, max(group.get("k_logging", 0) for group in self.param_groups))
         self._advance_shared(closed)
         self._opt_called = True  # torch's schedulers look for this, and hooks alone never call step()
-        self._skips.record(closed, self._by_index)
+        self._skips.record(closed, self._roster.members)
 
     # What a subclass may refine
 
@@ -242,7 +239,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         return self._kourkoutas.spikes(batch.placement.device).index_select(0, batch.index)
 
     def _adapting_members(self, group: Group, settings: Settings) -> list[Member]:
-        return [self._member_of(p) for p in dict.fromkeys(group["params"])]
+        return [self._roster.member_of(p) for p in dict.fromkeys(group["params"])]
 
     def _check_step_rates(self, rates: Mapping[str, float]) -> None:
         if rates:
@@ -261,14 +258,14 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     def role_of(self, param: Tensor) -> str:
         """ "muon" or "adamw" in the Muon classes. Elsewhere, the algorithm's name."""
-        return self._role(self._orders_for(self._group_of(param)).settings, param.shape)
+        return self._role(self._orders_for(self._roster.group_of(param)).settings, param.shape)
 
     def local_state(self, param: Tensor) -> dict[str, Tensor]:
         """Decoded copies of this rank's state for `param`, such as its averages and "master". Empty before its step."""
         with self._lock, torch.no_grad():
             self._executor.flush()
-            settings = self._orders_for(self._group_of(param)).settings
-            recipe = checkpoint.recipe_for(self, self._member_of(param), settings)
+            settings = self._orders_for(self._roster.group_of(param)).settings
+            recipe = checkpoint.recipe_for(self, self._roster.member_of(param), settings)
             return decoded(self._sharding.local(param, with_grad=False), self.state.get(param, {}), recipe)
 
     @property
@@ -284,8 +281,8 @@ class CoreOptimizer(torch.optim.Optimizer):
     @property
     def skipped_steps(self) -> dict[str, int]:
         """How many steps each parameter has skipped for a bad gradient. Reading it waits for the device."""
-        self._skips.poll(self._by_index)
-        return {self._by_index[index].label: count for index, count in self._skips.counts.items()}
+        self._skips.poll(self._roster.members)
+        return {self._roster.members[index].label: count for index, count in self._skips.counts.items()}
 
     @property
     def compiled_graphs(self) -> int:
@@ -309,16 +306,16 @@ class CoreOptimizer(torch.optim.Optimizer):
             self._admit(param_group)
         except StepforgeError:
             self.param_groups.pop()
-            self._list_members()
+            self._roster.list_again()
             raise
 
     def _admit(self, group: Group) -> None:
         group.update(GroupReader(group, closed_betas=self.closed_betas).plain_values())
-        self._list_members()
+        self._roster.list_again()
         self._check_sharded(group)
 
     def _check_sharded(self, group: Group) -> None:
-        if self._sharding.group is not None and any(self._member_of(p).shard for p in group["params"]):
+        if self._sharding.group is not None and any(self._roster.member_of(p).shard for p in group["params"]):
             if not self.shardable:
                 raise ConfigError(f"{self.algorithm} needs whole tensors, so it cannot train sharded parameters.")
             check_shardable(group)
@@ -336,39 +333,15 @@ class CoreOptimizer(torch.optim.Optimizer):
         self._orders[id(group)] = (reader, orders)
         return orders
 
-    def _list_members(self) -> None:
-        self._by_index = []
-        for number, group in enumerate(self.param_groups):
-            for place, param in enumerate(group["params"]):
-                name = repr(group["param_names"][place]) if "param_names" in group else f"{place} of group {number}"
-                label = f"parameter {name} {tuple(param.shape)}"
-                self._by_index.append(self._sharding.member(param, len(self._by_index), label))
-        self._members = {id(each): member for member in self._by_index[::-1] for each in (member.owner, member.param)}
-        self._groups = {id(param): group for group in self.param_groups for param in group["params"]}
-        self._listed_count = len(self._by_index)
-
-    def _member_of(self, param: Tensor) -> Member:
-        if id(param) not in self._members:
-            self._list_members()
-            if id(param) not in self._members:
-                raise StepError(f"A parameter of shape {tuple(param.shape)} does not belong to this optimizer.")
-        return self._members[id(param)]
-
-    def _group_of(self, param: Tensor) -> Group:
-        return self._groups[id(self._member_of(param).owner)]
-
     def _reset_caches(self) -> None:
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._ledger = Ledger()
-        self._planner = Planner(self._member_of)
         self._sharding = Sharding()
+        self._roster = Roster(self, self._sharding)
+        self._planner = Planner(self._roster.member_of)
         self._executor = Executor(self._supply, self._sharding.peers)
         self._orders: dict[int, tuple[GroupReader, Orders]] = {}
         self._arrangement = []
-        self._by_index = []
-        self._members = {}
-        self._groups = {}
-        self._listed_count = 0
 
     # Saving and loading
 
@@ -379,9 +352,9 @@ class CoreOptimizer(torch.optim.Optimizer):
         """
         packed = self._local_state_dict()
         keys = [key for group in packed["param_groups"] for key in group["params"]]
-        for key, member in zip(keys, self._by_index, strict=True):
+        for key, member in zip(keys, self._roster.members, strict=True):
             if member.shard is not None and key in packed["state"]:
-                stride = self._group_of(member.owner).get("slice_p", 1)
+                stride = self._roster.group_of(member.owner).get("slice_p", 1)
                 packed["state"][key] = distributed_state(packed["state"][key], member, stride)
         return packed
 
@@ -403,7 +376,7 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     def _local_state_dict(self) -> dict[str, Any]:
         self.finish_step()
-        self._skips.poll(self._by_index)
+        self._skips.poll(self._roster.members)
         return checkpoint.labelled(super().state_dict(), self, self._kourkoutas.export())
 
     def load_state_dict(self, state_dict: dict[str, Any], *, keep_settings: bool = False) -> None:
@@ -422,7 +395,7 @@ class CoreOptimizer(torch.optim.Optimizer):
                 group.update(settings)
             self.state.clear()
             self.state.update(loaded.state)
-            self._kourkoutas.restore(loaded.kourkoutas, self._listed_count)
+            self._kourkoutas.restore(loaded.kourkoutas, len(self._roster.members))
             self._after_load()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
@@ -441,4 +414,4 @@ class CoreOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._reset_caches()
-        self._list_members()
+        self._roster.list_again()
