@@ -23,7 +23,7 @@ from stepforge import (
     save_preset,
 )
 from stepforge.cli import main
-from stepforge.presets import optimizer_args, read_preset
+from stepforge.presets import Preset, optimizer_args, read_preset, write_back
 from stepforge.presets.onetrainer_keys import BLANKS
 from support import assert_same, make_params, quietly, run
 from test_presets import QUICK, configs
@@ -281,3 +281,53 @@ def test_our_trainers_keys_are_ours_unless_the_file_has_onetrainers_too(tmp_path
     for content, training in ((ours, {"batch_size": 4}), ({**ours, "dataloader_threads": 2}, {})):
         (path := tmp_path / "a.json").write_text(json.dumps(content))
         assert read_preset(path).training == training
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"optimizer": {"optimizer": "ADAMW"}, "concepts": [],}', "[general]\nenable_bucket = true\n", "a shopping list"],
+)
+def test_a_preset_replaces_nothing_but_a_preset(text, tmp_path):
+    (path := tmp_path / "theirs.json").write_text(text)
+    for save in (save_preset, lambda config, path: write_back(Preset(config), path)):
+        with pytest.raises(ConfigError, match="left as it is"):
+            save(OptimizerConfig("LION"), path)
+    assert path.read_text() == text
+
+
+def test_saving_a_kohya_file_changes_its_class_only_for_an_edit_beyond_the_rate(tmp_path):
+    text = 'optimizer_type = "Adafactor"\noptimizer_args = ["relative_step=False"]\nlearning_rate = 0.0001\n'
+    (path := tmp_path / "a.toml").write_text(text)
+    write_back(read_preset(path), path)
+    assert path.read_text() == text
+    write_back(read_preset(path, ["lr=2e-4"]), path)
+    assert path.read_text() == text.replace("0.0001", "0.0002")
+    write_back(read_preset(path, ["weight_decay=0.1"]), path)
+    assert "stepforge.Adafactor" in path.read_text()
+    assert load_preset(path).weight_decay == 0.1
+
+
+def test_kohyas_fused_backward_pass_is_read_and_an_export_warns_of_it(tmp_path):
+    (path := tmp_path / "a.toml").write_text('optimizer_type = "Adafactor"\nfused_backward_pass = true\n')
+    assert load_preset(path).fused_back_pass is True
+    with pytest.warns(StepforgeWarning, match="fused_backward_pass off"):
+        export_kohya(OptimizerConfig("LION"), path)
+
+
+def test_pytorch_optimizers_ademamix_keeps_its_coupled_decay(tmp_path):
+    (path := tmp_path / "a.toml").write_text('optimizer_type = "pytorch_optimizer.AdEMAMix"\n')
+    assert (load_preset(path).weight_decay, load_preset(path).decoupled_decay) == (0, False)
+
+
+def test_an_export_names_the_parts_whose_own_rates_win(tmp_path):
+    parts = {"unet": {"learning_rate": 1.0}, "vae": {"train": False, "learning_rate": 1.0}, "prior": {}}
+    (path := tmp_path / "a.json").write_text(json.dumps({"__version": 10, **parts}))
+    with pytest.warns(StepforgeWarning, match="rates for unet are kept"):
+        export_onetrainer(OptimizerConfig("ADAMW"), path)
+
+
+@pytest.mark.parametrize("target", ["", "~nobody-at-all/a.toml", "a.yaml"])
+def test_an_impossible_export_target_is_an_error(target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["export", "lora-adamw", "--kohya", target]) == 2
+    assert not list(tmp_path.iterdir())

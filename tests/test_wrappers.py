@@ -122,3 +122,22 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
 def test_a_combination_that_cannot_work_is_refused_with_the_config(settings, message):
     with pytest.raises(ConfigError, match=message):
         OptimizerConfig(**settings)
+
+
+@pytest.mark.parametrize(
+    ("stack", "master"),
+    [(stack, master) for stack in STACKS if "orthograd" not in stack for master in ("fp32", "24bit")],
+    ids=str,
+)
+def test_steps_far_below_bf16s_spacing_follow_fp32_with_master_weights(stack, master):
+    def travel(dtype, **settings):
+        start = torch.linspace(1.05, 1.95, 4096).bfloat16()
+        param = torch.nn.Parameter(start.to(dtype, copy=True))
+        optimizer = create_optimizer([param], OptimizerConfig("LION", learning_rate=1e-5, **on(stack), **settings))
+        for _ in range(100):
+            exact = optimizer._exact(param)
+            param.grad = ((param.detach() if exact is None else exact) - (start.float() - 2e-3)).to(dtype)
+            optimizer.step()
+        return (start - (param if dtype is torch.float32 else optimizer._exact(param))).mean().item()
+
+    assert travel(torch.bfloat16, master_weights=master) == pytest.approx(travel(torch.float32), rel=0.1)

@@ -28,4 +28,9 @@ def atomic_writer(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     with atomic_writer(path) as stream:
-        stream.write(text.encode("utf-8"))
+        stream.write(text.encode("utf-8", "backslashreplace"))
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """With ~ expanded. `Path.expanduser` raises on an unknown user's."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111

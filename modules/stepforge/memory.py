@@ -32,7 +32,9 @@ def estimate_state_bytes(config: OptimizerConfig, shapes: Mapping[Shape, int], d
     settings = config.settings()
     optimizer = config.entry.build([{"params": params}], settings)
     assert isinstance(optimizer, CoreOptimizer)
-    copies = settings["lookahead"] * dtype.itemsize + settings["trac"] * (dtype.itemsize + 4 * (dtype in DROPPED_BITS))
+    is_short = dtype in DROPPED_BITS
+    slow = 4 if is_short and (settings["trac"] or settings["master_weights"]) else dtype.itemsize
+    copies = settings["lookahead"] * slow + settings["trac"] * (dtype.itemsize + 4 * is_short)
     total = 0
     for param, count in zip(params, shapes.values(), strict=True):
         group = checkpoint.settings_of(optimizer, optimizer._roster.group_of(param))

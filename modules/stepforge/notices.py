@@ -3,6 +3,9 @@
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from stepforge.errors import StepforgeWarning
 
@@ -10,9 +13,23 @@ logger = logging.getLogger("stepforge")
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 
+_SILENCED = ContextVar("silenced", default=False)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For work that repeats what the user has been told, or will be."""
+    token = _SILENCED.set(True)
+    try:
+        yield
+    finally:
+        _SILENCED.reset(token)
+
 
 def note(message: str) -> None:
     """Log a line, or print it to standard error in a program that has set up no logging."""
+    if _SILENCED.get():
+        return
     if logger.hasHandlers():
         logger.info(message)
     elif logger.isEnabledFor(logging.INFO):
@@ -20,4 +37,5 @@ def note(message: str) -> None:
 
 
 def warn(message: str, category: type[StepforgeWarning] = StepforgeWarning) -> None:
-    warnings.warn(message, category, stacklevel=3)
+    if not _SILENCED.get():
+        warnings.warn(message, category, stacklevel=3)

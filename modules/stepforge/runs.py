@@ -6,6 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from stepforge.errors import ConfigError
+from stepforge.files import user_path
 
 _NUMBERED = re.compile(r"run-(\d+)")
 
@@ -25,7 +26,7 @@ class RunFolder:
 
 def new_run(output_dir: str) -> RunFolder:
     """A folder that no earlier or simultaneous run has."""
-    root = Path(output_dir).expanduser()
+    root = user_path(output_dir)
     try:
         root.mkdir(parents=True, exist_ok=True)
         numbers = count(max(_numbered(root), default=0) + 1)
@@ -43,12 +44,12 @@ def new_run(output_dir: str) -> RunFolder:
 def find_run(name: str, output_dir: str) -> RunFolder:
     """`name` is a run's folder, a file in it, or "latest"."""
     if name == "latest":
-        runs = [RunFolder(path) for _, path in sorted(_numbered(Path(output_dir).expanduser()).items())]
+        runs = [RunFolder(path) for _, path in sorted(_numbered(user_path(output_dir)).items())]
         saved = [run for run in runs if run.checkpoint.is_file()]
         if not saved:
             raise ConfigError(f"resume: no run in {output_dir!r} has a checkpoint.")
         return saved[-1]
-    path = Path(name).expanduser()
+    path = user_path(name)
     run = RunFolder(path.parent if path.is_file() else path)
     if not (run.checkpoint.is_file() and run.config.is_file()):
         raise ConfigError(f"resume: {name!r} is not a run's folder with checkpoint.pt and config.json.")

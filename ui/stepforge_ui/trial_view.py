@@ -41,7 +41,7 @@ class TrialView(ctk.CTkFrame):  # type: ignore[misc]
         self.start_button.pack(side="left", padx=(0, 6))
         self.stop_button.pack(side="left")
         enable(self.stop_button, False)
-        self.status = Note(self, "Trains a small UNet on digits with these settings. It wants a rate near 0.002.")
+        self.status = Note(self, "Trains a small UNet on digits with these settings. AdamW wants a rate near 0.002.")
         self.status.pack(fill="x", padx=12, pady=4)
         self.plot = tk.Canvas(self, width=_WIDTH, height=190, highlightthickness=0, takefocus=0)
         self.plot.pack(fill="x", padx=12, pady=4)

@@ -32,6 +32,8 @@ def _export(arguments: argparse.Namespace) -> None:
         print(f"--optimizer_type {values['optimizer_type']} --learning_rate {values['learning_rate']}", end="")
         print(f" --optimizer_args{tokens}" if tokens else "")
         return
-    path = arguments.kohya or arguments.onetrainer
-    (export_kohya if arguments.kohya else export_onetrainer)(config, path)
+    export, path = (
+        (export_onetrainer, arguments.onetrainer) if arguments.kohya is None else (export_kohya, arguments.kohya)
+    )
+    export(config, path)
     note(f"Wrote {config.optimizer} to {path}.")

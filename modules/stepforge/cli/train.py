@@ -1,7 +1,6 @@
 """`stepforge train`."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
@@ -44,7 +43,7 @@ def _train(arguments: argparse.Namespace) -> int:
         preset = read_preset(run.config, overrides)
     else:
         preset = read_named(source or DEFAULT_PRESET, overrides)
-        if source is not None and format_at(Path(source)) != "stepforge":
+        if source is not None and format_at(source) in ("onetrainer", "kohya"):
             note(f"Only the optimizer and its rate are taken from {source}.")
 
     from stepforge.trainer.loop import train

@@ -15,6 +15,7 @@ from stepforge.rules.soap import MOST_DIMENSIONS
 from stepforge.rules.stage import Kind, Slot, matrix_shape
 from stepforge.storage.formats import in_blocks, near_square
 from stepforge.storage.parts import Extent, Format, Matrix
+from stepforge.storage.weights import Master, Remainder
 
 _AVERAGES = ("exp_avg", "exp_avg_slow", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "second_momentum_buffer")
 # Every key that a rule may own. Anything else in a state dict is the host's, and is left alone.
@@ -27,6 +28,7 @@ OWN_KEYS = frozenset(
     + ["anchor", "anchor_float8", "master", "master_remainder"]
 )
 _FROM_WEIGHTS = (Kind.ANCHOR, Kind.MASTER)
+_MASTERS = (Master("master"), Remainder("master"))
 
 
 def conformed(param: Tensor, state: Mapping[str, Any], recipe: Recipe, home: torch.device) -> dict[str, Tensor]:
@@ -63,6 +65,22 @@ def decoded(param: Tensor, state: Mapping[str, Any], recipe: Recipe) -> dict[str
         shape = recipe.stored[slot.name].shape if slot.name in recipe.stored else recipe.shape
         values[slot.name] = format.decode(held, working_dtype(param.dtype), copy=True).reshape(shape)
     return values
+
+
+def master_in(param: Tensor, state: Mapping[str, Any]) -> Tensor | None:
+    """The weights as exactly as `state` holds them, if it has a master."""
+    for format in _MASTERS:
+        if (key := format.parts[0].key) in state:
+            return format.decode({"weight": param.detach(), key: state[key].to(param.device)}, torch.float32, copy=True)
+    return None
+
+
+def set_weights(param: Tensor, state: Mapping[str, Any], values: Tensor) -> None:
+    """Write to the weights, and to their master if there is one."""
+    param.copy_(values)
+    for format in _MASTERS:
+        if (key := format.parts[0].key) in state:
+            state[key].copy_(format.encode_beside(values, param.detach())[key])
 
 
 def install(state: dict[str, Any], fitted: Mapping[str, Tensor]) -> None:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, nearest
-from stepforge.files import write_text
+from stepforge.files import user_path, write_text
 from stepforge.notices import warn
 from stepforge.options import OPTIONS
 from stepforge.presets import kohya, onetrainer
 from stepforge.presets.documents import read_document, to_text
 from stepforge.presets.export import export_kohya, export_onetrainer
-from stepforge.presets.formats import format_of
-from stepforge.presets.native import Preset, from_data, with_overrides
+from stepforge.presets.formats import Format, format_of
+from stepforge.presets.native import FORMAT_KEY, KEYS, Preset, from_data, with_overrides
 
 __all__ = [
     "Preset",
@@ -67,28 +67,47 @@ def read_preset(source: Source, overrides: Sequence[str] = ()) -> Preset:
 
 
 def write_preset(preset: Preset, path: Source) -> None:
-    if format_at(Path(path)) != "stepforge":
-        raise ConfigError(f"{path} is another trainer's config, and a preset would replace all of it. Export instead.")
+    target = user_path(path)
     try:
-        write_text(path, to_text(preset.to_data(), Path(path).suffix))
+        _require_replaceable(target)
+        write_text(target, to_text(preset.to_data(), target.suffix))
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
     except OSError as error:
         raise ConfigError(f"{path}: it cannot be written: {error.strerror or error}.") from None
 
 
 def write_back(preset: Preset, path: Source) -> None:
     """Save in the format that the file already has."""
-    found = format_at(Path(path))
-    if found == "stepforge":
-        write_preset(preset, path)
+    found = format_at(path)
+    if found == "kohya":
+        export_kohya(preset.optimizer, path, edits_only=True)
+    elif found == "onetrainer":
+        export_onetrainer(preset.optimizer, path)
     else:
-        (export_kohya if found == "kohya" else export_onetrainer)(preset.optimizer, path)
+        write_preset(preset, path)
 
 
-def format_at(path: Path) -> str:
+def format_at(path: Source) -> Format | None:
+    """None where there is no readable config."""
     try:
-        return format_of(read_document(path))
+        return format_of(read_document(user_path(path)))
     except ConfigError:
-        return "stepforge"
+        return None
+
+
+def _require_replaceable(path: Path) -> None:
+    """A preset replaces all of a file, so it may take the place of nothing but another."""
+    if not (path.is_file() and path.stat().st_size):
+        return
+    try:
+        document = read_document(path)
+    except ConfigError as error:
+        raise ConfigError(f"{error} It may be another trainer's config, so it was left as it is.") from None
+    if format_of(document) != "stepforge":
+        raise ConfigError("it is another trainer's config, and a preset would replace all of it. Export instead.")
+    if FORMAT_KEY not in document.data and not document.data.keys() <= {*KEYS}:
+        raise ConfigError("it holds something other than a preset, so it was left as it is.")
 
 
 def _read(path: Path) -> Preset:
@@ -103,7 +122,7 @@ def _read(path: Path) -> Preset:
 
 
 def _locate(source: Source) -> Path:
-    path, shipped = Path(source).expanduser(), _shipped()
+    path, shipped = user_path(source), _shipped()
     name = os.fspath(source).casefold().removesuffix(".json")
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         return path

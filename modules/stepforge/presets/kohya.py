@@ -5,7 +5,7 @@ from typing import Any
 
 from stepforge.config import OLD_NAMES, OptimizerConfig
 from stepforge.errors import ConfigError, nearest
-from stepforge.notices import note, warn
+from stepforge.notices import note, silenced, warn
 from stepforge.options import OPTIONS
 from stepforge.options.arguments import AUXILIARY
 from stepforge.options.defaults import UNIVERSAL_DEFAULTS
@@ -20,6 +20,7 @@ _TUPLES = {
     "eps": ("eps", "eps2"),
 }
 _OLD_SWITCHES = {"use_8bit_adam": "AdamW8bit", "use_lion_optimizer": "Lion"}
+_FUSED = "fused_backward_pass"  # their scripts allow it with their own Adafactor alone
 
 
 def tables(data: Any) -> Iterator[Any]:
@@ -39,27 +40,35 @@ def _get(data: Mapping[str, Any], key: str) -> Any:
     return found[0] if found else None
 
 
-def read(data: Mapping[str, Any]) -> OptimizerConfig:
+def _class_named(data: Mapping[str, Any]) -> str:
     old = [name for switch, name in _OLD_SWITCHES.items() if _get(data, switch) is True]
     named = _get(data, "optimizer_type") or _get(data, "optimizer") or next(iter(old), "AdamW")
     if not isinstance(named, str):
         raise ConfigError(f"optimizer_type must be text, not {named!r}.")
-    entry, implied = kohya_names.find(named)
+    return named
+
+
+def read(data: Mapping[str, Any]) -> OptimizerConfig:
+    entry, implied = kohya_names.find(_class_named(data))
     settings = {**implied, **_settings(entry, optimizer_args.parse(_get(data, "optimizer_args")))}
+    if _get(data, _FUSED) is True and "fused_back_pass" in entry.options:
+        settings["fused_back_pass"] = True
     rates = {
         key: OPTIONS["learning_rate"].check(rate, key)
         for key in ("learning_rate", "unet_lr")
         if (rate := _get(data, key)) is not None
     }
     if rates:
-        settings["learning_rate"] = next((rate for rate in rates.values() if rate), 0.0)
+        in_arguments, settings["learning_rate"] = settings.get("learning_rate"), next(filter(None, rates.values()), 0.0)
+        if in_arguments not in (None, settings["learning_rate"]):
+            note(f"The rate is the file's own, and not the {in_arguments} in optimizer_args.")
         if rates.get("unet_lr") and rates["unet_lr"] != settings["learning_rate"]:
             note(f"The rate is learning_rate. kohya would train the UNet at unet_lr, {rates['unet_lr']:g}.")
-    unsaid = {
+    omitted = {
         key: value for key, value in kohya_names.CLASS_DEFAULTS.get(entry.name, {}).items() if key not in settings
     }
-    if unsaid:
-        theirs = " ".join(f"{key}={value}" for key, value in unsaid.items())
+    if omitted:
+        theirs = " ".join(f"{key}={value}" for key, value in omitted.items())
         note(f"What the file leaves out takes {entry.name}'s defaults. For those that kohya would get, add: {theirs}")
     return OptimizerConfig.from_dict({"optimizer": entry.name, **settings})
 
@@ -115,24 +124,52 @@ def arguments_for(config: OptimizerConfig) -> tuple[dict[str, Any], list[str]]:
 def write(config: OptimizerConfig, data: MutableMapping[str, Any], *, for_gui: bool) -> list[str]:
     """Edit `data` in place: each key where it stands, and new ones beside the optimizer's name."""
     values, sentences = arguments_for(config)
-    names = [
-        (table, key)
-        for table in tables(data)
-        for key in ("optimizer_type", "optimizer")
-        if isinstance(table.get(key), str)
-    ]
-    home, name_key = names[0] if names else (data, "optimizer" if for_gui else "optimizer_type")
-    for table, key in names or [(home, name_key)]:
+    names = _names_in(data)
+    before = {str(table[key]) for table, key in names if table[key]} - {values["optimizer_type"]}
+    for table, key in names or [(data, "optimizer" if for_gui else "optimizer_type")]:
         table[key] = values["optimizer_type"]
-    if for_gui:
-        values["optimizer_args"] = " ".join(values["optimizer_args"])
-    for key in ("learning_rate", "optimizer_args"):
-        for table in [table for table in tables(data) if key in table] or [home]:
-            table[key] = values[key]
+    arguments = " ".join(values["optimizer_args"])
+    rate_sentences = _write_rate(data, values["learning_rate"])
+    _set(data, "optimizer_args", arguments if for_gui else values["optimizer_args"])
     for table in tables(data):
         table.update({switch: False for switch in _OLD_SWITCHES if table.get(switch)})  # they clash with a type
-    if own_rates := [
-        key for key in ("unet_lr", "text_encoder_lr") if _get(data, key) not in (None, values["learning_rate"])
-    ]:
-        sentences.append(f"The file's {' and '.join(own_rates)} are kept, and kohya puts them before learning_rate.")
-    return sentences
+    if before:
+        package = values["optimizer_type"].partition(".")[0]
+        note(
+            f"{values['optimizer_type']} replaces {' and '.join(sorted(before))}, with {arguments or 'no arguments'}. "
+            f"kohya's environment needs {package}."
+        )
+    if _get(data, _FUSED) is True:
+        sentences.append(f"Switch the file's {_FUSED} off: kohya refuses it with any class but its own Adafactor.")
+    return sentences + rate_sentences
+
+
+def write_edits(config: OptimizerConfig, data: MutableMapping[str, Any], *, for_gui: bool) -> list[str]:
+    """As `write`, unless `config` is what the file reads as, but for the rate. Then its class and arguments stay."""
+    try:
+        with silenced():
+            before = read(data)
+    except ConfigError:
+        return write(config, data, for_gui=for_gui)
+    old, new = before.settings(), config.settings()
+    old_rate, new_rate = old.pop("learning_rate"), new.pop("learning_rate")
+    if (before.optimizer, old) == (config.optimizer, new):
+        return [] if old_rate == new_rate else _write_rate(data, new_rate)
+    return write(config, data, for_gui=for_gui)
+
+
+def _names_in(data: Any) -> list[tuple[Any, str]]:
+    keys = ("optimizer_type", "optimizer")
+    return [(table, key) for table in tables(data) for key in keys if isinstance(table.get(key), str)]
+
+
+def _set(data: Any, key: str, value: Any) -> None:
+    home = next((table for table, _ in _names_in(data)), data)
+    for table in [table for table in tables(data) if key in table] or [home]:
+        table[key] = value
+
+
+def _write_rate(data: Any, rate: float) -> list[str]:
+    _set(data, "learning_rate", rate)
+    own = [key for key in ("unet_lr", "text_encoder_lr") if _get(data, key) not in (None, rate)]
+    return [f"The file's {' and '.join(own)} are kept, and kohya puts them before learning_rate."] if own else []

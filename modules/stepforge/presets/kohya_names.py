@@ -28,6 +28,9 @@ _ORIGINS = {
     "SOAP": ("pytorch_optimizer",),
     "PRODIGY": ("prodigyopt",),
 }
+_IMPLIED_BY_PACKAGE: dict[tuple[str, str], dict[str, Any]] = {
+    ("pytorch_optimizer", "AdEMAMix"): {"weight_decay": 0.0, "decoupled_decay": False},
+}
 # Where a class that is given no argument differs from its entry.
 CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
     "ADAMW_ADV": {"beta2": 0.999},
@@ -73,7 +76,7 @@ def find(optimizer_type: str) -> tuple[Entry, dict[str, Any]]:
         if (known[-1].casefold() == name and (is_bare or package in packages)) or (
             is_bare and entry.name.casefold() == name
         ):
-            return entry, {}
+            return entry, _IMPLIED_BY_PACKAGE.get((package, entry.name), {})
     hint = (
         nearest(name, known) if name not in map(str.casefold, known) else f"Nothing is known of the one in {package}."
     )

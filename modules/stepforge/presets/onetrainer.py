@@ -202,4 +202,16 @@ def write(config: OptimizerConfig, existing: Mapping[str, Any] | None) -> tuple[
     sentences = [f"OneTrainer has no place for these, so they are left out: {', '.join(lost)}."] if lost else []
     if need_plugin:
         sentences.append(f"These work only after `stepforge onetrainer enable`: {', '.join(need_plugin)}.")
+    if parts := _parts_with_own_rates(data):
+        sentences.append(
+            f"The file's rates for {', '.join(parts)} are kept, and OneTrainer puts them before the top one."
+        )
     return data, sentences
+
+
+def _parts_with_own_rates(data: Mapping[str, Any]) -> list[str]:
+    rates = {key.removesuffix("_learning_rate"): rate for key, rate in data.items() if key.endswith("_learning_rate")}
+    for key, part in data.items():
+        if isinstance(part, Mapping) and key != "optimizer" and part.get("train", True):
+            rates[key] = part.get("learning_rate")
+    return [key for key, rate in rates.items() if rate not in (None, data["learning_rate"])]

@@ -1,5 +1,6 @@
 """Several presets on the same data, first weights and noise."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from matplotlib.figure import Figure
 from stepforge.errors import ConfigError
 from stepforge.files import atomic_writer
 from stepforge.memory import state_bytes
+from stepforge.notices import silenced
 from stepforge.presets import Preset
 from stepforge.trainer.data import Images, generator_for
 from stepforge.trainer.session import Session
@@ -42,6 +44,9 @@ def check_comparable(presets: Mapping[str, Preset]) -> None:
                 raise ConfigError(
                     f"{key} is {reference[key]} in {first} and {value} in {name}. Set it for all: {key}=..."
                 )
+    for preset in presets.values():  # one that cannot be built should not wait for the others to train
+        with silenced():
+            Session(preset)
 
 
 def run_trial(name: str, preset: Preset, seed: int, on_step: Callable[[], object]) -> Trial:
@@ -58,7 +63,7 @@ def run_trial(name: str, preset: Preset, seed: int, on_step: Callable[[], object
             trial.steps.append(step)
             trial.seconds.append(sum(times[1:]))  # the first step compiles
             trial.held_out_losses.append(_held_out_loss(session, held_out))
-    trial.step_ms = statistics.median(times) * 1e3
+    trial.step_ms = statistics.median(times[1:] or times) * 1e3
     weights = sum(weight.numel() for weight in session.model.trained_weights().values())
     trial.state_bytes_per_weight = state_bytes(session.optimizer) / weights
     return trial
@@ -88,12 +93,13 @@ def summary(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     rows = []
     for name, group in groups.items():
         excess = [100 * (each.held_out_losses[-1] / baseline[each.seed] - 1) for each in group]
+        is_finite = all(map(math.isfinite, excess))
         rows.append(
             {
                 "preset": name,
                 "held-out loss": f"{statistics.fmean(each.held_out_losses[-1] for each in group):.4f}",
-                "against the first": f"{statistics.fmean(excess):+.1f}%",
-                "over seeds": f"{min(excess):+.1f}% to {max(excess):+.1f}%" if len(group) > 1 else None,
+                "against the first": f"{statistics.fmean(excess):+.1f}%" if is_finite else "diverged",
+                "over seeds": f"{min(excess):+.1f}% to {max(excess):+.1f}%" if len(group) > 1 and is_finite else None,
                 "step ms": statistics.median(each.step_ms for each in group),
                 "state B/weight": group[0].state_bytes_per_weight,
             }

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from stepforge.errors import ConfigError
+from stepforge.files import user_path
 
 DIGIT_SIDE = 8
 DIGIT_CLASSES = 10
@@ -68,7 +69,7 @@ def load_digits(side: int, channels: int) -> Images:
 
 def load_folder(folder: str, side: int, channels: int) -> Images:
     """Every image in or below `folder`, cropped to a centred square."""
-    root = Path(folder).expanduser()
+    root = user_path(folder)
     if not root.is_dir():
         raise ConfigError(f"data: there is no folder {folder!r}.")
     paths = [

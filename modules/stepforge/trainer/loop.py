@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from stepforge.checkpoint_files import load_checkpoint, save_checkpoint
 from stepforge.errors import ConfigError
+from stepforge.files import user_path
 from stepforge.notices import note, warn
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
 from stepforge.presets import Preset, write_preset
@@ -106,8 +107,8 @@ def _resolved(preset: Preset) -> Preset:
     """With absolute paths, so that the run resumes from any directory."""
     training = asdict(preset.train_settings)
     for key in ("model", "data"):
-        if training[key] and Path(training[key]).expanduser().exists():
-            training[key] = str(Path(training[key]).expanduser().resolve())
+        if training[key] and user_path(training[key]).exists():
+            training[key] = str(user_path(training[key]).resolve())
     return replace(preset, optimizer=preset.optimizer.resolved(), training=training)
 
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stepforge.engine.state import master_in, set_weights
 from stepforge.errors import ConfigError, StateError
 from stepforge.fused import can_step_alone
+from stepforge.optimizers import CoreOptimizer
 from stepforge.optimizers.groups import Group
 from stepforge.optimizers.ledger import Ledger
 from stepforge.optimizers.sharding import is_dtensor
@@ -45,6 +47,25 @@ class Wrapper(Optimizer):
 
     def _after(self, params: list[Tensor], prepared: Any) -> None:
         pass
+
+    def _exact(self, param: Tensor) -> Tensor | None:
+        """16-bit weights in fp32, if this wrapper or an optimizer inside it keeps them more exactly."""
+        if isinstance(self.optimizer, Wrapper):
+            return self.optimizer._exact(param)
+        return master_in(param, self._core_state(param))
+
+    def _set_weights(self, param: Tensor, values: Tensor) -> None:
+        """Write to the weights, and to every more exact copy."""
+        if isinstance(self.optimizer, Wrapper):
+            self.optimizer._set_weights(param, values)
+        else:
+            set_weights(param, self._core_state(param), values)
+
+    def _core_state(self, param: Tensor) -> Mapping[str, Any]:
+        if not isinstance(self.optimizer, CoreOptimizer):
+            return {}
+        self.optimizer._executor.flush()  # offloaded state may still be on its way
+        return self.optimizer.state.get(param, {})
 
     def _shared(self) -> dict[str, Any]:
         """The state that belongs to no parameter."""

@@ -29,20 +29,27 @@ class Lookahead(Wrapper):
     def _before(self, params: list[Tensor]) -> None:
         for param in params:
             if "slow" not in self.own[param]:
-                self.own[param] = {"slow": param.detach().to(self._home(param), copy=True), "steps": 0}
+                exact = self._exact(param)
+                start = param.detach() if exact is None else exact
+                self.own[param] = {"slow": start.to(self._home(param), copy=True), "steps": 0}
 
     def _after(self, params: list[Tensor], prepared: None) -> None:
         places: dict[Tensor, int] = {}
         for param in params:
             own = self.own[param]
             own["steps"] += 1
-            if own["steps"] % self.k == 0:
-                places = places or {each: place for place, each in enumerate(self._params())}
-                dtype = working_dtype(param.dtype)
-                pulled = param.to(dtype).lerp(own["slow"].to(param.device, dtype), 1 - self.alpha).contiguous()
-                if param.dtype in rounding.DROPPED_BITS:  # to the nearest, a small alpha would never move
+            is_due, dtype = own["steps"] % self.k == 0, working_dtype(param.dtype)
+            exact = self._exact(param) if is_due or own["steps"] == 1 else None
+            if exact is not None:
+                own["slow"] = own["slow"].to(dtype)
+            if is_due:
+                fast = param.to(dtype) if exact is None else exact
+                pulled = fast.lerp(own["slow"].to(param.device, dtype), 1 - self.alpha).contiguous()
+                if exact is None and param.dtype in rounding.DROPPED_BITS:  # to the nearest, a small alpha never moves
+                    places = places or {each: place for place, each in enumerate(self._params())}
                     pulled = _rounded(pulled, param.dtype, places[param], own["steps"])
-                own["slow"].copy_(param.copy_(pulled))
+                self._set_weights(param, pulled)
+                own["slow"].copy_(pulled)
 
 
 def _rounded(values: Tensor, dtype: torch.dtype, place: int, steps: int) -> Tensor:

@@ -19,6 +19,8 @@ _DISCOUNTS = (0.9, 0.99, 0.999, 0.9999, 0.99999, 0.999999)
 _TINY = 1e-8  # the first scale, and the guard of each division
 _LARGEST_ARGUMENT = 9.0  # beyond this, erfi leaves fp32
 
+_Earlier = tuple[list[tuple[Tensor, Tensor | None]], float]
+
 
 @cache
 def _series(terms: int) -> tuple[float, list[float]]:
@@ -59,8 +61,8 @@ class TRAC(Wrapper):
     def supports_fused_back_pass(self) -> bool:
         return False
 
-    def _before(self, params: list[Tensor]) -> tuple[list[Tensor], float]:
-        """The weights as they stand, and the slope of the loss along D."""
+    def _before(self, params: list[Tensor]) -> _Earlier:
+        """The weights as they stand, with the inner optimizer's masters, and the slope of the loss along D."""
         slopes: dict[torch.device, list[Tensor]] = {}
         for param in params:
             if "start" not in self.own[param]:
@@ -70,21 +72,34 @@ class TRAC(Wrapper):
             slopes.setdefault(param.device, []).append((direction * grad.to_dense().to(param.device)).sum())
         # A bad gradient has no say.
         slope = sum(torch.stack(each).nan_to_num(0, 0, 0).sum().item() for each in slopes.values())
-        return [param.detach().clone() for param in params], slope
+        return [(param.detach().clone(), self._master(param)) for param in params], slope
 
-    def _after(self, params: list[Tensor], prepared: tuple[list[Tensor], float]) -> None:
+    def _after(self, params: list[Tensor], prepared: _Earlier) -> None:
         if not params:
             return
         earlier, slope = prepared
         scale = self._next_scale(slope)
-        for param, before in zip(params, earlier, strict=True):
-            own, dtype = self.own[param], working_dtype(param.dtype)
-            direction = self._direction(param, before).add_(param.to(dtype) - before)
-            weights = direction.mul_(max(scale, 0.0)).add_(own["start"].to(param.device))
-            param.copy_(weights)
-            if param.dtype in DROPPED_BITS:
-                own["exact"] = weights.to(self._home(param))
+        for param, (before, master_before) in zip(params, earlier, strict=True):
+            master = self._master(param)
+            after = param.to(working_dtype(param.dtype)) if master is None else master
+            direction = self._direction(param, before).add_(
+                after - (before if master_before is None else master_before)
+            )
+            self._set_weights(param, direction.mul_(max(scale, 0.0)).add_(self.own[param]["start"].to(param.device)))
         self.scale = scale
+
+    def _master(self, param: Tensor) -> Tensor | None:
+        return super()._exact(param)
+
+    def _exact(self, param: Tensor) -> Tensor | None:
+        own = self.own[param]
+        is_followed = "exact" in own and param.dtype in DROPPED_BITS
+        return exact_weights(own["exact"].to(param.device), param) if is_followed else self._master(param)
+
+    def _set_weights(self, param: Tensor, values: Tensor) -> None:
+        super()._set_weights(param, values)
+        if param.dtype in DROPPED_BITS:
+            self.own[param]["exact"] = values.to(self._home(param))
 
     def _direction(self, param: Tensor, weights: Tensor) -> Tensor:
         own = self.own[param]
