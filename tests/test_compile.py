@@ -206,7 +206,7 @@ def test_an_unknown_failure_still_names_its_cause():
 
 def _hard_gradients():
     noise = torch.randn(96, 96, generator=seeded(1))
-    yield from {
+    return {
         "tall": torch.randn(640, 16, generator=seeded(2)),
         "wide": torch.randn(16, 640, generator=seeded(3)),
         "conv": torch.randn(32, 16, 3, 3, generator=seeded(4)),
@@ -224,7 +224,9 @@ def _hard_gradients():
 @pytest.mark.parametrize(
     "ns", [{}, dict(ns_steps=12), dict(accelerated_ns=True), dict(accelerated_ns=True, cns_a_bound=1e-4, ns_steps=10)]
 )
-@pytest.mark.parametrize(("name", "grad"), _hard_gradients(), ids=lambda value: value if isinstance(value, str) else "")
+@pytest.mark.parametrize(
+    ("name", "grad"), list(_hard_gradients()), ids=lambda value: value if isinstance(value, str) else ""
+)
 def test_compiled_muon_is_bounded_and_equals_eager(cls, ns, name, grad):
     updates = []
     for compiled in (False, True):
