@@ -78,6 +78,6 @@ def find(optimizer_type: str) -> tuple[Entry, dict[str, Any]]:
         ):
             return entry, _IMPLIED_BY_PACKAGE.get((package, entry.name), {})
     hint = (
-        nearest(name, known) if name not in map(str.casefold, known) else f"Nothing is known of the one in {package}."
+        nearest(name or package, known) if name not in map(str.casefold, known) else f"Nothing is known of the one in {package}."
     )
     raise ConfigError(f"There is no optimizer {optimizer_type!r}. {hint}")
