@@ -1,7 +1,7 @@
 """Hands some of OneTrainer's modules to the plugin just after they are imported.
 
 Once the plugin is enabled, every Python program in the environment imports this. So it imports nothing itself until
-OneTrainer's own `modules.util` is asked for.
+OneTrainer's own `modules.util` or `modules.ui` is asked for.
 """
 
 import sys
@@ -19,7 +19,7 @@ class Finder:
         self.patches: Mapping[str, Callable[[ModuleType], None]] = {}
 
     def find_spec(self, name: str, path: "Sequence[str] | None", target: object = None) -> "ModuleSpec | None":
-        if name == "modules.util":
+        if name in ("modules.util", "modules.ui"):
             from stepforge.hosts.onetrainer import patches
 
             self.patches = patches.for_folders(list(path or ()))

@@ -149,13 +149,14 @@ def test_the_switch_and_what_it_costs_other_programs(python, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("source", "cause"), [(None, "it is missing"), ("class Renamed: pass", "AttributeError")])
-def test_an_unexpected_onetrainer_is_stopped(source, cause, python, tmp_path):
+@pytest.mark.parametrize("first", ["util.enum.Optimizer", "ui.BaseOptimizerParamsWindowView"])
+def test_an_unexpected_onetrainer_is_stopped(first, source, cause, python, tmp_path):
     from stepforge.hosts.onetrainer.patches import _PATCHES
 
     for name in ["modules.trainer.GenericTrainer", *(_PATCHES if source else ())]:
         (path := tmp_path / f"{name.replace('.', '/')}.py").parent.mkdir(parents=True, exist_ok=True)
         path.write_text(source or "")
     main(["onetrainer", "enable"])
-    done = python("import modules.util.enum.Optimizer; print('went on')")
+    done = python(f"import modules.{first}; print('went on')")
     assert (done.returncode, done.stdout) == (1, "")
     assert cause in done.stderr and "onetrainer disable" in done.stderr

@@ -86,7 +86,7 @@ def edit_in(open_window, state, config, labels, picture):
     for name, label in {**expected, "MUON_ADV": "Centred decay", "ADAMW_ADV": "State precision"}.items():
         own.get_var("optimizer").set(name)
         window.on_optimizer_change()
-        assert label in labels(window), name
+        assert label in labels(window), (name, labels(window))
     own.get_var("state_precision").set("int8_sr")
     own.get_var("beta2_min").set("0.8")
     own.get_var("grams_moment").set(True)
