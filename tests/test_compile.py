@@ -146,6 +146,18 @@ def test_inductor_is_left_as_it_was(fresh_compiler):
     ) == before
 
 
+def test_a_graph_made_on_one_thread_still_shares_out_a_single_tensor(fresh_compiler):
+    from torch._inductor.utils import run_and_get_code
+
+    params, threads = make_params(), torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        _, (code,) = run_and_get_code(run, AdamW_adv(params, compiled_optimizer=True), params, 1)
+    finally:
+        torch.set_num_threads(threads)
+    assert code.rpartition("#pragma omp for")[2].startswith(" collapse(2)")
+
+
 def test_a_step_inside_the_hosts_own_compiled_function():
     ours, plain = make_params(), make_params()
     optimizer = AdamW_adv(ours, compiled_optimizer=True)

@@ -18,6 +18,8 @@ _OPTIONS = {
     "use_fast_math": False,
     "cpp.enable_unsafe_math_opt_flag": False,
     "cpp.dynamic_threads": True,
+    # Only decides which loops are shared out. Planned for one thread, and cached, a tensor would never get two.
+    "cpp.threads": 2,
 }
 
 
