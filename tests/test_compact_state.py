@@ -97,7 +97,7 @@ FORMATS = [
 ]
 
 
-@pytest.mark.parametrize(("saved", "wanted"), itertools.permutations(FORMATS, 2))
+@pytest.mark.parametrize(("saved", "wanted"), list(itertools.permutations(FORMATS, 2)))
 def test_a_change_of_format_on_resume_keeps_every_value(saved, wanted):
     params = make_params(dtype=torch.bfloat16)
     optimizer = AdamW_adv(params, **saved)

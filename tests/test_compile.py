@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from cases import CASES, build, every_case, tolerance
+from cases import CASES, build, tolerance
 from stepforge import AdaMuon_adv, AdamW_adv, CompileFallbackWarning, Muon_adv, SkippedStepWarning
 from stepforge.engine import compiler, inductor
 from stepforge.engine.compiler import explain
@@ -37,11 +37,19 @@ THROUGH_INDUCTOR = {
     *("PRODIGY_ADV-kourkoutas", "LION_PRODIGY_ADV", "LION_ADV-kappa", "SIGNSGD_ADV-stateless", "MUON_ADV"),
     *("ADAMUON_ADV", "ADAFACTOR"),
 }
+EVERYTHING = bool(os.environ.get("STEPFORGE_TEST_INDUCTOR"))
+# Tracing takes seconds too, and these variants add the same stages to every entry.
+REPEATS = {
+    case
+    for case in CASES.keys() - THROUGH_INDUCTOR
+    if case.endswith(("-extras", "-kourkoutas", "-factored"))
+    and not case.startswith(("ADAMW_ADV", "MUON_ADV", "LION-"))
+}
 
 
-@every_case
+@pytest.mark.parametrize("case", [case for case in CASES if EVERYTHING or case not in REPEATS])
 def test_compiled_follows_eager_skips_a_bad_gradient_and_resumes(case, request):
-    if case not in THROUGH_INDUCTOR and not os.environ.get("STEPFORGE_TEST_INDUCTOR"):
+    if case not in THROUGH_INDUCTOR and not EVERYTHING:
         request.getfixturevalue("traced_only")
 
     def train(optimizer, params, start, stop):

@@ -77,7 +77,6 @@ def find(optimizer_type: str) -> tuple[Entry, dict[str, Any]]:
             is_bare and entry.name.casefold() == name
         ):
             return entry, _IMPLIED_BY_PACKAGE.get((package, entry.name), {})
-    hint = (
-        nearest(name or package, known) if name not in map(str.casefold, known) else f"Nothing is known of the one in {package}."
-    )
+    is_known = name in map(str.casefold, known)
+    hint = f"Nothing is known of the one in {package}." if is_known else nearest(name or package, known)
     raise ConfigError(f"There is no optimizer {optimizer_type!r}. {hint}")
