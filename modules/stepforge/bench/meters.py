@@ -1,5 +1,6 @@
 """Time, graph count and peak memory."""
 
+import gc
 import os
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ def graphs_so_far() -> int:
 
 def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
     """The most that torch's allocator holds during `action`, above what it held before."""
+    gc.collect()  # or an earlier optimizer, freed meanwhile, would be taken off the peak
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
