@@ -65,7 +65,7 @@ class Wrapper(Optimizer):
         if not isinstance(self.optimizer, CoreOptimizer):
             return {}
         self.optimizer._executor.flush()  # offloaded state may still be on its way
-        return self.optimizer.state.get(param, {})
+        return dict(self.optimizer.state.get(param, {}))
 
     def _shared(self) -> dict[str, Any]:
         """The state that belongs to no parameter."""
