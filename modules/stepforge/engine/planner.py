@@ -191,17 +191,12 @@ class Planner:
             for kernel, _ in recipe.passes
         )
         batch = piece = _EAGER_CPU_BATCH if device == CPU else _EAGER_DEVICE_BATCH
+        compiled_batch = _COMPILED_CPU_BATCH if device == CPU else _COMPILED_DEVICE_BATCH
         if runners[0] is not None:  # a block's peak makes a compiled kernel keep its values in between
-            piece = (
-                _LARGEST_COMPILED
-                if recipe.passes[0][0].flat
-                else _COMPILED_CPU_BATCH
-                if device == CPU
-                else _COMPILED_DEVICE_BATCH
-            )
+            piece = _LARGEST_COMPILED if recipe.passes[0][0].flat else compiled_batch
         # Ranks must form the same batches, even if compiling failed on one of them.
         if settings["compiled_optimizer"] if shard else runners[0] is not None:
-            batch = _COMPILED_CPU_BATCH if device == CPU else _COMPILED_DEVICE_BATCH
+            batch = compiled_batch
         placement = Placement(device, home, runners, min(batch, most), min(piece, most))
         task = orders.tasks[traits] = Task(recipe, self._placements.setdefault(placement, placement), numbers)
         return task

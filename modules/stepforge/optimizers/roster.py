@@ -15,7 +15,6 @@ class Roster:
     def __init__(self, optimizer: Optimizer, sharding: Sharding) -> None:
         self._optimizer, self._sharding = optimizer, sharding
         self.members: list[Member] = []
-        self.distinct = 0  # a tied weight may be listed twice
         self._by_id: dict[int, Member] = {}  # a parameter's, and its stand-in's
         self._groups: dict[int, Group] = {}
 
@@ -29,7 +28,11 @@ class Roster:
                 self.members.append(self._sharding.member(param, len(self.members), label))
         self._by_id = {id(each): member for member in self.members[::-1] for each in (member.owner, member.param)}
         self._groups = {id(param): group for group in groups for param in group["params"]}
-        self.distinct = len(self._groups)
+
+    @property
+    def distinct(self) -> int:
+        """How many parameters there are. A tied weight may be listed twice."""
+        return len(self._groups)
 
     def catch_up(self) -> None:
         if sum(len(group["params"]) for group in self._optimizer.param_groups) != len(self.members):
