@@ -18,6 +18,9 @@ class _Library:
         "SGD at first", "Takes plain steps until the variance is trusted.", needs="rectify"
     )
     differentiable: bool = option("Differentiable", "Lets autograd record the step.")
+    etas: list[float] = option(
+        "Step factors", "What a step is multiplied by as the sign flips, and as it stays.", length=2
+    )
     factored: bool = option("Factored", "Keeps the second moment as rows and columns.")
     factored_fp32: bool = option("Factors in fp32", "Keeps those rows and columns in fp32.", needs="factored")
     fixed_decay: bool = option("Fixed decay", "Does not multiply the decay by the rate.")
@@ -26,10 +29,12 @@ class _Library:
     initial_accumulator_value: float = option("First sum", "What the sum of squares starts at.", NON_NEGATIVE)
     is_paged: bool = option("Paged", "Lets the driver move state to host memory when the card is full.")
     k: int = option("Projections", "How often momentum and gradient are projected onto each other.", AT_LEAST_ONE)
+    lambd: float = option("Lambda", "How fast the rate falls, and a decay of its own.", NON_NEGATIVE)
     log_every: int = option("Log interval", "Logs d every this many steps. 0 is off.", NON_NEGATIVE)
     lr_decay: float = option("Rate decay", "Lowers the rate as steps go by.", NON_NEGATIVE)
     max_unorm: float = option("Largest update", "Limits the update's norm to this share of the weights'.", NON_NEGATIVE)
     min_8bit_size: int = option("Least 8-bit size", "Smaller tensors keep 32-bit state.", NON_NEGATIVE)
+    momentum_decay: float = option("Momentum schedule", "How fast the momentum rises to beta 1.", NON_NEGATIVE)
     n_sma_threshold: int = option(
         "Rectify from", "The average's length at which it is trusted.", NON_NEGATIVE, needs="rectify"
     )
@@ -42,9 +47,13 @@ class _Library:
     )
     r: float = option("Weighting power", "Weights step t by t^r in the average of the weights.")
     rectify: bool = option("Rectify", "Warms up as RAdam does.")
+    rho: float = option("Rho", "How much of both averages is kept at each step.", UP_TO_ONE)
     schedulefree_c: float = option("Averaging factor", "Higher values favour recent weights. 0 is off.", NON_NEGATIVE)
+    silent_sgd_phase: bool = option("Wait at first", "Moves no weight until the variance is trusted.")
     split_groups: bool = option("d for each group", "Estimates d apart for each parameter group.")
     split_groups_mean: bool = option("Mean of the groups' d", "Steps all groups by it.", needs="split_groups")
+    step_sizes: list[float] = option("Step bounds", "The least and the largest step.", length=2)
+    t0: float = option("Average from", "The step at which the averaging starts.", NON_NEGATIVE)
     use_adopt: bool = option("ADOPT", "Divides by the second moment from before this gradient.")
     use_cautious: bool = option("Cautious", "Drops the parts of the update that oppose the gradient.")
     use_grams: bool = option("Grams", "Takes the update's sign from the gradient.")

@@ -1,4 +1,4 @@
-"""The entries that other libraries build, with OneTrainer's defaults. Each library is imported on demand."""
+"""The entries that other libraries build, with OneTrainer's defaults where it has them. Libraries load on demand."""
 
 import math
 from collections.abc import Mapping
@@ -23,10 +23,12 @@ def _row(
     renames: Mapping[str, str] | None = None,
     keywords: tuple[str, ...] = (),
     betas: int = 2,
+    without: tuple[str, ...] = (),
     **rest: Any,
 ) -> Entry:
     module, renames = path.partition(".")[0], renames or {}
     defaults = {"learning_rate": 1.0 if rest.get("learning_rate_free") else 1e-4, "weight_decay": 0.0, **defaults}
+    defaults = {key: value for key, value in defaults.items() if key not in without}
     return Entry(
         name,
         family,
@@ -50,6 +52,15 @@ def _dadapt(name: str, class_name: str, defaults: Mapping[str, Any], **rest: Any
     summary = f"{class_name} that finds its own step size. Leave the rate at 1."
     defaults = {"d0": 1e-6, "log_every": 0, **defaults}
     return _row(name, f"dadaptation.DAdapt{class_name}", "D-Adaptation", summary, defaults, **SELF_TUNING, **rest)
+
+
+def _early_dadapt(name: str, class_name: str, summary: str, defaults: Mapping[str, Any], **rest: Any) -> Entry:
+    path, defaults = f"dadaptation.experimental.DAdapt{class_name}", {"d0": 1e-6, "log_every": 0, **defaults}
+    return _row(name, path, "D-Adaptation", f"{summary} Leave the rate at 1.", defaults, **SELF_TUNING, **rest)
+
+
+def _torch(name: str, class_name: str, summary: str, defaults: Mapping[str, Any], **rest: Any) -> Entry:
+    return _row(name, f"torch.optim.{class_name}", "torch", summary, {**defaults, "maximize": False}, **rest)
 
 
 def _third_beta(help: str, **others: dict[str, Any]) -> dict[str, Any]:
@@ -85,6 +96,11 @@ _ALWAYS_8_BITS: dict[str, Any] = {"backend_keys": ("optim_bits",)}
 _SGD_RATES: dict[str, Any] = {"plausible_rates": (1e-8, 10.0)}
 _NEEDS_MOMENTUM: dict[str, Any] = {"above_zero": ("momentum",), **_SGD_RATES}
 _GROWS = {"growth_rate": math.inf}
+_ADAN = {"beta1": 0.98, "beta2": 0.92, "beta3": 0.99, "eps": 1e-8, "weight_decay": 0.02, "no_prox": False, **_GROWS}
+_ADAN_BETAS = _third_beta(
+    "How much of the second moment is kept at each step.", beta2={"help": "The same for the gradient's change."}
+)
+_TORCH_DECOUPLE = {"decoupled_decay": "decoupled_weight_decay"}
 _SCHEDULE_FREE = {"weight_decay": 0.01, "r": 0.0, "weight_lr_power": 2.0, "warmup_steps": 0, "foreach": False}
 _DECOUPLE = {"decoupled_decay": "weight_decouple"}
 _ADANORM = {"adanorm_r": 0.95, **off("adanorm", "adam_debias", "fixed_decay")}
@@ -131,16 +147,25 @@ ENTRIES = (
         schedule_free=True,
         **_NEEDS_MOMENTUM,
     ),
+    _row(
+        "SCHEDULE_FREE_RADAM",
+        "schedulefree.RAdamScheduleFree",
+        "Schedule-free",
+        "RAdam that averages its weights. It needs no warm-up either.",
+        {**_ADAM, **_SCHEDULE_FREE, "weight_decay": 0.0, "silent_sgd_phase": True},
+        without=("warmup_steps",),
+        schedule_free=True,
+    ),
     _dadapt("DADAPT_ADAM", "Adam", {**_ADAM, **_GROWS, **off("decouple", "use_bias_correction", "fsdp_in_use")}),
     _dadapt("DADAPT_ADA_GRAD", "AdaGrad", {"momentum": 0.0, "eps": 0.0, **_GROWS}, above_zero=("eps",)),
-    _dadapt(
-        "DADAPT_ADAN",
-        "Adan",
-        {"beta1": 0.98, "beta2": 0.92, "beta3": 0.99, "eps": 1e-8, "weight_decay": 0.02, "no_prox": False, **_GROWS},
-        **_third_beta(
-            "How much of the second moment is kept at each step.", beta2={"help": "The same for the gradient's change."}
-        ),
+    _early_dadapt(
+        "DADAPT_ADAM_PREPRINT",
+        "AdamPreprint",
+        "DADAPT_ADAM as it was first published, and kohya's DAdaptation.",
+        {**_ADAM, **_GROWS, **off("decouple", "fsdp_in_use")},
     ),
+    _dadapt("DADAPT_ADAN", "Adan", _ADAN, **_ADAN_BETAS),
+    _early_dadapt("DADAPT_ADAN_IP", "AdanIP", "DADAPT_ADAN with d from inner products.", _ADAN, **_ADAN_BETAS),
     _dadapt("DADAPT_LION", "Lion", {**_BETAS, "fsdp_in_use": False}),
     _dadapt("DADAPT_SGD", "SGD", {"momentum": 0.0, "fsdp_in_use": False, **_GROWS}),
     _bnb("ADAMW_8BIT", "AdamW8bit", "AdamW with 8-bit state.", {**_ADAM_8BIT, "weight_decay": 0.01}, **_ALWAYS_8_BITS),
@@ -186,6 +211,54 @@ ENTRIES = (
         "Plain gradient descent, with optional momentum.",
         {"learning_rate": 0.01, **_SGD, **off("foreach", "maximize", "differentiable")},
         **_SGD_RATES,
+    ),
+    _torch(
+        "RADAM",
+        "RAdam",
+        "Adam that takes plain steps until its variance can be trusted.",
+        {**_ADAM, "decoupled_decay": False},
+        renames=_TORCH_DECOUPLE,
+    ),
+    _torch(
+        "NADAM",
+        "NAdam",
+        "Adam with Nesterov momentum.",
+        {**_ADAM, "momentum_decay": 4e-3, "decoupled_decay": False},
+        renames=_TORCH_DECOUPLE,
+    ),
+    _torch("ADAMAX", "Adamax", "Adam that divides by the largest recent gradient.", _ADAM),
+    _torch(
+        "ADADELTA",
+        "Adadelta",
+        "Scales each gradient by the RMS of past updates over that of past gradients.",
+        {"learning_rate": 1.0, "rho": 0.9, "eps": 1e-6},
+        **_SGD_RATES,
+    ),
+    _torch(
+        "ASGD",
+        "ASGD",
+        "SGD with a falling rate, which also keeps an average of the weights.",
+        {"learning_rate": 0.01, "lambd": 1e-4, "alpha": 0.75, "t0": 1e6},
+        redefined=redefine(alpha={"label": "Alpha", "help": "The power by which the rate falls.", "section": "Common"}),
+        **_SGD_RATES,
+    ),
+    _torch(
+        "RPROP",
+        "Rprop",
+        "Grows a weight's step while its gradient keeps its sign. Suits full batches.",
+        {"etas": (0.5, 1.2), "step_sizes": (1e-6, 50.0)},
+        without=("weight_decay",),
+    ),
+    _torch(
+        "TORCH_ADAFACTOR",
+        "Adafactor",
+        "torch's Adafactor, whose rate is the largest step relative to the weights.",
+        {"learning_rate": 0.01, "decay_rate": -0.8, "eps": None, "eps2": 1e-3, "clip_threshold": 1.0},
+        renames={"decay_rate": "beta2_decay", "clip_threshold": "d"},
+        redefined=redefine(
+            eps={"help": "The least divisor of the update. null is the weights' own precision.", "optional": True},
+            clip_threshold={"help": "Limits each tensor's update to this RMS.", "section": "Adafactor"},
+        ),
     ),
     _row(
         "ADABELIEF",

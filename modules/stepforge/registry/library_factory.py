@@ -28,6 +28,8 @@ class LibraryFactory:
         arguments = {names.get(key, key): value for key, value in settings.items() if key != "fused_back_pass"}
         if "beta1" in arguments:
             arguments["betas"] = tuple(arguments.pop(f"beta{number + 1}") for number in range(self.betas))
+        if "eps2" in arguments:
+            arguments["eps"] = (arguments["eps"], arguments.pop("eps2"))
         return arguments
 
     def __call__(self, groups: list[dict[str, Any]], settings: dict[str, Any]) -> "Optimizer":
