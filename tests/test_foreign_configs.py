@@ -7,7 +7,6 @@ import math
 from importlib import import_module
 
 import pytest
-import tomlkit
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -23,8 +22,9 @@ from stepforge import (
     save_preset,
 )
 from stepforge.cli import main
-from stepforge.presets import Preset, optimizer_args, read_preset, write_back
-from stepforge.presets.onetrainer_keys import BLANKS
+from stepforge.hosts.onetrainer.keys import ABSENT_THERE, BLANKS
+from stepforge.hosts.sd_scripts import optimizer_args
+from stepforge.presets import Preset, read_preset, write_back
 from support import assert_same, make_params, quietly, run
 from test_presets import QUICK, configs
 
@@ -77,7 +77,7 @@ def test_every_form_gives_the_same_config(form, read):
 
 
 def test_the_registry_has_onetrainers_43_entries_and_the_two_that_it_removed():
-    ours = {"MARS", "SOAP", "SINKSGD_ADV"}
+    ours = {"MARS", "SOAP", "SINKSGD_ADV", *ABSENT_THERE}
     assert len(set(registry.names()) - ours) == 45
 
 
@@ -114,24 +114,6 @@ def test_the_schedules_warm_up_reaches_those_that_onetrainer_gives_it_to(read):
 
 
 @pytest.mark.parametrize(
-    ("name", "arguments", "expected"),
-    [
-        ("adamw8BIT", "min_8bit_size=10", dict(optimizer="ADAMW_8BIT", min_8bit_size=10)),
-        ("PagedLion8bit", "", dict(optimizer="LION_8BIT", is_paged=True)),
-        ("SGDNesterov", "momentum=0.5", dict(optimizer="SGD", nesterov=True, momentum=0.5)),
-        ("adv_optm.AdamW_adv", "compiled_optimizer=True", dict(optimizer="ADAMW_ADV", compile=True)),
-        ("Muon_adv", "adam_betas=0.5,0.6", dict(optimizer="MUON_ADV", muon_adam_config=dict(beta1=0.5, beta2=0.6))),
-        ("Adafactor", "eps=(1e-20,0.001)", dict(optimizer="ADAFACTOR", eps=1e-20, eps2=0.001)),
-        ("came_pytorch.CAME", "betas=.5,.6,.7", dict(optimizer="CAME", beta1=0.5, beta2=0.6, beta3=0.7)),
-        ("prodigyplus.ProdigyPlusScheduleFree", "eps=None", dict(optimizer="PRODIGY_PLUS_SCHEDULE_FREE", eps=None)),
-        ("", "", dict(optimizer="ADAMW")),
-    ],
-)
-def test_kohyas_names(name, arguments, expected, read):
-    assert read({"optimizer_type": name, "optimizer_args": arguments}) == OptimizerConfig.from_dict(expected)
-
-
-@pytest.mark.parametrize(
     ("content", "message"),
     [
         (filled("AUTOMAGIC"), "no optimizer 'AUTOMAGIC'"),
@@ -143,8 +125,7 @@ def test_kohyas_names(name, arguments, expected, read):
         ({"optimizer_type": "AdamW", "optimizer_args": "eps=__import__('os').getpid()"}, "eps must be"),
         ({"optimizer_type": "AdamW", "optimizer_args": "amsgrad"}, "key=value"),
         ({"optimizer_type": "AdamW", "optimizer_args": "betas=0.9"}, "betas must be"),
-        ({"optimizer_type": "AdamW", "optimizer_args": "eps=1 eps=2"}, "twice"),
-        ('[a]\noptimizer_type = "Lion"\n[b]\noptimizer_type = "AdamW"', "twice"),
+        (filled("RADAM"), "OneTrainer has no optimizer RADAM"),
     ],
 )
 def test_a_fault_is_named(content, message, read):
@@ -189,19 +170,19 @@ def test_arguments_in_any_style_mean_what_python_would_read(arguments, brackets,
 
 
 @QUICK
-@given(config=configs(), earlier=configs(), target=st.sampled_from(["onetrainer.json", "kohya.toml", "kohya.json"]))
-def test_an_export_reads_back_equal_but_for_what_it_said(config, earlier, target, tmp_path_factory):
+@given(config=configs(), target=st.sampled_from(["onetrainer.json", "kohya.toml", "kohya.json"]))
+def test_a_new_file_reads_back_equal_but_for_what_the_export_said(config, target, tmp_path_factory):
+    assume(not ("onetrainer" in target and config.optimizer in ABSENT_THERE))
     (path := tmp_path_factory.getbasetemp() / target).unlink(missing_ok=True)
     export = export_onetrainer if "onetrainer" in target else export_kohya
-    quietly(export, earlier, path)
     said = " ".join(quietly(export, config, path))
-    try:
-        back = quietly(load_preset, path)
-    except ConfigError:  # a setting may need one that was left out
-        return assume("left out" not in said and pytest.fail("it does not read back"))
+    back = quietly(load_preset, path)
     assert back.optimizer == config.optimizer or (config.optimizer, back.optimizer) == ("CAME_8BIT", "CAME")
     for name, value in config.settings().items():
-        assert back.settings()[name] == value or name in said, name
+        is_the_trainers = (
+            name in ("MuonWithAuxAdam", "warmup_steps", "k_warmup_steps") and name not in config.to_dotted()
+        )
+        assert back.settings()[name] == value or name in said or is_the_trainers, name
 
 
 def test_an_export_keeps_a_onetrainer_files_other_keys(tmp_path):
@@ -220,25 +201,9 @@ def test_an_export_keeps_a_onetrainer_files_other_keys(tmp_path):
         10,
     )
     for block in (after["optimizer"], after["optimizer_defaults"]["ADAMW"]):
-        assert (block["beta1"], block["beta2"], block["fused"], block.get("compile", False)) == (
-            0.9,
-            0.9,
-            False,
-            False,
-        )
+        assert (block["beta2"], block["fused"], block.get("compile", False)) == (0.9, False, False)
     with pytest.warns(StepforgeWarning, match="onetrainer enable.*SOAP"):
         export_onetrainer(OptimizerConfig("SOAP"), path)
-
-
-def test_an_export_keeps_a_toml_files_comments_and_tables(tmp_path):
-    (path := tmp_path / "a.toml").write_text(
-        '# mine\n[o]\noptimizer_type = "Lion" # why\nunet_lr = 0.5\n\n[n]\nnetwork_dim = 8\n'
-    )
-    with pytest.warns(StepforgeWarning, match="unet_lr"):
-        export_kohya(OptimizerConfig("ADAMW_ADV"), path)
-    assert "# mine" in path.read_text() and "# why" in path.read_text()
-    own = {"optimizer_type": "stepforge.AdamW_adv", "learning_rate": 1e-4, "optimizer_args": ["betas=(0.9,0.99)"]}
-    assert tomlkit.parse(path.read_text()) == {"o": {**own, "unet_lr": 0.5}, "n": {"network_dim": 8}}
 
 
 @pytest.mark.parametrize(
@@ -293,37 +258,6 @@ def test_a_preset_replaces_nothing_but_a_preset(text, tmp_path):
         with pytest.raises(ConfigError, match="left as it is"):
             save(OptimizerConfig("LION"), path)
     assert path.read_text() == text
-
-
-def test_saving_a_kohya_file_changes_its_class_only_for_an_edit_beyond_the_rate(tmp_path):
-    text = 'optimizer_type = "Adafactor"\noptimizer_args = ["relative_step=False"]\nlearning_rate = 0.0001\n'
-    (path := tmp_path / "a.toml").write_text(text)
-    write_back(read_preset(path), path)
-    assert path.read_text() == text
-    write_back(read_preset(path, ["lr=2e-4"]), path)
-    assert path.read_text() == text.replace("0.0001", "0.0002")
-    write_back(read_preset(path, ["weight_decay=0.1"]), path)
-    assert "stepforge.Adafactor" in path.read_text()
-    assert load_preset(path).weight_decay == 0.1
-
-
-def test_kohyas_fused_backward_pass_is_read_and_an_export_warns_of_it(tmp_path):
-    (path := tmp_path / "a.toml").write_text('optimizer_type = "Adafactor"\nfused_backward_pass = true\n')
-    assert load_preset(path).fused_back_pass is True
-    with pytest.warns(StepforgeWarning, match="fused_backward_pass off"):
-        export_kohya(OptimizerConfig("LION"), path)
-
-
-def test_pytorch_optimizers_ademamix_keeps_its_coupled_decay(tmp_path):
-    (path := tmp_path / "a.toml").write_text('optimizer_type = "pytorch_optimizer.AdEMAMix"\n')
-    assert (load_preset(path).weight_decay, load_preset(path).decoupled_decay) == (0, False)
-
-
-def test_an_export_names_the_parts_whose_own_rates_win(tmp_path):
-    parts = {"unet": {"learning_rate": 1.0}, "vae": {"train": False, "learning_rate": 1.0}, "prior": {}}
-    (path := tmp_path / "a.json").write_text(json.dumps({"__version": 10, **parts}))
-    with pytest.warns(StepforgeWarning, match="rates for unet are kept"):
-        export_onetrainer(OptimizerConfig("ADAMW"), path)
 
 
 @pytest.mark.parametrize("target", ["", "~nobody-at-all/a.toml", "a.yaml"])

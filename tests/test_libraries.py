@@ -17,8 +17,8 @@ from stepforge import (
     install_fused_back_pass,
     registry,
 )
+from stepforge.hosts.common.libraries import CLASS_DEFAULTS
 from stepforge.options.defaults import UNIVERSAL_DEFAULTS
-from stepforge.presets.kohya_names import CLASS_DEFAULTS
 from support import flat, gap, gradient, make_params, quietly, run
 
 LIBRARIES = [entry for entry in registry.entries() if not entry.on_core]
@@ -31,7 +31,7 @@ def installed(entry):
     return entry
 
 
-def trained(config, steps=4):
+def trained(config, steps=8):  # RAdam waits for five
     params = make_params(SHAPES)
     optimizer = quietly(create_optimizer, params, config)
     getattr(optimizer, "train", lambda: None)()
@@ -68,15 +68,9 @@ def test_the_table_of_class_defaults_is_true(entry):
     arguments = entry.factory.arguments(
         {key: value for key, value in settings.items() if key not in UNIVERSAL_DEFAULTS}
     )
-    # Adafactor's are those of transformers' class, and a tuple may stand for a list.
-    for name in arguments.keys() & signature.keys() - {
-        "lr",
-        "scale_parameter",
-        "relative_step",
-        "foreach",
-        "ns_coeffs",
-    }:
-        assert arguments[name] == {"disabled": False}.get(signature[name].default, signature[name].default), name
+    for name in arguments.keys() & signature.keys() - {"lr", "foreach"}:
+        value = tuple(arguments[name]) if isinstance(arguments[name], list) else arguments[name]
+        assert value == {"disabled": False}.get(signature[name].default, signature[name].default), name
 
 
 def test_settings_reach_the_library_under_its_own_names():
@@ -90,6 +84,25 @@ def test_settings_reach_the_library_under_its_own_names():
         theirs, 1e-4, adanorm=True, adanorm_r=0.5, k=1, weight_decouple=True, weight_decay=0.3
     )
     assert gap(trained(config, 8), run(reference, theirs, 8)) == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "build"),
+    [
+        (
+            dict(optimizer="TORCH_ADAFACTOR", decay_rate=-0.5, eps=1e-3, eps2=0.5, clip_threshold=2),
+            lambda params: torch.optim.Adafactor(params, 0.01, -0.5, (1e-3, 0.5), 2),
+        ),
+        (
+            dict(optimizer="RADAM", weight_decay=0.5, decoupled_decay=True),
+            lambda params: torch.optim.RAdam(params, 1e-4, weight_decay=0.5, decoupled_weight_decay=True),
+        ),
+        (dict(optimizer="RPROP", etas=[0.4, 1.5]), lambda params: torch.optim.Rprop(params, 1e-4, (0.4, 1.5))),
+    ],
+)
+def test_settings_reach_torchs_classes(settings, build):
+    theirs = make_params(SHAPES)
+    assert gap(trained(OptimizerConfig.from_dict(settings)), run(build(theirs), theirs, 8)) == 0
 
 
 def test_what_an_entry_cannot_do_is_reported(caplog, monkeypatch):
@@ -112,4 +125,4 @@ def test_prodigy_plus_trains_with_hooks_and_without():
     with install_fused_back_pass(create_optimizer(params, config)):
         for step in range(4):
             sum((param * gradient(param, index, step)).sum() for index, param in enumerate(params)).backward()
-    assert gap(params, trained(config)) < 1e-4
+    assert gap(params, trained(config, 4)) < 1e-4

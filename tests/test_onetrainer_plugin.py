@@ -5,17 +5,18 @@ import os
 import subprocess
 import sys
 import sysconfig
+from copy import deepcopy
 from types import SimpleNamespace
 
 import adv_optm
 import pytest
 import torch
 
-from stepforge import ConfigError, OptimizerConfig, StepforgeWarning
+from stepforge import ConfigError, OptimizerConfig, StepforgeWarning, registry
 from stepforge.cli import main
 from stepforge.hosts.onetrainer import factory, fields
-from stepforge.presets.onetrainer import block_of
-from stepforge.presets.onetrainer_keys import ADDED, BLANKS, REPLACED
+from stepforge.hosts.onetrainer.block import block_of
+from stepforge.hosts.onetrainer.keys import ABSENT_THERE, ADDED, BLANKS, REPLACED
 from support import assert_same, clones, gap, make_params, run, step_each, through_file
 
 
@@ -106,8 +107,6 @@ def test_the_hosts_faults_are_mended():
         "optimizer_defaults": {"SOAP": {"beta1": 0.2, "beta2": 0.3}},
     }
     windows = {"SOAP": block_of(OptimizerConfig("SOAP")), "LION": {"beta1": 0.9, "beta2": 0.99}}
-    stock = fields.with_both_blocks({"optimizer": {"optimizer": "LION", "beta1": 0.1}}, {}, {}, windows)
-    assert stock["optimizer_defaults"]["LION"] == {**stock["optimizer"], "beta2": 0.99}
     merged = fields.with_both_blocks(sparse, {"optimizer": "ADAMW"}, {}, windows)
     assert (
         merged["optimizer"]
@@ -116,6 +115,14 @@ def test_the_hosts_faults_are_mended():
     )
     with pytest.raises(ConfigError, match="no optimizer 'SOUP'"):
         fields.with_both_blocks({"optimizer": {"optimizer": "SOUP"}}, {}, {}, windows)
+
+
+@pytest.mark.parametrize("name", sorted({*registry.names()} - {*REPLACED, *ADDED, *ABSENT_THERE}))
+def test_the_data_of_an_entry_that_we_do_not_build_is_left_alone(name):
+    for block in ({"optimizer": name}, {**BLANKS, "optimizer": name}):
+        for remembered in ({}, {"optimizer_defaults": {name: {"weight_decay": 0.5}}}):
+            data = {"optimizer": block, **remembered}
+            assert fields.with_both_blocks(deepcopy(data), {}, {name: {"eps": 1}}, {name: {"fused": True}}) == data
 
 
 @pytest.fixture

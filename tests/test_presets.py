@@ -76,7 +76,7 @@ FORMS = [
 
 
 @pytest.mark.parametrize("text", FORMS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_any_syntax_encoding_and_line_ending(text, encoding, tmp_path):
     (path := tmp_path / "config.txt").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert load_preset(path) == EXPECTED
@@ -99,6 +99,17 @@ BAD_FILES = {
     "expands": BOMB,
     "expands to": "a: &a [*a]",
     "not valid YAML": "a: !!python/object/apply:os.getcwd []",
+    "given twice, as": "beta1: 0.5\nbeta1: 0.6\n",
+    "64 deep": "a" + ".a" * 30_000 + " = 1\n",
+    "nested over": "x = {a" + " . 'a'" * 30_000 + " = 1}\n",
+    "expands to over 8 MB": f"a: &a {'x' * 10_000}\nb: [{'*a,' * 3000}]\n",
+    "line 2.*read as bool": "optimizer: ADAMW\nsteps: !!bool x\n",
+    "read as int": "learning_rate: 0x" + "f" * 10_000,
+    "300 digits": "learning_rate = 0x" + "f" * 10_000,
+    "over 1 MB": "a: " + "x" * 2**20,
+    "over 200000 keys": '{"a": [' + "1," * 200_000 + "1]}",
+    "shows which trainer.*OneTrainer.*ai-toolkit": '{"model_type": "bert", "hidden_size": 8}',
+    "'beta'.*'beta.'.*shows which trainer": "optimizer: ADAMW\nbeta: 0.5\n",
     "given twice": '{"beta1": 0.5, "beta1": 0.6}',
     "format 2.*Upgrade": '{"stepforge_format": 2, "new": 1}',
     "'stepz'.*'steps'": '{"stepforge_format": 1, "stepz": 1}',
@@ -130,9 +141,11 @@ def test_overrides():
     assert load_preset("lora-adamw", ["optimizer=lion_adv"]).optimizer == "LION_ADV"
 
 
-def test_yaml_text_is_not_interpolated(tmp_path):
-    (path := tmp_path / "a.yaml").write_text("optimizer: MUON_ADV\nmuon_hidden_layers: ${oc.env:HOME}\n")
-    assert load_preset(path).muon_hidden_layers == "${oc.env:HOME}"
+@pytest.mark.parametrize("text", ["${oc.env:HOME}", "costs ${5 or so", "1e-4", "python train_network.py --unet_lr 1"])
+@pytest.mark.parametrize("name", ["a.yaml", "a.toml", "a.json"])
+def test_text_stays_text(name, text, tmp_path):
+    save_preset(OptimizerConfig("MUON_ADV", muon_hidden_layers=text), tmp_path / name)
+    assert load_preset(tmp_path / name).muon_hidden_layers == text
 
 
 def test_show_json_is_flat_resolved_and_loads_again(capsys, tmp_path):
@@ -168,6 +181,8 @@ def test_list_and_show_cover_every_entry_and_preset(capsys):
         ("show .", "cannot be read"),
         ("show lora-adamw optimizer.beta=1", "'beta1'"),
         ("show lora-adamw steps.x=1", "steps must be"),
+        ("show lora-adamw --dry-run", "--save"),
+        ("export lora-adamw --into absent.json", "no such file"),
         ("show lora-adamw compile", "key=value"),
         ("show lora-adamw --save no/such/folder.json", "cannot be written"),
         ("train steps=", "steps must be"),

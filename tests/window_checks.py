@@ -11,6 +11,8 @@ import pytest
 from stepforge import ConfigError, OptimizerConfig, load_preset, registry
 from stepforge_ui import OptimizerPanel
 from stepforge_ui.window import Window
+from support import quietly
+from trainer_files import SAMPLES, sample
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +136,30 @@ def test_edits_are_asked_about_and_saved_in_the_files_own_format(window, tmp_pat
         assert load_preset(tmp_path / name) == load_preset("lora-muon")
     assert not window.open(str(tmp_path / "absent.json"))
     assert window.panel.get() == load_preset("lora-muon") and "absent.json" in window.status.cget("text")
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_save_changes_only_what_was_edited(name, window, tmp_path, monkeypatch):
+    path = sample(name, tmp_path)
+    original, shown = path.read_bytes(), []
+    monkeypatch.setattr(messagebox, "showinfo", lambda _, text, **__: shown.append(text))
+    assert window.open(str(path)) and SAMPLES[name].trainer in window.status.cget("text")
+    assert window.save() and path.read_bytes() == original
+    before = window.panel.get().settings()
+    window.panel.row("weight_decay").variable.set("0.375")
+    window.preview()
+    assert "0.375" in shown[0] and path.read_bytes() == original
+    assert window.save() and f"{path.name}.bak" in window.status.cget("text")
+    assert quietly(load_preset, path).settings() == {**before, "weight_decay": 0.375}
+    window.panel.row("weight_decay").reset.invoke()
+    default = window.panel.get().entry.defaults["weight_decay"]
+    assert window.save() and quietly(load_preset, path).settings() == {**before, "weight_decay": default}
+
+
+def test_after_a_switch_the_panel_shows_the_rate_that_the_file_kept(window, tmp_path):
+    assert window.open(str(sample("onetrainer-short.json", tmp_path)))
+    window.panel.choose("ADAMW_ADV")
+    assert window.save() and window.panel.get().learning_rate == 3e-6 and not window.panel.model.is_dirty
 
 
 def test_a_trial_plots_its_loss_shows_samples_and_stops(window):

@@ -15,6 +15,7 @@ from stepforge.options.constraints import check_together, check_wrappers, overru
 OLD_NAMES = {"compiled_optimizer": "compile", "lr": "learning_rate"}
 # Any optimizer can go without these, so switching one off is no error where it is not on offer.
 _ABILITIES = ("compile", "fused_back_pass", "offload_state", "stochastic_rounding", "master_weights")
+_NESTED = "muon_adam_config"
 
 
 @dataclass
@@ -70,6 +71,17 @@ class OptimizerConfig(Options):
         if loose and isinstance(renamed.get("extra", {}), Mapping):
             renamed["extra"] = {**renamed.get("extra", {}), **loose}
         return cls(**renamed)
+
+    @classmethod
+    def from_dotted(cls, optimizer: str, values: Mapping[str, Any]) -> "OptimizerConfig":
+        """From settings as `dotted` names them."""
+        return cls.from_dict({"optimizer": optimizer, **nested(values)})
+
+    def to_dotted(self) -> dict[str, Any]:
+        """The settings that it names, those in `extra` among them."""
+        values = self.to_dict()
+        del values["optimizer"]
+        return dotted({**values.pop("extra", {}), **values})
 
     def to_dict(self) -> dict[str, Any]:
         """The name and the fields that are set."""
@@ -146,6 +158,19 @@ class OptimizerConfig(Options):
             given = {name: value for name, value in settings["muon_adam_config"].items() if value is not None}
             settings["muon_adam_config"] = {**entry.defaults["muon_adam_config"], **given}
         return settings
+
+
+def dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With each of the auxiliary AdamW's settings under a name of its own, such as "muon_adam_config.beta1"."""
+    plain = {name: value for name, value in settings.items() if name != _NESTED}
+    return plain | {f"{_NESTED}.{name}": value for name, value in (settings.get(_NESTED) or {}).items()}
+
+
+def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `dotted`."""
+    inner = {name.partition(".")[2]: value for name, value in settings.items() if name.startswith(f"{_NESTED}.")}
+    plain = {name: value for name, value in settings.items() if not name.startswith(f"{_NESTED}.")}
+    return plain | ({_NESTED: inner} if inner else {})
 
 
 def _not_offered(entry: registry.Entry, name: str) -> str:

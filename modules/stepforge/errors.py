@@ -1,7 +1,8 @@
 """The errors and warnings that stepforge raises."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class StepforgeError(Exception):
@@ -47,7 +48,23 @@ class SkippedStepWarning(StepforgeWarning):
 def nearest(name: object, valid: Iterable[str]) -> str:
     """A sentence that offers the valid names closest to a mistyped one."""
     by_folded = {candidate.casefold(): candidate for candidate in valid}
-    wanted = str(name).casefold()
+    wanted = str(name)[:100].casefold()
     close = difflib.get_close_matches(wanted, by_folded, n=3, cutoff=0.6)
     close = close or difflib.get_close_matches(wanted, by_folded, n=1, cutoff=0)
     return f"Did you mean {' or '.join(repr(by_folded[match]) for match in close)}?" if close else ""
+
+
+def clipped(text: str, most: int = 300) -> str:
+    """For messages that quote a user's value, which may be of any length."""
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
+
+
+@contextmanager
+def naming(path: object, doing: str = "read") -> Iterator[None]:
+    """Have the errors inside start with the file that they are about."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {clipped(str(error), 800)}") from None
+    except OSError as error:
+        raise ConfigError(f"{path}: it cannot be {doing}: {error.strerror or error}.") from None

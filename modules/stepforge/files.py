@@ -5,12 +5,13 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
 
 @contextmanager
-def atomic_writer(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def atomic_writer(path: str | os.PathLike[str], *, mode_of: Path | None = None) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` only once it is complete and on disk."""
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -19,8 +20,8 @@ def atomic_writer(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-        if target.exists():
-            shutil.copymode(target, partial)
+        if (model := mode_of or target).exists():
+            shutil.copymode(model, partial)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
@@ -29,6 +30,15 @@ def atomic_writer(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     with atomic_writer(path) as stream:
         stream.write(text.encode("utf-8", "backslashreplace"))
+
+
+def back_up(path: Path) -> Path:
+    """Copy a file to NAME.bak, or NAME.2.bak and so on, so that no earlier backup is lost."""
+    names = (path.with_name(f"{path.name}{f'.{number}' if number > 1 else ''}.bak") for number in count(1))
+    backup = next(name for name in names if not os.path.lexists(name))
+    with atomic_writer(backup, mode_of=path) as stream:
+        stream.write(path.read_bytes())
+    return backup
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stepforge import registry
+from stepforge.hosts.common.libraries import path_of
 from stepforge.options import OPTIONS, Option
 from stepforge.options.defaults import EXECUTION_DEFAULTS, UNIVERSAL_DEFAULTS
 from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
-from stepforge.presets.kohya_names import path_of
 
 _INTRODUCTION = """# Reference
 

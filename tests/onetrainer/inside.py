@@ -59,6 +59,24 @@ def tables():
     (FOLDER / "tables.json").write_text(json.dumps([TrainOptimizerConfig.default_values().to_dict(), windows]))
 
 
+def presets():
+    """The optimizer that each shipped preset gives its command line, and its window."""
+    from modules.util.config.TrainConfig import TrainConfig
+    from modules.util.optimizer_util import change_optimizer
+
+    found = {}
+    for path in Path("training_presets").rglob("#?*.json"):
+        loaded = TrainConfig.default_values().from_dict(json.loads(path.read_text()), migrate=False)
+        window = TrainConfig.default_values().from_dict(loaded.to_dict())
+        part = loaded.model_part_configs()[0]
+        found[str(path)] = {
+            "command line": loaded.optimizer.to_dict(),
+            "window": change_optimizer(window).to_dict(),
+            "rate": part.learning_rate or loaded.learning_rate,
+        }
+    (FOLDER / "presets.json").write_text(json.dumps(found))
+
+
 def rank():
     from modules.util import create
     from modules.util.config.TrainConfig import TrainConfig

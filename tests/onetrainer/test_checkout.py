@@ -14,7 +14,7 @@ import pytest
 
 from screen import virtual_screen
 from stepforge import OptimizerConfig, export_onetrainer, load_checkpoint, load_preset, registry
-from stepforge.presets.onetrainer_keys import ADDED, BLANKS, stock_settings, their_name
+from stepforge.hosts.onetrainer.keys import ABSENT_THERE, ADDED, BLANKS, stock_settings, their_name
 from support import quietly
 
 CHECKOUT = os.environ.get("STEPFORGE_ONETRAINER")
@@ -84,7 +84,7 @@ def test_our_tables_are_its_own(host):
     host.python(INSIDE, "tables", host.folder)
     blanks, windows = json.loads((host.folder / "tables.json").read_text())
     assert blanks == {**BLANKS, "__version": 0, "optimizer": "ADAMW", "muon_adam_config": {}}
-    assert {*windows, *ADDED} == set(registry.names())
+    assert {*windows, *ADDED, *ABSENT_THERE} == set(registry.names())
     for name, window in windows.items():
         entry = registry.get(name)
         ours = {their_name(entry, key): entry.defaults[key] for key in stock_settings(entry)}
@@ -92,6 +92,23 @@ def test_our_tables_are_its_own(host):
         assert {key: value or 0 for key, value in window.items() if key not in idle} == {
             key: value or 0 for key, value in ours.items() if key not in idle
         }, name
+
+
+def test_its_presets_run_as_we_read_them_and_the_plugin_changes_none(host):
+    loaded = []
+    for action in ("disable", "enable"):
+        host.switch(action)
+        host.python(INSIDE, "presets", host.folder)
+        loaded.append(json.loads((host.folder / "presets.json").read_text()))
+    assert len(loaded[0]) >= 60
+    for name, stock in loaded[0].items():
+        for way in ("command line", "window"):
+            assert {key: loaded[1][name][way][key] for key in stock[way]} == stock[way], (name, way)
+        config = quietly(load_preset, host.root / name)
+        settings, window = config.settings(), stock["window"]
+        assert (config.optimizer, config.learning_rate) == (window["optimizer"], stock["rate"]), name
+        for key in stock_settings(config.entry):
+            assert window[key] is None or settings[key] == window[key], (name, key)
 
 
 def test_a_lora_continues_from_a_stock_backup_with_edits(host):

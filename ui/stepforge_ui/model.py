@@ -61,11 +61,9 @@ class PanelModel:
 
     def load(self, config: OptimizerConfig) -> None:
         """Forget every edit, those of other optimizers too."""
-        values = OptimizerConfig.from_dict(config.to_dict()).to_dict()
-        self.name: str = values.pop("optimizer")
-        values |= values.pop("extra", {})
-        values |= {f"{_NESTED}.{key}": value for key, value in (values.pop(_NESTED, None) or {}).items()}
-        self._drafts: dict[str, dict[str, Any]] = {self.name: values}
+        checked = OptimizerConfig.from_dict(config.to_dict())
+        self.name = checked.optimizer
+        self._drafts = {self.name: checked.to_dotted()}
         self.mark_saved()
 
     def mark_saved(self) -> None:
@@ -101,7 +99,7 @@ class PanelModel:
         values, errors = _parsed(entry, draft)
         config, messages = None, []
         try:
-            config = _config(entry, values)
+            config = OptimizerConfig.from_dotted(entry.name, values)
             messages = config.advice()
         except ConfigError as error:
             messages = [str(error)]
@@ -173,12 +171,6 @@ def _shown(option: Option, value: Any) -> str | bool:
     if isinstance(value, list | tuple):
         return ", ".join(map(str, value))
     return "" if value is None else str(value).removesuffix(".0" if isinstance(value, float) else "")
-
-
-def _config(entry: registry.Entry, values: dict[str, Any]) -> OptimizerConfig:
-    nested = {key.partition(".")[2]: value for key, value in values.items() if "." in key}
-    plain = {key: value for key, value in values.items() if "." not in key}
-    return OptimizerConfig.from_dict({"optimizer": entry.name, **plain, **({_NESTED: nested} if nested else {})})
 
 
 def _subject(message: str, fields: dict[str, Field]) -> str | None:

@@ -14,13 +14,14 @@ from typing import Any
 import customtkinter as ctk
 
 from stepforge import OptimizerConfig, StepforgeError, StepforgeWarning, export_kohya, export_onetrainer, list_presets
-from stepforge.notices import logger
+from stepforge.errors import clipped
+from stepforge.notices import logger, note, silenced
 from stepforge.presets import Preset, read_preset, write_back
 from stepforge_ui.panel import OptimizerPanel
 from stepforge_ui.trial_view import TrialView
 from stepforge_ui.widgets import ERROR, MUTED, WARNING, Dropdown, MenuItem, Note, button
 
-_FILES = [("Configs", "*.json *.toml *.yaml *.yml"), ("All files", "*")]
+_FILES = [("Configs", "*.json *.toml *.yaml *.yml *.sh *.bat *.cmd *.ps1"), ("All files", "*")]
 
 
 class Window(ctk.CTk):  # type: ignore[misc]
@@ -57,6 +58,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
         for widget in (
             Dropdown(bar, "Presets", lambda: presets),
             button(bar, "Open\u2026", self.ask_open),
+            button(bar, "Preview", self.preview),
             button(bar, "Save", self.save),
             button(bar, "Save as\u2026", self.ask_save),
             Dropdown(bar, "Export", lambda: exports),
@@ -74,26 +76,53 @@ class Window(ctk.CTk):  # type: ignore[misc]
             self.path = Path(source) if Path(source).is_file() else None  # a shipped preset is not saved over
             self._source = Path(source).name
             self.panel.set(self._preset.optimizer)
+            origin = self._preset.origin
+            note(f"Opened {source}" + (f", a {origin.form} for {origin.trainer}." if origin else "."))
 
-        return self._may_lose_edits() and self._attempt(read, f"Opened {source}.")
+        return self._may_lose_edits() and self._attempt(read)
 
     def ask_open(self) -> None:
         if chosen := filedialog.askopenfilename(parent=self, filetypes=_FILES):
             self.open(chosen)
 
     def save(self, path: Path | None = None) -> bool:
-        """In the format that the file has. Another trainer's keeps its other keys."""
+        """In the format that the file has. Only the keys that the edits need are changed."""
         target = path or self.path
         if target is None:
             return self.ask_save()
 
         def write() -> None:
-            write_back(replace(self._preset, optimizer=self.panel.get()), target)
-            self.path, self._source = target, target.name
-            self.panel.model.mark_saved()
-            self._show_title()
+            self._write(target)
+            self._adopt(target)
 
-        return self._attempt(write, f"Saved {target}.")
+        return self._attempt(write)
+
+    def preview(self) -> None:
+        """Show what Save would change."""
+        path = self.path
+        if path is None:
+            self.status.show("There is no file to compare with yet.", MUTED)
+        else:
+            show = partial(messagebox.showinfo, "stepforge", parent=self)
+            self._attempt(lambda: self._write(path, dry_run=True, tell=show))
+
+    def _write(self, target: Path, **how: Any) -> None:
+        opened = self._preset.optimizer if self._is_open(target) else None
+        write_back(replace(self._preset, optimizer=self.panel.get()), target, opened=opened, **how)
+
+    def _is_open(self, path: Path) -> bool:
+        return self.path is not None and self.path.resolve() == path.resolve()
+
+    def _adopt(self, path: Path) -> None:
+        """Show what the file now runs: it keeps the settings that were not edited, and cannot hold every other."""
+        with silenced():
+            self._preset = read_preset(path)
+        self.path, self._source = path, path.name
+        if self._preset.optimizer.resolved() == self.panel.get().resolved():
+            self.panel.model.mark_saved()
+        else:
+            self.panel.set(self._preset.optimizer)
+        self._show_title()
 
     def ask_save(self) -> bool:
         chosen = filedialog.asksaveasfilename(parent=self, filetypes=_FILES, defaultextension=".json")
@@ -103,8 +132,10 @@ class Window(ctk.CTk):  # type: ignore[misc]
         chosen = filedialog.asksaveasfilename(
             parent=self, filetypes=_FILES, defaultextension=suffix, confirmoverwrite=False
         )
-        if chosen:
-            self._attempt(lambda: export(self.panel.get(), chosen), f"Exported to {chosen}.")
+        if chosen and self._is_open(Path(chosen)) and self._preset.origin:
+            self.save()
+        elif chosen:
+            self._attempt(lambda: export(self.panel.get(), chosen))
 
     def close(self) -> None:
         if self._may_lose_edits():
@@ -116,7 +147,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
         answer = messagebox.askyesnocancel("stepforge", "Save your edits first?", parent=self)
         return self.save() if answer else answer is not None
 
-    def _attempt(self, action: Callable[[], Any], done: str) -> bool:
+    def _attempt(self, action: Callable[[], Any]) -> bool:
         """Show what the library has to say in the status line."""
         notes = BufferingHandler(100)
         notes.setLevel(logging.INFO)
@@ -131,9 +162,9 @@ class Window(ctk.CTk):  # type: ignore[misc]
         finally:
             logger.removeHandler(notes)
         said = [str(each.message) for each in caught if issubclass(each.category, StepforgeWarning)]
-        self.status.show(
-            " ".join([done, *said, *(note.getMessage() for note in notes.buffer)]), WARNING if said else MUTED
-        )
+        # The last note tells what was done, and may list dozens of keys.
+        told = [clipped(each.getMessage().replace(":\n ", ":").replace("\n ", ";"), 500) for each in notes.buffer]
+        self.status.show(" ".join([*told[-1:], *said, *told[:-1]]), WARNING if said else MUTED)
         return True
 
     def _show_title(self) -> None:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from stepforge.bench import cases
+from stepforge.documents.json_text import to_json
 from stepforge.errors import ConfigError, nearest
 from stepforge.files import write_text
 from stepforge.notices import note
 from stepforge.packages import require
-from stepforge.presets.documents import to_json
 from stepforge.tables import table
 
 _DEFAULT_WORKLOADS = "sdxl-lora-r16,sd15-down-full"

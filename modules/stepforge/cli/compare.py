@@ -7,10 +7,10 @@ from dataclasses import asdict
 from typing import Any
 
 from stepforge.cli.describe import read_named
+from stepforge.documents.json_text import to_json
 from stepforge.errors import ConfigError
 from stepforge.files import write_text
 from stepforge.notices import note
-from stepforge.presets.documents import to_json
 from stepforge.runs import new_run
 from stepforge.tables import table
 

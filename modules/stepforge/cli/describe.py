@@ -1,18 +1,21 @@
 """`stepforge list` and `stepforge show`."""
 
 import argparse
-import json
 import os
 from typing import Any
 
 from stepforge import registry
 from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
-from stepforge.config import OptimizerConfig
+from stepforge.config import OptimizerConfig, dotted
+from stepforge.documents.changes import shown
+from stepforge.documents.json_text import to_json
 from stepforge.errors import ConfigError, nearest
+from stepforge.files import user_path
 from stepforge.notices import warn
-from stepforge.presets import Preset, list_presets, read_preset, write_preset
-from stepforge.presets.documents import to_json
+from stepforge.presets import Preset, format_at, list_presets, read_preset, write_back
 from stepforge.presets.native import with_overrides
+
+_OVERRIDE = "an override"
 
 
 def add_commands(commands: Any) -> None:
@@ -20,7 +23,8 @@ def add_commands(commands: Any) -> None:
     show = commands.add_parser("show", help="show a config with every default filled in")
     add_config_arguments(show, "a preset's name, a file, or an optimizer's name")
     show.add_argument("--json", action="store_true", help="print only the optimizer's config, as one flat object")
-    show.add_argument("--save", metavar="FILE", help="also write it as a preset")
+    show.add_argument("--save", metavar="FILE", help="also write it as a preset, or back into the file it is from")
+    show.add_argument("--dry-run", action="store_true", help="list what --save would change, and write nothing")
     show.set_defaults(run=_show)
 
 
@@ -56,37 +60,63 @@ def _show(arguments: argparse.Namespace) -> None:
     for sentence in preset.optimizer.advice():
         warn(sentence)
     if arguments.save:
-        write_preset(preset, arguments.save)
+        _save(preset, source, arguments.save, dry_run=arguments.dry_run)
+    elif arguments.dry_run:
+        raise ConfigError("--dry-run goes with --save FILE.")
     if arguments.json:
         print(to_json(preset.optimizer.resolved().to_dict()), end="")
     else:
         _print_readably(preset)
 
 
+def _save(preset: Preset, source: str | None, target: str, *, dry_run: bool) -> None:
+    if format_at(target) not in (None, "stepforge") and not (
+        preset.origin and source and user_path(source).samefile(user_path(target))
+    ):
+        raise ConfigError(f"{target}: it is another trainer's config. Export into it with `stepforge export --into`.")
+    write_back(preset, target, dry_run=dry_run)
+
+
 def _print_readably(preset: Preset) -> None:
     config = preset.optimizer
-    entry, settings = config.entry, config.settings()
-    chosen = {**config.to_dict(), **config.extra}
+    entry, settings, named = config.entry, dotted(config.settings()), config.to_dotted()
     print(f"{entry.name}: {entry.summary}")
     if preset.description:
         print(preset.description)
-    print("* marks what the config sets. The rest are defaults.")
+    sources = _sources(preset)
+    if origin := preset.origin:
+        print(f"Read as a {origin.form} for {origin.trainer}. Beside each value stands where it came from.")
+        print("* marks what the file or an override sets.")
+        named = {name: None for name in named if name in origin.in_file or sources[name] == _OVERRIDE}
+    else:
+        print("* marks what the config sets. The rest are defaults.")
     section = None
-    for name, option in entry.options.items():
+    for name, value in sorted(settings.items(), key=lambda item: [*entry.options].index(item[0].partition(".")[0])):
+        option = entry.options[name.partition(".")[0]]
         if option.section != section:
             section = option.section
             print(f"\n{section}")
-        if isinstance(settings[name], dict):
-            for inner, value in settings[name].items():
-                _print_row(f"{name}.{inner}", value, "", is_set=inner in (chosen.get(name) or ()))
-        else:
-            _print_row(name, settings[name], option.help, is_set=name in chosen)
+        _print_row(name, value, sources.get(name, "" if "." in name else option.help), is_set=name in named)
     if preset.training:
         print("\nTraining")
         for name, value in preset.training.items():
             _print_row(name, value, "", is_set=True)
 
 
-def _print_row(name: str, value: Any, help: str, *, is_set: bool) -> None:
-    setting = f"{name} = {json.dumps(value, ensure_ascii=False).replace('Infinity', 'inf')}"
-    print(f"{'*' if is_set else ' '} {setting:34} {help}".rstrip())
+def _sources(preset: Preset) -> dict[str, str]:
+    """Of a trainer's file, where each value came from."""
+    if preset.origin is None:
+        return {}
+    config, read = preset.optimizer, dotted(preset.origin.config.settings())
+    named, is_same = config.to_dotted(), config.entry is preset.origin.config.entry
+    sources = {}
+    for name, value in dotted(config.settings()).items():
+        is_as_read = name in read and value == read[name] and (is_same or name in named)
+        as_read = preset.origin.sources.get(name) if is_as_read else None
+        sources[name] = as_read or (_OVERRIDE if name in named and not is_as_read else "default in stepforge")
+    return sources
+
+
+def _print_row(name: str, value: Any, remark: str, *, is_set: bool) -> None:
+    setting = f"{name} = {shown(value)}"
+    print(f"{'*' if is_set else ' '} {setting:34} {remark}".rstrip())

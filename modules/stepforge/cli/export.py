@@ -5,16 +5,18 @@ from typing import Any
 
 from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
 from stepforge.cli.describe import read_named
-from stepforge.notices import note, warn
-from stepforge.presets import export_kohya, export_onetrainer, kohya
+from stepforge.notices import warn
+from stepforge.presets.export import export, kohya_command_line
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("export", help="write a config's optimizer for OneTrainer or kohya")
+    parser = commands.add_parser("export", help="write a config's optimizer into a trainer's config")
     add_config_arguments(parser, "a preset's name, a file, or an optimizer's name")
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("--onetrainer", metavar="FILE", help="a new or existing OneTrainer config")
     target.add_argument("--kohya", metavar="FILE", help="a new or existing kohya config; - prints the arguments")
+    target.add_argument("--into", metavar="FILE", help="an existing config of any trainer that stepforge reads")
+    parser.add_argument("--dry-run", action="store_true", help="list the changes, and write nothing")
     parser.set_defaults(run=_export)
 
 
@@ -24,16 +26,7 @@ def _export(arguments: argparse.Namespace) -> None:
     for sentence in config.advice():
         warn(sentence)
     if arguments.kohya == "-":
-        values, sentences = kohya.arguments_for(config)
-        for sentence in sentences:
-            warn(sentence)
-        # Double quotes mean the same to cmd, PowerShell and sh.
-        tokens = "".join(f' "{token}"' for token in values["optimizer_args"])
-        print(f"--optimizer_type {values['optimizer_type']} --learning_rate {values['learning_rate']}", end="")
-        print(f" --optimizer_args{tokens}" if tokens else "")
+        print(kohya_command_line(config))
         return
-    export, path = (
-        (export_onetrainer, arguments.onetrainer) if arguments.kohya is None else (export_kohya, arguments.kohya)
-    )
-    export(config, path)
-    note(f"Wrote {config.optimizer} to {path}.")
+    format = next((name for name in ("onetrainer", "kohya") if getattr(arguments, name) is not None), None)
+    export(config, getattr(arguments, format or "into"), format, dry_run=arguments.dry_run, tell=print)

@@ -8,7 +8,7 @@ from stepforge.cli.describe import read_named
 from stepforge.errors import ConfigError
 from stepforge.notices import note
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
-from stepforge.presets import format_at, read_preset
+from stepforge.presets import read_preset
 from stepforge.runs import find_run
 
 
@@ -43,8 +43,8 @@ def _train(arguments: argparse.Namespace) -> int:
         preset = read_preset(run.config, overrides)
     else:
         preset = read_named(source or DEFAULT_PRESET, overrides)
-        if source is not None and format_at(source) in ("onetrainer", "kohya"):
-            note(f"Only the optimizer and its rate are taken from {source}.")
+        if origin := preset.origin:
+            note(f"{source} is a {origin.form} for {origin.trainer}. Only its optimizer and rate are taken.")
 
     from stepforge.trainer.loop import train
 

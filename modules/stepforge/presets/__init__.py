@@ -2,18 +2,22 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from stepforge.config import OptimizerConfig
-from stepforge.errors import ConfigError, nearest
+from stepforge.config import OptimizerConfig, dotted
+from stepforge.documents import Document, new_document, read_document, to_text
+from stepforge.errors import ConfigError, naming, nearest
 from stepforge.files import user_path, write_text
-from stepforge.notices import warn
+from stepforge.hosts.common.trainer_file import Format
+from stepforge.hosts.recognition import WHAT_IS_READ
+from stepforge.notices import note, silenced, warn
 from stepforge.options import OPTIONS
-from stepforge.presets import kohya, onetrainer
-from stepforge.presets.documents import read_document, to_text
 from stepforge.presets.export import export_kohya, export_onetrainer
-from stepforge.presets.formats import Format, format_of
-from stepforge.presets.native import FORMAT_KEY, KEYS, Preset, from_data, with_overrides
+from stepforge.presets.formats import trainer_file
+from stepforge.presets.native import FORMAT_KEY, KEYS, Preset, edited_data, from_data, with_overrides
+from stepforge.presets.saving import Tell, document_at, replace_file, write_into
 
 __all__ = [
     "Preset",
@@ -34,7 +38,7 @@ _PROFILE = "profile-"
 
 
 def load_preset(source: Source, overrides: Sequence[str] = ()) -> OptimizerConfig:
-    """The optimizer in a shipped preset, or in our own, OneTrainer's or kohya's file, after `key=value` overrides."""
+    """The optimizer in a shipped preset, in our own file or in another trainer's, after `key=value` overrides."""
     config = read_preset(source, overrides).optimizer
     for sentence in config.advice():
         warn(sentence)
@@ -67,58 +71,83 @@ def read_preset(source: Source, overrides: Sequence[str] = ()) -> Preset:
 
 
 def write_preset(preset: Preset, path: Source) -> None:
+    """Replace all of a preset's file. `write_back` edits it, and keeps a backup."""
     target = user_path(path)
-    try:
-        _require_replaceable(target)
-        write_text(target, to_text(preset.to_data(), target.suffix))
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
-    except OSError as error:
-        raise ConfigError(f"{path}: it cannot be written: {error.strerror or error}.") from None
+    with naming(path, "written"):
+        _preset_at(target)
+        write_text(target, to_text(preset.to_data(), new_document(target).syntax))
 
 
-def write_back(preset: Preset, path: Source) -> None:
-    """Save in the format that the file already has."""
-    found = format_at(path)
-    if found == "kohya":
-        export_kohya(preset.optimizer, path, edits_only=True)
-    elif found == "onetrainer":
-        export_onetrainer(preset.optimizer, path)
-    else:
-        write_preset(preset, path)
+def write_back(
+    preset: Preset, path: Source, *, opened: OptimizerConfig | None = None, dry_run: bool = False, tell: Tell = note
+) -> None:
+    """Save in the format that the file already has, and change only the keys that must change.
+
+    Given the config that was `opened` from a trainer's file, it writes only what has been edited since.
+    """
+    target = user_path(path)
+    with naming(path, "written"):
+        if format_at(target) in (None, "stepforge"):
+            old = _preset_at(target)
+            with silenced():
+                data = edited_data(old.data, preset) if old.data else preset.to_data()
+            replace_file(old, old.edited(data) if old.data else _new_preset(old, data), dry_run=dry_run, tell=tell)
+            return
+        file = trainer_file(read_document(target))
+        assert file is not None
+        config, edits = preset.optimizer, None
+        if opened is not None and opened.entry is config.entry:
+            was, now = dotted(opened.settings()), dotted(config.settings())
+            edits = [name for name in was if was[name] != now[name]]
+        write_into(config, file, edits=edits, dry_run=dry_run, tell=tell)
+        if preset.training:
+            warn(
+                f"Only the optimizer is written for {file.title}, so these are left out: {', '.join(preset.training)}."
+            )
 
 
 def format_at(path: Source) -> Format | None:
-    """None where there is no readable config."""
+    """None where there is no readable config. It is "kohya" for every trainer that has kohya's keys."""
     try:
-        return format_of(read_document(user_path(path)))
+        file = trainer_file(read_document(user_path(path)))
     except ConfigError:
         return None
+    return file.format if file else "stepforge"
 
 
-def _require_replaceable(path: Path) -> None:
-    """A preset replaces all of a file, so it may take the place of nothing but another."""
-    if not (path.is_file() and path.stat().st_size):
-        return
+def _new_preset(empty: Document, data: dict[str, Any]) -> Document:
+    return replace(empty, data=data, text=to_text(data, empty.syntax))
+
+
+def _preset_at(path: Path) -> Document:
+    """A preset may take the place of nothing but another."""
     try:
-        document = read_document(path)
+        document = document_at(path)
     except ConfigError as error:
         raise ConfigError(f"{error} It may be another trainer's config, so it was left as it is.") from None
-    if format_of(document) != "stepforge":
+    if trainer_file(document) is not None:
         raise ConfigError("it is another trainer's config, and a preset would replace all of it. Export instead.")
     if FORMAT_KEY not in document.data and not document.data.keys() <= {*KEYS}:
         raise ConfigError("it holds something other than a preset, so it was left as it is.")
+    return document
 
 
 def _read(path: Path) -> Preset:
-    try:
+    with naming(path):
         document = read_document(path)
-        found = format_of(document)
-        if found == "stepforge":
-            return from_data(document.data)
-        return Preset((kohya if found == "kohya" else onetrainer).read(document.data))
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
+        if file := trainer_file(document):
+            for sentence in document.repeats:
+                note(f"{sentence} The last one counts, as in {file.title}.")
+            reading = file.read()
+            return Preset(reading.config, origin=reading)
+        if document.repeats:
+            raise ConfigError(document.repeats[0])
+        unknown = [key for key in document.data if key not in KEYS]
+        if unknown and FORMAT_KEY not in document.data:
+            is_near = len(unknown) < len(document.data) and document.syntax != "script"
+            fault = f"There is no setting {unknown[0]!r}. {nearest(unknown[0], KEYS)} " if is_near else ""
+            raise ConfigError(f"{fault}Nothing in it shows which trainer it is for. {WHAT_IS_READ}")
+        return from_data(document.data)
 
 
 def _locate(source: Source) -> Path:

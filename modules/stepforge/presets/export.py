@@ -1,78 +1,79 @@
-"""Writes a config's optimizer into another trainer's file. The file's other keys stay, and it is replaced whole."""
+"""Writes a config's optimizer into another trainer's file, new or existing."""
 
-import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from stepforge.config import OptimizerConfig
-from stepforge.errors import ConfigError
-from stepforge.files import user_path, write_text
-from stepforge.notices import warn
-from stepforge.packages import require
-from stepforge.presets import kohya, onetrainer
-from stepforge.presets.documents import Document, read_document, to_json
-from stepforge.presets.formats import Format, format_of
+from stepforge.documents import Document, script
+from stepforge.errors import ConfigError, naming
+from stepforge.files import user_path
+from stepforge.hosts.common.trainer_file import TrainerFile
+from stepforge.hosts.kohya_gui.file import GuiFile
+from stepforge.hosts.onetrainer.file import OneTrainerFile
+from stepforge.hosts.recognition import WHAT_IS_READ
+from stepforge.hosts.sd_scripts.file import SdScriptsFile
+from stepforge.notices import note, warn
+from stepforge.presets.formats import trainer_file
+from stepforge.presets.native import FORMAT_KEY
+from stepforge.presets.saving import Tell, document_at, rewritten, write_into
+
+Target = str | os.PathLike[str]
+# What a new file becomes, by its syntax.
+_NEW: Mapping[str, Mapping[str, type[TrainerFile]]] = {
+    "onetrainer": {"json": OneTrainerFile},
+    "kohya": {"json": GuiFile, "toml": SdScriptsFile},
+}
 
 
-def export_onetrainer(config: OptimizerConfig, path: str | os.PathLike[str]) -> list[str]:
+def export_onetrainer(config: OptimizerConfig, path: Target, *, dry_run: bool = False) -> list[str]:
     """Warns of what the file cannot carry, and returns those sentences."""
-    with _editing(path, "onetrainer") as (target, existing):
-        data, sentences = onetrainer.write(config, existing.data if existing else None)
-        write_text(target, to_json(data, for_others=True))
-    return _told(sentences)
+    return export(config, path, "onetrainer", dry_run=dry_run)
 
 
-def export_kohya(config: OptimizerConfig, path: str | os.PathLike[str], *, edits_only: bool = False) -> list[str]:
-    """As TOML for the scripts, or to a .json file for the GUI. Warns of what it cannot carry, and returns that.
+def export_kohya(
+    config: OptimizerConfig, path: Target, *, edits_only: bool = False, dry_run: bool = False
+) -> list[str]:
+    """As `export_onetrainer`. A new file is TOML for the scripts, or JSON for the GUI.
 
-    With `edits_only`, a file that differs in nothing but the rate keeps its class and arguments.
+    A file always keeps its class where that can run the config, so `edits_only` makes no difference.
     """
-    write = kohya.write_edits if edits_only else kohya.write
-    with _editing(path, "kohya") as (target, existing):
-        is_json = existing.syntax == "json" if existing else target.suffix.casefold() == ".json"
-        data: Any = existing.data if existing else {}
-        if is_json:
-            sentences = write(config, data, for_gui="optimizer_type" not in data)
-            text = to_json(data, for_others=True)
-        elif existing is None:
-            sentences = write(config, data, for_gui=False)
-            text = "".join(f"{key} = {json.dumps(value)}\n" for key, value in data.items())
-        else:
-            require("Editing a TOML file", {"tomlkit": "tomlkit"})
-            import tomlkit
-
-            data = tomlkit.parse(existing.text)
-            sentences = write(config, data, for_gui=False)
-            text = tomlkit.dumps(data)
-        write_text(target, text)
-    return _told(sentences)
+    return export(config, path, "kohya", dry_run=dry_run)
 
 
-@contextmanager
-def _editing(path: str | os.PathLike[str], wanted: Format) -> Iterator[tuple[Path, Document | None]]:
-    target = user_path(path)
-    syntaxes = ("json", "toml") if wanted == "kohya" else ("json",)
-    try:
-        existing = read_document(target) if target.is_file() and target.stat().st_size else None
-        if existing is not None:
-            found = format_of(existing)
-            # A trainer's file may hold nothing yet that shows whose it is.
-            unclaimed = found == "stepforge" and existing.data.keys().isdisjoint(("stepforge_format", "optimizer"))
-            if not (found == wanted or unclaimed) or existing.syntax not in syntaxes:
-                raise ConfigError(f"it is a {found} config in {existing.syntax.upper()}, so it was left as it is.")
-        elif target.suffix.casefold()[1:] not in syntaxes:
-            raise ConfigError(f"a new {wanted} config's name must end in .{' or .'.join(syntaxes)}.")
-        yield target, existing
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
-    except OSError as error:
-        raise ConfigError(f"{path}: it cannot be written: {error.strerror or error}.") from None
+def export(
+    config: OptimizerConfig, path: Target, format: str | None = None, *, dry_run: bool = False, tell: Tell = note
+) -> list[str]:
+    """Without a `format`, into an existing config of any trainer."""
+    with naming(path, "written"):
+        document = document_at(user_path(path))
+        file = trainer_file(document)
+        if file is not None and format not in (None, file.format):
+            raise ConfigError(f"it is a {file.form} for {file.title}, so it was left as it is.")
+        is_new = file is None and "optimizer" not in document.data
+        return write_into(config, file or _unclaimed(document, format), is_new=is_new, dry_run=dry_run, tell=tell)
 
 
-def _told(sentences: list[str]) -> list[str]:
+def kohya_command_line(config: OptimizerConfig) -> str:
+    """The flags that have kohya's scripts run the config."""
+    document, sentences = rewritten(config, SdScriptsFile(Document({}, "toml", "", Path())), is_new=True)
     for sentence in sentences:
         warn(sentence)
-    return sentences
+    values, rate = document.data, config.settings()["learning_rate"]
+    words = ["--optimizer_type", values["optimizer_type"], "--learning_rate", str(rate)]
+    words += ["--fused_backward_pass"] * values.get("fused_backward_pass", False)
+    words += ["--optimizer_args", *values["optimizer_args"]] if "optimizer_args" in values else []
+    return " ".join(map(script.quoted, words))
+
+
+def _unclaimed(document: Document, format: str | None) -> TrainerFile:
+    """A trainer's file may hold nothing yet that shows whose it is."""
+    if format is None:
+        raise ConfigError(f"it is no trainer's config. {WHAT_IS_READ}" if document.data else "there is no such file.")
+    kinds, named = _NEW[format], document.data.get("optimizer")
+    if not document.data and document.path.suffix.casefold()[1:] not in kinds:
+        raise ConfigError(f"a new {format} config's name must end in .{' or .'.join(kinds)}.")
+    may_be_theirs = named is None or (format == "onetrainer" and isinstance(named, dict) and "extra" not in named)
+    if FORMAT_KEY in document.data or document.syntax not in kinds or not may_be_theirs:
+        raise ConfigError(f"it is no {format} config, so it was left as it is.")
+    return kinds[document.syntax](document)

@@ -1,48 +1,34 @@
-"""Tells a file's format by its shape."""
+"""Tells our own presets from other trainers' configs."""
 
-from typing import Literal
-
-from stepforge import registry
+from stepforge.documents import Document
 from stepforge.errors import ConfigError
-from stepforge.presets import kohya, kohya_names, native
-from stepforge.presets.documents import Document
+from stepforge.hosts.common.trainer_file import TrainerFile
+from stepforge.hosts.recognition import recognise
+from stepforge.notices import silenced
+from stepforge.presets import native
 
-Format = Literal["stepforge", "onetrainer", "kohya"]
-
-_KOHYA = {"optimizer_type", "optimizer_args", "unet_lr", "text_encoder_lr", "lr_scheduler", "network_dim"}
-_KOHYA |= {"network_module", "pretrained_model_name_or_path", "use_8bit_adam", "use_lion_optimizer"}
-_ONETRAINER = {"__version", "model_type", "training_method", "base_model_name", "clip_grad_norm", "epochs"}
-_ONETRAINER_PREFIXES, _ONETRAINER_SUFFIX = ("optimizer_", "learning_rate_"), "_learning_rate"
-# Top-level keys that both we and OneTrainer have.
-_SHARED = {"optimizer", "learning_rate", "compile"}
-_SHARED_TRAINING = {"batch_size", "resolution", "lora_rank", "lora_alpha", "samples"}
+# Beside an `optimizer` block, these are OneTrainer's.
+_AMBIGUOUS = {"learning_rate", "compile"}
 
 
-def format_of(document: Document) -> Format:
-    data, named = document.data, document.data.get("optimizer")
-    if native.FORMAT_KEY in data:
-        return "stepforge"
-    is_nested = isinstance(named, dict) and "optimizer" in named
-    if not is_nested and any(_KOHYA.intersection(table) for table in kohya.tables(data)):
-        return "kohya"
-    keys = set(map(str, data))
-    if document.syntax == "json":
-        if keys & _ONETRAINER or any(
-            k.startswith(_ONETRAINER_PREFIXES) or k.endswith(_ONETRAINER_SUFFIX) for k in keys
-        ):
-            return "onetrainer"
-        has_others = not keys.issubset(native.KEYS)
-        ours = keys.intersection(native.KEYS) - _SHARED - (_SHARED_TRAINING if has_others else set())
-        if not ours and (is_nested or (named is not None and "gradient_accumulation_steps" in keys)):
-            return "stepforge" if isinstance(named, dict) and "extra" in named else "onetrainer"
-    names = [table["optimizer"] for table in kohya.tables(data) if isinstance(table.get("optimizer"), str)]
-    elsewhere = bool(names) and not is_nested and not isinstance(named, str)
-    return "kohya" if elsewhere or any(map(_is_kohyas_name, names)) else "stepforge"
+def trainer_file(document: Document) -> TrainerFile | None:
+    """None for a preset, and for a file in which nothing shows whose it is."""
+    if native.FORMAT_KEY in document.data:
+        return None
+    file = recognise(document)
+    return None if file and file.format == "onetrainer" and _is_handwritten_preset(document) else file
 
 
-def _is_kohyas_name(name: str) -> bool:
+def _is_handwritten_preset(document: Document) -> bool:
+    """OneTrainer's block has the shape of ours, so a file with nothing of its own is ours."""
+    keys, block = document.data.keys(), document.data.get("optimizer")
+    if not keys <= {*native.KEYS} or not isinstance(block, dict):
+        return False
+    if "extra" in block or keys - {"optimizer", *_AMBIGUOUS, *native.ALSO_ONETRAINERS}:
+        return True
     try:
-        entry, _ = kohya_names.find(name)
+        with silenced():
+            native.from_data(document.data)
     except ConfigError:
         return False
-    return name.strip().casefold() != entry.name.casefold() and registry.is_built_in(entry)
+    return keys.isdisjoint(_AMBIGUOUS)

@@ -4,12 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from stepforge import registry
 from stepforge.config import OLD_NAMES, OptimizerConfig
+from stepforge.documents import yaml_text
+from stepforge.documents.changes import ABSENT, changes_between, copied
+from stepforge.documents.limits import check_data
 from stepforge.errors import ConfigError, nearest
+from stepforge.hosts.common.trainer_file import RATE, Reading
 from stepforge.options import OPTIONS
 from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
-from stepforge.presets.documents import parse_yaml
+from stepforge.presets.request import carried_over, needs_own_rate
 
 FORMAT_KEY = "stepforge_format"
 FORMAT_VERSION = 1
@@ -22,15 +27,17 @@ _OPTIMIZER_KEYS = (
     *(key for key in LIBRARY_OPTIONS if key not in TRAIN_OPTIONS),
 )
 KEYS = (FORMAT_KEY, "description", *_OPTIMIZER_KEYS, *TRAIN_OPTIONS)
+ALSO_ONETRAINERS = ("batch_size", "resolution", "lora_rank", "lora_alpha", "samples")
 
 
 @dataclass(frozen=True)
 class Preset:
-    """`training` holds only the trainer's settings that were given."""
+    """`training` holds only the trainer's settings that were given. `origin` is how a trainer's file was read."""
 
     optimizer: OptimizerConfig
     training: Mapping[str, Any] = field(default_factory=dict)
     description: str = ""
+    origin: Reading | None = field(default=None, compare=False, repr=False)
 
     @property
     def train_settings(self) -> TrainSettings:
@@ -60,14 +67,46 @@ def from_data(data: Mapping[str, Any]) -> Preset:
     return Preset(OptimizerConfig.from_dict({**block, **loose}), training, str(data.get("description") or ""))
 
 
+def edited_data(data: Mapping[str, Any], preset: Preset) -> dict[str, Any]:
+    """`data` as it must be to hold `preset`. What does not change keeps its place and spelling."""
+    try:
+        old = from_data(data)
+    except ConfigError:
+        return preset.to_data()
+    edited: dict[str, Any] = copied(data)
+    block = edited["optimizer"] if isinstance(edited.get("optimizer"), dict) else edited
+    tables = [edited, block, *(table["extra"] for table in (edited, block) if isinstance(table.get("extra"), dict))]
+    aliases = {**OLD_NAMES, **old.optimizer.entry.aliases}
+    for change in changes_between(_flattened(old), _flattened(preset)):
+        name, *inner = change.path
+        places = [(table, key) for table in tables for key in table if aliases.get(key, key) == name]
+        places = [(table, key) for table, key in places if table[key] is not block]
+        for table, key in places or [(edited if name in (*preset.training, "description") else block, name)]:
+            table, key = (table[key], inner[0]) if inner else (table, key)
+            if change.new is ABSENT:
+                table.pop(key, None)
+            else:
+                table[key] = change.new
+    for table in (edited, block):
+        if table.get("extra") == {}:
+            del table["extra"]
+    try:
+        return edited if from_data(edited) == preset else preset.to_data()
+    except ConfigError:  # such as a key that only the last optimizer dropped with a note
+        return preset.to_data()
+
+
+def _flattened(preset: Preset) -> dict[str, Any]:
+    values = preset.optimizer.to_dict()
+    described = {"description": preset.description} if preset.description else {}
+    return {**values.pop("extra", {}), **values, **described, **preset.training}
+
+
 def with_overrides(preset: Preset, overrides: Sequence[str]) -> Preset:
     """Apply `key=value` texts, such as `steps=20` and `optimizer.compile=true`."""
     if not overrides:
         return preset
-    from omegaconf import OmegaConf
-
-    # Texts stay out of omegaconf, which would read "${" in them as its own syntax.
-    data = preset.to_data()
+    data = _switched(preset, overrides).to_data()
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
@@ -88,9 +127,31 @@ def with_overrides(preset: Preset, overrides: Sequence[str]) -> Preset:
                 raise ConfigError(f"{part} has no settings inside it, so {key} cannot be set.")
         value = _override_value(path, text, override)
         if isinstance(value, dict) and isinstance(parent.get(path[-1]), dict):
-            value = OmegaConf.to_container(OmegaConf.merge(parent[path[-1]], value), resolve=False)
+            value = _merged(parent[path[-1]], value, override)
         parent[path[-1]] = value
-    return replace(from_data(data), description=preset.description)
+    return replace(from_data(data), description=preset.description, origin=preset.origin)
+
+
+def _switched(preset: Preset, overrides: Sequence[str]) -> Preset:
+    """When an override replaces a trainer's optimizer, what belongs to the old one goes, as in an export."""
+    pairs = (override.partition("=") for override in overrides)
+    names = [text for key, _, text in pairs if key.strip() in ("optimizer", "optimizer.optimizer")]
+    if preset.origin is None or not names or (entry := registry.get(names[-1])) is preset.optimizer.entry:
+        return preset
+    rate = preset.optimizer.settings()[RATE]
+    kept = carried_over(preset.origin, entry) | ({} if needs_own_rate(preset.optimizer, entry, rate) else {RATE: rate})
+    return replace(preset, optimizer=OptimizerConfig.from_dotted(entry.name, kept))
+
+
+def _merged(old: dict[str, Any], new: dict[str, Any], override: str) -> Any:
+    """Only mappings go through omegaconf, which would read "${" in a text as its own syntax."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        return OmegaConf.to_container(OmegaConf.merge(old, new), resolve=False)
+    except (OmegaConfBaseException, TypeError):
+        raise ConfigError(f"The value in {override!r} cannot be read.") from None
 
 
 def _override_value(path: Sequence[str], text: str, override: str) -> Any:
@@ -100,8 +161,8 @@ def _override_value(path: Sequence[str], text: str, override: str) -> Any:
     if (option is not None and option.type is str) or path[-1] in ("optimizer", "description"):
         return text
     try:
-        value = parse_yaml(f"value: {text}")["value"]
-    except ConfigError:
+        check_data(value := yaml_text.parse(f"value: {text}", [])["value"])
+    except (ConfigError, RecursionError):
         raise ConfigError(f"The value in {override!r} cannot be read.") from None
     # Scalars stay text for the option to convert: YAML would read 010 as 8, and nothing at all as null.
     return value if isinstance(value, dict | list) else text

@@ -1,1 +1,1 @@
-"""The OneTrainer plugin."""
+"""OneTrainer: its configs, and the plugin."""

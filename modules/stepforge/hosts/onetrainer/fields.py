@@ -7,9 +7,8 @@ from typing import Any
 from stepforge import registry
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, nearest
-from stepforge.options import Option
-from stepforge.presets import onetrainer
-from stepforge.presets.onetrainer_keys import (
+from stepforge.hosts.onetrainer.block import block_of, with_switch_for_iterative
+from stepforge.hosts.onetrainer.keys import (
     ADDED,
     BLANKS,
     ITERATIVE,
@@ -18,6 +17,7 @@ from stepforge.presets.onetrainer_keys import (
     plugin_settings,
     stock_settings,
 )
+from stepforge.options import Option
 from stepforge.registry import Entry
 
 _ITERATIVE = Option("Iterative OrthoGrad", "Has OrthoGrad work by rows and columns.", type=bool)
@@ -29,7 +29,7 @@ def _option(entry: Entry, key: str) -> Option:
 
 @cache
 def _window(entry: Entry) -> dict[str, Any]:
-    return onetrainer.block_of(OptimizerConfig(entry.name))
+    return block_of(OptimizerConfig(entry.name))
 
 
 def added_defaults(entry: Entry) -> dict[str, Any]:
@@ -54,6 +54,7 @@ def with_both_blocks(
 ) -> Mapping[str, Any]:
     """Its GUI reads `optimizer_defaults` and its CLI `optimizer`, so give both what either says.
 
+    That is for the entries that we build. The data of any other is left exactly as it is.
     `current` and `remembered` are what the data is loaded over, and `windows` holds each entry's defaults.
     """
     block = data.get("optimizer")
@@ -62,11 +63,12 @@ def with_both_blocks(
     name = next((name for name in windows if name.casefold() == block["optimizer"].casefold()), None)
     if name is None:  # it would go on with ADAMW
         raise ConfigError(f"OneTrainer has no optimizer {block['optimizer']!r}. {nearest(block['optimizer'], windows)}")
+    if name not in (*REPLACED, *ADDED):
+        return data
     remembered = data.get("optimizer_defaults", remembered) or {}
-    said = onetrainer.with_switch_for_iterative({**remembered.get(name, {}), **block, "optimizer": name})
-    is_ours = name in (*REPLACED, *ADDED)
-    whole = {**(current if is_ours and current["optimizer"] == name else windows[name]), **said}
-    return {**data, "optimizer": whole if is_ours else said, "optimizer_defaults": {**remembered, name: whole}}
+    said = with_switch_for_iterative({**remembered.get(name, {}), **block, "optimizer": name})
+    whole = {**(current if current["optimizer"] == name else windows[name]), **said}
+    return {**data, "optimizer": whole, "optimizer_defaults": {**remembered, name: whole}}
 
 
 def draw(

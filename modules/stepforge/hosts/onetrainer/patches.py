@@ -9,7 +9,7 @@ from typing import Any
 
 from stepforge import registry
 from stepforge.hosts.onetrainer import fields
-from stepforge.presets.onetrainer_keys import ADDED, ITERATIVE, REPLACED, stock_settings, their_name
+from stepforge.hosts.onetrainer.keys import ADDED, ITERATIVE, REPLACED, stock_settings, their_name
 
 Patch = Callable[[Any], None]
 _DEFAULTS_MODULE = "modules.util.optimizer_util"

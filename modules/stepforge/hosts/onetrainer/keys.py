@@ -32,6 +32,18 @@ BLANKS: dict[str, Any] = {
 REPLACED = ("ADAMW_ADV", "ADOPT_ADV", "PRODIGY_ADV", "LION_ADV", "SIGNSGD_ADV", "MUON_ADV", "ADAMUON_ADV")
 ADDED = ("LION_PRODIGY_ADV", "SIMPLIFIED_AdEMAMix", "SINKSGD_ADV", "MARS", "SOAP")
 
+# Entries that only other trainers have.
+ABSENT_THERE: tuple[str, ...] = (
+    "SCHEDULE_FREE_RADAM",
+    "DADAPT_ADAM_PREPRINT",
+    "DADAPT_ADAN_IP",
+    "RADAM",
+    "NADAM",
+    "ADAMAX",
+    "ADADELTA",
+)
+ABSENT_THERE += ("ASGD", "RPROP", "TORCH_ADAFACTOR")
+
 # The plugin's keys that hold a word, while nobody has set them.
 WORD_BLANKS = {"master_weights": "off", "state_precision": "auto", "on_nonfinite": "skip"}
 WORD_BLANKS |= {"centered_wd_mode": "float8", "mars_type": "adamw"}
@@ -66,6 +78,11 @@ def stock_settings(entry: Entry) -> list[str]:
     """The entry's settings that OneTrainer reads by itself."""
     keys = BLANKS.keys() - set(_UNREAD.get(entry.name, ()))
     return [] if entry.name in ADDED else [name for name in entry.options if their_name(entry, name) in keys]
+
+
+def unread_settings(entry: Entry) -> set[str]:
+    """Those that it stores, but that act neither there nor with the plugin."""
+    return set(_UNREAD.get(entry.name, ())) - set(plugin_settings(entry))
 
 
 def plugin_settings(entry: Entry) -> list[str]:

@@ -1,0 +1,137 @@
+"""A user's JSON, YAML, TOML or script as plain data, and edits to it that leave the rest of its text alone.
+
+Nothing in a file is evaluated or interpolated. Errors do not name the file: the caller does, once.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from stepforge.documents import json_text, script, toml_text, yaml_text
+from stepforge.documents.changes import Change, changes_between
+from stepforge.documents.limits import MAX_BYTES, MAX_DEPTH, MAX_SLOW_TEXT, check_data
+from stepforge.errors import ConfigError
+
+_SYNTAXES = {"json": json_text, "yaml": yaml_text, "toml": toml_text, "script": script}
+_TOML_LINE = re.compile(r"""\[\[?[\w."' -]+\]\]?\s*(#.*)?$|[\w."'-]+\s*=""")
+_YAML_LINE = re.compile(r"""---|["']?[\w.-]+["']?\s*:(\s|$)""")
+
+
+@dataclass(frozen=True)
+class Document:
+    """`text` has "\\n" in place of `newline`. `repeats` are sentences about keys that it gives twice."""
+
+    data: dict[str, Any]
+    syntax: str
+    text: str
+    path: Path
+    repeats: Sequence[str] = ()
+    encoding: str = "utf-8"
+    newline: str = "\n"
+    ending: str = ""  # DOS's end-of-file mark
+
+    def to_bytes(self) -> bytes:
+        return (self.text.replace("\n", self.newline) + self.ending).encode(self.encoding, "surrogateescape")
+
+    def edited(self, data: Mapping[str, Any]) -> "Document":
+        """The document that holds `data`, with only the text of the changed keys rewritten."""
+        changes = changes_between(self.data, data)
+        if not changes:
+            return self
+        if self.syntax == "toml":
+            toml_text.refuse_null(data)
+        if self.syntax == "json":
+            changes = [replace(change, new=json_text.strict(change.new)) for change in changes]
+        if not self.data:
+            text = to_text(data, self.syntax, for_others=True)
+            return replace(self, text=text, data=_parse(text, self.syntax, []))
+        with suppress(ConfigError):  # the edit broke the syntax
+            text = _SYNTAXES[self.syntax].edit(self.text, changes)
+            parsed = _parse(text, self.syntax, [])
+            if not changes_between(json_text.strict(parsed), json_text.strict(data)):
+                return replace(self, text=text, data=parsed)
+        raise ConfigError(_cannot_edit(changes))
+
+
+def read_document(path: Path) -> Document:
+    try:
+        with path.open("rb") as stream:
+            raw = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"it cannot be read: {error.strerror or error}.") from None
+    if len(raw) > MAX_BYTES:
+        raise ConfigError(f"it is over {MAX_BYTES >> 20} MB, which no config is.")
+    encoding = json.detect_encoding(raw)
+    try:
+        whole = raw.decode(encoding, "surrogateescape")
+    except UnicodeDecodeError:
+        raise ConfigError("it is not a text file.") from None
+    if "\0" in whole:
+        raise ConfigError("it is not a text file.")
+    # Mixed line endings stay in the text, where every parser takes them.
+    endings = set(re.findall(r"\r\n|\r|\n", whole))
+    newline = endings.pop() if len(endings) == 1 else "\n"
+    body = whole.rstrip("\x1a")
+    text, repeats = body.replace(newline, "\n"), list[str]()
+    syntax = _syntax_of(text)
+    return Document(_parse(text, syntax, repeats), syntax, text, path, repeats, encoding, newline, whole[len(body) :])
+
+
+def new_document(path: Path) -> Document:
+    """An empty one, in the syntax that the name asks for."""
+    return Document(
+        {}, {".yaml": "yaml", ".yml": "yaml", ".toml": "toml"}.get(path.suffix.casefold(), "json"), "", path
+    )
+
+
+def to_text(data: Mapping[str, Any], syntax: str, *, for_others: bool = False) -> str:
+    if syntax == "json":
+        return json_text.to_json(data, for_others=for_others)
+    if syntax == "yaml":
+        return yaml_text.to_yaml(data)
+    toml_text.refuse_null(data)
+    return toml_text.to_toml(data)
+
+
+def _parse(text: str, syntax: str, repeats: list[str]) -> dict[str, Any]:
+    if syntax != "json" and len(text) > MAX_SLOW_TEXT:
+        raise ConfigError(f"it is over {MAX_SLOW_TEXT >> 20} MB, which no config is unless it is JSON.")
+    try:
+        data = _SYNTAXES[syntax].parse(text, repeats)
+        check_data(data)
+    except RecursionError:
+        raise ConfigError(f"it is nested over {MAX_DEPTH} deep.") from None
+    if not isinstance(data, dict) or not data:
+        raise ConfigError("it holds no settings: a mapping of keys to values, or a training command, is needed.")
+    return data
+
+
+def _syntax_of(text: str) -> str:
+    lines = (line.strip() for line in text[:MAX_SLOW_TEXT].split("\n"))
+    first = next((line for line in lines if line and not line.startswith("#")), "")
+    if text.startswith("#!/") or first.casefold().startswith(("@echo", "$")):
+        return "script"
+    if _TOML_LINE.match(first):
+        syntax = "toml"
+    elif first.startswith(("{", "//", "/*")):
+        return "json"
+    elif _YAML_LINE.match(first):
+        return "yaml"
+    else:
+        syntax = "json" if first.startswith("[") else "yaml"
+    if len(text) > MAX_SLOW_TEXT or not script.has_command(text):
+        return syntax
+    if syntax == "toml":  # a script may start with NAME=value, and a TOML string may quote a command
+        with suppress(ConfigError):
+            _parse(text, syntax, [])
+            return syntax
+    return "script"
+
+
+def _cannot_edit(changes: Sequence[Change]) -> str:
+    keys = ", ".join(change.key for change in changes)
+    return f"its layout does not let {keys} be changed without changing something else, so it was left as it is."

@@ -1,0 +1,145 @@
+"""A job of ai-toolkit (commit 27a03a9)."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any
+
+from stepforge.documents import Document
+from stepforge.errors import ConfigError
+from stepforge.hosts.common import libraries
+from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name, refuse_name
+from stepforge.hosts.common.optimizer_class import OptimizerClass, taking
+from stepforge.hosts.common.rates import Rates
+from stepforge.hosts.common.tables import one_table, table_at
+from stepforge.hosts.common.trainer_file import RATE, Reading, Request
+from stepforge.notices import note, warn
+from stepforge.registry import Entry
+
+_LEAST_SELF_TUNED_RATE = 0.1
+_OLD_TYPES = ("vae", "esrgan")  # these keep their settings in the process itself
+_IDLE_RATES = ("unet_lr", "text_encoder_lr")
+# Each of these acts only where the process has that part.
+_PART_RATES = {"embedding_lr": "embedding", "adapter_lr": "adapter"}
+
+
+@cache
+def _classes() -> dict[str, OptimizerClass]:
+    get = libraries.get
+    own_adam = OptimizerClass(
+        **taking("ADAMW", "betas eps weight_decay"),
+        defaults={"weight_decay": 0.0, "state_precision": "int8_sr", "stochastic_rounding": True},
+        usual={"decouple": True},
+        remark="ai-toolkit's own 8-bit build decouples its decay under both of its names.",
+    )
+    own_prodigy = get("prodigyopt.Prodigy").without(["slice_p"])
+    given_eps = {
+        "adamw": get("torch.optim.AdamW"),
+        "adam": get("torch.optim.Adam"),
+        "adamw8bit": get("bitsandbytes.optim.AdamW8bit"),
+        "adam8bit": get("bitsandbytes.optim.Adam8bit"),
+        "ademamix8bit": get("bitsandbytes.optim.AdEMAMix8bit"),
+        "adamw8": own_adam,
+        "adam8": own_adam,
+        "prodigy": get("prodigyopt.Prodigy"),
+        "prodigy8bit": own_prodigy.but("This is ai-toolkit's own 8-bit build.", state_precision="int8_sr"),
+        "dadaptation": get("dadaptation.DAdaptAdam"),
+    }
+    adafactor = get("transformers.optimization.Adafactor").but(scale_parameter=False, relative_step=False)
+    return {name: built.forcing(eps=1e-6) for name, built in given_eps.items()} | {
+        "lion": get("lion_pytorch.Lion"),
+        "lion8bit": get("bitsandbytes.optim.Lion8bit"),
+        "adagrad": get("torch.optim.Adagrad"),
+        "adafactor": replace(
+            adafactor,
+            arguments={**adafactor.arguments, "stochastic_rounding": "stochastic_rounding"},
+            usual={"do_paramiter_swapping": False, "paramiter_swapping_factor": 0.1, "stochastic_accumulation": True},
+        ).forcing(relative_step=False),  # its class refuses that beside a rate, and it always gets one
+    }
+
+
+class AiToolkitFile(ClassFile):
+    format = "ai-toolkit"
+    title = "ai-toolkit"
+
+    @classmethod
+    def recognises(cls, document: Document) -> bool:
+        config = document.data.get("config")
+        return isinstance(config, dict) and isinstance(config.get("process"), list)
+
+    @cached_property
+    def processes(self) -> list[dict[str, Any]]:
+        every = [process for process in self.data["config"]["process"] if isinstance(process, dict)]
+        training = [each for each in every if isinstance(each.get("train"), dict) or each.get("type") in _OLD_TYPES]
+        if not training:
+            raise ConfigError("it is a job of ai-toolkit that has no train section, and so no optimizer.")
+        return training
+
+    @property
+    def is_old(self) -> bool:
+        return not isinstance(self.processes[0].get("train"), dict)
+
+    @property
+    def train(self) -> dict[str, Any]:
+        return self.processes[0] if self.is_old else table_at(self.processes[0], "train")
+
+    def name(self) -> str:
+        return as_name(self.train.get("optimizer", "adam" if self.is_old else "adamw"), "optimizer")
+
+    def set_name(self, name: str) -> None:
+        self.train["optimizer"] = name
+
+    def find(self, name: str) -> OptimizerClass:
+        folded = name.casefold()
+        if folded.startswith("dadaptation") and folded.endswith(("lion", "adam")):
+            remark = "ai-toolkit builds DAdaptLion for it, with an eps that dadaptation 3.2 refuses."
+            return libraries.get("dadaptation.DAdaptLion").but(remark)
+        prefix = next((prefix for prefix in ("prodigy8bit", "prodigy") if folded.startswith(prefix)), folded)
+        if prefix != folded:
+            warn(f"ai-toolkit looks only at the start of {name}, and builds {prefix} for it.")
+        return _classes().get(prefix) or refuse_name(name, _classes(), lacking=("automagic",))
+
+    def names_for(self, entry: Entry) -> list[str]:
+        return [name for name, built in _classes().items() if built.entry is entry]
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(table_at(self.train, "optimizer_params"))
+
+    def set_arguments(self, changes: Mapping[str, Any]) -> None:
+        arguments = self.train["optimizer_params"] = table_at(self.train, "optimizer_params")
+        apply_changes(arguments, changes)
+        if not arguments:
+            del self.train["optimizer_params"]
+
+    def where(self, argument: str) -> str:
+        return f"optimizer_params.{argument}"
+
+    def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+        rate = self.rates().effective
+        if self.name().casefold().startswith(("prodigy", "dadaptation")) and rate < _LEAST_SELF_TUNED_RATE:
+            settings[RATE], sources[RATE] = 1.0, f"set by {self.title}"
+            warn(
+                f"ai-toolkit builds {self.name()} with a rate of 1 in place of lr = {rate:g}, but a parameter "
+                "group that is handed the file's rate keeps it. Set lr to 1 in the file to be sure."
+            )
+        if idle := [key for key in _IDLE_RATES if self.train.get(key) is not None]:
+            note(f"ai-toolkit trains the model and its text encoders at lr, and ignores {' and '.join(idle)}.")
+
+    def rates(self) -> Rates:
+        keys = one_table(self.train)
+        parts = [key for key, part in _PART_RATES.items() if self.processes[0].get(part)]
+        parts += ["refiner_lr"] if self.train.get("train_refiner", True) else []
+        base, others = keys.rate_or("learning_rate" if self.is_old else "lr", 1e-6), keys.rates(*parts)
+        # An adapter or embedding without a network is all that trains.
+        is_alone = bool(others) and not self.processes[0].get("network") and others[0].key in _PART_RATES
+        return Rates(base, others[0], others[1:]) if is_alone else Rates(base, others=others)
+
+    def read(self) -> Reading:
+        if self.processes[1:]:
+            note(f"The job has {len(self.processes)} training processes, and the first is read.")
+        return super().read()
+
+    def write(self, request: Request) -> list[str]:
+        if request.changed and self.processes[1:]:
+            raise ConfigError(f"it has {len(self.processes)} training processes, so it was left as it is.")
+        return super().write(request)

@@ -1,0 +1,124 @@
+"""An optimizer class that a trainer builds, in terms of the entry that stands for it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from stepforge import registry
+from stepforge.config import OLD_NAMES
+from stepforge.errors import ConfigError
+from stepforge.hosts.common.trainer_file import defaults_of, warn_of_unknown
+from stepforge.notices import note, warn
+from stepforge.options.arguments import AUXILIARY
+from stepforge.registry import Entry
+
+_TUPLES = {
+    "betas": ("beta1", "beta2", "beta3"),
+    "adam_betas": ("muon_adam_config.beta1", "muon_adam_config.beta2"),
+    "betas_1d": ("beta1_1d", "beta2_1d"),
+    "eps": ("eps", "eps2"),
+}
+_BACK_ENDS = ("foreach", "fused", "triton", "use_triton", "capturable", "differentiable")
+
+
+@dataclass(frozen=True)
+class OptimizerClass:
+    entry_name: str
+    arguments: Mapping[str, str | tuple[str, ...]]  # the setting that each of its arguments is, or the settings
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # where they are not the entry's
+    forced: Mapping[str, Any] = field(default_factory=dict)  # settings that a file cannot change
+    usual: Mapping[str, Any] = field(default_factory=dict)  # arguments that the entry matches only at this value
+    values: Mapping[str, Mapping[Any, Any]] = field(default_factory=dict)  # an argument's values, and ours for them
+    rate: float | None = None  # its default, where it has one
+    remark: str = ""
+
+    @property
+    def entry(self) -> Entry:
+        return registry.get(self.entry_name)
+
+    @property
+    def takes(self) -> list[str]:
+        return [name for key in self.arguments for name in self.settings_in(key) if name not in self.forced]
+
+    def but(self, remark: str = "", **defaults: Any) -> "OptimizerClass":
+        return replace(self, defaults={**self.defaults, **defaults}, remark=remark or self.remark)
+
+    def forcing(self, **settings: Any) -> "OptimizerClass":
+        return replace(self, forced={**self.forced, **settings})
+
+    def without(self, keys: Iterable[str]) -> "OptimizerClass":
+        dropped = set(keys)
+        return replace(self, arguments={key: names for key, names in self.arguments.items() if key not in dropped})
+
+    def bare_settings(self) -> dict[str, Any]:
+        """Those of an optimizer that is given no argument."""
+        return {**defaults_of(self.entry), **self.defaults, **self.forced}
+
+    def settings_in(self, key: str) -> tuple[str, ...]:
+        """A class of another version may take more, so any name for one of the entry's settings will do."""
+        names = self.arguments.get(key) or _TUPLES.get(key) or self.entry.aliases.get(key) or OLD_NAMES.get(key, key)
+        if isinstance(names, tuple):
+            return names
+        is_auxiliary = names.startswith(AUXILIARY) and "muon_adam_config" in self.entry.options
+        return (f"muon_adam_config.{names.removeprefix(AUXILIARY)}" if is_auxiliary else names,)
+
+    def read(self, arguments: Mapping[Any, Any], name: str) -> dict[str, tuple[Any, str]]:
+        """Each setting that the arguments give, with the argument that gives it. `name` is the file's for the class."""
+        known, found = defaults_of(self.entry), dict[str, tuple[Any, str]]()
+        unknown, back_ends = list[str](), list[str]()
+        for key, value in ((str(key), value) for key, value in arguments.items()):
+            if key in self.usual:
+                if not is_alike(value, self.usual[key]):
+                    warn(f"{self.entry_name} has nothing like {key}={value}, and runs as with {self.usual[key]}.")
+                continue
+            for setting, each in self._split(key, value).items():
+                if setting in self.forced and not is_alike(each, self.forced[setting]):
+                    warn(f"The trainer sets {setting}={self.forced[setting]} for {name} itself, and refuses another.")
+                elif setting in known:
+                    found[setting] = (each, key)
+                else:
+                    (back_ends if key in (*_BACK_ENDS, *self.entry.backend_keys) else unknown).append(setting)
+        warn_of_unknown(unknown, self.entry_name, self.arguments)
+        if back_ends:
+            note(f"These only choose a back end of {name}, and are left out: {', '.join(back_ends)}.")
+        return found
+
+    def argument(self, key: str, settings: Mapping[str, Any]) -> Any:
+        """The value that the class takes for these settings."""
+        names = self.arguments[key]
+        if isinstance(names, tuple):
+            return [settings[name] for name in names]
+        theirs = (theirs for theirs, ours in self.values.get(key, {}).items() if ours == settings[names])
+        return next(theirs, settings[names])
+
+    def carries(self, setting: str, value: Any) -> bool:
+        """Whether an argument can give it that value."""
+        words = next((self.values[key] for key in self.values if self.arguments[key] == setting), None)
+        is_named = words is None or isinstance(value, float) or value in words.values()
+        return setting in self.takes and is_named
+
+    def _split(self, key: str, value: Any) -> dict[str, Any]:
+        names = self.settings_in(key)
+        if key == "eps":  # a pair for Adafactor and CAME, and one number for the rest
+            names = _TUPLES[key] if isinstance(value, list) else ("eps",)
+        if len(names) == 1:
+            ours = (ours for theirs, ours in self.values.get(key, {}).items() if is_alike(value, theirs))
+            return {names[0]: next(ours, value)}
+        names = _TUPLES.get(key, names)
+        if not isinstance(value, list) or not 2 <= len(value) <= len(names):
+            raise ConfigError(f"{key} must be {'two or three' if names[2:] else 'two'} numbers, not {value!r}.")
+        return dict(zip(names, value, strict=False))
+
+
+def taking(entry: str, same: str, **renamed: str | tuple[str, ...]) -> dict[str, Any]:
+    """The first two fields of a class whose arguments `same` have our names."""
+    arguments = {key: ("beta1", "beta2") if key == "betas" else key for key in same.split()}
+    return {"entry_name": entry, "arguments": {**arguments, **renamed}}
+
+
+def is_alike(value: Any, wanted: Any) -> bool:
+    """Arguments often come as text."""
+    try:
+        return float(value) == float(wanted)
+    except (TypeError, ValueError):
+        return str(value).casefold() == str(wanted).casefold()

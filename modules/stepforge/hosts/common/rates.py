@@ -1,0 +1,92 @@
+"""The several rates of a trainer's file: which of them trains the main model, and which must move with it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stepforge.errors import ConfigError
+from stepforge.notices import note, warn
+from stepforge.options import OPTIONS
+
+
+@dataclass(frozen=True)
+class Rate:
+    key: str
+    value: float
+    store: Callable[[float], object]
+    is_in_file: bool = True
+
+
+@dataclass(frozen=True)
+class Rates:
+    """`own` is the main part's rate, which wins over `base`. `others` are those of the other trained parts."""
+
+    base: Rate
+    own: Rate | None = None
+    others: Sequence[Rate] = ()
+    shares_base: bool = False  # another trained part has no rate of its own
+    scale: float = 1.0
+    scaled_by: str = ""
+    by_block: str = ""  # a key whose text gives blocks their own rates
+
+    @property
+    def main(self) -> Rate:
+        return self.own or self.base
+
+    @property
+    def effective(self) -> float:
+        return self.main.value * self.scale
+
+    def explain(self) -> None:
+        others = [f"{rate.key} = {rate.value:g}" for rate in self._others if rate.value != self.main.value]
+        if others:
+            note(f"The rate is the main part's, from {self.main.key}. Other parts have {', '.join(others[:10])}.")
+        if self.scale != 1:
+            note(f"{self.scaled_by} multiplies the file's rate of {self.main.value:g} by {self.scale:g} on one GPU.")
+        if self.by_block:
+            warn(f"{self.by_block} gives blocks their own rates, which win over the one that is read here.")
+
+    def write(self, effective: float, *, finds_own: bool, rescales: bool) -> None:
+        """Other parts keep their rates, unless the optimizer needs them equal, or `rescales` moves them in step."""
+        old, new = self.main.value, effective if self.scale == 1 else _tidy(effective / self.scale)
+        is_new = not math.isclose(old, new, rel_tol=1e-12)
+        if self.by_block and (is_new or rescales):
+            raise ConfigError(f"the rates in {self.by_block} would win over a new rate. Remove them first.")
+        for rate in self._others:
+            follows = rate.value == old and (finds_own or rate is self.base)
+            if follows or (rescales and finds_own):
+                _store(rate, new)
+            elif rescales:
+                _store(rate, _tidy(rate.value * new / old) if old else new)
+            elif is_new:
+                note(f"{rate.key} stays {rate.value:g}, since it is another part's rate.")
+        if is_new:
+            self.main.store(new)
+        if self.own and self.base.is_in_file and self.base.value and not self.shares_base and (is_new or rescales):
+            _store(self.base, new)
+
+    @property
+    def _others(self) -> list[Rate]:
+        """A rate of 0 freezes its part."""
+        shared = [self.base] if self.own and self.shares_base else []
+        return [rate for rate in (*self.others, *shared) if rate.value]
+
+
+def rate_from(key: str, value: Any, store: Callable[[float], object]) -> Rate | None:
+    return None if value in (None, "") else Rate(key, OPTIONS["learning_rate"].check(value, key), store)
+
+
+def count_from(key: str, value: Any, default: int = 1) -> int:
+    """A batch size or the like."""
+    return default if value in (None, "") else int(OPTIONS["ns_steps"].check(value, key))
+
+
+def _store(rate: Rate, value: float) -> None:
+    if value != rate.value:
+        rate.store(value)
+
+
+def _tidy(value: float) -> float:
+    """Without the noise that a division leaves in the last digits."""
+    return float(f"{value:.12g}")

@@ -1,0 +1,156 @@
+"""A config of diffusion-pipe (commit 8f83dbf)."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from stepforge.documents import Document
+from stepforge.errors import ConfigError
+from stepforge.hosts.common import libraries
+from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name, refuse_name
+from stepforge.hosts.common.optimizer_class import OptimizerClass
+from stepforge.hosts.common.rates import Rates, count_from
+from stepforge.hosts.common.tables import one_table, table_at
+from stepforge.hosts.common.trainer_file import Request, in_file
+from stepforge.notices import note, silenced
+from stepforge.options import OPTIONS
+from stepforge.registry import Entry
+
+_RELEASE, _HALF_LIFE = "gradient_release", "beta2_half_life"
+_NOT_ARGUMENTS = ("type", "lr", _RELEASE, _HALF_LIFE)
+_PART_RATES = """text_encoder_1_lr text_encoder_2_lr self_attn_lr cross_attn_lr mlp_lr mod_lr llm_adapter_lr"""
+
+
+@cache
+def _classes() -> dict[str, OptimizerClass]:
+    """Its own names, and then pytorch_optimizer's."""
+    adamw, package = libraries.get("torch.optim.AdamW"), "pytorch_optimizer."
+    kahan = replace(adamw.without(["amsgrad", "maximize"]), usual={"stabilize": False, "min_8bit_size": 4096})
+    own = {
+        "adamw": adamw,
+        "adamw8bit": libraries.get("bitsandbytes.optim.AdamW8bit"),
+        "adamw_optimi": libraries.get("optimi.AdamW"),
+        "sgd": libraries.get("torch.optim.SGD"),
+        "AdamW8bitKahan": kahan.but(
+            "Its 8-bit state and Kahan summation are int8_sr and 24-bit weights here.",
+            state_precision="int8_sr",
+            master_weights="24bit",
+        ),
+        "offload": adamw.but("It is AdamW with its state in host memory.", offload_state=True),
+    }
+    theirs = {
+        path.removeprefix(package): each for path, each in libraries.classes().items() if path.startswith(package)
+    }
+    return own | {name: each for name, each in theirs.items() if name.casefold() not in own}
+
+
+class DiffusionPipeFile(ClassFile):
+    format = "diffusion-pipe"
+    title = "diffusion-pipe"
+
+    @classmethod
+    def recognises(cls, document: Document) -> bool:
+        table = document.data.get("optimizer")
+        return document.syntax == "toml" and isinstance(table, dict) and "type" in table
+
+    @property
+    def table(self) -> dict[str, Any]:
+        return table_at(self.data, "optimizer")
+
+    @property
+    def releases(self) -> bool:
+        return one_table(self.table).is_on(_RELEASE)
+
+    @property
+    def accumulation(self) -> int:
+        return count_from("gradient_accumulation_steps", self.data.get("gradient_accumulation_steps"))
+
+    def name(self) -> str:
+        return as_name(self.table["type"], "optimizer.type")
+
+    def set_name(self, name: str) -> None:
+        self.table["type"] = name
+
+    def find(self, name: str) -> OptimizerClass:
+        found = {each.casefold(): built for each, built in _classes().items()}.get(name.casefold())
+        return found or refuse_name(name, _classes(), lacking=("automagic", "genericoptim", "stableadamw"))
+
+    def names_for(self, entry: Entry) -> list[str]:
+        return [name for name, built in _classes().items() if built.entry is entry]
+
+    def arguments(self) -> dict[str, Any]:
+        return {key: value for key, value in self.table.items() if key not in _NOT_ARGUMENTS}
+
+    def set_arguments(self, changes: Mapping[str, Any]) -> None:
+        apply_changes(self.table, changes)
+
+    def where(self, argument: str) -> str:
+        return f"optimizer.{argument}"
+
+    def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+        options = self.find(self.name()).entry.options
+        if "lr" not in self.table and self.find(self.name()).rate is None:
+            raise ConfigError(f"optimizer.lr is missing, and {self.name()} has no default for it.")
+        if self.table.get(_HALF_LIFE) and "beta2" in settings:
+            examples = OPTIONS["d0"].check(self.table[_HALF_LIFE], _HALF_LIFE)
+            settings["beta2"], sources["beta2"] = 0.5 ** (self._batch_size() / examples), in_file(_HALF_LIFE)
+            note(f"beta2 comes from {_HALF_LIFE} and the batch size on one GPU.")
+        if "fused_back_pass" in settings:
+            settings["fused_back_pass"] = self.releases
+            sources["fused_back_pass"] = in_file(_RELEASE) if _RELEASE in self.table else self.by_default
+        elif self.releases:
+            note(f"This entry has no fused back pass, so {_RELEASE} is left out.")
+        if self.releases and self.accumulation > 1:
+            for name in self._rooted():
+                settings[name] = options[name].check(settings[name]) ** (1 / self.accumulation)
+            note(f"With {_RELEASE} it steps at every micro-batch, and takes root {self.accumulation} of the betas.")
+        if (
+            not self.releases
+            and options.get("weight_decay")
+            and options["weight_decay"].check(settings["weight_decay"])
+        ):
+            note("diffusion-pipe applies weight_decay to no bias or other vector. Use wd_ban_list for that here.")
+
+    def carries_elsewhere(self, name: str, setting: str) -> bool:
+        return setting == "fused_back_pass"
+
+    def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
+        if request.settings.get("fused_back_pass", self.releases) != self.releases:
+            self.table[_RELEASE] = not self.releases
+        if "beta2" in request.changed or request.is_switch:
+            self.table.pop(_HALF_LIFE, None)
+        if not self.releases or self.accumulation == 1:
+            return request.settings
+        built = self.find(self.name())
+        bare, raised = built.bare_settings(), dict[str, float]()
+        for key in ("betas", "momentum"):
+            names = built.settings_in(key) if key in built.arguments else ()
+            if key in self.table or any(request.settings[name] != bare[name] for name in names):
+                raised |= {name: round(request.settings[name] ** self.accumulation, 14) for name in names}
+        return {**request.settings, **raised}
+
+    def rates(self) -> Rates:
+        default = None
+        with silenced(), suppress(ConfigError):  # an optimizer that is unknown here can still be replaced
+            default = self.find(self.name()).rate
+        base = one_table(self.table, "optimizer.{}").rate_or("lr", default or 0.0)
+        if constant := one_table(self.data).rate("force_constant_lr"):
+            return Rates(base, constant)
+        model = one_table(table_at(self.data, "model"), "model.{}")
+        unet = model.rate("unet_lr") if model.get("type") == "sdxl" else None
+        others = model.rates(*_PART_RATES.split())
+        return Rates(base, unet, others, shares_base=len(others) < 2)
+
+    def _rooted(self) -> list[str]:
+        """The settings of which gradient release takes a root: only those that the file gives."""
+        built = self.find(self.name())
+        given = [key for key in ("betas", "momentum") if key in self.table and key in built.arguments]
+        return [name for key in given for name in built.settings_in(key)]
+
+    def _batch_size(self) -> int:
+        micro = self.data.get("micro_batch_size_per_gpu")
+        if isinstance(micro, list) and micro and isinstance(micro[0], list) and micro[0][1:]:  # by resolution
+            micro = micro[0][1]
+        return count_from("micro_batch_size_per_gpu", micro) * self.accumulation

@@ -1,0 +1,1 @@
+"""LoRA Easy Training Scripts."""

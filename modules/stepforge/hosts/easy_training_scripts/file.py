@@ -1,0 +1,100 @@
+"""A config of LoRA Easy Training Scripts (commit ae5ce07), whose window hands each section's `args` to sd-scripts."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from stepforge.documents import Document
+from stepforge.hosts.common import libraries
+from stepforge.hosts.common.class_file import as_name, refuse_name
+from stepforge.hosts.common.optimizer_class import OptimizerClass
+from stepforge.hosts.common.rates import Rates
+from stepforge.hosts.common.tables import Layer, Table, Tables, table_at
+from stepforge.hosts.sd_scripts import names
+from stepforge.hosts.sd_scripts.file import SdScriptsFile
+from stepforge.notices import note, warn
+from stepforge.registry import Entry
+
+_SECTIONS = ("general_args", "network_args", "optimizer_args", "extra_args")
+_DROPDOWN = """AdamW AdamW8bit Lion SGDNesterov SGDNesterov8bit DAdaptAdam DAdaptAdaGrad DAdaptAdan DAdaptSGD AdaFactor
+Prodigy Came RAdamScheduleFree"""
+_ITS_OWN = ("compass", "lpfadamw", "rmsprop")  # its RMSProp is no plain one
+
+
+class EasyFile(SdScriptsFile):
+    """Its dropdown takes no class path, but the section of extra arguments does, and comes last."""
+
+    title = "Easy Training Scripts"
+
+    @classmethod
+    def recognises(cls, document: Document) -> bool:
+        sections = (document.data.get(name) for name in _SECTIONS)
+        return any(isinstance(section, dict) and isinstance(section.get("args"), dict) for section in sections)
+
+    @cached_property
+    def keys(self) -> Tables:
+        layers = [Layer(self._section(name), f"{name}.args.{{}}") for name in _SECTIONS]
+        return Tables(layers, layers[2].table)
+
+    @property
+    def short_names(self) -> Mapping[str, OptimizerClass]:
+        came = libraries.get("pytorch_optimizer.CAME")
+        return {name: came if name == "Came" else names.find(name) for name in _DROPDOWN.split()}
+
+    def name(self) -> str:
+        name = as_name(self.keys.get("optimizer_type") or "AdamW", "optimizer_type")
+        if "." not in name or self._section("extra_args").get("optimizer_type"):
+            return name
+        if not name.casefold().endswith(".came"):
+            warn(f"{self.title} turns every class path in its optimizer section into Came, and so {name} too.")
+        return "Came"
+
+    def set_name(self, name: str) -> None:
+        extra = self._section("extra_args")
+        if name in self.short_names:
+            self.keys.home["optimizer_type"] = name
+            extra.pop("optimizer_type", None)
+        else:
+            extra["optimizer_type"] = name
+            note(f"{name} goes among the extra arguments, which win over the dropdown. Its package must be installed.")
+
+    def find(self, name: str) -> OptimizerClass:
+        if name.casefold() in _ITS_OWN:
+            refuse_name(name, (), lacking=_ITS_OWN)
+        listed = {each.casefold(): built for each, built in self.short_names.items()}
+        if name.casefold() not in listed and "." not in name:
+            note(f"{name} is not in the dropdown of {self.title}, though a fork may have it.")
+        return listed.get(name.casefold()) or names.find(name)
+
+    def names_for(self, entry: Entry) -> list[str]:
+        return sorted(super().names_for(entry), key=lambda name: "." in name)
+
+    def store_arguments(self, table: Table, old: Any, changes: Mapping[str, Any]) -> None:
+        table.setdefault("optimizer_args", {})
+        super().store_arguments(table, old, changes)
+
+    def rates(self) -> Rates:
+        """It passes on no value that is 0."""
+        base = self.keys.rate_or("learning_rate", 1e-4)
+        if table_at(self.data, "train_mode").get("train_mode") == "textual_inversion":
+            return Rates(base)
+        unet = next((rate for rate in self.keys.rates("unet_lr") if rate.value), None)
+        unet_only = self.keys.is_on("network_train_unet_only")
+        encoders = [rate for rate in self.keys.rates("text_encoder_lr") if rate.value and not unet_only]
+        trains_unet = not self.keys.is_on("network_train_text_encoder_only")
+        return self.rates_of(base, unet if trains_unet else None, encoders, trains_unet, not (encoders or unet_only))
+
+    def edited_data(self) -> dict[str, Any]:
+        """Without the empty sections that were added to write into."""
+        was = self.document.data
+        return {
+            name: was[name] if name in _SECTIONS and not section["args"] and "args" not in was[name] else section
+            for name, section in self.data.items()
+            if name in was or section["args"]
+        }
+
+    def _section(self, name: str) -> dict[str, Any]:
+        section = self.data[name] = table_at(self.data, name)
+        section["args"] = table_at(section, "args")
+        args: dict[str, Any] = section["args"]
+        return args

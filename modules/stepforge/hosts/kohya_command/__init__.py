@@ -1,0 +1,1 @@
+"""A command line of sd-scripts or musubi-tuner."""

@@ -1,0 +1,1 @@
+"""kohya's GUI, bmaltais/kohya_ss."""

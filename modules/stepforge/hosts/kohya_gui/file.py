@@ -1,0 +1,97 @@
+"""A config of kohya's GUI (commit 45088f0), which hands its fields to sd-scripts."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from stepforge.documents import Document, script
+from stepforge.documents.changes import changes_between
+from stepforge.errors import ConfigError
+from stepforge.hosts.common.class_file import as_name
+from stepforge.hosts.common.rates import Rates
+from stepforge.hosts.common.tables import Layer, Table, Tables, layers_in, one_table
+from stepforge.hosts.common.trainer_file import Request
+from stepforge.hosts.sd_scripts import optimizer_args
+from stepforge.hosts.sd_scripts.file import FUSED, SdScriptsFile, has_kohyas_keys, keys_in, tables_of
+from stepforge.hosts.sd_scripts.flags import Flags
+from stepforge.notices import warn
+
+_EXTRA = "additional_parameters"
+
+
+class GuiFile(SdScriptsFile):
+    """`additional_parameters` goes on the command line, so it wins over the fields."""
+
+    title = "kohya's GUI"
+    name_key = "optimizer"
+
+    @classmethod
+    def recognises(cls, document: Document) -> bool:
+        """Its presets are JSON, and the fields' start values are in a TOML file."""
+        basic = document.data.get("basic")
+        is_its_form = document.syntax == "json" or (isinstance(basic, dict) and "optimizer" in basic)
+        return is_its_form and "optimizer_type" not in keys_in(document) and has_kohyas_keys(document)
+
+    @cached_property
+    def fields(self) -> Tables:
+        return tables_of(list(layers_in(self.data)))
+
+    @cached_property
+    def extra(self) -> dict[str, list[str]]:
+        text = as_name(self.fields.get(_EXTRA) or "", _EXTRA)
+        if len(text) > 20_000:
+            raise ConfigError(f"{_EXTRA} is longer than any command line.")
+        return script.bare_flags(text).data
+
+    @cached_property
+    def keys(self) -> Tables:
+        return replace(self.fields, layers=[*self.fields.layers, Layer(Flags(self.extra), f"--{{}} in {_EXTRA}")])
+
+    @property
+    def fused_key(self) -> str:
+        """Each model's section has a switch of its own."""
+        if FUSED not in Flags(self.extra):
+            for box, model in (("sd3_checkbox", "sd3"), ("flux1_checkbox", "flux")):
+                if self.fields.is_on(box):
+                    return f"{model}_{FUSED}"
+        return FUSED
+
+    @property
+    def is_lora(self) -> bool:
+        return "LoRA_type" in self.data or self.fields.get("unet_lr") is not None
+
+    def store_arguments(self, table: Table, old: Any, changes: Mapping[str, Any]) -> None:
+        if isinstance(table, Flags):  # it would quote brackets, and the quotes would reach the script
+            table["optimizer_args"] = optimizer_args.tokens(optimizer_args.edited(old, changes, brackets=False))
+        elif table.get("optimizer_args") or not self.keys.holders("optimizer_args")[1:]:
+            quote = '"' if str(table.get("optimizer_args")).lstrip().startswith('"') else ""
+            # It splits the field at every space.
+            tokens = ("".join(token.split()) for token in optimizer_args.tokens(optimizer_args.edited(old, changes)))
+            table["optimizer_args"] = " ".join(f"{quote}{token}{quote}" for token in tokens)
+
+    def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+        super().adjust(settings, sources)
+        if self.is_lora and self.keys.get("unet_lr") is None:
+            warn("The file has no unet_lr, so whatever that field of kohya's GUI holds will win over learning_rate.")
+
+    def rates(self) -> Rates:
+        """It passes on no field that is 0, and trains only the parts that have a rate, if any has."""
+        base = self.keys.rate_or("learning_rate", 1e-4 if self.is_lora else 1e-5)
+        if not base.value:
+            base = replace(base, value=self.default_rate, is_in_file=False)
+        unet = next((rate for rate in self.keys.rates("unet_lr") if rate.value), None)
+        encoders = [rate for rate in self.keys.rates("text_encoder_lr", "t5xxl_lr") if rate.value]
+        flags = one_table(Flags(self.extra))
+        if flags.is_on("network_train_unet_only"):
+            encoders = []
+        skips_unet = bool(encoders) and unet is None and self.keys.get("unet_lr") is not None
+        trains_unet = not (skips_unet or flags.is_on("network_train_text_encoder_only"))
+        return self.rates_of(base, unet, encoders, trains_unet, follows=False)
+
+    def write(self, request: Request) -> list[str]:
+        before = dict(self.extra)
+        lost = super().write(request)
+        if changes := changes_between(before, self.extra):
+            self.fields.set(_EXTRA, script.edit(self.fields.get(_EXTRA), changes, is_bare=True))
+        return lost

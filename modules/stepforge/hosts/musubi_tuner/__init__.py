@@ -1,0 +1,1 @@
+"""kohya's musubi-tuner."""

@@ -1,0 +1,46 @@
+"""A config of musubi-tuner (commit 30c658c). It has sd-scripts' keys, fewer names, and a single rate."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from stepforge.documents import Document
+from stepforge.hosts.common.optimizer_class import OptimizerClass
+from stepforge.hosts.common.rates import Rates
+from stepforge.hosts.common.tables import layers_in
+from stepforge.hosts.sd_scripts import names
+from stepforge.hosts.sd_scripts.file import SdScriptsFile, has_kohyas_keys, keys_in
+from stepforge.notices import note
+
+_OWN_KEYS = {"dit", "dit_high_noise", "text_encoder1", "text_encoder2", "t5", "task", "fp8_llm", "fp8_t5"}
+MODELS = "wan|hv|fpack|framepack|flux_2|flux_kontext|qwen_image|zimage|kandinsky|hidream|ideogram|krea"
+
+
+def has_musubis_keys(keys: Collection[str], network_module: Any) -> bool:
+    if "pretrained_model_name_or_path" in keys:
+        return False
+    return not _OWN_KEYS.isdisjoint(keys) or bool(
+        re.match(rf"musubi_tuner\.|networks\.lora_({MODELS})", str(network_module))
+    )
+
+
+class MusubiFile(SdScriptsFile):
+    title = "musubi-tuner"
+
+    @classmethod
+    def recognises(cls, document: Document) -> bool:
+        keys, tables = keys_in(document), [layer.table for layer in layers_in(document.data)]
+        module = next((table["network_module"] for table in tables if "network_module" in table), None)
+        return has_musubis_keys(keys, module) and (has_kohyas_keys(document) or {"dit", "dataset_config"} <= keys)
+
+    @property
+    def short_names(self) -> Mapping[str, OptimizerClass]:
+        return {name: names.short_names()[name] for name in ("AdamW", "AdamW8bit", "Adafactor")}
+
+    def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+        super().adjust(settings, sources)
+        if idle := [key for key in ("unet_lr", "text_encoder_lr") if self.keys.get(key) is not None]:
+            note(f"{self.title} has one rate, and ignores {' and '.join(idle)}.")
+
+    def rates(self) -> Rates:
+        return Rates(self.keys.rate_or("learning_rate", self.default_rate))

@@ -1,0 +1,104 @@
+"""OneTrainer's `optimizer` block, which holds the keys of all its optimizers, as an entry's settings and back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stepforge import registry
+from stepforge.config import OLD_NAMES, OptimizerConfig
+from stepforge.hosts.common.tables import table_at
+from stepforge.hosts.common.trainer_file import warn_of_unknown
+from stepforge.hosts.onetrainer.keys import (
+    BLANKS,
+    ITERATIVE,
+    WORD_BLANKS,
+    plugin_settings,
+    stock_settings,
+    their_name,
+    unread_settings,
+)
+from stepforge.notices import note, warn
+from stepforge.options import OPTIONS
+from stepforge.options.library import LIBRARY_OPTIONS
+from stepforge.registry import Entry
+
+_KNOWN = {*BLANKS, *OPTIONS, *LIBRARY_OPTIONS, *OLD_NAMES, "use_focus", "use_muon_pp"}  # the last two are gone
+
+
+def is_whole(entry: Entry, values: Mapping[str, Any]) -> bool:
+    """Whether OneTrainer saved it, which other optimizers' blank keys show."""
+    own = {*entry.options, *entry.aliases, *entry.backend_keys}
+    return any(key in BLANKS and key not in own and is_blank(key, value) for key, value in values.items())
+
+
+def settings_from(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The entry's settings among all that OneTrainer stores."""
+    values = _without_switch_for_iterative(values)
+    read_there = {"learning_rate", *stock_settings(entry), *plugin_settings(entry)}
+    unread = unread_settings(entry) - {"compile"}
+    # Only in a block that OneTrainer has filled up is a blank value nobody's choice.
+    filled = is_whole(entry, values)
+    settings, idle, backends, unknown = dict[str, Any](), list[str](), list[str](), list[str]()
+    for key, value in values.items():
+        name = entry.aliases.get(key, key)
+        if name in entry.options and name not in unread and their_name(entry, name) not in unread:
+            is_filler = filled and name not in read_there and is_blank(key, value)
+            # The plugin's keys stand in every block that it has saved, beside the stock name for the same thing.
+            shadowed = key == name and their_name(entry, name) != name and their_name(entry, name) in values
+            if not (is_filler or shadowed or (value is None and key not in BLANKS)):
+                settings[name] = value
+        elif key not in _KNOWN:
+            unknown.append(key)
+        elif not is_blank(key, value):
+            (backends if key in entry.backend_keys else idle).append(key)
+    warn_of_unknown(unknown, entry.name, entry.options)
+    if settings.get("muon_adam_config"):
+        auxiliary = _without_switch_for_iterative(table_at(settings, "muon_adam_config"))
+        window = registry.get("ADAMW_ADV").defaults  # which its window fills this block from
+        own = entry.defaults["muon_adam_config"]
+        settings["muon_adam_config"] = {key: value for key, value in auxiliary.items() if key in own}
+        others = [key for key in auxiliary if key not in (*own, "optimizer", "__version")]
+        warn_of_unknown([key for key in others if key not in _KNOWN], "muon_adam_config", own)
+        changed = [key for key in others if not is_blank(key, auxiliary[key]) and auxiliary[key] != window.get(key)]
+        idle += [f"muon_adam_config.{key}" for key in changed if key in _KNOWN]
+    if idle or backends:
+        keys = sorted(idle) + [f"{key} (another library's back end)" for key in sorted(backends)]
+        note(f"These are set, but do not apply to {entry.name}: {', '.join(keys)}.")
+    return settings
+
+
+def block_of(config: OptimizerConfig) -> dict[str, Any]:
+    """Every key that the entry reads there. Its GUI would take a missing one as null or off."""
+    entry, settings, plugin = config.entry, config.settings(), plugin_settings(config.entry)
+    block = {"optimizer": entry.name}
+    for name in (*stock_settings(entry), *plugin):
+        words = {value: word for word, value in entry.options[name].words.items()} if name in WORD_BLANKS else {}
+        block[their_name(entry, name)] = words[settings[name]] if words else settings[name]
+    extra: dict[str, Any] = {ITERATIVE: False} if plugin and "orthogonal_gradient" in block else {}
+    if "k_warmup_steps" in block and "k_warmup_steps" not in config.to_dict():
+        extra["k_warmup_steps"] = None  # follows the schedule's warm-up
+    if "muon_adam_config" in block:
+        extra["muon_adam_config"] = with_switch_for_iterative(settings["muon_adam_config"])
+    return with_switch_for_iterative(block | extra)
+
+
+def is_blank(key: str, value: Any) -> bool:
+    blank = BLANKS.get(key, WORD_BLANKS.get(key, False))
+    return value is None or value in ({}, "") or str(value).casefold() == str(blank).casefold()
+
+
+def with_switch_for_iterative(block: dict[str, Any]) -> dict[str, Any]:
+    return (
+        {**block, "orthogonal_gradient": True, ITERATIVE: True}
+        if block.get("orthogonal_gradient") == "iterative"
+        else block
+    )
+
+
+def _without_switch_for_iterative(block: Mapping[str, Any]) -> dict[str, Any]:
+    values = dict(block)
+    if not is_blank(ITERATIVE, values.pop(ITERATIVE, None)):
+        if is_blank("orthogonal_gradient", values.get("orthogonal_gradient")):
+            warn(f"{ITERATIVE} has no effect while orthogonal_gradient is off.")
+        else:
+            values["orthogonal_gradient"] = "iterative"
+    return values

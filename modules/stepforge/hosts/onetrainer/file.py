@@ -1,0 +1,231 @@
+"""A config of OneTrainer (commit 23df383).
+
+Its command line reads the `optimizer` block and its window `optimizer_defaults[NAME]`, so an edit goes into both.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from stepforge import registry
+from stepforge.config import OLD_NAMES, OptimizerConfig, dotted
+from stepforge.documents import Document
+from stepforge.errors import ConfigError
+from stepforge.hosts.common.rates import Rates, count_from
+from stepforge.hosts.common.tables import table_at
+from stepforge.hosts.common.trainer_file import RATE, Reading, Request, TrainerFile, defaults_of, in_file
+from stepforge.hosts.onetrainer.block import block_of, is_blank, is_whole, settings_from
+from stepforge.hosts.onetrainer.keys import (
+    ABSENT_THERE,
+    ADDED,
+    BLANKS,
+    CONFIG_VERSION,
+    ITERATIVE,
+    WORD_BLANKS,
+    plugin_settings,
+    stock_settings,
+    their_name,
+)
+from stepforge.hosts.onetrainer.rates import rates_in
+from stepforge.notices import note, silenced
+from stepforge.options import OPTIONS
+from stepforge.registry import Entry
+
+_FLAT, _REMEMBERED, _AUXILIARY = "optimizer_", "optimizer_defaults", "muon_adam_config"
+_WARM_UP, _DEFAULT_WARM_UP = "learning_rate_warmup_steps", 200
+_OWN_KEYS = {"training_method", "base_model_name", _REMEMBERED, "learning_rate_scaler", "learning_rate_scheduler"}
+_COMMON_KEYS = {"clip_grad_norm", "epochs", "gradient_accumulation_steps"}
+
+
+class OneTrainerFile(TrainerFile):
+    format = "onetrainer"
+    title = "OneTrainer"
+
+    @classmethod
+    def recognises(cls, document: Document) -> bool:
+        data, named = document.data, document.data.get("optimizer")
+        if document.syntax != "json":
+            return False
+        parts = (data.get(part) for part in ("unet", "prior", "transformer", "text_encoder"))
+        has_part = any(isinstance(part, dict) and part.keys() & {"train", RATE} for part in parts)
+        if has_part or data.keys() & _OWN_KEYS or str(data.get("model_type", "")).isupper():
+            return True
+        if isinstance(named, dict):
+            return "optimizer" in named
+        its_style = any(key.startswith((_FLAT, f"{RATE}_")) or key.endswith(f"_{RATE}") for key in data)
+        return isinstance(named, str) and (its_style or (named.isupper() and bool(data.keys() & _COMMON_KEYS)))
+
+    @property
+    def is_flat(self) -> bool:
+        """As it saved before 2024. It upgrades that form by itself."""
+        return isinstance(self.data.get("optimizer"), str)
+
+    def rates(self) -> Rates:
+        return rates_in(self.data)
+
+    def read(self) -> Reading:
+        block = self._block()
+        entry = _entry_called(block.get("optimizer", "ADAMW"))
+        settings, sources = self._settings(
+            entry, {f"{_REMEMBERED}.{entry.name}": self._saved(entry), "optimizer": block}
+        )
+        if (inner := settings.pop(RATE, None)) is not None:
+            note(f"OneTrainer takes no rate from the optimizer's block, so its {inner} is left out.")
+        sources.pop(RATE, None)
+        self._add_warm_up(entry, settings, sources)
+        return self.reading(entry, settings, sources)
+
+    def remembered(self, entry: Entry) -> dict[str, Any]:
+        with silenced(), suppress(ConfigError):
+            settings, _ = self._settings(entry, {_REMEMBERED: self._saved(entry)})
+            chosen, usual = dotted(OptimizerConfig.from_dotted(entry.name, settings).settings()), defaults_of(entry)
+            return {name: value for name, value in chosen.items() if value != usual[name] and name != RATE}
+        return {}
+
+    def write_optimizer(self, request: Request) -> list[str]:
+        entry, settings, usual = request.entry, request.settings, defaults_of(request.entry)
+        if not registry.is_built_in(entry) or entry.name in ABSENT_THERE:
+            raise ConfigError(f"OneTrainer has no optimizer {entry.name}.")
+        follows = "k_warmup_steps" not in request.required or "k_warmup_steps" not in request.changed
+        named = {name: value for name, value in settings.items() if not (name == "k_warmup_steps" and follows)}
+        whole = block_of(OptimizerConfig.from_dotted(entry.name, named))
+        placed = {*stock_settings(entry), *plugin_settings(entry)}
+        wanted = [name for name in settings if name in request.changed and name != RATE]
+        lost = [name for name in wanted if not _has_place(entry, name, placed)]
+        if "warmup_steps" in lost and settings["warmup_steps"] != 1:  # 1 would mean the whole run
+            lost.remove("warmup_steps")
+            if "warmup_steps" in request.required:
+                self.data[_WARM_UP] = settings["warmup_steps"]
+        edits = [name for name in wanted if _has_place(entry, name, placed)]
+        if edits:
+            self._write_blocks(request, whole, edits)
+        changed = [name for name in edits if settings[name] != usual[name]]
+        if need_plugin := _needing_plugin(request, changed):
+            self.warnings.append(f"These work only after `stepforge onetrainer enable`: {', '.join(need_plugin)}.")
+        return [name for name in lost if not request.is_switch or settings[name] != usual[name]]
+
+    def _write_blocks(self, request: Request, whole: dict[str, Any], edits: list[str]) -> None:
+        entry, block = request.entry, self._block()
+        if not self.data:
+            self.data["__version"] = CONFIG_VERSION
+        saved = self._saved(entry)
+        # Its window has these on the fused kernels, which a missing key would switch off.
+        fused = {"fused": saved.get("fused", not saved)} if "fused" in entry.backend_keys else {}
+        if request.is_switch:
+            _clear_for(entry, block, whole)
+            block |= whole | fused
+        blocks = [block] if self.is_flat else [block, saved]
+        if request.is_switch or not saved:
+            _clear_for(entry, saved, whole)
+            saved |= whole | fused
+        for each in blocks:
+            each.setdefault("optimizer", entry.name)
+            for name in edits:
+                _copy_setting(entry, name, whole, each)
+            if fused and (request.settings["stochastic_rounding"] or request.settings["fused_back_pass"]):
+                each |= {key: False for key in ("fused", "foreach") if each.get(key)}  # it refuses to train otherwise
+        if self.is_flat:
+            others = {key: value for key, value in self.data.items() if key == _REMEMBERED or not key.startswith(_FLAT)}
+            self.data = others | {key if key == "optimizer" else _FLAT + key: value for key, value in block.items()}
+        else:
+            remembered = table_at(self.data, _REMEMBERED)
+            self.data |= {"optimizer": block, _REMEMBERED: remembered | {_key_for(entry, remembered): saved}}
+
+    def _block(self) -> dict[str, Any]:
+        if isinstance(self.data.get("optimizer"), dict):
+            return table_at(self.data, "optimizer")
+        flat = {key.removeprefix(_FLAT): value for key, value in self.data.items() if key.startswith(_FLAT)}
+        flat.pop("defaults", None)
+        return flat | ({"optimizer": self.data["optimizer"]} if "optimizer" in self.data else {})
+
+    def _saved(self, entry: Entry) -> dict[str, Any]:
+        remembered = table_at(self.data, _REMEMBERED)
+        return table_at(remembered, _key_for(entry, remembered))
+
+    def _settings(self, entry: Entry, blocks: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, Any], dict[str, str]]:
+        """The last block wins. A short one has the window's values for what it lacks, and a whole one blanks."""
+        values, places = dict[str, Any](), dict[str, str]()
+        for place, block in blocks.items():
+            values |= _renamed(block)
+            for key in _renamed(block):
+                places[entry.aliases.get(key, key)] = _FLAT + key if self.is_flat else f"{place}.{key}"
+        stock = stock_settings(entry)
+        if is_whole(entry, values):
+            values = {their_name(entry, name): BLANKS[their_name(entry, name)] for name in stock} | values
+        found = settings_from(entry, values)
+        sources = {name: self.by_default for name in defaults_of(entry) if name.partition(".")[0] in stock}
+        for name in (settings := dotted(found)):
+            outer, dot, inner = name.partition(".")
+            sources[name] = in_file(places[outer] + dot + inner) if outer in places else self.by_default
+        # A null that it saved and one that stands for a missing key both come out as what its factory uses.
+        nulls = {name: entry.null_means[name] for name in entry.null_means if name in found and name not in places}
+        return settings | {name: value for name, value in nulls.items() if found[name] is None}, sources
+
+    def _add_warm_up(self, entry: Entry, settings: dict[str, Any], sources: dict[str, str]) -> None:
+        """It gives the schedule's warm-up to Kourkoutas-beta and to the schedule-free optimizers."""
+        adapts = OPTIONS["kourkoutas_beta"].check(settings.get("kourkoutas_beta") or False)
+        name = "k_warmup_steps" if adapts else "warmup_steps"
+        if name not in entry.options or settings.get(name) is not None:
+            return
+        steps = OPTIONS["k_warmup_steps"].check(self.data.get(_WARM_UP, _DEFAULT_WARM_UP) or 0, _WARM_UP)
+        sources[name] = in_file(_WARM_UP) if _WARM_UP in self.data else self.by_default
+        if steps > 1:
+            key = "gradient_accumulation_steps"
+            settings[name] = steps / count_from(key, self.data.get(key)) if adapts else int(steps)
+        elif steps:
+            note(f"The warm-up is a share of a run whose length is not in the file, so {name} stays 0.")
+
+
+def _entry_called(name: Any) -> Entry:
+    entry = registry.get(name)
+    if entry.name in ABSENT_THERE:
+        raise ConfigError(f"OneTrainer has no optimizer {entry.name}.")
+    return entry
+
+
+def _key_for(entry: Entry, remembered: Mapping[str, Any]) -> str:
+    return next((key for key in remembered if key.strip().casefold() == entry.name.casefold()), entry.name)
+
+
+def _renamed(values: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in values.items() if key not in ("optimizer", "__version")}
+    return {OLD_NAMES.get(key, key): value for key, value in kept.items() if OLD_NAMES.get(key) not in kept or value}
+
+
+def _has_place(entry: Entry, name: str, placed: set[str]) -> bool:
+    is_its_own_adam = name == f"{_AUXILIARY}.amsgrad" and not plugin_settings(entry)
+    return name.partition(".")[0] in placed and not is_its_own_adam
+
+
+def _needing_plugin(request: Request, changed: list[str]) -> list[str]:
+    plugin = plugin_settings(request.entry)
+    if request.entry.name in ADDED:
+        return [request.entry.name] if request.is_switch else []
+    inner = {name: name.partition(".")[2] for name in changed if "." in name and plugin}
+    ours = [name for name, key in inner.items() if key not in BLANKS or key in ("amsgrad", "nesterov")]
+    return [name for name in changed if name in plugin or name in ours or request.settings[name] == "iterative"]
+
+
+def _clear_for(entry: Entry, block: dict[str, Any], whole: Mapping[str, Any]) -> None:
+    """The last optimizer's values must not linger. A whole block stays whole, as its window leaves it."""
+    stays_whole = is_whole(entry, block)
+    for key, value in list(block.items()):
+        is_setting = key in BLANKS or OLD_NAMES.get(key, key) in OPTIONS or key == ITERATIVE
+        is_back_end = key in entry.backend_keys and block.get("optimizer") == entry.name
+        if is_setting and key not in whole and not is_back_end and not (stays_whole and is_blank(key, value)):
+            if stays_whole and (key in BLANKS or key in WORD_BLANKS):
+                block[key] = BLANKS.get(key, WORD_BLANKS.get(key))
+            else:
+                del block[key]
+
+
+def _copy_setting(entry: Entry, name: str, source: Mapping[str, Any], block: dict[str, Any]) -> None:
+    key = their_name(entry, name.partition(".")[0])
+    if "." in name:
+        source, block[key] = source[key], dict(table_at(block, key))
+        block, key = block[key], name.partition(".")[2]
+    block[key] = source[key]
+    for old in (old for old, new in OLD_NAMES.items() if new == key and old in block):
+        block[old] = source[key]
+    if key == "orthogonal_gradient" and (source.get(ITERATIVE) or ITERATIVE in block):
+        block[ITERATIVE] = source.get(ITERATIVE, False)

@@ -1,0 +1,1 @@
+"""kohya's sd-scripts, whose keys the trainers built on them share."""

@@ -1,0 +1,176 @@
+"""A config of kohya's sd-scripts (commit 48d368f)."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from stepforge.documents import Document
+from stepforge.documents.changes import ABSENT
+from stepforge.hosts.common import libraries
+from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name
+from stepforge.hosts.common.optimizer_class import OptimizerClass
+from stepforge.hosts.common.rates import Rate, Rates
+from stepforge.hosts.common.tables import Layer, Table, Tables, layers_in
+from stepforge.hosts.common.trainer_file import Request, in_file
+from stepforge.hosts.sd_scripts import names, optimizer_args
+from stepforge.notices import note
+from stepforge.options import OPTIONS
+from stepforge.registry import Entry
+
+_OWN_KEYS = {"optimizer_type", "optimizer_args", "unet_lr", "network_dim", "network_module", "LoRA_type"}
+_OWN_KEYS |= {"use_8bit_adam", "use_lion_optimizer"}
+_SHARED_KEYS = {"lr_scheduler", "text_encoder_lr", "pretrained_model_name_or_path"}  # other trainers have these too
+_OLD_SWITCHES = {"use_8bit_adam": "AdamW8bit", "use_lion_optimizer": "Lion"}
+_TEXT_ENCODERS = ("learning_rate_te", "learning_rate_te1", "learning_rate_te2", "learning_rate_te3")
+_LAYERS = ("control_net_lr", "llm_adapter_lr", "self_attn_lr", "cross_attn_lr", "mlp_lr", "mod_lr")
+FUSED = "fused_backward_pass"
+
+
+def keys_in(document: Document) -> set[str]:
+    return {key for layer in layers_in(document.data) for key in layer.table}
+
+
+def has_kohyas_keys(document: Document) -> bool:
+    keys, named = keys_in(document), document.data.get("optimizer")
+    if isinstance(named, dict):  # a section of that name, or another program's optimizer
+        return "optimizer" not in named and bool(
+            keys & {"optimizer_type", "optimizer_args"} or named.keys() & _OWN_KEYS
+        )
+    names_one = [name for layer in layers_in(document.data) if isinstance(name := layer.table.get("optimizer"), str)]
+    if keys & _OWN_KEYS or (keys & _SHARED_KEYS and (names_one or document.syntax == "toml")):
+        return True
+    return bool(names_one) and (names.is_theirs_alone(names_one[0]) or (named is None and "learning_rate" in keys))
+
+
+def tables_of(layers: list[Layer]) -> Tables:
+    """New keys go beside the optimizer's name or rate."""
+    wanted = ("optimizer_type", "optimizer", "learning_rate")
+    homes = (layer.table for key in wanted for layer in layers if not isinstance(layer.table.get(key, {}), dict))
+    return Tables(layers, next(homes, layers[0].table))
+
+
+class SdScriptsFile(ClassFile):
+    format = "kohya"
+    title = "sd-scripts"
+    name_key = "optimizer_type"
+    default_rate = 2e-6
+
+    @classmethod
+    def recognises(cls, document: Document) -> bool:
+        return has_kohyas_keys(document)
+
+    @cached_property
+    def keys(self) -> Tables:
+        return tables_of(list(layers_in(self.data)))
+
+    @property
+    def fused_key(self) -> str:
+        return FUSED
+
+    @property
+    def short_names(self) -> Mapping[str, OptimizerClass]:
+        return names.short_names()
+
+    def name(self) -> str:
+        for key in ("optimizer_type", "optimizer"):
+            if (named := self.keys.get(key)) is not None:
+                return as_name(named, self.keys.where(key))
+        return next((name for switch, name in _OLD_SWITCHES.items() if self.keys.is_on(switch)), "AdamW")
+
+    def set_name(self, name: str) -> None:
+        self.keys.set(self.name_key, name)
+        for key in ("optimizer_type", "optimizer"):
+            for table in self.keys.holders(key):
+                table[key] = name
+        for switch in filter(self.keys.is_on, _OLD_SWITCHES):  # they clash with a name
+            self.keys.set(switch, False)
+        if "." in name and not name.startswith("torch."):
+            note(f"{self.title} will import {name}, so its environment needs {name.partition('.')[0]}.")
+
+    def find(self, name: str) -> OptimizerClass:
+        built = names.find(name)
+        is_short = name.casefold() in map(str.casefold, self.short_names)
+        if "." not in name and not is_short and libraries.find(f"torch.{name}") is not built:
+            note(f"{self.title} itself does not know the name {name}: it needs the class's whole path.")
+        return built
+
+    def names_for(self, entry: Entry) -> list[str]:
+        """A path means the same to every trainer of this family, and so does AdamW8bit."""
+        path, short = libraries.path_of(entry), [name for name, each in self.short_names.items() if each.entry is entry]
+        return sorted([*([path] if path else []), *short], key=lambda name: name != "AdamW8bit")
+
+    def arguments(self) -> dict[str, Any]:
+        return optimizer_args.parse(self.keys.get("optimizer_args"))
+
+    def set_arguments(self, changes: Mapping[str, Any]) -> None:
+        old = self.keys.get("optimizer_args")
+        for table in self.keys.holders("optimizer_args") or [self.keys.home]:
+            self.store_arguments(table, old, changes)
+
+    def store_arguments(self, table: Table, old: Any, changes: Mapping[str, Any]) -> None:
+        """A table of them stays one. The scripts themselves take only a list."""
+        present, texts = table.get("optimizer_args"), optimizer_args.edited(old, changes)
+        if isinstance(present, dict):
+            was = optimizer_args.edited(present, {})
+            apply_changes(
+                present, {key: texts.get(key, ABSENT) for key in {**was, **texts} if was.get(key) != texts.get(key)}
+            )
+        else:
+            table["optimizer_args"] = optimizer_args.tokens(texts)
+
+    def where(self, argument: str) -> str:
+        return self.keys.where("optimizer_args")
+
+    def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+        self.keys.explain("optimizer_type", "optimizer_args", "learning_rate", "unet_lr")
+        if self.name_key != "optimizer" and self.keys.get("optimizer") and not self.keys.get("optimizer_type"):
+            note(f"The optimizer is read from the key optimizer, but {self.title} looks only at optimizer_type.")
+        if self._is_their_adafactor(self.name()):
+            sources["fused_back_pass"] = self.by_default
+            warms_up = OPTIONS["warmup_init"].check(settings["warmup_init"] or False)
+            if warms_up and not OPTIONS["relative_step"].check(settings["relative_step"] or False):
+                settings["relative_step"], sources["relative_step"] = True, f"set by {self.title}"
+                note(f"{self.title} switches relative_step on, because warmup_init is on.")
+        if self.keys.is_on(self.fused_key):
+            if not self._is_their_adafactor(self.name()):
+                note(f"{self.title} supports {self.fused_key} only with its own Adafactor.")
+            if "fused_back_pass" in settings:
+                settings["fused_back_pass"], sources["fused_back_pass"] = True, in_file(self.keys.where(self.fused_key))
+
+    def carries_elsewhere(self, name: str, setting: str) -> bool:
+        return setting == "fused_back_pass" and self._is_their_adafactor(name)
+
+    def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
+        is_theirs, was_fused = self._is_their_adafactor(self.name()), self.keys.is_on(self.fused_key)
+        wanted = bool(request.settings.get("fused_back_pass", was_fused))
+        if (wanted and is_theirs) != was_fused:
+            self.keys.set(self.fused_key, not was_fused)
+            if was_fused and wanted:
+                self.warnings.append(
+                    f"{self.title} supports {self.fused_key} only with its own Adafactor, so that is switched off, and "
+                    "the run needs more memory."
+                )
+        if self.keys.get("lr_scheduler") == "adafactor" and not (is_theirs and request.settings["relative_step"]):
+            self.keys.set("lr_scheduler", "constant")
+            self.warnings.append("The adafactor scheduler needs Adafactor's relative step, so it is now constant.")
+        if request.is_switch and "MuonWithAuxAdam" in request.settings:
+            self.warnings.append("In kohya every matrix goes to Muon, and the vectors' AdamW has the same rate.")
+        return request.settings
+
+    def rates(self) -> Rates:
+        base, unet = self.keys.rate_or("learning_rate", self.default_rate), self.keys.rate("unet_lr")
+        encoders = [] if self.keys.is_on("network_train_unet_only") else self.keys.rates("text_encoder_lr")
+        follows = not encoders and not self.keys.is_on("network_train_unet_only")
+        trains_unet = (unet or base).value and not self.keys.is_on("network_train_text_encoder_only")
+        return self.rates_of(base, unet if trains_unet else None, encoders, bool(trains_unet), follows)
+
+    def rates_of(self, base: Rate, unet: Rate | None, encoders: list[Rate], trains_unet: bool, follows: bool) -> Rates:
+        """`follows` is whether a network's text encoder trains at the base rate."""
+        others = [rate for rate in (*encoders, *self.keys.rates(*_TEXT_ENCODERS, *_LAYERS)) if rate.value]
+        own = unet if trains_unet or not others else others.pop(0)
+        by_pattern = "network_reg_lrs" in str(self.keys.get("network_args") or "")
+        by_block = "block_lr" if self.keys.get("block_lr") else "network_reg_lrs" if by_pattern else ""
+        return Rates(base, own, others, shares_base=follows and trains_unet, by_block=by_block)
+
+    def _is_their_adafactor(self, name: str) -> bool:
+        return name.casefold() == "adafactor"

@@ -1,0 +1,167 @@
+"""A config of SimpleTuner (commit bc8e6ab), in JSON or TOML."""
+
+import math
+from collections.abc import Iterator, Mapping, MutableMapping
+from functools import cached_property
+from typing import Any
+
+from stepforge.documents import Document
+from stepforge.documents.changes import ABSENT
+from stepforge.errors import ConfigError
+from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name, refuse_name
+from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike
+from stepforge.hosts.common.rates import Rate, Rates, count_from, rate_from
+from stepforge.hosts.common.tables import Tables, one_table
+from stepforge.hosts.common.trainer_file import Request, in_file
+from stepforge.hosts.simpletuner.names import PREFIXES, rows
+from stepforge.notices import note
+from stepforge.registry import Entry
+
+_OWN_KEYS = {"model_family", "model_flavour", "data_backend_config", "optimizer_config"}
+_BETAS = ("optimizer_beta1", "optimizer_beta2")
+_RELEASE = "optimizer_release_gradients"
+# Settings that a key of their own gives, and the start of the names that it does so for.
+_KEYS = {
+    "fused_back_pass": (_RELEASE, "optimi-"),
+    "warmup_steps": ("lr_warmup_steps", "adamw_schedulefree"),
+    "prodigy_steps": ("prodigy_steps", "prodigy"),
+}
+
+
+class _Undashed(MutableMapping[str, Any]):
+    """Its keys may be written as flags. A new one is written as most of the file's are."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        self._data = data
+        self._spellings = {str(key).lstrip("-"): key for key in data}
+        self._dashes = "--" * (2 * sum(str(key).startswith("--") for key in data) > len(data))
+
+    def __getitem__(self, key: str) -> Any:
+        return self._data[self._spellings[key]]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._data[self._spellings.setdefault(key, self._dashes + key)] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._data[self._spellings.pop(key)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._spellings)
+
+    def __len__(self) -> int:
+        return len(self._spellings)
+
+
+class SimpleTunerFile(ClassFile):
+    format = "simpletuner"
+    title = "SimpleTuner"
+
+    @classmethod
+    def recognises(cls, document: Document) -> bool:
+        if document.syntax not in ("json", "toml"):
+            return False
+        keys = _Undashed(document.data)
+        is_its_name = isinstance(name := keys.get("optimizer"), str) and name.casefold().startswith(PREFIXES)
+        has_flags = not {"--optimizer", "--learning_rate"}.isdisjoint(document.data)
+        return is_its_name or has_flags or not _OWN_KEYS.isdisjoint(keys)
+
+    @cached_property
+    def keys(self) -> Tables:
+        return one_table(_Undashed(self.data))
+
+    def name(self) -> str:
+        return as_name(self.keys.get("optimizer") or "adamw_bf16", "optimizer")
+
+    def set_name(self, name: str) -> None:
+        self.keys.set("optimizer", name)
+
+    def find(self, name: str) -> OptimizerClass:
+        lacking = ("optimi-stableadamw", "optimi-ranger", "optimi-adan", "torch-sparseadam", "sdnq-")
+        return rows().get(name.casefold()) or refuse_name(name, rows(), lacking=lacking)
+
+    def names_for(self, entry: Entry) -> list[str]:
+        return [name for name, built in rows().items() if built.entry is entry]
+
+    def arguments(self) -> dict[str, Any]:
+        given = {key: None if text.casefold() == "none" else text for key, text in self._texts().items() if key != "lr"}
+        betas = [self.keys.get(key) for key in _BETAS]
+        return given | ({} if None in betas else {"betas": betas})
+
+    def set_arguments(self, changes: Mapping[str, Any]) -> None:
+        if "betas" in changes:
+            betas = changes["betas"] if changes["betas"] is not ABSENT else (ABSENT, ABSENT)
+            apply_changes(self.keys.home, dict(zip(_BETAS, betas, strict=True)))
+        texts = self._texts()
+        old = dict(texts)
+        apply_changes(texts, {key: _text(value, texts.get(key)) for key, value in changes.items() if key != "betas"})
+        if texts != old:
+            joined = ",".join(f"{key}={text}" for key, text in texts.items())
+            apply_changes(self.keys.home, {"optimizer_config": joined or ABSENT})
+
+    def where(self, argument: str) -> str:
+        return " and ".join(_BETAS) if argument == "betas" else "optimizer_config"
+
+    def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+        if len(given := [key for key in _BETAS if self.keys.get(key) is not None]) == 1:
+            note(f"SimpleTuner uses its two betas only together, so it ignores {given[0]}.")
+        for setting, (key, _) in _KEYS.items():
+            if setting in settings and self.carries_elsewhere(self.name(), setting):
+                sources.setdefault(setting, self.by_default)
+                if self.keys.get(key):
+                    settings[setting], sources[setting] = self.keys.get(key), in_file(key)
+        if self.keys.get("optimizer_cpu_offload_method") == "torchao":
+            note("optimizer_cpu_offload_method is left out: offload_state does that job here.")
+        if "deepspeed_config" in self.keys.home:
+            note("With DeepSpeed, SimpleTuner takes the optimizer from deepspeed_config, which is not read.")
+
+    def carries_elsewhere(self, name: str, setting: str) -> bool:
+        return setting in _KEYS and name.casefold().startswith(_KEYS[setting][1])
+
+    def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
+        for setting, (key, _) in _KEYS.items():
+            if setting in request.changed and setting in request.required:
+                value, present = request.settings[setting], self.keys.get(key)
+                is_argument = setting == "prodigy_steps" and not present
+                if self.carries_elsewhere(self.name(), setting) and not is_argument and value != (present or 0):
+                    self.keys.set(key, value)
+        return request.settings
+
+    def rates(self) -> Rates:
+        base = self.keys.rate_or("learning_rate", 4e-7)
+        others = self.keys.rates("text_encoder_lr") if self.keys.is_on("train_text_encoder") else []
+
+        def store(rate: float) -> None:
+            self.set_arguments({"lr": rate})
+
+        own = rate_from("lr in optimizer_config", self._texts().get("lr"), store)
+        if own is None and str(self.keys.get("optimizer")).casefold() == "prodigy":  # its row has a rate of its own
+            own = Rate("prodigy's own rate", 1.0, store, is_in_file=False)
+        if own or not self.keys.is_on("lr_scale"):
+            return Rates(base, own, others)
+        scale = count_from("train_batch_size", self.keys.get("train_batch_size"), 4) * float(
+            count_from("gradient_accumulation_steps", self.keys.get("gradient_accumulation_steps"))
+        )
+        return Rates(
+            base,
+            others=others,
+            scale=math.sqrt(scale) if self.keys.is_on("lr_scale_sqrt") else scale,
+            scaled_by="lr_scale",
+        )
+
+    def _texts(self) -> dict[str, str]:
+        text = as_name(self.keys.get("optimizer_config") or "", "optimizer_config")
+        pairs = [item.split("=") for item in text.split(",") if item.strip()]
+        if wrong := next((pair for pair in pairs if len(pair) != 2), None):
+            raise ConfigError(
+                f"optimizer_config is written key=value,key=value, with no lists, not {'='.join(wrong)!r}."
+            )
+        return {key.strip(): value.strip() for key, value in pairs}
+
+
+def _text(value: Any, old: str | None) -> Any:
+    """It takes a text for a float only if that has a point or a negative exponent."""
+    if isinstance(value, list) or value == math.inf:
+        raise ConfigError(f"SimpleTuner's optimizer_config cannot hold {value}, so it was left as it is.")
+    if value is ABSENT or not isinstance(value, float):
+        return value if value is ABSENT else str(value)
+    return old if old and is_alike(old, value) else repr(value) if value < 1e16 else f"{value:.16e}"

@@ -1,0 +1,82 @@
+"""Works out what a trainer's file is to run once a config is written into it."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from stepforge.config import OptimizerConfig, dotted
+from stepforge.errors import ConfigError
+from stepforge.hosts.common.trainer_file import RATE, Reading, Request, TrainerFile, defaults_of
+from stepforge.notices import note
+from stepforge.registry import Entry
+
+# These say how a run is done, and mean the same under any algorithm.
+_ANY_ALGORITHM = ("weight_decay", "fused_back_pass", "compile", "stochastic_rounding")
+
+
+def request_for(
+    config: OptimizerConfig, file: TrainerFile, before: Reading | None, edits: Collection[str] | None
+) -> Request:
+    """What the config does not name stays as the file has it. `before` is None if that cannot be read."""
+    entry, resolved = config.entry, dotted(config.settings())
+    named = {name: resolved[name] for name in config.to_dotted()}
+    if before is not None and before.config.entry is entry:
+        return _edit(before, named if edits is None else {name: resolved[name] for name in edits})
+    named |= {name: resolved[name] for name in edits or ()}
+    rate, rescales = _rate_on_switch(entry, file, before)
+    kept = {**(carried_over(before, entry) if before else {}), **file.remembered(entry)}
+    if rescales and RATE not in named:
+        note(f"The file's rate does not suit {entry.name}, so it becomes that optimizer's default, {rate:g}.")
+    try:
+        settings = _resolved(entry, {RATE: rate, **kept, **named})
+    except ConfigError:  # what was kept does not go with what is named
+        kept, settings = {}, _resolved(entry, {RATE: rate, **named})
+    required = {RATE, *kept, *named}
+    return Request(entry, settings | named, required, set(settings), is_switch=True, rescales=rescales)
+
+
+def carried_over(before: Reading, entry: Entry) -> dict[str, Any]:
+    """The file's settings that mean the same under another optimizer. The old one's defaults are no choice."""
+    old, usual = before.config.entry, defaults_of(before.config.entry)
+    return {
+        name: value
+        for name, value in dotted(before.config.settings()).items()
+        if name in before.in_file - {RATE}
+        and name in entry.options
+        and entry.options[name] == old.options[name]
+        and (name in _ANY_ALGORITHM or value != usual[name])
+    }
+
+
+def needs_own_rate(old: OptimizerConfig | None, entry: Entry, rate: float) -> bool:
+    """Whether the rate that `old` ran with means something else to `entry`."""
+    if old is not None and old.entry is not entry and (old.entry.learning_rate_free or entry.learning_rate_free):
+        return True
+    was_used = old is not None and old.entry.options[RATE].is_active(old.settings())
+    return not was_used and not entry.plausible_rates[0] <= rate <= entry.plausible_rates[1]
+
+
+def _edit(before: Reading, named: Mapping[str, Any]) -> Request:
+    entry, old = before.config.entry, dotted(before.config.settings())
+    settings = _resolved(entry, {**old, **named}) | dict(named)
+    takes_up_rate = entry.options[RATE].is_active(settings) and needs_own_rate(before.config, entry, old[RATE])
+    if takes_up_rate and RATE not in named:
+        settings[RATE] = entry.defaults[RATE]
+        note(f"The file's rate was not in use, and does not suit {entry.name}. It becomes {settings[RATE]:g}.")
+    changed = {name for name, value in settings.items() if value != old[name]}
+    required = {RATE, *changed, *named, *before.in_file}
+    return Request(entry, settings, required, changed, is_switch=False, rescales=takes_up_rate)
+
+
+def _rate_on_switch(entry: Entry, file: TrainerFile, before: Reading | None) -> tuple[float, bool]:
+    """The rate if the config names none, and whether the file's rates must all move."""
+    rates = file.rates()
+    if before is None and not rates.main.is_in_file:
+        return entry.defaults[RATE], False
+    rate = before.config.settings()[RATE] if before else rates.effective
+    if needs_own_rate(before.config if before else None, entry, rate):
+        return entry.defaults[RATE], True
+    return rate, False
+
+
+def _resolved(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
+    return dotted(OptimizerConfig.from_dotted(entry.name, values).settings())

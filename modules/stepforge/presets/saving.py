@@ -1,0 +1,121 @@
+"""The one way in which a user's file is changed: checked first, told key by key, and with a backup."""
+
+import math
+import os
+import stat
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from stepforge.config import OptimizerConfig, dotted
+from stepforge.documents import Document, new_document, read_document
+from stepforge.documents.changes import changes_between, shown
+from stepforge.errors import ConfigError
+from stepforge.files import atomic_writer, back_up
+from stepforge.hosts.common.libraries import path_of
+from stepforge.hosts.common.trainer_file import Reading, Request, TrainerFile, defaults_of
+from stepforge.notices import note, silenced, warn
+from stepforge.presets.formats import trainer_file
+from stepforge.presets.request import request_for
+
+Tell = Callable[[str], object]
+
+
+def document_at(path: Path) -> Document:
+    """An empty one where there is no file yet."""
+    if os.path.exists(path) and not (path.is_file() and path.stat().st_size == 0):  # noqa: PTH110
+        return read_document(path)
+    return new_document(path)
+
+
+def write_into(
+    config: OptimizerConfig,
+    file: TrainerFile,
+    *,
+    is_new: bool = False,
+    edits: Collection[str] | None = None,
+    dry_run: bool = False,
+    tell: Tell = note,
+) -> list[str]:
+    """Warns of what the file cannot carry, and returns those sentences.
+
+    An `is_new` file names no optimizer yet. `edits` are the settings to write, if not those that the config names.
+    """
+    edited, sentences = rewritten(config, file, is_new=is_new, edits=edits)
+    replace_file(file.document, edited, dry_run=dry_run, tell=tell)
+    for sentence in sentences:
+        warn(sentence)
+    return sentences
+
+
+def rewritten(
+    config: OptimizerConfig, file: TrainerFile, *, is_new: bool, edits: Collection[str] | None = None
+) -> tuple[Document, list[str]]:
+    if edits is not None and not edits:
+        return file.document, []
+    before = None
+    with silenced():
+        file.rates()  # without them nothing can be written, so that error is the one to show
+        with suppress(ConfigError):  # an optimizer or a value that we cannot read can still be replaced
+            before = None if is_new else file.read()
+    request = request_for(config, file, before, edits)
+    if not request.changed:
+        return file.document, []
+    lost = file.write(request)
+    edited = file.document.edited(file.edited_data())
+    after = dotted(_checked(edited, file, request, lost).config.settings())
+    named, usual = config.to_dotted(), defaults_of(request.entry)
+    others = [f"{name}={shown(after[name])}" for name in usual if name not in named and after[name] != usual[name]]
+    if others and file.document.data and request.is_switch:
+        note(f"The config does not name these, so they are the file's or its trainer's: {', '.join(others)}.")
+    sentences = [f"{file.title} has no place for these, so they are left out: {', '.join(lost)}."] if lost else []
+    return edited, sentences + file.warnings
+
+
+def replace_file(old: Document, new: Document, *, dry_run: bool, tell: Tell) -> None:
+    path, changes = old.path, changes_between(old.data, new.data)
+    if not changes:
+        tell(f"{path} needs no change.")
+        return
+    lines = "".join(f"\n  {line}" for change in changes for line in change.lines())
+    if old.data and not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
+        raise ConfigError("it is read-only, so it was left as it is.")
+    if dry_run:
+        tell(f"Nothing was written. {path} would {'change' if old.data else 'be created'}:{lines}")
+        return
+    content = new.to_bytes()
+    backup = back_up(path) if old.data else None
+    with atomic_writer(path) as stream:
+        stream.write(content)
+    tell(f"Changed {path}, and kept the old file as {backup.name}:{lines}" if backup else f"Created {path}.")
+
+
+def _checked(edited: Document, file: TrainerFile, request: Request, lost: list[str]) -> Reading:
+    """Read the new text as any file is read, and refuse it unless the trainer would run what was asked for."""
+    try:
+        with silenced():
+            again = trainer_file(edited)
+            if again is None or again.format != file.format:
+                raise ConfigError(f"nothing would show any more that it is for {file.title}.")
+            after = again.read()
+    except ConfigError as error:
+        raise ConfigError(f"it was left as it is, because it could not be read after the change: {error}") from None
+    entry, settings = after.config.entry, dotted(after.config.settings())
+    if entry is not request.entry and path_of(entry) != path_of(request.entry):
+        raise ConfigError(f"{file.title} would run {entry.name} and not {request.entry.name}, so it was left as it is.")
+    wrong = [
+        f"{name}={shown(settings[name])} ({after.sources.get(name, 'its default')}) and not {shown(value)}"
+        for name, value in request.settings.items()
+        if name in request.required and name not in lost and not _is_close(settings[name], value)
+    ]
+    if wrong:
+        raise ConfigError(f"{file.title} would run with {'; '.join(wrong)}, so it was left as it is.")
+    return after
+
+
+def _is_close(value: Any, wanted: Any) -> bool:
+    """A rate that the trainer scales comes back with a rounding error."""
+    if isinstance(value, float) and isinstance(wanted, float):
+        return math.isclose(value, wanted, rel_tol=1e-9)
+    return bool(value == wanted)

@@ -1,0 +1,362 @@
+"""Writing into someone's file changes only what they changed."""
+
+import ast
+import json
+import os
+import re
+import subprocess
+
+import pytest
+import tomlkit
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stepforge import ConfigError, OptimizerConfig, StepforgeWarning, export_kohya, export_onetrainer, load_preset
+from stepforge.cli import main
+from stepforge.config import dotted
+from stepforge.presets import Preset, read_preset, write_back
+from stepforge.presets.export import export
+from support import quietly
+from test_presets import QUICK, configs, values_of
+from test_trainer_files import easy, gui, kohya, onetrainer, pipe, simple, toolkit, written
+from trainer_files import SAMPLES, sample
+
+NAMES = st.sampled_from(list(SAMPLES))
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+
+
+def settings_in(path):
+    return dotted(quietly(load_preset, path).settings())
+
+
+def saved_as(name, encoding, newline, folder):
+    text = SAMPLES[name].text.replace("\r\n", "\n").replace("\n", newline).replace("keep-me", "keep-mé")
+    (path := folder / name).write_bytes(text.encode(encoding))
+    return path, text
+
+
+@QUICK
+@given(name=NAMES, encoding=ENCODINGS, newline=st.sampled_from(["\n", "\r\n"]))
+def test_an_unedited_write_changes_nothing(name, encoding, newline, tmp_path_factory):
+    path, text = saved_as(name, encoding, newline, tmp_path_factory.mktemp("unedited"))
+    preset = read_preset(path)
+    write_back(preset, path)
+    export(preset.optimizer.resolved(), path)
+    export(OptimizerConfig(preset.optimizer.optimizer), path)
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (text.encode(encoding), [path])
+
+
+@QUICK
+@given(
+    name=NAMES,
+    encoding=ENCODINGS,
+    newline=st.sampled_from(["\n", "\r\n"]),
+    key=st.sampled_from(["learning_rate", "weight_decay"]),
+    value=st.floats(1e-7, 0.09),
+)
+def test_an_edit_changes_only_its_own_keys(name, encoding, newline, key, value, tmp_path_factory):
+    path, old = saved_as(name, encoding, newline, tmp_path_factory.mktemp("edited"))
+    before = settings_in(path)
+    quietly(export, OptimizerConfig(SAMPLES[name].optimizer, **{key: value}), path)
+    assert settings_in(path) == {**before, key: pytest.approx(value)}
+    new = path.read_bytes().decode(encoding)
+    assert "keep-mé" in new and new.count("\n") == new.count(newline)
+    own = ("learning_rate", "lr") if key == "learning_rate" else ("weight_decay", "optimizer_args", "optimizer_config")
+    kept = {line.rstrip(",`^\\ ") for line in new.splitlines()}
+    gone = [line for line in old.splitlines() if line.rstrip(",`^\\ ") not in kept]
+    assert all(any(word in line for word in own) for line in gone), gone
+    assert new == old or path.with_name(f"{name}.bak").read_bytes() == old.encode(encoding)
+
+
+@st.composite
+def edits(draw):
+    name = draw(NAMES)
+    if draw(st.booleans()):
+        return name, draw(configs())
+    options = OptimizerConfig(SAMPLES[name].optimizer).entry.options
+    keys = sorted(draw(st.sets(st.sampled_from(sorted(options)), max_size=3)))
+    values = {key: draw(values_of(options[key])) for key in keys}
+    try:
+        return name, OptimizerConfig.from_dotted(SAMPLES[name].optimizer, values)
+    except ConfigError:
+        return name, OptimizerConfig(SAMPLES[name].optimizer)
+
+
+# Why a trainer cannot run a config. Any other refusal is a fault of the writer's.
+LIMITS = "has no optimizer|eps=1e-06 .set by|cannot hold|needs|learning_rate=.* and not 0.0,|Switch"
+
+
+@settings(QUICK, max_examples=600)
+@given(edit=edits())
+def test_reading_back_gives_what_was_written(edit, tmp_path_factory):
+    name, config = edit
+    path = sample(name, tmp_path_factory.mktemp("written"))
+    before, original = settings_in(path), path.read_bytes()
+    try:
+        said = " ".join(quietly(export, config, path))
+    except ConfigError as error:
+        assert re.search(LIMITS, str(error))
+        assert (path.read_bytes(), list(path.parent.iterdir())) == (original, [path])
+        return
+    after, wanted, named = settings_in(path), dotted(config.settings()), config.to_dotted()
+    assert "keep-me" in path.read_text()
+    assert quietly(load_preset, path).optimizer in (config.optimizer, config.optimizer.removesuffix("_8BIT"))
+    for key in named:
+        expected = pytest.approx(wanted[key], rel=1e-9, abs=0) if isinstance(wanted[key], float) else wanted[key]
+        assert after[key] == expected or key in said, key
+    if config.optimizer == SAMPLES[name].optimizer and not config.advice():
+        moved = {key for key in after if after[key] != before[key]} - named.keys()
+        assert moved <= {"k_warmup_steps"} or all(key in said for key in moved), moved
+
+
+def exported(config, content, folder):
+    path = written(content, folder)
+    quietly(export, config, path)
+    return (tomlkit.parse if isinstance(content, str) else json.loads)(path.read_text())
+
+
+PARTS = dict(learning_rate=1e-4, unet_lr=2e-4, text_encoder_lr=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("old", "config", "expected"),
+    [
+        (kohya("AdamW", **PARTS), OptimizerConfig("LION"), PARTS),
+        (kohya("AdamW", **PARTS), OptimizerConfig("PRODIGY"), dict.fromkeys(PARTS, 1)),
+        (
+            kohya("AdamW", **PARTS),
+            OptimizerConfig("ADAMW", learning_rate=3e-4),
+            dict(learning_rate=3e-4, unet_lr=3e-4, text_encoder_lr=5e-5),
+        ),
+        (  # the text encoder trains at learning_rate
+            kohya("AdamW", learning_rate=1e-5, unet_lr=2e-4),
+            OptimizerConfig("ADAMW", learning_rate=3e-4),
+            dict(learning_rate=1e-5, unet_lr=3e-4),
+        ),
+        (
+            kohya("AdamW", unet_lr=1e-4, text_encoder_lr=0),
+            OptimizerConfig("PRODIGY"),
+            dict(unet_lr=1, text_encoder_lr=0),
+        ),
+        (kohya("Prodigy", **dict.fromkeys(PARTS, 1)), OptimizerConfig("LION"), dict.fromkeys(PARTS, 3e-5)),
+        (
+            kohya("Prodigy", **dict.fromkeys(PARTS, 1)),
+            OptimizerConfig("PRODIGY", learning_rate=0.5),
+            dict.fromkeys(PARTS, 0.5),
+        ),
+        (kohya("Adafactor", learning_rate=1.0), OptimizerConfig("ADAMW"), dict(learning_rate=1e-4)),
+        (
+            kohya("Unheard", "x=1", learning_rate=1.0),
+            OptimizerConfig("ADAMW"),
+            dict(learning_rate=1e-4, optimizer_args=[]),
+        ),
+        (
+            kohya("Adafactor", learning_rate=1.0, lr_scheduler="adafactor"),
+            OptimizerConfig("ADAFACTOR", relative_step=False),
+            dict(optimizer_type="Adafactor", learning_rate=1e-4, lr_scheduler="constant"),
+        ),
+        (
+            kohya("Lion", learning_rate=1e-5),
+            OptimizerConfig("ADAFACTOR", fused_back_pass=True),
+            dict(optimizer_type="Adafactor", fused_backward_pass=True),
+        ),
+        (
+            kohya("AdamW"),
+            OptimizerConfig("ADAMW", eps=1e-6),
+            dict(optimizer_type="AdamW", optimizer_args=["eps=1e-06"]),
+        ),
+        (kohya("AdamW"), OptimizerConfig("ADAMW", compile=True), dict(optimizer_type="stepforge.AdamW")),
+        ({"use_8bit_adam": True}, OptimizerConfig("LION"), dict(optimizer="stepforge.Lion", use_8bit_adam=False)),
+        (
+            gui(unet_lr=1e-4, additional_parameters="--unet_lr=1e-3 --sdpa --optimizer_args eps=1"),
+            OptimizerConfig("ADAMW", learning_rate=2e-4, beta1=0.5),
+            dict(
+                unet_lr=2e-4, additional_parameters='--unet_lr=0.0002 --sdpa --optimizer_args eps=1 "betas=0.5,0.999"'
+            ),
+        ),
+        (
+            onetrainer(learning_rate_scaler="BATCH", batch_size=4, text_encoder={"learning_rate": 1e-5}),
+            OptimizerConfig("PRODIGY"),
+            dict(learning_rate=0.5, text_encoder={"learning_rate": 0.5}),
+        ),
+        (simple("adamw_bf16"), OptimizerConfig("ADAMW", stochastic_rounding=False), dict(optimizer="torch-adamw")),
+        (
+            simple("prodigy"),
+            OptimizerConfig("PRODIGY_PLUS_SCHEDULE_FREE", learning_rate=2),
+            dict(optimizer_config="lr=2.0"),
+        ),
+        (
+            pipe("adamw", top="force_constant_lr = 1e-5"),
+            OptimizerConfig("ADAMW", learning_rate=1e-3),
+            dict(force_constant_lr=1e-3),
+        ),
+        (pipe("automagic", "lr_bump = 1"), OptimizerConfig("LION"), dict(optimizer={"type": "Lion", "lr": 3e-5})),
+        (
+            pipe("adamw", "betas = [0.25, 0.81]\ngradient_release = true", "gradient_accumulation_steps = 2"),
+            OptimizerConfig("ADAMW", beta1=0.6),
+            dict(optimizer={"type": "adamw", "betas": [0.36, 0.81], "gradient_release": True}),
+        ),
+        (
+            easy("optimizer_type = 'Lion'\nlr_scheduler = 'cosine'"),
+            OptimizerConfig("SOAP"),
+            dict(
+                optimizer_args={"args": {"optimizer_type": "Lion", "lr_scheduler": "cosine"}},
+                extra_args={"args": {"optimizer_type": "stepforge.SOAP"}},
+            ),
+        ),
+    ],
+)
+def test_keys_that_would_win_are_brought_into_line_and_the_rest_stay(old, config, expected, tmp_path):
+    data = exported(config, old, tmp_path)
+    assert {key: data[key] for key in expected} == expected
+
+
+ALIASED = "config:\n  process:\n  - train:\n      lr: &rate 1e-4\n    other: *rate\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "config", "message"),
+    [
+        (toolkit(), OptimizerConfig("ADAMW", eps=1e-8), r"eps=1e-06 \(set by ai-toolkit\)"),
+        (
+            toolkit(optimizer="prodigy"),
+            OptimizerConfig("PRODIGY", learning_rate=0.05),
+            "would run with learning_rate=1",
+        ),
+        (toolkit(), OptimizerConfig("SOAP"), "ai-toolkit has no optimizer"),
+        (onetrainer(), OptimizerConfig("RADAM"), "OneTrainer has no optimizer"),
+        (kohya("AdamW", block_lr="1e-3,1e-4"), OptimizerConfig("PRODIGY"), "block_lr"),
+        (ALIASED, OptimizerConfig("ADAMW", learning_rate=1e-3), "its layout"),
+        ("python train_db.py --learning_rate $LR", OptimizerConfig("LION"), r"\$LR"),
+        ("python train_db.py --sdpa\npython train_db.py --sdpa", OptimizerConfig("LION"), "2 training commands"),
+        ({"optimizer": "torch-adamw"}, OptimizerConfig("SOAP"), "nothing would show"),
+    ],
+)
+def test_a_write_that_would_not_hold_is_refused(content, config, message, tmp_path):
+    before = (path := written(content, tmp_path)).read_bytes()
+    with pytest.raises(ConfigError, match=message):
+        export(config, path)
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
+
+
+def test_onetrainers_window_keeps_its_fused_kernels_until_a_setting_needs_them_off(tmp_path):
+    data = exported(OptimizerConfig("ADAMW", weight_decay=0.5), onetrainer(), tmp_path)
+    assert data["optimizer"] == {"optimizer": "ADAMW", "weight_decay": 0.5}
+    saved = data["optimizer_defaults"]["ADAMW"]
+    assert (saved["fused"], saved["stochastic_rounding"], saved["weight_decay"]) == (True, False, 0.5)
+    data = exported(OptimizerConfig("ADAMW", fused_back_pass=True), data, tmp_path)
+    assert data["optimizer_defaults"]["ADAMW"] == {**saved, "fused": False, "fused_back_pass": True}
+
+
+def test_a_switch_keeps_how_the_run_is_done_and_what_the_file_remembers(tmp_path):
+    old = {"optimizer": "ADAFACTOR", "fused_back_pass": True, "eps": 1e-20, "weight_decay": 0.2}
+    path = written(onetrainer(optimizer=old, optimizer_defaults={"ADAMW_ADV": {"beta1": 0.5}}), tmp_path)
+    export_onetrainer(OptimizerConfig("ADAMW_ADV"), path)
+    kept = OptimizerConfig("ADAMW_ADV", learning_rate=1e-4, fused_back_pass=True, weight_decay=0.2, beta1=0.5)
+    assert load_preset(path).settings() == kept.settings()
+
+
+def test_kohyas_fused_backward_pass_goes_with_its_adafactor(tmp_path):
+    path = sample("sd-scripts.toml", tmp_path)
+    with pytest.warns(StepforgeWarning, match="fused_backward_pass only with its own Adafactor"):
+        export_kohya(OptimizerConfig("ADAMW_8BIT"), path, edits_only=True)
+    section = tomlkit.parse(path.read_text())["optimizer_arguments"]
+    assert (section["optimizer_type"], section["fused_backward_pass"]) == ("AdamW8bit", False)
+    assert "# the usual" in path.read_text()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it needs sh")
+def test_the_shell_passes_an_edited_scripts_flags_on(tmp_path):
+    path = sample("run.sh", tmp_path)
+    export_kohya(OptimizerConfig("MARS", mars_type="lion", beta1=0.5, learning_rate=1e-3), path)
+    script = 'accelerate() { printf "%s\\n" "$@"; }\n' + path.read_text()
+    words = subprocess.run(["sh", "-c", script], capture_output=True, text=True, cwd=tmp_path).stdout.splitlines()
+    arguments = words[words.index("--optimizer_args") + 1 : words.index("--network_train_unet_only")]
+    assert {"--optimizer_type=stepforge.MARS", "--unet_lr=0.001", "it; is | fine"} <= {*words}
+    assert {key: ast.literal_eval(value) for key, value in (word.split("=") for word in arguments)} == {
+        "betas": (0.5, 0.99),
+        "mars_type": "lion",
+    }
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "",
+        "optimizer_params:",
+        "optimizer_params: {}",
+        "optimizer_params: {amsgrad: true}  # a",
+        "optimizer_params:\n        betas:\n        - 0.1\n        - 0.2  # b",
+    ],
+)
+def test_yaml_is_edited_in_any_layout(arguments, tmp_path):
+    path = written(
+        f"config:\n  process:\n  - train:\n      {arguments}\n      steps: 5\n    name: |\n      text", tmp_path
+    )
+    export(OptimizerConfig("ADAMW", beta1=0.5, beta2=0.6, learning_rate=1e-5), path)
+    process = yaml.safe_load(path.read_text())["config"]["process"][0]
+    assert (process["train"]["optimizer_params"]["betas"], process["train"]["lr"]) == ([0.5, 0.6], 1e-5)
+    export(OptimizerConfig("ADAFACTOR"), path)
+    process = yaml.safe_load(path.read_text())["config"]["process"][0]
+    assert process == {"train": {"steps": 5, "lr": 1e-5, "optimizer": "adafactor"}, "name": "text"}
+
+
+def test_only_what_was_edited_since_opening_is_written(tmp_path):
+    opened = load_preset(path := sample("musubi.toml", tmp_path))
+    export(OptimizerConfig("ADAMW_8BIT", learning_rate=1e-3), path)  # meanwhile, in the trainer
+    write_back(Preset(OptimizerConfig.from_dict({**opened.to_dict(), "eps": 1e-6})), path, opened=opened)
+    assert (load_preset(path).learning_rate, load_preset(path).eps) == (1e-3, 1e-6)
+
+
+@pytest.mark.parametrize("command", ["export ADAMW lr=5e-5 --into {0}", "show {0} lr=5e-5 --save {0}"])
+def test_the_cli_lists_changes_offers_a_dry_run_and_keeps_every_backup(command, tmp_path, capsys):
+    path = sample("ai-toolkit.yaml", tmp_path)
+    path.chmod(0o600)
+    original, words = path.read_bytes(), [word.format(path) for word in command.split()]
+    assert main([*words, "--dry-run"]) == 0
+    assert "config.process.0.train.lr: 0.0002 -> 5e-05" in "".join(capsys.readouterr())
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (original, [path])
+    assert main(words) == main([word.replace("5e-5", "6e-5") for word in words]) == 0
+    assert "train.lr: 5e-05 -> 6e-05" in "".join(capsys.readouterr())
+    first, second = (path.with_name(f"{path.name}{ending}") for ending in (".bak", ".2.bak"))
+    assert (first.read_bytes(), second.read_bytes()) == (original, original.replace(b"2e-4", b"5.0e-05"))
+    assert first.stat().st_mode == path.stat().st_mode
+
+
+def test_show_saves_into_no_trainers_file_but_the_one_that_it_read(tmp_path, capsys):
+    path = sample("gui.json", tmp_path)
+    assert main(["show", "lora-adamw", "--save", str(path)]) == 2
+    assert "export" in capsys.readouterr().err and path.read_text() == SAMPLES["gui.json"].text
+
+
+def test_a_read_only_file_is_left_alone(tmp_path):
+    (path := sample("gui.json", tmp_path)).chmod(0o444)
+    with pytest.raises(ConfigError, match="read-only"):
+        export_kohya(OptimizerConfig("LION"), path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# mine\noptimizer: lion\nlr: 1e-5  # slow\nsteps: 5\n",
+        '{"stepforge_format": 1,   "optimizer": {"optimizer": "lion", "lr": 1e-5}}',
+        "steps = 5 # few\n[optimizer]\noptimizer = 'lion'\nlr = 1e-5\n",
+    ],
+)
+def test_a_preset_keeps_its_layout_too(text, tmp_path):
+    path = written(text, tmp_path)
+    write_back(read_preset(path), path)
+    assert (path.read_text(), list(tmp_path.iterdir())) == (text, [path])
+    write_back(read_preset(path, ["lr=0.5"]), path)
+    assert (path.read_text(), path.with_name("config.bak").read_text()) == (text.replace("1e-5", "0.5"), text)
+
+
+@QUICK
+@given(first=configs(nulls=False), second=configs(nulls=False), name=st.sampled_from(["a.json", "a.yaml", "a.toml"]))
+def test_a_preset_that_is_saved_over_reads_back_equal(first, second, name, tmp_path_factory):
+    path = tmp_path_factory.mktemp("preset") / name
+    for preset in (Preset(first, {"steps": 3}, "one"), Preset(second, {"seed": 1})):
+        write_back(preset, path)
+        assert read_preset(path) == preset
