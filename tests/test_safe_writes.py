@@ -166,6 +166,29 @@ PARTS = dict(learning_rate=1e-4, unet_lr=2e-4, text_encoder_lr=5e-5)
             OptimizerConfig("ADAMW", eps=1e-6),
             dict(optimizer_type="AdamW", optimizer_args=["eps=1e-06"]),
         ),
+        (kohya("Adafactor"), OptimizerConfig("ADAFACTOR", relative_step=False), dict(learning_rate=1e-4)),
+        (kohya("AdamW"), OptimizerConfig("DADAPT_LION"), dict(optimizer_type="DAdaptLion")),
+        (kohya("AdamW", dit="a"), OptimizerConfig("DADAPT_LION"), dict(optimizer_type="dadaptation.DAdaptLion")),
+        (
+            easy("learning_rate = 1e-4"),
+            OptimizerConfig("DADAPT_LION"),
+            dict(extra_args={"args": {"optimizer_type": "DAdaptLion"}}),
+        ),
+        (
+            gui(unet_lr=1e-4, additional_parameters="--sdpa --optimizer_args eps=1"),
+            OptimizerConfig("ADAMW", state_precision="fp32"),
+            dict(additional_parameters="--sdpa", optimizer_args="eps=1 state_precision='fp32'"),
+        ),
+        (
+            simple("adamw_bf16", optimizer_config=""),
+            OptimizerConfig("LION"),
+            dict(optimizer="optimi-lion", optimizer_config=""),
+        ),
+        (
+            pipe("adamw", "betas = [0.9, 0.99]", "gradient_accumulation_steps = 2"),
+            OptimizerConfig("ADAMW", fused_back_pass=True),
+            dict(optimizer={"type": "adamw", "betas": [0.9, 0.99], "gradient_release": True}),
+        ),
         (kohya("AdamW"), OptimizerConfig("ADAMW", compile=True), dict(optimizer_type="stepforge.AdamW")),
         ({"use_8bit_adam": True}, OptimizerConfig("LION"), dict(optimizer="stepforge.Lion", use_8bit_adam=False)),
         (
@@ -212,6 +235,11 @@ def test_keys_that_would_win_are_brought_into_line_and_the_rest_stay(old, config
     assert {key: data[key] for key in expected} == expected
 
 
+OFFLOADED = onetrainer(
+    training_method="FINE_TUNE",
+    unet={"offload_fraction": 0.5},
+    optimizer={"optimizer": "ADAMW", "fused_back_pass": True},
+)
 ALIASED = "config:\n  process:\n  - train:\n      lr: &rate 1e-4\n    other: *rate\n"
 
 
@@ -230,6 +258,23 @@ ALIASED = "config:\n  process:\n  - train:\n      lr: &rate 1e-4\n    other: *ra
         (ALIASED, OptimizerConfig("ADAMW", learning_rate=1e-3), "its layout"),
         ("python train_db.py --learning_rate $LR", OptimizerConfig("LION"), r"\$LR"),
         ("python train_db.py --sdpa\npython train_db.py --sdpa", OptimizerConfig("LION"), "2 training commands"),
+        (OFFLOADED, OptimizerConfig("ADAMW_8BIT"), "layer offloading"),
+        (OFFLOADED, OptimizerConfig("PRODIGY"), "layer offloading"),
+        (
+            kohya("AdamW", lr_warmup_steps=10),
+            OptimizerConfig("ADAFACTOR", relative_step=True, fused_back_pass=True),
+            "lr_warmup_steps",
+        ),
+        (
+            kohya("AdamW", gradient_accumulation_steps=2),
+            OptimizerConfig("ADAFACTOR", fused_back_pass=True),
+            "accumulation",
+        ),
+        (
+            simple("soap", lr_scheduler="polynomial", learning_rate=1e-4, lr_end=1e-5),
+            OptimizerConfig("SOAP", learning_rate=1e-6),
+            "lr_end",
+        ),
         ({"optimizer": "torch-adamw"}, OptimizerConfig("SOAP"), "nothing would show"),
     ],
 )
@@ -259,7 +304,7 @@ def test_a_switch_keeps_how_the_run_is_done_and_what_the_file_remembers(tmp_path
 
 def test_kohyas_fused_backward_pass_goes_with_its_adafactor(tmp_path):
     path = sample("sd-scripts.toml", tmp_path)
-    with pytest.warns(StepforgeWarning, match="fused_backward_pass only with its own Adafactor"):
+    with pytest.warns(StepforgeWarning, match="no fused back pass for this optimizer"):
         export_kohya(OptimizerConfig("ADAMW_8BIT"), path, edits_only=True)
     section = tomlkit.parse(path.read_text())["optimizer_arguments"]
     assert (section["optimizer_type"], section["fused_backward_pass"]) == ("AdamW8bit", False)
@@ -302,6 +347,13 @@ def test_yaml_is_edited_in_any_layout(arguments, tmp_path):
     assert process == {"train": {"steps": 5, "lr": 1e-5, "optimizer": "adafactor"}, "name": "text"}
 
 
+@pytest.mark.parametrize("name", ["gui.json", "sd-scripts.toml", "run.bat", "ai-toolkit.yaml"])
+def test_another_encodings_bytes_survive_a_switch(name, tmp_path):
+    path, _ = saved_as(name, "cp1252", "\r\n", tmp_path)
+    quietly(export, OptimizerConfig("LION", weight_decay=0.5), path)
+    assert b"keep-m\xe9" in path.read_bytes() and load_preset(path).weight_decay == 0.5
+
+
 def test_only_what_was_edited_since_opening_is_written(tmp_path):
     opened = load_preset(path := sample("musubi.toml", tmp_path))
     export(OptimizerConfig("ADAMW_8BIT", learning_rate=1e-3), path)  # meanwhile, in the trainer
@@ -328,6 +380,17 @@ def test_show_saves_into_no_trainers_file_but_the_one_that_it_read(tmp_path, cap
     path = sample("gui.json", tmp_path)
     assert main(["show", "lora-adamw", "--save", str(path)]) == 2
     assert "export" in capsys.readouterr().err and path.read_text() == SAMPLES["gui.json"].text
+
+
+def test_an_export_without_a_config_edits_the_files_own(tmp_path):
+    before = settings_in(path := sample("musubi.toml", tmp_path))
+    assert main(["export", "lr=1e-4", "--into", str(path)]) == 0
+    assert settings_in(path) == {**before, "learning_rate": 1e-4}
+
+
+def test_a_datasets_file_is_no_place_for_an_optimizer(tmp_path):
+    with pytest.raises(ConfigError, match="no kohya config"):
+        export_kohya(OptimizerConfig("LION"), written("[[datasets]]\nresolution = 512\n", tmp_path))
 
 
 def test_a_read_only_file_is_left_alone(tmp_path):

@@ -12,13 +12,15 @@ from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from peft import PeftModel
 from PIL import Image
 
-from stepforge import load_checkpoint
+from stepforge import load_checkpoint, registry
 from stepforge.cli import main
 from stepforge.options.training import TrainSettings
 from stepforge.presets import read_preset
+from stepforge.runs import RunFolder
 from stepforge.trainer import data
 from stepforge.trainer.session import Session, rate_factor
 from support import assert_same
+from trainer_files import SAMPLES, sample
 
 BRIEF = ["steps=6", "batch_size=4", "samples=2", "sample_steps=2", "compile=false"]
 
@@ -186,11 +188,24 @@ def test_a_librarys_or_a_wrapped_optimizer_resumes_exactly(job, tmp_path):
 
 
 def test_another_trainers_file_trains_and_no_schedule_holds_the_rate(tmp_path):
-    (tmp_path / "kohya.toml").write_text('optimizer_type = "Adafactor"\nlearning_rate = 0.003\nmax_train_steps = 9')
+    arguments = 'optimizer_args = ["relative_step=False"]'
+    (tmp_path / "kohya.toml").write_text(f'optimizer_type = "Adafactor"\nlearning_rate = 0.003\n{arguments}')
     session = Session(read_preset("kohya.toml", [*BRIEF, "no_schedule=true"]))
     for _ in range(3):
         session.step()
     assert (type(session.optimizer).__name__, session.optimizer.param_groups[0]["lr"]) == ("Adafactor", 0.003)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_file_from_each_trainer_trains_with_its_optimizer(name, pretrained, tmp_path, capsys):
+    expected = SAMPLES[name]
+    if not registry.get(expected.optimizer).is_available:
+        pytest.skip("its library is not installed")
+    assert main(["train", str(sample(name, tmp_path)), *pretrained, *BRIEF, "steps=2", "samples=0"]) == 0
+    assert f"for {expected.trainer}." in capsys.readouterr().err
+    config = read_preset(RunFolder(tmp_path / "runs" / "run-001").config).optimizer
+    assert config.optimizer == expected.optimizer
+    assert {key: config.settings()[key] for key in expected.settings} == expected.settings
 
 
 def test_compare_gives_each_preset_the_same_run(tmp_path, capsys):

@@ -102,7 +102,7 @@ READINGS = [
     (gui(use_8bit_adam=True), "ADAMW", {}, ""),
     ({"use_8bit_adam": True}, "ADAMW_8BIT", rate(1e-5), ""),
     (
-        gui(optimizer="Adafactor", flux1_checkbox=True, flux_fused_backward_pass=True),
+        dict(optimizer="Adafactor", optimizer_args="", flux1_checkbox=True, flux_fused_backward_pass=True),
         "ADAFACTOR",
         dict(fused_back_pass=True),
         "",
@@ -116,6 +116,19 @@ READINGS = [
     ("python train_network.py --unet_lr 1e-5 \\\n# --sdpa \\\n  --optimizer_type Lion", "ADAMW", {}, "continuation"),
     ("python train_network.py `# fast` \\\n --unet_lr 1e-5 --unet_lr 2e-5", "ADAMW", rate(2e-5), ""),
     ("python train_db.py --learning_rate 1e-5\npython train_db.py --learning_rate 1e-6", "ADAMW", rate(1e-5), "first"),
+    (
+        "python make_train_data.py --size 1\ncp train_db.py a\npython train_db.py --learning_rate 1e-5",
+        "ADAMW",
+        rate(1e-5),
+        "",
+    ),
+    (kohya("dadaptation.DAdaptAdam"), "DADAPT_ADAM", {}, "would not run"),
+    (
+        gui(optimizer="Adafactor", flux1_checkbox=True, flux_fused_backward_pass=True),
+        "ADAFACTOR",
+        dict(fused_back_pass=False),
+        "",
+    ),
     (onetrainer(unet=rate(8e-5)), "ADAMW", rate(8e-5), "learning_rate = 0.0001"),
     (onetrainer("FLUX_DEV_1", unet=rate(8e-5), transformer=rate(2e-5)), "ADAMW", rate(2e-5), ""),
     (onetrainer("FLUX_DEV_1", prior=rate(2e-5)), "ADAMW", rate(2e-5), ""),
@@ -227,6 +240,8 @@ def test_a_trainers_rule_is_followed_and_an_unedited_write_changes_nothing(
         ("python train_network.py --learning_rate=${LR:-1e-4}", r"--learning_rate .*\$\{LR:-1e-4\}"),
         ("@echo off\npython train_network.py --optimizer_type %OPT%", "%OPT%"),
         ('A=(--optimizer_type Lion)\npython train_network.py --unet_lr 1 "${A[@]}"', r"\$\{A\[@\]\}"),
+        ('X="--unet_lr 1"\npython train_network.py --learning_rate 1e-4 --sdpa $X', r"\$X"),
+        ("python train_db.py" + " --a" * 30_000, "over 20000 words"),
         ("python train_network.py --config_file absent", r"absent\.toml"),
         ("python train_dreambooth_lora.py --optimizer prodigy --learning_rate 1", "which trainer"),
         ('lr_scheduler = "cosine"\n[optimizer]\nname = "lion"', "which trainer"),
@@ -245,6 +260,17 @@ def test_a_command_line_wins_over_its_config_file_and_only_the_script_is_edited(
     write_back(read_preset(script, ["weight_decay=0.5"]), script)
     assert script.read_text().endswith('2e-4 --optimizer_args "relative_step=False" "weight_decay=0.5"\n')
     assert toml.read_text() == SAMPLES["sd-scripts.toml"].text
+
+
+def test_a_config_file_is_found_where_the_script_goes_and_only_a_network_has_unet_lr(tmp_path):
+    (tmp_path / "sub").mkdir()
+    sample("sd-scripts.toml", tmp_path / "sub")
+    script = written('cd "$(dirname "$0")"\n(cd sub && python sdxl_train.py --config_file sd-scripts.toml)\n', tmp_path)
+    assert load_preset(script).learning_rate == 5e-4
+    write_back(read_preset(script, ["lr=2e-6"]), script)
+    assert script.read_text().endswith("sd-scripts.toml --learning_rate 2e-06)\n")
+    with pytest.raises(ConfigError, match=r"fused_backward_pass in sd-scripts\.toml needs its own Adafactor"):
+        write_back(read_preset(script, ["optimizer=ADAMW_8BIT"]), script)
 
 
 def test_show_names_the_trainer_and_each_values_source(tmp_path, capsys):

@@ -5,7 +5,7 @@ from typing import Any
 
 from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
 from stepforge.cli.describe import read_named
-from stepforge.notices import warn
+from stepforge.notices import note, warn
 from stepforge.presets.export import export, kohya_command_line
 
 
@@ -15,14 +15,18 @@ def add_commands(commands: Any) -> None:
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("--onetrainer", metavar="FILE", help="a new or existing OneTrainer config")
     target.add_argument("--kohya", metavar="FILE", help="a new or existing kohya config; - prints the arguments")
-    target.add_argument("--into", metavar="FILE", help="an existing config of any trainer that stepforge reads")
+    target.add_argument(
+        "--into", metavar="FILE", help="an existing config of any trainer that stepforge reads, and the default CONFIG"
+    )
     parser.add_argument("--dry-run", action="store_true", help="list the changes, and write nothing")
     parser.set_defaults(run=_export)
 
 
 def _export(arguments: argparse.Namespace) -> None:
     source, overrides = split_config_arguments(arguments)
-    config = read_named(source or DEFAULT_PRESET, overrides).optimizer
+    if source is None and arguments.into is None:
+        note(f"No config is named, so the preset {DEFAULT_PRESET} is exported. To edit a file's own, use --into.")
+    config = read_named(source or arguments.into or DEFAULT_PRESET, overrides).optimizer
     for sentence in config.advice():
         warn(sentence)
     if arguments.kohya == "-":

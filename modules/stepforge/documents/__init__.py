@@ -123,13 +123,13 @@ def _syntax_of(text: str) -> str:
         return "yaml"
     else:
         syntax = "json" if first.startswith("[") else "yaml"
-    if len(text) > MAX_SLOW_TEXT or not script.has_command(text):
+    if len(text) > MAX_SLOW_TEXT or not re.search(r"\.py\b|--\w", text):
         return syntax
     if syntax == "toml":  # a script may start with NAME=value, and a TOML string may quote a command
         with suppress(ConfigError):
             _parse(text, syntax, [])
             return syntax
-    return "script"
+    return "script" if script.commands(text) else syntax
 
 
 def _cannot_edit(changes: Sequence[Change]) -> str:

@@ -35,7 +35,8 @@ class Change:
 def shown(value: Any) -> str:
     if value is ABSENT:
         return "(not set)"
-    return clipped(json.dumps(value, ensure_ascii=False, default=str, skipkeys=True).replace("Infinity", "inf"))
+    text = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True).replace("Infinity", "inf")
+    return clipped(text).encode(errors="backslashreplace").decode()  # another encoding's bytes cannot be printed
 
 
 def changes_between(old: Any, new: Any, path: tuple[Any, ...] = ()) -> list[Change]:

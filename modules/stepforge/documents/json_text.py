@@ -62,15 +62,18 @@ def edit(text: str, changes: Sequence[Change]) -> str:
 
 
 def _edit_object(text: str, opening: int, key: str | int, value: Any, indent: str | None) -> str:
-    def rendered(value: Any, place: int) -> str:
+    def rendered(value: Any, place: int, old: str = "") -> str:
+        """A value keeps the letters, or the bytes of another encoding, that it had unescaped."""
         margin = re.findall(r"^[ \t]*", text[text.rfind("\n", 0, place) + 1 : place])[0]
-        return json.dumps(value, indent=indent if isinstance(value, dict) else None).replace("\n", "\n" + margin)
+        lines = json.dumps(value, indent=indent if isinstance(value, dict) else None, ensure_ascii=old.isascii())
+        return lines.replace("\n", "\n" + margin)
 
     members = _members(text, opening)
     place = {member.key: place for place, member in enumerate(members)}.get(key)
     if place is not None and value is not ABSENT:
         member = members[place]
-        return text[: member.value_start] + rendered(value, member.start) + text[member.end :]
+        new = rendered(value, member.start, text[member.value_start : member.end])
+        return text[: member.value_start] + new + text[member.end :]
     if place is not None:
         if place:
             return text[: members[place - 1].end] + text[members[place].end :]

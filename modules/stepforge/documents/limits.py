@@ -6,6 +6,7 @@ from stepforge.errors import ConfigError
 
 MAX_BYTES = 8 * 2**20
 MAX_SLOW_TEXT = 2**20  # for the syntaxes whose parsers are written in Python
+MAX_ARGUMENT_TEXT = 20_000  # a value that holds further keys or flags
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
 MAX_YAML_VALUES = 10_000

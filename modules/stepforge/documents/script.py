@@ -4,27 +4,33 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from stepforge.documents.changes import ABSENT, Change
+from stepforge.errors import ConfigError
 
 VARIABLE = re.compile(r"\$\{[^{}]*\}|\$\([^()]*\)|\$(?:env:)?\w+|\$[@*(]|%\w+%|%[*\d]|%[%~]\w+|!\w+!|`[^`]+`|^@\w+$")
 _ALL_ARGUMENTS = re.compile(r"\$[@*]|%\*|\[[@*]\]|^@")
 _TRAINING_SCRIPT = re.compile(r"(?:train|fine_tune)[^/\\]{0,80}\.py$")
 _TRAINING_FLAG = re.compile(r"--(?:optimizer_type|optimizer_args|learning_rate|unet_lr)(?:=|$)")
 _FLAG = re.compile(r"--[A-Za-z]")
+_MOVES = ("cd", "pushd", "set-location")
+_MAX_WORDS = 20_000
 _PRINTS = ("echo", "@echo", "printf", "write-host", "write-output")
 
-_END = r"(?P<end>\n|\d?[<>]|[;|&])"
+_END = r"(?P<end>\n|\d?[<>]|[;|&()])"
+_BRACKETS = r"(?<=\S)\([^()\s]*\)"  # inside a word, where they start no subshell
 _POSIX = re.compile(
     rf"""\\[ \t\r]*\n|\#[^\n]*|`\#[^`\n]*`|{_END}
-    |(?P<word>(?:'[^'\n]*'|"(?:[^"\\]|\\[\s\S])*"|\$\([^()\n]*\)|`[^`\n]*`|\\[^\r\n]|[^\s;|&<>\\])+)""",
+    |(?P<word>(?:'[^'\n]*'|"(?:[^"\\]|\\[\s\S])*"|\$\([^()\n]*\)|`[^`\n]*`|\\[^\r\n]|{_BRACKETS}
+    |[^\s;|&<>()\\])+)""",
     re.VERBOSE,
 )
 # cmd has no single quotes, so an apostrophe inside a word is a letter.
 _WINDOWS = re.compile(
     rf"""[\^`][ \t\r]*\n|<\#[\s\S]*?(?:\#>|\Z)|(?:\#|::|@?rem\s)[^\n]*|{_END}
-    |(?P<word>(?:(?<![^\s=])'[^'\n]*'|"[^"\n]*"|(?![\^`][ \t\r]*\n)[^\s;|&<>])+)""",
+    |(?P<word>(?:(?<![^\s=])'[^'\n]*'|"[^"\n]*"|\$\([^()\n]*\)|{_BRACKETS}|(?![\^`][ \t\r]*\n)[^\s;|&<>()])+)""",
     re.VERBOSE | re.IGNORECASE,
 )
 
@@ -63,6 +69,7 @@ class Command:
     program: str
     flags: list[Flag]
     variables: list[str]
+    start: int
     end: int
 
     @property
@@ -70,12 +77,9 @@ class Command:
         return {flag.name: flag.texts for flag in self.flags}
 
 
-def has_command(text: str) -> bool:
-    return bool(re.search(r"\.py\b|--\w", text)) and bool(commands(text))
-
-
+@lru_cache(maxsize=2)
 def commands(text: str) -> list[Command]:
-    """Those that run a training script, or else those that have a trainer's flags."""
+    """Those that run a training script. The ones that give it a trainer's flags or a config crowd out the rest."""
     statements = [words for words in _statements(text) if words[0].text.casefold() not in _PRINTS]
     found = []
     for words in statements:
@@ -83,8 +87,18 @@ def commands(text: str) -> list[Command]:
         place = next((place for place, word in enumerate(words) if _TRAINING_SCRIPT.search(word.text)), None)
         if place is not None and words[place + 1 :]:
             found.append(_command(text, re.split(r"[/\\]", words[place].text)[-1], words[place + 1 :]))
+    found = [command for command in found if command.flags or command.variables]
+    telling = [
+        each for each in found if any(_TRAINING_FLAG.match(name) or name == "--config_file" for name in each.data)
+    ]
     flagged = (words for words in statements if any(_TRAINING_FLAG.match(word.text) for word in words))
-    return found or [_command(text, "", words) for words in flagged]
+    return telling or found or [_command(text, "", words) for words in flagged]
+
+
+def folders_entered(text: str) -> list[str]:
+    """One that a variable names is left out, since that is most often the script's own."""
+    moves = (words[-1].text for words in _statements(text) if words[1:] and words[0].text.casefold() in _MOVES)
+    return [folder for folder in moves if not re.search(r"[$%`]", folder)]
 
 
 def stray_flags(text: str) -> list[str]:
@@ -147,16 +161,25 @@ def _command(text: str, program: str, words: Sequence[Word]) -> Command:
     for flag in flags:
         while flag.values and VARIABLE.fullmatch((last := flag.values[-1]).text):
             is_value = len(flag.values) == 1 and "=" not in flag.word.text
-            if is_value and "\n" not in text[flag.word.end : last.start] and not _ALL_ARGUMENTS.search(last.text):
+            holds_flags = _ALL_ARGUMENTS.search(last.text) or last.text.strip("${}%!") in _flag_variables(text)
+            if is_value and "\n" not in text[flag.word.end : last.start] and not holds_flags:
                 break
             variables.append(flag.values.pop().text)
-    return Command(program, flags, variables, words[-1].end if words else 0)
+    return Command(program, flags, variables, *((words[0].start, words[-1].end) if words else (0, 0)))
+
+
+@lru_cache(maxsize=2)
+def _flag_variables(text: str) -> set[str]:
+    """Those that the script fills with flags."""
+    return set(re.findall(r"""\b(\w+) ?\+?=[ "'(@]{0,4}(?:[$%][\w{}%]{1,40} )?--""", text))
 
 
 def _statements(text: str) -> Iterator[list[Word]]:
     is_windows = _is_windows(text)
     words: list[Word] = []
-    for token in (_WINDOWS if is_windows else _POSIX).finditer(text + "\n\n"):
+    for count, token in enumerate((_WINDOWS if is_windows else _POSIX).finditer(text + "\n\n")):
+        if count > _MAX_WORDS:
+            raise ConfigError(f"it has over {_MAX_WORDS} words, which no training script does.")
         if token["word"]:
             words.append(Word(_unquoted(token["word"], is_windows=is_windows), *token.span()))
         elif token["end"] and words:

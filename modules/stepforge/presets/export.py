@@ -12,7 +12,7 @@ from stepforge.hosts.common.trainer_file import TrainerFile
 from stepforge.hosts.kohya_gui.file import GuiFile
 from stepforge.hosts.onetrainer.file import OneTrainerFile
 from stepforge.hosts.recognition import WHAT_IS_READ
-from stepforge.hosts.sd_scripts.file import SdScriptsFile
+from stepforge.hosts.sd_scripts.file import SdScriptsFile, keys_in
 from stepforge.notices import note, warn
 from stepforge.presets.formats import trainer_file
 from stepforge.presets.native import FORMAT_KEY
@@ -74,6 +74,13 @@ def _unclaimed(document: Document, format: str | None) -> TrainerFile:
     if not document.data and document.path.suffix.casefold()[1:] not in kinds:
         raise ConfigError(f"a new {format} config's name must end in .{' or .'.join(kinds)}.")
     may_be_theirs = named is None or (format == "onetrainer" and isinstance(named, dict) and "extra" not in named)
+    is_sectioned = any(isinstance(value, dict | list) for value in document.data.values())
+    if (
+        format == "kohya"
+        and is_sectioned
+        and keys_in(document).isdisjoint(("learning_rate", "output_dir", "output_name"))
+    ):
+        may_be_theirs = False  # such as a dataset's file
     if FORMAT_KEY in document.data or document.syntax not in kinds or not may_be_theirs:
         raise ConfigError(f"it is no {format} config, so it was left as it is.")
     return kinds[document.syntax](document)

@@ -63,6 +63,8 @@ def _edit(before: Reading, named: Mapping[str, Any]) -> Request:
         settings[RATE] = entry.defaults[RATE]
         note(f"The file's rate was not in use, and does not suit {entry.name}. It becomes {settings[RATE]:g}.")
     changed = {name for name, value in settings.items() if value != old[name]}
+    if RATE not in before.sources and entry.options[RATE].is_active(settings):  # the file had no use for one
+        changed.add(RATE)
     required = {RATE, *changed, *named, *before.in_file}
     return Request(entry, settings, required, changed, is_switch=False, rescales=takes_up_rate)
 

@@ -14,7 +14,7 @@ from stepforge.documents.changes import changes_between, shown
 from stepforge.errors import ConfigError
 from stepforge.files import atomic_writer, back_up
 from stepforge.hosts.common.libraries import path_of
-from stepforge.hosts.common.trainer_file import Reading, Request, TrainerFile, defaults_of
+from stepforge.hosts.common.trainer_file import RATE, Reading, Request, TrainerFile, defaults_of
 from stepforge.notices import note, silenced, warn
 from stepforge.presets.formats import trainer_file
 from stepforge.presets.request import request_for
@@ -64,7 +64,13 @@ def rewritten(
         return file.document, []
     lost = file.write(request)
     edited = file.document.edited(file.edited_data())
-    after = dotted(_checked(edited, file, request, lost).config.settings())
+    reading = _checked(edited, file, request, {*lost, *file.derived})
+    if faults := [fault for fault in reading.faults if before is None or fault not in before.faults]:
+        raise ConfigError(f"it was left as it is, because {file.title} would not run it after the change: {faults[0]}.")
+    after = dotted(reading.config.settings())
+    was_fused = before is not None and before.config.settings().get("fused_back_pass")
+    if was_fused and not after.get("fused_back_pass") and "fused_back_pass" not in config.to_dict():
+        file.warnings.append(f"{file.title} has no fused back pass for this optimizer, so the run needs more memory.")
     named, usual = config.to_dotted(), defaults_of(request.entry)
     others = [f"{name}={shown(after[name])}" for name in usual if name not in named and after[name] != usual[name]]
     if others and file.document.data and request.is_switch:
@@ -91,7 +97,7 @@ def replace_file(old: Document, new: Document, *, dry_run: bool, tell: Tell) -> 
     tell(f"Changed {path}, and kept the old file as {backup.name}:{lines}" if backup else f"Created {path}.")
 
 
-def _checked(edited: Document, file: TrainerFile, request: Request, lost: list[str]) -> Reading:
+def _checked(edited: Document, file: TrainerFile, request: Request, excused: set[str]) -> Reading:
     """Read the new text as any file is read, and refuse it unless the trainer would run what was asked for."""
     try:
         with silenced():
@@ -104,10 +110,11 @@ def _checked(edited: Document, file: TrainerFile, request: Request, lost: list[s
     entry, settings = after.config.entry, dotted(after.config.settings())
     if entry is not request.entry and path_of(entry) != path_of(request.entry):
         raise ConfigError(f"{file.title} would run {entry.name} and not {request.entry.name}, so it was left as it is.")
+    excused = excused if RATE in after.sources else {*excused, RATE}  # it has no use for one
     wrong = [
         f"{name}={shown(settings[name])} ({after.sources.get(name, 'its default')}) and not {shown(value)}"
         for name, value in request.settings.items()
-        if name in request.required and name not in lost and not _is_close(settings[name], value)
+        if name in request.required and name not in excused and not _is_close(settings[name], value)
     ]
     if wrong:
         raise ConfigError(f"{file.title} would run with {'; '.join(wrong)}, so it was left as it is.")

@@ -81,6 +81,7 @@ class ClassFile(TrainerFile):
         settings, bare = self.write_elsewhere(request), built.bare_settings()
         is_new_class = request.is_switch or name != old_name
         touched = {*settings} if is_new_class else {*request.changed} & {*built.takes}
+        touched -= {"master_weights"} - {*request.required}  # a class that keeps small updates by default goes on so
         changes = {key: ABSENT for key in old_arguments if is_new_class or touched & {*built.settings_in(str(key))}}
         for key in built.arguments:
             held = built.settings_in(key)

@@ -10,7 +10,7 @@ from stepforge.documents import Document
 from stepforge.documents.changes import copied
 from stepforge.errors import nearest
 from stepforge.hosts.common.rates import Rates
-from stepforge.notices import warn
+from stepforge.notices import note, warn
 from stepforge.options import UNSET
 from stepforge.registry import Entry
 
@@ -30,6 +30,7 @@ class Reading:
     form: str
     config: OptimizerConfig
     sources: Mapping[str, str]
+    faults: Sequence[str]
 
     @property
     def in_file(self) -> set[str]:
@@ -59,6 +60,7 @@ class TrainerFile(ABC):
         self.document = document
         self.data: dict[str, Any] = copied(document.data)
         self.warnings: list[str] = []
+        self.derived: set[str] = set()  # settings that the trainer itself works out anew after the write
 
     @classmethod
     @abstractmethod
@@ -78,6 +80,10 @@ class TrainerFile(ABC):
     def remembered(self, entry: Entry) -> dict[str, Any]:
         """The user's settings that the file keeps for an optimizer that it does not run at present."""
         return {}
+
+    def faults(self, config: OptimizerConfig) -> list[str]:
+        """Why the trainer would refuse to run the file, which reads as `config`."""
+        return []
 
     def write(self, request: Request) -> list[str]:
         lost = self.write_optimizer(request) if set(request.changed) - {RATE} else []
@@ -108,7 +114,9 @@ class TrainerFile(ABC):
         if not (rates.main.is_in_file or entry.options[RATE].is_active(config.settings())):
             config.learning_rate = UNSET  # or it would be warned of, as a setting that does not act
             del sources[RATE]
-        return Reading(self.title, self.form, config, sources)
+        for fault in (faults := self.faults(config)):
+            note(f"{self.title} would not run this file: {fault}.")
+        return Reading(self.title, self.form, config, sources, faults)
 
 
 def in_file(key: str) -> str:

@@ -119,6 +119,9 @@ class DiffusionPipeFile(ClassFile):
     def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
         if request.settings.get("fused_back_pass", self.releases) != self.releases:
             self.table[_RELEASE] = not self.releases
+            if self.accumulation > 1 and not request.is_switch and {*request.changed}.isdisjoint(self._rooted()):
+                self.derived = {*self._rooted()}
+                self.warnings.append(f"With {_RELEASE} on, diffusion-pipe takes root {self.accumulation} of the betas.")
         if "beta2" in request.changed or request.is_switch:
             self.table.pop(_HALF_LIFE, None)
         if not self.releases or self.accumulation == 1:
@@ -127,7 +130,9 @@ class DiffusionPipeFile(ClassFile):
         bare, raised = built.bare_settings(), dict[str, float]()
         for key in ("betas", "momentum"):
             names = built.settings_in(key) if key in built.arguments else ()
-            if key in self.table or any(request.settings[name] != bare[name] for name in names):
+            if (key in self.table and not request.is_switch) or any(
+                request.settings[name] != bare[name] for name in names
+            ):
                 raised |= {name: round(request.settings[name] ** self.accumulation, 14) for name in names}
         return {**request.settings, **raised}
 

@@ -56,18 +56,19 @@ class EasyFile(SdScriptsFile):
             extra.pop("optimizer_type", None)
         else:
             extra["optimizer_type"] = name
-            note(f"{name} goes among the extra arguments, which win over the dropdown. Its package must be installed.")
+            note(f"{name} goes among the extra arguments, which win over the dropdown. Its package is needed there.")
 
     def find(self, name: str) -> OptimizerClass:
         if name.casefold() in _ITS_OWN:
             refuse_name(name, (), lacking=_ITS_OWN)
         listed = {each.casefold(): built for each, built in self.short_names.items()}
-        if name.casefold() not in listed and "." not in name:
+        if name.casefold() not in listed and "." not in name and not self._section("extra_args").get("optimizer_type"):
             note(f"{name} is not in the dropdown of {self.title}, though a fork may have it.")
         return listed.get(name.casefold()) or names.find(name)
 
     def names_for(self, entry: Entry) -> list[str]:
-        return sorted(super().names_for(entry), key=lambda name: "." in name)
+        behind = [name for name, built in names.short_names().items() if built.entry is entry]
+        return sorted([*super().names_for(entry), *behind], key=lambda name: name not in self.short_names)
 
     def store_arguments(self, table: Table, old: Any, changes: Mapping[str, Any]) -> None:
         table.setdefault("optimizer_args", {})

@@ -2,7 +2,6 @@
 
 import re
 from functools import cached_property
-from pathlib import Path
 
 from stepforge.documents import Document, read_document, script
 from stepforge.errors import ConfigError, naming
@@ -38,7 +37,7 @@ class CommandFile(SdScriptsFile):
         flags = Flags(self.data)
         names_rate = "learning_rate" in flags or "unet_lr" in flags
         if variables := ", ".join(self.commands[0].variables[:10]):
-            elsewhere = set(re.findall(_SETTING_FLAG, self.document.text, re.MULTILINE)) - self.data.keys()
+            elsewhere = re.search(_SETTING_FLAG, self.document.text[: self.commands[0].start], re.MULTILINE)
             if elsewhere or not (names_rate or "config_file" in flags):
                 raise ConfigError(f"its optimizer or rate may come from {variables}, and variables are not expanded.")
             warn(f"Variables are not expanded, so any flags in {variables} are not taken into account.")
@@ -51,7 +50,12 @@ class CommandFile(SdScriptsFile):
             warn(f"Only the command's own flags are read, because {error}")
         return Tables([*below, Layer(flags, "--{}")], flags)
 
+    @property
+    def may_train_network(self) -> bool:
+        return "network_module" in self.keys.home or bool(re.search(r"network|^$", self.commands[0].program))
+
     def read(self) -> Reading:
+        _ = self.keys  # its error says more than the warning below would
         if self.commands[1:]:
             note(f"The script has {len(self.commands)} training commands, and the first is read.")
         if self.commands[0].program and (stray := script.stray_flags(self.document.text)):
@@ -67,8 +71,10 @@ class CommandFile(SdScriptsFile):
         if "config_file" not in flags:
             return []
         name = str(flags["config_file"]).removesuffix(".toml") + ".toml"
-        with naming(f"its --config_file {name}, looked for from the script's folder"):
-            data = read_document(self.document.path.parent / Path(name.replace("\\", "/"))).data
+        steps = [*script.folders_entered(self.document.text[: self.commands[0].start]), name]
+        path = self.document.path.parent.joinpath(*(step.replace("\\", "/") for step in steps))
+        with naming(f"its --config_file {path}"):
+            data = read_document(path).data
         return [Layer(layer.table, f"{{}} in {name}", is_editable=False) for layer in layers_in(data)]
 
 

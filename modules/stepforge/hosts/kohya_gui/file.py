@@ -7,6 +7,7 @@ from typing import Any
 
 from stepforge.documents import Document, script
 from stepforge.documents.changes import changes_between
+from stepforge.documents.limits import MAX_ARGUMENT_TEXT
 from stepforge.errors import ConfigError
 from stepforge.hosts.common.class_file import as_name
 from stepforge.hosts.common.rates import Rates
@@ -40,7 +41,7 @@ class GuiFile(SdScriptsFile):
     @cached_property
     def extra(self) -> dict[str, list[str]]:
         text = as_name(self.fields.get(_EXTRA) or "", _EXTRA)
-        if len(text) > 20_000:
+        if len(text) > MAX_ARGUMENT_TEXT:
             raise ConfigError(f"{_EXTRA} is longer than any command line.")
         return script.bare_flags(text).data
 
@@ -50,21 +51,30 @@ class GuiFile(SdScriptsFile):
 
     @property
     def fused_key(self) -> str:
-        """Each model's section has a switch of its own."""
-        if FUSED not in Flags(self.extra):
-            for box, model in (("sd3_checkbox", "sd3"), ("flux1_checkbox", "flux")):
-                if self.fields.is_on(box):
-                    return f"{model}_{FUSED}"
-        return FUSED
+        """Each model's section has a switch of its own. The LoRA tab passes on only SD3's."""
+        if FUSED in Flags(self.extra):
+            return FUSED
+        if self.fields.is_on("sd3_checkbox"):
+            return f"sd3_{FUSED}"
+        if "LoRA_type" in self.data:
+            return ""
+        return f"flux_{FUSED}" if self.fields.is_on("flux1_checkbox") else FUSED
 
     @property
     def is_lora(self) -> bool:
         return "LoRA_type" in self.data or self.fields.get("unet_lr") is not None
 
+    def set_arguments(self, changes: Mapping[str, Any]) -> None:
+        """A text in quotes would not reach the script from the command line, so then they all move to the field."""
+        flags = Flags(self.extra)
+        if "optimizer_args" in flags and any(isinstance(value, str) for value in changes.values()):
+            self.fields.set("optimizer_args", " ".join(flags.pop("optimizer_args")))
+        super().set_arguments(changes)
+
     def store_arguments(self, table: Table, old: Any, changes: Mapping[str, Any]) -> None:
         if isinstance(table, Flags):  # it would quote brackets, and the quotes would reach the script
             table["optimizer_args"] = optimizer_args.tokens(optimizer_args.edited(old, changes, brackets=False))
-        elif table.get("optimizer_args") or not self.keys.holders("optimizer_args")[1:]:
+        elif "optimizer_args" not in Flags(self.extra):
             quote = '"' if str(table.get("optimizer_args")).lstrip().startswith('"') else ""
             # It splits the field at every space.
             tokens = ("".join(token.split()) for token in optimizer_args.tokens(optimizer_args.edited(old, changes)))

@@ -37,6 +37,9 @@ class MusubiFile(SdScriptsFile):
     def short_names(self) -> Mapping[str, OptimizerClass]:
         return {name: names.short_names()[name] for name in ("AdamW", "AdamW8bit", "Adafactor")}
 
+    def imports(self, path: str) -> bool:
+        return True
+
     def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
         super().adjust(settings, sources)
         if idle := [key for key in ("unet_lr", "text_encoder_lr") if self.keys.get(key) is not None]:

@@ -25,8 +25,9 @@ from stepforge.hosts.onetrainer.keys import (
     plugin_settings,
     stock_settings,
     their_name,
+    unread_settings,
 )
-from stepforge.hosts.onetrainer.rates import rates_in
+from stepforge.hosts.onetrainer.parts import offloads_layers, rates_in
 from stepforge.notices import note, silenced
 from stepforge.options import OPTIONS
 from stepforge.registry import Entry
@@ -81,6 +82,13 @@ class OneTrainerFile(TrainerFile):
             chosen, usual = dotted(OptimizerConfig.from_dotted(entry.name, settings).settings()), defaults_of(entry)
             return {name: value for name, value in chosen.items() if value != usual[name] and name != RATE}
         return {}
+
+    def faults(self, config: OptimizerConfig) -> list[str]:
+        is_fine_tune = str(self.data.get("training_method", "FINE_TUNE")).upper() == "FINE_TUNE"
+        fuses = config.settings().get("fused_back_pass") and "fused_back_pass" not in unread_settings(config.entry)
+        if is_fine_tune and offloads_layers(self.data) and not fuses:
+            return ["a fine-tune with layer offloading needs an optimizer with fused_back_pass on"]
+        return []
 
     def write_optimizer(self, request: Request) -> list[str]:
         entry, settings, usual = request.entry, request.settings, defaults_of(request.entry)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from stepforge.config import OptimizerConfig
 from stepforge.documents import Document
 from stepforge.documents.changes import ABSENT
 from stepforge.hosts.common import libraries
@@ -23,6 +24,7 @@ _SHARED_KEYS = {"lr_scheduler", "text_encoder_lr", "pretrained_model_name_or_pat
 _OLD_SWITCHES = {"use_8bit_adam": "AdamW8bit", "use_lion_optimizer": "Lion"}
 _TEXT_ENCODERS = ("learning_rate_te", "learning_rate_te1", "learning_rate_te2", "learning_rate_te3")
 _LAYERS = ("control_net_lr", "llm_adapter_lr", "self_attn_lr", "cross_attn_lr", "mlp_lr", "mod_lr")
+_WARM_UPS = ("lr_warmup_steps", "lr_warmup", "warmup_ratio")
 FUSED = "fused_backward_pass"
 
 
@@ -68,6 +70,11 @@ class SdScriptsFile(ClassFile):
         return FUSED
 
     @property
+    def may_train_network(self) -> bool:
+        """Only those scripts have unet_lr and text_encoder_lr."""
+        return True
+
+    @property
     def short_names(self) -> Mapping[str, OptimizerClass]:
         return names.short_names()
 
@@ -95,9 +102,13 @@ class SdScriptsFile(ClassFile):
         return built
 
     def names_for(self, entry: Entry) -> list[str]:
-        """A path means the same to every trainer of this family, and so does AdamW8bit."""
+        """A path means the same to every trainer of this family, where it works, and so does AdamW8bit."""
         path, short = libraries.path_of(entry), [name for name, each in self.short_names.items() if each.entry is entry]
-        return sorted([*([path] if path else []), *short], key=lambda name: name != "AdamW8bit")
+        return sorted([*([path] if path and self.imports(path) else []), *short], key=lambda name: name != "AdamW8bit")
+
+    def imports(self, path: str) -> bool:
+        """It takes whatever starts with DAdapt for one of its short names."""
+        return not path.casefold().startswith("dadapt")
 
     def arguments(self) -> dict[str, Any]:
         return optimizer_args.parse(self.keys.get("optimizer_args"))
@@ -131,25 +142,31 @@ class SdScriptsFile(ClassFile):
             if warms_up and not OPTIONS["relative_step"].check(settings["relative_step"] or False):
                 settings["relative_step"], sources["relative_step"] = True, f"set by {self.title}"
                 note(f"{self.title} switches relative_step on, because warmup_init is on.")
+        if self.keys.is_on(self.fused_key) and "fused_back_pass" in settings:
+            settings["fused_back_pass"], sources["fused_back_pass"] = True, in_file(self.keys.where(self.fused_key))
+
+    def faults(self, config: OptimizerConfig) -> list[str]:
+        name, faults = self.name(), list[str]()
+        is_theirs = self._is_their_adafactor(name)
+        if "." in name and not self.imports(name):
+            faults.append(f"it takes only the short name of {name}")
         if self.keys.is_on(self.fused_key):
-            if not self._is_their_adafactor(self.name()):
-                note(f"{self.title} supports {self.fused_key} only with its own Adafactor.")
-            if "fused_back_pass" in settings:
-                settings["fused_back_pass"], sources["fused_back_pass"] = True, in_file(self.keys.where(self.fused_key))
+            if not is_theirs:
+                faults.append(f"{self.keys.where(self.fused_key)} needs its own Adafactor")
+            if self._is_above("gradient_accumulation_steps", 1):
+                faults.append(f"{self.fused_key} needs gradient_accumulation_steps to be 1")
+        if is_theirs and config.settings()["relative_step"]:
+            faults += [f"Adafactor's relative step needs {key} to be 0" for key in _WARM_UPS if self._is_above(key, 0)]
+        return faults
 
     def carries_elsewhere(self, name: str, setting: str) -> bool:
-        return setting == "fused_back_pass" and self._is_their_adafactor(name)
+        return setting == "fused_back_pass" and bool(self.fused_key) and self._is_their_adafactor(name)
 
     def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
         is_theirs, was_fused = self._is_their_adafactor(self.name()), self.keys.is_on(self.fused_key)
         wanted = bool(request.settings.get("fused_back_pass", was_fused))
-        if (wanted and is_theirs) != was_fused:
+        if self.fused_key and (wanted and is_theirs) != was_fused:
             self.keys.set(self.fused_key, not was_fused)
-            if was_fused and wanted:
-                self.warnings.append(
-                    f"{self.title} supports {self.fused_key} only with its own Adafactor, so that is switched off, and "
-                    "the run needs more memory."
-                )
         if self.keys.get("lr_scheduler") == "adafactor" and not (is_theirs and request.settings["relative_step"]):
             self.keys.set("lr_scheduler", "constant")
             self.warnings.append("The adafactor scheduler needs Adafactor's relative step, so it is now constant.")
@@ -158,7 +175,10 @@ class SdScriptsFile(ClassFile):
         return request.settings
 
     def rates(self) -> Rates:
-        base, unet = self.keys.rate_or("learning_rate", self.default_rate), self.keys.rate("unet_lr")
+        base = self.keys.rate_or("learning_rate", self.default_rate)
+        if not self.may_train_network:
+            return self.rates_of(base, None, [], bool(base.value), follows=False)
+        unet = self.keys.rate("unet_lr")
         encoders = [] if self.keys.is_on("network_train_unet_only") else self.keys.rates("text_encoder_lr")
         follows = not encoders and not self.keys.is_on("network_train_unet_only")
         trains_unet = (unet or base).value and not self.keys.is_on("network_train_text_encoder_only")
@@ -171,6 +191,12 @@ class SdScriptsFile(ClassFile):
         by_pattern = "network_reg_lrs" in str(self.keys.get("network_args") or "")
         by_block = "block_lr" if self.keys.get("block_lr") else "network_reg_lrs" if by_pattern else ""
         return Rates(base, own, others, shares_base=follows and trains_unet, by_block=by_block)
+
+    def _is_above(self, key: str, limit: int) -> bool:
+        try:
+            return float(str(self.keys.get(key)).removesuffix("%")) > limit
+        except ValueError:  # it is not there, or in a variable
+            return False
 
     def _is_their_adafactor(self, name: str) -> bool:
         return name.casefold() == "adafactor"

@@ -7,6 +7,7 @@ from stepforge.documents.script import VARIABLE
 from stepforge.errors import ConfigError
 
 _LISTS = ("optimizer_args", "network_args", "text_encoder_lr")
+_ONLY_LOOKED_AT = ("network_args", "lr_scheduler")  # a variable in these is not in the way
 
 
 class Flags(MutableMapping[str, Any]):
@@ -20,7 +21,7 @@ class Flags(MutableMapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         values = self._values[f"--{key}"]
-        if key != "network_args" and (variable := VARIABLE.search(" ".join(values))):
+        if key not in _ONLY_LOOKED_AT and (variable := VARIABLE.search(" ".join(values))):
             raise ConfigError(f"--{key} takes its value from {variable[0]}, and variables are not expanded.")
         return values if key in _LISTS or values[1:] else values[0] if values else True
 

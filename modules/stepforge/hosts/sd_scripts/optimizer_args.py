@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepforge.documents.changes import ABSENT
+from stepforge.documents.limits import MAX_ARGUMENT_TEXT
 from stepforge.errors import ConfigError
 from stepforge.notices import note
 
 _KEY = re.compile(r"""(?:^|(?<=[\s,"']))([A-Za-z_]\w*)\s*=""")
 _WRAPPING = " \t\r\n,\"'"
-_MAX_LENGTH = 20_000
 
 
 def parse(arguments: Any) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def _texts(arguments: Any) -> dict[str, str]:
         return {str(key): str(value) for key, value in arguments.items() if value != ""}
     if isinstance(arguments, list) and all(isinstance(item, str) for item in arguments):
         arguments = " ".join(arguments)
-    if arguments is not None and not (isinstance(arguments, str) and len(arguments) < _MAX_LENGTH):
+    if arguments is not None and not (isinstance(arguments, str) and len(arguments) < MAX_ARGUMENT_TEXT):
         raise ConfigError(f"optimizer_args must be a short text, a list of texts or a table, not {arguments!r}.")
     text = (arguments or "").strip()
     if text.startswith("[") and text.endswith("]"):  # a list, pasted into the GUI's text box

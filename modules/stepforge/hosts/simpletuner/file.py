@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from functools import cached_property
 from typing import Any
 
+from stepforge.config import OptimizerConfig
 from stepforge.documents import Document
 from stepforge.documents.changes import ABSENT
+from stepforge.documents.limits import MAX_ARGUMENT_TEXT
 from stepforge.errors import ConfigError
 from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name, refuse_name
 from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike
@@ -102,8 +104,6 @@ class SimpleTunerFile(ClassFile):
         return " and ".join(_BETAS) if argument == "betas" else "optimizer_config"
 
     def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
-        if len(given := [key for key in _BETAS if self.keys.get(key) is not None]) == 1:
-            note(f"SimpleTuner uses its two betas only together, so it ignores {given[0]}.")
         for setting, (key, _) in _KEYS.items():
             if setting in settings and self.carries_elsewhere(self.name(), setting):
                 sources.setdefault(setting, self.by_default)
@@ -113,6 +113,15 @@ class SimpleTunerFile(ClassFile):
             note("optimizer_cpu_offload_method is left out: offload_state does that job here.")
         if "deepspeed_config" in self.keys.home:
             note("With DeepSpeed, SimpleTuner takes the optimizer from deepspeed_config, which is not read.")
+
+    def faults(self, config: OptimizerConfig) -> list[str]:
+        faults = []
+        if len([key for key in _BETAS if self.keys.get(key) is not None]) == 1:
+            faults.append(f"it takes {' and '.join(_BETAS)} only together")
+        is_polynomial = self.keys.get("lr_scheduler") == "polynomial" and not config.entry.schedule_free
+        if is_polynomial and self.keys.rate_or("lr_end", 4e-7).value >= config.settings()["learning_rate"]:
+            faults.append("its polynomial schedule needs a rate above lr_end")
+        return faults
 
     def carries_elsewhere(self, name: str, setting: str) -> bool:
         return setting in _KEYS and name.casefold().startswith(_KEYS[setting][1])
@@ -150,6 +159,8 @@ class SimpleTunerFile(ClassFile):
 
     def _texts(self) -> dict[str, str]:
         text = as_name(self.keys.get("optimizer_config") or "", "optimizer_config")
+        if len(text) > MAX_ARGUMENT_TEXT:
+            raise ConfigError("optimizer_config is longer than any optimizer's arguments.")
         pairs = [item.split("=") for item in text.split(",") if item.strip()]
         if wrong := next((pair for pair in pairs if len(pair) != 2), None):
             raise ConfigError(

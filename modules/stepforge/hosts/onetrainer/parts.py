@@ -1,4 +1,4 @@
-"""The rates in a OneTrainer config: the top one, each trained part's own, and the scaler."""
+"""The model parts that a OneTrainer config trains, and the rate that each of them gets."""
 
 import math
 from typing import Any
@@ -31,6 +31,13 @@ def rates_in(data: dict[str, Any]) -> Rates:
         scale=_scale(data),
         scaled_by="learning_rate_scaler",
     )
+
+
+def offloads_layers(data: dict[str, Any]) -> bool:
+    """Older files have one share for all parts, which acts only with this kind of checkpointing."""
+    shares = [table_at(data, part).get("offload_fraction") for part in _parts(data) if _is_trained(data, part)]
+    shares += [data.get("layer_offload_fraction")] if data.get("gradient_checkpointing") == "CPU_OFFLOADED" else []
+    return any(isinstance(share, int | float) and share > 0 for share in shares)
 
 
 def _parts(data: dict[str, Any]) -> list[str]:
