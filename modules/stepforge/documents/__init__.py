@@ -37,18 +37,18 @@ class Document:
     def to_bytes(self) -> bytes:
         return (self.text.replace("\n", self.newline) + self.ending).encode(self.encoding, "surrogateescape")
 
-    def edited(self, data: Mapping[str, Any]) -> "Document":
+    def edited(self, data: Mapping[str, Any], *, for_others: bool = False) -> "Document":
         """The document that holds `data`, with only the text of the changed keys rewritten."""
         changes = changes_between(self.data, data)
         if not changes:
             return self
+        if not self.data:
+            text = to_text(data, self.syntax, for_others=for_others)
+            return replace(self, text=text, data=_parse(text, self.syntax, []))
         if self.syntax == "toml":
             toml_text.refuse_null(data)
         if self.syntax == "json":
             changes = [replace(change, new=json_text.strict(change.new)) for change in changes]
-        if not self.data:
-            text = to_text(data, self.syntax, for_others=True)
-            return replace(self, text=text, data=_parse(text, self.syntax, []))
         with suppress(ConfigError):  # the edit broke the syntax
             text = _SYNTAXES[self.syntax].edit(self.text, changes)
             parsed = _parse(text, self.syntax, [])

@@ -13,7 +13,8 @@ from stepforge.errors import ConfigError
 VARIABLE = re.compile(r"\$\{[^{}]*\}|\$\([^()]*\)|\$(?:env:)?\w+|\$[@*(]|%\w+%|%[*\d]|%[%~]\w+|!\w+!|`[^`]+`|^@\w+$")
 _ALL_ARGUMENTS = re.compile(r"\$[@*]|%\*|\[[@*]\]|^@")
 _TRAINING_SCRIPT = re.compile(r"(?:train|fine_tune)[^/\\]{0,80}\.py$")
-_TRAINING_FLAG = re.compile(r"--(?:optimizer_type|optimizer_args|learning_rate|unet_lr)(?:=|$)")
+SETTING_FLAGS = "--(?:optimizer_type|optimizer_args|learning_rate|unet_lr)"
+_TRAINING_FLAG = re.compile(rf"{SETTING_FLAGS}(?:=|$)")
 _FLAG = re.compile(r"--[A-Za-z]")
 _MOVES = ("cd", "pushd", "set-location")
 _MAX_WORDS = 20_000
@@ -85,7 +86,7 @@ def commands(text: str) -> list[Command]:
     for words in statements:
         # What stands before the script belongs to its launcher, which has a --config_file of its own.
         place = next((place for place, word in enumerate(words) if _TRAINING_SCRIPT.search(word.text)), None)
-        if place is not None and words[place + 1 :]:
+        if place is not None:
             found.append(_command(text, re.split(r"[/\\]", words[place].text)[-1], words[place + 1 :]))
     found = [command for command in found if command.flags or command.variables]
     telling = [

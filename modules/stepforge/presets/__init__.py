@@ -2,9 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from stepforge.config import OptimizerConfig, dotted
 from stepforge.documents import Document, new_document, read_document, to_text
@@ -74,7 +72,7 @@ def write_preset(preset: Preset, path: Source) -> None:
     """Replace all of a preset's file. `write_back` edits it, and keeps a backup."""
     target = user_path(path)
     with naming(path, "written"):
-        _preset_at(target)
+        _require_replaceable(_document_to_save_over(target))
         write_text(target, to_text(preset.to_data(), new_document(target).syntax))
 
 
@@ -87,14 +85,14 @@ def write_back(
     """
     target = user_path(path)
     with naming(path, "written"):
-        if format_at(target) in (None, "stepforge"):
-            old = _preset_at(target)
+        old = _document_to_save_over(target)
+        file = trainer_file(old)
+        if file is None:
+            _require_replaceable(old)
             with silenced():
                 data = edited_data(old.data, preset) if old.data else preset.to_data()
-            replace_file(old, old.edited(data) if old.data else _new_preset(old, data), dry_run=dry_run, tell=tell)
+            replace_file(old, old.edited(data), dry_run=dry_run, tell=tell)
             return
-        file = trainer_file(read_document(target))
-        assert file is not None
         config, edits = preset.optimizer, None
         if opened is not None and opened.entry is config.entry:
             was, now = dotted(opened.settings()), dotted(config.settings())
@@ -115,21 +113,19 @@ def format_at(path: Source) -> Format | None:
     return file.format if file else "stepforge"
 
 
-def _new_preset(empty: Document, data: dict[str, Any]) -> Document:
-    return replace(empty, data=data, text=to_text(data, empty.syntax))
-
-
-def _preset_at(path: Path) -> Document:
-    """A preset may take the place of nothing but another."""
+def _document_to_save_over(path: Path) -> Document:
     try:
-        document = document_at(path)
+        return document_at(path)
     except ConfigError as error:
         raise ConfigError(f"{error} It may be another trainer's config, so it was left as it is.") from None
+
+
+def _require_replaceable(document: Document) -> None:
+    """A preset may take the place of nothing but another."""
     if trainer_file(document) is not None:
         raise ConfigError("it is another trainer's config, and a preset would replace all of it. Export instead.")
     if FORMAT_KEY not in document.data and not document.data.keys() <= {*KEYS}:
         raise ConfigError("it holds something other than a preset, so it was left as it is.")
-    return document
 
 
 def _read(path: Path) -> Preset:

@@ -5,7 +5,7 @@ from typing import Any
 
 from stepforge.config import OptimizerConfig, dotted
 from stepforge.errors import ConfigError
-from stepforge.hosts.common.trainer_file import RATE, Reading, Request, TrainerFile, defaults_of
+from stepforge.hosts.common.trainer_file import RATE, Reading, Request, TrainerFile, defaults_of, resolved
 from stepforge.notices import note
 from stepforge.registry import Entry
 
@@ -17,19 +17,19 @@ def request_for(
     config: OptimizerConfig, file: TrainerFile, before: Reading | None, edits: Collection[str] | None
 ) -> Request:
     """What the config does not name stays as the file has it. `before` is None if that cannot be read."""
-    entry, resolved = config.entry, dotted(config.settings())
-    named = {name: resolved[name] for name in config.to_dotted()}
+    entry, given = config.entry, dotted(config.settings())
+    named = {name: given[name] for name in config.to_dotted()}
     if before is not None and before.config.entry is entry:
-        return _edit(before, named if edits is None else {name: resolved[name] for name in edits})
-    named |= {name: resolved[name] for name in edits or ()}
+        return _edit(before, named if edits is None else {name: given[name] for name in edits})
+    named |= {name: given[name] for name in edits or ()}
     rate, rescales = _rate_on_switch(entry, file, before)
     kept = {**(carried_over(before, entry) if before else {}), **file.remembered(entry)}
     if rescales and RATE not in named:
         note(f"The file's rate does not suit {entry.name}, so it becomes that optimizer's default, {rate:g}.")
     try:
-        settings = _resolved(entry, {RATE: rate, **kept, **named})
+        settings = resolved(entry, {RATE: rate, **kept, **named})
     except ConfigError:  # what was kept does not go with what is named
-        kept, settings = {}, _resolved(entry, {RATE: rate, **named})
+        kept, settings = {}, resolved(entry, {RATE: rate, **named})
     required = {RATE, *kept, *named}
     return Request(entry, settings | named, required, set(settings), is_switch=True, rescales=rescales)
 
@@ -37,10 +37,11 @@ def request_for(
 def carried_over(before: Reading, entry: Entry) -> dict[str, Any]:
     """The file's settings that mean the same under another optimizer. The old one's defaults are no choice."""
     old, usual = before.config.entry, defaults_of(before.config.entry)
+    chosen = before.in_file - {RATE}
     return {
         name: value
         for name, value in dotted(before.config.settings()).items()
-        if name in before.in_file - {RATE}
+        if name in chosen
         and name in entry.options
         and entry.options[name] == old.options[name]
         and (name in _ANY_ALGORITHM or value != usual[name])
@@ -57,7 +58,7 @@ def needs_own_rate(old: OptimizerConfig | None, entry: Entry, rate: float) -> bo
 
 def _edit(before: Reading, named: Mapping[str, Any]) -> Request:
     entry, old = before.config.entry, dotted(before.config.settings())
-    settings = _resolved(entry, {**old, **named}) | dict(named)
+    settings = resolved(entry, {**old, **named}) | dict(named)
     takes_up_rate = entry.options[RATE].is_active(settings) and needs_own_rate(before.config, entry, old[RATE])
     if takes_up_rate and RATE not in named:
         settings[RATE] = entry.defaults[RATE]
@@ -78,7 +79,3 @@ def _rate_on_switch(entry: Entry, file: TrainerFile, before: Reading | None) -> 
     if needs_own_rate(before.config if before else None, entry, rate):
         return entry.defaults[RATE], True
     return rate, False
-
-
-def _resolved(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
-    return dotted(OptimizerConfig.from_dotted(entry.name, values).settings())

@@ -63,7 +63,7 @@ def rewritten(
     if not request.changed:
         return file.document, []
     lost = file.write(request)
-    edited = file.document.edited(file.edited_data())
+    edited = file.document.edited(file.edited_data(), for_others=True)
     reading = _checked(edited, file, request, {*lost, *file.derived})
     if faults := [fault for fault in reading.faults if before is None or fault not in before.faults]:
         raise ConfigError(f"it was left as it is, because {file.title} would not run it after the change: {faults[0]}.")

@@ -124,7 +124,12 @@ def in_file(key: str) -> str:
 
 
 def defaults_of(entry: Entry) -> dict[str, Any]:
-    return dotted(OptimizerConfig(entry.name).settings())
+    return resolved(entry, {})
+
+
+def resolved(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Every setting of the entry, given these. Both have their dotted names."""
+    return dotted(OptimizerConfig.from_dotted(entry.name, values).settings())
 
 
 def warn_of_unknown(keys: Sequence[Any], owner: str, known: Iterable[str]) -> None:

@@ -14,7 +14,7 @@ from stepforge.notices import note, warn
 
 # diffusers' scripts have --learning_rate and --optimizer too, and other defaults.
 _OWN_FLAGS = {"--optimizer_type", "--optimizer_args", "--unet_lr", "--network_module", "--dataset_config"}
-_SETTING_FLAG = r"^(?![ \t]*(?:#|::|rem |REM )).*?(--optimizer_type|--optimizer_args|--learning_rate|--unet_lr)\b"
+_SETTING_FLAG = rf"^(?![ \t]*(?:#|::|rem |REM )).*?{script.SETTING_FLAGS}\b"
 _PROGRAMS = r"\w*train_network|train_db\w*|fine_tune|(sdxl|sd3|flux|lumina|anima)_train\w*|train_textual_inversion\w*"
 
 

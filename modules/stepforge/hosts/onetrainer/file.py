@@ -13,7 +13,7 @@ from stepforge.documents import Document
 from stepforge.errors import ConfigError
 from stepforge.hosts.common.rates import Rates, count_from
 from stepforge.hosts.common.tables import table_at
-from stepforge.hosts.common.trainer_file import RATE, Reading, Request, TrainerFile, defaults_of, in_file
+from stepforge.hosts.common.trainer_file import RATE, Reading, Request, TrainerFile, defaults_of, in_file, resolved
 from stepforge.hosts.onetrainer.block import block_of, is_blank, is_whole, settings_from
 from stepforge.hosts.onetrainer.keys import (
     ABSENT_THERE,
@@ -79,7 +79,7 @@ class OneTrainerFile(TrainerFile):
     def remembered(self, entry: Entry) -> dict[str, Any]:
         with silenced(), suppress(ConfigError):
             settings, _ = self._settings(entry, {_REMEMBERED: self._saved(entry)})
-            chosen, usual = dotted(OptimizerConfig.from_dotted(entry.name, settings).settings()), defaults_of(entry)
+            chosen, usual = resolved(entry, settings), defaults_of(entry)
             return {name: value for name, value in chosen.items() if value != usual[name] and name != RATE}
         return {}
 
