@@ -258,6 +258,8 @@ ALIASED = "config:\n  process:\n  - train:\n      lr: &rate 1e-4\n    other: *ra
         (ALIASED, OptimizerConfig("ADAMW", learning_rate=1e-3), "its layout"),
         ("python train_db.py --learning_rate $LR", OptimizerConfig("LION"), r"\$LR"),
         ("python train_db.py --sdpa\npython train_db.py --sdpa", OptimizerConfig("LION"), "2 training commands"),
+        (kohya("AdamW", "weight_decay=0.1 betas=0.9,7"), OptimizerConfig("ADAMW", learning_rate=1e-3), "beta2 must be"),
+        (onetrainer(optimizer={"optimizer": "LION", "beta1": 7}), OptimizerConfig("LION", beta2=0.5), "beta1 must be"),
         (OFFLOADED, OptimizerConfig("ADAMW_8BIT"), "layer offloading"),
         (OFFLOADED, OptimizerConfig("PRODIGY"), "layer offloading"),
         (
@@ -391,6 +393,12 @@ def test_an_export_without_a_config_edits_the_files_own(tmp_path):
 def test_a_datasets_file_is_no_place_for_an_optimizer(tmp_path):
     with pytest.raises(ConfigError, match="no kohya config"):
         export_kohya(OptimizerConfig("LION"), written("[[datasets]]\nresolution = 512\n", tmp_path))
+
+
+def test_a_description_with_half_a_letter_is_saved(tmp_path):
+    preset = Preset(OptimizerConfig("LION"), description="cut \ud83d")
+    write_back(preset, tmp_path / "a.json")
+    assert read_preset(tmp_path / "a.json") == preset
 
 
 def test_a_read_only_file_is_left_alone(tmp_path):

@@ -35,7 +35,12 @@ class Document:
     ending: str = ""  # DOS's end-of-file mark
 
     def to_bytes(self) -> bytes:
-        return (self.text.replace("\n", self.newline) + self.ending).encode(self.encoding, "surrogateescape")
+        try:
+            return (self.text.replace("\n", self.newline) + self.ending).encode(self.encoding, "surrogateescape")
+        except UnicodeEncodeError as error:
+            raise ConfigError(
+                f"{self.encoding} cannot hold {error.object[error.start]!r}, so nothing was written."
+            ) from None
 
     def edited(self, data: Mapping[str, Any], *, for_others: bool = False) -> "Document":
         """The document that holds `data`, with only the text of the changed keys rewritten."""
@@ -43,7 +48,8 @@ class Document:
         if not changes:
             return self
         if not self.data:
-            text = to_text(data, self.syntax, for_others=for_others)
+            # Half of a surrogate pair is no letter, but its escape is valid in a quoted text.
+            text = to_text(data, self.syntax, for_others=for_others).encode(errors="backslashreplace").decode()
             return replace(self, text=text, data=_parse(text, self.syntax, []))
         if self.syntax == "toml":
             toml_text.refuse_null(data)

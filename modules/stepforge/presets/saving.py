@@ -4,7 +4,6 @@ import math
 import os
 import stat
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,11 +53,9 @@ def rewritten(
 ) -> tuple[Document, list[str]]:
     if edits is not None and not edits:
         return file.document, []
-    before = None
     with silenced():
         file.rates()  # without them nothing can be written, so that error is the one to show
-        with suppress(ConfigError):  # an optimizer or a value that we cannot read can still be replaced
-            before = None if is_new else file.read()
+        before = None if is_new else _reading_before(config, file)
     request = request_for(config, file, before, edits)
     if not request.changed:
         return file.document, []
@@ -95,6 +92,18 @@ def replace_file(old: Document, new: Document, *, dry_run: bool, tell: Tell) -> 
     with atomic_writer(path) as stream:
         stream.write(content)
     tell(f"Changed {path}, and kept the old file as {backup.name}:{lines}" if backup else f"Created {path}.")
+
+
+def _reading_before(config: OptimizerConfig, file: TrainerFile) -> Reading | None:
+    """What cannot be read may give way to another optimizer. An edit of the same one would lose its other settings."""
+    is_edit = False
+    try:
+        is_edit = file.entry() is config.entry
+        return file.read()
+    except ConfigError:
+        if is_edit:
+            raise
+        return None
 
 
 def _checked(edited: Document, file: TrainerFile, request: Request, excused: set[str]) -> Reading:

@@ -50,6 +50,9 @@ class ClassFile(TrainerFile):
         """Write those keys, and mend the ones that would clash. Returns the settings for the arguments to give."""
         return request.settings
 
+    def entry(self) -> Entry:
+        return self.find(self.name()).entry
+
     def read(self) -> Reading:
         name = self.name()
         built = self.find(name)

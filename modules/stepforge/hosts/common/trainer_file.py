@@ -68,6 +68,10 @@ class TrainerFile(ABC):
         """Whether its keys show it to be this trainer's, given that no earlier trainer has claimed it."""
 
     @abstractmethod
+    def entry(self) -> Entry:
+        """The one that it names, whatever its settings are."""
+
+    @abstractmethod
     def read(self) -> Reading: ...
 
     @abstractmethod

@@ -64,9 +64,14 @@ class OneTrainerFile(TrainerFile):
     def rates(self) -> Rates:
         return rates_in(self.data)
 
+    def entry(self) -> Entry:
+        entry = registry.get(self._block().get("optimizer", "ADAMW"))
+        if entry.name in ABSENT_THERE:
+            raise ConfigError(f"OneTrainer has no optimizer {entry.name}.")
+        return entry
+
     def read(self) -> Reading:
-        block = self._block()
-        entry = _entry_called(block.get("optimizer", "ADAMW"))
+        block, entry = self._block(), self.entry()
         settings, sources = self._settings(
             entry, {f"{_REMEMBERED}.{entry.name}": self._saved(entry), "optimizer": block}
         )
@@ -182,13 +187,6 @@ class OneTrainerFile(TrainerFile):
             settings[name] = steps / count_from(key, self.data.get(key)) if adapts else int(steps)
         elif steps:
             note(f"The warm-up is a share of a run whose length is not in the file, so {name} stays 0.")
-
-
-def _entry_called(name: Any) -> Entry:
-    entry = registry.get(name)
-    if entry.name in ABSENT_THERE:
-        raise ConfigError(f"OneTrainer has no optimizer {entry.name}.")
-    return entry
 
 
 def _key_for(entry: Entry, remembered: Mapping[str, Any]) -> str:
