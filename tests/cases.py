@@ -70,6 +70,13 @@ CASES |= {
     if settings.keys() <= entry.defaults.keys()
 }
 CASES |= {label: (label.partition("-")[0], settings) for label, settings in _SPECIAL.items()}
+# These variants add the same stages to every entry, so the slowest tests try them on a few.
+REPEATS = {
+    case
+    for case in CASES
+    if case.endswith(("-extras", "-kourkoutas", "-factored"))
+    and not case.startswith(("ADAMW_ADV", "MUON_ADV", "LION-", "PRODIGY_ADV-kourkoutas"))
+}
 
 every_case = pytest.mark.parametrize("case", CASES)
 every_entry = pytest.mark.parametrize("case", [entry.name for entry in CORE])

@@ -27,7 +27,7 @@ from stepforge import (
     create_optimizer,
     install_fused_back_pass,
 )
-from stepforge.engine import planner
+from stepforge.engine import inductor, planner
 from stepforge.optimizers.sharding import is_dtensor
 from stepforge.rules import muon
 from support import assert_same, clones, gap, gradient, make_params, run, step_each, through_file
@@ -83,6 +83,13 @@ def as_one_process(mesh, case, dtype=torch.float32, take_step=lambda optimizer: 
     assert gap(result, run(build(case, plain, **settings), plain, STEPS)) < max(
         tolerance(case), 0.02 * (dtype != torch.float32)
     )
+
+
+def traced(mesh, case):
+    """The graphs only see local tensors, so Inductor would show nothing about sharding."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(inductor, "compile_graph", lambda graph, inputs: graph.forward)
+        as_one_process(mesh, case, compile=True)
 
 
 def in_pieces(mesh):
@@ -254,7 +261,8 @@ def checks(world, folder=None):
             "hybrid fully_shard": lambda mesh: real_model(mesh, "fsdp"),
             "hybrid try_step": lambda mesh: failed_try_step(mesh, "memory"),
         }
-    named = {case: lambda mesh, case=case: as_one_process(mesh, case) for case in SHARDABLE}
+    cases = [case for case in SHARDABLE if world == 2 or "-" not in case or case in RESUMED]
+    named = {case: lambda mesh, case=case: as_one_process(mesh, case) for case in cases}
     for case in RESUMED:
         named[f"hooks {case}"] = lambda mesh, case=case: as_one_process(mesh, case, take_step=step_each)
         named[f"bf16 {case}"] = lambda mesh, case=case: as_one_process(mesh, case, torch.bfloat16)
@@ -262,11 +270,6 @@ def checks(world, folder=None):
             mesh, case, torch.bfloat16, master_weights="24bit"
         )
         named[f"dcp {case}"] = lambda mesh, case=case: through_dcp(mesh, case, folder, saving=world == 2)
-    for case in ("PRODIGY_ADV", "MUON_ADV"):
-        named[f"compiled {case}"] = lambda mesh, case=case: as_one_process(mesh, case, compile=True)
-    for fault in ("gradient", "memory", "missing"):
-        named[f"try_step {fault}"] = lambda mesh, fault=fault: failed_try_step(mesh, fault)
-    named["try_step replicated"] = lambda mesh: failed_try_step(mesh, "gradient", replicated=True)
     for kind in ("fsdp", "hooks", "ddp"):
         named[f"model {kind}"] = lambda mesh, kind=kind: real_model(mesh, kind)
     others = (
@@ -277,7 +280,14 @@ def checks(world, folder=None):
         records,
         summed_for_other_sharding,
     )
-    return named | {check.__name__: check for check in others}
+    named |= {check.__name__: check for check in others}
+    if world == 2:  # the slowest checks, and two ranks already give them uneven and empty shards
+        for case in ("PRODIGY_ADV", "MUON_ADV"):
+            named[f"compiled {case}"] = lambda mesh, case=case: traced(mesh, case)
+        for fault in ("gradient", "memory", "missing"):
+            named[f"try_step {fault}"] = lambda mesh, fault=fault: failed_try_step(mesh, fault)
+        named["try_step replicated"] = lambda mesh: failed_try_step(mesh, "gradient", replicated=True)
+    return named
 
 
 def main(rank, world, folder):

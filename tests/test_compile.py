@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from cases import CASES, build, tolerance
+from cases import CASES, REPEATS, build, tolerance
 from stepforge import AdaMuon_adv, AdamW_adv, CompileFallbackWarning, Muon_adv, SkippedStepWarning
 from stepforge.engine import compiler, inductor
 from stepforge.engine.compiler import explain
@@ -33,18 +33,10 @@ def traced_only(fresh_compiler, monkeypatch):
 
 # Inductor takes about ten seconds a graph, so by default the other cases stop after tracing.
 THROUGH_INDUCTOR = {
-    *("ADAMW_ADV", "ADAMW_ADV-factored", "ADAMW_ADV-int8", "ADOPT_ADV-clipped", "SIMPLIFIED_AdEMAMix-warm-up"),
-    *("PRODIGY_ADV-kourkoutas", "LION_PRODIGY_ADV", "LION_ADV-kappa", "SIGNSGD_ADV-stateless", "MUON_ADV"),
-    *("ADAMUON_ADV", "ADAFACTOR"),
+    *("ADAMW_ADV", "ADAMW_ADV-factored", "ADAMW_ADV-int8", "PRODIGY_ADV-kourkoutas"),
+    *("LION_ADV-kappa", "MUON_ADV", "ADAMUON_ADV", "ADAFACTOR"),
 }
 EVERYTHING = bool(os.environ.get("STEPFORGE_TEST_INDUCTOR"))
-# Tracing takes seconds too, and these variants add the same stages to every entry.
-REPEATS = {
-    case
-    for case in CASES.keys() - THROUGH_INDUCTOR
-    if case.endswith(("-extras", "-kourkoutas", "-factored"))
-    and not case.startswith(("ADAMW_ADV", "MUON_ADV", "LION-"))
-}
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if EVERYTHING or case not in REPEATS])
@@ -83,7 +75,9 @@ def test_compiled_follows_eager_skips_a_bad_gradient_and_resumes(case, request):
         ("ADAMW_ADV", torch.float64),
     ],
 )
-def test_compiled_rounds_as_eager_does_on_any_shape(case, dtype):
+def test_compiled_rounds_as_eager_does_on_any_shape(case, dtype, request):
+    if (case in ("ADAMW_ADV-factored", "MUON_ADV") or dtype == torch.float64) and not EVERYTHING:
+        request.getfixturevalue("traced_only")
     eager, fast, hooked = (make_params(ODD_SHAPES, dtype) for _ in range(3))
     run(build(case, eager), eager, 3)
     assert gap(run(build(case, fast, compile=True), fast, 3), eager) < 0.03
@@ -121,7 +115,7 @@ def test_more_configurations_than_dynamos_limit_from_other_threads_change_no_set
         return torch._dynamo.config.get_config_copy(), torch._inductor.config.get_config_copy(), dict(os.environ)
 
     def work():
-        for case in [case for case in CASES if "-" not in case][:7]:
+        for case in [case for case in CASES if "-" not in case][:5]:
             for dtype in (torch.float32, torch.bfloat16):
                 params = make_params([(4, 4)], dtype)
                 optimizer = build(case, params, compile=True, **({} if "MUON" not in case else dict(ns_steps=1)))
@@ -135,7 +129,7 @@ def test_more_configurations_than_dynamos_limit_from_other_threads_change_no_set
     thread = threading.Thread(target=work)
     thread.start()
     thread.join()
-    assert len(graphs) == 14
+    assert len(graphs) == 10 > torch._dynamo.config.recompile_limit
     assert all(graphs)
     assert settings()[:2] == before[:2]
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis.stateful import run_state_machine_as_test
 
 import test_interleaving
-from cases import CASES, build, every_entry, tolerance
+from cases import CASES, REPEATS, build, every_entry, tolerance
 from stepforge import AdamW_adv, SkippedStepWarning, install_fused_back_pass
 from stepforge.optimizers.nonfinite import POLL_INTERVAL
 from support import SHAPES, assert_same, clones, gap, make_params, run, set_grads, step_each, through_file
@@ -15,9 +15,10 @@ from support import SHAPES, assert_same, clones, gap, make_params, run, set_grad
 STEPS = 4
 
 
-def every_case_with(name, main, other):
+def every_case_with(name, main, other, leave_out=()):
     """The simulated device is slow, so `other` is tried on each entry's defaults alone."""
-    rows = [(case, main) for case in CASES] + [(case, other) for case in CASES if "-" not in case]
+    rows = [(case, main) for case in CASES if case not in leave_out]
+    rows += [(case, other) for case in CASES if "-" not in case]
     return pytest.mark.parametrize(("case", name), rows)
 
 
@@ -26,8 +27,7 @@ def assert_as_on_the_cpu(case, params):
     assert gap(params, run(build(case, plain), plain, STEPS)) < tolerance(case)
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("layout", ["cpu first", "cpu last"])
+@every_case_with("layout", "cpu first", "cpu last")
 def test_parameters_on_two_devices(case, layout, device):
     """Alternating splits each shape, and so each Kourkoutas layer, across the devices."""
     params = make_params(devices=("cpu", device) if layout == "cpu first" else (device, "cpu"))
@@ -54,7 +54,7 @@ def test_weights_and_gradients_that_move_between_steps(case, offload, take_step,
     assert bool(optimizer.compiled_graphs) == compiled
 
 
-@every_case_with("offload", False, True)
+@every_case_with("offload", False, True, leave_out=REPEATS)
 def test_state_loaded_on_the_cpu_or_moved_by_the_host(case, offload, device):
     params = make_params(dtype=torch.bfloat16, devices=(device,))
     optimizer = build(case, params)
@@ -110,7 +110,7 @@ def test_fused_back_pass_across_devices(case, device):
     assert_as_on_the_cpu(case, params)
 
 
-@every_case_with("budget_mb", 0.007, 256)
+@every_case_with("budget_mb", 0.007, 256, leave_out=REPEATS)
 def test_offloading_keeps_its_budget_and_its_results(case, budget_mb, device, caplog):
     shapes = (*SHAPES, (96, 64))
     offloaded = make_params(shapes, devices=(device,))
