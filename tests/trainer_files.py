@@ -179,6 +179,20 @@ config:
 }
 """,
     ),
+    "simpletuner-exported.json": Sample(
+        "SimpleTuner",
+        "LION",
+        dict(learning_rate=2e-5, weight_decay=0.05),
+        """{
+  "_metadata": {"name": "keep-me", "tags": []},
+  "config": {
+    "--optimizer": "optimi-lion",
+    "--learning_rate": 2e-5,
+    "--optimizer_config": "weight_decay=0.05"
+  }
+}
+""",
+    ),
     "diffusion-pipe.toml": Sample(
         "diffusion-pipe",
         "ADAMW",

@@ -62,14 +62,15 @@ class SimpleTunerFile(ClassFile):
     def recognises(cls, document: Document) -> bool:
         if document.syntax not in ("json", "toml"):
             return False
-        keys = _Undashed(document.data)
+        settings = _unwrapped(document.data)
+        keys = _Undashed(settings)
         is_its_name = isinstance(name := keys.get("optimizer"), str) and name.casefold().startswith(PREFIXES)
-        has_flags = not {"--optimizer", "--learning_rate"}.isdisjoint(document.data)
+        has_flags = not {"--optimizer", "--learning_rate"}.isdisjoint(settings)
         return is_its_name or has_flags or not _OWN_KEYS.isdisjoint(keys)
 
     @cached_property
     def keys(self) -> Tables:
-        return one_table(_Undashed(self.data))
+        return one_table(_Undashed(_unwrapped(self.data)))
 
     def name(self) -> str:
         return as_name(self.keys.get("optimizer") or "adamw_bf16", "optimizer")
@@ -167,6 +168,12 @@ class SimpleTunerFile(ClassFile):
                 f"optimizer_config is written key=value,key=value, with no lists, not {'='.join(wrong)!r}."
             )
         return {key.strip(): value.strip() for key, value in pairs}
+
+
+def _unwrapped(data: dict[str, Any]) -> dict[str, Any]:
+    """Its web UI exports the settings under `config`, and reads nothing else of such a file."""
+    inner = data.get("config")
+    return inner if data.get("_metadata") is not None and isinstance(inner, dict) else data
 
 
 def _text(value: Any, old: str | None) -> Any:
