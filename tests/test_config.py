@@ -58,6 +58,7 @@ def test_values_are_read_as_meant():
         (dict(compile="maybe"), "true or false"),
         (dict(noise_seed=1.5), "whole number"),
         (dict(on_nonfinite="rase"), "Did you mean 'raise'"),
+        (dict(compile=True, compile_backend="inducter"), "Did you mean 'inductor'"),
         (dict(d_coef=1), "ADAMW_ADV has no setting 'd_coef'.*PRODIGY_ADV"),
         (dict(extra={"x": 1}), "no extra setting 'x'"),
         (dict(kourkoutas_beta=True, beta2=0.8), "above beta2_min"),
@@ -85,6 +86,7 @@ def test_a_field_edited_later_is_checked_when_it_is_used():
         (dict(learning_rate=25), "25 is implausible"),
         (dict(optimizer="PRODIGY_ADV", learning_rate=1e-4), "implausible"),
         (dict(alpha=2), "alpha has no effect while use_AdEMAMix is off"),
+        (dict(compile_backend="generated"), "compile_backend has no effect while compile is off"),
         (dict(eps=1e-3, use_atan2=True), "eps has no effect while use_atan2 is on"),
         (dict(cautious_mask=True, grams_moment=True), "cautious_mask is switched off"),
         (dict(optimizer="MUON_ADV", muon_adam_config=dict(alpha=1)), r"muon_adam_config\.alpha has no effect"),
@@ -107,11 +109,12 @@ def test_constructors_name_a_bad_argument():
 
 @pytest.mark.parametrize("entry", CORE, ids=lambda entry: entry.name)
 def test_an_entry_sets_every_argument_of_its_class_and_compile_reaches_it(entry):
-    config = OptimizerConfig(entry.name, compile=True, fused_back_pass=True)
+    config = OptimizerConfig(entry.name, compile=True, compile_backend="inductor", fused_back_pass=True)
     assert config.advice() == []
     assert config.resolved().settings() == config.settings()
     optimizer = create_optimizer(make_params(), config)
     assert all(group["compiled_optimizer"] and group["fused_back_pass"] for group in optimizer.param_groups)
+    assert {group["compile_backend"] for group in optimizer.param_groups} == {"inductor"}
     spelled_otherwise = {
         "params",
         "lr",

@@ -173,6 +173,7 @@ def test_arguments_in_any_style_mean_what_python_would_read(arguments, brackets,
 @given(config=configs(), target=st.sampled_from(["onetrainer.json", "kohya.toml", "kohya.json"]))
 def test_a_new_file_reads_back_equal_but_for_what_the_export_said(config, target, tmp_path_factory):
     assume(not ("onetrainer" in target and config.optimizer in ABSENT_THERE))
+    assume(target != "kohya.json" or config.settings()["learning_rate"] != 0)  # its GUI passes on no 0: refused
     (path := tmp_path_factory.getbasetemp() / target).unlink(missing_ok=True)
     export = export_onetrainer if "onetrainer" in target else export_kohya
     said = " ".join(quietly(export, config, path))

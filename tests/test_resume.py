@@ -12,6 +12,7 @@ import torch
 import stepforge
 from cases import CASES, build, every_case
 from stepforge import AdamW_adv, StateError, load_checkpoint, save_checkpoint
+from stepforge.optimizers import checkpoint
 from support import SHAPES, assert_same, clones, gap, make_params, run, snapshot, step_each, through_file
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -151,6 +152,19 @@ def test_saved_settings_win_and_say_so_unless_the_edits_are_kept(caplog):
     assert "weight_decay 0.2 -> 0.0" in caplog.text
     assert optimizer.param_groups[0]["weight_decay"] == 0
     assert optimizer.param_groups[0]["offload_state"] is True
+
+
+def test_the_compile_back_end_stays_with_the_machine():
+    saving, loading = (AdamW_adv(make_params(), compile_backend=name) for name in ("generated", "inductor"))
+    loading.load_state_dict(saving.state_dict())
+    loading.load_local_record(saving.local_record())
+    assert loading.param_groups[0]["compile_backend"] == "inductor"
+
+
+def test_a_group_without_a_compile_back_end_gets_the_default():
+    optimizer = AdamW_adv(make_params())
+    del optimizer.param_groups[0]["compile_backend"]
+    assert checkpoint.settings_of(optimizer, optimizer.param_groups[0])["compile_backend"] == "auto"
 
 
 @pytest.mark.parametrize("factored", [False, True])

@@ -28,7 +28,14 @@ FORMAT_VERSION = 1
 
 _LABELS = ("stepforge_format", "stepforge_algorithm", "stepforge_shapes", "stepforge_keys")
 # How a run is executed belongs to the machine that it runs on, so a checkpoint does not bring these along.
-_LOCAL = ("compiled_optimizer", "offload_state", "offload_budget_mb", "fused_back_pass", "on_nonfinite")
+_LOCAL = (
+    "compiled_optimizer",
+    "compile_backend",
+    "offload_state",
+    "offload_budget_mb",
+    "fused_back_pass",
+    "on_nonfinite",
+)
 
 
 @dataclass

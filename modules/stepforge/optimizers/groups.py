@@ -26,6 +26,7 @@ class Execution(TypedDict, total=False):
     offload_state: bool
     offload_budget_mb: float
     fused_back_pass: bool
+    compile_backend: str
 
 
 def checked_defaults(arguments: Mapping[str, Any], execution: Mapping[str, Any], *, closed_betas: bool) -> Group:
@@ -42,7 +43,8 @@ class GroupReader:
 
     def __init__(self, group: Group, *, closed_betas: bool) -> None:
         self.group, self._closed_betas = group, closed_betas
-        self.settings: dict[str, Any] = {}
+        # The groups of an optimizer that an earlier release pickled lack the newer of these.
+        self.settings: dict[str, Any] = dict(EXECUTION_DEFAULTS)
         self._seen: Group = {}
         self._holds_tensors = False
         self.refresh()

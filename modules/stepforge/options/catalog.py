@@ -89,7 +89,17 @@ class Memory:
 class Execution:
     """Execution"""
 
-    compile: bool | None = option("Compile", "Runs the step through torch.compile, or eagerly if that fails.")
+    compile: bool | None = option(
+        "Compile",
+        "Runs the step on generated kernels, which need a C compiler on the CPU and nothing beyond torch on NVIDIA "
+        "cards. Failing that it uses torch.compile, and failing that it runs eagerly.",
+    )
+    compile_backend: str | None = option(
+        "Compile back end",
+        "auto tries generated kernels, then torch.compile (inductor). One that is picked runs eagerly if it fails.",
+        choices=("auto", "generated", "inductor"),
+        needs="compile",
+    )
     fused_back_pass: bool | None = option(
         "Fused back pass", "Asks the trainer to step each tensor during backward and free its gradient."
     )

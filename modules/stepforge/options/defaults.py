@@ -9,6 +9,7 @@ EXECUTION_DEFAULTS: dict[str, Any] = {
     "offload_state": False,
     "offload_budget_mb": 256.0,
     "fused_back_pass": False,
+    "compile_backend": "auto",
 }
 
 # `create_optimizer` and the trainer act on these, so every entry has them.

@@ -46,7 +46,7 @@ ABSENT_THERE += ("ASGD", "RPROP", "TORCH_ADAFACTOR")
 
 # The plugin's keys that hold a word, while nobody has set them.
 WORD_BLANKS = {"master_weights": "off", "state_precision": "auto", "on_nonfinite": "skip"}
-WORD_BLANKS |= {"centered_wd_mode": "float8", "mars_type": "adamw"}
+WORD_BLANKS |= {"centered_wd_mode": "float8", "mars_type": "adamw", "compile_backend": "auto"}
 # Its orthogonal_gradient is a switch, so our third value takes a second one.
 ITERATIVE = "iterative_orthograd"
 
