@@ -11,8 +11,9 @@ from stepforge.storage.parts import Extent
 
 Runner = Callable[[Mapping[str, Tensor], Numbers], dict[str, Tensor]]
 
-# Batch, rows and columns. Sizes of 1, and rows that do and do not fill their sign words, are the risky ones.
-_AUDIT_SHAPES = ((1, 1, 1), (1, 64, 8), (4, 9, 67), (2, 67, 1))
+# Batch, rows and columns. The risky ones are sizes of 1, rows that fill their sign words or not, and several tiles.
+_AUDIT_SHAPES = ((1, 1, 1), (1, 64, 8), (4, 9, 67), (2, 67, 1), (1, 3, 2083))
+_COUNTS = ("step", "skips", "ok")
 # The real rate may be too small to show in a weight, and the scratch tensors are no shards.
 _AUDIT_NUMBERS = {"lr": 0.1, "d": 0.1, "first_sample": 0}
 
@@ -24,6 +25,7 @@ class CompiledKernelMismatchError(RuntimeError):
 def example_inputs(
     kernel: Kernel, device: torch.device, batch: int, rows: int, columns: int, *, fewer_samples: int = 0
 ) -> dict[str, Tensor]:
+    columns *= kernel.unrolled
     if kernel.flat:
         rows, columns = 1, rows * columns
     generator = torch.Generator().manual_seed(0)
@@ -45,15 +47,17 @@ def example_inputs(
 
 
 def audit(kernel: Kernel, compiled: Runner, numbers: Numbers) -> None:
-    """Raise unless `compiled` does what `kernel` does, on shapes that it was not traced with."""
-    device = numbers.vector.device
+    """Raise unless `compiled` does what `kernel` does, on scratch tensors of several shapes."""
+    device = numbers.device
     values = tuple(_AUDIT_NUMBERS.get(name, value) for name, value in zip(numbers.names, numbers.values, strict=True))
-    numbers = Numbers(numbers.names, values, numbers.vector.dtype, device)
+    numbers = Numbers(numbers.names, values, numbers.dtype, device)
     for batch, rows, columns in _AUDIT_SHAPES:
         eager, fast = (example_inputs(kernel, device, batch, rows, columns) for _ in range(2))
         for tensors in (eager, fast):
             if batch > 2 and "grad" in tensors:
                 tensors["grad"][1, 0, :1].fill_(torch.nan)
+            if batch > 2 and "ok" in tensors:
+                tensors["ok"][1].fill_(False)
             if 1 in (rows, columns) and any(stage.reads_weight for stage in kernel.stages):
                 tensors["weight"].zero_()  # OrthoGrad would leave only rounding error, and magnify it
         eager.pop("whole_grad_sq", None)
@@ -62,7 +66,7 @@ def audit(kernel: Kernel, compiled: Runner, numbers: Numbers) -> None:
             *((name, eager[name], fast[name]) for name in eager),
             *((name, expected[name], found[name]) for name in expected),
         ]:
-            if not _agree(wanted.cpu().double(), got.cpu().double()):
+            if not (torch.equal if name in _COUNTS else _agree)(wanted.cpu().double(), got.cpu().double()):
                 raise CompiledKernelMismatchError(f"the compiled step disagrees with the eager one about {name!r}")
 
 

@@ -1,11 +1,27 @@
-"""How stepforge's graphs, and no others, are handed to Inductor."""
+"""Kernels through torch.compile, with one graph each, for where none can be generated.
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+A kernel is traced on scratch tensors of a fixed size, with every size symbolic. Steps then call the compiled graph
+directly. So the code does not depend on which tensor came first, and no shape, thread or global setting causes
+another graph.
+"""
+
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from unittest.mock import patch
 
 import torch
+from torch import Tensor
+
+from stepforge.engine.examples import Runner, example_inputs
+from stepforge.engine.ir.interpreter import interpreter
+from stepforge.engine.ir.trace import trace
+from stepforge.engine.kernel import Kernel
+from stepforge.engine.numbers import Numbers
+
+# Batch, rows and columns: distinct primes, so that nothing is assumed equal or divisible. Few and large tensors
+# lead Inductor to parallelise within a tensor, which serves every case.
+_TRACED_SHAPE = (3, 521, 509)
 
 _OPTIONS = {
     "compile_threads": 1,  # errors surface here, and no worker pool starts inside the host
@@ -27,70 +43,86 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callabl
     from torch import _inductor
 
     known = set(_inductor.list_options())
-    options = {name: value for name, value in _OPTIONS.items() if name in known}
-    with _vector_bit_casts(), _loops_that_parallelise(), _vector_counting():
-        compiled: Any = _inductor.compile(graph, list(inputs), options)
+    compiled: Any = _inductor.compile(graph, list(inputs), {name: _OPTIONS[name] for name in known & set(_OPTIONS)})
     return compiled  # type: ignore[no-any-return]
 
 
-@contextmanager
-def _vector_bit_casts() -> Iterator[None]:
-    """Have the C++ back end reinterpret float and int32 vectors in their registers.
+def build(kernel: Kernel, numbers: Numbers) -> Runner:
+    program, calls = interpreter(trace(kernel)), []
 
-    Its own code goes through an array on the stack, which triples the cost of stochastic rounding. Dynamo holds
-    its compile lock meanwhile, so the host's graphs do not see this. On a torch without the hook it does nothing.
-    """
-    from torch._inductor.codegen import cpp
-    from torch._inductor.virtualized import V
+    def step(tensors: Mapping[str, Tensor], numbers: Tensor) -> dict[str, Tensor]:
+        return program(tensors, numbers)
 
-    overrides: Any = getattr(cpp, "CppVecOverrides", object)
-    stock = vars(overrides).get("to_dtype_bitcast")
-    if not isinstance(stock, staticmethod):
-        yield
-        return
-    names = {torch.float32: "float", torch.int32: "int32_t"}
+    def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        compiled = compile_graph(graph, inputs)
 
-    def to_dtype_bitcast(value: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
-        if {dtype, src_dtype} != set(names) or not getattr(value, "is_vec", False):
-            return stock(value, dtype, src_dtype)
-        target, registers = names[dtype], V.kernel._get_num_vectors(dtype)
-        if registers == 1:
-            return f"at::vec::cast<{target}>(at::vec::Vectorized<{names[src_dtype]}>({value}))"
-        casts = " ".join(f"out[{each}] = at::vec::cast<{target}>({value}[{each}]);" for each in range(registers))
-        return f"[&]() {{ at::vec::VectorizedN<{target}, {registers}> out; {casts} return out; }}()"
+        def call(*arguments: Any) -> Any:
+            calls.append((compiled, arguments, compiled(*arguments)))
+            return calls[-1][-1]
 
-    overrides.to_dtype_bitcast = staticmethod(to_dtype_bitcast)
-    try:
-        yield
-    finally:
-        overrides.to_dtype_bitcast = stock
+        return call
+
+    tensors = example_inputs(kernel, numbers.device, *_TRACED_SHAPE, fewer_samples=2)
+    for tensor in tensors.values():
+        torch._dynamo.mark_dynamic(tensor, [dim for dim, size in enumerate(tensor.shape) if size > 1])
+    # Dynamo's recompile limit is per code object, so each kernel gets its own.
+    own = types.FunctionType(step.__code__.replace(), step.__globals__, closure=step.__closure__)
+    results = torch.compile(own, backend=backend, fullgraph=True, dynamic=False)(tensors, numbers.vector)
+    if not calls:
+        raise RuntimeError("torch.compile is switched off in this process, so it made no graph.")
+    return _direct_call(*calls.pop(), tensors, numbers.vector, results)
 
 
-def _loops_that_parallelise() -> AbstractContextManager[Any]:
-    """Keep the C++ back end from merging loops over the batch, which leaves a single tensor to one thread."""
-    from torch._inductor.codegen import cpp
+def explain(error: BaseException) -> str:
+    """The cause of a failure to compile, and its cure."""
+    text = f"{type(error).__name__}: {error}"
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    cause = next((line for line in lines if "error:" in line or "error C" in line), None) or " ".join(lines[:2])
+    folded = text.casefold()
+    if "omp.h" in folded:
+        cure = (
+            "OpenMP's omp.h is missing. On Windows, start from the 'x64 Native Tools Command Prompt' or run "
+            "vcvars64.bat; elsewhere, install the compiler's OpenMP package."
+        )
+    elif "triton" in folded:
+        package = "triton-windows" if sys.platform == "win32" else "triton"
+        cure = f"Install the release of {package} that matches your torch: pip install {package}"
+    elif "python.h" in folded:
+        cure = "Install Python's headers (python3-dev on Debian and Ubuntu)."
+    elif "compiler" in folded or "cppcompileerror" in folded:
+        cure = "Install a C++ compiler (g++, clang++, or Visual Studio's C++ Build Tools), or point CXX at one."
+    else:
+        cure = "Run `stepforge doctor`, or switch compile off."
+    return f"Cause: {cause[:400]} Cure: {cure}"
 
-    scheduling = getattr(cpp, "CppScheduling", object)
-    if not hasattr(scheduling, "can_fuse_vertical_outer_loop"):
-        return nullcontext()
-    return patch.object(scheduling, "can_fuse_vertical_outer_loop", lambda *_: False)
 
+def _direct_call(
+    compiled: Callable[..., Any],
+    arguments: Sequence[Any],
+    outputs: Sequence[Tensor],
+    tensors: Mapping[str, Tensor],
+    vector: Tensor,
+    results: Mapping[str, Tensor],
+) -> Runner:
+    """Work out from one traced call where each of the graph's arguments comes from."""
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    sizes = {size: (name, dim) for name, tensor in tensors.items() for dim, size in enumerate(tensor.shape)}
+    tensor_places = [(place, names[id(each)]) for place, each in enumerate(arguments) if id(each) in names]
+    size_places = [(place, *sizes[each]) for place, each in enumerate(arguments) if isinstance(each, int)]
+    vector_places = [place for place, each in enumerate(arguments) if each is vector]
+    count = len(arguments)
+    if len(tensor_places) + len(size_places) + len(vector_places) != count:
+        raise RuntimeError("the traced graph takes an argument of unknown origin.")
+    output_ids = [id(output) for output in outputs]
+    result_places = [(name, output_ids.index(id(result))) for name, result in results.items()]
 
-def _vector_counting() -> AbstractContextManager[Any]:
-    """Have the C++ back end add a constant vector to an index. Its own scalar loop doubles a step's time."""
-    from torch._inductor.codegen import cpp
+    def run(tensors: Mapping[str, Tensor], numbers: Numbers) -> dict[str, Tensor]:
+        values: list[Any] = [numbers.vector] * count
+        for place, name in tensor_places:
+            values[place] = tensors[name]
+        for place, name, dim in size_places:
+            values[place] = tensors[name].shape[dim]
+        outputs = compiled(*values)
+        return {name: outputs[place] for name, place in result_places}
 
-    kernel: Any = getattr(cpp, "CppVecKernel", object)
-    if not (hasattr(kernel, "arange") and hasattr(kernel, "_get_vec_type")):
-        return nullcontext()
-    stock = kernel.arange
-
-    def arange(self: Any, index: Any, stride: Any) -> Any:
-        if index.dtype.is_floating_point:
-            return stock(self, index, stride)
-        vector = self._get_vec_type(index.dtype)
-        counted = self.cse.generate(self.compute, f"{vector}({index}) + {vector}::arange(0, {stride})")
-        counted.dtype, counted.is_vec = index.dtype, True
-        return counted
-
-    return patch.object(kernel, "arange", arange)
+    return run

@@ -1,8 +1,10 @@
 """Decode, stages, encode: the one function that a step runs, compiled or not."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +17,19 @@ from stepforge.storage.parts import Extent, Format, Part
 GRAD_SQ_LIMIT = 1e36
 
 STEP = Part("step", Extent.SCALAR, torch.int32)
+SKIPS = Part("skips", Extent.SCALAR, torch.int32)
+
+_MOST_UNROLLED = 32  # each neighbour has code of its own
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    if device.type in ("cpu", "cuda", "xpu", "mps") and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 @dataclass(frozen=True)
@@ -26,7 +37,7 @@ class Kernel:
     """One pass of stages over a batch, for any shape. Most rules are a single pass.
 
     The first pass reads the gradient and decides, as `ok`, which tensors take the step. The last writes the
-    weights and counts the step. Between passes only `ok` and `update` travel.
+    weights and counts the step, or the skip. Between passes only `ok` and `update` travel.
     """
 
     stages: tuple[Stage, ...]
@@ -41,8 +52,22 @@ class Kernel:
     flat: bool  # tensors arrive as one row
 
     @property
-    def compiles(self) -> bool:
-        return all(stage.compiles for stage in self.stages)
+    def multiplies_matrices(self) -> bool:
+        return any(stage.multiplies_matrices for stage in self.stages)
+
+    @property
+    def elementwise(self) -> bool:
+        """If not, its sums over a sharded tensor are collective calls, which only eager code can make."""
+        return all(stage.elementwise for stage in self.stages)
+
+    @property
+    def unrolled(self) -> int:
+        return max(stage.unrolled for stage in self.stages)
+
+    @cached_property
+    def traces(self) -> bool:
+        """Whether it has an intermediate form, from which it can be compiled or run in tiles."""
+        return not self.multiplies_matrices and self.unrolled <= _MOST_UNROLLED
 
     @cached_property
     def inputs(self) -> tuple[Part, ...]:
@@ -52,6 +77,8 @@ class Kernel:
             parts += [Part("grad", Extent.FULL, self.grad_dtype), Part("whole_grad_sq", Extent.SCALAR, work)]
         if self.update_in is not None:
             parts += [Part("update", Extent.FULL, self.update_in), Part("ok", Extent.SCALAR, torch.bool)]
+        if self.update_out is None:
+            parts.append(SKIPS)
         parts += [Part(name, Extent.SCALAR, torch.float32) for stage in self.stages for name in stage.wants]
         return (*parts, *(part for each in self.formats for part in each.parts))
 
@@ -60,7 +87,7 @@ class Kernel:
         work = Work()
         ok = self._read_input(work, tensors)
         # Masking needs the old values, and costs eager code a pass a tensor. On the CPU, looking is free.
-        mask = None if not torch.compiler.is_compiling() and ok.is_cpu and bool(ok.all()) else ok
+        mask = None if ok.is_cpu and bool(ok.all()) else ok
         self._decode(work, tensors, numbers, copy=mask is not None)
 
         for stage in self.stages:
@@ -70,25 +97,22 @@ class Kernel:
         if self.grad_dtype is not None:
             results["ok"] = ok
         if self.update_out is not None:
-            results["update"] = work.update.to(self.update_out, copy=self.compiles)
+            results["update"] = work.update.to(self.update_out, copy=not self.multiplies_matrices)
         work.release_temporaries()
         self._encode(work, tensors, mask)
         if self.update_out is None:
             tensors["step"].add_(ok)
+            tensors["skips"].add_(~ok)
         return results
 
     def _read_input(self, work: Work, tensors: Mapping[str, Tensor]) -> Tensor:
         dtype = working_dtype(self.dtype)
         if self.grad_dtype is None:
-            work.update = tensors["update"].to(dtype) if self.compiles else tensors["update"]
+            work.update = tensors["update"] if self.multiplies_matrices else tensors["update"].to(dtype)
             return tensors["ok"]
         work.grad = work.update = grad = tensors["grad"].to(dtype)
-        # A piece of a tensor is told the whole tensor's sum. A graph has fixed inputs, so there 0 means untold.
-        grad_sq = tensors.get("whole_grad_sq")
-        if grad_sq is None:
-            grad_sq = total(grad * grad)
-        elif torch.compiler.is_compiling():
-            grad_sq = torch.where(grad_sq == 0, total(grad * grad), grad_sq)
+        # A piece of a tensor is told the whole tensor's sum.
+        grad_sq = tensors["whole_grad_sq"] if "whole_grad_sq" in tensors else total(grad * grad)
         if any(stage.tallies_gradient for stage in self.stages):
             work.tally["grad_sq"] = grad_sq
         return grad_sq < GRAD_SQ_LIMIT
@@ -132,7 +156,5 @@ def _store(target: Tensor, values: Tensor, mask: Tensor | None) -> None:
     if mask is None:
         if values is not target:
             target.copy_(values)
-    elif torch.compiler.is_compiling():
-        target.copy_(torch.where(mask, values, target.to(values.dtype)))
     else:
         torch.where(mask, values.to(target.dtype), target, out=target)

@@ -73,7 +73,7 @@ class Storage:
                 return Dense(name, Extent.FULL, dtype)
             case Kind.MASTER:
                 return Remainder(name) if self.master == "24bit" else Master(name)
-        return Dense(name, Extent[slot.kind.name], working_dtype(dtype), shape=slot.shape)
+        return Dense(name, Extent[slot.kind.name], working_dtype(dtype), every=slot.every, shape=slot.shape)
 
     def alternatives(self, slot: Slot) -> list[Format]:
         """Every format that a run with other settings may have left the slot in."""
@@ -121,6 +121,13 @@ def lay_out(format: Format, shape: Shape, matrix: Matrix, first: int = 0) -> dic
         seen = (
             part.matrix(1, max(0, math.prod(shape) - first)) if part.extent is Extent.SAMPLED else part.matrix(*matrix)
         )
-        own = {Extent.FULL: shape, Extent.SIGN_BITS: seen, Extent.SCALAR: (), Extent.SHAPED: part.shape}
+        own = {
+            Extent.FULL: shape,
+            Extent.SIGN_BITS: seen,
+            Extent.SCALAR: (),
+            Extent.SHAPED: part.shape,
+            Extent.STACKED_ROWS: shape[:-1],
+            Extent.STACKED_COLUMNS: shape[:-2] + shape[-1:],
+        }
         layout[part.key] = Stored(part, own.get(part.extent, (math.prod(seen),)), seen)
     return layout

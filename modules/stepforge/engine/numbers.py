@@ -1,6 +1,6 @@
 """Hyperparameters on their way to a kernel."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import torch
@@ -13,13 +13,23 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
 
 
 class Numbers:
-    """One small tensor on the kernel's own device: a schedule adds no graph, and a CUDA graph needs no C++."""
+    """One small tensor on the kernel's own device, so that a schedule needs no new kernel."""
 
     def __init__(
         self, names: tuple[str, ...], values: tuple[float, ...], dtype: torch.dtype, device: torch.device
     ) -> None:
-        self.names, self.values = names, values
-        self.vector = to_device(torch.tensor(values, dtype=dtype, device="cpu"), device)
+        self.names, self.values, self.dtype, self.device = names, values, dtype, device
+
+    @classmethod
+    def joined(cls, sets: Sequence["Numbers"]) -> "Numbers":
+        """Sets with the same names, one after another."""
+        first = sets[0]
+        values = tuple(value for each in sets for value in each.values)
+        return first if len(sets) == 1 else cls(first.names, values, first.dtype, first.device)
+
+    @cached_property
+    def vector(self) -> Tensor:
+        return to_device(torch.tensor(self.values, dtype=self.dtype, device="cpu"), self.device)
 
     @cached_property
     def by_name(self) -> Mapping[str, Tensor]:

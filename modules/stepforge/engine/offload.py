@@ -1,6 +1,6 @@
 """Lends a device the state that lives in host memory, a batch at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -86,27 +86,29 @@ class Offloader:
         self._turn = 0
 
     @contextmanager
-    def lend(self, stacks: Mapping[str, Tensor], *, write_back: bool) -> Iterator[dict[str, Tensor]]:
-        """Copies of `stacks` on the device. Changes reach the originals by the next `flush`."""
+    def lend(self, rows: Mapping[str, Sequence[Tensor]], *, write_back: bool) -> Iterator[dict[str, Tensor]]:
+        """A stack on the device for each key's rows. Changes reach the rows by the next `flush`."""
         spans, size = {}, 0
-        for key, stack in stacks.items():
-            spans[key] = slice(size, size + stack.nbytes)
-            size += -(-stack.nbytes // ALIGNMENT) * ALIGNMENT
+        for key, own in rows.items():
+            spans[key] = slice(size, size + len(own) * own[0].nbytes)
+            size = -(-spans[key].stop // ALIGNMENT) * ALIGNMENT
         lane = self._next_lane(size)
 
         def carve(buffer: Tensor) -> dict[str, Tensor]:
-            return {key: buffer[spans[key]].view(stack.dtype).view(stack.shape) for key, stack in stacks.items()}
+            return {
+                key: buffer[spans[key]].view(own[0].dtype).view(len(own), *own[0].shape) for key, own in rows.items()
+            }
 
-        pinned = carve(lane.host)
-        for key, stack in stacks.items():
-            pinned[key].copy_(stack)
+        pairs = [pair for key, stack in carve(lane.host).items() for pair in zip(rows[key], stack, strict=True)]
+        for row, pinned in pairs:
+            pinned.copy_(row)
         lane.link.upload(lane.device[:size], lane.host[:size])
         try:
             yield carve(lane.device)
         finally:  # also makes the lane's next upload wait for these kernels
             lane.link.download(lane.host[:size], lane.device[:size])
         if write_back:
-            lane.owed = [(stack, pinned[key]) for key, stack in stacks.items()]
+            lane.owed = pairs
 
     @property
     def nbytes(self) -> int:

@@ -1,234 +1,182 @@
-"""Decides which parameters step together, where, and in pieces of what size."""
+"""Decides which parameters step together."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from stepforge.engine.batch import Batch, Member, Placement, State, unstack
-from stepforge.engine.compiler import Compiler
-from stepforge.engine.kernel import working_dtype
+from stepforge.engine.fleet import Fleet, can_sail, split_by_scratch
 from stepforge.engine.numbers import Numbers
-from stepforge.engine.offload import lane_capacity
-from stepforge.engine.recipe import Recipe, fit
-from stepforge.engine.shards import Shard
+from stepforge.engine.party import Batch, Member, Party, Seat, State
+from stepforge.engine.tasks import DTYPES, Foreman, Orders, Traits
 from stepforge.errors import StepError
-from stepforge.notices import note
-from stepforge.rules.rule import Rule
-from stepforge.rules.stage import Settings, Shape
-
-CPU = torch.device("cpu")
-DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-
-# Elements in a batch. Eager temporaries should fit a CPU's cache, and stay under 128 MB on an accelerator, where
-# each batch costs launches. A compiled batch needs only the buffers that gather its weights and gradients.
-_EAGER_CPU_BATCH = 2**19
-_COMPILED_CPU_BATCH = 2**21
-_EAGER_DEVICE_BATCH = 3 * 2**20
-_COMPILED_DEVICE_BATCH = 2**23
-_LARGEST_COMPILED = 2**30  # graphs index with 32 bits
-
-Traits = tuple[torch.Size, torch.dtype, torch.device, torch.dtype, Shard | None]  # the second dtype is the gradient's
 
 
-class Task(NamedTuple):
-    """How tensors with the same traits take this step."""
+class Listing(Protocol):
+    members: list[Member]  # a new list whenever a parameter may have changed its place
 
-    recipe: Recipe
-    placement: Placement
-    numbers: Numbers
+    def member_of(self, param: Tensor) -> Member: ...
 
 
 class Job(NamedTuple):
-    batch: Batch
+    party: Party
     numbers: Numbers
-    first_state: State
+    states: list[State]
 
 
-class Orders:
-    """One group's settings as they stand, and the tasks worked out from them so far."""
-
-    def __init__(self, settings: Settings, rule: Callable[[Settings, Shape], Rule]) -> None:
-        self.settings, self.rule = settings, rule
-        self.tasks: dict[Traits, Task] = {}
-        self.numbers: dict[Any, Numbers] = {}
-
-
-@dataclass
 class _Plan:
-    signature: list[Any]
-    batches: list[tuple[Traits, Batch]]
-    seed: int
+    """Parties, which hold for as long as the tensors' signature and the recipes stay as they are."""
+
+    def __init__(self, signature: Any, parties: list[Party]) -> None:
+        self.signature, self.parties = signature, parties
+        self.orders: Sequence[Orders] = ()  # what `numbers` come from
+        self.numbers: list[Numbers] = []
 
 
 class Planner:
-    """Batches depend only on the tensors and settings of this step, so a resumed run forms the same ones."""
+    """Parties depend only on the tensors and settings of this step, so a resumed run forms the same ones."""
 
-    def __init__(self, member_of: Callable[[Tensor], Member]) -> None:
-        self.compiler = Compiler()
-        self._member_of = member_of
-        self._plans: dict[int, _Plan] = {}
-        self._singles: dict[int, tuple[Batch, int]] = {}
-        self._placements: dict[Placement, Placement] = {}
-        self._told_of_host_steps = False
+    def __init__(self, listing: Listing, skip_counter: Callable[[torch.device, int], Tensor]) -> None:
+        self.foreman = Foreman()
+        self._listing, self._skip_counter = listing, skip_counter
+        self._listed = listing.members
+        self._plans: dict[Hashable, _Plan] = {}
 
-    def plan_group(
-        self, group_index: int, params: Sequence[Tensor], orders: Orders, state: Mapping[Tensor, State]
+    def plan(
+        self,
+        groups: Sequence[Sequence[Tensor]],
+        orders: Sequence[Orders],
+        state: Mapping[Tensor, State],
+        *,
+        rehearsal: bool = False,
     ) -> list[Job]:
-        """Jobs for parameters that all have gradients, with their state made ready."""
-        signature = [
-            (id(p), p.data_ptr(), p.shape, p.dtype, p.device, (grad := p.grad).dtype, grad.layout)  # type: ignore[union-attr]
-            for p in params
-        ]
-        plan = self._plans.get(group_index)
-        if plan is None or plan.signature != signature or not self._still_holds(plan, orders):
-            plan = self._plans[group_index] = _Plan(
-                signature, self._form_batches(params, orders, plan, state), orders.settings["noise_seed"]
-            )
-        jobs = []
-        for traits, batch in plan.batches:
-            states = [state[p] for p in batch.params]
-            if not batch.is_current(states):
-                batch.adopt(states)
-            jobs.append(Job(batch, orders.tasks[traits].numbers, states[0]))
-        return jobs
+        """Jobs for each group's parameters, which all have gradients, with their state made ready."""
+        signature = [[(id(p), p.data_ptr(), _signature(p)) for p in params] for params in groups]
+        name = "rehearsal" if rehearsal else "step"
+        return self._jobs(self._current(name, signature, groups, orders), state)
 
     def plan_single(self, param: Tensor, orders: Orders, state: Mapping[Tensor, State]) -> Job:
-        grad: Any = param.grad
-        traits = (param.shape, param.dtype, param.device, grad.dtype, self._member_of(param).shard)
-        task = orders.tasks.get(traits)
-        if task is None or grad.layout is not torch.strided or grad.shape != traits[0]:
-            self._check(param)
-            task = self._task(traits, orders)
-        batch, seed = self._singles.get(id(param), (None, None))
-        if batch is None or not _serves(batch, task) or seed != orders.settings["noise_seed"]:
-            seed = orders.settings["noise_seed"]
-            batch = Batch([self._member_of(param)], task.recipe, task.placement, seed)
-            self._singles[id(param)] = (batch, seed)
-        states = (state[param],)
-        if not batch.is_current(states):
-            batch.adopt(states)
-        return Job(batch, task.numbers, states[0])
+        return self._jobs(self._current(id(param), _signature(param), ((param,),), (orders,)), state)[0]
 
-    def _still_holds(self, plan: _Plan, orders: Orders) -> bool:
-        return plan.seed == orders.settings["noise_seed"] and all(
-            _serves(batch, self._task(traits, orders)) for traits, batch in plan.batches
-        )
+    @property
+    def table_bytes(self) -> int:
+        fleets = [party for plan in self._plans.values() for party in plan.parties if isinstance(party, Fleet)]
+        return sum(fleet.table_bytes for fleet in fleets)
 
-    def _form_batches(
-        self, params: Sequence[Tensor], orders: Orders, old: _Plan | None, state: Mapping[Tensor, State]
-    ) -> list[tuple[Traits, Batch]]:
-        members = {id(param): self._member_of(param) for param in params}
-        params = [member.param for member in members.values() if member.owner.numel()]
-        # Parameters that share memory go alone: gathered together, one's update would overwrite the other's.
-        sharers = Counter(param.data_ptr() for param in params)
-        alike: dict[tuple[Traits, int], list[Tensor]] = defaultdict(list)
-        for param in params:
-            shard = members[id(param)].shard
-            traits = (param.shape, param.dtype, param.device, self._check(param).dtype, shard)
-            alike[traits, id(param) if shard is None and sharers[param.data_ptr()] > 1 else 0].append(param)
+    def _current(
+        self, name: Hashable, signature: Any, groups: Sequence[Sequence[Tensor]], orders: Sequence[Orders]
+    ) -> _Plan:
+        if self._listed is not self._listing.members:
+            self._listed, self._plans = self._listing.members, {}
+        plan = self._plans.get(name)
+        if plan is None or plan.signature != signature or not (plan.orders == orders or self._renumber(plan, orders)):
+            parties = list(self._form(groups, orders, fleets=name != "rehearsal"))
+            plan = self._plans[name] = _Plan(signature, parties)
+            self._renumber(plan, orders)
+        return plan
 
-        seed = orders.settings["noise_seed"]
-        previous = {tuple(map(id, batch.params)): batch for _, batch in old.batches} if old else {}
-        batches = []
-        for (traits, _), tensors in alike.items():
-            task = self._task(traits, orders)
-            size = _batch_size(len(tensors), task, traits[-1])
-            for start in range(0, len(tensors), size):
-                together = tensors[start : start + size]
-                key = tuple(map(id, together))
-                if old and old.seed == seed and key in previous and _serves(previous[key], task):
-                    batches.append((traits, previous.pop(key)))
-                else:
-                    batches.append((traits, Batch([members[each] for each in key], task.recipe, task.placement, seed)))
+    def _renumber(self, plan: _Plan, orders: Sequence[Orders]) -> bool:
+        """Take the numbers of new orders, unless those need other parties."""
+        numbers = []
+        for party in plan.parties:
+            sets = []
+            for (group, traits), seat in party.kinds.items():
+                task = self.foreman.task(traits, orders[group])
+                if task.recipe is not seat.recipe or task.placement is not seat.placement:
+                    return False
+                if orders[group].settings["noise_seed"] != seat.seed:
+                    return False
+                sets.append(task.numbers)
+            numbers.append(Numbers.joined(sets))
+        plan.orders, plan.numbers = orders, numbers
+        return True
 
-        stacked = {id(param) for _, batch in batches if len(batch.params) > 1 for param in batch.params}
-        for dissolved in previous.values():
-            for param in dissolved.params:
-                if id(param) not in stacked and param in state:
-                    unstack(state[param])
-        return batches
+    def _jobs(self, plan: _Plan, state: Mapping[Tensor, State]) -> list[Job]:
+        jobs = []
+        for party, numbers in zip(plan.parties, plan.numbers, strict=True):
+            states = [state[p] for p in party.params]
+            if not party.is_current(states):
+                party.adopt(states)
+            jobs.append(Job(party, numbers, states))
+        return jobs
 
-    def _check(self, param: Tensor) -> Tensor:
-        """The gradient, if this is a kind of tensor that can be stepped."""
-        grad, label = param.grad, self._member_of(param).label
-        assert grad is not None
-        if grad.layout is not torch.strided:
-            raise StepError(f"{label} has a sparse gradient. Make it dense, as with nn.Embedding(sparse=False).")
-        if param.dtype not in DTYPES or grad.dtype not in DTYPES:
-            cure = " Train torch.view_as_real of it instead." if param.is_complex() else ""
-            raise StepError(f"{label} is {param.dtype}. Only fp64, fp32, bf16 and fp16 can be trained.{cure}")
-        if grad.shape != param.shape:
-            raise StepError(f"{label} has a gradient of shape {tuple(grad.shape)}.")
-        return grad
+    def _form(self, groups: Sequence[Sequence[Tensor]], orders: Sequence[Orders], *, fleets: bool) -> Iterator[Party]:
+        seats = [
+            self._seat(member, group, orders[group])
+            for group, params in enumerate(groups)
+            for member in map(self._listing.member_of, params)
+            if member.owner.numel()
+        ]
+        # Parameters that share memory go alone and in order, or one's update would overwrite the other's.
+        sharers = _sharing_memory([seat.member for seat in seats])
+        alike: dict[tuple[bool, Hashable], list[Seat]] = defaultdict(list)
+        for place, seat in enumerate(seats):
+            grad: Any = seat.member.param.grad
+            sails = fleets and can_sail(seat)
+            kind = seat.placement.runners[0] if sails else (seat.kind, grad.device)
+            alike[sails, place if place in sharers else kind].append(seat)
+        for (sails, _), together in alike.items():
+            skips = self._skip_counter(together[0].placement.device, len(self._listing.members))
+            if sails:
+                yield from (Fleet(part, skips) for part in split_by_scratch(together))
+            else:
+                size = _batch_size(together)
+                yield from (Batch(together[start : start + size], skips) for start in range(0, len(together), size))
 
-    def _task(self, traits: Traits, orders: Orders) -> Task:
-        if traits in orders.tasks:
-            return orders.tasks[traits]
-        shape, dtype, device, grad_dtype, shard = traits
-        settings, whole = orders.settings, shard.shape if shard else shape
-        recipe, values = fit(orders.rule(for_shard(settings, shard), whole), whole, dtype, grad_dtype, shard)
-        home, most, compiles = device, _LARGEST_COMPILED, settings["compiled_optimizer"]
-        if settings["offload_state"] and device != CPU:
-            sized = fit(orders.rule(settings, whole), whole, dtype, grad_dtype)[0]  # the same on every rank
-            home, most = CPU, _elements_within(settings["offload_budget_mb"], sized)
-            if most < (recipe.unit if recipe.divisible else shard.largest if shard else shape.numel()):
-                self._tell_of_host_steps(recipe, shard)
-                device, most, compiles = CPU, _LARGEST_COMPILED, False
-        key = (recipe.passes[0][0].number_names, values, working_dtype(dtype), device)
-        numbers = orders.numbers.get(key) or orders.numbers.setdefault(key, Numbers(*key))
-        compiles = compiles and (recipe.divisible or shape.numel() <= _LARGEST_COMPILED)
-        compiles = compiles and shape.numel() > 0 and all(each.nbytes for each in recipe.stored.values())
-        runners = tuple(
-            # A sum over a whole sharded tensor is a collective call, which has no place in a graph.
-            self.compiler.runner(kernel, numbers)
-            if compiles and kernel.compiles and (shard is None or all(stage.elementwise for stage in kernel.stages))
-            else None
-            for kernel, _ in recipe.passes
-        )
-        batch = piece = _EAGER_CPU_BATCH if device == CPU else _EAGER_DEVICE_BATCH
-        compiled_batch = _COMPILED_CPU_BATCH if device == CPU else _COMPILED_DEVICE_BATCH
-        if runners[0] is not None:  # a block's peak makes a compiled kernel keep its values in between
-            piece = _LARGEST_COMPILED if recipe.passes[0][0].flat else compiled_batch
-        # Ranks must form the same batches, even if compiling failed on one of them.
-        if settings["compiled_optimizer"] if shard else runners[0] is not None:
-            batch = compiled_batch
-        placement = Placement(device, home, runners, min(batch, most), min(piece, most))
-        task = orders.tasks[traits] = Task(recipe, self._placements.setdefault(placement, placement), numbers)
-        return task
-
-    def _tell_of_host_steps(self, recipe: Recipe, shard: Shard | None) -> None:
-        if shard is not None:
-            raise StepError(f"A shard of a {shard.shape} tensor has too much state for offload_budget_mb. Raise it.")
-        if not self._told_of_host_steps:
-            self._told_of_host_steps = True
-            note(
-                f"The state of a {recipe.shape} tensor is over half of offload_budget_mb, and its rule needs it whole. "
-                "Such tensors step on the CPU, which is slow. A larger budget avoids that."
-            )
+    def _seat(self, member: Member, group: int, orders: Orders) -> Seat:
+        param = member.param
+        traits: Traits = (param.shape, param.dtype, param.device, _checked_gradient(member).dtype, member.shard)
+        task = self.foreman.task(traits, orders)
+        return Seat(member, (group, traits), task.recipe, task.placement, orders.settings["noise_seed"])
 
 
-def for_shard(settings: Settings, shard: Shard | None) -> Settings:
-    return settings if shard is None else {**settings, "shard_start": shard.start}
+def _signature(p: Tensor) -> tuple[Any, ...]:
+    """All that a party assumes of a parameter and its gradient."""
+    grad: Any = p.grad
+    if grad.layout is not torch.strided:
+        return ()
+    return p.shape, p.dtype, p.device, p.is_contiguous(), grad.shape, grad.dtype, grad.device, grad.is_contiguous()
 
 
-def _batch_size(count: int, task: Task, shard: Shard | None) -> int:
+def _checked_gradient(member: Member) -> Tensor:
+    """The gradient, if this is a kind of tensor that can be stepped."""
+    param, grad, label = member.param, member.param.grad, member.label
+    assert grad is not None
+    if grad.layout is not torch.strided:
+        raise StepError(f"{label} has a sparse gradient. Make it dense, as with nn.Embedding(sparse=False).")
+    if param.dtype not in DTYPES or grad.dtype not in DTYPES:
+        cure = " Train torch.view_as_real of it instead." if param.is_complex() else ""
+        raise StepError(f"{label} is {param.dtype}. Only fp64, fp32, bf16 and fp16 can be trained.{cure}")
+    if grad.shape != param.shape:
+        raise StepError(f"{label} has a gradient of shape {tuple(grad.shape)}.")
+    return grad
+
+
+def _sharing_memory(members: Sequence[Member]) -> set[int]:
+    """The places of those whose span of memory meets another's. Ranks could not agree on that for shards."""
+    spans: dict[torch.device, list[tuple[int, int, int]]] = defaultdict(list)
+    for place, member in enumerate(members):
+        if member.shard is None:
+            param = member.param
+            reach = 1 + sum((size - 1) * stride for size, stride in zip(param.shape, param.stride(), strict=True))
+            spans[param.device].append((param.data_ptr(), param.data_ptr() + reach * param.element_size(), place))
+    sharers: set[int] = set()
+    for on_device in spans.values():
+        furthest, owner = 0, 0
+        for start, stop, place in sorted(on_device):
+            if start < furthest:
+                sharers |= {place, owner}
+            furthest, owner = max((furthest, owner), (stop, place))
+    return sharers
+
+
+def _batch_size(seats: Sequence[Seat]) -> int:
     """Batches of about equal size. Where ranks take a matrix each, a batch has enough for all of them."""
-    placement = task.placement
-    most = max(1, placement.batch_elements // (shard.largest if shard else math.prod(task.recipe.shape)))
-    if shard is not None and len(task.recipe.passes) > 1 and placement.home == placement.device:
+    shard, recipe, placement = seats[0].member.shard, seats[0].recipe, seats[0].placement
+    most = max(1, placement.batch_elements // (shard.largest if shard else math.prod(recipe.shape)))
+    if shard is not None and len(recipe.passes) > 1 and placement.home == placement.device:
         return -(-most // shard.world) * shard.world
-    return math.ceil(count / math.ceil(count / most))
-
-
-def _serves(batch: Batch, task: Task) -> bool:
-    return batch.recipe is task.recipe and batch.placement is task.placement
-
-
-def _elements_within(budget_mb: float, recipe: Recipe) -> int:
-    """How many weights' state fits one offload lane."""
-    return lane_capacity(budget_mb, 2 * len(recipe.stored)) * math.prod(recipe.shape) // recipe.state_bytes
+    return math.ceil(len(seats) / math.ceil(len(seats) / most))

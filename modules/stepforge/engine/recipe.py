@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import groupby, pairwise
 
 import torch
@@ -10,11 +10,10 @@ import torch
 from stepforge.engine.kernel import STEP, Kernel, working_dtype
 from stepforge.engine.layout import Storage, Stored, lay_out
 from stepforge.engine.shards import Shard
-from stepforge.rules.prodigy import DistanceProbe
 from stepforge.rules.rule import Rule
 from stepforge.rules.stage import Kind, Shape, Slot, Stage
 from stepforge.storage.formats import Factored
-from stepforge.storage.parts import Format, Matrix, Part
+from stepforge.storage.parts import Format, Matrix
 from stepforge.storage.rounding import DROPPED_BITS
 
 _MASTER = Slot("master", Kind.MASTER)
@@ -30,7 +29,6 @@ class Recipe:
     storage: Storage
     formats: dict[Slot, tuple[Format, Matrix]]
     stored: dict[str, Stored]
-    scratch: tuple[Part, ...]  # stand-ins for a frozen probe's slots
     passes: tuple[tuple[Kernel, Matrix], ...]
     divisible: bool  # may be stepped piece by piece
     unit: int  # a piece begins at a multiple of this
@@ -40,6 +38,12 @@ class Recipe:
     @property
     def dtype(self) -> torch.dtype:
         return self.storage.dtype
+
+    @cached_property
+    def constant_keys(self) -> frozenset[str]:
+        """The stored tensors that a step only reads."""
+        constant = [format for slot, (format, _) in self.formats.items() if slot.kind in _CONSTANT]
+        return frozenset(part.key for format in constant for part in format.parts)
 
     @property
     def state_bytes(self) -> int:
@@ -62,7 +66,6 @@ def fit(
         storage,
         grad_dtype,
         dither=settings["stochastic_rounding"] and dtype in DROPPED_BITS and not storage.master,
-        frozen=settings.get("frozen", False),
         first_sample=-shard.start % storage.stride if shard else 0,
     )
     return recipe, tuple(numbers.values())
@@ -77,7 +80,6 @@ def _recipe(
     grad_dtype: torch.dtype,
     *,
     dither: bool,
-    frozen: bool,
     first_sample: int,
 ) -> Recipe:
     runs = [tuple(run) for _, run in groupby(stages, lambda stage: stage if stage.multiplies_matrices else None)]
@@ -105,8 +107,6 @@ def _recipe(
         passes.append((kernel, matrix or (1, math.prod(shape))))
         formats |= {slot: (format, passes[-1][1]) for slot, format in own.items()}
 
-    idle = [slot for stage in stages if frozen and isinstance(stage, DistanceProbe) for slot in stage.slots]
-    scratch = tuple(part for slot in idle for part in formats.pop(slot)[0].parts)
     stored = {"step": Stored(STEP, (), (1, 1))}
     for format, matrix in formats.values():
         stored |= lay_out(format, shape, matrix, first_sample)
@@ -118,7 +118,6 @@ def _recipe(
         storage=storage,
         formats=formats,
         stored=stored,
-        scratch=scratch,
         passes=tuple(passes),
         divisible=not factored and all(stage.elementwise for stage in stages),
         unit=math.lcm(1 if first_kernel.flat else width, *(each.part.every for each in stored.values())),

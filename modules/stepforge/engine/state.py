@@ -27,6 +27,7 @@ OWN_KEYS = frozenset(
     + ["step", "last_grad", "s", "p0", "normuon_v", "spectral_u", "spectral_v", "num_sum", "den_sum", "usual_norm"]
     + ["anchor", "anchor_float8", "master", "master_remainder"]
 )
+_PIECE = 2**19  # weights that are encoded at a time; a whole number of any format's blocks
 _FROM_WEIGHTS = (Kind.ANCHOR, Kind.MASTER)
 _MASTERS = (Master("master"), Remainder("master"))
 
@@ -51,6 +52,16 @@ def conformed(param: Tensor, state: Mapping[str, Any], recipe: Recipe, home: tor
         raise StateError(f"its step count is {step!r}")
     fitted["step"] = step if step.dim() == 0 else step.reshape(())
     return {key: fitted[key].to(home, each.part.dtype).contiguous() for key, each in recipe.stored.items()}
+
+
+def fits(state: Mapping[str, Any], recipe: Recipe, home: torch.device) -> bool:
+    """Whether `conformed` would change nothing."""
+    return OWN_KEYS.intersection(state) == recipe.stored.keys() and all(
+        type(held := state[key]) is Tensor
+        and (held.shape, held.dtype, held.device, held.requires_grad) == (each.shape, each.part.dtype, home, False)
+        and held.is_contiguous()
+        for key, each in recipe.stored.items()
+    )
 
 
 def decoded(param: Tensor, state: Mapping[str, Any], recipe: Recipe) -> dict[str, Tensor]:
@@ -142,7 +153,15 @@ def _encoded(param: Tensor, values: Tensor, slot: Slot, recipe: Recipe) -> dict[
 def _new(param: Tensor, slot: Slot, recipe: Recipe, home: torch.device) -> dict[str, Tensor]:
     if slot.kind is Kind.SAMPLED_START:
         return {slot.name: param.detach().flatten()[recipe.first_sample :: recipe.storage.stride].to(home, copy=True)}
+    format = recipe.formats[slot][0]
+    new = {part.key: torch.zeros(recipe.stored[part.key].shape, dtype=part.dtype, device=home) for part in format.parts}
     if slot.kind in _FROM_WEIGHTS:
-        return _encoded(param, param.detach().to(home, working_dtype(param.dtype), copy=True), slot, recipe)
-    parts = recipe.formats[slot][0].parts
-    return {part.key: torch.zeros(recipe.stored[part.key].shape, dtype=part.dtype, device=home) for part in parts}
+        weights = param.detach().reshape(-1)
+        for start in range(0, len(weights), _PIECE):
+            piece = weights[start : start + _PIECE].to(home).view(1, 1, -1)
+            encoded = format.encode_beside(piece.to(working_dtype(param.dtype), copy=True), piece)
+            for part in format.parts:
+                new[part.key].view(-1)[start // part.every : (start + _PIECE) // part.every].copy_(
+                    encoded[part.key].reshape(-1)
+                )
+    return new

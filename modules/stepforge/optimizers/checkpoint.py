@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from stepforge.engine.batch import Member
-from stepforge.engine.planner import CPU, DTYPES, for_shard
+from stepforge.engine.party import Member
 from stepforge.engine.recipe import Recipe, fit
 from stepforge.engine.state import OWN_KEYS, conformed
+from stepforge.engine.tasks import CPU, DTYPES, for_shard
 from stepforge.errors import ConfigError, StateError
 from stepforge.notices import note
 from stepforge.optimizers import legacy, sharding

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepforge.engine.batch import Member
 from stepforge.engine.numbers import to_device
+from stepforge.engine.party import Member
 from stepforge.notices import note
 from stepforge.optimizers.ledger import Ledger
 from stepforge.rules.stage import TINY

@@ -6,15 +6,15 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from stepforge.engine.batch import Batch
 from stepforge.engine.numbers import to_device
+from stepforge.engine.party import Party
 
 
 class Ledger:
-    """Collects each batch's results, so that shared statistics are joined once a step, however it was driven."""
+    """Collects each party's results, so that shared statistics are joined once a step, however it was driven."""
 
     def __init__(self) -> None:
-        self.entries: list[tuple[Batch, dict[str, Tensor]]] = []
+        self.entries: list[tuple[Party, dict[str, Tensor]]] = []
         self.stepped_alone: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
     def mark(self, param: Tensor, grad: Tensor) -> None:
@@ -30,21 +30,21 @@ class Ledger:
     @property
     def home(self) -> torch.device:
         """Where sums are joined: an accelerator if there is one, as copies to it need no wait."""
-        devices = [batch.placement.device for batch, _ in self.entries]
+        devices = [party.device for party, _ in self.entries]
         return next((device for device in devices if device.type != "cpu"), devices[0])
 
     def by_device(self, name: str) -> dict[torch.device, tuple[Tensor, Tensor]]:
         """The indices of the parameters that reported `name`, and their values."""
         found: dict[torch.device, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        for batch, results in self.entries:
+        for party, results in self.entries:
             if name in results:
-                indices, values = found[batch.placement.device]
-                indices.append(batch.index)
+                indices, values = found[party.device]
+                indices.append(party.index)
                 values.append(results[name])
         return {device: (torch.cat(indices), torch.cat(values).view(-1)) for device, (indices, values) in found.items()}
 
     def table(self, name: str, count: int, home: torch.device) -> Tensor:
-        """One value a parameter, 0 where there is none. Sums over it do not depend on the order of the batches."""
+        """One value a parameter, 0 where there is none. Sums over it do not depend on the order of the parties."""
         table = torch.zeros(count, dtype=torch.float32, device=home)
         for indices, values in self.by_device(name).values():
             table.index_copy_(0, to_device(indices, home), to_device(values.float(), home))

@@ -11,7 +11,8 @@ from stepforge.engine.recipe import Recipe
 from stepforge.engine.state import OWN_KEYS
 from stepforge.errors import ConfigError, StateError
 from stepforge.rules.stage import matrix_shape
-from stepforge.storage.formats import near_square, pack_signs
+from stepforge.storage.addressing import pack_signs
+from stepforge.storage.formats import near_square
 
 TORCH_ADAM = "torch's Adam or AdamW"
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from typing_extensions import Unpack
 
-from stepforge.engine.batch import Member
+from stepforge.engine.party import Member
 from stepforge.errors import ConfigError
 from stepforge.optimizers.groups import Execution, Group
 from stepforge.optimizers.shell import CoreOptimizer, Params

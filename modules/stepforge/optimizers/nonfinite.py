@@ -1,19 +1,18 @@
 """Finds bad gradients before a step, or counts the steps that were skipped for them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
-from stepforge.engine.batch import Member
 from stepforge.engine.kernel import GRAD_SQ_LIMIT, working_dtype
+from stepforge.engine.party import Member
 from stepforge.errors import NonFiniteGradientError, SkippedStepWarning
 from stepforge.notices import warn
-from stepforge.optimizers.ledger import Ledger
 
 POLL_INTERVAL = 100  # steps between looks at an accelerator's counts
-_PIECE = 2**22
+_PIECE = 2**19
 _FAULT = "NaN, Inf or values too large to square"
 
 
@@ -52,35 +51,32 @@ class SkipCounter:
 
     def __init__(self) -> None:
         self.counts: Counter[int] = Counter()
-        self._unread: dict[torch.device, Tensor] = {}
+        self._unread: dict[Hashable, Tensor] = {}
         self._steps = 0
         self._told = 0
 
-    def record(self, ledger: Ledger, members: Sequence[Member]) -> None:
-        for device, (indices, ok) in ledger.by_device("ok").items():
-            if device.type == "cpu":
-                self.counts.update(indices[~ok].tolist())
-                continue
-            unread = self._unread.get(device)
-            if unread is None or len(unread) < len(members):
-                grown = torch.zeros(len(members), dtype=torch.int32, device=device)
-                if unread is not None:
-                    grown[: len(unread)] = unread
-                unread = self._unread[device] = grown
-            unread.index_add_(0, indices, (~ok).int())
+    def counter(self, device: torch.device, count: int) -> Tensor:
+        """Where kernels on `device` count the skips of `count` parameters."""
+        for unread in self._unread.values():
+            if (unread.device, len(unread)) == (device, count):
+                return unread
+        return self._unread.setdefault(len(self._unread), torch.zeros(count, dtype=torch.int32, device=device))
+
+    def close_step(self, members: Sequence[Member]) -> None:
         self._steps += 1
-        if self._steps % POLL_INTERVAL == 0:
-            self._read()
+        for unread in self._unread.values():
+            if unread.any() if unread.is_cpu else self._steps % POLL_INTERVAL == 0:
+                self._read(unread)
         self._tell(members)
 
     def poll(self, members: Sequence[Member]) -> None:
-        self._read()
+        for unread in self._unread.values():
+            self._read(unread)
         self._tell(members)
 
-    def _read(self) -> None:
-        for unread in self._unread.values():
-            self.counts.update({index: count for index, count in enumerate(unread.tolist()) if count})
-            unread.zero_()
+    def _read(self, unread: Tensor) -> None:
+        self.counts.update({index: count for index, count in enumerate(unread.tolist()) if count})
+        unread.zero_()
 
     def _tell(self, members: Sequence[Member]) -> None:
         skips = self.counts.total()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from stepforge.engine.batch import Member
+from stepforge.engine.party import Member
 from stepforge.engine.state import OWN_KEYS
 from stepforge.errors import StateError
 from stepforge.optimizers import checkpoint

@@ -1,9 +1,11 @@
 """An optimizer's parameters in order, with each one's label and group."""
 
+import weakref
+
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepforge.engine.batch import Member
+from stepforge.engine.party import Member
 from stepforge.errors import StepError
 from stepforge.optimizers.groups import Group
 from stepforge.optimizers.sharding import Sharding
@@ -13,21 +15,32 @@ class Roster:
     """Hosts edit and replace `param_groups`, so a parameter that is not known has them listed again."""
 
     def __init__(self, optimizer: Optimizer, sharding: Sharding) -> None:
-        self._optimizer, self._sharding = optimizer, sharding
+        self._optimizer: Optimizer = weakref.proxy(optimizer)
+        self._sharding = sharding
         self.members: list[Member] = []
         self._by_id: dict[int, Member] = {}  # a parameter's, and its stand-in's
         self._groups: dict[int, Group] = {}
 
     def list_again(self) -> None:
-        groups = self._optimizer.param_groups
-        self.members = []
-        for number, group in enumerate(groups):
-            for place, param in enumerate(group["params"]):
-                name = repr(group["param_names"][place]) if "param_names" in group else f"{place} of group {number}"
-                label = f"parameter {name} {tuple(param.shape)}"
-                self.members.append(self._sharding.member(param, len(self.members), label))
-        self._by_id = {id(each): member for member in self.members[::-1] for each in (member.owner, member.param)}
-        self._groups = {id(param): group for group in groups for param in group["params"]}
+        self.members, self._by_id, self._groups = [], {}, {}
+        for number, group in enumerate(self._optimizer.param_groups):
+            self._list(number, group)
+
+    def list_newest(self) -> None:
+        *earlier, newest = self._optimizer.param_groups
+        if sum(len(group["params"]) for group in earlier) == len(self.members):
+            self._list(len(earlier), newest)
+        else:
+            self.list_again()
+
+    def _list(self, number: int, group: Group) -> None:
+        for place, param in enumerate(group["params"]):
+            name = repr(group["param_names"][place]) if "param_names" in group else f"{place} of group {number}"
+            member = self._sharding.member(param, len(self.members), f"parameter {name} {tuple(param.shape)}")
+            self.members.append(member)
+            self._groups[id(param)] = group
+            for each in (member.owner, member.param):
+                self._by_id.setdefault(id(each), member)
 
     @property
     def distinct(self) -> int:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepforge.engine.batch import Member, State
+from stepforge.engine.party import Member, State
 from stepforge.engine.shards import Peers, Shard
 from stepforge.engine.state import OWN_KEYS
 from stepforge.errors import ConfigError, NonFiniteGradientError, StateError, StepError

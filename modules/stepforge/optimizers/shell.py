@@ -1,16 +1,20 @@
 """The one `torch.optim.Optimizer` behind every class."""
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from types import MethodType
 from typing import Any, ClassVar, overload
 
 import torch
 from torch import Tensor
 
-from stepforge.engine.batch import Batch, Member
+from stepforge.engine.compiler import BackendChoice
 from stepforge.engine.executor import Executor
-from stepforge.engine.planner import Job, Orders, Planner
+from stepforge.engine.party import Member, Party, State
+from stepforge.engine.planner import Job, Planner
 from stepforge.engine.state import decoded
+from stepforge.engine.tasks import Orders
 from stepforge.errors import ConfigError, StepError, StepforgeError
 from stepforge.optimizers import checkpoint, records
 from stepforge.optimizers.groups import Group, GroupReader, checked_defaults
@@ -26,6 +30,14 @@ from stepforge.rules.stage import Settings, Shape
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 LayerKeyFn = Callable[[Tensor], Hashable]
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """In a cycle, a deleted optimizer would keep its state until the garbage collector came."""
+    if not isinstance(method, MethodType):
+        return method
+    function, owner = method.__func__, weakref.ref(method.__self__)
+    return lambda *arguments: function(owner(), *arguments)
 
 
 class CoreOptimizer(torch.optim.Optimizer):
@@ -76,7 +88,7 @@ class CoreOptimizer(torch.optim.Optimizer):
                 loss = closure()
         with self._lock, torch.no_grad():
             try:
-                self._commit(self._prepare({}, strict=False))
+                self._commit(self._planner.plan(*self._prepare({}, strict=False)))
             finally:
                 self._sharding.release()
         return loss
@@ -94,8 +106,9 @@ class CoreOptimizer(torch.optim.Optimizer):
             graded = "".join("01"[member.owner.grad is not None] for member in self._roster.members)
             try:
                 with self._sharding.together(self._roster.members[0].param.device, graded):
-                    jobs = self._prepare(self._step_rates(muon_lr=muon_lr, adamw_lr=adamw_lr), strict=True)
-                    for job in jobs:
+                    work = self._prepare(self._step_rates(muon_lr=muon_lr, adamw_lr=adamw_lr), strict=True)
+                    jobs = self._planner.plan(*work)
+                    for job in self._planner.plan(*work, rehearsal=True):
                         self._executor.run(job, rehearsal=True)
             except BaseException as error:
                 self.state.clear()
@@ -125,7 +138,7 @@ class CoreOptimizer(torch.optim.Optimizer):
                 if orders.settings["on_nonfinite"] == "raise":
                     self._require_good_gradients([member])
                 job = self._planner.plan_single(local, orders, self._sharding.states(self.state))
-                self._ledger.entries.append((job.batch, self._executor.run(job)))
+                self._ledger.entries.append((job.party, self._executor.run(job)))
             finally:
                 self._sharding.release()
             self._ledger.mark(p, grad)
@@ -147,8 +160,10 @@ class CoreOptimizer(torch.optim.Optimizer):
         for group in (self.defaults, *self.param_groups):
             group["compiled_optimizer"] = True
 
-    def _prepare(self, rates: Mapping[str, float], *, strict: bool) -> list[Job]:
-        """Everything that can refuse a step, before anything is updated."""
+    def _prepare(
+        self, rates: Mapping[str, float], *, strict: bool
+    ) -> tuple[list[list[Tensor]], list[Orders], Mapping[Tensor, State]]:
+        """What the planner needs: each group's parameters that are due, its orders, and the state."""
         ledger = self._ledger
         pending = [[p for p in group["params"] if p.grad is not None] for group in self.param_groups]
         if ledger.stepped_alone:
@@ -160,7 +175,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             self._begin_step()
         all_orders = [self._orders_for(group) for group in self.param_groups]
         if rates:
-            all_orders = [Orders({**orders.settings, **rates}, self.rule) for orders in all_orders]
+            all_orders = [Orders({**orders.settings, **rates}, orders.rule) for orders in all_orders]
         if self._sharding.owners:
             pending = [[self._sharding.local(p) for p in params] for params in pending]
         self._require_good_gradients(
@@ -171,12 +186,7 @@ class CoreOptimizer(torch.optim.Optimizer):
                 for p in params
             ]
         )
-        return [
-            job
-            for index, (params, orders) in enumerate(zip(pending, all_orders, strict=True))
-            if params
-            for job in self._planner.plan_group(index, params, orders, self._sharding.states(self.state))
-        ]
+        return pending, all_orders, self._sharding.states(self.state)
 
     def _require_good_gradients(self, members: list[Member]) -> None:
         if any(member.shard for member in members):
@@ -193,7 +203,7 @@ class CoreOptimizer(torch.optim.Optimizer):
     def _commit(self, jobs: list[Job]) -> None:
         try:
             for job in jobs:
-                self._ledger.entries.append((job.batch, self._executor.run(job)))
+                self._ledger.entries.append((job.party, self._executor.run(job)))
         finally:
             self.finish_step()
 
@@ -223,7 +233,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             self._kourkoutas.advance(closed, max(group.get("k_logging", 0) for group in self.param_groups))
         self._advance_shared(closed)
         self._opt_called = True  # torch's schedulers look for this, and hooks alone never call step()
-        self._skips.record(closed, self._roster.members)
+        self._skips.close_step(self._roster.members)
 
     # What a subclass may refine
 
@@ -234,9 +244,9 @@ class CoreOptimizer(torch.optim.Optimizer):
     def _advance_shared(self, ledger: Ledger) -> None:
         pass
 
-    def _supply(self, name: str, batch: Batch, steps_done: Tensor) -> Tensor:
+    def _supply(self, name: str, party: Party, steps_done: Callable[[], Tensor]) -> Tensor:
         """A per-tensor value that a stage wants."""
-        return self._kourkoutas.spikes(batch.placement.device).index_select(0, batch.index)
+        return self._kourkoutas.spikes(party.device).index_select(0, party.index)
 
     def _adapting_members(self, group: Group, settings: Settings) -> list[Member]:
         return [self._roster.member_of(p) for p in dict.fromkeys(group["params"])]
@@ -286,17 +296,28 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     @property
     def compiled_graphs(self) -> int:
-        return len(self._planner.compiler.runners)
+        """How many kernels have been compiled for this optimizer."""
+        return self._planner.foreman.compiler.kernels
+
+    @property
+    def compile_backends(self) -> dict[str, BackendChoice]:
+        """The back end that compiled steps have taken on each device type, and why."""
+        return dict(self._planner.foreman.compiler.choices)
+
+    @property
+    def compiled_launches(self) -> int:
+        """How many sweeps generated kernels have made so far. On a GPU, each is one launch."""
+        return self._executor.launches
 
     @property
     def buffer_bytes(self) -> int:
-        """The working memory that is kept between steps, for gathering small tensors and for offloading."""
-        return self._executor.buffer_bytes
+        """The working memory that is kept between steps, for the kernels' tables and for offloading."""
+        return self._planner.table_bytes + self._executor.buffer_bytes
 
     @property
     def compile_failures(self) -> dict[str, str]:
         """Cause and cure, for each device type on which the step fell back to eager."""
-        return dict(self._planner.compiler.failures)
+        return dict(self._planner.foreman.compiler.failures)
 
     # Groups
 
@@ -311,7 +332,7 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     def _admit(self, group: Group) -> None:
         group.update(GroupReader(group, closed_betas=self.closed_betas).plain_values())
-        self._roster.list_again()
+        self._roster.list_newest()
         self._check_sharded(group)
 
     def _check_sharded(self, group: Group) -> None:
@@ -329,7 +350,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         reader = known[0] if known else GroupReader(group, closed_betas=self.closed_betas)
         if len(self._orders) > 2 * len(self.param_groups):  # a host that passes a new dict each time
             self._orders.clear()
-        orders = Orders(self._derive(group, reader.settings), self.rule)
+        orders = Orders(self._derive(group, reader.settings), _weakly(self.rule))
         self._orders[id(group)] = (reader, orders)
         return orders
 
@@ -338,8 +359,8 @@ class CoreOptimizer(torch.optim.Optimizer):
         self._ledger = Ledger()
         self._sharding = Sharding()
         self._roster = Roster(self, self._sharding)
-        self._planner = Planner(self._roster.member_of)
-        self._executor = Executor(self._supply, self._sharding.peers)
+        self._planner = Planner(self._roster, self._skips.counter)
+        self._executor = Executor(_weakly(self._supply), self._sharding.peers)
         self._orders: dict[int, tuple[GroupReader, Orders]] = {}
         self._arrangement = []
 

@@ -1,10 +1,12 @@
 """SOAP. docs/reference.md explains each argument."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from stepforge.engine.batch import Batch
+from stepforge.engine.party import Party
 from stepforge.engine.recipe import Recipe
 from stepforge.optimizers.groups import Execution
 from stepforge.optimizers.shell import CoreOptimizer, Params
@@ -49,15 +51,14 @@ class SOAP(CoreOptimizer):
         self._calm.clear()
         super()._after_load()
 
-    def _supply(self, name: str, batch: Batch, steps_done: Tensor) -> Tensor:
-        interval = next(stage.interval for stage in batch.recipe.stages if isinstance(stage, Soap))
-        known = [self._calm.get(member.index, (None, 0)) for member in batch.members]
-        if all(recipe is batch.recipe and calls > 0 for recipe, calls in known):
+    def _supply(self, name: str, party: Party, steps_done: Callable[[], Tensor]) -> Tensor:
+        own = party.seats[0].recipe
+        interval = next(stage.interval for stage in own.stages if isinstance(stage, Soap))
+        known = [self._calm.get(member.index, (None, 0)) for member in party.members]
+        if all(recipe is own and calls > 0 for recipe, calls in known):
             counts, calm = [-1] * len(known), [calls - 1 for _, calls in known]
         else:
-            counts = steps_done.view(-1).tolist()
+            counts = steps_done().view(-1).tolist()
             calm = [max(0, -count % interval - 1) for count in counts]
-        self._calm.update(
-            {member.index: (batch.recipe, calls) for member, calls in zip(batch.members, calm, strict=True)}
-        )
+        self._calm.update({member.index: (own, calls) for member, calls in zip(party.members, calm, strict=True)})
         return torch.tensor(counts, device="cpu")

@@ -7,8 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from stepforge.rules.stage import TINY, Kind, Settings, Shape, Slot, Stage, WholeTensorStage, Work, blend_, hoisted, rms
-from stepforge.storage.formats import column_sums
+from stepforge.rules.stage import TINY, Kind, Settings, Shape, Slot, Stage, WholeTensorStage, Work, rms
 
 
 @dataclass(frozen=True)
@@ -18,35 +17,34 @@ class _LineMeans(WholeTensorStage):
     needs_rows: ClassVar[bool] = True
     name: ClassVar[str]
 
-    stacked: Shape  # the shape of a tensor of over two dimensions, whose leading ones are a stack of matrices
+    stacked: Shape  # the last two sizes of a tensor of over two dimensions, which is a stack of such matrices
 
     @property
-    def compiles(self) -> bool:
-        return not self.stacked
+    def unrolled(self) -> int:
+        return math.prod(self.stacked)
 
     @property
     def slots(self) -> tuple[Slot, ...]:
         if not self.stacked:
             return Slot(f"{self.name}_rows", Kind.ROW), Slot(f"{self.name}_columns", Kind.COLUMN)
-        *stack, rows, columns = self.stacked
+        height, width = self.stacked
         return (
-            Slot(f"{self.name}_rows", Kind.SHAPED, (*stack, rows)),
-            Slot(f"{self.name}_columns", Kind.SHAPED, (*stack, columns)),
+            Slot(f"{self.name}_rows", Kind.STACKED_ROWS, every=width),
+            Slot(f"{self.name}_columns", Kind.STACKED_COLUMNS, every=height),
         )
 
     def divided(self, work: Work, values: Tensor, squares: Tensor, rate: Tensor) -> Tensor:
         """Take in `squares`, and divide `values` by the root of the result."""
         rows, columns = work.state[f"{self.name}_rows"], work.state[f"{self.name}_columns"]
-        shape = values.shape
         if self.stacked:
-            height, width = self.stacked[-2:]
-            values, squares = values.view(-1, height, width), squares.view(-1, height, width)
-            rows, columns = rows.view(-1, height, 1), columns.view(-1, 1, width)
-            rate = rate.expand(shape[0], math.prod(self.stacked[:-2]), 1).reshape(-1, 1, 1)
-        blend_(rows, squares.mean(2, keepdim=True), rate)
-        blend_(columns, column_sums(squares) / squares.shape[1], rate)
-        by_row = (rows / rows.mean(1, keepdim=True).clamp(min=TINY)).clamp(min=TINY).rsqrt()
-        return (values * hoisted(by_row)).mul_(hoisted(columns.clamp(min=TINY).rsqrt())).view(shape)
+            height, width = self.stacked
+            values, squares = values.unflatten(2, (-1, height, width)), squares.unflatten(2, (-1, height, width))
+            rows, columns = rows.unflatten(2, (-1, height, 1)), columns.unflatten(2, (-1, 1, width))
+            rate = rate[..., None, None]
+        rows.lerp_(squares.mean(-1, keepdim=True), rate)
+        columns.lerp_(squares.mean(-2, keepdim=True), rate)
+        by_row = (rows / rows.mean(-2, keepdim=True).clamp(min=TINY)).clamp(min=TINY).rsqrt()
+        return (values * by_row).mul_(columns.clamp(min=TINY).rsqrt()).flatten(2)
 
 
 def _second_moment_numbers(settings: Settings) -> dict[str, float]:
@@ -59,7 +57,7 @@ def _second_moment_numbers(settings: Settings) -> dict[str, float]:
 def _second_moment_rate(work: Work) -> Tensor:
     """t^decay_rate in Adafactor, and 1 - beta2 in CAME."""
     if "decay_rate" in work.numbers:
-        return hoisted((work.steps_done + 1).pow(work.numbers["decay_rate"].view(1, 1, 1)))
+        return (work.steps_done + 1).pow(work.numbers["decay_rate"])
     return work.numbers["rate2"]
 
 
@@ -90,7 +88,7 @@ class NormaliseVector(Stage):
 
     def apply(self, work: Work) -> None:
         squares = torch.addcmul(work.numbers["eps"], work.update, work.update)
-        average = blend_(work.state["exp_avg_sq"], squares, _second_moment_rate(work))
+        average = work.state["exp_avg_sq"].lerp_(squares, _second_moment_rate(work))
         work.update = average.clamp(min=TINY).rsqrt_().mul_(work.update)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stepforge.rules.stage import TINY, Kind, Settings, Shape, Slot, Stage, Work, blend_, hoisted, rms
+from stepforge.rules.stage import TINY, Kind, Settings, Shape, Slot, Stage, Work, rms
 
 _LEAST_FISHER_DIVISOR = 1e-16  # keeps the squares within fp32
 
@@ -48,7 +48,7 @@ class SecondMoment(Stage):
         return work.numbers["rate2"]
 
     def apply(self, work: Work) -> None:
-        average = blend_(work.state[self.slot], work.update * work.update, self.rate(work))
+        average = work.state[self.slot].lerp_(work.update * work.update, self.rate(work))
         if self.amsgrad:
             average = work.state["max_exp_avg_sq"].clamp_(min=average)
         work.root = (average + self.floor if self.floor else average).sqrt()
@@ -77,7 +77,7 @@ class DelayedSecondMoment(SecondMoment):
             if self.kourkoutas:
                 work.tally["grad_sq"] = work.tally["grad_sq"] * started
         work.root = average.sqrt()
-        blend_(average, work.update * work.update, rate)
+        average.lerp_(work.update * work.update, rate)
 
 
 @dataclass(frozen=True)
@@ -111,13 +111,13 @@ class Normalise(Stage):
         root, bias, eps = work.root, work.root_bias, work.numbers["eps"]
         del work.root
         if self.atan2:
-            root = root if bias is None else root.div_(hoisted(bias))
+            root = root if bias is None else root.div_(bias)
             work.update = torch.atan2(work.update, root)
             if self.fisher:
                 work.decay_scale = torch.atan2(torch.ones_like(root), root).mul_(4 / math.pi)
             return
         if bias is not None:  # moving the bias out of the divisor saves a pass
-            eps = hoisted((eps * bias).clamp(min=TINY))
+            eps = (eps * bias).clamp(min=TINY)
             work.amplify(bias)
         work.update = work.update / root.add_(eps)
         if self.fisher:

@@ -38,11 +38,9 @@ def _sign(settings: Settings, shape: Shape) -> Stage:
 
 
 def _probe(settings: Settings) -> Stage | None:
-    # Once d is frozen a compiled step probes one scratch element, which keeps it on the same graph.
-    sharded = "shard_start" in settings
-    if settings["frozen"] and (sharded or not settings["compiled_optimizer"]):
+    if settings["frozen"]:
         return None
-    return prodigy.DistanceProbe(settings["slice_p"], settings["safeguard_warmup"], sharded)
+    return prodigy.DistanceProbe(settings["slice_p"], settings["safeguard_warmup"], "shard_start" in settings)
 
 
 def adamw(settings: Settings, shape: Shape, *, coupled: bool = False) -> Rule:

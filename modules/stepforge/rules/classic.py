@@ -33,7 +33,7 @@ def ademamix(settings: Settings, shape: Shape) -> Rule:
 
 
 def _stacked(shape: Shape) -> Shape:
-    return tuple(shape) if len(shape) > 2 else ()
+    return tuple(shape[-2:]) if len(shape) > 2 else ()
 
 
 def _clipped_by_lines(shape: Shape) -> tuple[Stage, Stage]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from stepforge.rules.stage import Kind, Settings, Shape, Slot, Stage, Work, hoisted
+from stepforge.rules.stage import Kind, Settings, Shape, Slot, Stage, Work
 
 ATAN_SCALE = 4 / math.pi  # atan2(x, x) is pi / 4 where x / x is 1
 
@@ -39,11 +39,11 @@ class Descend(Stage):
             drift = work.decay_along["drift"] if "drift" in work.decay_along else weight - work.state["anchor"]
             self._shrink(work, drift, drift, "minus_pull")
         size = work.numbers["minus_scale"] if self.has_rate else work.lr * work.numbers["minus_scale"]
-        weight.addcmul_(work.update, hoisted(size if work.gain is None else size * work.gain))
+        weight.addcmul_(work.update, size if work.gain is None else size * work.gain)
 
     def _shrink(self, work: Work, offset: Tensor, direction: Tensor, strength: str) -> None:
         if self.cautious:
             direction = direction * (work.update * offset >= 0)
         if work.decay_scale is not None:
             direction = direction * work.decay_scale
-        work.weight.addcmul_(direction, hoisted(work.lr * work.numbers[strength]))
+        work.weight.addcmul_(direction, work.lr * work.numbers[strength])

@@ -12,9 +12,6 @@ from stepforge.rules.stage import (
     Stage,
     WholeTensorStage,
     Work,
-    blend,
-    blend_,
-    hoisted,
     log_of,
     norm,
     size,
@@ -49,8 +46,8 @@ class Momentum(_KeepsMomentum):
     def apply(self, work: Work) -> None:
         average = work.state[self.slot]
         fresh = average.abs().mul_(work.update) if self.nesterov and self.normed else work.update
-        blend_(average, work.update, work.numbers["rate1"])
-        work.update = blend(average, fresh, work.numbers["ahead"]) if self.nesterov else average
+        average.lerp_(work.update, work.numbers["rate1"])
+        work.update = average.lerp(fresh, work.numbers["ahead"]) if self.nesterov else average
 
 
 @dataclass(frozen=True)
@@ -76,12 +73,12 @@ class LionMomentum(_KeepsMomentum):
 
     def apply(self, work: Work) -> None:
         average, fresh = work.state[self.slot], work.update
-        work.update = blend(average, fresh, work.numbers["rate1"])
+        work.update = average.lerp(fresh, work.numbers["rate1"])
         if self.adanorm:
             length = norm(fresh)
-            usual = blend_(work.state["usual_norm"], length, work.numbers["norm_rate"])
+            usual = work.state["usual_norm"].lerp_(length, work.numbers["norm_rate"])
             fresh = fresh * torch.where(length > 0, usual / length, 1.0).clamp(min=1)
-        blend_(average, fresh, work.numbers["rate2"])
+        average.lerp_(fresh, work.numbers["rate2"])
 
 
 @dataclass(frozen=True)
@@ -114,7 +111,7 @@ class SummedMomentum(_KeepsMomentum):
         if self.warms_up:
             progress = (step / numbers["beta1_warmup"]).clamp(max=1)
             log_beta = 1 / ((1 - progress) / numbers["first_log_beta1"] + progress / log_beta)
-            beta = hoisted(log_beta.exp())
+            beta = log_beta.exp()
         summed = work.state[self.slot].mul_(beta).add_(work.update)
         work.update = torch.addcmul(summed, work.update, numbers["alpha_grad"]) if self.adds_gradient else summed
         if self.shrinks_lr:
@@ -168,7 +165,7 @@ class AdEMAMix(Stage):
         return numbers
 
     def apply(self, work: Work) -> None:
-        slow = blend_(work.state["exp_avg_slow"], work.update, work.numbers["rate3"])
+        slow = work.state["exp_avg_slow"].lerp_(work.update, work.numbers["rate3"])
         for stage in self.fast:
             stage.apply(work)
         work.update = torch.addcmul(work.update, slow, work.numbers["alpha"])

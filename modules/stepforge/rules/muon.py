@@ -15,7 +15,6 @@ from stepforge.rules.stage import (
     Slot,
     WholeTensorStage,
     Work,
-    blend_,
     matrix_shape,
     norm,
 )
@@ -68,7 +67,7 @@ class NorMuon(WholeTensorStage):
 
     def apply(self, work: Work) -> None:
         squares = (work.update * work.update).mean(2, keepdim=True)
-        average = blend_(work.state["normuon_v"], squares, work.numbers["row_rate"])
+        average = work.state["normuon_v"].lerp_(squares, work.numbers["row_rate"])
         work.update = work.update * (1 / (average.sqrt() + work.numbers["row_eps"]))
 
 

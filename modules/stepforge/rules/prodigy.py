@@ -3,10 +3,8 @@
 import math
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from stepforge.rules.stage import Kind, Settings, Shape, Slot, Stage, Work, hoisted, local_total
+from stepforge.rules.stage import Kind, Settings, Shape, Slot, Stage, Work, local_total
+from stepforge.storage.addressing import sampled
 
 
 def beta3_of(settings: Settings) -> float:
@@ -43,17 +41,9 @@ class DistanceProbe(Stage):
 
     def apply(self, work: Work) -> None:
         numbers, summed = work.numbers, work.state["s"]
-        grad, weight = (self._samples(work, values, summed.shape[2]) for values in (work.grad, work.weight))
-        scale = hoisted(numbers["growth"] * work.lr)
+        first = numbers["first_sample"] if self.shifted else None
+        grad, weight = (sampled(values, summed, self.stride, first) for values in (work.grad, work.weight))
+        scale = numbers["growth"] * work.lr
         work.tally["d_numerator"] = scale * local_total((work.state["p0"] - weight).mul_(grad))
         summed.mul_(numbers["beta3"]).addcmul_(grad, numbers["growth"] * numbers["d"] if self.safeguard else scale)
         work.tally["d_denominator"] = local_total(summed.abs())
-
-    def _samples(self, work: Work, values: Tensor, count: int) -> Tensor:
-        values = values.flatten(1)[:, None]
-        if not (torch.compiler.is_compiling() or self.shifted):
-            return values[:, :, : count * self.stride : self.stride].contiguous()
-        # A slice would tie the graph to the example's length. Inductor's C++ tiles a fused strided read badly.
-        places = torch.arange(count, device=values.device) * self.stride
-        picked = values[:, :, places + work.numbers["first_sample"].long() if self.shifted else places]
-        return hoisted(picked) if values.is_cpu else picked

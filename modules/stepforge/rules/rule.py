@@ -18,7 +18,7 @@ class Rule:
 
 def assemble(settings: Settings, *stages: Stage | None, coupled: bool = False, has_rate: bool = False) -> Rule:
     """End the stages with the descent. `coupled` decay goes into the gradient instead."""
-    # A compiled step always decays, so that a schedule which leaves zero needs no new graph.
+    # A compiled step always decays, so that a schedule which leaves zero needs no new kernel.
     decays = bool(settings["compiled_optimizer"] or settings["weight_decay"])
     first = (
         gradient.Negate() if settings.get("maximize") else None,

@@ -52,7 +52,7 @@ class Project(WholeTensorStage):
 
 @dataclass(frozen=True)
 class ProjectByShape(Stage):
-    """`Project` with the automatic kappa. The choice is a number, so both kinds of tensor share a graph."""
+    """`Project` with the automatic kappa. The choice is a number, so both kinds of tensor share a kernel."""
 
     def numbers(self, settings: Settings, shape: Shape) -> dict[str, float]:
         return {"kappa": automatic_kappa(shape)}
@@ -70,8 +70,8 @@ class StochasticSign(WholeTensorStage):
     taps: int  # a convolution's kernel positions, which are scaled apart
 
     @property
-    def compiles(self) -> bool:
-        return self.taps == 1
+    def unrolled(self) -> int:
+        return self.taps
 
     def apply(self, work: Work) -> None:
         work.update = self.sign(work.update, work.uniform(0))

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from stepforge.rules.stage import TINY, Kind, Settings, Shape, Slot, Stage, WholeTensorStage, Work, blend_, rms
+from stepforge.rules.stage import TINY, Kind, Settings, Shape, Slot, Stage, WholeTensorStage, Work, rms
 
 MOST_DIMENSIONS = 8
 
@@ -56,13 +56,13 @@ class Soap(WholeTensorStage):
 
     def apply(self, work: Work) -> None:
         numbers, started = work.numbers, work.steps_done > 0
-        momentum = blend_(work.state["exp_avg"], work.grad, numbers["rate1"] * started)
-        squares = blend_(work.state["exp_avg_sq"], self._turn(work, work.grad).square(), numbers["rate2"] * started)
+        momentum = work.state["exp_avg"].lerp_(work.grad, numbers["rate1"] * started)
+        squares = work.state["exp_avg_sq"].lerp_(self._turn(work, work.grad).square(), numbers["rate2"] * started)
         work.update = self._turn(work, self._turn(work, momentum) / squares.sqrt().add_(numbers["eps"]), back=True)
         counts = work.given["known_steps"].tolist()
         for dim in self.rotated:
             lines = self._lines(work.grad, dim).flatten(2)
-            covariance = blend_(self._square(work, "covariance", dim), lines @ lines.mT, numbers["shampoo_rate"])
+            covariance = self._square(work, "covariance", dim).lerp_(lines @ lines.mT, numbers["shampoo_rate"])
             basis = self._square(work, "basis", dim)
             for member, count in enumerate(counts):
                 if count >= 0 and count % self.interval == 0:

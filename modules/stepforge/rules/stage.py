@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 
 Settings = Mapping[str, Any]
 Shape = tuple[int, ...]
 
 TINY = 1e-37  # near the least normal fp32; turns 0 / 0 into 0
-_PARTIAL_SUMS = 8
 
 
 class Kind(Enum):
@@ -29,6 +27,8 @@ class Kind(Enum):
     COLUMN = "one value a column"
     SCALAR = "one value a tensor"
     SHAPED = "values in a shape of the stage's choosing"
+    STACKED_ROWS = "one value for each row of each matrix in the last two dimensions"
+    STACKED_COLUMNS = "one value for each column of those matrices"
     ANCHOR = "the weights as they were at the start"
     MASTER = "the weights, more exactly than their own type holds them"
 
@@ -38,6 +38,7 @@ class Slot:
     name: str
     kind: Kind
     shape: Shape = ()  # for Kind.SHAPED
+    every: int = 1  # the length of a line, for the STACKED kinds
 
 
 class Spread(NamedTuple):
@@ -92,7 +93,7 @@ class Work:
     def apply_gain(self) -> None:
         """For a stage that needs the update at its true size."""
         if self.gain is not None:
-            self.update, self.gain = self.update * hoisted(self.gain), None
+            self.update, self.gain = self.update * self.gain, None
 
 
 @dataclass(frozen=True)
@@ -106,9 +107,9 @@ class Stage:
     reads_weight: ClassVar[bool] = False
 
     @property
-    def compiles(self) -> bool:
-        """Whether one graph can serve every shape."""
-        return not self.multiplies_matrices
+    def unrolled(self) -> int:
+        """How many neighbours in a row it tells apart, such as a convolution's kernel positions."""
+        return 1
 
     @property
     def tallies_gradient(self) -> bool:
@@ -154,43 +155,22 @@ class ApplyGain(Stage):
 
 def total(values: Tensor) -> Tensor:
     """Each whole tensor's sum."""
-    spread = None if torch.compiler.is_compiling() else SPREAD.get()
+    spread = SPREAD.get()
     return local_total(values) if spread is None else spread.sum(local_total(values))
 
 
 def size(values: Tensor) -> int:
     """Each whole tensor's count of elements."""
-    spread = None if torch.compiler.is_compiling() else SPREAD.get()
+    spread = SPREAD.get()
     return values.shape[1] * values.shape[2] if spread is None else spread.elements
 
 
 def local_total(values: Tensor) -> Tensor:
-    if not (torch.compiler.is_compiling() and values.is_cpu):
-        return values.sum((1, 2), keepdim=True)
-    # Inductor's C++ shares out a sum's results between threads, so one large tensor needs several partial ones.
-    batch, rows, columns = values.shape
-    if rows > 1:
-        return values.sum(2, keepdim=True).sum(1, keepdim=True)
-    length = columns // _PARTIAL_SUMS
-    partial = values[:, :, : length * _PARTIAL_SUMS].view(batch, _PARTIAL_SUMS, length).sum(2, keepdim=True)
-    rest = torch.arange(_PARTIAL_SUMS, device=values.device).view(-1, 1) + length * _PARTIAL_SUMS
-    left_over = torch.where(rest < columns, values[:, 0, rest.clamp(max=columns - 1)], 0.0)
-    return (partial + left_over).sum(1, keepdim=True)
+    return values.sum((1, 2), keepdim=True)
 
 
 def mean(values: Tensor) -> Tensor:
     return total(values) / size(values)
-
-
-def blend(average: Tensor, fresh: Tensor, rate: Tensor) -> Tensor:
-    """(1 - rate) average + rate fresh. Inductor's own lerp chooses between two formulas at every element."""
-    if torch.compiler.is_compiling():
-        return average - average * rate + fresh * rate
-    return average.lerp(fresh, rate)
-
-
-def blend_(average: Tensor, fresh: Tensor, rate: Tensor) -> Tensor:
-    return average.copy_(blend(average, fresh, rate)) if torch.compiler.is_compiling() else average.lerp_(fresh, rate)
 
 
 def norm(values: Tensor) -> Tensor:
@@ -199,11 +179,6 @@ def norm(values: Tensor) -> Tensor:
 
 def rms(values: Tensor) -> Tensor:
     return mean(values * values).sqrt()
-
-
-def hoisted(values: Tensor) -> Tensor:
-    """Have a compiled step work out a per-tensor value once. Inductor would repeat it for every element."""
-    return values.as_strided(values.shape, values.stride()) if torch.compiler.is_compiling() else values
 
 
 def log_of(beta: float) -> float:

@@ -8,7 +8,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from stepforge.storage.parts import WORD, Extent, Format, Matrix, Part
+from stepforge.storage.addressing import pack_signs, sampled, unpack_signs
+from stepforge.storage.parts import Extent, Format, Matrix, Part
 from stepforge.storage.rounding import round_stochastically
 
 _TINY = torch.finfo(torch.float32).tiny
@@ -40,7 +41,7 @@ class Dense(Format):
     def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
         if self.dithered and dither is not None:
             if self.extent is Extent.SAMPLED:
-                dither = _leading(dither, values.shape[2])
+                dither = sampled(dither, values, 1)
             values = round_stochastically(values.float(), dither, self.dtype)
         return {self.name: values}
 
@@ -49,8 +50,7 @@ class Dense(Format):
 class Factored(Format):
     """Magnitudes as the outer product of their row and column sums, with one bit a value for the sign.
 
-    The signs of 32 rows share one row of int32 words, the first in the top bit, so packing and unpacking run along
-    contiguous memory. A set bit means "not above zero".
+    Signs are packed down the columns, so that packing and unpacking run along contiguous memory.
     """
 
     signed: bool
@@ -66,7 +66,7 @@ class Factored(Format):
     def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
         values = stored[f"{self.name}_row"].to(dtype) * stored[f"{self.name}_col"]
         if self.signed:
-            values.copysign_(_unpack_signs(stored[f"{self.name}_sign"], values.shape[1]))
+            values.copysign_(unpack_signs(stored[f"{self.name}_sign"], values.shape[1]))
         return values
 
     def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
@@ -74,7 +74,7 @@ class Factored(Format):
         if self.signed:
             parts[f"{self.name}_sign"] = pack_signs(values)
             values = values.abs_()
-        columns = column_sums(values)
+        columns = values.sum(1, keepdim=True)
         parts[f"{self.name}_row"] = values.sum(2, keepdim=True)
         parts[f"{self.name}_col"] = columns / columns.sum(2, keepdim=True).clamp(min=_TINY)
         return parts
@@ -133,40 +133,3 @@ def near_square(count: int) -> tuple[int, int]:
     """The two closest factors of `count`, the larger first."""
     columns = next(size for size in range(math.isqrt(count), 0, -1) if count % size == 0)
     return count // columns, columns
-
-
-def pack_signs(values: Tensor) -> Tensor:
-    # 0 - x has its sign bit set exactly where x is above zero. Eager comparisons are several times slower.
-    above_zero = (0.0 - values).float().view(torch.int32) >> 31
-    bits = torch.ones(1, dtype=torch.int32, device=values.device) << (WORD - 1 - _places(values.device))
-    return _in_bands(above_zero).bitwise_and_(bits).sum(2, dtype=torch.int32).bitwise_not_()
-
-
-def _unpack_signs(packed: Tensor, rows: int) -> Tensor:
-    """Numbers with the stored signs."""
-    return (packed[:, :, None] << _places(packed.device)).flatten(1, 2)[:, :rows]
-
-
-def column_sums(values: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() and values.is_cpu:  # Inductor would walk down whole columns, past the cache
-        values = _in_bands(values).sum(2)
-    return values.sum(1, keepdim=True)
-
-
-def _in_bands(values: Tensor) -> Tensor:
-    """[batch, bands, 32, columns], with zeros for the missing rows."""
-    batch, rows, columns = values.shape
-    bands = (rows + WORD - 1) // WORD
-    if torch.compiler.is_compiling() or rows % WORD:
-        values = torch.nn.functional.pad(values, (0, 0, 0, bands * WORD - rows))
-    return values.view(batch, bands, WORD, columns)
-
-
-def _places(device: torch.device) -> Tensor:
-    return torch.arange(WORD, dtype=torch.int32, device=device).view(WORD, 1)
-
-
-def _leading(values: Tensor, count: int) -> Tensor:
-    if not torch.compiler.is_compiling():
-        return values.flatten(1)[:, None, :count]
-    return values.flatten(1)[:, None, torch.arange(count, device=values.device)]

@@ -6,16 +6,15 @@ No generator holds state, so replicas, resumed runs, hooks and batches all draw 
 import hashlib
 import math
 
-import torch
 from torch import Tensor
+
+from stepforge.storage.addressing import places
 
 # Odd multipliers with well-spread bits, as signed 32-bit integers. Products wrap around.
 _STEP_STRIDE = -1028477387
 _SPREAD = -1640531535
 _MIX = -2048144789
 _DRAW_STRIDE = 461845907
-
-_COUNTING = torch.arange(2**19, dtype=torch.int32, device="cpu")  # the CPU is slow to count
 
 
 def parameter_key(seed: int, index: int) -> int:
@@ -30,12 +29,7 @@ def moved_on(keys: Tensor, elements: int) -> Tensor:
 
 def random_bits(keys: Tensor, steps_done: Tensor, rows: int, columns: int) -> Tensor:
     """int32 noise, [batch, rows, columns]."""
-    count = rows * columns
-    if not torch.compiler.is_compiling() and keys.is_cpu and count <= len(_COUNTING):
-        elements = _COUNTING[:count].view(1, rows, columns)
-    else:
-        elements = torch.arange(count, dtype=torch.int32, device=keys.device).view(1, rows, columns)
-    return _mix((elements + (keys + steps_done * _STEP_STRIDE)).mul_(_SPREAD))
+    return _mix((places(keys, rows, columns) + (keys + steps_done * _STEP_STRIDE)).mul_(_SPREAD))
 
 
 def normal(keys: Tensor, steps_done: Tensor, rows: int, columns: int) -> Tensor:

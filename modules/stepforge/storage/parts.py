@@ -24,6 +24,8 @@ class Extent(Enum):
     COLUMN = "column"
     SCALAR = "scalar"
     SHAPED = "shaped"
+    STACKED_ROWS = "stacked rows"  # of the matrices in the last two dimensions
+    STACKED_COLUMNS = "stacked columns"
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Part:
     key: str
     extent: Extent
     dtype: torch.dtype
-    every: int = 1  # weights a value, for SAMPLED and BLOCKS
+    every: int = 1  # weights a value, for SAMPLED, BLOCKS and the STACKED extents
     shape: tuple[int, ...] = ()  # for SHAPED
 
     def matrix(self, rows: int, columns: int) -> Matrix:
@@ -46,6 +48,8 @@ class Part:
             Extent.COLUMN: (1, columns),
             Extent.SCALAR: (1, 1),
             Extent.SHAPED: (1, math.prod(self.shape)),
+            Extent.STACKED_ROWS: (rows, columns // self.every),
+            Extent.STACKED_COLUMNS: (rows, columns // self.every),
         }[self.extent]
 
 

@@ -19,6 +19,4 @@ def state_dither(bits: Tensor) -> Tensor:
 def round_stochastically(values: Tensor, dither: Tensor, dtype: torch.dtype) -> Tensor:
     """Round `values` in place to one of its two neighbours in `dtype`, the nearer with the higher chance."""
     mask = -(1 << DROPPED_BITS[dtype])
-    if torch.compiler.is_compiling():  # functionalising a mutated view of another dtype costs extra casts
-        return ((values.view(torch.int32) + dither) & mask).view(torch.float32)
     return values.view(torch.int32).add_(dither).bitwise_and_(mask).view(torch.float32)

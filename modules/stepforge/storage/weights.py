@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stepforge.storage.addressing import places
 from stepforge.storage.parts import Extent, Format, Part
 
 
@@ -64,7 +65,7 @@ class Remainder(Format):
 
 @dataclass(frozen=True)
 class Float8Anchor(Format):
-    """e4m3 in plain bytes, because Triton has that type only on the newest cards."""
+    """e4m3 in plain bytes, because only the newest cards have that type."""
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -102,10 +103,10 @@ class BlockAnchor(Format):
 
     def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
         _, rows, columns = stored["weight"].shape
-        places = torch.arange(rows * columns, dtype=torch.int32, device=stored["weight"].device).view(rows, columns)
-        codes, low, step = (stored[part.key][:, 0, places // part.every] for part in self.parts)
+        place = places(stored["weight"], rows, columns)[0]
+        codes, low, step = (stored[part.key][:, 0, place // part.every] for part in self.parts)
         if self.bits == 4:
-            codes = (codes.int() >> (4 * (places & 1))) & 15
+            codes = (codes.int() >> (4 * (place & 1))) & 15
         return codes.to(dtype) * step + low
 
     def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:

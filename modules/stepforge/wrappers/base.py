@@ -17,9 +17,8 @@ from stepforge.optimizers.ledger import Ledger
 from stepforge.optimizers.sharding import is_dtensor
 
 # What a host may read through a wrapper. Anything that steps must not pass, or it would skip the wrapper.
-_FORWARDED = frozenset(
-    ("train", "eval", "kourkoutas_helper", "skipped_steps", "compiled_graphs", "compile_failures", "buffer_bytes")
-)
+_REPORTS = ("compiled_graphs", "compiled_launches", "compile_backends", "compile_failures", "buffer_bytes")
+_FORWARDED = frozenset(("train", "eval", "kourkoutas_helper", "skipped_steps", *_REPORTS))
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:

@@ -1,0 +1,116 @@
+"""Parameters of any shapes and groups, which one generated kernel steps where they lie."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepforge.engine.generated.built import MOST_ELEMENTS, GeneratedKernel
+from stepforge.engine.generated.frame import Sizes
+from stepforge.engine.generated.table import Table
+from stepforge.engine.ir.trace import RESULT
+from stepforge.engine.numbers import Numbers
+from stepforge.engine.party import Party, Seat, State
+from stepforge.engine.recipe import Recipe
+from stepforge.errors import StepError
+
+_LEAST_SCRATCH_BUDGET = 4 * 2**20
+
+
+def can_sail(seat: Seat) -> bool:
+    """Whether its whole step is one generated kernel, and nothing of it must be copied first."""
+    param, placement = seat.member.param, seat.placement
+    grad: Any = param.grad
+    return (
+        len(placement.runners) == 1
+        and isinstance(placement.runners[0], GeneratedKernel)
+        and seat.member.shard is None
+        and placement.device == placement.home == param.device == grad.device
+        and param.is_contiguous()
+        and grad.is_contiguous()
+        and param.numel() <= MOST_ELEMENTS
+    )
+
+
+def split_by_scratch(seats: Sequence[Seat]) -> Iterator[Sequence[Seat]]:
+    """Fleets whose scratch memory is small beside the weights. A rule without row or column sums needs only one."""
+    kernel, weights = _kernel_of(seats[0]), [seat.member.param.nbytes for seat in seats]
+    budget = max(_LEAST_SCRATCH_BUDGET, max(weights) // 4, sum(weights) // 512)
+    first = used = 0
+    for place, seat in enumerate(seats):
+        needed = kernel.frame.geometry(_sizes(kernel, seat.recipe)).scratch_bytes
+        if used + needed > budget and place > first:
+            yield seats[first:place]
+            first, used = place, 0
+        used += needed
+    yield seats[first:]
+
+
+class Fleet(Party):
+    """The kernel writes through bare addresses, so each step must first check the tensors that they come from.
+
+    The planner's signature covers weights and gradients, and `is_current` covers the state.
+    """
+
+    def __init__(self, seats: Sequence[Seat], skips: Tensor) -> None:
+        super().__init__(seats, skips)
+        self.kernel = kernel = _kernel_of(seats[0])
+        self.wants = seats[0].recipe.wants
+        self._parts = {part.key: part for part in kernel.frame.parts}
+        self._sizes = [_sizes(kernel, seat.recipe) for seat in seats]
+        stride = len(seats[0].recipe.passes[0][0].number_names)
+        offsets = {kind: place * stride for place, kind in enumerate(self.kinds)}
+        self._table = table = Table(kernel.frame, self._sizes, [offsets[seat.kind] for seat in seats])
+        self._results = kernel.new_results(len(seats), (1, 1))
+        self._untold = torch.zeros(1, dtype=kernel.program.dtype, device=self.device)
+        kernel.require(self._parts["skips"], skips, max(len(skips), 1 + max(member.index for member in self.members)))
+        table.point("skips", [skips.data_ptr() + member.index * skips.itemsize for member in self.members])
+        table.point("whole_grad_sq", [self._untold.data_ptr()] * len(seats))
+        self._point_along({"key": self.noise_keys, **{RESULT + name: each for name, each in self._results.items()}})
+
+    @property
+    def table_bytes(self) -> int:
+        return len(self._table.cells) * self._table.cells.itemsize
+
+    def run(self, numbers: Numbers, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The results hold until the next run."""
+        params, table = self.params, self._table
+        grads: list[Any] = [param.grad for param in params]
+        weights_at, grads_at = [each.data_ptr() for each in params], [each.data_ptr() for each in grads]
+        if 0 in weights_at:
+            raise StepError(f"The memory of {self.members[weights_at.index(0)].label} has been freed.")
+        if 0 in grads_at:  # autograd has a zero that takes no memory
+            grads = [grad if grad.data_ptr() else grad.clone() for grad in grads]
+            grads_at = [each.data_ptr() for each in grads]
+        table.point("weight", weights_at)
+        table.point("grad", grads_at)
+        if given:
+            self._point_along(given)
+        self.kernel.launch(table, numbers.vector)
+        torch.autograd.graph.increment_version(params)
+        return self._results
+
+    def _adopted(self, states: Sequence[State]) -> None:
+        for key in self.keys:
+            part = self._parts[key]
+            for state, sizes in zip(states, self._sizes, strict=True):
+                self.kernel.require(part, state[key], sizes.of(part))
+            self._table.point(key, [state[key].data_ptr() for state in states])
+
+    def _point_along(self, stacks: Mapping[str, Tensor]) -> None:
+        for key, stack in stacks.items():
+            self.kernel.require(self._parts[key], stack, len(self.params))
+            self._table.point_along(key, stack)
+
+
+def _kernel_of(seat: Seat) -> GeneratedKernel:
+    (kernel,) = seat.placement.runners
+    assert isinstance(kernel, GeneratedKernel)
+    return kernel
+
+
+@cache
+def _sizes(kernel: GeneratedKernel, recipe: Recipe) -> Sizes:
+    return kernel.sizes(recipe.passes[0][1], {key: each.matrix for key, each in recipe.stored.items()})

@@ -1,0 +1,15 @@
+/* Stored types. In a register, one that is narrower than 32 bits is an i32: a 16-bit float's bits, or an integer. */
+typedef long long i64;
+typedef int i32;
+typedef unsigned int u32;
+typedef float f32;
+typedef double f64;
+typedef unsigned short bf16;
+typedef unsigned short f16;
+typedef signed char i8;
+typedef unsigned char u8;
+
+/* A column of the table, which points at one tensor's row. */
+#define FIELD(column) table[(column) * count]
+#define EACH_LANE for (int l = 0; l < LANES; l++)
+#define LESSER(a, b) ((a) < (b) ? (a) : (b))

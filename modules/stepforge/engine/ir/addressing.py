@@ -1,0 +1,64 @@
+"""What the operations of `storage.addressing` mean for a traced tensor."""
+
+from functools import cache
+
+import torch
+
+from stepforge.engine.ir.graph import Domain, Node, UntraceableError
+from stepforge.engine.ir.symbol import Operand, Symbol
+from stepforge.storage import addressing
+
+
+@addressing.places.register(Symbol)  # type: ignore[misc]
+def places(like: Symbol, rows: Operand, columns: Operand) -> Symbol:
+    graph = like.graph
+    if not isinstance(columns, Symbol):
+        return Symbol(graph, [graph.node("place", torch.int32, domain=Domain.ROW)])
+    if not isinstance(rows, Symbol):
+        raise UntraceableError("columns cannot be counted alone")
+    place = Symbol(graph, [graph.node("place", torch.int32, domain=Domain.FULL)])
+    if graph.unrolled == 1:
+        return place
+    return Symbol(graph, [(place * graph.unrolled + offset).values[0] for offset in range(graph.unrolled)])
+
+
+@addressing.pack_signs.register(Symbol)  # type: ignore[misc]
+def pack_signs(values: Symbol) -> Symbol:
+    return Symbol(values.graph, [values.graph.node("pack", torch.int32, node) for node in (values > 0).values])
+
+
+@addressing.unpack_signs.register(Symbol)  # type: ignore[misc]
+def unpack_signs(packed: Symbol, rows: Operand) -> Symbol:
+    return packed << Symbol(packed.graph, [packed.graph.node("row_in_band", torch.int32, domain=Domain.FULL)])
+
+
+@addressing.sampled.register(Symbol)  # type: ignore[misc]
+def sampled(values: Symbol, like: Symbol, stride: int, first: Symbol | None = None) -> Symbol:
+    """The same expression, with everything that it reads taken at the samples' places."""
+    if like.nodes[0].domain is Domain.FULL:  # every element is a sample
+        return values
+    graph = values.graph
+    if graph.unrolled > 1:
+        raise UntraceableError("unrolled neighbours cannot be sampled")
+    columns = values.length("columns")
+    place = Symbol(graph, [graph.node("place", torch.int32, domain=Domain.SAMPLED)]) * stride
+    # No number, right or wrong, can lead outside the tensor.
+    place = (place if first is None else place + first.int()).clamp(0, values.length("rows") * columns - 1)
+    row = place // columns
+    at = {Domain.FULL: place.values[0], Domain.ROW: row.values[0], Domain.COLUMN: (place - row * columns).values[0]}
+
+    @cache
+    def moved(node: Node) -> Node:
+        if node.domain is Domain.SCALAR:
+            return node
+        if node.domain is not Domain.FULL:
+            return graph.node("pick", node.dtype, node, at[node.domain], domain=Domain.SAMPLED)
+        if node.op == "place":
+            return at[Domain.FULL]
+        if node.op == "load" and not node.detail.banded:
+            return graph.node("gather", node.dtype, at[Domain.FULL], detail=node.detail.key)
+        if not node.args:
+            raise UntraceableError("packed signs cannot be sampled")
+        return graph.node(node.op, node.dtype, *map(moved, node.args), detail=node.detail)
+
+    return Symbol(graph, [moved(values.values[0])])

@@ -1,0 +1,69 @@
+"""Runs a kernel on stand-ins, and keeps what it did."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from stepforge.engine.ir import addressing  # noqa: F401  (registers the traced forms)
+from stepforge.engine.ir.graph import Address, Domain, Graph, Node, Store
+from stepforge.engine.ir.schedule import Program, schedule
+from stepforge.engine.ir.symbol import Symbol
+from stepforge.engine.kernel import Kernel, working_dtype
+from stepforge.rules.stage import total
+from stepforge.storage.parts import Extent, Part
+
+RESULT = "result "  # begins the key of a tensor that the kernel returns
+
+_DOMAINS = {Extent.SCALAR: Domain.SCALAR, Extent.ROW: Domain.ROW, Extent.COLUMN: Domain.COLUMN}
+
+
+@cache
+def trace(kernel: Kernel) -> Program:
+    graph, dtype = Graph(kernel.unrolled), working_dtype(kernel.dtype)
+    loads = {part.key: _loads(graph, part) for part in kernel.inputs}
+    tensors: dict[str, Any] = {key: Symbol(graph, list(nodes)) for key, nodes in loads.items()}
+    numbers: dict[str, Any] = {
+        name: Symbol(graph, [graph.node("number", dtype, detail=place)])
+        for place, name in enumerate(kernel.number_names)
+    }
+    given = dict(tensors)
+    if "grad" in tensors:  # a program's inputs are fixed, so 0 means that the sum is not given
+        grad, told = tensors["grad"].to(dtype), tensors["whole_grad_sq"]
+        given["whole_grad_sq"] = torch.where(told == 0, total(grad * grad), told)
+    results: dict[str, Any] = kernel(given, numbers)
+
+    stores = [
+        _store(before, after)
+        for key, nodes in loads.items()
+        for before, after in zip(nodes, tensors[key].values, strict=True)
+        if after is not before
+    ]
+    returned = []
+    for name, result in results.items():
+        extent = Extent.FULL if name == "update" else Extent.SCALAR
+        returned.append(Part(RESULT + name, extent, result.dtype))
+        places = _loads(graph, returned[-1])
+        stores += [Store(at.detail, value, None) for at, value in zip(places, result.values, strict=True)]
+    return schedule(stores, kernel.inputs, tuple(returned), dtype, graph.unrolled)
+
+
+def _loads(graph: Graph, part: Part) -> list[Node]:
+    """One for each unrolled neighbour."""
+    domain = _DOMAINS.get(part.extent, Domain.FULL)
+    if part.extent is Extent.SAMPLED and part.every > 1:
+        domain = Domain.SAMPLED
+    count = graph.unrolled // part.every if domain in (Domain.FULL, Domain.COLUMN) else 1
+    count = 1 if part.extent is Extent.BLOCKS else count  # only ever gathered from
+    banded = part.extent is Extent.SIGN_BITS
+    return [
+        graph.node("load", part.dtype, domain=domain, detail=Address(part.key, count, offset, banded))
+        for offset in range(count)
+    ]
+
+
+def _store(before: Node, after: Node) -> Store:
+    """Keeping the old value for a skipped tensor takes no store at all."""
+    if after.op == "where" and after.args[2] is before and after.args[0].domain is Domain.SCALAR:
+        return Store(before.detail, after.args[1], after.args[0])
+    return Store(before.detail, after, None)

@@ -1,0 +1,101 @@
+"""Parameters that take their step together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepforge.engine.numbers import to_device
+from stepforge.engine.recipe import Recipe
+from stepforge.engine.shards import Shard
+from stepforge.engine.state import conformed, fits, install
+from stepforge.engine.tasks import Placement, Traits
+from stepforge.errors import StateError
+from stepforge.storage.noise import moved_on, parameter_key
+
+State = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Member:
+    """A parameter, with its place among all of the optimizer's and its name for messages.
+
+    `param` is the plain tensor that is stepped. It is `owner` itself, unless that is a DTensor.
+    """
+
+    param: Tensor
+    owner: Tensor
+    shard: Shard | None
+    index: int
+    label: str
+
+
+class Seat(NamedTuple):
+    """A member, and how it takes its step."""
+
+    member: Member
+    kind: tuple[int, Traits]  # its group's place, and its traits; those of one kind share their numbers
+    recipe: Recipe
+    placement: Placement
+    seed: int
+
+
+class Party:
+    """Members with the same keys of state, on one device. `skips` has a count for each of the optimizer's parameters.
+
+    `optimizer.state` is the truth, and a party keeps only a description of it. So a host that moves or replaces
+    state frees the memory, and the next step notices.
+    """
+
+    def __init__(self, seats: Sequence[Seat], skips: Tensor) -> None:
+        self.seats, self.skips = seats, skips
+        self.members = [seat.member for seat in seats]
+        self.params = [member.param for member in self.members]
+        self.kinds = {seat.kind: seat for seat in seats}
+        self.device, self.keys = seats[0].placement.device, tuple(seats[0].recipe.stored)
+        self.index = to_device(torch.tensor([member.index for member in self.members], device="cpu"), self.device)
+        keys = [parameter_key(seat.seed, seat.member.index) for seat in seats]
+        self.noise_keys = to_device(torch.tensor(keys, dtype=torch.int32, device="cpu"), self.device).view(-1, 1, 1)
+        self._footprint: list[tuple[Any, ...]] = []
+
+    def is_current(self, states: Sequence[State]) -> bool:
+        """Whether the state is still as `adopt` left it."""
+        try:
+            return self._footprint_of(states) == self._footprint
+        except (KeyError, AttributeError, RuntimeError):
+            return False
+
+    def adopt(self, states: Sequence[State]) -> None:
+        """Create, convert and move the members' state as needed."""
+        self._footprint = []
+        for seat, state in zip(self.seats, states, strict=True):
+            try:
+                if not fits(state, seat.recipe, seat.placement.home):
+                    install(state, conformed(seat.member.param, state, seat.recipe, seat.placement.home))
+            except StateError as error:
+                raise StateError(f"The state of {seat.member.label} does not fit: {error}.") from None
+        self._adopted(states)
+        self._footprint = self._footprint_of(states)
+
+    def _adopted(self, states: Sequence[State]) -> None:
+        pass
+
+    def _footprint_of(self, states: Sequence[State]) -> list[tuple[Any, ...]]:
+        return [
+            ((held := state[key]).data_ptr(), held.nbytes, held.dtype, held.is_contiguous())
+            for state in states
+            for key in self.keys
+        ]
+
+
+class Batch(Party):
+    """Members of one shape and recipe, which are stacked for the length of their step."""
+
+    def __init__(self, seats: Sequence[Seat], skips: Tensor) -> None:
+        super().__init__(seats, skips)
+        self.recipe, self.placement, self.shard = seats[0].recipe, seats[0].placement, seats[0].member.shard
+        self.whole_keys = self.noise_keys
+        if self.shard is not None:  # noise follows an element's place in the whole tensor
+            self.noise_keys = moved_on(self.whole_keys, self.shard.start)
