@@ -1,4 +1,4 @@
-"""What is measured: shape sets of real fine-tunes, and optimizer settings. Nothing here imports torch."""
+"""What is measured: sets of shapes, most from real fine-tunes, and optimizer settings. Nothing here imports torch."""
 
 import json
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ def workloads() -> dict[str, Shapes]:
 
 @dataclass(frozen=True)
 class Case:
-    """`class_name` and `arguments` mean the same to stepforge and to adv_optm."""
+    """`class_name` and `arguments` mean the same to stepforge and to adv_optm, where it has the class."""
 
     class_name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -41,10 +41,21 @@ CASES = {
     "signsgd": Case("SignSGD_adv"),
     "muon": Case("Muon_adv"),
     "adamuon": Case("AdaMuon_adv"),
+    "adafactor": Case("Adafactor"),
 }
 
-OURS_COMPILED, OURS_EAGER = "stepforge-compiled", "stepforge-eager"
+OURS_COMPILED, OURS_INDUCTOR, OURS_EAGER = "stepforge-compiled", "stepforge-inductor", "stepforge-eager"
 ADV_COMPILED, ADV_EAGER = "adv_optm-compiled", "adv_optm-eager"
-TORCH_FUSED, HEAVYBALL, COPY = "torch-fused", "heavyball", "copy"
-CONTENDERS = (OURS_COMPILED, OURS_EAGER, ADV_COMPILED, ADV_EAGER, TORCH_FUSED, HEAVYBALL, COPY)
-COMPILING = (OURS_COMPILED, ADV_COMPILED, HEAVYBALL)
+TORCH_FUSED, HEAVYBALL, TRANSFORMERS, COPY = "torch-fused", "heavyball", "transformers", "copy"
+OURS = (OURS_COMPILED, OURS_INDUCTOR, OURS_EAGER)
+CONTENDERS = (*OURS, ADV_COMPILED, ADV_EAGER, TORCH_FUSED, HEAVYBALL, TRANSFORMERS, COPY)
+COMPILING = (OURS_COMPILED, OURS_INDUCTOR, ADV_COMPILED, HEAVYBALL)
+
+
+def enters(name: str, case: Case) -> bool:
+    """torch's fused AdamW is the yardstick of every case. The other peers enter those that they have."""
+    if name in (ADV_COMPILED, ADV_EAGER):
+        return case.class_name.endswith("_adv")
+    if name == TRANSFORMERS:
+        return case.class_name == "Adafactor"
+    return case.is_plain_adamw or name != HEAVYBALL

@@ -1,5 +1,6 @@
 """The optimizers that take turns, behind one interface."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -14,7 +15,13 @@ from stepforge.memory import state_bytes
 from stepforge.packages import is_installed
 
 _WEIGHT_DECAY = 0.01
-_MODULES = {cases.ADV_COMPILED: "adv_optm", cases.ADV_EAGER: "adv_optm", cases.HEAVYBALL: "heavyball"}
+_MODULES = {
+    cases.ADV_COMPILED: "adv_optm",
+    cases.ADV_EAGER: "adv_optm",
+    cases.HEAVYBALL: "heavyball",
+    cases.TRANSFORMERS: "transformers",
+}
+_COPY_BUFFER_BYTES = 2**29  # far beyond a cache, so that going over it again costs as much as fresh memory
 
 
 class Tensors:
@@ -41,12 +48,13 @@ class Tensors:
 
 class Contender:
     def __init__(self, name: str, case: Case, params: list[torch.nn.Parameter]) -> None:
-        self.name, self._case = name, case
+        self.name = name
+        self._one_by_one = case.one_by_one and name != cases.TORCH_FUSED  # which has no step_parameter
         self.optimizer = build_optimizer(name, case, params)
 
     def step(self) -> None:
         with room_to_compile(self.name):
-            if not self._case.one_by_one:
+            if not self._one_by_one:
                 self.optimizer.step()
                 return
             for group in self.optimizer.param_groups:
@@ -58,6 +66,13 @@ class Contender:
     def state_bytes(self) -> int:
         return state_bytes(self.optimizer)
 
+    @property
+    def backend(self) -> str | None:
+        """The one that stepforge took. None for a peer."""
+        if self.name not in cases.OURS:
+            return None
+        return str(next((choice.name for choice in self.optimizer.compile_backends.values()), "eager"))
+
 
 class Copy:
     """Moves as many bytes as a step must: weights and state in and out, and gradients in."""
@@ -66,18 +81,16 @@ class Copy:
 
     def __init__(self, tensors: Tensors, state_bytes: int) -> None:
         traffic = 3 * sum(param.nbytes for param in tensors.params) + 2 * state_bytes
-        self._source, self._target = (torch.ones(traffic // 8, device=tensors.device) for _ in range(2))
+        self._passes = math.ceil(traffic / 2 / _COPY_BUFFER_BYTES)
+        self._source, self._target = (torch.ones(traffic // 8 // self._passes, device=tensors.device) for _ in range(2))
 
     def step(self) -> None:
-        self._target.copy_(self._source)
+        for _ in range(self._passes):
+            self._target.copy_(self._source)
 
 
 def is_installed_for(name: str) -> bool:
     return is_installed(_MODULES.get(name, "torch"))
-
-
-def enters(name: str, case: Case) -> bool:
-    return case.is_plain_adamw or name not in (cases.TORCH_FUSED, cases.HEAVYBALL)
 
 
 def build_optimizer(name: str, case: Case, params: list[torch.nn.Parameter]) -> Any:
@@ -87,6 +100,9 @@ def build_optimizer(name: str, case: Case, params: list[torch.nn.Parameter]) -> 
         # By default it compiles one graph over all tensors, which had not finished a LoRA set after 20 minutes.
         settings = {"weight_decay": _WEIGHT_DECAY, "storage_dtype": case.dtype, "multi_tensor": False}
         return import_module("heavyball").AdamW(params, lr=1e-3, **settings)
+    if name == cases.TRANSFORMERS:
+        settings = {"weight_decay": _WEIGHT_DECAY, "scale_parameter": False, "relative_step": False}  # as ours
+        return import_module("transformers").Adafactor(params, lr=1e-4, **settings)
     groups: list[dict[str, Any]] = [{"params": params}]
     if "Muon" in case.class_name:  # labelled, because adv_optm would send LoRA's matrices to Adam
         groups = [{"params": [p for p in params if (p.dim() > 1) == muon], "use_muon": muon} for muon in (True, False)]
@@ -95,6 +111,7 @@ def build_optimizer(name: str, case: Case, params: list[torch.nn.Parameter]) -> 
         [group for group in groups if group["params"]],
         weight_decay=_WEIGHT_DECAY,
         compiled_optimizer=name in cases.COMPILING,
+        **({"compile_backend": "inductor"} if name == cases.OURS_INDUCTOR else {}),
         **case.arguments,
     )
 

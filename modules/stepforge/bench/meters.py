@@ -23,6 +23,11 @@ def graphs_so_far() -> int:
     return int(counters["stats"]["unique_graphs"])
 
 
+def launch_word(device: torch.device) -> str:
+    """What `compiled_launches` counts there."""
+    return "sweeps" if device.type == "cpu" else "launches"
+
+
 def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
     """The most that torch's allocator holds during `action`, above what it held before."""
     gc.collect()  # or an earlier optimizer, freed meanwhile, would be taken off the peak

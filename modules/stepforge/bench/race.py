@@ -1,12 +1,7 @@
 """One case on one workload: the contenders take turns on the same weights."""
 
 import gc
-import json
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +10,10 @@ import torch
 
 from stepforge.bench import cases, meters
 from stepforge.bench.cases import CASES, Case, Shapes
-from stepforge.bench.contenders import Contender, Copy, Tensors, enters
+from stepforge.bench.contenders import Contender, Copy, Tensors
 
 # Some rules do less in their first step, and a peer's second or third may compile again.
-_WARM_UP_STEPS = 3
+WARM_UP_STEPS = 3
 
 
 @dataclass
@@ -33,6 +28,8 @@ class Result:
     state_bytes_per_parameter: float | None = None
     extra_memory_mb: float | None = None
     failure: str | None = None
+    backend: str | None = None
+    launches: int | None = None  # of generated kernels in one step; on a CPU, sweeps
 
 
 def race(
@@ -49,14 +46,14 @@ def race(
     gc.collect()
     case = CASES[case_name]
     tensors = Tensors(shapes, case, device)
-    results = {name: Result(workload, case_name, name) for name in names if enters(name, case)}
+    results = {name: Result(workload, case_name, name) for name in names if cases.enters(name, case)}
     racers: list[Any] = []
     for name, result in results.items():
         if name != cases.COPY:
             try:
                 racers.append(_warmed_up(result, case, tensors, memory=memory))
             except Exception as error:
-                if name in (cases.OURS_COMPILED, cases.OURS_EAGER):
+                if name in cases.OURS:
                     raise
                 result.failure = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:160]
     if cases.COPY in results and racers:
@@ -75,16 +72,26 @@ def race(
 def _warmed_up(result: Result, case: Case, tensors: Tensors, *, memory: bool) -> Contender:
     graphs = meters.graphs_so_far()
     contender = Contender(result.contender, case, tensors.params)
-    for _ in range(_WARM_UP_STEPS):
+    for _ in range(WARM_UP_STEPS):
         tensors.give_fresh_gradients()
         contender.step()
     if getattr(contender.optimizer, "compile_failures", None):
         result.failure = "it fell back to eager"
-    result.graphs = meters.graphs_so_far() - graphs
+    result.backend = contender.backend
+    result.graphs = contender.optimizer.compiled_graphs if result.backend else meters.graphs_so_far() - graphs
+    if result.backend == "generated":
+        result.launches = _launches(contender, tensors)
     result.state_bytes_per_parameter = contender.state_bytes / tensors.count
     if memory:
         result.extra_memory_mb = _extra_bytes(contender, tensors) / 2**20
     return contender
+
+
+def _launches(contender: Contender, tensors: Tensors) -> int:
+    before = contender.optimizer.compiled_launches
+    tensors.give_fresh_gradients()
+    contender.step()
+    return int(contender.optimizer.compiled_launches - before)
 
 
 def _extra_bytes(contender: Contender, tensors: Tensors) -> int:
@@ -94,32 +101,3 @@ def _extra_bytes(contender: Contender, tensors: Tensors) -> int:
     peak = meters.peak_bytes(contender.step, tensors.device)
     del held
     return peak + int(getattr(contender.optimizer, "buffer_bytes", 0))
-
-
-def time_compiles(result: Result, device: torch.device) -> None:
-    """In two new processes: first with empty compiler caches, then with what the first left."""
-    command = [sys.executable, "-m", __name__, result.workload, result.case, result.contender, str(device)]
-    with tempfile.TemporaryDirectory() as cache:
-        # Inductor keeps its precompiled header in the temporary folder, wherever its cache is.
-        places = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR", "TEMP"), cache)
-        for attribute in ("cold_compile_s", "warm_compile_s"):
-            done = subprocess.run(command, env={**os.environ, **places}, capture_output=True, text=True, check=False)
-            if done.returncode:
-                result.failure = f"timing its compile failed: {done.stderr.strip().splitlines()[-1:]}"
-                return
-            setattr(result, attribute, json.loads(done.stdout.splitlines()[-1]))
-
-
-def _compile_seconds(workload: str, case_name: str, name: str, device: str) -> float:
-    """How much longer the warm-up steps take than later ones."""
-    case = CASES[case_name]
-    tensors = Tensors(cases.workloads()[workload], case, torch.device(device))
-    contender, times = Contender(name, case, tensors.params), []
-    for _ in range(_WARM_UP_STEPS + 1):
-        tensors.give_fresh_gradients()
-        times.append(meters.seconds(contender.step, tensors.device))
-    return sum(times[:-1]) - _WARM_UP_STEPS * times[-1]
-
-
-if __name__ == "__main__":
-    print(_compile_seconds(*sys.argv[1:]))

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from stepforge.bench import cases
+from stepforge.bench.meters import launch_word
 from stepforge.bench.race import Result
+from stepforge.bench.scoring import Outcome
 from stepforge.files import atomic_writer
 from stepforge.packages import is_installed
 from stepforge.tables import cell
@@ -28,17 +30,21 @@ def describe_machine(device: torch.device) -> str:
     return f"{hardware}; torch {torch.__version__}{peer}; Python {platform.python_version()} on {platform.system()}"
 
 
-def race_rows(results: Sequence[Result]) -> list[dict[str, Any]]:
-    """One race's results, with each one's speed relative to adv_optm's faster mode."""
+def race_rows(results: Sequence[Result], device: torch.device) -> list[dict[str, Any]]:
+    """One race's results, with each one's time over torch fused's, and its speed over adv_optm's faster mode."""
+    fused = next((each.median_ms for each in results if each.contender == cases.TORCH_FUSED), None)
     peers = [
         each.median_ms for each in results if each.contender in (cases.ADV_COMPILED, cases.ADV_EAGER) and each.median_ms
     ]
     return [
         {
             "contender": each.contender,
+            "back end": each.backend,
             "ms": each.median_ms,
+            "time / torch fused": each.median_ms / fused if fused and each.median_ms else None,
             "x adv_optm": min(peers) / each.median_ms if peers and each.median_ms else None,
             "graphs": each.graphs,
+            launch_word(device): each.launches,
             "cold compile s": each.cold_compile_s,
             "warm compile s": each.warm_compile_s,
             "state B/param": each.state_bytes_per_parameter,
@@ -49,16 +55,31 @@ def race_rows(results: Sequence[Result]) -> list[dict[str, Any]]:
     ]
 
 
+def target_rows(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
+    return [
+        {
+            "row": each.row,
+            "measured": each.measured,
+            "at most": each.at_most,
+            "unit": each.unit,
+            "verdict": each.verdict,
+            "ms": each.ms,
+            "peer ms": each.peer_ms,
+            "copy ms": each.copy_ms,
+            "back end": each.backend,
+            "why": each.why,
+        }
+        for each in outcomes
+    ]
+
+
 def save_chart(results: Sequence[Result], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     timed = [each for each in results if each.median_ms]
     workloads, case_names = (list(dict.fromkeys(getattr(each, key) for each in timed)) for key in ("workload", "case"))
-    colours = dict(
-        zip(
-            cases.CONTENDERS, ("#08519c", "#6baed6", "#d94801", "#fdae6b", "#31a354", "#756bb1", "#969696"), strict=True
-        )
-    )
+    palette = ("#08519c", "#17becf", "#6baed6", "#d94801", "#fdae6b", "#31a354", "#756bb1", "#e377c2", "#969696")
+    colours = dict(zip(cases.CONTENDERS, palette, strict=True))
     figure = Figure(figsize=(4.5 * len(workloads) + 2, 1.8 + 0.75 * len(case_names)), layout="constrained")
     bars = {}
     for axes, workload in zip(

@@ -51,7 +51,7 @@ def scaling(names: Sequence[str], device: torch.device, steps: int) -> Rows:
         "10x tensors": [(16, 1280)] * 10_000,
         "10x size": [(160, 1280)] * 1000,
     }
-    ours = [name for name in names if name in (cases.OURS_COMPILED, cases.OURS_EAGER)]
+    ours = [name for name in names if name in cases.OURS]
     results = [
         each
         for label, shapes in sets.items()
@@ -78,9 +78,8 @@ def lora_training(names: Sequence[str], device: torch.device, steps: int) -> Row
     model = diffusion.build(TrainSettings(model=_LORA_MODEL, lora_rank=16, precision="bf16"), device)
     images = data.load_digits(model.side, model.channels)
     params = [param for param in model.unet.parameters() if param.requires_grad]
-    contenders = [
-        Contender(name, cases.CASES["adamw"], params) for name in names if name not in (cases.COPY, cases.HEAVYBALL)
-    ]
+    left_out = (cases.COPY, cases.HEAVYBALL, cases.TRANSFORMERS)
+    contenders = [Contender(name, cases.CASES["adamw"], params) for name in names if name not in left_out]
     times: dict[str, list[tuple[float, float]]] = {each.name: [] for each in contenders}
 
     def forward_and_backward() -> None:

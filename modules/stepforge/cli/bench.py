@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stepforge.bench import cases
+from stepforge.bench.targets import TARGETS
 from stepforge.documents.json_text import to_json
 from stepforge.errors import ConfigError, nearest
 from stepforge.files import write_text
@@ -23,10 +24,20 @@ def add_commands(commands: Any) -> None:
     lists.add_argument("--workloads", help=f"of {', '.join(cases.workloads())} (default: {_DEFAULT_WORKLOADS})")
     lists.add_argument("--cases", default="adamw", help=f"of {', '.join(cases.CASES)} (default: adamw)")
     lists.add_argument(
-        "--contenders", default="all", help=f"of {', '.join(cases.CONTENDERS)} (default: those installed)"
+        "--contenders",
+        default=",".join(name for name in cases.CONTENDERS if name != cases.OURS_INDUCTOR),  # it is slow to compile
+        help=f"of {', '.join(cases.CONTENDERS)} (default: those installed, without {cases.OURS_INDUCTOR})",
     )
     lists.add_argument(
         "--studies", help="of fused-back-pass, scaling, sharding, lora-training; alone, no workload runs"
+    )
+    lists.add_argument(
+        "--targets",
+        nargs="?",
+        const="all",
+        metavar="ROWS",
+        help=f"the speed targets, met or missed: all, or some of {', '.join(TARGETS)}. Each row has its own workload, "
+        "case and contenders; alone, no other workload runs",
     )
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1 and so on (default: a GPU if there is one)")
     parser.add_argument("--steps", type=int, default=9, help="timed steps for each contender (default: 9)")
@@ -59,27 +70,33 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 
 def _bench(arguments: argparse.Namespace) -> None:
     shape_sets = cases.workloads()
-    workloads = _chosen(
-        arguments.workloads or ("" if arguments.studies else _DEFAULT_WORKLOADS), shape_sets, "workload"
-    )
+    usual = "" if arguments.studies or arguments.targets else _DEFAULT_WORKLOADS
+    workloads = _chosen(arguments.workloads or usual, shape_sets, "workload")
+    rows = _chosen(arguments.targets, TARGETS, "target")
     case_names = _chosen(arguments.cases, cases.CASES, "case")
     wanted = _chosen(arguments.contenders, cases.CONTENDERS, "contender")
     _check_outputs(arguments)
 
-    from stepforge.bench import contenders, race, report
+    from stepforge.bench import cold, contenders, race, report, scoring
     from stepforge.bench.studies import STUDIES
     from stepforge.devices import choose_device
 
     study_names = _chosen(arguments.studies, STUDIES, "study")
     names = [name for name in wanted if contenders.is_installed_for(name)]
-    if names != wanted:
-        absent = ", ".join(name for name in wanted if name not in names)
-        note(f"Left out, as not installed: {absent}. The peers come with: pip install adv_optm==2.2.3 heavyball")
+    missed = [
+        name
+        for name in wanted
+        if name not in names and any(cases.enters(name, cases.CASES[case]) for case in case_names)
+    ]
+    if missed and (workloads or study_names):
+        peers = "adv_optm==2.2.3 heavyball transformers"
+        note(f"Left out, as not installed: {', '.join(missed)}. The peers come with: pip install {peers}")
     device = choose_device(arguments.device)
     machine = report.describe_machine(device)
     print(machine, flush=True)
     results: list[race.Result] = []
     studies: dict[str, Any] = {}
+    outcomes: list[scoring.Outcome] = []
 
     def save() -> None:
         if arguments.json:
@@ -88,6 +105,7 @@ def _bench(arguments: argparse.Namespace) -> None:
                 "steps": arguments.steps,
                 "results": list(map(asdict, results)),
                 "studies": studies,
+                "targets": list(map(asdict, outcomes)),
             }
             write_text(arguments.json, to_json(content))
 
@@ -98,10 +116,17 @@ def _bench(arguments: argparse.Namespace) -> None:
             )
             for result in latest:
                 if arguments.compile_times and result.contender in cases.COMPILING and not result.failure:
-                    race.time_compiles(result, device)
+                    cold.time_compiles(result, shape_sets[workload], device)
             results += latest
-            print(f"\n{workload}, {case}\n\n{table(report.race_rows(latest))}", flush=True)
+            print(f"\n{workload}, {case}\n\n{table(report.race_rows(latest, device))}", flush=True)
             save()
+    scorer = scoring.Scorer(device, arguments.steps)
+    for place, row in enumerate(rows, 1):
+        note(f"Target {place} of {len(rows)}: {row}")
+        outcomes.append(scorer.score(row))
+        save()
+    if outcomes:
+        print(f"\n{table(report.target_rows(outcomes))}", flush=True)
     for name in study_names:
         studies[name] = STUDIES[name](names, device, arguments.steps)
         print(f"\n{STUDIES[name].__doc__}\n\n{table(studies[name])}", flush=True)

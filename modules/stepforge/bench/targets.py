@@ -1,0 +1,34 @@
+"""The speed targets. Nothing here imports torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from stepforge.bench import cases
+
+
+@dataclass(frozen=True)
+class Target:
+    """A "ratio" is the compiled step's time over the peer's, and a "first step" is in seconds."""
+
+    at_most: float
+    case: str = "adamw"
+    workload: str = "sdxl-lora-r16"
+    peer: str = cases.TORCH_FUSED
+    measure: Literal["ratio", "first step", "launches"] = "ratio"
+
+
+TARGETS = {
+    "adamw-sdxl": Target(1.0),
+    "adamw-flux": Target(1.0, workload="flux-lora-r16"),
+    "adamw-sd15": Target(1.0, workload="sd15-down-full"),
+    "tiny-tensors": Target(1.0, workload="tiny-tensors"),
+    "adamw-fp32": Target(1.15, "adamw-fp32"),
+    "step-parameter": Target(2.0, "step-parameter"),
+    "kourkoutas": Target(1.2, "kourkoutas"),
+    "prodigy": Target(1.6, "prodigy"),
+    "int8": Target(2.0, "int8"),
+    "factored": Target(2.5, "factored"),
+    "adafactor": Target(0.25, "adafactor", peer=cases.TRANSFORMERS),
+    "first-step": Target(2.0, measure="first step"),
+    "launches": Target(3, measure="launches"),
+}
