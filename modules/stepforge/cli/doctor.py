@@ -1,18 +1,87 @@
 """`stepforge doctor`."""
 
 import argparse
-from typing import Any
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stepforge.documents.json_text import to_json
+from stepforge.errors import ConfigError, naming
+from stepforge.files import user_path, write_text
+from stepforge.notices import note
+from stepforge.tables import table
+
+if TYPE_CHECKING:
+    from stepforge.doctor.report import Report
+
+_DEFAULT_REPORT = "stepforge-report.json"
 
 
 def add_commands(commands: Any) -> None:
-    commands.add_parser("doctor", help="check devices, compilers and a compiled step").set_defaults(run=_doctor)
+    parser = commands.add_parser("doctor", help="check devices, compilers and a compiled step")
+    parser.add_argument(
+        "--report",
+        nargs="?",
+        const=_DEFAULT_REPORT,
+        type=user_path,
+        metavar="FILE",
+        help="also check compiled steps against eager and race torch's fused AdamW, and write it all to a file that "
+        f"can be shared (default: {_DEFAULT_REPORT})",
+    )
+    parser.add_argument("--device", help="for --report: cpu, cuda, cuda:1 and so on (default: a GPU if there is one)")
+    parser.add_argument("--overwrite", action="store_true", help="let --report replace an existing file")
+    parser.set_defaults(run=_doctor)
 
 
-def _doctor(_: argparse.Namespace) -> int:
-    from stepforge.doctor import examine
+def _doctor(arguments: argparse.Namespace) -> int:
+    if arguments.report:
+        _check_destination(arguments.report, overwrite=arguments.overwrite)
+    elif arguments.device or arguments.overwrite:
+        raise ConfigError("--device and --overwrite need --report.")
 
-    failed = False
+    from stepforge.devices import choose_device
+    from stepforge.doctor.findings import examine
+    from stepforge.doctor.report import Report
+
+    device = choose_device(arguments.device) if arguments.device else None
+    findings = []
     for finding in examine():
         print(f"{'FAIL' if finding.failed else '':4} {finding.subject + ':':24} {finding.text}", flush=True)
-        failed |= finding.failed
+        findings.append(finding)
+    failed = any(finding.failed for finding in findings)
+    if arguments.report:
+        report = Report(device or choose_device("auto"), findings)
+        report.measure()
+        _show(report)
+        _check_destination(arguments.report, overwrite=arguments.overwrite)  # a minute has passed
+        with naming(arguments.report, "written"):
+            write_text(arguments.report, to_json(report.shareable()))
+        note(f"Wrote {arguments.report}")
+        failed |= report.failed
     return int(failed)
+
+
+def _check_destination(path: Path, *, overwrite: bool) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise ConfigError(f"{path} cannot be written: it must be a file in a folder that exists.")
+    if os.path.lexists(path) and not overwrite:
+        raise ConfigError(f"{path} exists. Name another file, or add --overwrite.")
+
+
+def _show(report: "Report") -> None:
+    from stepforge.bench.report import target_rows
+
+    checks = [
+        {
+            "case": each.case,
+            "back end": each.backend,
+            "gap to eager": f"{each.gap:.2g}",
+            "at most": f"{each.at_most:g}",
+            "verdict": "passed" if each.passed else "FAIL",
+        }
+        for each in report.checks
+    ]
+    for rows in filter(None, (checks, target_rows(report.race))):
+        print(f"\n{table(rows)}", flush=True)
+    if report.error:
+        print(f"\nFAIL The measurements stopped early. {report.error}", flush=True)

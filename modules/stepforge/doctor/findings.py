@@ -5,14 +5,14 @@ import platform
 import shutil
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 
 import torch
 
-from stepforge.errors import CompileFallbackWarning
+from stepforge.engine.generated import toolchain_version
+from stepforge.notices import silenced
 from stepforge.optimizers import AdamW_adv
 from stepforge.packages import is_installed
 
@@ -37,10 +37,11 @@ def examine() -> Iterator[Finding]:
         yield Finding(f"Device {gpu}", f"{card.name}, {card.total_memory / 2**30:.1f} GB, sm_{card.major}{card.minor}")
     if not gpus:
         yield Finding("CUDA", _why_no_gpu())
-    yield Finding("C++ compiler", _compiler() or "not found. Only compiled steps on the CPU need one.")
+    yield Finding("C++ compiler", _compiler() or "not found. Only the inductor back end needs one, on the CPU.")
     triton = _version("triton") or _version("triton-windows") or ("present" if is_installed("triton") else None)
-    yield Finding("Triton", triton or "not installed. Only compiled steps on a GPU need it.")
+    yield Finding("Triton", triton or "not installed. Only the inductor back end needs it, on a GPU.")
     for device in [*gpus, torch.device("cpu")]:
+        yield Finding(f"Toolchain on {device}", _toolchain(device))
         finding = try_compiled_step(device)
         if finding.failed and gpus and device.type == "cpu":
             finding = Finding(finding.subject, f"{finding.text} This matters only for weights on the CPU.")
@@ -48,18 +49,38 @@ def examine() -> Iterator[Finding]:
 
 
 def try_compiled_step(device: torch.device) -> Finding:
-    subject, start = f"Compiled step on {device}", time.perf_counter()
-    weight = torch.nn.Parameter(torch.ones(8, 8, dtype=torch.bfloat16, device=device))
-    weight.grad = torch.ones_like(weight)
-    optimizer = AdamW_adv([weight], lr=0.5, compiled_optimizer=True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", CompileFallbackWarning)
-        optimizer.step()
+    subject, start = f"Compiled step on {device}", time.perf_counter()  # the panel looks for these words
+    try:
+        weight = torch.nn.Parameter(torch.ones(8, 8, dtype=torch.bfloat16, device=device))
+        weight.grad = torch.ones_like(weight)
+        optimizer = AdamW_adv([weight], lr=0.5, compiled_optimizer=True)
+        with silenced():
+            optimizer.step()
+        stepped = weight.float().cpu()
+    except Exception as error:  # such as a full card, which must not hide the other devices
+        return Finding(subject, f"could not be tried. {describe_error(error)}", failed=True)
     if optimizer.compile_failures:
-        return Finding(subject, f"falls back to eager. {optimizer.compile_failures[device.type]}", failed=True)
-    if not torch.allclose(weight.float().cpu(), torch.tensor(0.5), atol=0.01):  # Adam's first step is the rate
-        return Finding(subject, "gave a wrong result. Switch compile off, and please report this.", failed=True)
-    return Finding(subject, f"works ({time.perf_counter() - start:.1f} s to compile)")
+        return Finding(subject, _line(f"falls back to eager. {optimizer.compile_failures[device.type]}"), failed=True)
+    name, why = optimizer.compile_backends[device.type]
+    if not torch.allclose(stepped, torch.tensor(0.5), atol=0.01):  # Adam's first step is the rate
+        cure = "Pick another compile_backend or switch compile off, and please report this."
+        return Finding(subject, f"gave a wrong result with the {name} back end. {cure}", failed=True)
+    return Finding(subject, _line(f"works with the {name} back end ({time.perf_counter() - start:.1f} s). {why}"))
+
+
+def describe_error(error: Exception) -> str:
+    return _line(f"{type(error).__name__}: {error}")
+
+
+def _toolchain(device: torch.device) -> str:
+    try:
+        return _line(toolchain_version(device))
+    except RuntimeError as error:
+        return _line(f"none for generated kernels. {error}")
+
+
+def _line(text: str) -> str:
+    return " ".join(text.split())
 
 
 def _why_no_gpu() -> str:
