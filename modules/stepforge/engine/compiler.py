@@ -42,7 +42,7 @@ class Compiler:
         return len(set(self._runners.values()) - {None})
 
     def runner(self, kernel: Kernel, numbers: Numbers, wanted: str) -> Runner | None:
-        """The compiled kernel, or None where every back end that `wanted` allows has failed."""
+        """The compiled kernel, or None where no back end that `wanted` allows can build it."""
         key = (kernel, numbers.device, wanted)
         if key not in self._runners:
             self._runners[key] = self._first_that_works(kernel, numbers, wanted)
@@ -76,7 +76,9 @@ class Compiler:
             note(f"Steps on {kind} use {how}. {choice.why}")
 
 
-def _built(backend: str, kernel: Kernel, numbers: Numbers) -> Runner:
+def _built(backend: str, kernel: Kernel, numbers: Numbers) -> Runner | None:
+    if backend == "inductor" and kernel.unrolled > 1:  # it would take minutes
+        return None
     device = numbers.device
     with _lock, without_autocast(device):
         if (backend, kernel, device) not in _audited:
