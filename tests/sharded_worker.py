@@ -27,7 +27,7 @@ from stepforge import (
     create_optimizer,
     install_fused_back_pass,
 )
-from stepforge.engine import inductor, planner
+from stepforge.engine import tasks
 from stepforge.optimizers.sharding import is_dtensor
 from stepforge.rules import muon
 from support import assert_same, clones, gap, gradient, make_params, run, step_each, through_file
@@ -85,16 +85,13 @@ def as_one_process(mesh, case, dtype=torch.float32, take_step=lambda optimizer: 
     )
 
 
-def traced(mesh, case):
-    """The graphs only see local tensors, so Inductor would show nothing about sharding."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(inductor, "compile_graph", lambda graph, inputs: graph.forward)
-        as_one_process(mesh, case, compile=True)
+def compiled(mesh, case):
+    as_one_process(mesh, case, compile=True)
 
 
 def in_pieces(mesh):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(planner, "_EAGER_CPU_BATCH", 50)
+        patch.setattr(tasks, "_CPU_BATCH", 50)
         as_one_process(mesh, "PRODIGY_ADV-kourkoutas")
 
 
@@ -283,7 +280,7 @@ def checks(world, folder=None):
     named |= {check.__name__: check for check in others}
     if world == 2:  # the slowest checks, and two ranks already give them uneven and empty shards
         for case in ("PRODIGY_ADV", "MUON_ADV"):
-            named[f"compiled {case}"] = lambda mesh, case=case: traced(mesh, case)
+            named[f"compiled {case}"] = lambda mesh, case=case: compiled(mesh, case)
         for fault in ("gradient", "memory", "missing"):
             named[f"try_step {fault}"] = lambda mesh, fault=fault: failed_try_step(mesh, fault)
         named["try_step replicated"] = lambda mesh: failed_try_step(mesh, "gradient", replicated=True)

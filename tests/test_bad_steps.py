@@ -5,7 +5,7 @@ import torch
 
 from cases import build, every_case, every_entry, tolerance
 from stepforge import AdamW_adv, ConfigError, Muon_adv, NonFiniteGradientError, SkippedStepWarning, StepError
-from stepforge.engine import planner
+from stepforge.engine import tasks
 from stepforge.rules import muon
 from support import assert_same, gap, make_params, quietly, run, set_grads, snapshot, step_each
 
@@ -35,7 +35,7 @@ def test_a_bad_gradient_is_like_none(case, when, poison):
 @pytest.mark.parametrize("in_pieces", [False, True])
 def test_a_step_of_only_bad_gradients_changes_nothing(case, dtype, in_pieces, monkeypatch):
     if in_pieces:
-        monkeypatch.setattr(planner, "_EAGER_CPU_BATCH", 100)
+        monkeypatch.setattr(tasks, "_CPU_BATCH", 100)
     params = make_params(dtype=dtype)
     optimizer = build(case, params)
     run(optimizer, params, 3)

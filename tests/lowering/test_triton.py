@@ -21,7 +21,7 @@ def no_cpp(monkeypatch):
 
 def compare(case, dtype, device):
     fast, eager = make_params(SHAPES, dtype, (device,)), make_params(SHAPES, dtype)
-    optimizer = build(case, fast, compile=True)
+    optimizer = build(case, fast, compile=True, compile_backend="inductor")
     launched = simtriton.launches.total()
     run(optimizer, fast, 3)
     assert optimizer.compiled_graphs > 0
@@ -44,7 +44,7 @@ def test_launches_follow_the_batches_and_not_the_tensors(case, device):
     launches = []
     for tensors in (2, 20):
         params = make_params([(16, 8)] * tensors, devices=(device,))
-        optimizer = build(case, params, compile=True)
+        optimizer = build(case, params, compile=True, compile_backend="inductor")
         run(optimizer, params, 1)
         set_grads(params, 1)
         before = simtriton.launches.total()

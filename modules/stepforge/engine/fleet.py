@@ -79,11 +79,13 @@ class Fleet(Party):
         params, table = self.params, self._table
         grads: list[Any] = [param.grad for param in params]
         weights_at, grads_at = [each.data_ptr() for each in params], [each.data_ptr() for each in grads]
-        if 0 in weights_at:
-            raise StepError(f"The memory of {self.members[weights_at.index(0)].label} has been freed.")
         if 0 in grads_at:  # autograd has a zero that takes no memory
-            grads = [grad if grad.data_ptr() else grad.clone() for grad in grads]
+            grads = [grad.clone() if grad._is_zerotensor() else grad for grad in grads]
             grads_at = [each.data_ptr() for each in grads]
+        for addresses in (weights_at, grads_at):
+            if 0 in addresses:
+                label = self.members[addresses.index(0)].label
+                raise StepError(f"The memory of {label}, or of its gradient, has been freed.")
         table.point("weight", weights_at)
         table.point("grad", grads_at)
         if given:

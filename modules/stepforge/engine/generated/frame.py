@@ -1,7 +1,8 @@
 """What a generated kernel and its caller agree on: the tiles, the table's columns, and the scratch memory."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from stepforge.engine.ir.graph import Domain, Node, UntraceableError
@@ -51,13 +52,13 @@ class Frame:
         kept = [node for sweep in program.sweeps for node in sweep.keeps]
         singles = [node for node in kept if node.domain is Domain.SCALAR]
         self.single_offsets = {node: place * _CELL for place, node in enumerate(singles)}
-        self._lines = [node for node in kept if node.domain is not Domain.SCALAR]
+        self._slots = _share_slots(program.sweeps)
         self._reductions = [(node, sweep) for sweep in program.sweeps for node in sweep.reductions]
         self.parts = (*program.inputs, *program.results)
         names: list[Hashable] = [
             *("rows", "columns", "samples"),
-            *(("kept", node) for node in self._lines),
-            *((field, node) for node, _ in self._reductions for field in ("partials", "depth")),
+            *self._slots,
+            *(("depth", node) for node, _ in self._reductions),
             *(("ends", sweep) for sweep in program.sweeps),
             *("scratch", "numbers"),
             *(("address", part.key) for part in self.parts),
@@ -89,17 +90,32 @@ class Frame:
             sweep: bands * strips if sweep.by_rows else -(-lengths[sweep.domain] // self.tile_length(sweep))
             for sweep in self.program.sweeps
         }
-        fields, used = [rows, columns, sizes.samples], len(self.single_offsets) * _CELL
+        depths = {
+            node: {Domain.ROW: strips, Domain.COLUMN: bands}.get(node.domain, tiles[sweep])
+            for node, sweep in self._reductions
+        }
+        room = [0] * len(set(self._slots.values()))
+        for (field, node), slot in self._slots.items():
+            values = lengths[node.domain] * (depths[node] if field == "partials" else 1)
+            room[slot] = max(room[slot], -(-values * max(4, node.dtype.itemsize) // _CELL) * _CELL)
+        offsets = list(accumulate(room, initial=len(self.single_offsets) * _CELL))
+        fields = (rows, columns, sizes.samples, *(offsets[slot] for slot in self._slots.values()), *depths.values())
+        return Geometry(fields, tuple(tiles.values()), offsets[-1])
 
-        def reserve(node: Node, depth: int) -> None:
-            nonlocal used
-            fields.append(used)
-            used += -(-depth * lengths[node.domain] * max(4, node.dtype.itemsize) // _CELL) * _CELL
 
-        for node in self._lines:
-            reserve(node, 1)
-        for node, sweep in self._reductions:
-            depth = {Domain.ROW: strips, Domain.COLUMN: bands}.get(node.domain, tiles[sweep])
-            reserve(node, depth)
-            fields.append(depth)
-        return Geometry(tuple(fields), tuple(tiles.values()), used)
+def _share_slots(sweeps: Sequence[Sweep]) -> dict[tuple[str, Node], int]:
+    """A slot of scratch memory for each line that is kept, and for each reduction's partial results.
+
+    Once its last reader is done, a slot goes to another value of the same kind.
+    """
+    last_read = {("kept", node): at for at, sweep in enumerate(sweeps) for node in sweep.imports}
+    last_read |= {("partials", node): at for at, sweep in enumerate(sweeps) for node in sweep.nodes}
+    holders: list[tuple[str, Node]] = []
+    slots = {}
+    for at, sweep in enumerate(sweeps):
+        lines = [("kept", node) for node in sweep.keeps if node.domain is not Domain.SCALAR]
+        for field, node in (*lines, *(("partials", node) for node in sweep.reductions)):
+            alike = (slot for slot, held in enumerate(holders) if (held[0], held[1].domain) == (field, node.domain))
+            slot = slots[field, node] = next((slot for slot in alike if last_read[holders[slot]] < at), len(holders))
+            holders[slot : slot + 1] = [(field, node)]
+    return slots

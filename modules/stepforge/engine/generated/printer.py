@@ -269,18 +269,20 @@ def _operation(node: Node) -> str:
     source = node.args[-1]
     arguments = ", ".join([*map(_name, node.args), *["n"] * (node.op in _LIBRARY_CALLS)])
     if node.op == "cast":
-        exact = node.dtype is torch.bfloat16 and _is_exact_bf16(source)
-        return f"{_TYPES[node.dtype]}_from_{'exact' if exact else _TYPES[source.dtype]}({arguments})"
+        if node.dtype is torch.bfloat16 and (bits := _before_truncation(source)):
+            return f"high_half({_name(bits)})"
+        return f"{_TYPES[node.dtype]}_from_{_TYPES[source.dtype]}({arguments})"
     if node.op == "bitcast":
         return f"as_{_TYPES[node.dtype]}({arguments})"
     return f"{node.op}_{_register(source) if node.op in _BITWISE else _TYPES[source.dtype]}({arguments})"
 
 
-def _is_exact_bf16(node: Node) -> bool:
-    """Whether its low half has just been cleared, as by stochastic rounding."""
+def _before_truncation(node: Node) -> Node | None:
+    """If it is some bits with their low half cleared, as after stochastic rounding, those bits."""
     if node.op != "bitcast" or node.args[0].op != "and":
-        return False
-    return any(mask.op == "constant" and not mask.detail & 0xFFFF for mask in node.args[0].args)
+        return None
+    bits, mask = node.args[0].args
+    return bits if mask.op == "constant" and mask.detail == ~0xFFFF else None
 
 
 def _constant(value: float, node: Node) -> str:

@@ -18,6 +18,7 @@
 
 #define VECTOR(T) T __attribute__((vector_size(LANES * sizeof(T))))
 typedef VECTOR(i32) vi32;
+typedef VECTOR(u32) vu32;
 typedef VECTOR(i64) vi64;
 typedef VECTOR(f32) vf32;
 typedef VECTOR(f64) vf64;
@@ -38,11 +39,32 @@ BASICS(f64, vi64)
 #define CONVERSION(To, From) INLINE v##To To##_from_##From(v##From a) { return __builtin_convertvector(a, v##To); }
 INLINE vi32 as_i32(vf32 a) { return (vi32)a; }
 INLINE vf32 as_f32(vi32 a) { return (vf32)a; }
+#define high_half(a) ((vi32)((vu32)(a) >> 16))
 
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
 #define FUSES 1
 #else
 #define FUSES 0
+#endif
+
+/* A compiler that is left to find these in a loop over lanes sometimes gives up, at five times the cost. */
+#if defined(__FMA__) && VECTOR_BYTES >= 32 && REAL_BYTES == 4
+#define HAS_F32_INSTRUCTIONS
+#define INSTRUCTION(text, ...) { vf32 r; __asm__(text : "=v"(r) : __VA_ARGS__); return r; }
+INLINE vf32 at_least_f32(vf32 a, vf32 b) INSTRUCTION("vmaxps %1, %2, %0", "vm"(a), "v"(b))
+INLINE vf32 at_most_f32(vf32 a, vf32 b) INSTRUCTION("vminps %1, %2, %0", "vm"(a), "v"(b))
+INLINE vf32 sqrt_f32(vf32 a) INSTRUCTION("vsqrtps %1, %0", "v"(a))
+INLINE vf32 addcmul_f32(vf32 a, vf32 b, vf32 c) INSTRUCTION("vfmadd231ps %2, %3, %0", "0"(a), "vm"(b), "v"(c))
+#if LANES == 16
+INLINE vf32 floor_f32(vf32 a) INSTRUCTION("vrndscaleps $9, %1, %0", "v"(a))
+#else
+INLINE vf32 floor_f32(vf32 a) { vf32 r; __asm__("vroundps $9, %1, %0" : "=x"(r) : "x"(a)); return r; }
+#endif
+INLINE vf32 swapped_f32(vf32 a, int distance) {
+    vi32 places;
+    EACH_LANE places[l] = l;
+    INSTRUCTION("vpermps %1, %2, %0", "v"(a), "v"(places ^ distance))
+}
 #endif
 
 /* Loads and stores of a whole vector, at any address. */

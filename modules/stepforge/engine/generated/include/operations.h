@@ -8,10 +8,23 @@ INLINE vi32 counting_from(i32 first) { vi32 r; EACH_LANE r[l] = l; return r + fi
     INLINE v##T add_##T(v##T a, v##T b) { return a + b; } \
     INLINE v##T sub_##T(v##T a, v##T b) { return a - b; } \
     INLINE v##T mul_##T(v##T a, v##T b) { return a * b; } \
-    INLINE v##T neg_##T(v##T a) { return -a; } \
-    INLINE v##T at_least_##T(v##T a, v##T b) LANEWISE(T, b[l] > a[l] ? b[l] : a[l]) \
-    INLINE v##T at_most_##T(v##T a, v##T b) LANEWISE(T, b[l] < a[l] ? b[l] : a[l])
+    INLINE v##T neg_##T(v##T a) { return -a; }
 ARITHMETIC(i32) ARITHMETIC(f32) ARITHMETIC(f64)
+
+#define BOUNDS(T) \
+    INLINE v##T at_least_##T(v##T a, v##T b) { return where_##T(less_##T(a, b), b, a); } \
+    INLINE v##T at_most_##T(v##T a, v##T b) { return where_##T(less_##T(b, a), b, a); }
+#define INSTRUCTIONS(T, f) \
+    BOUNDS(T) \
+    INLINE v##T sqrt_##T(v##T a) LANEWISE(T, sqrt##f(a[l])) \
+    INLINE v##T floor_##T(v##T a) LANEWISE(T, floor##f(a[l])) \
+    INLINE v##T addcmul_##T(v##T a, v##T b, v##T c) \
+        LANEWISE(T, FUSES ? fma##f(b[l], c[l], a[l]) : a[l] + b[l] * c[l]) \
+    INLINE v##T swapped_##T(v##T a, int distance) LANEWISE(T, a[(l ^ distance) % LANES])
+BOUNDS(i32) INSTRUCTIONS(f64, )
+#ifndef HAS_F32_INSTRUCTIONS
+INSTRUCTIONS(f32, f)
+#endif
 
 INLINE vi32 and_i32(vi32 a, vi32 b) { return a & b; }
 INLINE vi32 xor_i32(vi32 a, vi32 b) { return a ^ b; }
@@ -43,15 +56,10 @@ APART f64 inverse_erf(f64 x) {
     }
 #define REALS(T, f) \
     INLINE v##T div_##T(v##T a, v##T b) { return a / b; } \
-    INLINE v##T sqrt_##T(v##T a) LANEWISE(T, sqrt##f(a[l])) \
-    INLINE v##T floor_##T(v##T a) LANEWISE(T, floor##f(a[l])) \
-    INLINE v##T addcmul_##T(v##T a, v##T b, v##T c) \
-        LANEWISE(T, FUSES ? fma##f(b[l], c[l], a[l]) : a[l] + b[l] * c[l]) \
     APART v##T pow_##T(v##T a, v##T b, int n) CALLED(T, pow##f(a[l], b[l])) \
     APART v##T exp_##T(v##T a, int n) CALLED(T, exp##f(a[l])) \
     APART v##T expm1_##T(v##T a, int n) CALLED(T, expm1##f(a[l])) \
     APART v##T erfinv_##T(v##T a, int n) CALLED(T, inverse_erf(a[l])) \
-    INLINE v##T swapped_##T(v##T a, int distance) LANEWISE(T, a[(l ^ distance) % LANES]) \
     ACROSS(T, add) ACROSS(T, at_least) FOLD(T, add) FOLD(T, at_least)
 REALS(f32, f) REALS(f64, )
 
@@ -71,15 +79,18 @@ INLINE vf32 copysign_f32(vf32 a, vf32 b) { return as_f32((as_i32(a) & 0x7fffffff
 INLINE vf64 copysign_f64(vf64 a, vf64 b) LANEWISE(f64, copysign(a[l], b[l]))
 
 INLINE vf32 f32_from_bf16(vi32 a) { return as_f32(a << 16); }
-INLINE vi32 bf16_from_exact(vf32 a) { return (as_i32(a) >> 16) & 0xffff; }
+#ifndef high_half
+#define high_half(a) (((a) >> 16) & 0xffff)
+#endif
 INLINE vi32 bf16_from_f32(vf32 a) {
     const vi32 nearest_even = as_i32(a) + 0x7fff + ((as_i32(a) >> 16) & 1);
-    return where_i32(equal_f32(a, a), bf16_from_exact(as_f32(nearest_even)), splat_i32(0x7fc0));
+    return where_i32(equal_f32(a, a), high_half(nearest_even), splat_i32(0x7fc0));
 }
 
 INLINE vf32 f32_from_f16(vi32 a) {
     const vi32 size = a & 0x7fff;
-    const vi32 normal = (size << 13) + where_i32(less_i32(size, splat_i32(0x7c00)), splat_i32(112 << 23), splat_i32(224 << 23));
+    const vi32 rebias = where_i32(less_i32(size, splat_i32(0x7c00)), splat_i32(112), splat_i32(224));
+    const vi32 normal = (size << 13) + (rebias << 23);
     const vi32 subnormal = as_i32(f32_from_i32(size) * (1.0f / (1 << 24)));
     return as_f32(where_i32(less_i32(size, splat_i32(0x400)), subnormal, normal) | ((a & 0x8000) << 16));
 }
@@ -117,7 +128,7 @@ APART vf64 atan2_f64(vf64 y, vf64 x) LANEWISE(f64, atan2(y[l], x[l]))
 #define ENDS(S, R) \
     INLINE v##R load_first_##S(const S *p, int n) { return load_every_##S(p, 1, n); } \
     INLINE void store_first_##S(S *p, int n, v##R a) { store_every_##S(p, 1, n, a); }
-#define UP_TO_32_BITS(define) define(i32, i32) define(f32, f32) define(bf16, i32) define(f16, i32) define(i8, i32) define(u8, i32)
+#define UP_TO_32_BITS(each) each(i32, i32) each(f32, f32) each(bf16, i32) each(f16, i32) each(i8, i32) each(u8, i32)
 UP_TO_32_BITS(ONE_BY_ONE) ONE_BY_ONE(f64, f64) ENDS(f64, f64)
 #ifndef HAS_MASKED_ENDS
 UP_TO_32_BITS(ENDS)
