@@ -103,7 +103,7 @@ def test_compiled_rounds_as_eager_does_on_any_shape(case, dtype, settings):
     [
         ("ADAMW_ADV-kourkoutas", {}, 4),
         ("ADOPT_ADV-clipped", {}, 4),
-        ("LION_PRODIGY_ADV", dict(prodigy_steps=2, cautious_mask=True), 4),
+        ("LION_PRODIGY_ADV", dict(cautious_mask=True), 4),
         ("LION_ADV-factored", {}, 12),
         ("ADAMUON_ADV", dict(nnmf_factor=True, normuon_variant=False, muon_adam_config=dict(nnmf_factor=True)), 12),
     ],

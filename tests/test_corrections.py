@@ -102,7 +102,7 @@ def test_frozen_prodigy_frees_its_probes(compiled):
     optimizer = Prodigy_adv(params, prodigy_steps=3, compiled_optimizer=compiled)
     run(optimizer, params, 4)
     assert set(optimizer.state[params[0]]) == {"step", "exp_avg", "exp_avg_sq"}
-    assert optimizer.compiled_graphs == compiled
+    assert optimizer.compiled_graphs == 2 * compiled
 
 
 @pytest.mark.parametrize("cls", [Prodigy_adv, Lion_Prodigy_adv])

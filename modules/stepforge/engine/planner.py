@@ -107,7 +107,7 @@ class Planner:
         seats = [
             self._seat(member, group, orders[group])
             for group, params in enumerate(groups)
-            for member in map(self._listing.member_of, params)
+            for member in map(self._listing.member_of, dict.fromkeys(params))  # a tied weight may be listed twice
             if member.owner.numel()
         ]
         # Parameters that share memory go alone and in order, or one's update would overwrite the other's.
