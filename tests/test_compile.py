@@ -86,7 +86,7 @@ def test_a_result_is_the_same_on_any_number_of_threads_and_from_hooks(case):
         ("ADAMW_ADV", torch.bfloat16, dict(stochastic_rounding=False, centered_wd=0.5, centered_wd_mode="float8")),
         ("ADAMW_ADV-int8", torch.float16, {}),
         ("ADAMW_ADV", torch.float16, {}),
-        ("ADAMW_ADV", torch.float64, {}),
+        ("ADOPT_ADV-clipped", torch.float64, {}),
         ("ADAMW_ADV-factored", torch.float64, {}),
     ],
 )

@@ -129,7 +129,9 @@ class Kernel:
             work.weight = work.state["master"]
         elif self.update_out is None or any(stage.reads_weight for stage in self.stages):
             work.weight = tensors["weight"].to(dtype, copy=copy)
-        work.numbers, work.given, work.as_stored = numbers, tensors, as_stored
+        given = {name: tensors[name] for stage in self.stages for name in stage.wants}
+        work.given = {name: each.to(dtype) if each.dtype.is_floating_point else each for name, each in given.items()}
+        work.numbers, work.as_stored = numbers, as_stored
         work.lr, work.steps_done = numbers["lr"], tensors["step"]
         work.normal = lambda rows, columns: noise.normal(tensors["key"], tensors["step"], rows, columns)
         rows, columns = tensors["weight"].shape[1:]
