@@ -24,11 +24,13 @@ def source(frame: Frame) -> str:
     sweeps = frame.program.sweeps
     # A wide load must be aligned, and a row may begin anywhere.
     flat = not any(sweep.by_rows or sweep.domain in (Domain.ROW, Domain.COLUMN) for sweep in sweeps)
+    # Unrolled neighbours are loaded one by one, and four lanes of them would not fit the registers.
+    lanes = 4 if flat and frame.program.unrolled == 1 else 1
     entries = [
         f"ENTRY({name}, tile_{number}, {frame.columns['ends', sweep]})\n"
         for number, (name, sweep) in enumerate(zip(entry_names(frame), sweeps, strict=True))
     ]
-    return printer.source(frame, "cuda.h", {"LANES": 4 if flat else 1, "BLOCK": _BLOCK}) + "".join(entries)
+    return printer.source(frame, "cuda.h", {"LANES": lanes, "BLOCK": _BLOCK}) + "".join(entries)
 
 
 class CudaTarget:

@@ -1,11 +1,16 @@
 /* Vectors on a GPU. One warp works on a tile, and each of its threads holds LANES neighbours. */
 #define TEAM 32
 #define FROM_TEAMMATE(value, distance) __shfl_down_sync(0xffffffffu, value, distance)
-#define ALIGNED(addresses) (LANES == 1 || ((addresses) & 15) == 0)
+/* With one lane, a tile's two loops would be the same, so only the second is built. */
+#define ALIGNED(addresses) (LANES > 1 && ((addresses) & 15) == 0)
 #define INLINE static __device__ __forceinline__
 #define APART INLINE
 #define TILE INLINE
 #define FUSES 1
+#if LANES == 1 /* NVRTC takes up to four times as long over loops of one round */
+#undef EACH_LANE
+#define EACH_LANE if (constexpr int l = 0; true)
+#endif
 
 template <typename T> struct Vector {
     T lanes[LANES];
