@@ -1,0 +1,106 @@
+"""NVIDIA's own compiler builds every kernel."""
+
+import re
+import struct
+import sys
+import zlib
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from cardless.variants import EVERYTHING, FORMATS, HEADLINES, TABLE, each_of
+from stepforge.engine.compiler import Compiler
+from stepforge.engine.generated import cuda
+from stepforge.engine.generated.cache import cached
+from stepforge.engine.generated.frame import Frame
+from stepforge.engine.generated.nvrtc import Nvrtc
+from stepforge.engine.generated.target import ToolchainError
+from stepforge.engine.ir.trace import trace
+from support import SHAPES, make_params, run
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the dev extra has NVRTC on Linux only")
+
+CARDS = [(7, 5), (8, 6), (8, 9), (12, 0)]
+UNKNOWN_CARD = (99, 0)
+ELF_CUDA = 190
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    return Nvrtc()
+
+
+def frames_of(variant, shapes=(*SHAPES, (300, 40))):
+    """Eight steps, as some rules change their kernel on the way."""
+    params = make_params(shapes, variant.dtype)
+    with patch.object(Compiler, "runner", return_value=None) as runner:
+        run(variant.build(params, compile=True), params, 8)
+    kernels = dict.fromkeys(call.args[0] for call in runner.call_args_list)
+    assert kernels
+    return [Frame(trace(kernel), cuda.CudaTarget.tiling) for kernel in kernels]
+
+
+def built(nvrtc, frame, card):
+    """Through the cache, as cases share kernels."""
+    text, options = cuda.source(frame), nvrtc.options(card)
+    return cached(f"{nvrtc.version} {options} {text}", lambda: nvrtc.compile(text, options))
+
+
+def assert_machine_code(image, frame, card):
+    assert image.startswith(b"\x7fELF")
+    assert struct.unpack_from("<H", image, 18) == (ELF_CUDA,)
+    assert b"sm_%d%d" % card in image
+    assert all(f".text.{name}\0".encode() in image for name in cuda.entry_names(frame))
+
+
+def assert_ptx(image, frame):
+    assert image.index(b"\0") == len(image) - 1  # the driver reads up to there
+    ptx = image.decode()
+    entries = re.findall(r"\.entry (\w+)\((.*?)\)\s*\.maxntid (\d+)", ptx, re.DOTALL)
+    # The launch passes four arguments of 64 bits, to blocks of this size.
+    assert [(name, re.findall(r"\.param \.\w(\d+)", arguments), int(most)) for name, arguments, most in entries] == [
+        (name, ["64"] * 4, cuda._BLOCK) for name in cuda.entry_names(frame)
+    ]
+    return ptx
+
+
+@each_of([*HEADLINES, *FORMATS, *TABLE])
+def test_every_kernel_builds(variant, nvrtc):
+    for frame in frames_of(variant):
+        drawn = CARDS[zlib.crc32(cuda.source(frame).encode()) % len(CARDS)]  # the same in each case that shares it
+        for card in CARDS if EVERYTHING or variant in HEADLINES else [drawn]:
+            assert_machine_code(built(nvrtc, frame, card), frame, card)
+
+
+@each_of([*HEADLINES, *FORMATS, *TABLE] if EVERYTHING else HEADLINES)
+def test_a_card_newer_than_nvrtc_gets_ptx(variant, nvrtc):
+    for frame in frames_of(variant):
+        assert_ptx(built(nvrtc, frame, UNKNOWN_CARD), frame)
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(torch.bfloat16, 64), (torch.float32, 128)])
+def test_adamw_moves_whole_vectors_and_uses_no_local_memory(dtype, bits, nvrtc):
+    (frame,) = frames_of(HEADLINES[0]._replace(dtype=dtype))
+    ptx = assert_ptx(built(nvrtc, frame, UNKNOWN_CARD), frame)
+    moves = re.findall(r"\b(ld|st)(?:\.global)?\.v(\d)\.\w(\d+)", ptx.rpartition(".entry")[2])
+    whole = [kind for kind, count, size in moves if int(count) * int(size) == bits]
+    assert whole.count("ld") >= 4  # the weight, the gradient and two averages
+    assert whole.count("st") >= 3
+    assert ".local" not in ptx
+
+
+def test_a_card_older_than_nvrtc_is_refused(nvrtc):
+    with pytest.raises(ToolchainError, match=r"cannot build for sm_30.*older CUDA"):
+        nvrtc.options((3, 0))
+
+
+def test_a_failed_build_names_its_first_error(nvrtc):
+    with pytest.raises(ToolchainError, match=r'NVRTC .* failed: kernel\.cu\(1\).*"absent" is undefined'):
+        nvrtc.compile("__global__ void kernel() { absent(); }", nvrtc.options(CARDS[0]))
+
+
+def test_a_missing_nvrtc_names_the_file_and_the_cure(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "99.0")
+    with pytest.raises(ToolchainError, match=r"libnvrtc\.so\.99.*Install a CUDA build of torch"):
+        Nvrtc()
