@@ -11,6 +11,7 @@ from stepforge.engine.generated.nvrtc import Nvrtc
 from stepforge.engine.generated.table import Table
 from stepforge.engine.generated.target import Launch, ToolchainError
 from stepforge.engine.ir.graph import Domain
+from stepforge.errors import StepError
 
 _WARP = 32
 _BLOCK = 128
@@ -57,6 +58,8 @@ class CudaTarget:
         functions = driver.load(image, entry_names(frame))
 
         def launch(table: Table, numbers: Tensor) -> None:
+            if torch.cuda.is_current_stream_capturing():  # a replay would write through a table that has been freed
+                raise StepError("A step on generated kernels cannot be captured in a CUDA graph. Step outside it.")
             stream = torch.cuda.current_stream(self._device).cuda_stream
             cells, scratch = self._uploaded(table, stream), self._allocate(table.scratch_bytes)
             arguments = (cells.data_ptr(), table.count, numbers.data_ptr(), scratch.data_ptr())

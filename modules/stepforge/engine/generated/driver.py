@@ -12,6 +12,7 @@ from stepforge.engine.generated.target import ToolchainError
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 _CURE = "Update NVIDIA's driver."
+_CURES = {"CUDA_ERROR_OUT_OF_MEMORY": "Free some of the card's memory."}
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
     "cuGetErrorName": (c_int, POINTER(c_char_p)),
@@ -68,4 +69,5 @@ class Driver:
         if status := getattr(self._library, name)(*arguments):
             text = c_char_p()
             self._library.cuGetErrorName(status, byref(text))
-            raise ToolchainError(f"{name} gave {text.value.decode() if text.value else status}.", _CURE)
+            error = text.value.decode() if text.value else f"error {status}"
+            raise ToolchainError(f"{name} gave {error}.", _CURES.get(error, _CURE))
