@@ -1,0 +1,156 @@
+"""Sends the steps of CPU tensors through the real CUDA back end, to the stand-in driver.
+
+Only what lies outside the project is replaced: NVRTC by g++ with sanitizers, the driver, and torch's CUDA calls.
+"""
+
+import ctypes
+import subprocess
+from contextlib import contextmanager
+from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from stepforge.engine import compiler
+from stepforge.engine.generated import cuda, driver
+
+DEVICE = torch.device("cuda", 1)  # torch's current card is the other one
+
+_HERE = Path(__file__).parent
+_COMMAND = ("g++", "-std=c++17", "-shared", "-fPIC", "-pipe")
+# Unoptimised code builds several times as fast, and keeps every access. The arrays on the stack have bounds checks.
+_CHECKS = ("-fsanitize=address,undefined,bounds-strict", "-fno-sanitize-recover=all", "--param=asan-stack=0")
+_OPTIONS = (*_CHECKS, "-ffp-contract=off", "-x", "c++")
+
+
+class Card:
+    def __init__(self, folder):
+        self._folder, self.path = folder, folder / "driver.so"
+        subprocess.run([*_COMMAND, "-O1", _HERE / "driver.cpp", "-o", self.path], check=True)
+        self.library = library = ctypes.CDLL(str(self.path), ctypes.RTLD_GLOBAL)
+        library.allocate.argtypes, library.give_back.argtypes = (c_size_t, c_char_p), (c_void_p, c_void_p)
+        library.set_stream.argtypes = library.synchronize.argtypes = (c_void_p,)
+        library.allocate.restype = library.get_stream.restype = c_void_p
+        self.variable("tensors_card").value = DEVICE.index
+        self.waits, self.capturing, self.uploads = True, False, 0
+
+    def install(self, monkeypatch):
+        monkeypatch.setattr(driver, "LIBRARY", str(self.path))
+        monkeypatch.setattr(cuda, "Nvrtc", lambda: _HostCompiler(self._folder))
+        monkeypatch.setattr(cuda, "torch", _TorchOn(self))
+        monkeypatch.setattr(compiler, "target_for", lambda device: _Target(self))
+
+    def variable(self, name):
+        return c_int.in_dll(self.library, name)
+
+    @property
+    def stream(self):
+        return self.library.get_stream() or 0
+
+    def synchronize(self, stream=None):
+        self.library.synchronize(self.stream if stream is None else stream)
+
+    @contextmanager
+    def on_stream(self, stream):
+        before = self.stream
+        self.library.set_stream(stream)
+        try:
+            yield
+        finally:
+            self.library.set_stream(before)
+
+    @contextmanager
+    def switched_on(self, name):
+        self.variable(name).value = 1
+        try:
+            yield
+        finally:
+            self.variable(name).value = 0
+
+    @contextmanager
+    def failing(self, function, result):
+        self.library.fail(function.encode(), result)
+        try:
+            yield
+        finally:
+            self.library.fail(function.encode(), 0)
+
+
+class _Target(cuda.CudaTarget):
+    """torch's own operations do not queue behind a launch here, so by default the host waits for each."""
+
+    def __init__(self, card):
+        super().__init__(DEVICE)
+        self._card = card
+
+    def build(self, frame):
+        queue = super().build(frame)
+
+        def launch(table, numbers):
+            queue(table, numbers)
+            if self._card.waits:
+                self._card.synchronize()
+
+        return launch
+
+
+class _HostCompiler:
+    version = "g++ for NVRTC"
+
+    def __init__(self, folder):
+        self._output = folder / "module.so"
+
+    def options(self, capability):
+        return (*_OPTIONS, (_HERE / "shim.h").read_text())  # the cache must see the shim too
+
+    def compile(self, source, options):
+        *flags, shim = options
+        text = f'{shim}{source}extern "C" const unsigned launch_bound = BLOCK;\n'
+        subprocess.run([*_COMMAND, *flags, "-", "-o", self._output], input=text, text=True, check=True)
+        return self._output.read_bytes()
+
+
+class _Memory:
+    """A tensor on the card. As in torch's allocator, it goes back to the stream that it was made on."""
+
+    def __init__(self, card, device, size, contents=None):
+        assert device == DEVICE
+        self._card, self._stream, self._address = card, card.stream, card.library.allocate(size, contents)
+
+    def data_ptr(self):
+        return self._address or 0
+
+    def __del__(self):
+        self._card.library.give_back(self._address, self._stream)
+
+
+class _TorchOn:
+    """As much of a CUDA build of torch as the back end uses."""
+
+    version, int64, uint8 = SimpleNamespace(hip=None), torch.int64, torch.uint8
+
+    def __init__(self, card):
+        self._card = card
+        self.cuda = SimpleNamespace(
+            current_device=lambda: 0,
+            get_device_capability=lambda device: {DEVICE: (8, 6)}[device],
+            current_stream=lambda device: {DEVICE: SimpleNamespace(cuda_stream=card.stream)}[device],
+            is_current_stream_capturing=lambda: card.capturing,
+        )
+
+    def empty(self, size, *, dtype, device):
+        return _Memory(self._card, device, size * dtype.itemsize)
+
+    def frombuffer(self, buffer, *, dtype):
+        def pin_memory():
+            pinned = bytes(buffer)
+
+            def to(device, *, non_blocking):
+                assert non_blocking
+                self._card.uploads += 1
+                return _Memory(self._card, device, len(pinned), pinned)
+
+            return SimpleNamespace(to=to)
+
+        return SimpleNamespace(pin_memory=pin_memory)

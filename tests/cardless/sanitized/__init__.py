@@ -1,0 +1,1 @@
+"""Tests on the stand-in card, which test_sanitized.py starts."""

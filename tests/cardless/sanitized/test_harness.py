@@ -1,0 +1,69 @@
+"""Faults that are put in on purpose must be caught, or the other tests here would prove nothing."""
+
+import multiprocessing
+
+import pytest
+
+from cardless.sanitized.test_launches import ADAMW, steps_on_two_streams
+from cardless.training import GENERATED, train
+from stepforge.engine.generated import cuda
+from stepforge.engine.generated.frame import Frame
+
+
+@pytest.fixture
+def report_of(capfd, nothing_loaded):
+    """What a copy of this process says as it dies."""
+
+    def report(work):
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start()
+        child.join()
+        assert child.exitcode
+        return capfd.readouterr().err
+
+    return report
+
+
+def train_misaligned():
+    train(ADAMW, misaligned=True, **GENERATED)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "told"),
+    [
+        ("if (tile >= ends[count - 1]) return;", "", "heap-buffer-overflow"),
+        ("(addresses) & 15", "(addresses) & 1", "misaligned address"),
+        ("__shfl_down_sync(0x", "threadIdx.x == 3 ? 0 : __shfl_down_sync(0x", "diverges at a shuffle"),
+    ],
+    ids=["spare warps run", "alignment is not checked", "a thread misses the shuffles"],
+)
+def test_a_broken_source(right, wrong, told, report_of, monkeypatch):
+    source = cuda.source
+    monkeypatch.setattr(cuda, "source", lambda frame: source(frame).replace(right, wrong))
+    assert told in report_of(train_misaligned)
+
+
+def test_a_table_that_overstates_a_tensor_by_one_element(report_of, monkeypatch):
+    geometry = Frame.geometry
+    monkeypatch.setattr(
+        Frame, "geometry", lambda frame, sizes: geometry(frame, sizes._replace(matrix=(1, sizes.matrix[1] + 1)))
+    )
+    assert "heap-buffer-overflow" in report_of(train_misaligned)
+
+
+def test_scratch_that_is_dropped_before_the_launch(report_of, monkeypatch):
+    allocate = cuda.CudaTarget._allocate
+
+    class Dangling:
+        def __init__(self, target, size):
+            address = allocate(target, size).data_ptr()
+            self.data_ptr = lambda: address
+
+    monkeypatch.setattr(cuda.CudaTarget, "_allocate", lambda target, size: Dangling(target, size))
+    assert "heap-use-after-free" in report_of(train_misaligned)
+
+
+def test_an_upload_that_streams_share(report_of, monkeypatch, card):
+    uploaded = cuda.CudaTarget._uploaded
+    monkeypatch.setattr(cuda.CudaTarget, "_uploaded", lambda target, table, stream: uploaded(target, table, 0))
+    assert "use-after-poison" in report_of(lambda: steps_on_two_streams(card))

@@ -1,0 +1,16 @@
+// What g++ needs to build CUDA C. The stand-in driver runs the threads.
+#include <math.h>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __float_as_int(value) __builtin_bit_cast(int, value)
+#define __int_as_float(bits) __builtin_bit_cast(float, bits)
+
+extern "C" const struct Index { unsigned x; } blockIdx, threadIdx;
+extern "C" double shuffle_down(unsigned mask, double value, unsigned distance);
+
+template <typename T> T __shfl_down_sync(unsigned mask, T value, unsigned distance) {
+    return (T)shuffle_down(mask, value, distance);
+}

@@ -1,0 +1,21 @@
+"""Generated kernels on a real card. tests/cardless has the same comparison without one."""
+
+import pytest
+import torch
+
+from cardless.training import GENERATED, SHAPES, assert_follows_eager, train
+from cardless.variants import FORMATS, HEADLINES, TABLE, each_of
+from support import assert_same, step_each
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available() or bool(torch.version.hip), reason="needs an NVIDIA card")
+
+
+@each_of([*HEADLINES, *FORMATS, *TABLE])
+def test_generated_kernels_follow_eager_and_repeat_on_another_stream(variant, device):
+    shapes = [*SHAPES, (515, 521)]
+    params, _ = train(variant, shapes, device, **GENERATED)
+    assert_follows_eager(variant, params, train(variant, shapes, device)[0])
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        hooked, _ = train(variant, shapes, device, take_step=step_each, misaligned=True, **GENERATED)
+    torch.cuda.synchronize(device)
+    assert_same(hooked, params)
