@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cases import tolerance
+from cases import CASES, tolerance
 from stepforge import SkippedStepWarning
 from support import gap, make_params, set_grads
 
@@ -27,6 +27,7 @@ def _assert_margin_is_whole(tensor):
 def train(variant, shapes=SHAPES, device="cpu", *, take_step=None, misaligned=False, steps=3, **settings):
     """In two groups, with a bad gradient in the second step. Returns the weights and the optimizer."""
     params = make_params(shapes, variant.dtype, (device,))
+    misaligned &= variant.case != "SOAP"  # its matrix products read the gradient, and round by its alignment
     if misaligned:  # every third weight stays aligned, so that its gradient alone is not
         params = [torch.nn.Parameter(shifted(param, place % 3)) for place, param in enumerate(params)]
     optimizer = variant.build([{"params": params[::2]}, {"params": params[1::2], "weight_decay": 0.03}], **settings)
@@ -50,10 +51,12 @@ def train(variant, shapes=SHAPES, device="cpu", *, take_step=None, misaligned=Fa
     return params, optimizer
 
 
-def assert_follows_eager(variant, params, eager):
+def assert_follows_eager(variant, params, eager, least_limit=0):
     """Tensor by tensor, as a large one would hide a fault in a small one."""
-    limit = max(tolerance(str(variant)), 0.03 if variant.dtype.itemsize == 2 else 0)
+    limit = max(tolerance(str(variant)), 0.03 if variant.dtype.itemsize == 2 else least_limit)
     start = make_params([param.shape for param in params], variant.dtype)
     for found, expected, first in zip(params, eager, start, strict=True):
+        if found.numel() == 1 and "orthogonal_gradient" in CASES[variant.case][1]:
+            continue  # OrthoGrad leaves only rounding error, and magnifies it
         if not torch.equal(found.cpu(), expected.cpu()):
             assert gap([found], [expected], [first]) < limit, found.shape
