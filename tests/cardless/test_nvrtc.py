@@ -50,7 +50,7 @@ def built(nvrtc, frame, card):
 def assert_machine_code(image, frame, card):
     assert image.startswith(b"\x7fELF")
     assert struct.unpack_from("<H", image, 18) == (ELF_CUDA,)
-    assert b"sm_%d%d" % card in image
+    assert 10 * card[0] + card[1] in image[48:50]  # one of the first two bytes of the flags, by the version of NVRTC
     assert all(f".text.{name}\0".encode() in image for name in cuda.entry_names(frame))
 
 

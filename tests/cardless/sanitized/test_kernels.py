@@ -15,7 +15,7 @@ from stepforge.engine.generated.table import Table
 from support import assert_same, make_params, run, step_each
 
 # With the headlines and the formats, these have each kind of sweep.
-SAMPLE = [Variant(case) for case in ("ADAMW_ADV-kourkoutas", "PRODIGY_ADV-int8", "MUON_ADV")]
+SAMPLE = [Variant(case) for case in ("ADAMW_ADV-kourkoutas", "PRODIGY_ADV-int8", "MUON_ADV", "SIGNSGD_ADV-geometric")]
 
 
 @each_of([*HEADLINES, *FORMATS, *(TABLE if EVERYTHING else SAMPLE)])
