@@ -52,7 +52,7 @@ class Executor:
             self.launches += party.kernel.sweeps
             return party.run(numbers, given)
         assert isinstance(party, Batch)
-        with without_autocast(party.device):
+        with torch.no_grad(), without_autocast(party.device):
             return self._run_batch(
                 party, numbers, {key: [each[key] for each in states] for key in party.keys}, rehearsal
             )

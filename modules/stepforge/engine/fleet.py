@@ -63,6 +63,7 @@ class Fleet(Party):
         stride = len(seats[0].recipe.passes[0][0].number_names)
         offsets = {kind: place * stride for place, kind in enumerate(self.kinds)}
         self._table = table = Table(kernel.frame, self._sizes, [offsets[seat.kind] for seat in seats])
+        self._addresses: dict[str, list[int]] = {}
         self._results = kernel.new_results(len(seats), (1, 1))
         self._untold = torch.zeros(1, dtype=kernel.program.dtype, device=self.device)
         kernel.require(self._parts["skips"], skips, max(len(skips), 1 + max(member.index for member in self.members)))
@@ -76,23 +77,28 @@ class Fleet(Party):
 
     def run(self, numbers: Numbers, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The results hold until the next run."""
-        params, table = self.params, self._table
+        params = self.params
         grads: list[Any] = [param.grad for param in params]
-        weights_at, grads_at = [each.data_ptr() for each in params], [each.data_ptr() for each in grads]
-        if 0 in grads_at:  # autograd has a zero that takes no memory
-            grads = [grad.clone() if grad._is_zerotensor() else grad for grad in grads]
-            grads_at = [each.data_ptr() for each in grads]
-        for addresses in (weights_at, grads_at):
-            if 0 in addresses:
-                label = self.members[addresses.index(0)].label
-                raise StepError(f"The memory of {label}, or of its gradient, has been freed.")
-        table.point("weight", weights_at)
-        table.point("grad", grads_at)
+        self._follow("weight", params)
+        self._follow("grad", grads)
         if given:
             self._point_along(given)
-        self.kernel.launch(table, numbers.vector)
+        self.kernel.launch(self._table, numbers.vector)
         torch.autograd.graph.increment_version(params)
         return self._results
+
+    def _follow(self, key: str, tensors: list[Tensor]) -> None:
+        addresses = list(map(Tensor.data_ptr, tensors))
+        if addresses == self._addresses.get(key):
+            return
+        while 0 in addresses:
+            place = addresses.index(0)
+            if not tensors[place]._is_zerotensor():  # autograd has a zero that takes no memory
+                raise StepError(f"The memory of the {key} of {self.members[place].label} has been freed.")
+            tensors[place] = tensors[place].clone()
+            addresses[place] = tensors[place].data_ptr()
+        self._table.point(key, addresses)
+        self._addresses[key] = addresses
 
     def _adopted(self, states: Sequence[State]) -> None:
         for key in self.keys:

@@ -1,7 +1,8 @@
 """Parameters that take their step together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import eq
 from typing import Any, NamedTuple
 
 import torch
@@ -63,10 +64,11 @@ class Party:
     def is_current(self, states: Sequence[State]) -> bool:
         """Whether the state is still as `adopt` left it."""
         try:
-            return self._footprint_of(states) == self._footprint
+            return bool(self._footprint) and all(map(eq, self._footprint_of(states), self._footprint))
         except (KeyError, AttributeError, RuntimeError):
             return False
 
+    @torch.no_grad()
     def adopt(self, states: Sequence[State]) -> None:
         """Create, convert and move the members' state as needed."""
         self._footprint = []
@@ -77,17 +79,18 @@ class Party:
             except StateError as error:
                 raise StateError(f"The state of {seat.member.label} does not fit: {error}.") from None
         self._adopted(states)
-        self._footprint = self._footprint_of(states)
+        self._footprint = list(self._footprint_of(states))
 
     def _adopted(self, states: Sequence[State]) -> None:
         pass
 
-    def _footprint_of(self, states: Sequence[State]) -> list[tuple[Any, ...]]:
-        return [
+    def _footprint_of(self, states: Sequence[State]) -> Iterator[tuple[Any, ...]]:
+        """One at a time: thousands of live tuples a step would keep Python's garbage collector busy."""
+        return (
             ((held := state[key]).data_ptr(), held.nbytes, held.dtype, held.is_contiguous())
             for state in states
             for key in self.keys
-        ]
+        )
 
 
 class Batch(Party):

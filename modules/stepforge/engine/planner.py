@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from operator import eq
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -28,10 +29,10 @@ class Job(NamedTuple):
 
 
 class _Plan:
-    """Parties, which hold for as long as the tensors' signature and the recipes stay as they are."""
+    """Parties, which hold for as long as the tensors, their signatures and the recipes stay as they are."""
 
-    def __init__(self, signature: Any, parties: list[Party]) -> None:
-        self.signature, self.parties = signature, parties
+    def __init__(self, places: Any, signatures: list[tuple[Any, ...]], parties: list[Party]) -> None:
+        self.places, self.signatures, self.parties = places, signatures, parties
         self.orders: Sequence[Orders] = ()  # what `numbers` come from
         self.numbers: list[Numbers] = []
 
@@ -54,12 +55,15 @@ class Planner:
         rehearsal: bool = False,
     ) -> list[Job]:
         """Jobs for each group's parameters, which all have gradients, with their state made ready."""
-        signature = [[(id(p), p.data_ptr(), _signature(p)) for p in params] for params in groups]
-        name = "rehearsal" if rehearsal else "step"
-        return self._jobs(self._current(name, signature, groups, orders), state)
+        params = [param for group in groups for param in group]
+        places = (list(map(len, groups)), list(map(id, params)), list(map(Tensor.data_ptr, params)))
+        plan = self._current("rehearsal" if rehearsal else "step", places, params, groups, orders)
+        return [_job(party, numbers, state) for party, numbers in zip(plan.parties, plan.numbers, strict=True)]
 
     def plan_single(self, param: Tensor, orders: Orders, state: Mapping[Tensor, State]) -> Job:
-        return self._jobs(self._current(id(param), _signature(param), ((param,),), (orders,)), state)[0]
+        params = (param,)
+        plan = self._current(id(param), None, params, (params,), (orders,))
+        return _job(plan.parties[0], plan.numbers[0], state)
 
     @property
     def table_bytes(self) -> int:
@@ -67,14 +71,24 @@ class Planner:
         return sum(fleet.table_bytes for fleet in fleets)
 
     def _current(
-        self, name: Hashable, signature: Any, groups: Sequence[Sequence[Tensor]], orders: Sequence[Orders]
+        self,
+        name: Hashable,
+        places: Any,
+        params: Sequence[Tensor],
+        groups: Sequence[Sequence[Tensor]],
+        orders: Sequence[Orders],
     ) -> _Plan:
         if self._listed is not self._listing.members:
             self._listed, self._plans = self._listing.members, {}
         plan = self._plans.get(name)
-        if plan is None or plan.signature != signature or not (plan.orders == orders or self._renumber(plan, orders)):
+        if not (
+            plan is not None
+            and plan.places == places
+            and all(map(eq, map(_signature, params), plan.signatures))
+            and (plan.orders == orders or self._renumber(plan, orders))
+        ):
             parties = list(self._form(groups, orders, fleets=name != "rehearsal"))
-            plan = self._plans[name] = _Plan(signature, parties)
+            plan = self._plans[name] = _Plan(places, list(map(_signature, params)), parties)
             self._renumber(plan, orders)
         return plan
 
@@ -93,15 +107,6 @@ class Planner:
             numbers.append(Numbers.joined(sets))
         plan.orders, plan.numbers = orders, numbers
         return True
-
-    def _jobs(self, plan: _Plan, state: Mapping[Tensor, State]) -> list[Job]:
-        jobs = []
-        for party, numbers in zip(plan.parties, plan.numbers, strict=True):
-            states = [state[p] for p in party.params]
-            if not party.is_current(states):
-                party.adopt(states)
-            jobs.append(Job(party, numbers, states))
-        return jobs
 
     def _form(self, groups: Sequence[Sequence[Tensor]], orders: Sequence[Orders], *, fleets: bool) -> Iterator[Party]:
         seats = [
@@ -131,6 +136,13 @@ class Planner:
         traits: Traits = (param.shape, param.dtype, param.device, _checked_gradient(member).dtype, member.shard)
         task = self.foreman.task(traits, orders)
         return Seat(member, (group, traits), task.recipe, task.placement, orders.settings["noise_seed"])
+
+
+def _job(party: Party, numbers: Numbers, state: Mapping[Tensor, State]) -> Job:
+    states = [state[param] for param in party.params]
+    if not party.is_current(states):
+        party.adopt(states)
+    return Job(party, numbers, states)
 
 
 def _signature(p: Tensor) -> tuple[Any, ...]:

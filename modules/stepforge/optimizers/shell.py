@@ -127,7 +127,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         grad = p.grad
         if grad is None or not p.numel():
             return
-        with self._lock, torch.no_grad():
+        with self._lock:  # the engine switches autograd off where it needs to, which a generated kernel does not
             if id(p) in self._ledger.stepped_alone:
                 self.finish_step()
             if not self._ledger.entries:
@@ -147,7 +147,7 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     def finish_step(self) -> None:
         """Close a step that was driven by `step_parameter`. Does nothing if none is open."""
-        with self._lock, torch.no_grad():
+        with self._lock:
             self._settle()
             self._ledger.stepped_alone.clear()
 
@@ -222,6 +222,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             self._kourkoutas.arrange(groups, len(self._roster.members))
         self._kourkoutas.retune([tuning for _, _, tuning in adapting])
 
+    @torch.no_grad()
     def _settle(self) -> None:
         ledger = self._ledger
         if not ledger.entries:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ _FLAGS = (
     # Integers wrap around, and floats round as IEEE says and as the source is written.
     *("-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
 )
+_SmallScratch = ctypes.c_int64 * 256  # far quicker to make than a tensor, which matters to hooks
 
 
 def source(frame: Frame) -> str:
@@ -63,9 +65,12 @@ class CTarget:
         run.restype = None
 
         def launch(table: Table, numbers: Tensor) -> None:
-            scratch = torch.empty(table.scratch_bytes, dtype=torch.uint8, device="cpu")
-            cells = table.cells.buffer_info()[0]
-            run(cells, table.count, numbers.data_ptr(), scratch.data_ptr(), torch.get_num_threads())
+            if table.scratch_bytes <= ctypes.sizeof(_SmallScratch):
+                address: Any = _SmallScratch()
+            else:
+                scratch = torch.empty(table.scratch_bytes, dtype=torch.uint8, device="cpu")
+                address = scratch.data_ptr()
+            run(table.cells.buffer_info()[0], table.count, numbers.data_ptr(), address, torch.get_num_threads())
 
         return launch
 

@@ -9,8 +9,8 @@ from stepforge.engine.ir.symbol import Operand, Symbol
 from stepforge.storage import addressing
 
 
-@addressing.places.register(Symbol)  # type: ignore[misc]
-def places(like: Symbol, rows: Operand, columns: Operand) -> Symbol:
+@addressing.places.register(Symbol)
+def places(like: Symbol, rows: Operand, columns: Operand) -> Symbol:  # type: ignore[misc]
     graph = like.graph
     if not isinstance(columns, Symbol):
         return Symbol(graph, [graph.node("place", torch.int32, domain=Domain.ROW)])
@@ -22,18 +22,18 @@ def places(like: Symbol, rows: Operand, columns: Operand) -> Symbol:
     return Symbol(graph, [(place * graph.unrolled + offset).values[0] for offset in range(graph.unrolled)])
 
 
-@addressing.pack_signs.register(Symbol)  # type: ignore[misc]
-def pack_signs(values: Symbol) -> Symbol:
+@addressing.pack_signs.register(Symbol)
+def pack_signs(values: Symbol) -> Symbol:  # type: ignore[misc]
     return Symbol(values.graph, [values.graph.node("pack", torch.int32, node) for node in (values > 0).values])
 
 
-@addressing.unpack_signs.register(Symbol)  # type: ignore[misc]
-def unpack_signs(packed: Symbol, rows: Operand) -> Symbol:
+@addressing.unpack_signs.register(Symbol)
+def unpack_signs(packed: Symbol, rows: Operand) -> Symbol:  # type: ignore[misc]
     return packed << Symbol(packed.graph, [packed.graph.node("row_in_band", torch.int32, domain=Domain.FULL)])
 
 
-@addressing.sampled.register(Symbol)  # type: ignore[misc]
-def sampled(values: Symbol, like: Symbol, stride: int, first: Symbol | None = None) -> Symbol:
+@addressing.sampled.register(Symbol)
+def sampled(values: Symbol, like: Symbol, stride: int, first: Symbol | None = None) -> Symbol:  # type: ignore[misc]
     """The same expression, with everything that it reads taken at the samples' places."""
     if like.nodes[0].domain is Domain.FULL:  # every element is a sample
         return values
