@@ -12,8 +12,10 @@ from torch import Tensor
 from stepforge.engine.fleet import Fleet, can_sail, split_by_scratch
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.party import Batch, Member, Party, Seat, State
-from stepforge.engine.tasks import DTYPES, Foreman, Orders, Traits
+from stepforge.engine.tasks import CPU, DTYPES, Foreman, Orders, Traits
 from stepforge.errors import StepError
+
+_FEWEST_WORTH_STACKING = 4  # on a CPU, copying larger tensors costs more than calling for each
 
 
 class Listing(Protocol):
@@ -191,4 +193,6 @@ def _batch_size(seats: Sequence[Seat]) -> int:
     most = max(1, placement.batch_elements // (shard.largest if shard else math.prod(recipe.shape)))
     if shard is not None and len(recipe.passes) > 1 and placement.home == placement.device:
         return -(-most // shard.world) * shard.world
+    if shard is None and len(recipe.passes) == 1 and placement.device == CPU and most < _FEWEST_WORTH_STACKING:
+        return 1
     return math.ceil(len(seats) / math.ceil(len(seats) / most))
