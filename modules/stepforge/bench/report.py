@@ -93,6 +93,7 @@ def save_chart(results: Sequence[Result], title: str, path: Path) -> None:
                 bars[each.contender] = axes.barh(middle, each.median_ms, height, color=colours[each.contender])
                 axes.bar_label(bars[each.contender], [cell(each.median_ms)], fontsize=7, padding=2)
         axes.set(title=workload, xlabel="ms a step (log scale; shorter is better)", xscale="log")
+        axes.tick_params(axis="x", which="minor", labelbottom=False)  # they would run into each other
         axes.set_yticks(range(len(case_names)), case_names)
         axes.set_ylim(len(case_names) - 0.5, -0.5)
         axes.margins(x=0.15)
