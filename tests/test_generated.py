@@ -22,7 +22,7 @@ from stepforge.storage.parts import Extent, Part
 from support import assert_same, flat, gap, make_params, run, seeded, set_grads, step_each
 
 # Each vector width has loads and stores of its own.
-COMPILERS = ["cc", "cc -mno-avx512f", "cc -mno-avx"] if platform.machine() == "x86_64" else ["cc"]
+COMPILERS = ["cc", "cc -mno-avx512f", "g++ -mno-avx"] if platform.machine() == "x86_64" else ["cc"]
 
 
 def generated(function, *inputs):
@@ -104,6 +104,7 @@ EDITS = {
     ),
     "gradient converted": lambda p, state: setattr(p.grad, "data", p.grad.bfloat16()),
     "gradient transposed": lambda p, state: setattr(p, "grad", _transposed(p.grad)),
+    "gradient negated by a flag": lambda p, state: setattr(p, "grad", torch._neg_view(p.grad)),
     "gradient expanded": lambda p, state: setattr(p, "grad", p.grad[:1].expand_as(p)),
     "gradient without memory": lambda p, state: setattr(p, "grad", torch._efficientzerotensor(p.shape)),
     "state replaced": lambda p, state: state.update(exp_avg=state["exp_avg"] * 2),
@@ -148,6 +149,14 @@ def test_a_tensor_that_has_shrunk_is_refused(edit, error, told, take_step):
     edit(params[0], optimizer.state[params[0]])
     with pytest.raises(error, match=told):
         take_step(optimizer)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_run_that_steps_in_inference_mode_can_be_saved(compiled):
+    params = make_params([(4, 4)])
+    optimizer = AdamW_adv(params, compiled_optimizer=compiled)
+    run(optimizer, params, 2, take_step=torch.inference_mode()(AdamW_adv.step))
+    assert (optimizer.state_dict()["state"][0]["step"], optimizer.skipped_steps) == (2, {})
 
 
 def test_autograd_sees_that_the_weights_changed():

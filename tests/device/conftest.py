@@ -5,6 +5,10 @@ import os
 import pytest
 import torch
 
+from stepforge.engine import inductor
+from stepforge.engine.ir.interpreter import interpreter
+from stepforge.engine.ir.trace import trace
+
 SIMULATED = os.environ.get("STEPFORGE_TEST_DEVICE") == "simulated"
 
 if SIMULATED:
@@ -29,7 +33,11 @@ def count():
 
 @pytest.fixture(params=[False, True], ids=["eager", "compiled"])
 def compiled(request, monkeypatch):
-    """Inductor has no code for the simulated device, so there Dynamo's graph runs as it is."""
+    """Nothing builds code for the simulated device, so there the operations that Inductor would get run as they are."""
     if request.param and SIMULATED:
-        monkeypatch.setattr("stepforge.engine.inductor.compile_graph", lambda graph, inputs: graph.forward)
+        monkeypatch.setattr(inductor, "build", _interpreted)
     return request.param
+
+
+def _interpreted(kernel, _):
+    return lambda tensors, numbers: interpreter(trace(kernel))(tensors, numbers.vector)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepforge.engine.examples import Runner
 from stepforge.engine.fleet import Fleet
-from stepforge.engine.generated import GeneratedKernel
+from stepforge.engine.generated.built import GeneratedKernel, lies_plainly
 from stepforge.engine.ir.interpreter import interpreter
 from stepforge.engine.ir.trace import trace
 from stepforge.engine.kernel import Kernel, without_autocast, working_dtype
@@ -206,7 +206,7 @@ def _keep_freed_memory() -> None:
 
 
 def _is_usable(tensor: Tensor, device: torch.device) -> bool:
-    return tensor.device == device and tensor.is_contiguous() and tensor.data_ptr() != 0
+    return tensor.device == device and lies_plainly(tensor) and tensor.data_ptr() != 0
 
 
 def _stacked(rows: Sequence[Tensor], device: torch.device, *, copy: bool) -> Tensor:

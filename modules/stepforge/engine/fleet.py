@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepforge.engine.generated.built import MOST_ELEMENTS, GeneratedKernel
+from stepforge.engine.generated.built import MOST_ELEMENTS, GeneratedKernel, lies_plainly
 from stepforge.engine.generated.frame import Sizes
 from stepforge.engine.generated.table import Table
 from stepforge.engine.ir.trace import RESULT
@@ -28,8 +28,8 @@ def can_sail(seat: Seat) -> bool:
         and isinstance(placement.runners[0], GeneratedKernel)
         and seat.member.shard is None
         and placement.device == placement.home == param.device == grad.device
-        and param.is_contiguous()
-        and grad.is_contiguous()
+        and lies_plainly(param)
+        and lies_plainly(grad)
         and param.numel() <= MOST_ELEMENTS
     )
 

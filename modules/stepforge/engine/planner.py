@@ -152,7 +152,8 @@ def _signature(p: Tensor) -> tuple[Any, ...]:
     grad: Any = p.grad
     if grad.layout is not torch.strided:
         return ()
-    return p.shape, p.dtype, p.device, p.is_contiguous(), grad.shape, grad.dtype, grad.device, grad.is_contiguous()
+    plain = p.is_contiguous() and grad.is_contiguous() and not grad.is_neg()
+    return p.shape, p.dtype, p.device, grad.shape, grad.dtype, grad.device, plain
 
 
 def _checked_gradient(member: Member) -> Tensor:

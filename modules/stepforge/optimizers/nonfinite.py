@@ -60,7 +60,8 @@ class SkipCounter:
         for unread in self._unread.values():
             if (unread.device, len(unread)) == (device, count):
                 return unread
-        return self._unread.setdefault(len(self._unread), torch.zeros(count, dtype=torch.int32, device=device))
+        with torch.inference_mode(False):  # it is read and cleared outside steps too
+            return self._unread.setdefault(len(self._unread), torch.zeros(count, dtype=torch.int32, device=device))
 
     def close_step(self, members: Sequence[Member]) -> None:
         self._steps += 1

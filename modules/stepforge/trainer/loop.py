@@ -64,7 +64,7 @@ def _open_run(preset: Preset, session: Session, resume: RunFolder | None) -> Run
         f"on {where}, in {run.path}."
     )
     if preset.optimizer.compile:
-        note("The first step compiles the optimizer, which can take half a minute.")
+        note("The first step compiles the optimizer, which takes about a second, or longer on torch.compile.")
     return run
 
 

@@ -19,6 +19,11 @@ from stepforge.storage.parts import Extent, Matrix, Part
 MOST_ELEMENTS = 2**30  # places in a tensor have 32 bits
 
 
+def lies_plainly(tensor: Tensor) -> bool:
+    """Whether its memory holds its values, in order. Torch can negate a tensor with a flag alone."""
+    return tensor.is_contiguous() and not tensor.is_neg()
+
+
 def target_for(device: torch.device) -> Target:
     if device.type == "cpu":
         return CTarget()
@@ -51,7 +56,7 @@ class GeneratedKernel:
         return sizes
 
     def require(self, part: Part, tensor: Tensor, elements: int) -> None:
-        found = (tensor.dtype, tensor.numel(), tensor.device, tensor.is_contiguous())
+        found = (tensor.dtype, tensor.numel(), tensor.device, lies_plainly(tensor))
         if found != (part.dtype, elements, self.device, True) or (elements and not tensor.data_ptr()):
             raise StepError(
                 f"The {part.key!r} of a generated kernel must be {elements} contiguous values of {part.dtype} on "

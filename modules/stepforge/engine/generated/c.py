@@ -78,7 +78,9 @@ class CTarget:
         with tempfile.TemporaryDirectory(prefix="stepforge-") as folder:
             code, library = Path(folder, "kernel.c"), Path(folder, "kernel.so")
             code.write_text(text, encoding="utf-8")
-            self._call("-Werror=implicit-function-declaration", "-shared", str(code), "-o", str(library), "-lm")
+            self._call(
+                "-Werror=implicit-function-declaration", "-shared", "-x", "c", str(code), "-o", str(library), "-lm"
+            )
             return library.read_bytes()
 
     def _call(self, *arguments: str) -> str:
