@@ -1,1 +1,1 @@
-"""Runs rules on real parameters: batching, placement and compiling."""
+"""Runs rules on real parameters: planning, placement and compiling."""

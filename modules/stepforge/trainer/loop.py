@@ -78,6 +78,7 @@ def _take_steps(session: Session, run: RunFolder) -> None:
 
     bar = tqdm(total=settings.steps, initial=session.steps_done, unit="step", disable=not ranks.leads)
     with _stop_requests() as stop, bar:
+        bar.clear()  # the first step says which back end it takes
         while session.steps_done < settings.steps and not ranks.mean(stop.is_set()):
             bar.set_postfix(loss=f"{session.step():.4f}", refresh=False)
             bar.update()
