@@ -81,7 +81,6 @@ class Executor:
     def _run_pieces(self, batch: Batch, numbers: Numbers, state: Rows, most: int, rehearsal: bool) -> Tensors:
         recipe, param = batch.recipe, batch.params[0]
         assert param.grad is not None
-        pieces = list(_cut(param, param.grad, most, recipe.unit))
         dtype = working_dtype(recipe.dtype)
         # The CPU converts all that it is given before it sums.
         small = _cut(param, param.grad, batch.placement.batch_elements, 1)
@@ -91,7 +90,7 @@ class Executor:
             whole_grad_sq = self._peers.sum(whole_grad_sq, batch.shard.group)
         kernel, (_, width) = recipe.passes[0]
         results: Tensors = {}
-        for start, weight, grad in pieces:
+        for start, weight, grad in _cut(param, param.grad, most, recipe.unit):
             stop = start + weight.numel()
             matrix = (1, stop - start) if kernel.flat else ((stop - start) // width, width)
             rows, matrices = {"weight": [weight]}, {"weight": matrix}
@@ -166,17 +165,21 @@ class Executor:
         self, batch: Batch, kernel: Kernel, runner: Runner | None, tensors: Tensors, numbers: Numbers
     ) -> Tensors:
         most = batch.placement.batch_elements
+        generated = isinstance(runner, GeneratedKernel)
+        large = tensors["weight"][0].numel() > most
+        in_tiles = large and not generated and kernel.traces and (batch.shard is None or kernel.elementwise)
+        if runner is None and not in_tiles:
+            if batch.shard is None:
+                return kernel(tensors, numbers.by_name)
+            return self._run_on_shards(batch, kernel, tensors, numbers)
+        if kernel.grad_dtype is not None and "whole_grad_sq" not in tensors:  # to a traced kernel, 0 means untold
+            tensors = {**tensors, "whole_grad_sq": numbers.vector.new_zeros(len(batch.params), 1, 1)}
+        if runner is None or in_tiles:
+            return interpreter(trace(kernel))(tensors, numbers.vector, most)
         if isinstance(runner, GeneratedKernel):
             self.launches += runner.sweeps
-        elif tensors["weight"][0].numel() > most and kernel.traces and (batch.shard is None or kernel.elementwise):
-            return interpreter(trace(kernel))(tensors, numbers.vector, most)
-        if runner is not None:
-            untold = {"whole_grad_sq": numbers.vector.new_zeros(len(batch.params), 1, 1)}
-            update = {"update": tensors["update"].contiguous()} if "update" in tensors else {}
-            return runner(untold | tensors | update, numbers)
-        if batch.shard is None:
-            return kernel(tensors, numbers.by_name)
-        return self._run_on_shards(batch, kernel, tensors, numbers)
+        update = {"update": tensors["update"].contiguous()} if "update" in tensors else {}
+        return runner(tensors | update, numbers)
 
     def _run_on_shards(self, batch: Batch, kernel: Kernel, tensors: Tensors, numbers: Numbers) -> Tensors:
         shard = batch.shard

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stepforge.engine.fleet import Fleet, can_sail, split_by_scratch
+from stepforge.engine.generated.built import lies_plainly
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.party import Batch, Member, Party, Seat, State
 from stepforge.engine.tasks import CPU, DTYPES, Foreman, Orders, Traits
@@ -152,8 +153,7 @@ def _signature(p: Tensor) -> tuple[Any, ...]:
     grad: Any = p.grad
     if grad.layout is not torch.strided:
         return ()
-    plain = p.is_contiguous() and grad.is_contiguous() and not grad.is_neg()
-    return p.shape, p.dtype, p.device, grad.shape, grad.dtype, grad.device, plain
+    return p.shape, p.dtype, p.device, grad.shape, grad.dtype, grad.device, lies_plainly(p) and lies_plainly(grad)
 
 
 def _checked_gradient(member: Member) -> Tensor:

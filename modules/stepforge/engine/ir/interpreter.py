@@ -79,8 +79,6 @@ class _Run:
         for part in program.inputs:
             if part.extent is Extent.SAMPLED and part.every == 1:
                 self.tensors[part.key] = tensors[part.key].view(batch, rows, width)
-        if "grad" in tensors and "whole_grad_sq" not in tensors:
-            self.tensors["whole_grad_sq"] = numbers.new_zeros(batch, 1, 1)
         for part in program.results:
             shape = (rows, width) if part.extent is Extent.FULL else (1, 1)
             self.tensors[part.key] = self._weight.new_empty(batch, *shape, dtype=part.dtype)
