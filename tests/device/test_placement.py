@@ -72,7 +72,7 @@ def test_state_loaded_on_the_cpu_or_moved_by_the_host(case, offload, device):
 
 
 @every_case_with("by_hooks", False, True)
-def test_a_steady_step_reads_nothing_back_but_prodigys_two_numbers(case, by_hooks, device, count):
+def test_a_steady_step_reads_nothing_back_but_prodigys_tallies(case, by_hooks, device, count):
     take_step = step_each if by_hooks else lambda optimizer: optimizer.step()
     params = make_params(dtype=torch.bfloat16, devices=(device,))
     optimizer = build(case, params)
@@ -82,7 +82,7 @@ def test_a_steady_step_reads_nothing_back_but_prodigys_two_numbers(case, by_hook
     with count() as seen:
         take_step(optimizer)
     reads = int("d" in optimizer.param_groups[0])
-    assert (seen["item"], seen["sync"], seen["d2h"], seen["d2h_bytes"]) == (0, reads, reads, 8 * reads)
+    assert (seen["item"], seen["sync"], seen["d2h"], seen["d2h_bytes"]) == (0, reads, reads, 12 * len(params) * reads)
 
 
 def test_skips_are_reported_at_the_next_poll(device):

@@ -16,8 +16,10 @@ from stepforge.engine.tasks import CPU, DTYPES, for_shard
 from stepforge.errors import ConfigError, StateError
 from stepforge.notices import note
 from stepforge.optimizers import legacy, sharding
-from stepforge.optimizers.groups import Group, GroupReader
+from stepforge.optimizers.distance import SHARE_KEY, is_exported_share
+from stepforge.optimizers.groups import BASE_RATE, Group, detached
 from stepforge.optimizers.kourkoutas import STATE_KEYS
+from stepforge.optimizers.pairing import in_own_order
 from stepforge.options.arguments import is_argument
 from stepforge.rules.stage import Settings
 
@@ -27,6 +29,9 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 _LABELS = ("stepforge_format", "stepforge_algorithm", "stepforge_shapes", "stepforge_keys")
+# torch.distributed.checkpoint needs every key of today's groups in an earlier release's folder. So "compile_backend"
+# is not saved, and the base rate is saved under this name unless the host uses it.
+_SAVED_BASE_RATE = "base_lr"
 # How a run is executed belongs to the machine that it runs on, so a checkpoint does not bring these along.
 _LOCAL = (
     "compiled_optimizer",
@@ -45,26 +50,39 @@ class Loaded:
     kourkoutas: dict[int, dict[str, float]]
 
 
-def labelled(
-    packed: dict[str, Any], optimizer: "CoreOptimizer", kourkoutas: Mapping[int, Mapping[str, Tensor]]
-) -> dict[str, Any]:
-    state = {key: dict(value) if isinstance(value, dict) else value for key, value in packed["state"].items()}
-    keys = [key for group in packed["param_groups"] for key in group["params"]]
-    for index, entries in kourkoutas.items():
-        state.setdefault(keys[index], {}).update(entries)
-    for saved, group in zip(packed["param_groups"], optimizer.param_groups, strict=True):
+def write(optimizer: "CoreOptimizer", statistics: Mapping[int, Mapping[str, Tensor]]) -> dict[str, Any]:
+    """The state of a parameter that has left its group is left out."""
+    roster, state = optimizer._roster, {}
+    for key, value in optimizer.state.items():
+        if not isinstance(key, Tensor):
+            state[key] = value
+        elif roster.holds(key):
+            state[roster.member_of(key).index] = dict(value) if isinstance(value, dict) else value
+    for index, entries in statistics.items():
+        state.setdefault(index, {}).update(entries)
+    groups = []
+    for group in optimizer.param_groups:
+        keys = [roster.member_of(param).index for param in group["params"]]
+        saved = {key: detached(value) for key, value in group.items() if key not in ("params", "compile_backend")}
+        if BASE_RATE in saved and _SAVED_BASE_RATE not in saved:
+            saved[_SAVED_BASE_RATE] = saved.pop(BASE_RATE)
+        saved["params"] = keys
         saved["stepforge_format"] = FORMAT_VERSION
         saved["stepforge_algorithm"] = optimizer.algorithm
         saved["stepforge_shapes"] = [_shape_text(param) for param in group["params"]]
-        saved["stepforge_keys"] = [
-            ",".join(sorted(OWN_KEYS.intersection(state.get(key, ())))) for key in saved["params"]
-        ]
-    return {**packed, "state": state}
+        saved["stepforge_keys"] = [",".join(sorted(OWN_KEYS.intersection(state.get(key, ())))) for key in keys]
+        groups.append(saved)
+    return {"state": state, "param_groups": groups}
+
+
+def rename_base_rate(optimizer: "CoreOptimizer", saved: Group) -> None:
+    if BASE_RATE in optimizer.group_keys and BASE_RATE not in saved and _SAVED_BASE_RATE in saved:
+        saved[BASE_RATE] = saved.pop(_SAVED_BASE_RATE)
 
 
 def read(optimizer: "CoreOptimizer", state_dict: Any, *, keep_settings: bool) -> Loaded:
     """Check and convert all of a checkpoint. The optimizer is not touched."""
-    saved_groups, saved_state = _sections(optimizer, state_dict)
+    saved_groups, saved_state = _sections(optimizer, in_own_order(state_dict, optimizer.param_groups))
     indexed = {key for saved in saved_groups for key in saved["params"]}
     loaded = Loaded([], {key: value for key, value in saved_state.items() if key not in indexed}, {})
     for number, (group, saved) in enumerate(zip(optimizer.param_groups, saved_groups, strict=True)):
@@ -89,7 +107,7 @@ def read(optimizer: "CoreOptimizer", state_dict: Any, *, keep_settings: bool) ->
 
 
 def settings_of(optimizer: "CoreOptimizer", group: Group) -> Settings:
-    return optimizer._derive(group, GroupReader(group, closed_betas=optimizer.closed_betas).settings)
+    return optimizer._derive(group, optimizer._reader(group).settings)
 
 
 def recipe_for(optimizer: "CoreOptimizer", member: Member, settings: Settings) -> Recipe:
@@ -128,8 +146,8 @@ def _check_origin(optimizer: "CoreOptimizer", saved: Group) -> None:
             f"The checkpoint is from {algorithm or 'an unknown algorithm'}, "
             f"and this optimizer is {optimizer.algorithm}."
         )
-    for wrapper in ("trac", "lookahead"):
-        if any(key.startswith(f"{wrapper}_") for key in saved):
+    for wrapper, mark in (("trac", "trac_gains"), ("lookahead", "lookahead_in_use")):
+        if mark in saved:
             raise StateError(f"The checkpoint was saved with {wrapper} on, and would lose that state. Switch it on.")
     for label in _LABELS[2:]:
         if label in saved and len(saved[label]) != len(saved["params"]):
@@ -139,11 +157,13 @@ def _check_origin(optimizer: "CoreOptimizer", saved: Group) -> None:
 def _merged_group(optimizer: "CoreOptimizer", group: Group, saved: Group, *, keep_settings: bool) -> Group:
     if "stepforge_format" not in saved:
         saved = legacy.translate_group(saved, group, decoupled=optimizer.algorithm != "Adam")
+    else:
+        rename_base_rate(optimizer, saved := dict(saved))
     merged = dict(group)
     for key, value in saved.items():
-        stays = key in _LOCAL or (keep_settings and (key == "base_lr" or _is_setting(optimizer, key)))
+        stays = key in _LOCAL or (keep_settings and (key == BASE_RATE or _is_setting(optimizer, key)))
         if not (stays or key in _LABELS or key in ("params", "param_names")):
-            merged[key] = value
+            merged[key] = detached(value)
     return merged
 
 
@@ -164,6 +184,8 @@ def _checked_state(
     missing = [key for key in promised if key and key not in state]
     if missing:
         raise StateError(f"its {missing[0]!r} is missing")
+    if SHARE_KEY in state and not is_exported_share(state[SHARE_KEY]):
+        raise StateError(f"its {SHARE_KEY!r} is not three finite numbers")
     if not param.numel() or param.dtype not in DTYPES:
         return {}
     member = optimizer._roster.member_of(param)
@@ -185,7 +207,9 @@ def differences(optimizer: "CoreOptimizer", before: Group, after: Group) -> set[
     """The settings that both groups have, with other values."""
 
     def plain(value: Any) -> Any:
-        return tuple(value) if isinstance(value, list) else value
+        if isinstance(value, list | tuple):
+            return tuple(map(plain, value))
+        return plain(value.tolist()) if hasattr(value, "tolist") else value
 
     keys = [key for key in before.keys() & after.keys() if _is_setting(optimizer, key) and key != "use_muon"]
     return {f"{key} {before[key]!r} -> {after[key]!r}" for key in keys if plain(before[key]) != plain(after[key])}

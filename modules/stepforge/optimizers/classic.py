@@ -4,7 +4,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from stepforge.optimizers.groups import Execution, Group
+from stepforge.optimizers.groups import BASE_RATE, Execution, Group
 from stepforge.optimizers.legacy import TORCH_ADAM
 from stepforge.optimizers.shell import CoreOptimizer, Params
 from stepforge.rules import chains, classic
@@ -174,6 +174,7 @@ class MARS(CoreOptimizer):
     """AdamW, Lion or Shampoo on a gradient that is corrected by its last change."""
 
     algorithm = "MARS"
+    group_keys = (BASE_RATE,)
     rule = staticmethod(classic.mars)
 
     def __init__(

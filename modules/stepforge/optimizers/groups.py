@@ -1,6 +1,7 @@
 """Reads parameter groups, which hosts and schedulers may edit at any time, into checked settings."""
 
-from collections.abc import Mapping
+import numbers
+from collections.abc import Collection, Mapping
 from typing import Any, TypedDict
 
 from torch import Tensor
@@ -13,8 +14,10 @@ from stepforge.options.defaults import EXECUTION_DEFAULTS
 
 Group = dict[str, Any]
 
-_NOT_SETTINGS = ("params", "param_names")
+BASE_RATE = "stepforge_base_lr"
+
 _ABSENT = object()
+_ROUNDING = 1e-6  # of the first rate; how far below 0 a schedule's own arithmetic may end
 
 
 class Execution(TypedDict, total=False):
@@ -35,51 +38,92 @@ def checked_defaults(arguments: Mapping[str, Any], execution: Mapping[str, Any],
             valid = [*arguments, *EXECUTION_DEFAULTS]
             raise UnknownArgumentError(f"There is no argument {name!r}. {nearest(name, valid)}")
     defaults = {**arguments, **EXECUTION_DEFAULTS, **execution}
-    return {**defaults, **GroupReader(defaults, closed_betas=closed_betas).plain_values()}
+    return {**defaults, **GroupReader(defaults, defaults, closed_betas=closed_betas, is_new=True).plain_values()}
+
+
+def detached(value: Any) -> Any:
+    """A group's value for a checkpoint: loadable with `weights_only=True`, and out of a scheduler's reach."""
+    if isinstance(value, Tensor):
+        return value.detach().clone() if value.numel() <= 3 else value  # a rate, or betas
+    if type(value) in (list, tuple):
+        return type(value)(map(detached, value))
+    if type(value) is dict:
+        return {key: detached(each) for key, each in value.items()}
+    return value.tolist() if type(value).__module__ == "numpy" and hasattr(value, "tolist") else value
+
+
+def _is_live(value: Any) -> bool:
+    """Whether it is, or holds, a tensor or an array, which its owner may go on writing to."""
+    if isinstance(value, list | tuple):
+        return any(map(_is_live, value))
+    return hasattr(value, "item") and not isinstance(value, numbers.Number)
 
 
 class GroupReader:
-    """Follows one group. Checking is repeated only for the keys that changed."""
+    """Follows one group. Checking is repeated only for the keys that changed.
 
-    def __init__(self, group: Group, *, closed_betas: bool) -> None:
-        self.group, self._closed_betas = group, closed_betas
-        # The groups of an optimizer that an earlier release pickled lack the newer of these.
-        self.settings: dict[str, Any] = dict(EXECUTION_DEFAULTS)
+    Only the keys of `defaults` and `extra_keys` are settings. The rest are the host's.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        defaults: Mapping[str, Any],
+        extra_keys: Collection[str] = (),
+        *,
+        closed_betas: bool,
+        is_new: bool = False,
+    ) -> None:
+        self.group, self._closed_betas, self._is_new = group, closed_betas, is_new
+        # The groups of an optimizer that an earlier release pickled lack the newer execution options.
+        self._fallbacks = {**EXECUTION_DEFAULTS, **defaults, **dict.fromkeys(extra_keys)}
+        self.settings: dict[str, Any] = {}
+        self.overshoots = False  # whether a schedule has taken the rate clearly below 0
         self._seen: Group = {}
-        self._holds_tensors = False
+        self._values: Group = {}
+        self._live: set[str] = set()
         self.refresh()
 
     def refresh(self) -> bool:
-        """Whether the settings have changed."""
+        """Whether the settings may have changed."""
         if self._is_unchanged():
             return False
-        group, settings = self.group, dict(self.settings)
-        for key, value in group.items():
-            seen = self._seen.get(key, _ABSENT)
-            if key not in _NOT_SETTINGS and (value is not seen or isinstance(value, Tensor | list)):
-                settings |= check_argument(key, value, closed_betas=self._closed_betas)
+        group, settings, live = self.group, dict(self.settings), set()
+        values = {key: group.get(key, fallback) for key, fallback in self._fallbacks.items()}
+        for key, value in values.items():
+            if value is not self._values.get(key, _ABSENT) or key in self._live or isinstance(value, list):
+                checked = self._rate(value) if key == "lr" else value
+                settings |= check_argument(key, checked, closed_betas=self._closed_betas)
+                if _is_live(value):
+                    live.add(key)
         for switch, (off, message) in overruled(settings).items():
             warn(message)
-            settings[switch] = group[switch] = off
+            settings[switch] = values[switch] = group[switch] = off
         check_together(settings)
-        self.settings = settings
-        # Lists and tensors can change in place.
+        self.settings, self._values, self._live = settings, values, live
         self._seen = {
-            key: list(value) if isinstance(value, list) and key not in _NOT_SETTINGS else value
-            for key, value in group.items()
+            key: list(value) if isinstance(value, list) and key in values else value for key, value in group.items()
         }
-        self._holds_tensors = any(isinstance(value, Tensor) for value in group.values())
         return True
 
     def plain_values(self) -> Group:
-        """The group's settings as plain Python values, which `weights_only=True` can load. A tensor rate stays."""
+        """The group's settings as plain Python values. Tensors stay, as their owner may schedule them."""
         plain = as_arguments(self.settings)
         if "ns_coeffs" in plain:
             plain["ns_coeffs"] = tuple(plain["ns_coeffs"])
-        return {key: plain[key] for key, value in self.group.items() if key in plain and not isinstance(value, Tensor)}
+        return {key: plain[key] for key in self.group if key in plain and key not in self._live}
+
+    def _rate(self, value: Any) -> Any:
+        """A schedule that ends at 0 may miss it, and one that is run past its end goes on down. Both mean 0."""
+        rate = value.item() if hasattr(value, "item") and value.reshape(-1).shape == (1,) else value
+        self.overshoots = False
+        if not (isinstance(rate, numbers.Real) and -float("inf") < float(rate) < 0):
+            return value
+        self.overshoots = -float(rate) > _ROUNDING * float(self.group.get("initial_lr") or self._fallbacks["lr"] or 0)
+        return value if self.overshoots and self._is_new else 0.0
 
     def _is_unchanged(self) -> bool:
-        if self._holds_tensors or self.group.get("params") is not self._seen.get("params"):
+        if self._live or not self._values or self.group.get("params") is not self._seen.get("params"):
             return False
         try:
             return self.group == self._seen

@@ -59,7 +59,14 @@ class KourkoutasHelper:
         self._layers = list(layers.values())
         self.members = [index for layer in self._layers for index in layer]
         self._groups = [(tuning, [member.index for member in members]) for tuning, members in groups]
-        self.table = torch.nn.functional.pad(self.table, (0, count - self.table.shape[1]))
+        self.renumber({index: index for index in self.members}, count)
+
+    def renumber(self, moves: Mapping[int, int], count: int) -> None:
+        """Give each column its parameter's new place. Any other starts afresh."""
+        width = self.table.shape[1]
+        sources = {new: old for old, new in moves.items() if old < width}
+        columns = torch.tensor([sources.get(index, width) for index in range(count)], dtype=torch.int64, device="cpu")
+        self.table = torch.nn.functional.pad(self.table, (0, 1)).index_select(1, to_device(columns, self.table.device))
         self._last_spike = None
         self._forget_derived()
 
@@ -90,7 +97,7 @@ class KourkoutasHelper:
         # Rows padded with an extra zero: a scatter-add would sum in a different order on each run.
         last = ledger.table("grad_sq", count + 1, home)[vectors["layers"]].sum(1).sqrt()[vectors["layer_of"]]
         running, _, steps = self.table
-        advanced = torch.stack([running.lerp(last, 1 - vectors["ema_alpha"]), last, steps + 1])
+        advanced = torch.stack([running.lerp(last, 1 - vectors["ema_alpha"]), last, steps + vectors["adapts"]])
         self.table = torch.where(ledger.table("ok", count, home).sum() > 0, advanced, self.table)
         self._spikes = {}
         self._steps += 1
@@ -113,8 +120,8 @@ class KourkoutasHelper:
         columns = self.table.T.cpu()
         return {
             index: {key: value.clone() for key, value in zip(STATE_KEYS, columns[index], strict=True)}
-            for index in self.members
-            if columns[index, -1] > 0
+            for index, steps in enumerate(columns[:, -1].tolist())
+            if steps > 0
         }
 
     def restore(self, saved: Mapping[int, Mapping[str, Any]], count: int) -> None:
@@ -135,6 +142,7 @@ class KourkoutasHelper:
             tunings = {index: tuning for tuning, indices in self._groups for index in indices}
             vectors = {
                 "layers": torch.tensor(layers, device="cpu"),
+                "adapts": torch.tensor([index in layer_of for index in range(count)], device="cpu"),
                 "layer_of": torch.tensor([layer_of.get(i, len(self._layers)) for i in range(count)], device="cpu"),
             }
             for name in Tuning._fields[:3]:

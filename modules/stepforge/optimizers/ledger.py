@@ -15,7 +15,8 @@ class Ledger:
 
     def __init__(self) -> None:
         self.entries: list[tuple[Party, dict[str, Tensor]]] = []
-        self.stepped_alone: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self.turns: set[int] = set()  # the parameters that `step_parameter` has had in the open step
+        self.stepped_alone: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # the gradients that it used
 
     def mark(self, param: Tensor, grad: Tensor) -> None:
         self.stepped_alone[id(param)] = (weakref.ref(grad), grad._version)

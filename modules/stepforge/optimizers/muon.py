@@ -7,7 +7,7 @@ from typing_extensions import Unpack
 
 from stepforge.engine.party import Member
 from stepforge.errors import ConfigError
-from stepforge.optimizers.groups import Execution, Group
+from stepforge.optimizers.groups import BASE_RATE, Execution, Group
 from stepforge.optimizers.shell import CoreOptimizer, Params
 from stepforge.options.arguments import AUXILIARY
 from stepforge.rules import chains, classic
@@ -41,6 +41,7 @@ class _Orthogonalises(CoreOptimizer):
     """Matrices go to Muon, unless their group has `use_muon=False` or `optim_type="adam"`. Vectors never do."""
 
     kourkoutas_prefix = AUXILIARY
+    group_keys = ("optim_type", BASE_RATE)
     matrix_rule: ClassVar[Callable[[Settings, Shape], Rule]]
 
     def rule(self, settings: Settings, shape: Shape) -> Rule:

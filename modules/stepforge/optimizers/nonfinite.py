@@ -1,7 +1,7 @@
 """Finds bad gradients before a step, or counts the steps that were skipped for them."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -74,6 +74,13 @@ class SkipCounter:
         for unread in self._unread.values():
             self._read(unread)
         self._tell(members)
+
+    def renumber(self, moves: Mapping[int, int]) -> None:
+        """Give each count its parameter's new place. Those of parameters that have left are dropped."""
+        for unread in self._unread.values():
+            self._read(unread)
+        self.counts = Counter({moves[index]: count for index, count in self.counts.items() if index in moves})
+        self._told = min(self._told, self.counts.total())
 
     def _read(self, unread: Tensor) -> None:
         self.counts.update({index: count for index, count in enumerate(unread.tolist()) if count})

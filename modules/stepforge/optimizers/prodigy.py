@@ -1,14 +1,19 @@
 """Optimizers that estimate their own step size, d. docs/reference.md explains each argument."""
 
 import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from typing_extensions import Unpack
 
+from stepforge.engine.kernel import working_dtype
 from stepforge.engine.numbers import to_device
 from stepforge.notices import warn
+from stepforge.optimizers import distance
+from stepforge.optimizers.distance import SHARE_KEY, Share
 from stepforge.optimizers.groups import Execution, Group
 from stepforge.optimizers.ledger import Ledger
 from stepforge.optimizers.shell import CoreOptimizer, LayerKeyFn, Params
@@ -18,15 +23,16 @@ from stepforge.rules.stage import Settings
 
 _PROGRESS = ("d", "d_max", "d_numerator", "k")
 _SHARED = ("beta3", "d0", "d_coef", "growth_rate", "prodigy_steps", "d_limiter", "fsdp_in_use")
-_LIMITED_GROWTH = 2**0.25
 
 
-def _is_frozen(group: Settings) -> bool:
-    return bool(0 < group.get("prodigy_steps", 0) <= group["k"])
+def _is_frozen(settings: Settings) -> bool:
+    return bool(0 < settings.get("prodigy_steps", 0) <= settings["k"])
 
 
 class _EstimatesDistance(CoreOptimizer):
     """All groups share one d, steered by the first group's settings. It stays a plain number, as hosts log it."""
+
+    group_keys = _PROGRESS
 
     def init_step(self) -> None:
         """For loops written for adv_optm. The same as `finish_step`."""
@@ -36,70 +42,119 @@ class _EstimatesDistance(CoreOptimizer):
         """For loops written for adv_optm. The same as `finish_step`."""
         self.finish_step()
 
+    def _reset_caches(self) -> None:
+        super()._reset_caches()
+        self._shares: dict[Tensor, Share] = vars(self).get("_shares", {})  # a copy brings its own
+        self._shared: Group = {}  # as the groups last agreed on them
+        self._beta3 = 0.0  # the one that the open step's sums decay by
+
     def _admit(self, group: Group) -> None:
         super()._admit(group)
+        if group is self.param_groups[0]:
+            group.update(d=float(group["d0"]), d_max=float(group["d0"]), d_numerator=0.0, k=0)
+        self._follow_first([group], self.defaults)
+
+    def _follow_first(self, groups: Iterable[Group], unremarkable: Mapping[str, Any]) -> None:
         first = self.param_groups[0]
-        if group is first:
-            group.update(d=group["d0"], d_max=group["d0"], d_numerator=0.0, k=0)
-            return
-        shared = [name for name in _SHARED if name in first]
-        for name in shared:
-            if group[name] not in (first[name], self.defaults[name]):
-                warn(f"All groups share one d, so the first group's {name} ({first[name]}) replaces {group[name]}.")
-        group.update({name: first[name] for name in (*shared, *_PROGRESS)})
+        shared = {name: first[name] for name in _SHARED if name in self.defaults}
+        progress = {name: first[name] for name in _PROGRESS}
+        for group in groups:
+            for name, value in shared.items():
+                if group.get(name, value) not in (value, unremarkable.get(name, value)):
+                    warn(f"All groups share one d, so the first group's {name} ({value}) replaces {group[name]}.")
+            group.update(shared, **progress)
 
     def _derive(self, group: Group, settings: dict[str, Any]) -> Settings:
-        # The sums above and below d's fraction line must decay alike.
         first = self.param_groups[0]
-        beta3 = beta3_of({"beta3": first["beta3"], "beta2": first["betas"][1]})
+        beta3 = beta3_of(settings) if group is first else self._beta3
         return {**settings, "beta3": beta3, "frozen": _is_frozen(settings)}
+
+    def _begin_step(self) -> None:
+        first = self.param_groups[0]
+        self._follow_first(self.param_groups[1:], self._shared or self.defaults)
+        self._shared = {name: first[name] for name in _SHARED if name in self.defaults}
+        beta3 = self._orders_for(first).settings["beta3"]
+        if beta3 != self._beta3:
+            self._beta3 = beta3
+            self._orders.clear()
+        super()._begin_step()
+        summing = [param for param, state in self.state.items() if isinstance(param, Tensor) and "s" in state]
+        if _is_frozen(self._orders_for(first).settings):
+            self._shares.clear()
+            for param in summing:
+                del self.state[param]["s"]
+                self.state[param].pop("p0", None)
+        elif set(map(id, summing)) != set(map(id, self._shares)):
+            self._match_shares(summing)
+
+    def _match_shares(self, summing: list[Tensor]) -> None:
+        """Give a share to each tensor that has a sum, and to no other."""
+        self._shares = {param: self._shares[param] for param in summing if param in self._shares}
+        roster, first = self._roster, self.param_groups[0]
+        lacking = [roster.member_of(param) for param in summing if roster.holds(param) and param not in self._shares]
+        if not lacking:
+            return
+        sizes = torch.zeros(len(roster.members), dtype=torch.float64, device="cpu")
+        for member in lacking:
+            summed = self.state[member.owner]["s"]
+            sizes[member.index] = summed.abs().sum(dtype=working_dtype(summed.dtype)).item()
+        whole = self._over_shards(sizes).tolist()
+        denominators = {member.owner: whole[member.index] for member in lacking}
+        self._shares |= distance.dealt_out(0.0 if self._shares else first["d_numerator"], denominators, first["k"])
+
+    def _statistics(self) -> dict[int, dict[str, Tensor]]:
+        statistics = super()._statistics()
+        for param, share in self._shares.items():
+            if self._roster.holds(param) and "s" in self.state.get(param, ()):
+                statistics.setdefault(self._roster.member_of(param).index, {})[SHARE_KEY] = distance.exported(share)
+        return statistics
 
     def _after_load(self) -> None:
         # A host may have put a new group among the saved ones.
         furthest = max(self.param_groups, key=lambda group: group["k"])
         for group in self.param_groups:
             group.update({name: furthest[name] for name in _PROGRESS})
+        saved = {
+            param: state for param, state in self.state.items() if isinstance(param, Tensor) and SHARE_KEY in state
+        }
+        self._shares = {param: Share(*state.pop(SHARE_KEY).tolist()) for param, state in saved.items()}
+        self._shared = {}
         super()._after_load()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_shares": self._shares}
+
     def _advance_shared(self, ledger: Ledger) -> None:
-        first = self.param_groups[0]
-        progress = {"k": first["k"] + 1}
-        if not _is_frozen(first):
-            sums = self._read_sums(ledger)
-            if sums is None:
+        settings = self._orders_for(self.param_groups[0]).settings
+        progress: dict[str, float] = {"k": settings["k"] + 1}
+        if not _is_frozen(settings):
+            numerator, denominator, advanced, stepped = self._totals(ledger, settings)
+            if not stepped:
                 return
-            progress |= _next_estimate(self._orders_for(first).settings, *sums)
+            progress["d_numerator"] = numerator
+            if advanced:
+                progress |= distance.next_estimate(settings, numerator, denominator)
         for group in self.param_groups:
             group.update(progress)
 
-    def _read_sums(self, ledger: Ledger) -> tuple[float, float] | None:
-        """The step's two sums, or None if every tensor skipped it."""
-        names = ("d_numerator", "d_denominator", "ok")
-        tables = torch.stack([ledger.table(name, len(self._roster.members), ledger.home) for name in names])
-        sharding, sums = self._sharding, tables.sum(1)
-        if sharding.group is not None:  # a tensor that every rank has whole counts once
-            split = to_device(
-                torch.tensor([bool(each.shard) for each in self._roster.members], device="cpu"), ledger.home
-            )
-            sums = sharding.peers.sum((tables * split).sum(1), sharding.group) + (tables * ~split).sum(1)
-        elif self.param_groups[0]["fsdp_in_use"] and dist.is_available() and dist.is_initialized():
-            sums = sharding.peers.sum(sums, None)
-        numerator, denominator = torch.where(sums[2] > 0, sums[:2], -1.0).tolist()
-        return (numerator, denominator) if denominator >= 0 and math.isfinite(numerator + denominator) else None
+    def _totals(self, ledger: Ledger, settings: Settings) -> list[float]:
+        """The numerator, the denominator, and how many tensors added to them and how many took the step."""
+        params, names = self._roster.first_listings, ("d_numerator", "d_denominator", "ok")
+        tables = torch.stack([ledger.table(name, len(params), ledger.home) for name in names])
+        gains, denominators, oks = self._over_shards(tables).tolist()
+        totals = [*distance.advance(self._shares, params, (gains, denominators), self._beta3, settings["k"]), sum(oks)]
+        if self._sharding.group is None and settings["fsdp_in_use"] and dist.is_available() and dist.is_initialized():
+            totals = self._sharding.peers.sum(torch.tensor(totals, dtype=torch.float64, device="cpu"), None).tolist()
+        return totals
 
-
-def _next_estimate(settings: Settings, numerator: float, denominator: float) -> dict[str, float]:
-    numerator += settings["beta3"] * settings["d_numerator"]
-    d, d_max = settings["d"], settings["d_max"]
-    if denominator > 0:
-        estimate = settings["d_coef"] * numerator / denominator
-        if settings.get("d_limiter"):
-            estimate = min(estimate, d * _LIMITED_GROWTH)
-        if d == settings["d0"]:  # the first rise is free of growth_rate
-            d = max(d, estimate)
-        d_max = max(d_max, estimate)
-        d = min(d_max, d * settings["growth_rate"])
-    return {"d": d, "d_max": d_max, "d_numerator": numerator}
+    def _over_shards(self, tables: Tensor) -> Tensor:
+        """Rows of one value a member, added up over the ranks. A tensor that every rank has whole counts once."""
+        sharding = self._sharding
+        if sharding.group is None:
+            return tables
+        split = torch.tensor([bool(each.shard) for each in self._roster.members], device="cpu")
+        split = to_device(split, tables.device)
+        return torch.where(split, sharding.peers.sum(torch.where(split, tables, 0), sharding.group), tables)
 
 
 class Prodigy_adv(_EstimatesDistance):
@@ -202,6 +257,7 @@ class Prodigy(_EstimatesDistance):
     """Prodigy as in prodigyopt, with its bias correction and coupled decay. Leave `lr` at 1."""
 
     algorithm = "Prodigy"
+    rests_at_rate_zero = True
     rule = staticmethod(chains.prodigy_adam)
 
     def __init__(

@@ -10,6 +10,7 @@ from stepforge.engine.party import Member
 from stepforge.engine.state import OWN_KEYS
 from stepforge.errors import StateError
 from stepforge.optimizers import checkpoint
+from stepforge.optimizers.groups import detached
 
 if TYPE_CHECKING:
     from stepforge.optimizers.shell import CoreOptimizer
@@ -19,10 +20,12 @@ FORMAT_VERSION = 1
 
 def _configuration(optimizer: "CoreOptimizer") -> str:
     groups = [
-        {key: value for key, value in group.items() if checkpoint.is_numerical(optimizer, key)}
+        {key: detached(value) for key, value in group.items() if checkpoint.is_numerical(optimizer, key)}
         for group in optimizer.param_groups
     ]
-    return json.dumps([{"algorithm": optimizer.algorithm, **group} for group in groups], sort_keys=True)
+    return json.dumps(
+        [{"algorithm": optimizer.algorithm, **group} for group in groups], sort_keys=True, default=Tensor.tolist
+    )
 
 
 def _placement(optimizer: "CoreOptimizer") -> dict[str, int]:

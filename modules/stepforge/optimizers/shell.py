@@ -16,14 +16,16 @@ from stepforge.engine.planner import Job, Planner
 from stepforge.engine.state import decoded
 from stepforge.engine.tasks import Orders
 from stepforge.errors import ConfigError, StepError, StepforgeError
+from stepforge.notices import note, warn
 from stepforge.optimizers import checkpoint, records
-from stepforge.optimizers.groups import Group, GroupReader, checked_defaults
+from stepforge.optimizers.groups import BASE_RATE, Group, GroupReader, checked_defaults
 from stepforge.optimizers.kourkoutas import KourkoutasHelper, Tuning
 from stepforge.optimizers.ledger import Ledger
 from stepforge.optimizers.nonfinite import SkipCounter, require_good_gradients
 from stepforge.optimizers.roster import Roster
 from stepforge.optimizers.sharding import Sharding, distributed_state
 from stepforge.options import OPTIONS
+from stepforge.options.arguments import is_argument
 from stepforge.options.constraints import check_shardable
 from stepforge.rules.rule import Rule
 from stepforge.rules.stage import Settings, Shape
@@ -52,6 +54,8 @@ class CoreOptimizer(torch.optim.Optimizer):
     closed_betas: ClassVar[bool] = False
     shardable: ClassVar[bool] = True
     kourkoutas_prefix: ClassVar[str] = ""
+    group_keys: ClassVar[tuple[str, ...]] = ()  # what it reads from a group besides the constructor's arguments
+    rests_at_rate_zero: ClassVar[bool] = False  # if so, a group at that rate takes in no gradient
     supports_fused_back_pass = True
     supports_memory_efficient_fp16 = True
     supports_flat_params = False
@@ -102,6 +106,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         torch.distributed every rank must call it, and all of them take the step or none does.
         """
         with self._lock, torch.no_grad():
+            self._follow_groups()
             earlier = {param: dict(state) for param, state in self.state.items()}  # preparing writes to no tensor
             graded = "".join("01"[member.owner.grad is not None] for member in self._roster.members)
             try:
@@ -128,9 +133,11 @@ class CoreOptimizer(torch.optim.Optimizer):
         if grad is None or not p.numel():
             return
         with self._lock:  # the engine switches autograd off where it needs to, which a generated kernel does not
-            if id(p) in self._ledger.stepped_alone:
-                self.finish_step()
-            if not self._ledger.entries:
+            ledger = self._ledger
+            if id(p) in ledger.turns or not self._roster.holds(p):
+                self._settle()
+            if not (ledger.entries or ledger.turns):
+                self._follow_groups()
                 self._begin_step()
             orders = self._orders_for(self._roster.group_of(p) if group is None else group)
             member, local = self._roster.member_of(p), self._sharding.local(p)
@@ -138,17 +145,20 @@ class CoreOptimizer(torch.optim.Optimizer):
                 if orders.settings["on_nonfinite"] == "raise":
                     self._require_good_gradients([member])
                 job = self._planner.plan_single(local, orders, self._sharding.states(self.state))
-                self._ledger.entries.append((job.party, self._executor.run(job)))
+                if not self._rests(orders):
+                    ledger.entries.append((job.party, self._executor.run(job)))
             finally:
                 self._sharding.release()
-            self._ledger.mark(p, grad)
-            if len(self._ledger.stepped_alone) == self._roster.distinct:
+            self._opt_called = True  # torch's schedulers look for this, and hooks alone never call step()
+            ledger.mark(p, grad)
+            ledger.turns.add(id(p))
+            if len(ledger.turns) == self._roster.distinct:
                 self._settle()
 
     def finish_step(self) -> None:
         """Close a step that was driven by `step_parameter`. Does nothing if none is open."""
         with self._lock:
-            self._settle()
+            self._catch_up()
             self._ledger.stepped_alone.clear()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -164,14 +174,15 @@ class CoreOptimizer(torch.optim.Optimizer):
         self, rates: Mapping[str, float], *, strict: bool
     ) -> tuple[list[list[Tensor]], list[Orders], Mapping[Tensor, State]]:
         """What the planner needs: each group's parameters that are due, its orders, and the state."""
+        self._follow_groups()
         ledger = self._ledger
         pending = [[p for p in group["params"] if p.grad is not None] for group in self.param_groups]
         if ledger.stepped_alone:
             pending = [[p for p in params if not ledger.has_used(p)] for params in pending]
-            if any(id(p) in ledger.stepped_alone for params in pending for p in params):
+            if any(id(p) in ledger.turns for params in pending for p in params):
                 self._settle()  # these gradients belong to the next step
             self._executor.flush()
-        if not ledger.entries:
+        if not (ledger.entries or ledger.turns):
             self._begin_step()
         all_orders = [self._orders_for(group) for group in self.param_groups]
         if rates:
@@ -186,7 +197,16 @@ class CoreOptimizer(torch.optim.Optimizer):
                 for p in params
             ]
         )
-        return pending, all_orders, self._sharding.states(self.state)
+        states = self._sharding.states(self.state)
+        for params, orders in zip(pending, all_orders, strict=True):
+            if self._rests(orders):
+                for p in params:  # torch.distributed.checkpoint takes a step at this rate to make the state
+                    self._planner.plan_single(p, orders, states)
+                params.clear()
+        return pending, all_orders, states
+
+    def _rests(self, orders: Orders) -> bool:
+        return self.rests_at_rate_zero and not orders.settings["lr"]
 
     def _require_good_gradients(self, members: list[Member]) -> None:
         if any(member.shard for member in members):
@@ -204,37 +224,48 @@ class CoreOptimizer(torch.optim.Optimizer):
         try:
             for job in jobs:
                 self._ledger.entries.append((job.party, self._executor.run(job)))
+            self._opt_called = True  # for torch's schedulers, which watch only step()
         finally:
-            self.finish_step()
+            self._settle()
+            self._ledger.stepped_alone.clear()
 
     def _begin_step(self) -> None:
-        """Catch up with edits to the groups."""
-        self._roster.catch_up()
+        """Catch up with edits to the groups' settings."""
         prefix, adapting = self.kourkoutas_prefix, []
-        for group in self.param_groups:
-            if group.get(f"{prefix}kourkoutas_beta"):
-                settings = self._orders_for(group).settings
+        for group in self._adapting_groups():
+            settings = self._orders_for(group).settings
+            if settings[f"{prefix}kourkoutas_beta"]:
                 adapting.append((group, settings, Tuning(*(settings[prefix + name] for name in Tuning._fields))))
-        arrangement = [len(self._roster.members), *((id(group), group.get("use_muon")) for group, _, _ in adapting)]
+        arrangement: list[Any] = [len(self._roster.members)]
+        arrangement += [(id(group), each.get("use_muon"), each.get("optim_type")) for group, each, _ in adapting]
         if arrangement != self._arrangement:
             self._arrangement = arrangement
             groups = [(tuning, self._adapting_members(group, settings)) for group, settings, tuning in adapting]
             self._kourkoutas.arrange(groups, len(self._roster.members))
         self._kourkoutas.retune([tuning for _, _, tuning in adapting])
 
-    @torch.no_grad()
+    def _adapting_groups(self) -> list[Group]:
+        switch = f"{self.kourkoutas_prefix}kourkoutas_beta"
+        return [group for group in self.param_groups if group.get(switch)] if switch in self.defaults else []
+
     def _settle(self) -> None:
-        ledger = self._ledger
-        if not ledger.entries:
-            return
-        closed = Ledger()
-        closed.entries, ledger.entries = ledger.entries, []
+        """Close the open step, if there is one."""
         self._executor.flush()
-        if self._kourkoutas.members:
-            self._kourkoutas.advance(closed, max(group.get("k_logging", 0) for group in self.param_groups))
-        self._advance_shared(closed)
-        self._opt_called = True  # torch's schedulers look for this, and hooks alone never call step()
-        self._skips.close_step(self._roster.members)
+        ledger, closed = self._ledger, Ledger()
+        closed.entries, ledger.entries = ledger.entries, []
+        ledger.turns.clear()
+        if not closed.entries:
+            return
+        with torch.no_grad():
+            if self._kourkoutas.members:
+                logging = [self._orders_for(group).settings.get("k_logging", 0) for group in self.param_groups]
+                self._kourkoutas.advance(closed, max(logging, default=0))
+            self._advance_shared(closed)
+            self._skips.close_step(self._roster.members)
+
+    def _catch_up(self) -> None:
+        self._settle()
+        self._follow_groups()
 
     # What a subclass may refine
 
@@ -244,6 +275,10 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     def _advance_shared(self, ledger: Ledger) -> None:
         pass
+
+    def _statistics(self) -> dict[int, dict[str, Tensor]]:
+        """Each member's part in the shared statistics, which a checkpoint holds beside its state."""
+        return self._kourkoutas.export()
 
     def _supply(self, name: str, party: Party, steps_done: Callable[[], Tensor]) -> Tensor:
         """A per-tensor value that a stage wants."""
@@ -261,19 +296,21 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     def _base_rate(self, group: Group) -> float:
         """The constructor's rate, for settings that are relative to it. If that was 0, the first real one."""
-        if not group.get("base_lr"):
-            group["base_lr"] = float(self.defaults["lr"] or group.get("initial_lr") or group["lr"])
-        return float(group["base_lr"])
+        if not group.get(BASE_RATE):
+            group[BASE_RATE] = max(0.0, float(self.defaults["lr"] or group.get("initial_lr") or group["lr"]))
+        return float(group[BASE_RATE])
 
     # Reports
 
     def role_of(self, param: Tensor) -> str:
         """ "muon" or "adamw" in the Muon classes. Elsewhere, the algorithm's name."""
+        self._follow_groups()
         return self._role(self._orders_for(self._roster.group_of(param)).settings, param.shape)
 
     def local_state(self, param: Tensor) -> dict[str, Tensor]:
         """Decoded copies of this rank's state for `param`, such as its averages and "master". Empty before its step."""
         with self._lock, torch.no_grad():
+            self._follow_groups()
             self._executor.flush()
             settings = self._orders_for(self._roster.group_of(param)).settings
             recipe = checkpoint.recipe_for(self, self._roster.member_of(param), settings)
@@ -286,12 +323,12 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     @property
     def kourkoutas_helper(self) -> KourkoutasHelper | None:
-        in_use = any(group.get(f"{self.kourkoutas_prefix}kourkoutas_beta") for group in self.param_groups)
-        return self._kourkoutas if in_use else None
+        return self._kourkoutas if self._adapting_groups() else None
 
     @property
     def skipped_steps(self) -> dict[str, int]:
         """How many steps each parameter has skipped for a bad gradient. Reading it waits for the device."""
+        self._follow_groups()
         self._skips.poll(self._roster.members)
         return {self._roster.members[index].label: count for index, count in self._skips.counts.items()}
 
@@ -323,34 +360,64 @@ class CoreOptimizer(torch.optim.Optimizer):
     # Groups
 
     def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(param_group)
-        try:
-            self._admit(param_group)
-        except StepforgeError:
-            self.param_groups.pop()
-            self._roster.list_again()
-            raise
+        """Unlike in torch, parameters without names may join named ones."""
+        with self._lock:
+            self._settle()
+            if isinstance(param_group, dict) and self.param_groups and "param_names" in self.param_groups[0]:
+                param_group.setdefault("param_names", [])  # the roster fills it
+            super().add_param_group(param_group)
+            try:
+                self._admit(param_group)
+            except BaseException:
+                self.param_groups.pop()
+                self._follow_groups()
+                raise
 
     def _admit(self, group: Group) -> None:
-        group.update(GroupReader(group, closed_betas=self.closed_betas).plain_values())
-        self._roster.list_newest()
-        self._check_sharded(group)
+        reader = self._reader(group, is_new=True)
+        group.update(reader.plain_values())
+        self._roster.append(group)
+        self._check_sharded(group, reader.settings)
+        own = (*self.defaults, *self.group_keys)
+        if foreign := [key for key in group if isinstance(key, str) and key not in own and is_argument(key)]:
+            note(f"{self.algorithm} has no setting {foreign[0]!r}, so that key of a group is left to the trainer.")
 
-    def _check_sharded(self, group: Group) -> None:
-        if self._sharding.group is not None and any(self._roster.member_of(p).shard for p in group["params"]):
+    def _follow_groups(self) -> None:
+        """Catch up with edits to which parameters the groups hold."""
+        if self._roster.matches(self.param_groups):
+            return
+        with self._lock:
+            self._settle()  # its results are numbered by the old places
+            roster, earlier = self._roster, self._roster.members
+            roster.list_again(self.param_groups)
+            kept = [each for each in earlier if roster.holds(each.owner)]
+            moves = {each.index: roster.member_of(each.owner).index for each in reversed(kept)}
+            self._skips.renumber(moves)
+            self._kourkoutas.renumber(moves, len(roster.members))
+            self._arrangement = []
+
+    def _reader(self, group: Group, *, is_new: bool = False) -> GroupReader:
+        return GroupReader(group, self.defaults, self.group_keys, closed_betas=self.closed_betas, is_new=is_new)
+
+    def _check_sharded(self, group: Group, settings: Settings) -> None:
+        if self._sharding.group is not None and any(
+            self._roster.holds(p) and self._roster.member_of(p).shard for p in group["params"]
+        ):
             if not self.shardable:
                 raise ConfigError(f"{self.algorithm} needs whole tensors, so it cannot train sharded parameters.")
-            check_shardable(group)
+            check_shardable(settings)
 
     def _orders_for(self, group: Group) -> Orders:
         known = self._orders.get(id(group))
         if known is not None and not known[0].refresh():
             return known[1]
         self._orders.pop(id(group), None)  # stale, even if the edit is refused
-        self._check_sharded(group)
-        reader = known[0] if known else GroupReader(group, closed_betas=self.closed_betas)
+        reader = known[0] if known else self._reader(group)
+        self._check_sharded(group, reader.settings)
         if len(self._orders) > 2 * len(self.param_groups):  # a host that passes a new dict each time
             self._orders.clear()
+        if reader.overshoots:
+            warn("A group's rate is below 0, as when a schedule runs past its end. Such steps take a rate of 0.")
         orders = Orders(self._derive(group, reader.settings), _weakly(self.rule))
         self._orders[id(group)] = (reader, orders)
         return orders
@@ -359,7 +426,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._ledger = Ledger()
         self._sharding = Sharding()
-        self._roster = Roster(self, self._sharding)
+        self._roster = Roster(self._sharding)
         self._planner = Planner(self._roster, self._skips.counter)
         self._executor = Executor(_weakly(self._supply), self._sharding.peers)
         self._orders: dict[int, tuple[GroupReader, Orders]] = {}
@@ -378,28 +445,37 @@ class CoreOptimizer(torch.optim.Optimizer):
             if member.shard is not None and key in packed["state"]:
                 stride = self._roster.group_of(member.owner).get("slice_p", 1)
                 packed["state"][key] = distributed_state(packed["state"][key], member, stride)
-        return packed
+        return self._after_saving(packed)
 
     def local_record(self) -> dict[str, Any]:
         """This rank's state as plain tensors, for `load_local_record`. It needs no other rank."""
-        return records.write(self, self._local_state_dict())
+        return records.write(self, self._after_saving(self._local_state_dict()))
 
     def load_local_record(self, record: dict[str, Any]) -> None:
         """Continue exactly, or raise `StateError` and change nothing if anything about the run differs."""
+        self._follow_groups()
         records.check(self, record)
         self.load_state_dict({key: record[key] for key in ("state", "param_groups")})
 
     def move_state(self, device: torch.device | str) -> None:
         """Move all state, as to free a card for sampling. The next step brings it back."""
         with self._lock:
-            self.finish_step()
+            self._settle()
             for state in self.state.values():
                 state.update({key: value.to(device) for key, value in state.items() if isinstance(value, Tensor)})
 
     def _local_state_dict(self) -> dict[str, Any]:
-        self.finish_step()
-        self._skips.poll(self._roster.members)
-        return checkpoint.labelled(super().state_dict(), self, self._kourkoutas.export())
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        with self._lock:
+            self._catch_up()
+            self._skips.poll(self._roster.members)
+            return checkpoint.write(self, self._statistics())
+
+    def _after_saving(self, packed: dict[str, Any]) -> dict[str, Any]:
+        for hook in self._optimizer_state_dict_post_hooks.values():
+            packed = hook(self, packed) or packed
+        return packed
 
     def load_state_dict(self, state_dict: dict[str, Any], *, keep_settings: bool = False) -> None:
         """Continue from our own or adv_optm 2.2.3's checkpoint, or raise `StateError` and change nothing.
@@ -410,6 +486,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
         with self._lock, torch.no_grad():
+            self._follow_groups()
             loaded = checkpoint.read(self, state_dict, keep_settings=keep_settings)
             self.finish_step()
             # In place, because hooks hold on to the group dicts.
@@ -424,10 +501,9 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     def _after_load(self) -> None:
         self._arrangement = []
-        self._begin_step()
 
     def __getstate__(self) -> dict[str, Any]:
-        self.finish_step()
+        self._catch_up()
         return {
             **super().__getstate__(),
             **{name: getattr(self, name) for name in ("layer_key_fn", "_kourkoutas", "_skips")},
@@ -436,4 +512,6 @@ class CoreOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._reset_caches()
-        self._roster.list_again()
+        self._roster.list_again(self.param_groups)
+        for group in self.param_groups:
+            checkpoint.rename_base_rate(self, group)

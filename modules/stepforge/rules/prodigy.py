@@ -25,7 +25,10 @@ class ScaleByDistance(Stage):
 
 @dataclass(frozen=True)
 class DistanceProbe(Stage):
-    """On every `stride`-th weight, with c = lr d / d0: tally c g.(w0 - w), and |s|_1 after s = beta3 s + c g."""
+    """On every `stride`-th weight, with c = lr d / d0: tally c g.(w0 - w), and |s|_1 after s = beta3 s + c g.
+
+    At a rate of 0 the weights cannot add to the first sum, so s stays as it is and both tallies are 0.
+    """
 
     stride: int
     safeguard: bool
@@ -36,7 +39,9 @@ class DistanceProbe(Stage):
         return Slot("s", Kind.SAMPLED_SUM), Slot("p0", Kind.SAMPLED_START)
 
     def numbers(self, settings: Settings, shape: Shape) -> dict[str, float]:
-        numbers = {"growth": settings["d"] / settings["d0"], "beta3": beta3_of(settings)}
+        numbers = {"growth": settings["d"] / settings["d0"], "beta3": beta3_of(settings), "counts": 1.0}
+        if not settings["lr"]:
+            numbers = {"growth": 0.0, "beta3": 1.0, "counts": 0.0}
         return {**numbers, "first_sample": -settings["shard_start"] % self.stride} if self.shifted else numbers
 
     def apply(self, work: Work) -> None:
@@ -46,4 +51,4 @@ class DistanceProbe(Stage):
         scale = numbers["growth"] * work.lr
         work.tally["d_numerator"] = scale * local_total((work.state["p0"] - weight).mul_(grad))
         summed.mul_(numbers["beta3"]).addcmul_(grad, numbers["growth"] * numbers["d"] if self.safeguard else scale)
-        work.tally["d_denominator"] = local_total(summed.abs())
+        work.tally["d_denominator"] = numbers["counts"] * local_total(summed.abs())
