@@ -69,6 +69,7 @@ def read(optimizer: "CoreOptimizer", state_dict: Any, *, keep_settings: bool) ->
     loaded = Loaded([], {key: value for key, value in saved_state.items() if key not in indexed}, {})
     for number, (group, saved) in enumerate(zip(optimizer.param_groups, saved_groups, strict=True)):
         _check_origin(optimizer, saved)
+        saved = legacy.completed(saved, saved_state, group)
         try:
             merged = _merged_group(optimizer, group, saved, keep_settings=keep_settings)
             settings = settings_of(optimizer, merged)
