@@ -4,20 +4,28 @@ from typing import Any
 
 from typing_extensions import Unpack
 
+from stepforge.errors import ConfigError
+from stepforge.optimizers.adafactor_rate import ReportsItsRate
 from stepforge.optimizers.groups import Execution, Group
 from stepforge.optimizers.legacy import TORCH_ADAM
-from stepforge.optimizers.shell import CoreOptimizer, Params
+from stepforge.optimizers.shell import Params
+from stepforge.optimizers.stand_in import StandIn, in_any_spelling
+from stepforge.options.spellings import SPELLINGS
 from stepforge.rules import chains, classic
 from stepforge.rules.stage import Settings
 
+_LARGEST_EPS = 1e-6
 
-class Adam(CoreOptimizer):
+
+class Adam(StandIn):
     """`torch.optim.Adam`: decay is added to the gradient."""
 
     algorithm = "Adam"
+    spellings = SPELLINGS[algorithm]
     continues = (TORCH_ADAM,)
     rule = staticmethod(classic.adam)
 
+    @in_any_spelling
     def __init__(
         self,
         params: Params,
@@ -36,13 +44,15 @@ class Adam(CoreOptimizer):
         super().__init__(locals())
 
 
-class AdamW(CoreOptimizer):
+class AdamW(StandIn):
     """`torch.optim.AdamW`."""
 
     algorithm = "AdamW"
+    spellings = SPELLINGS[algorithm]
     continues = (TORCH_ADAM,)
     rule = staticmethod(chains.adamw)
 
+    @in_any_spelling
     def __init__(
         self,
         params: Params,
@@ -61,17 +71,19 @@ class AdamW(CoreOptimizer):
         super().__init__(locals())
 
 
-class AdEMAMix(CoreOptimizer):
+class AdEMAMix(StandIn):
     """Adam with a second, very slow momentum."""
 
     algorithm = "AdEMAMix"
+    spellings = SPELLINGS[algorithm]
     rule = staticmethod(classic.ademamix)
 
+    @in_any_spelling
     def __init__(
         self,
         params: Params,
         lr: float = 0.001,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: tuple[float, float] | tuple[float, float, float] = (0.9, 0.999),
         *,
         beta3: float = 0.9999,
         alpha: float = 5.0,
@@ -87,13 +99,15 @@ class AdEMAMix(CoreOptimizer):
         super().__init__(locals())
 
 
-class Lion(CoreOptimizer):
+class Lion(StandIn):
     """Lion, with pytorch_optimizer's extras."""
 
     algorithm = "Lion"
+    spellings = SPELLINGS[algorithm]
     closed_betas = True
     rule = staticmethod(chains.lion)
 
+    @in_any_spelling
     def __init__(
         self,
         params: Params,
@@ -113,19 +127,24 @@ class Lion(CoreOptimizer):
         super().__init__(locals())
 
 
-class Adafactor(CoreOptimizer):
-    """Adafactor as in transformers. With `relative_step`, `lr` is not used."""
+class Adafactor(ReportsItsRate):
+    """Adafactor as in transformers. With `relative_step`, `lr` is not used.
+
+    `lr=None` is transformers' form, and brings its defaults: `relative_step` and `scale_parameter` are then on.
+    """
 
     algorithm = "Adafactor"
+    spellings = SPELLINGS[algorithm]
     shardable = False
     rule = staticmethod(classic.ada_factor)
 
+    @in_any_spelling
     def __init__(
         self,
         params: Params,
-        lr: float = 0.0001,
+        lr: float | None = 0.0001,
         *,
-        eps: float = 1e-30,
+        eps: float | tuple[float, float] = 1e-30,
         eps2: float = 1e-3,
         clip_threshold: float = 1.0,
         decay_rate: float = -0.8,
@@ -142,22 +161,35 @@ class Adafactor(CoreOptimizer):
         beta1 = beta1 or 0.0
         super().__init__(locals())
 
+    @classmethod
+    def _complete(cls, arguments: dict[str, Any]) -> None:
+        if "lr" not in arguments or arguments["lr"] is not None:
+            return
+        del arguments["lr"]
+        arguments.setdefault("scale_parameter", True)
+        if not arguments.setdefault("relative_step", True):
+            arguments["params"] = list(arguments["params"])
+            if not all(isinstance(group, dict) and "lr" in group for group in arguments["params"]):
+                raise ConfigError("lr=None needs relative_step=True, or an lr in every group.")
 
-class CAME(CoreOptimizer):
+
+class CAME(StandIn):
     """Adafactor with momentum, slowed where the two disagree."""
 
     algorithm = "CAME"
+    spellings = SPELLINGS[algorithm]
     shardable = False
     rule = staticmethod(classic.came)
 
+    @in_any_spelling
     def __init__(
         self,
         params: Params,
         lr: float = 0.0001,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: tuple[float, float] | tuple[float, float, float] = (0.9, 0.999),
         *,
         beta3: float = 0.9999,
-        eps: float = 1e-30,
+        eps: float | tuple[float, float] = 1e-30,
         eps2: float = 1e-16,
         clip_threshold: float = 1.0,
         weight_decay: float = 0.0,
@@ -169,13 +201,25 @@ class CAME(CoreOptimizer):
     ) -> None:
         super().__init__(locals())
 
+    @classmethod
+    def _complete(cls, arguments: dict[str, Any]) -> None:
+        betas = arguments.get("betas")
+        if isinstance(betas, tuple | list) and all(
+            isinstance(each, float) and 0 < each <= _LARGEST_EPS for each in betas
+        ):
+            raise ConfigError(
+                f"betas={betas!r} looks like eps, which comes third in came_pytorch. Here betas do, so name it."
+            )
 
-class MARS(CoreOptimizer):
+
+class MARS(StandIn):
     """AdamW, Lion or Shampoo on a gradient that is corrected by its last change."""
 
     algorithm = "MARS"
+    spellings = SPELLINGS[algorithm]
     rule = staticmethod(classic.mars)
 
+    @in_any_spelling
     def __init__(
         self,
         params: Params,

@@ -7,13 +7,17 @@ from typing_extensions import Unpack
 
 from stepforge.engine.party import Member
 from stepforge.errors import ConfigError
+from stepforge.notices import warn
 from stepforge.optimizers.groups import Execution, Group
 from stepforge.optimizers.shell import CoreOptimizer, Params
+from stepforge.optimizers.stand_in import StandIn, in_any_spelling
 from stepforge.options.arguments import AUXILIARY
+from stepforge.options.spellings import SPELLINGS
 from stepforge.rules import chains, classic
 from stepforge.rules.rule import Rule
 from stepforge.rules.stage import Settings, Shape, matrix_shape
 
+_MATRIX_RATE = 0.02
 _SHARED_WITH_ADAM = (
     "lr",
     "cautious_wd",
@@ -215,16 +219,18 @@ class AdaMuon_adv(_Orthogonalises):
         super().__init__(locals())
 
 
-class Muon(_Orthogonalises):
+class Muon(_Orthogonalises, StandIn):
     """Keller Jordan's Muon with its auxiliary AdamW."""
 
     algorithm = "Muon"
+    spellings = SPELLINGS[algorithm]
     matrix_rule = classic.jordan_muon
 
+    @in_any_spelling
     def __init__(
         self,
         params: Params,
-        lr: float = 0.02,
+        lr: float = _MATRIX_RATE,
         weight_decay: float = 0.0,
         momentum: float = 0.95,
         *,
@@ -239,3 +245,14 @@ class Muon(_Orthogonalises):
         **execution: Unpack[Execution],
     ) -> None:
         super().__init__(locals())
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict) and param_group.get("use_muon") is False:
+            if "weight_decay" in param_group:
+                param_group.setdefault("adam_weight_decay", param_group["weight_decay"])
+            if "lr" not in param_group and self.defaults["lr"] == _MATRIX_RATE:
+                warn(
+                    f"A group with use_muon=False has no lr, so AdamW takes Muon's {_MATRIX_RATE}. "
+                    "In muon-optimizer it would take 0.0003. Give the group an lr."
+                )
+        super().add_param_group(param_group)

@@ -9,18 +9,22 @@ from typing_extensions import Unpack
 from stepforge.engine.party import Party
 from stepforge.engine.recipe import Recipe
 from stepforge.optimizers.groups import Execution
-from stepforge.optimizers.shell import CoreOptimizer, Params
+from stepforge.optimizers.shell import Params
+from stepforge.optimizers.stand_in import StandIn, in_any_spelling
+from stepforge.options.spellings import SPELLINGS
 from stepforge.rules import classic
 from stepforge.rules.soap import Soap
 
 
-class SOAP(CoreOptimizer):
+class SOAP(StandIn):
     """Adam in Shampoo's eigenbasis. Step counts are read from the device only when a new basis may be due."""
 
     algorithm = "SOAP"
+    spellings = SPELLINGS[algorithm]
     shardable = False
     rule = staticmethod(classic.soap_adam)
 
+    @in_any_spelling
     def __init__(
         self,
         params: Params,
