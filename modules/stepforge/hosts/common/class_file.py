@@ -85,7 +85,10 @@ class ClassFile(TrainerFile):
         is_new_class = request.is_switch or name != old_name
         touched = {*settings} if is_new_class else {*request.changed} & {*built.takes}
         touched -= {"master_weights"} - {*request.required}  # a class that keeps small updates by default goes on so
-        changes = {key: ABSENT for key in old_arguments if is_new_class or touched & {*built.settings_in(str(key))}}
+        given = {key: built.given_by(str(key), value) for key, value in old_arguments.items()}
+        changes = {key: ABSENT for key in old_arguments if is_new_class or touched & given[key]}
+        if not is_new_class:  # a tuple is removed whole, so all that it gave is written again
+            touched |= {each for key in changes for each in given[key]} & {*built.takes}
         for key in built.arguments:
             held = built.settings_in(key)
             is_needed = any(settings[each] != bare[each] for each in held)

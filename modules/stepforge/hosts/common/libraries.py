@@ -10,6 +10,7 @@ from stepforge.hosts.common.optimizer_class import OptimizerClass, taking
 from stepforge.hosts.common.trainer_file import RATE, defaults_of
 from stepforge.options.arguments import AUXILIARY
 from stepforge.options.defaults import EXECUTION_DEFAULTS, UNIVERSAL_DEFAULTS
+from stepforge.options.spellings import SPELLINGS, Spellings
 from stepforge.registry import Entry
 from stepforge.registry.core import ROUTING
 
@@ -59,7 +60,8 @@ def own_class(name: str) -> OptimizerClass:
     defaults = CLASS_DEFAULTS.get(entry.name, {})
     if "MuonWithAuxAdam" in entry.defaults:  # trainers pass no names to tell the hidden matrices by
         defaults = {**defaults, "MuonWithAuxAdam": False}
-    return OptimizerClass(entry.name, arguments, defaults, rate=_RATES.get(entry.name))
+    usual = SPELLINGS.get(getattr(entry.factory, "class_name", ""), Spellings()).usual
+    return OptimizerClass(entry.name, arguments, defaults, usual=usual, rate=_RATES.get(entry.name))
 
 
 def find(path: str) -> OptimizerClass | None:

@@ -62,6 +62,10 @@ class OptimizerClass:
         is_auxiliary = names.startswith(AUXILIARY) and "muon_adam_config" in self.entry.options
         return (f"muon_adam_config.{names.removeprefix(AUXILIARY)}" if is_auxiliary else names,)
 
+    def given_by(self, key: str, value: Any) -> set[str]:
+        """The settings that an argument gives. A tuple may hold more than the class's own form does."""
+        return {*self.settings_in(key), *(_TUPLES.get(key, ())[: len(value)] if isinstance(value, list) else ())}
+
     def read(self, arguments: Mapping[Any, Any], name: str) -> dict[str, tuple[Any, str]]:
         """Each setting that the arguments give, with the argument that gives it. `name` is the file's for the class."""
         known, found = defaults_of(self.entry), dict[str, tuple[Any, str]]()
@@ -75,6 +79,8 @@ class OptimizerClass:
                 if setting in self.forced and not is_alike(each, self.forced[setting]):
                     warn(f"The trainer sets {setting}={self.forced[setting]} for {name} itself, and refuses another.")
                 elif setting in known:
+                    if setting in found:
+                        warn(f"{setting} is given twice, by {found[setting][1]} and by {key}. The second is read.")
                     found[setting] = (each, key)
                 else:
                     (back_ends if key in (*_BACK_ENDS, *self.entry.backend_keys) else unknown).append(setting)
