@@ -14,6 +14,9 @@ from stepforge.rules.stage import Work
 class ReportsItsRate(StandIn):
     """The schedule asks for each group's rate after a step, and writes the answer, or None, into the group."""
 
+    _sizes_before: dict[int, Tensor]  # by a group's id: its first tensor's RMS as the step began
+    _rate_is_watched: bool
+
     def _get_lr(self, param_group: Group, param_state: dict[str, Any]) -> float:
         """The rate of the last step of the group's first tensor."""
         self._replace_nones(param_group)
@@ -57,8 +60,7 @@ class ReportsItsRate(StandIn):
 
     def _reset_caches(self) -> None:
         super()._reset_caches()
-        self._sizes_before: dict[int, Tensor] = {}  # by a group's id: its first tensor's RMS as the step began
-        self._rate_is_watched = True
+        self._sizes_before, self._rate_is_watched = {}, True
 
     def _after_load(self) -> None:
         super()._after_load()
