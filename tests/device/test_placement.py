@@ -130,5 +130,5 @@ def test_offloading_keeps_its_budget_and_its_results(case, budget_mb, device, ca
 
 
 def test_interleaving_across_devices(device):
-    machine = type("AcrossDevices", (test_interleaving.Interleaving,), {"devices": (device, "cpu")})
-    run_state_machine_as_test(machine, settings=test_interleaving.QUICK)
+    machine = type("AcrossDevices", (test_interleaving.OnTheCore,), {"devices": (device, "cpu")})
+    run_state_machine_as_test(machine, settings=test_interleaving.seeded_runs(40, 20))
