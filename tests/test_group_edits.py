@@ -1,12 +1,13 @@
 """A host may keep its own keys in the groups, and edit the groups and their parameters between steps."""
 
+import copy
 import logging
 
 import pytest
 import torch
 
 from cases import build, every_entry
-from stepforge import AdamW, AdamW_adv, Muon_adv, SkippedStepWarning, StateError, StepError
+from stepforge import SOAP, AdamW, AdamW_adv, Muon_adv, SkippedStepWarning, StateError, StepError
 from stepforge.options import OPTIONS
 from support import assert_same, clones, gap, make_params, quietly, run, set_grads, snapshot, step_each, through_file
 
@@ -219,3 +220,18 @@ def test_checkpoint_hooks_see_and_may_replace_the_whole_checkpoint():
     saved = optimizer.state_dict()
     optimizer.load_state_dict(saved)
     assert (seen, saved["inner"]["param_groups"][0]["stepforge_format"]) == (["before", "after"], 1)
+
+
+@pytest.mark.parametrize("edit", ["reorder", "reset"])
+def test_soap_finds_a_basis_when_it_is_due_whatever_was_edited(edit):
+    """A copy knows nothing of earlier calls, so it is the reference."""
+    params = make_params([(4, 4)] * 2)
+    optimizer = SOAP(params, precondition_frequency=6)
+    run(optimizer, params[:1], 3)
+    run(optimizer, params, 2, start=3)
+    if edit == "reset":
+        optimizer.state.clear()
+    else:
+        optimizer.param_groups[0]["params"].reverse()
+    copied, copies = copy.deepcopy((optimizer, params))
+    assert_same(run(optimizer, params, 4, 5, step_each), run(copied, copies, 4, 5, step_each))

@@ -478,7 +478,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         return packed
 
     def load_state_dict(self, state_dict: dict[str, Any], *, keep_settings: bool = False) -> None:
-        """Continue from our own or adv_optm 2.2.3's checkpoint, or raise `StateError` and change nothing.
+        """Continue from our own, adv_optm's or torch's Adam's checkpoint, or raise `StateError` and change nothing.
 
         As in torch, the saved settings replace the current ones, unless `keep_settings` is set.
         """

@@ -48,21 +48,22 @@ class SOAP(StandIn):
 
     def _reset_caches(self) -> None:
         super()._reset_caches()
-        # For each parameter, a lower bound on the calls until a basis is due. Skipped steps only put that off.
-        self._calm: dict[int, tuple[Recipe, int]] = {}
-
-    def _after_load(self) -> None:
-        self._calm.clear()
-        super()._after_load()
+        # For each place, a lower bound on the calls until a basis is due. Skipped steps only put that off. It holds
+        # for one recipe and one tensor of steps, which a load, a reset or an edit of the groups replaces.
+        self._calm: dict[int, tuple[Recipe, Tensor, int]] = {}
 
     def _supply(self, name: str, party: Party, steps_done: Callable[[], Tensor]) -> Tensor:
         own = party.seats[0].recipe
         interval = next(stage.interval for stage in own.stages if isinstance(stage, Soap))
-        known = [self._calm.get(member.index, (None, 0)) for member in party.members]
-        if all(recipe is own and calls > 0 for recipe, calls in known):
-            counts, calm = [-1] * len(known), [calls - 1 for _, calls in known]
+        steps = {member.index: self.state[member.owner]["step"] for member in party.members}
+        known = [self._calm.get(index, (None, None, 0)) for index in steps]
+        if all(
+            recipe is own and seen is step and calls > 0
+            for (recipe, seen, calls), step in zip(known, steps.values(), strict=True)
+        ):
+            counts, calm = [-1] * len(known), [calls - 1 for *_, calls in known]
         else:
             counts = steps_done().view(-1).tolist()
             calm = [max(0, -count % interval - 1) for count in counts]
-        self._calm.update({member.index: (own, calls) for member, calls in zip(party.members, calm, strict=True)})
+        self._calm |= {index: (own, steps[index], calls) for index, calls in zip(steps, calm, strict=True)}
         return torch.tensor(counts, device="cpu")
