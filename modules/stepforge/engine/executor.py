@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stepforge.engine.examples import Runner
 from stepforge.engine.fleet import Fleet
+from stepforge.engine.freed import require_memory
 from stepforge.engine.generated.built import GeneratedKernel, lies_plainly
 from stepforge.engine.ir.interpreter import interpreter
 from stepforge.engine.ir.trace import trace
@@ -69,6 +70,8 @@ class Executor:
     def _run_batch(self, batch: Batch, numbers: Numbers, state: Rows, rehearsal: bool) -> Tensors:
         param, placement = batch.params[0], batch.placement
         grads: list[Any] = [each.grad for each in batch.params]
+        for key, own in (("weight", batch.params), ("grad", grads), *state.items()):
+            require_memory(key, own, list(map(Tensor.data_ptr, own)), batch.members)
         if batch.recipe.divisible and len(grads) == 1:
             needs_copy = rehearsal or not (_is_usable(param, batch.device) and _is_usable(grads[0], batch.device))
             most = placement.batch_elements if needs_copy else placement.piece_elements

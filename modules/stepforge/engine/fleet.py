@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepforge.engine.freed import require_memory
 from stepforge.engine.generated.built import MOST_ELEMENTS, GeneratedKernel, lies_plainly
 from stepforge.engine.generated.frame import Sizes
 from stepforge.engine.generated.table import Table
@@ -14,7 +15,6 @@ from stepforge.engine.ir.trace import RESULT
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.party import Party, Seat, State
 from stepforge.engine.recipe import Recipe
-from stepforge.errors import StepError
 
 _LEAST_SCRATCH_BUDGET = 4 * 2**20
 
@@ -91,10 +91,9 @@ class Fleet(Party):
         addresses = list(map(Tensor.data_ptr, tensors))
         if addresses == self._addresses.get(key):
             return
-        while 0 in addresses:
+        require_memory(key, tensors, addresses, self.members)
+        while 0 in addresses:  # autograd has a zero that takes no memory
             place = addresses.index(0)
-            if not tensors[place]._is_zerotensor():  # autograd has a zero that takes no memory
-                raise StepError(f"The memory of the {key} of {self.members[place].label} has been freed.")
             tensors[place] = tensors[place].clone()
             addresses[place] = tensors[place].data_ptr()
         self._table.point(key, addresses)
@@ -102,10 +101,12 @@ class Fleet(Party):
 
     def _adopted(self, states: Sequence[State]) -> None:
         for key in self.keys:
-            part = self._parts[key]
-            for state, sizes in zip(states, self._sizes, strict=True):
-                self.kernel.require(part, state[key], sizes.of(part))
-            self._table.point(key, [state[key].data_ptr() for state in states])
+            part, held = self._parts[key], [state[key] for state in states]
+            addresses = list(map(Tensor.data_ptr, held))
+            require_memory(key, held, addresses, self.members)
+            for tensor, sizes in zip(held, self._sizes, strict=True):
+                self.kernel.require(part, tensor, sizes.of(part))
+            self._table.point(key, addresses)
 
     def _point_along(self, stacks: Mapping[str, Tensor]) -> None:
         for key, stack in stacks.items():

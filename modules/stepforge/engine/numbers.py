@@ -8,8 +8,12 @@ from torch import Tensor
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """Move without making the host wait. Only a copy to the host must block, as it is read at once."""
-    return values.to(device, non_blocking=device.type != "cpu")
+    """Move without making the host wait, where that is safe.
+
+    A copy to the host is read at once. CUDA stages pageable values before it returns, so they may be temporary, but
+    MPS reads them later.
+    """
+    return values.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
 class Numbers:
