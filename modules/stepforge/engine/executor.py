@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -22,6 +21,7 @@ from stepforge.engine.party import Batch, Party
 from stepforge.engine.planner import Job
 from stepforge.engine.shards import Peers
 from stepforge.errors import StepError
+from stepforge.notices import warn
 from stepforge.rules.stage import SPREAD, Spread
 from stepforge.storage.noise import moved_on
 from stepforge.storage.parts import Extent, Matrix
@@ -41,6 +41,7 @@ class Executor:
         self.launches = 0
         self._supplier, self._peers = supplier, peers
         self._offloaders: dict[torch.device, Offloader] = {}
+        self._in_transit: set[int] = set()  # the ids of parameters whose state may not be back yet
 
     def run(self, job: Job, *, rehearsal: bool = False) -> Tensors:
         """Returns `ok` and the tallies, with one value a member."""
@@ -53,10 +54,9 @@ class Executor:
             self.launches += party.kernel.sweeps
             return party.run(numbers, given)
         assert isinstance(party, Batch)
+        run = self._run_batch if party.placement.home == party.params[0].device else self._run_offloaded
         with torch.no_grad(), without_autocast(party.device):
-            return self._run_batch(
-                party, numbers, {key: [each[key] for each in states] for key in party.keys}, rehearsal
-            )
+            return run(party, numbers, {key: [each[key] for each in states] for key in party.keys}, rehearsal)
 
     @property
     def buffer_bytes(self) -> int:
@@ -66,6 +66,27 @@ class Executor:
         """Wait until offloaded state is back in host memory."""
         for offloader in self._offloaders.values():
             offloader.flush()
+        self._in_transit.clear()
+
+    def _run_offloaded(self, batch: Batch, numbers: Numbers, state: Rows, rehearsal: bool) -> Tensors:
+        """After an exception nothing is in transit, and the batch is as it was unless a warning says otherwise."""
+        if not self._in_transit.isdisjoint(map(id, batch.params)):
+            self.flush()
+        if not rehearsal:
+            self._in_transit.update(map(id, batch.params))
+        watched = [batch.params[0], *(own[0] for own in state.values())]
+        versions = list(map(_version_of, watched))
+        try:
+            return self._run_batch(batch, numbers, state, rehearsal)
+        except BaseException:
+            self.flush()
+            if list(map(_version_of, watched)) != versions:
+                others = f" and {len(batch.members) - 1} more" if len(batch.members) > 1 else ""
+                warn(
+                    f"The step of {batch.members[0].label}{others} was cut short while it was being written, so "
+                    "weights and state may be one step apart there. An earlier checkpoint resumes exactly."
+                )
+            raise
 
     def _run_batch(self, batch: Batch, numbers: Numbers, state: Rows, rehearsal: bool) -> Tensors:
         param, placement = batch.params[0], batch.placement
@@ -127,25 +148,31 @@ class Executor:
         device, count = batch.device, len(grads)
         offloaded = {key: own for key, own in rows.items() if key != "weight" and batch.placement.home != device}
         stacks = {key: _stacked(own, device, copy=rehearsal) for key, own in rows.items() if key not in offloaded}
-        with self._lend(device, offloaded, write_back=not rehearsal) as lent:
+        offloader = self._offloader_for(device) if offloaded else None
+        version = _version_of(rows["weight"][0]) if offloader else 0
+        try:
+            lent = offloader.lend(offloaded) if offloader else {}
             changing = {key: stack.view(count, *matrices[key]) for key, stack in (stacks | lent).items()}
             grad = _stacked(grads, device, copy=False).view(count, *matrices["weight"])
             skips = batch.skips.index_select(0, batch.index).view(count, 1, 1)
             results = self._run_passes(batch, numbers, {**changing, "grad": grad, "skips": skips, **extra})
             if rehearsal:
                 _require_finite(batch, changing)
-                return results
-        batch.skips.index_copy_(0, batch.index, skips.view(count))
-        for key, stack in stacks.items():
-            if stack is not rows[key][0] and key not in batch.recipe.constant_keys:
-                torch._foreach_copy_(list(rows[key]), list(stack.unbind()))
+            else:
+                batch.skips.index_copy_(0, batch.index, skips.view(count))
+                for key, stack in stacks.items():
+                    if stack is not rows[key][0] and key not in batch.recipe.constant_keys:
+                        torch._foreach_copy_(list(rows[key]), list(stack.unbind()))
+            if offloader:
+                offloader.take_back(write_back=not rehearsal)
+        except BaseException:
+            if offloader:  # the state follows the weights, which cannot be put back
+                offloader.take_back(write_back=_version_of(rows["weight"][0]) != version)
+            raise
         return results
 
-    def _lend(self, device: torch.device, rows: Rows, *, write_back: bool) -> AbstractContextManager[Tensors]:
-        if not rows:
-            return nullcontext({})
-        offloader = self._offloaders.get(device) or self._offloaders.setdefault(device, Offloader(device))
-        return offloader.lend(rows, write_back=write_back)
+    def _offloader_for(self, device: torch.device) -> Offloader:
+        return self._offloaders.get(device) or self._offloaders.setdefault(device, Offloader(device))
 
     def _run_passes(self, batch: Batch, numbers: Numbers, own: Tensors) -> Tensors:
         recipe, count = batch.recipe, len(batch.params)
@@ -209,6 +236,11 @@ def _keep_freed_memory() -> None:
     faulting them in again takes longer than the arithmetic.
     """
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
+def _version_of(tensor: Tensor) -> int:
+    """How often it has been written to. Torch does not count that for a tensor made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _is_usable(tensor: Tensor, device: torch.device) -> bool:

@@ -1,7 +1,7 @@
 """Lends a device the state that lives in host memory, a batch at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 
 LANES = 2  # one is in transit while the other is worked on
 ALIGNMENT = 64
+
+_Copies = list[tuple[Tensor, Tensor]]  # rows of state, each with its place in a pinned buffer
 
 
 def lane_capacity(budget_mb: float, parts: int) -> int:
@@ -68,26 +70,34 @@ class _Lane:
 
     def __init__(self, device: torch.device, size: int) -> None:
         self.link = open_link(device)
-        self.host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self.link.pins)
-        self.device = torch.empty(size, dtype=torch.uint8, device=device)
-        self.owed: list[tuple[Tensor, Tensor]] = []
+        with torch.inference_mode(False):  # later steps may be outside it
+            self.host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self.link.pins)
+            self.device = torch.empty(size, dtype=torch.uint8, device=device)
+        self.owed: _Copies | None = None  # None while no copy is in flight
 
     def drain(self) -> None:
-        self.link.wait()
-        for target, source in self.owed:
-            target.copy_(source)
-        self.owed = []
+        """If it is interrupted, the next call does all of it again."""
+        if self.owed is not None:
+            self.link.wait()
+            with torch.inference_mode():  # only there can state that was made in it be written
+                for row, pinned in self.owed:
+                    row.copy_(pinned)
+            self.owed = None
 
 
 class Offloader:
+    """Each `lend` is followed by a `take_back`. Rows must not be lent again, or read, until a `flush`."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._lanes: list[_Lane | None] = [None] * LANES
         self._turn = 0
+        self._loan: tuple[_Lane, int, _Copies] | None = None
+        # The allocator knows nothing of a lane's stream, and would hand out memory that it is still using.
+        weakref.finalize(self, _drain, self._lanes).atexit = False
 
-    @contextmanager
-    def lend(self, rows: Mapping[str, Sequence[Tensor]], *, write_back: bool) -> Iterator[dict[str, Tensor]]:
-        """A stack on the device for each key's rows. Changes reach the rows by the next `flush`."""
+    def lend(self, rows: Mapping[str, Sequence[Tensor]]) -> dict[str, Tensor]:
+        """A stack on the device for each key's rows."""
         spans, size = {}, 0
         for key, own in rows.items():
             spans[key] = slice(size, size + len(own) * own[0].nbytes)
@@ -102,13 +112,16 @@ class Offloader:
         pairs = [pair for key, stack in carve(lane.host).items() for pair in zip(rows[key], stack, strict=True)]
         for row, pinned in pairs:
             pinned.copy_(row)
+        self._loan, lane.owed = (lane, size, pairs), []
         lane.link.upload(lane.device[:size], lane.host[:size])
-        try:
-            yield carve(lane.device)
-        finally:  # also makes the lane's next upload wait for these kernels
-            lane.link.download(lane.host[:size], lane.device[:size])
-        if write_back:
-            lane.owed = pairs
+        return carve(lane.device)
+
+    def take_back(self, *, write_back: bool) -> None:
+        """End the loan, if one is open. With `write_back`, the stacks reach their rows by the next `flush`."""
+        if self._loan is not None:
+            lane, size, pairs = self._loan
+            lane.link.download(lane.host[:size], lane.device[:size])  # also makes the lane wait for the kernels
+            lane.owed, self._loan = pairs if write_back else [], None
 
     @property
     def nbytes(self) -> int:
@@ -116,9 +129,7 @@ class Offloader:
         return sum(lane.device.nbytes for lane in self._lanes if lane is not None)
 
     def flush(self) -> None:
-        for lane in self._lanes:
-            if lane is not None:
-                lane.drain()
+        _drain(self._lanes)
 
     def _next_lane(self, size: int) -> _Lane:
         self._turn = turn = (self._turn + 1) % LANES
@@ -129,3 +140,9 @@ class Offloader:
             lane = self._lanes[turn] = None  # free the old buffers first
             lane = self._lanes[turn] = _Lane(self._device, size)
         return lane
+
+
+def _drain(lanes: Sequence[_Lane | None]) -> None:
+    for lane in lanes:
+        if lane is not None:
+            lane.drain()
