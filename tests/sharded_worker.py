@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
+import card_only_group
 from cases import CASES, build, config_for, tolerance
 from stepforge import (
     ConfigError,
@@ -250,6 +251,51 @@ def summed_for_other_sharding(mesh):
     assert optimizer.param_groups[0]["d"] == pytest.approx(reference.param_groups[0]["d"], rel=1e-4)
 
 
+def gathered_into_plain_parameters(mesh):
+    """Gloo and NCCL carry no 16-bit integers, and gloo no float8, so no state may be of those types."""
+    settings = dict(master_weights="24bit", centered_wd=0.5, centered_wd_mode="float8")
+    params = sharded(make_params(SHAPES, torch.bfloat16), mesh)
+    optimizer = build("ADAMW_ADV", params, **settings)
+    plain = clones(train(optimizer, params, 2))
+    resumed = build("ADAMW_ADV", plain, **settings)
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_same(train(resumed, plain, 2, 2), train(optimizer, params, 2, 2))
+
+
+def on_a_group_that_serves_only_the_card(mesh):
+    """FSDP's CPU offload under NCCL: the mesh is of cards, and the shards are in host memory."""
+    group = card_only_group.install()
+    cards = DeviceMesh.from_group(group, "sim")
+
+    def kept_on(place, tensor):
+        local = tensor.detach().to_local()
+        return DTensor.from_local(local, cards, tensor.placements, shape=tensor.shape, stride=tensor.stride()).to(place)
+
+    def take_step(optimizer):
+        for param, twin in zip(params, reference, strict=True):
+            param.grad = kept_on(place, twin.grad)
+        unbroken.step()
+        optimizer.try_step()
+
+    for case in ("PRODIGY_ADV", "MUON_ADV"):
+        for place, offload in (("cpu", False), ("sim", True)):
+            reference = sharded(make_params(SHAPES[2:]), mesh)
+            params = [torch.nn.Parameter(kept_on(place, param)) for param in clones(reference)]
+            unbroken = build(case, reference)
+            first, second = (build(case, params, offload_state=offload) for _ in range(2))
+            train(first, reference, 2, take_step=take_step)
+            saved = first.state_dict()
+            assert all(value.is_cpu for state in saved["state"].values() for value in state.values())
+            second.load_state_dict(saved)
+            train(second, reference, 2, 2, take_step)
+            for param, twin in zip(params, reference, strict=True):
+                torch.testing.assert_close(param.to_local().cpu(), twin.to_local())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist.distributed_c10d._world, "default_pg", group)
+        summed_for_other_sharding(mesh)
+        failed_try_step(mesh, "gradient", replicated=True)
+
+
 def checks(world, folder=None):
     """By name: a function of the mesh."""
     if world == 4:
@@ -284,6 +330,8 @@ def checks(world, folder=None):
         for fault in ("gradient", "memory", "missing"):
             named[f"try_step {fault}"] = lambda mesh, fault=fault: failed_try_step(mesh, fault)
         named["try_step replicated"] = lambda mesh: failed_try_step(mesh, "gradient", replicated=True)
+        named["gathered"] = gathered_into_plain_parameters
+        named["only the card"] = on_a_group_that_serves_only_the_card  # last, as it installs a device
     return named
 
 

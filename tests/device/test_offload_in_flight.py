@@ -101,7 +101,6 @@ def test_a_step_under_inference_mode_does_not_spoil_the_buffers(device):
     for settings in ({}, TIGHT):
         optimizer, params = started(device)
         optimizer.param_groups[0].update(settings)
-        optimizer.move_state("cpu" if settings else device)
         with torch.inference_mode():
             optimizer.step_parameter(params[0])
             optimizer.step_parameter(params[1])

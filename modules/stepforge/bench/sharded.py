@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from stepforge.bench import cases
 from stepforge.bench.contenders import build_optimizer
+from stepforge.errors import ConfigError
 from stepforge.memory import state_bytes
 
 _BLOCK = [(512, 512)] * 4 + [(2048, 512), (512, 2048)] + [(512,)] * 4
@@ -20,6 +21,8 @@ _SHAPES = _BLOCK * 12
 
 def sharding(names: Sequence[str], device: torch.device, steps: int) -> list[dict[str, Any]]:
     """Rank 0's state and traffic in one step, for 12 bf16 transformer blocks of width 512 (120 tensors)."""
+    if not (dist.is_available() and dist.is_gloo_available()):
+        raise ConfigError("The sharding study needs torch.distributed with gloo, which this build of torch lacks.")
     rows = []
     for world in (2, 3):
         with tempfile.TemporaryDirectory() as folder:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from stepforge.rules.stage import Shape
 
+HOST = torch.device("cpu")
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -41,6 +43,16 @@ class Shard:
         return len(self.rows_of(0)) * math.prod(self.shape[1:])
 
 
+def carrier(group: Any, *choices: torch.device) -> torch.device:
+    """The first of `choices` that the group has a back end for, or else this rank's device of a type that it has.
+
+    NCCL serves only CUDA, and FSDP's CPU offload keeps shards on the host. Where a group has a back end for each
+    type, all ranks must choose the same one.
+    """
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return next((device for device in choices if device.type in served), None) or torch.device(served[0])
+
+
 class Peers:
     """Makes and counts collective calls. `before` runs ahead of each, once its buffers exist."""
 
@@ -50,10 +62,12 @@ class Peers:
         self.before: Callable[[], None] | None = None
 
     def sum(self, values: Tensor, group: Any) -> Tensor:
-        values = values.contiguous()
-        self._begin(values.nbytes)
-        dist.all_reduce(values, group=group)
-        return values
+        """Without a group it is over all ranks, whose hosts may each keep their tensors somewhere else."""
+        choices = (HOST, values.device) if group is None else (values.device,)
+        carried = values.to(carrier(group, *choices)).contiguous()
+        self._begin(carried.nbytes)
+        dist.all_reduce(carried, group=group)
+        return carried.to(values.device)
 
     def on_whole_matrices(
         self, rows: Tensor, shard: Shard, turn: int, work: Callable[[Tensor, slice], Tensor]
@@ -78,10 +92,11 @@ class Peers:
         return self._swap(results, inward, outward, shard).view(rows.shape)
 
     def _swap(self, values: Tensor, sent: list[int], received: list[int], shard: Shard) -> Tensor:
-        arrived = values.new_empty(sum(received))
+        carried = values.to(carrier(shard.group, values.device))
+        arrived = carried.new_empty(sum(received))
         self._begin((sum(sent) - sent[shard.rank]) * values.element_size())
-        dist.all_to_all_single(arrived, values, received, sent, group=shard.group)
-        return arrived
+        dist.all_to_all_single(arrived, carried, received, sent, group=shard.group)
+        return arrived.to(values.device)
 
     def _begin(self, size: int) -> None:
         if self.before is not None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stepforge.engine.party import Member, State
-from stepforge.engine.shards import Peers, Shard
+from stepforge.engine.shards import HOST, Peers, Shard, carrier
 from stepforge.engine.state import OWN_KEYS
 from stepforge.errors import ConfigError, NonFiniteGradientError, StateError, StepError
 
@@ -103,18 +103,17 @@ class Sharding:
             yield
             return
         groups = self.mesh.get_all_groups() if self.mesh is not None else [None]
-        if dist.get_backend(groups[0]) == "nccl" and device.type != "cuda":
-            device = torch.device("cuda", torch.cuda.current_device())
         digest, settled = zlib.crc32(work.encode()), False
-        ballot = torch.zeros(3, dtype=torch.int64, device=device)
+        ballots = [torch.zeros(3, dtype=torch.int64, device=carrier(group, HOST, device)) for group in groups]
 
         def vote(outcome: int = 0) -> None:
             nonlocal settled
             settled = True
-            ballot.copy_(torch.tensor([outcome, digest, -digest], device="cpu"))
-            for group in groups:
-                dist.all_reduce(ballot, dist.ReduceOp.MAX, group=group)
-            worst, highest, lowest = ballot.tolist()
+            count = torch.tensor([outcome, digest, -digest], device="cpu")
+            for group, ballot in zip(groups, ballots, strict=True):
+                count = ballot.copy_(count)
+                dist.all_reduce(count, dist.ReduceOp.MAX, group=group)
+            worst, highest, lowest = count.tolist()
             if outcome:
                 return
             if worst == _BAD_GRADIENT:
@@ -170,16 +169,24 @@ def distributed_state(state: State, member: Member, stride: int) -> State:
         shape = (shard.shape[0], *values.shape[1:])
         if key in _SAMPLED:  # these follow the weights' rows, and a DTensor must be dealt evenly
             span, count = _sample_span(shard, stride)
-            whole = torch.zeros(count, dtype=values.dtype, device=member.param.device)
+            whole = torch.zeros(count, dtype=values.dtype, device=carrier(shard.group, member.param.device))
             whole[span] = values
             dist.all_reduce(whole, group=shard.group)
             rows = replace(shard, shape=(count,)).rows_of(shard.rank)
-            values, shape = whole[rows.start : rows.stop].clone(), (count,)
+            values, shape = whole[rows.start : rows.stop].to(values.device, copy=True), (count,)
         strides = torch.empty(shape, device="meta").stride()
-        exported[key] = DTensor.from_local(
-            values, owner.device_mesh, owner.placements, shape=torch.Size(shape), stride=strides
+        # from_local would copy state that is kept on the host to the mesh's device, all of it at once.
+        layout = DTensor.from_local(
+            values.to("meta"), owner.device_mesh, owner.placements, shape=torch.Size(shape), stride=strides
         )
+        exported[key] = DTensor(values.detach(), layout._spec, requires_grad=False)
     return exported
+
+
+def gathered(values: Any) -> Tensor:
+    """The whole of a DTensor, where its shard is. Gloo's gather for DTensors has no path for CUDA tensors."""
+    whole: Tensor = values.to(carrier(values.device_mesh.get_group(0), HOST, values.device)).full_tensor()
+    return whole.to(values.device)
 
 
 def local_state(state: State, member: Member, stride: int) -> State:
@@ -191,7 +198,7 @@ def local_state(state: State, member: Member, stride: int) -> State:
             if shard is not None and key not in _SAMPLED and values.placements == member.owner.placements:  # type: ignore[attr-defined]
                 local[key] = values.to_local()
                 continue
-            local[key] = values = values.full_tensor()
+            local[key] = values = gathered(values)
         if shard is None or not isinstance(values, Tensor) or values.dim() == 0:
             continue
         rows = shard.rows_of(shard.rank)
