@@ -70,7 +70,7 @@ def reused(monkeypatch):
 
     def make_watched(lane, *arguments):
         make(lane, *arguments)
-        weakref.finalize(lane.device, lambda memory=bare(lane.device): freed.append(memory.fill_(7)))
+        weakref.finalize(lane.device, lambda memory: freed.append(memory.fill_(7)), bare(lane.device))
 
     monkeypatch.setattr(offload._Lane, "__init__", make_watched)
     return freed

@@ -13,7 +13,9 @@ class _Library:
     bias_correction: bool = option("Bias correction", "Makes up for averages that start at zero.")
     block_wise: bool = option("Block-wise", "Gives each block of 8-bit state its own scale.")
     centered: bool = option("Centred", "Divides by the gradient's variance, not its mean square.")
-    dampening: float = option("Dampening", "The share of each gradient that the momentum leaves out.", UP_TO_ONE)
+    dampening: float = option(
+        "Dampening", "The share of each gradient that the momentum leaves out.", UP_TO_ONE, needs="momentum"
+    )
     degenerated_to_sgd: bool = option(
         "SGD at first", "Takes plain steps until the variance is trusted.", needs="rectify"
     )
@@ -23,7 +25,7 @@ class _Library:
     )
     factored: bool = option("Factored", "Keeps the second moment as rows and columns.")
     factored_fp32: bool = option("Factors in fp32", "Keeps those rows and columns in fp32.", needs="factored")
-    fixed_decay: bool = option("Fixed decay", "Does not multiply the decay by the rate.")
+    fixed_decay: bool = option("Fixed decay", "Does not multiply the decay by the rate.", needs="decoupled_decay")
     foreach: bool = option("Foreach", "Steps many tensors at once, in more memory.")
     initial_accumulator: float = option("First average", "What the averages start at.", NON_NEGATIVE)
     initial_accumulator_value: float = option("First sum", "What the sum of squares starts at.", NON_NEGATIVE)
@@ -48,7 +50,9 @@ class _Library:
     r: float = option("Weighting power", "Weights step t by t^r in the average of the weights.")
     rectify: bool = option("Rectify", "Warms up as RAdam does.")
     rho: float = option("Rho", "How much of both averages is kept at each step.", UP_TO_ONE)
-    schedulefree_c: float = option("Averaging factor", "Higher values favour recent weights. 0 is off.", NON_NEGATIVE)
+    schedulefree_c: float = option(
+        "Averaging factor", "Higher values favour recent weights. 0 is off.", NON_NEGATIVE, needs="use_schedulefree"
+    )
     silent_sgd_phase: bool = option("Wait at first", "Moves no weight until the variance is trusted.")
     split_groups: bool = option("d for each group", "Estimates d apart for each parameter group.")
     split_groups_mean: bool = option("Mean of the groups' d", "Steps all groups by it.", needs="split_groups")
@@ -56,14 +60,16 @@ class _Library:
     t0: float = option("Average from", "The step at which the averaging starts.", NON_NEGATIVE)
     use_adopt: bool = option("ADOPT", "Divides by the second moment from before this gradient.")
     use_cautious: bool = option("Cautious", "Drops the parts of the update that oppose the gradient.")
-    use_grams: bool = option("Grams", "Takes the update's sign from the gradient.")
+    use_grams: bool = option("Grams", "Takes the update's sign from the gradient.", needs="not use_cautious")
     use_orthograd: bool = option("OrthoGrad", "Removes the part of the gradient that only scales the weights.")
     use_schedulefree: bool = option("Schedule-free", "When off, it is Prodigy with momentum.")
     use_speed: bool = option("SPEED", "Estimates d in a simpler way, with less state.")
-    use_stableadamw: bool = option("StableAdamW", "Limits each update's RMS.")
+    use_stableadamw: bool = option("StableAdamW", "Limits each update's RMS.", needs="eps")
     warmup_steps: int = option("Own warm-up", "Steps over which it raises its rate by itself.", NON_NEGATIVE)
     weight_decay_by_lr: bool = option("Decay follows d", "Multiplies the decay by the adapted rate.")
-    weight_lr_power: float = option("Rate power", "Weights each step by its rate to this power.", NON_NEGATIVE)
+    weight_lr_power: float = option(
+        "Rate power", "Weights each step by its rate to this power, if the rate varies.", NON_NEGATIVE
+    )
     xi: float = option("Xi", "Added to the projections' divisors.", NON_NEGATIVE)
 
 

@@ -56,6 +56,9 @@ class Entry:
     learning_rate_free: bool = False
     schedule_free: bool = False
     sharding: bool = False
+    ignored: tuple[
+        str, ...
+    ] = ()  # settings that the library takes and does not act on, so they must keep their default
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "defaults", {**self.defaults, **UNIVERSAL_DEFAULTS, **self.defaults})
@@ -98,7 +101,17 @@ class Entry:
     def is_available(self) -> bool:
         return self.package is None or is_installed(self.package.module)
 
+    def objections(self, settings: Mapping[str, Any]) -> list[str]:
+        """Why it will not be built with these settings. A config that holds them still opens, to be mended."""
+        return [
+            f"{self.name} will not start until {name} is {self.defaults[name]}, because its library does not act on it."
+            for name in self.ignored
+            if settings[name] != self.defaults[name]
+        ]
+
     def build(self, groups: list[dict[str, Any]], settings: dict[str, Any]) -> "Optimizer":
+        if objections := self.objections(settings):
+            raise ConfigError(" ".join(objections))
         if self.package is not None:
             require(self.name, {self.package.module: self.package.requirement})
         factory: Factory = resolve_name(self.factory) if isinstance(self.factory, str) else self.factory

@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from stepforge.options import OPTIONS
 from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.options.option import UP_TO_ONE
+from stepforge.registry import library_faults as faults
 from stepforge.registry.core import SELF_TUNING, off
 from stepforge.registry.entry import Entry, Package, redefine
 from stepforge.registry.library_factory import LibraryFactory
 
 _REQUIREMENTS = {"prodigyplus": "prodigy-plus-schedule-free"}
+_IGNORED = "The library does not act on it, so it must keep its default."
 
 
 def _row(
@@ -24,18 +28,27 @@ def _row(
     keywords: tuple[str, ...] = (),
     betas: int = 2,
     without: tuple[str, ...] = (),
+    ignored: tuple[str, ...] = (),
+    checks: tuple[faults.Check, ...] = (),
+    own_dtypes: tuple[str, ...] = (),
     **rest: Any,
 ) -> Entry:
     module, renames = path.partition(".")[0], renames or {}
     defaults = {"learning_rate": 1.0 if rest.get("learning_rate_free") else 1e-4, "weight_decay": 0.0, **defaults}
     defaults = {key: value for key, value in defaults.items() if key not in without}
+    extra = {key: LIBRARY_OPTIONS[key] for key in defaults if key in LIBRARY_OPTIONS}
+    redefined = dict(rest.pop("redefined", {}))
+    for key in ignored:
+        (extra if key in extra else redefined)[key] = replace(extra.get(key) or OPTIONS[key], help=_IGNORED, needs=None)
     return Entry(
         name,
         family,
         summary,
-        LibraryFactory(path, defaults, renames, keywords, betas),
+        LibraryFactory(path, defaults, renames, keywords, betas, checks, own_dtypes),
         defaults,
-        extra_options={key: LIBRARY_OPTIONS[key] for key in defaults if key in LIBRARY_OPTIONS},
+        extra_options=extra,
+        redefined=redefined,
+        ignored=ignored,
         aliases={**{theirs: ours for ours, theirs in renames.items()}, **rest.pop("aliases", {})},
         package=None if module == "torch" else Package(module, _REQUIREMENTS.get(module, module)),
         **rest,
@@ -43,6 +56,7 @@ def _row(
 
 
 def _bnb(name: str, class_name: str, summary: str, defaults: Mapping[str, Any], **rest: Any) -> Entry:
+    rest["checks"] = (faults.bitsandbytes_bits, *rest.get("checks", ()))
     return _row(
         name, f"bitsandbytes.optim.{class_name}", "bitsandbytes", summary, {"min_8bit_size": 4096, **defaults}, **rest
     )
@@ -51,12 +65,12 @@ def _bnb(name: str, class_name: str, summary: str, defaults: Mapping[str, Any], 
 def _dadapt(name: str, class_name: str, defaults: Mapping[str, Any], **rest: Any) -> Entry:
     summary = f"{class_name} that finds its own step size. Leave the rate at 1."
     defaults = {"d0": 1e-6, "log_every": 0, **defaults}
-    return _row(name, f"dadaptation.DAdapt{class_name}", "D-Adaptation", summary, defaults, **SELF_TUNING, **rest)
+    return _row(name, f"dadaptation.DAdapt{class_name}", "D-Adaptation", summary, defaults, **_FINDS_D, **rest)
 
 
 def _early_dadapt(name: str, class_name: str, summary: str, defaults: Mapping[str, Any], **rest: Any) -> Entry:
     path, defaults = f"dadaptation.experimental.DAdapt{class_name}", {"d0": 1e-6, "log_every": 0, **defaults}
-    return _row(name, path, "D-Adaptation", f"{summary} Leave the rate at 1.", defaults, **SELF_TUNING, **rest)
+    return _row(name, path, "D-Adaptation", f"{summary} Leave the rate at 1.", defaults, **_FINDS_D, **rest)
 
 
 def _torch(name: str, class_name: str, summary: str, defaults: Mapping[str, Any], **rest: Any) -> Entry:
@@ -93,8 +107,14 @@ _SMOOTHING = redefine(
     }
 )
 _ALWAYS_8_BITS: dict[str, Any] = {"backend_keys": ("optim_bits",)}
+_BNB_ADAM: dict[str, Any] = {"ignored": ("amsgrad",), **_ALWAYS_8_BITS}
+_TRUST_RATIO: dict[str, Any] = {"checks": (faults.bitsandbytes_trust_ratio,)}
+_BNB_LAMB: dict[str, Any] = {"ignored": ("amsgrad", "bias_correction", "adam_w_mode"), **_TRUST_RATIO}
+_BNB_RMSPROP: dict[str, Any] = {"ignored": ("momentum",), "redefined": _SMOOTHING}
+_FINDS_D: dict[str, Any] = {"checks": (faults.dadaptation_ranks,), **SELF_TUNING}
 _SGD_RATES: dict[str, Any] = {"plausible_rates": (1e-8, 10.0)}
 _NEEDS_MOMENTUM: dict[str, Any] = {"above_zero": ("momentum",), **_SGD_RATES}
+_BNB_SGD: dict[str, Any] = {"ignored": ("dampening", "nesterov"), **_NEEDS_MOMENTUM}
 _GROWS = {"growth_rate": math.inf}
 _ADAN = {"beta1": 0.98, "beta2": 0.92, "beta3": 0.99, "eps": 1e-8, "weight_decay": 0.02, "no_prox": False, **_GROWS}
 _ADAN_BETAS = _third_beta(
@@ -125,7 +145,11 @@ ENTRIES = (
             **off("use_cautious", "use_grams", "use_adopt", "use_orthograd"),
         },
         null_means={"split_groups_mean": True},
-        redefined=redefine(eps={"help": "Added to the divisor of the update. null uses atan2.", "optional": True}),
+        redefined=redefine(
+            eps={"help": "Added to the divisor of the update. null uses atan2.", "optional": True},
+            d_limiter={"needs": "not use_speed"},
+        ),
+        own_dtypes=("s", "p0", "exp_avg_sq_row", "exp_avg_sq_col"),
         schedule_free=True,
         **SELF_TUNING,
     ),
@@ -168,8 +192,8 @@ ENTRIES = (
     _early_dadapt("DADAPT_ADAN_IP", "AdanIP", "DADAPT_ADAN with d from inner products.", _ADAN, **_ADAN_BETAS),
     _dadapt("DADAPT_LION", "Lion", {**_BETAS, "fsdp_in_use": False}),
     _dadapt("DADAPT_SGD", "SGD", {"momentum": 0.0, "fsdp_in_use": False, **_GROWS}),
-    _bnb("ADAMW_8BIT", "AdamW8bit", "AdamW with 8-bit state.", {**_ADAM_8BIT, "weight_decay": 0.01}, **_ALWAYS_8_BITS),
-    _bnb("ADAM_8BIT", "Adam8bit", "Adam with 8-bit state.", _ADAM_8BIT, **_ALWAYS_8_BITS),
+    _bnb("ADAMW_8BIT", "AdamW8bit", "AdamW with 8-bit state.", {**_ADAM_8BIT, "weight_decay": 0.01}, **_BNB_ADAM),
+    _bnb("ADAM_8BIT", "Adam8bit", "Adam with 8-bit state.", _ADAM_8BIT, **_BNB_ADAM),
     _bnb("ADAGRAD", "Adagrad", "Divides by the root of all squared gradients so far.", {**_ADAGRAD, "optim_bits": 32}),
     _bnb("ADAGRAD_8BIT", "Adagrad8bit", "Adagrad with 8-bit state.", _ADAGRAD, **_ALWAYS_8_BITS),
     _bnb(
@@ -179,16 +203,24 @@ ENTRIES = (
         {**_ADAM, "beta3": 0.9999, "alpha": 5.0, "weight_decay": 0.01, "is_paged": False},
         **_third_beta("How much of the slow momentum is kept at each step."),
     ),
-    _bnb("LAMB", "LAMB", "Adam with a step that follows each layer's norm.", {**_LAMB, "optim_bits": 32}),
-    _bnb("LAMB_8BIT", "LAMB8bit", "LAMB with 8-bit state.", _LAMB),
+    _bnb("LAMB", "LAMB", "Adam with a step that follows each layer's norm.", {**_LAMB, "optim_bits": 32}, **_BNB_LAMB),
+    _bnb("LAMB_8BIT", "LAMB8bit", "LAMB with 8-bit state. Needs bitsandbytes before 0.50.", _LAMB, **_BNB_LAMB),
     _bnb(
         "LARS",
         "LARS",
         "SGD with a step that follows each layer's norm.",
         {**_LARS, "optim_bits": 32},
-        **_NEEDS_MOMENTUM,
+        **_BNB_SGD,
+        **_TRUST_RATIO,
     ),
-    _bnb("LARS_8BIT", "LARS8bit", "LARS with 8-bit state.", _LARS, **_NEEDS_MOMENTUM),
+    _bnb(
+        "LARS_8BIT",
+        "LARS8bit",
+        "LARS with 8-bit state. Needs bitsandbytes before 0.50.",
+        _LARS,
+        **_BNB_SGD,
+        **_TRUST_RATIO,
+    ),
     _bnb(
         "LION_8BIT",
         "Lion8bit",
@@ -200,16 +232,17 @@ ENTRIES = (
         "RMSprop",
         "Divides by the gradient's running RMS.",
         {**_RMSPROP, "optim_bits": 32},
-        redefined=_SMOOTHING,
+        **_BNB_RMSPROP,
     ),
-    _bnb("RMSPROP_8BIT", "RMSprop8bit", "RMSprop with 8-bit state.", _RMSPROP, redefined=_SMOOTHING),
-    _bnb("SGD_8BIT", "SGD8bit", "SGD with 8-bit momentum.", {**_SGD, **_BLOCKS}, **_NEEDS_MOMENTUM),
+    _bnb("RMSPROP_8BIT", "RMSprop8bit", "RMSprop with 8-bit state.", _RMSPROP, **_BNB_RMSPROP),
+    _bnb("SGD_8BIT", "SGD8bit", "SGD with 8-bit momentum.", {**_SGD, **_BLOCKS}, **_BNB_SGD),
     _row(
         "SGD",
         "torch.optim.SGD",
         "Others",
         "Plain gradient descent, with optional momentum.",
         {"learning_rate": 0.01, **_SGD, **off("foreach", "maximize", "differentiable")},
+        checks=(faults.torch_leaves,),
         **_SGD_RATES,
     ),
     _torch(
@@ -224,6 +257,7 @@ ENTRIES = (
         "NAdam",
         "Adam with Nesterov momentum.",
         {**_ADAM, "momentum_decay": 4e-3, "decoupled_decay": False},
+        own_dtypes=("mu_product",),
         renames=_TORCH_DECOUPLE,
     ),
     _torch("ADAMAX", "Adamax", "Adam that divides by the largest recent gradient.", _ADAM),
@@ -239,6 +273,7 @@ ENTRIES = (
         "ASGD",
         "SGD with a falling rate, which also keeps an average of the weights.",
         {"learning_rate": 0.01, "lambd": 1e-4, "alpha": 0.75, "t0": 1e6},
+        own_dtypes=("eta", "mu"),
         redefined=redefine(alpha={"label": "Alpha", "help": "The power by which the rate falls.", "section": "Common"}),
         **_SGD_RATES,
     ),
@@ -273,6 +308,8 @@ ENTRIES = (
             "degenerated_to_sgd": True,
             **off("amsgrad", "fixed_decay"),
         },
+        redefined=redefine(amsgrad={"needs": "not rectify"}),
+        own_dtypes=("exp_avg", "exp_avg_var", "max_exp_avg_var"),
     ),
     _row(
         "ADOPT",

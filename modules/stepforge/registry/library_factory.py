@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from stepforge.errors import ConfigError, MissingPackageError
+from stepforge.registry.library_faults import Check
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -14,13 +15,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LibraryFactory:
-    """`renames` gives the library's name for a setting, and `keywords` are those that it reads from `**kwargs`."""
+    """`renames` gives the library's name for a setting, and `keywords` are those that it reads from `**kwargs`.
+
+    `own_dtypes` are the keys of state that the library does not keep in the weights' type.
+    """
 
     path: str
     defaults: Mapping[str, Any]
     renames: Mapping[str, str] = field(default_factory=dict)
     keywords: tuple[str, ...] = ()
     betas: int = 2
+    checks: tuple[Check, ...] = ()
+    own_dtypes: tuple[str, ...] = ()
 
     def arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         # Given fused_back_pass, prodigy-plus would make step() do nothing. It is a request to the trainer.
@@ -49,4 +55,12 @@ class LibraryFactory:
             optimizer: Optimizer = cls(groups, **arguments)
         except (ValueError, NotImplementedError, AssertionError) as error:
             raise ConfigError(f"{self.path} refuses these settings: {error}") from None
+        changed = {name: value for name, value in arguments.items() if value != usual[name]}
+        for check in self.checks:
+            if fault := check(optimizer, changed):
+                raise ConfigError(f"{self.path} cannot run these settings: {fault}")
+        if self.own_dtypes:
+            from stepforge.registry.library_state import keep_saved_dtypes
+
+            keep_saved_dtypes(optimizer, self.own_dtypes)
         return optimizer
