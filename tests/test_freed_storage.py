@@ -7,7 +7,7 @@ from stepforge import AdamW_adv, StepError
 from support import step_each
 
 
-@pytest.mark.parametrize("take_step", [AdamW_adv.step, step_each])
+@pytest.mark.parametrize("take_step", [AdamW_adv.step, step_each, AdamW_adv.try_step])
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("offset", [0, 8])
 @pytest.mark.parametrize("key", ["weight", "grad", "exp_avg"])

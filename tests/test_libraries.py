@@ -22,7 +22,6 @@ from stepforge.options.defaults import UNIVERSAL_DEFAULTS
 from support import flat, gap, gradient, make_params, quietly, run
 
 LIBRARIES = [entry for entry in registry.entries() if not entry.on_core]
-STEPPING = [entry for entry in LIBRARIES if entry.name not in ("LAMB_8BIT", "LARS_8BIT")]
 SHAPES = [(80, 64), (36,)]
 
 
@@ -39,7 +38,8 @@ def trained(config, steps=8):  # RAdam waits for five
     return run(optimizer, params, steps)
 
 
-@pytest.mark.parametrize("entry", STEPPING, ids=lambda entry: entry.name)
+@pytest.mark.filterwarnings("ignore:LA..8bit. with block-wise")
+@pytest.mark.parametrize("entry", LIBRARIES, ids=lambda entry: entry.name)
 def test_it_builds_its_class_and_steps(entry):
     config = OptimizerConfig(installed(entry).name, **dict.fromkeys(entry.above_zero, 0.5))
     assert config.advice() == []

@@ -6,11 +6,20 @@ from functools import cache
 import pytest
 import torch
 
-from stepforge import ConfigError, OptimizerConfig, create_optimizer, load_preset, registry, save_preset
+from stepforge import (
+    ConfigError,
+    OptimizerConfig,
+    StepforgeWarning,
+    create_optimizer,
+    load_preset,
+    registry,
+    save_preset,
+)
 from stepforge.options.defaults import UNIVERSAL_DEFAULTS
 from support import assert_same, clones, flat, make_params, quietly, run, state_bytes, through_file
-from test_libraries import STEPPING, installed
+from test_libraries import LIBRARIES, installed
 
+STEPPING = [entry for entry in LIBRARIES if entry.name not in ("LAMB_8BIT", "LARS_8BIT")]  # these come with a warning
 SHAPES = [(64, 64), (36,)]
 NOT_NUMERICAL = {*UNIVERSAL_DEFAULTS, "foreach", "is_paged", "log_every", "fused_back_pass"}
 OTHER_VALUES = dict(
@@ -101,9 +110,6 @@ def test_a_setting_that_the_library_ignores_is_refused_and_its_preset_still_open
     [
         ("ADAGRAD", dict(optim_bits=16), "must be 8 or 32"),
         ("RMSPROP", dict(min_8bit_size=10), "does nothing while optim_bits is 32"),
-        ("LAMB_8BIT", {}, "cannot step on a GPU.*Use LAMB"),
-        ("LARS_8BIT", {}, "cannot step on a GPU.*Use LARS"),
-        ("LAMB", dict(optim_bits=8), "cannot step on a GPU"),
         ("DADAPT_ADAM", dict(fsdp_in_use=True), "over the ranks"),
         ("SGD", dict(differentiable=True), "leaves of the graph"),
     ],
@@ -111,6 +117,18 @@ def test_a_setting_that_the_library_ignores_is_refused_and_its_preset_still_open
 def test_what_would_fail_at_the_first_step_or_be_left_out_is_refused(name, settings, told):
     with pytest.raises(ConfigError, match=told):
         built(name, make_params(SHAPES), **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("LAMB_8BIT", {}), ("LARS_8BIT", {}), ("LAMB", dict(extra={"optim_bits": 8}))]
+)
+def test_a_trust_ratio_on_8_bit_state_warns_on_a_cpu_and_is_refused_elsewhere(name, settings):
+    pytest.importorskip("bitsandbytes")
+    config = OptimizerConfig(name, **settings, **dict.fromkeys(registry.get(name).above_zero, 0.5))
+    with pytest.warns(StepforgeWarning, match="leaves out the limit"):
+        create_optimizer(make_params(SHAPES), config)
+    with pytest.raises(ConfigError, match=f"cannot step on a GPU.*Use {name[:4]}"):
+        create_optimizer(make_params(SHAPES, devices=("meta",)), config)
 
 
 def test_a_release_that_replaces_max_unorm_is_found_out(monkeypatch):

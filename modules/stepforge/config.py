@@ -113,6 +113,7 @@ class OptimizerConfig(Options):
         advice += [
             f"{entry.name} will not start until {name} is above 0." for name in entry.above_zero if not settings[name]
         ]
+        advice += entry.objections(settings)
         rate, (low, high) = settings["learning_rate"], entry.plausible_rates
         if rate and entry.options["learning_rate"].is_active(settings) and not low <= rate <= high:
             usual = entry.defaults["learning_rate"]

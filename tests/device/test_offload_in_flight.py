@@ -65,6 +65,7 @@ READERS = {
     "local_state": lambda optimizer: {0: optimizer.local_state(optimizer.param_groups[0]["params"][0])},
     "deepcopy": lambda optimizer: copy.deepcopy(optimizer).state,
     "move_state": moved,
+    "state": lambda optimizer: optimizer.state,
 }
 
 

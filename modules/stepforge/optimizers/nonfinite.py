@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from stepforge.engine.freed import require_memory
 from stepforge.engine.kernel import GRAD_SQ_LIMIT, working_dtype
 from stepforge.engine.party import Member
 from stepforge.errors import NonFiniteGradientError, SkippedStepWarning
@@ -22,6 +23,7 @@ def require_good_gradients(members: Sequence[Member]) -> None:
     for member in members:
         grad = member.param.grad
         if grad is not None and grad.layout is torch.strided and grad.is_floating_point() and grad.numel():
+            require_memory("grad", [grad], [grad.data_ptr()], [member])
             norms.setdefault(grad.device, []).append((member, _norm(grad)))
     bad = [
         member

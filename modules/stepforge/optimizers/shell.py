@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import MethodType
 from typing import Any, ClassVar, overload
@@ -74,6 +75,23 @@ class CoreOptimizer(torch.optim.Optimizer):
         self._reset_caches()
         super().__init__(params, checked_defaults(values, execution, closed_betas=self.closed_betas))
 
+    @property
+    def state(self) -> defaultdict[Tensor, Any]:
+        """Reading it waits for offloaded state that is on its way back."""
+        with self._lock:
+            self._executor.flush()
+        return self._state_now
+
+    @state.setter
+    def state(self, state: defaultdict[Tensor, Any]) -> None:
+        vars(self)["state"] = state
+
+    @property
+    def _state_now(self) -> defaultdict[Tensor, Any]:
+        """For within a step, which must not wait."""
+        state: defaultdict[Tensor, Any] = vars(self)["state"]
+        return state
+
     def rule(self, settings: Settings, shape: Shape) -> Rule:
         raise NotImplementedError
 
@@ -144,7 +162,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             try:
                 if orders.settings["on_nonfinite"] == "raise":
                     self._require_good_gradients([member])
-                job = self._planner.plan_single(local, orders, self._sharding.states(self.state))
+                job = self._planner.plan_single(local, orders, self._sharding.states(self._state_now))
                 if not self._rests(orders):
                     ledger.entries.append((job.party, self._executor.run(job)))
             finally:
@@ -181,7 +199,6 @@ class CoreOptimizer(torch.optim.Optimizer):
             pending = [[p for p in params if not ledger.has_used(p)] for params in pending]
             if any(id(p) in ledger.turns for params in pending for p in params):
                 self._settle()  # these gradients belong to the next step
-            self._executor.flush()
         if not (ledger.entries or ledger.turns):
             self._begin_step()
         all_orders = [self._orders_for(group) for group in self.param_groups]
@@ -311,7 +328,6 @@ class CoreOptimizer(torch.optim.Optimizer):
         """Decoded copies of this rank's state for `param`, such as its averages and "master". Empty before its step."""
         with self._lock, torch.no_grad():
             self._follow_groups()
-            self._executor.flush()
             settings = self._orders_for(self._roster.group_of(param)).settings
             recipe = checkpoint.recipe_for(self, self._roster.member_of(param), settings)
             return decoded(self._sharding.local(param, with_grad=False), self.state.get(param, {}), recipe)
@@ -486,6 +502,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
         with self._lock, torch.no_grad():
+            self._executor.flush()
             self._follow_groups()
             loaded = checkpoint.read(self, state_dict, keep_settings=keep_settings)
             self.finish_step()

@@ -55,7 +55,7 @@ class SOAP(StandIn):
     def _supply(self, name: str, party: Party, steps_done: Callable[[], Tensor]) -> Tensor:
         own = party.seats[0].recipe
         interval = next(stage.interval for stage in own.stages if isinstance(stage, Soap))
-        steps = {member.index: self.state[member.owner]["step"] for member in party.members}
+        steps = {member.index: self._state_now[member.owner]["step"] for member in party.members}
         known = [self._calm.get(index, (None, None, 0)) for index in steps]
         if all(
             recipe is own and seen is step and calls > 0

@@ -56,9 +56,7 @@ class Entry:
     learning_rate_free: bool = False
     schedule_free: bool = False
     sharding: bool = False
-    ignored: tuple[
-        str, ...
-    ] = ()  # settings that the library takes and does not act on, so they must keep their default
+    ignored: tuple[str, ...] = ()  # settings that the library takes and does not act on
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "defaults", {**self.defaults, **UNIVERSAL_DEFAULTS, **self.defaults})

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from stepforge.notices import warn
+
 Check = Callable[[Any, Mapping[str, Any]], str | None]  # of the optimizer, and its arguments that are not the default
 
 
@@ -25,10 +27,13 @@ def bitsandbytes_trust_ratio(optimizer: Any, changed: Mapping[str, Any]) -> str 
     if optimizer.optimizer_name == "lars" and hasattr(held, "block_wise") and False in in_8_bits:
         return "before 0.50 it has no kernel for tensors with 32-bit state. Upgrade bitsandbytes, and use LARS."
     if getattr(held, "block_wise", True) and True in in_8_bits:
-        return (
+        fault = (
             "with block-wise 8-bit state it cannot step on a GPU, and on a CPU it leaves out the limit on each "
             f"layer's update. Use {optimizer.optimizer_name.upper()} with optim_bits at 32."
         )
+        if not all(param.is_cpu for param in _params_of(optimizer)):
+            return fault
+        warn(f"{type(optimizer).__name__}: {fault}")  # a saved run of this kind must still continue
     return None
 
 

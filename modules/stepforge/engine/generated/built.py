@@ -80,6 +80,6 @@ class GeneratedKernel:
         for part in self.frame.parts:
             self.require(part, stacks[part.key], count * sizes.of(part))
             table.point_along(part.key, stacks[part.key])
+        torch.autograd.graph.increment_version(tensors["weight"])  # first, so that no Ctrl-C hides the write
         self.launch(table, numbers.vector)
-        torch.autograd.graph.increment_version(tensors["weight"])
         return results
