@@ -1,7 +1,9 @@
 """Checkpoints on disk."""
 
+import copy
 import os
 import zipfile
+from collections import Counter, OrderedDict
 from typing import Any
 
 import torch
@@ -11,9 +13,37 @@ from stepforge.files import atomic_writer
 
 
 def save_checkpoint(content: Any, path: str | os.PathLike[str]) -> None:
-    """`torch.save`, but a crash while saving leaves the earlier file whole."""
+    """`torch.save`, but whatever goes wrong leaves the earlier file whole.
+
+    NumPy's numbers are stored as plain ones. Anything else that `load_checkpoint` would refuse raises `StateError`.
+    """
     with atomic_writer(path) as stream:
-        torch.save(content, stream)
+        try:
+            torch.save(_with_plain_numbers(content), stream)
+        except RuntimeError as error:
+            # When a write fails, torch still closes its archive, and that error hides the cause.
+            if isinstance(error.__context__, OSError | KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
+        stream.seek(0)
+        if refused := torch.serialization.get_unsafe_globals_in_checkpoint(stream):
+            raise StateError(
+                f"Nothing was saved, because a checkpoint that holds {', '.join(sorted(refused))} would not load. "
+                "Store tensors and plain values."
+            )
+
+
+def _with_plain_numbers(value: Any) -> Any:
+    if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+        return value.item()
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_with_plain_numbers, value))
+    if type(value) in (dict, OrderedDict, Counter):
+        plain = copy.copy(value)  # a module's state dict has an attribute to keep
+        plain.clear()
+        plain.update({_with_plain_numbers(key): _with_plain_numbers(each) for key, each in value.items()})
+        return plain
+    return value
 
 
 def load_checkpoint(path: str | os.PathLike[str]) -> Any:

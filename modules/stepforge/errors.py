@@ -33,6 +33,10 @@ class NonFiniteGradientError(StepError):
     """A gradient holds NaN or Inf, or is too large to square."""
 
 
+class DivergedError(StepforgeError, RuntimeError):
+    """The built-in trainer's loss, weights or optimizer state blew up."""
+
+
 class StepforgeWarning(UserWarning):
     """The base of stepforge's warnings."""
 
@@ -57,6 +61,11 @@ def nearest(name: object, valid: Iterable[str]) -> str:
 def clipped(text: str, most: int = 300) -> str:
     """For messages that quote a user's value, which may be of any length."""
     return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
+
+
+def one_line(error: Exception) -> str:
+    """An `OSError` as its file and cause, without Python's number and quotes."""
+    return f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else str(error)
 
 
 @contextmanager

@@ -11,20 +11,31 @@ from typing import BinaryIO
 
 
 @contextmanager
-def atomic_writer(path: str | os.PathLike[str], *, mode_of: Path | None = None) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` only once it is complete and on disk."""
+def replacing(path: str | os.PathLike[str], *, mode_of: Path | None = None) -> Iterator[Path]:
+    """A name to write to, whose file takes the place of `path` if nothing goes wrong. Errors name `path`."""
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with partial.open("xb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        if (model := mode_of or target).exists():
-            shutil.copymode(model, partial)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+        try:
+            yield partial
+            if (model := mode_of or target).exists():
+                shutil.copymode(model, partial)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise
+
+
+@contextmanager
+def atomic_writer(path: str | os.PathLike[str], *, mode_of: Path | None = None) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only once it is complete and on disk."""
+    with replacing(path, mode_of=mode_of) as partial, partial.open("x+b") as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
@@ -32,10 +43,14 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         stream.write(text.encode("utf-8", "backslashreplace"))
 
 
-def back_up(path: Path) -> Path:
-    """Copy a file to NAME.bak, or NAME.2.bak and so on, so that no earlier backup is lost."""
+def backup_name(path: Path) -> Path:
+    """NAME.bak, or NAME.2.bak and so on, so that no earlier backup is lost."""
     names = (path.with_name(f"{path.name}{f'.{number}' if number > 1 else ''}.bak") for number in count(1))
-    backup = next(name for name in names if not os.path.lexists(name))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def back_up(path: Path) -> Path:
+    backup = backup_name(path)
     with atomic_writer(backup, mode_of=path) as stream:
         stream.write(path.read_bytes())
     return backup

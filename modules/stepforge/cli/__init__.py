@@ -12,7 +12,7 @@ from importlib import metadata
 from typing import Any
 
 from stepforge.cli import bench, compare, describe, doctor, export, gui, onetrainer, train
-from stepforge.errors import StepforgeError, StepforgeWarning, nearest
+from stepforge.errors import StepforgeError, StepforgeWarning, nearest, one_line
 from stepforge.notices import logger
 
 
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (StepforgeError, OSError) as error:
-        print(f"stepforge: error: {error}", file=sys.stderr)
+        print(f"stepforge: error: {one_line(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("stepforge: interrupted.", file=sys.stderr)

@@ -33,7 +33,7 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=_compare)
 
 
-def _compare(arguments: argparse.Namespace) -> None:
+def _compare(arguments: argparse.Namespace) -> int:
     split = {word: _OWN_OVERRIDE.split(word) for word in arguments.words}
     shared = [word for word, (first, *_) in split.items() if "=" in first and not os.path.isfile(first)]  # noqa: PTH113
     presets = {word: read_named(first, [*shared, *own]) for word, (first, *own) in split.items() if word not in shared}
@@ -47,16 +47,17 @@ def _compare(arguments: argparse.Namespace) -> None:
 
     compare.check_comparable(presets)
     settings = next(iter(presets.values())).train_settings
-    folder, trials = None, []
+    run, trials = None, []
     with tqdm(total=settings.steps * len(presets) * arguments.seeds, unit="step") as bar:
         for seed in range(settings.seed, settings.seed + arguments.seeds):
             for name, preset in presets.items():
                 trials.append(compare.run_trial(name, preset, seed, bar.update))
-                folder = folder or new_run(settings.output_dir).path
-                write_text(folder / "compare.json", to_json([asdict(trial) for trial in trials]))
-    assert folder is not None
+                run = run or new_run(settings.output_dir)
+                write_text(run.comparison, to_json([asdict(trial) for trial in trials]))
+    assert run is not None
     text = table(compare.summary(trials))
-    write_text(folder / "compare.md", text + "\n")
-    compare.save_plot(trials, folder / "compare.png")
-    print(text)
-    note(f"The plot, the table and the curves are in {folder}.")
+    print(text)  # first, as the files may not fit on the disk
+    write_text(run.path / "compare.md", text + "\n")
+    compare.save_plot(trials, run.path / "compare.png")
+    note(f"The plot, the table and the curves are in {run.path}.")
+    return 2 if all(trial.diverged for trial in trials) else 0

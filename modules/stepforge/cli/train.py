@@ -6,6 +6,7 @@ from typing import Any
 from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
 from stepforge.cli.describe import read_named
 from stepforge.errors import ConfigError
+from stepforge.files import user_path
 from stepforge.notices import note
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
 from stepforge.presets import read_preset
@@ -40,6 +41,10 @@ def _train(arguments: argparse.Namespace) -> int:
             raise ConfigError(f"A resumed run keeps its own config, so leave out {source!r}. Overrides still apply.")
         folders = [word.partition("=")[2] for word in overrides if word.startswith("output_dir=")]
         run = find_run(resumes[-1], folders[-1] if folders else TrainSettings().output_dir)
+        if folders and resumes[-1] != "latest" and user_path(folders[-1]).resolve() != run.path.resolve().parent:
+            raise ConfigError(
+                f"A resumed run stays in {run.path}, so output_dir cannot move it. Copy the folder first."
+            )
         preset = read_preset(run.config, overrides)
     else:
         preset = read_named(source or DEFAULT_PRESET, overrides)

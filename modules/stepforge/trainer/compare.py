@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from stepforge.errors import ConfigError
+from stepforge.errors import ConfigError, DivergedError, NonFiniteGradientError
 from stepforge.files import atomic_writer
 from stepforge.memory import state_bytes
-from stepforge.notices import silenced
+from stepforge.notices import note, silenced
 from stepforge.presets import Preset
 from stepforge.trainer.data import Images, generator_for
 from stepforge.trainer.session import Session
@@ -35,6 +35,10 @@ class Trial:
     step_ms: float = 0.0
     state_bytes_per_weight: float = 0.0
 
+    @property
+    def diverged(self) -> bool:
+        return not math.isfinite(self.held_out_losses[-1])
+
 
 def check_comparable(presets: Mapping[str, Preset]) -> None:
     (first, reference), *others = ((name, asdict(each.train_settings)) for name, each in presets.items())
@@ -54,16 +58,27 @@ def run_trial(name: str, preset: Preset, seed: int, on_step: Callable[[], object
     session.images, held_out = session.images.split(_HELD_OUT_SHARE)
     trial, times, steps = Trial(name, seed), [], session.settings.steps
     checks = {round(steps * (number + 1) / _CHECKS) for number in range(_CHECKS)}
-    for step in range(1, steps + 1):
-        start = time.perf_counter()
-        session.step()
-        times.append(time.perf_counter() - start)
-        on_step()
-        if step in checks:
+    try:
+        for step in range(1, steps + 1):
+            start = time.perf_counter()
+            session.step()
+            times.append(time.perf_counter() - start)
+            on_step()
+            if step == steps:
+                session.check_weights()
+            if step in checks:
+                trial.steps.append(step)
+                trial.seconds.append(sum(times[1:]))  # the first step compiles
+                trial.held_out_losses.append(_held_out_loss(session, held_out))
+    except (DivergedError, NonFiniteGradientError) as error:
+        note(f"{name}, seed {seed}: {error}")
+        for step in sorted(checks - {0, *trial.steps}):
             trial.steps.append(step)
-            trial.seconds.append(sum(times[1:]))  # the first step compiles
-            trial.held_out_losses.append(_held_out_loss(session, held_out))
-    trial.step_ms = statistics.median(times[1:] or times) * 1e3
+            trial.seconds.append(sum(times[1:]))
+            trial.held_out_losses.append(math.nan)
+        for _ in range(len(times), steps):
+            on_step()
+    trial.step_ms = statistics.median(times[1:] or times or [math.nan]) * 1e3
     weights = sum(weight.numel() for weight in session.model.trained_weights().values())
     trial.state_bytes_per_weight = state_bytes(session.optimizer) / weights
     return trial
@@ -93,12 +108,14 @@ def summary(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     rows = []
     for name, group in groups.items():
         excess = [100 * (each.held_out_losses[-1] / baseline[each.seed] - 1) for each in group]
+        diverged = any(each.diverged for each in group)
         is_finite = all(map(math.isfinite, excess))
+        loss = statistics.fmean(each.held_out_losses[-1] for each in group)
         rows.append(
             {
                 "preset": name,
-                "held-out loss": f"{statistics.fmean(each.held_out_losses[-1] for each in group):.4f}",
-                "against the first": f"{statistics.fmean(excess):+.1f}%" if is_finite else "diverged",
+                "held-out loss": "diverged" if diverged else f"{loss:.4f}",
+                "against the first": f"{statistics.fmean(excess):+.1f}%" if is_finite else None,
                 "over seeds": f"{min(excess):+.1f}% to {max(excess):+.1f}%" if len(group) > 1 and is_finite else None,
                 "step ms": statistics.median(each.step_ms for each in group),
                 "state B/weight": group[0].state_bytes_per_weight,

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from diffusers import DDIMScheduler, DDPMPipeline, DDPMScheduler, UNet2DModel
+from safetensors import SafetensorError
 from torch import Tensor
 
-from stepforge.errors import ConfigError
+from stepforge.errors import ConfigError, naming
 from stepforge.optimizers.sharding import is_dtensor
 from stepforge.options.training import TrainSettings
 from stepforge.rules.newton_schulz import cpu_multiplies_bf16
@@ -63,19 +64,24 @@ class Diffusion:
         self.unet.train()
         return torch.cat(finished)
 
-    def save(self, folder: Path) -> Path:
-        """A diffusers pipeline, or a LoRA adapter. Each file is replaced whole."""
-        target = folder / ("lora" if self.adapter is not None else "model")
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".weights.", suffix=".partial") as staging:
-            if self.adapter is not None:
-                self.adapter.save_pretrained(staging, save_embedding_layers=False)
-            else:
-                DDPMPipeline(unet=self.unet, scheduler=self.scheduler).save_pretrained(staging)
-            for path in [path for path in Path(staging).rglob("*") if path.is_file()]:
-                destination = target / path.relative_to(staging)
-                destination.parent.mkdir(parents=True, exist_ok=True)
-                path.replace(destination)
-        return target
+    def save(self, folder: Path) -> None:
+        """A diffusers pipeline, or a LoRA adapter. The folder must be new, and appears only once it is whole."""
+        with (
+            naming(folder, "written"),
+            tempfile.TemporaryDirectory(dir=folder.parent, prefix=".weights.", suffix=".partial") as staging,
+        ):
+            staged = Path(staging) / folder.name
+            try:
+                if self.adapter is not None:
+                    self.adapter.save_pretrained(str(staged), save_embedding_layers=False)
+                else:
+                    DDPMPipeline(unet=self.unet, scheduler=self.scheduler).save_pretrained(staged)
+            except SafetensorError as error:
+                raise OSError(str(error)) from None
+            for path in filter(Path.is_file, staged.rglob("*")):
+                with path.open("r+b") as stream:
+                    os.fsync(stream.fileno())
+            staged.rename(folder)
 
     @property
     def _widens(self) -> bool:

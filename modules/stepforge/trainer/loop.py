@@ -4,22 +4,22 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
-from stepforge.checkpoint_files import load_checkpoint, save_checkpoint
-from stepforge.errors import ConfigError
-from stepforge.files import user_path
+from stepforge.checkpoint_files import load_checkpoint
+from stepforge.errors import ConfigError, DivergedError, NonFiniteGradientError, one_line
 from stepforge.notices import note, warn
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
-from stepforge.presets import Preset, write_preset
+from stepforge.presets import Preset, read_preset, write_preset
 from stepforge.runs import RunFolder, new_run
-from stepforge.trainer import diffusion, pictures
+from stepforge.trainer import diffusion, pictures, resuming
 from stepforge.trainer.data import generator_for
-from stepforge.trainer.ranks import join_ranks
-from stepforge.trainer.session import Session
+from stepforge.trainer.keeper import Keeper
+from stepforge.trainer.ranks import Ranks, join_ranks
+from stepforge.trainer.session import Session, check_format
 
 
 @dataclass(frozen=True)
@@ -34,29 +34,35 @@ def train(preset: Preset, resume: RunFolder | None = None) -> Outcome:
     """Run to the end, or to a checkpoint after Ctrl-C. A resumed run stays in its folder."""
     _warn_of_idle_settings(preset)
     with join_ranks(preset.train_settings.device) as ranks:
-        saved = load_checkpoint(resume.checkpoint) if resume else None
-        session = Session(preset, ranks)
-        steps = session.settings.steps
-        if resume:
-            session.load_state_dict(saved)
-            del saved
-            if session.steps_done > steps:
-                raise ConfigError(f"steps is {steps}, but {resume.path} has already taken {session.steps_done}.")
-        run = ranks.from_leader(_open_run(preset, session, resume) if ranks.leads else None)
-        _take_steps(session, run)
-        if session.losses and ranks.leads:
-            pictures.save_loss_plot(session.losses, preset.optimizer.optimizer, run.path / "loss.png")
-        if session.steps_done == steps:
-            with session.evaluating():
-                _write_results(session, run.path)
-        return Outcome(run.path, session.losses, interrupted=session.steps_done < steps, leads=ranks.leads)
+        session, is_saved = _resumed(preset, ranks, resume) if resume else (Session(preset, ranks), False)
+        run = ranks.on_leader(lambda: _open_run(session, resume))
+        keeper = Keeper(run, resuming.resolved(preset), resumed=resume is not None)
+        if not is_saved:
+            _take_steps(session, keeper, resumed=resume is not None)
+        is_finished = session.steps_done == session.settings.steps
+        with session.evaluating():
+            _write_results(session, keeper, is_finished=is_finished)
+        return Outcome(run.path, session.losses, interrupted=not is_finished, leads=ranks.leads)
 
 
-def _open_run(preset: Preset, session: Session, resume: RunFolder | None) -> RunFolder:
-    run = resume or new_run(session.settings.output_dir)
-    for leftover in run.path.glob(f".{run.checkpoint.name}.*.partial"):  # from a run that was killed while saving
-        leftover.unlink()
-    write_preset(_resolved(preset), run.config)
+def _resumed(preset: Preset, ranks: Ranks, run: RunFolder) -> tuple[Session, bool]:
+    """The session, and whether its checkpoint is already that of the finished run."""
+    saved = load_checkpoint(run.checkpoint)
+    check_format(saved)
+    earlier = saved.get("settings") or resuming.settings_of(read_preset(run.config))  # older checkpoints have none
+    resuming.check_changes(earlier, preset, steps_done=len(saved["losses"]))
+    session = Session(preset, ranks)
+    session.load_state_dict(saved)
+    return session, session.steps_done == session.settings.steps == earlier["steps"]
+
+
+def _open_run(session: Session, resume: RunFolder | None) -> RunFolder:
+    preset, run = session.preset, resume or new_run(session.settings.output_dir)
+    if not resume:
+        write_preset(resuming.resolved(preset), run.config)
+    if session.steps_done == session.settings.steps:
+        note(f"{run.path} has taken all its steps. Raise steps to train on.")
+        return run
     weights = sum(weight.numel() for weight in session.model.trained_weights().values())
     where = f"{session.ranks.world} ranks" if session.ranks.world > 1 else session.ranks.device
     note(
@@ -68,49 +74,72 @@ def _open_run(preset: Preset, session: Session, resume: RunFolder | None) -> Run
     return run
 
 
-def _take_steps(session: Session, run: RunFolder) -> None:
+def _take_steps(session: Session, keeper: Keeper, *, resumed: bool) -> None:
     settings, ranks = session.settings, session.ranks
+    saved_at = session.steps_done if resumed else None
 
     def save() -> None:
+        nonlocal saved_at
         content = session.state_dict()
-        if ranks.leads:
-            save_checkpoint(content, run.checkpoint)
+        ranks.on_leader(lambda: session.check_finite(content))
+        ranks.on_leader(lambda: keeper.save(content))
+        saved_at = session.steps_done
 
     bar = tqdm(total=settings.steps, initial=session.steps_done, unit="step", disable=not ranks.leads)
-    with _stop_requests() as stop, bar:
-        bar.clear()  # the first step says which back end it takes
-        while session.steps_done < settings.steps and not ranks.mean(stop.is_set()):
-            bar.set_postfix(loss=f"{session.step():.4f}", refresh=False)
-            bar.update()
-            is_due = settings.save_every and session.steps_done % settings.save_every == 0
-            if is_due and session.steps_done < settings.steps:
+    try:
+        with _stop_requests() as stop, bar:
+            bar.clear()  # the first step says which back end it takes
+            while session.steps_done < settings.steps and not ranks.mean(stop.is_set()):
+                bar.set_postfix(loss=f"{session.step():.4f}", refresh=False)
+                bar.update()
+                is_due = settings.save_every and session.steps_done % settings.save_every == 0
+                if is_due and session.steps_done < settings.steps and _is_worth_keeping(session):
+                    save()
+            if session.steps_done != saved_at or session.steps_done == settings.steps:
+                session.check_weights()
                 save()
-        save()
+    except (DivergedError, NonFiniteGradientError, OSError) as error:
+        kept = "no checkpoint" if saved_at is None else f"its checkpoint of step {saved_at}"
+        if isinstance(error, OSError):
+            raise ConfigError(f"Saving failed. {one_line(error)} {keeper.run.path} has {kept}.") from None
+        raise type(error)(f"{error} {keeper.run.path} has {kept}. Try a lower learning_rate.") from None
 
 
-def _write_results(session: Session, folder: Path) -> None:
-    settings, model, ranks = session.settings, session.model, session.ranks
-    if ranks.world > 1:
-        weights = ranks.whole(model.trained_weights())
-        if not ranks.leads:
-            return
+def _is_worth_keeping(session: Session) -> bool:
+    try:
+        session.check_weights()
+    except DivergedError:
+        note(f"The loss is far above an untrained model's, so step {session.steps_done} is not saved.")
+        return False
+    return True
+
+
+def _write_results(session: Session, keeper: Keeper, *, is_finished: bool) -> None:
+    """A run that had already finished gets only the files that it lacks, and samples that were asked for anew."""
+    settings, model, ranks, run = session.settings, session.model, session.ranks, keeper.run
+    weights = ranks.whole(model.trained_weights()) if is_finished else {}
+    if not ranks.leads:  # no rank waits for the leader after this
+        return
+    keeper.clear_leftovers()
+    if is_finished and ranks.world > 1:
         model = diffusion.build(settings, ranks.device)
         model.unet.load_state_dict(weights, strict=False)
-    model.save(folder)
+    folder, plot = run.path / ("lora" if settings.lora_rank else "model"), run.path / "loss.png"
+    if is_finished and not folder.exists():
+        model.save(folder)
+    if session.losses:
+        pictures.save_loss_plot(session.losses, session.preset.optimizer.optimizer, plot)
+    if not is_finished:
+        return
+    recorded = read_preset(run.config).train_settings
+    is_asked = (recorded.samples, recorded.sample_steps) != (settings.samples, settings.sample_steps)
     count = (16 if settings.model else 50) if settings.samples is None else settings.samples
-    if count:
+    if count and (is_asked or not run.samples.exists()):
         note(f"Drawing {count} samples.")
         samples = model.sample(count, settings.sample_steps, generator_for(settings.seed, "samples", 0))
-        pictures.save_sample_grid(samples, model.classes or None, folder / "samples.png")
-
-
-def _resolved(preset: Preset) -> Preset:
-    """With absolute paths, so that the run resumes from any directory."""
-    training = asdict(preset.train_settings)
-    for key in ("model", "data"):
-        if training[key] and user_path(training[key]).exists():
-            training[key] = str(user_path(training[key]).resolve())
-    return replace(preset, optimizer=preset.optimizer.resolved(), training=training)
+        pictures.save_sample_grid(samples, model.classes or None, run.samples)
+    if is_asked:
+        write_preset(resuming.resolved(session.preset), run.config)
 
 
 def _warn_of_idle_settings(preset: Preset) -> None:

@@ -1,10 +1,10 @@
 """The processes that torchrun starts. On its own, a process is the only rank."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,8 +12,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from stepforge.devices import choose_device
+from stepforge.errors import StepforgeError
 from stepforge.notices import logger
 from stepforge.optimizers.sharding import is_dtensor
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class Ranks:
         for module in filter(None, (*unet.down_blocks, unet.mid_block, *unet.up_blocks, unet)):
             fully_shard(module, mesh=mesh)
 
+    def reshard(self, unet: Any) -> None:
+        """After a forward pass with no backward one, FSDP leaves the outermost module's weights gathered."""
+        if self.world > 1:
+            unet.reshard()
+
     def mean(self, value: float) -> float:
         if self.world == 1:
             return value
@@ -43,11 +51,21 @@ class Ranks:
         dist.all_reduce(total)
         return total.item() / self.world
 
-    def from_leader(self, value: Any) -> Any:
-        box = [value]
-        if self.world > 1:
-            dist.broadcast_object_list(box)
-        return box[0]
+    def on_leader(self, work: Callable[[], Result]) -> Result:
+        """Only the leader does the work. Every rank gets its result or its error, so that none is left waiting."""
+        if self.world == 1:
+            return work()
+        box: list[Any] = [None]
+        if self.leads:
+            try:
+                box[0] = work()
+            except (StepforgeError, OSError) as error:
+                box[0] = error
+        dist.broadcast_object_list(box)
+        if isinstance(box[0], Exception):
+            raise box[0]
+        result: Result = box[0]
+        return result
 
     def whole(self, content: Any) -> Any:
         """With each sharded tensor joined, in the leader's host memory. Every rank must call it."""
@@ -78,7 +96,8 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    # torch is built without NCCL on Windows. Gloo also takes CUDA tensors.
+    dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
     logger.disabled = dist.get_rank() > 0
     try:
         yield Ranks(device, dist.get_rank(), world)

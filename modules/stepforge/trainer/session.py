@@ -6,20 +6,24 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from stepforge.devices import choose_device
-from stepforge.errors import ConfigError, StateError
+from stepforge.errors import ConfigError, DivergedError, StateError
 from stepforge.factory import create_optimizer
 from stepforge.fused import install_fused_back_pass
 from stepforge.notices import note
-from stepforge.optimizers import CoreOptimizer
 from stepforge.options.training import TrainSettings
 from stepforge.presets import Preset
-from stepforge.trainer import data, diffusion
+from stepforge.trainer import data, diffusion, resuming
 from stepforge.trainer.ranks import Ranks, copy_into
-from stepforge.wrappers import innermost
 
 FORMAT_VERSION = 1
+
+# Multiples of an untrained model's loss. Runs at a high rate come back from 60, and are then worth saving again.
+_WORTH_KEEPING = 10
+_HOPELESS = 1000
 
 
 def rate_factor(settings: TrainSettings, step: int) -> float:
@@ -35,6 +39,7 @@ def rate_factor(settings: TrainSettings, step: int) -> float:
 
 class Session:
     def __init__(self, preset: Preset, ranks: Ranks | None = None) -> None:
+        self.preset = preset
         self.settings = settings = preset.train_settings
         self.ranks = ranks or Ranks(choose_device(settings.device))
         optimizer_settings = preset.optimizer.settings()
@@ -47,6 +52,8 @@ class Session:
         self.images = data.load_folder(settings.data, *shape) if settings.data else data.load_digits(*shape)
         self.optimizer = create_optimizer(self.model.unet, preset.optimizer)
         self._base_rates = [group["lr"] for group in self.optimizer.param_groups]
+        groups = self.optimizer.param_groups
+        self._unbounded = {key for group in groups for key in group if key != "params" and not _is_finite(group[key])}
         if self._fused:
             install_fused_back_pass(self.optimizer, settings.accumulation)
         self.losses: list[float] = []
@@ -67,24 +74,57 @@ class Session:
         return len(self.losses)
 
     def step(self) -> float:
+        """Raises `DivergedError` if the loss shows that the run is beyond recovery."""
         settings, step = self.settings, self.steps_done
         for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
             group["lr"] = rate * rate_factor(settings, step) if self._scheduled else rate
-        torch.manual_seed(data.seed_for(settings.seed, "dropout", step))
         losses = []
-        passes = settings.accumulation * self.ranks.world
-        for number in range(step * passes + self.ranks.rank, (step + 1) * passes, self.ranks.world):
-            images, labels = self.images.draw(settings.seed, number * settings.batch_size, settings.batch_size)
-            loss = self.model.loss(images, labels, data.generator_for(settings.seed, "noise", number))
-            (loss / settings.accumulation).backward()
-            losses.append(loss.detach())
+        for each in self._losses():
+            (each / settings.accumulation).backward()
+            losses.append(each.detach())
         if not self._fused:
             if self._max_norm:
                 torch.nn.utils.clip_grad_norm_(self.model.unet.parameters(), self._max_norm)
             self.optimizer.step()
             self.optimizer.zero_grad()
-        self.losses.append(self.ranks.mean(torch.stack(losses).mean().item()))
-        return self.losses[-1]
+        loss = self.ranks.mean(torch.stack(losses).mean().item())
+        if not loss < _HOPELESS * self._untrained_loss(loss):
+            raise DivergedError(f"The run diverged: the loss is {loss:.3g} at step {step + 1}.")
+        self.losses.append(loss)
+        return loss
+
+    def _losses(self) -> Iterator[Tensor]:
+        """One for each of this rank's passes in the coming step."""
+        settings, step = self.settings, self.steps_done
+        torch.manual_seed(data.seed_for(settings.seed, "dropout", step))
+        passes = settings.accumulation * self.ranks.world
+        for number in range(step * passes + self.ranks.rank, (step + 1) * passes, self.ranks.world):
+            images, labels = self.images.draw(settings.seed, number * settings.batch_size, settings.batch_size)
+            yield self.model.loss(images, labels, data.generator_for(settings.seed, "noise", number))
+
+    def _untrained_loss(self, loss: float) -> float:
+        """Predicting nothing at all scores about 1. A model that does not suit the images may start higher."""
+        return max(1.0, self.losses[0] if self.losses else loss)
+
+    @torch.no_grad()
+    def check_weights(self) -> None:
+        """Raise `DivergedError` if the last step ruined them, which its own loss was too early to show."""
+        loss = self.ranks.mean(next(self._losses()).item())
+        self.ranks.reshard(self.model.unet)
+        if not loss < _WORTH_KEEPING * self._untrained_loss(loss):
+            raise DivergedError(f"The run diverged: the loss is {loss:.3g} after step {self.steps_done}.")
+
+    def check_finite(self, content: dict[str, Any]) -> None:
+        """Raise `DivergedError` if a `state_dict` holds NaN or Inf, even where the loss does not show it yet."""
+        optimizer = content["optimizer"]
+        # A setting may be infinite, as growth_rate is.
+        progress = [
+            {key: value for key, value in group.items() if key not in self._unbounded}
+            for group in optimizer["param_groups"]
+        ]
+        for name, part in (("weights hold", content["weights"]), ("optimizer holds", [optimizer["state"], progress])):
+            if not all(map(_is_finite, tree_leaves(part))):
+                raise DivergedError(f"The run diverged: its {name} NaN or Inf after step {self.steps_done}.")
 
     def state_dict(self) -> dict[str, Any]:
         """Whole, whatever the number of ranks."""
@@ -94,11 +134,12 @@ class Session:
             "optimizer": self.ranks.whole(self.optimizer.state_dict()),
             "losses": self.losses,
             "images": self.images.fingerprint,
+            "settings": resuming.settings_of(self.preset),
         }
 
     def load_state_dict(self, saved: Any) -> None:
-        if not isinstance(saved, dict) or saved.get("stepforge_format") != FORMAT_VERSION:
-            raise StateError("This is not a training checkpoint that this release of stepforge can read.")
+        """The session's own settings hold, and the progress is the checkpoint's."""
+        check_format(saved)
         weights = self.model.trained_weights()
         for name in sorted(weights.keys() | saved["weights"].keys()):
             if (
@@ -107,14 +148,27 @@ class Session:
                 or weights[name].shape != saved["weights"][name].shape
             ):
                 raise StateError(f"The checkpoint is for another model or LoRA: {name} does not match.")
-        # The run's config, with any overrides, is the authority on settings.
-        keep = {"keep_settings": True} if isinstance(innermost(self.optimizer), CoreOptimizer) else {}
-        self.optimizer.load_state_dict(saved["optimizer"], **keep)
+        edits = resuming.load_optimizer(self.optimizer, saved["optimizer"], self.preset.optimizer)
         for name, weight in weights.items():
             copy_into(weight, saved["weights"][name])
+        if any(edits):
+            with self.evaluating():  # where a schedule-free optimizer trains depends on its momentum
+                for group, edit in zip(self.optimizer.param_groups, edits, strict=True):
+                    group.update(edit)
         self.losses = list(saved["losses"])
         if saved["images"] != self.images.fingerprint:
             note("The images have changed since the checkpoint was saved.")
+
+
+def check_format(saved: Any) -> None:
+    if not isinstance(saved, dict) or saved.get("stepforge_format") != FORMAT_VERSION:
+        raise StateError("This is not a training checkpoint that this release of stepforge can read.")
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return bool(value.isfinite().all())
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 def _clipping(settings: TrainSettings, *, fused: bool) -> float:

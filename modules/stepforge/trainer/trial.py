@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from stepforge.errors import StepforgeError
+from stepforge.errors import StepforgeError, one_line
 from stepforge.presets import read_preset
 from stepforge.trainer import pictures
 from stepforge.trainer.data import generator_for
@@ -28,10 +28,11 @@ def run(preset_path: Path) -> None:
             path = preset_path.with_name(f"samples-{session.steps_done}.png")
             pictures.save_sample_grid(samples, 5, path)
             _report(samples=str(path))
+    session.check_weights()
 
 
 if __name__ == "__main__":
     try:
         run(Path(sys.argv[1]))
-    except StepforgeError as error:
-        sys.exit(str(error))
+    except (StepforgeError, OSError) as error:
+        sys.exit(one_line(error))

@@ -1,0 +1,51 @@
+"""Saves a run's checkpoints, and keeps its config and results true to the newest one."""
+
+import shutil
+from typing import Any
+
+from stepforge.checkpoint_files import save_checkpoint
+from stepforge.files import atomic_writer, backup_name, replacing
+from stepforge.notices import note
+from stepforge.presets import Preset, write_preset
+from stepforge.runs import RunFolder
+
+
+class Keeper:
+    """A resumed run's folder stays as it is until there is a good checkpoint to put in it."""
+
+    def __init__(self, run: RunFolder, preset: Preset, *, resumed: bool) -> None:
+        self.run, self._preset, self._is_recorded = run, preset, not resumed
+
+    def save(self, content: dict[str, Any]) -> None:
+        self.clear_leftovers()
+        if self._is_recorded:
+            save_checkpoint(content, self.run.checkpoint)
+            return
+        # The checkpoint comes into place last. After a kill before that, the old one resumes as was asked.
+        config, earlier = self.run.config, self.run.config.read_bytes()
+        moved = {path: backup_name(path) for path in self.run.results}
+        try:
+            with replacing(self.run.checkpoint) as staged:
+                save_checkpoint(content, staged)
+                for path, backup in moved.items():
+                    path.rename(backup)
+                write_preset(self._preset, config)
+        except Exception:
+            for path, backup in moved.items():
+                if backup.exists():
+                    backup.rename(path)
+            if config.read_bytes() != earlier:
+                with atomic_writer(config) as stream:
+                    stream.write(earlier)
+            raise
+        self._is_recorded = True
+        if moved:
+            note(f"The run's earlier results are now {' and '.join(backup.name for backup in moved.values())}.")
+
+    def clear_leftovers(self) -> None:
+        """From a run that was killed while it wrote."""
+        for leftover in self.run.path.glob(".*.partial"):
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()

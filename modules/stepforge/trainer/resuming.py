@@ -1,0 +1,105 @@
+"""Which settings a resumed run may change, and how they reach its optimizer."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+from stepforge import registry
+from stepforge.config import OptimizerConfig
+from stepforge.errors import ConfigError, StateError
+from stepforge.files import user_path
+from stepforge.notices import note, warn
+from stepforge.presets import Preset
+from stepforge.registry.library_factory import LibraryFactory
+
+# These leave the weights as they would be without them.
+_INCIDENTAL = ("device", "output_dir", "save_every", "samples", "sample_steps")
+_PATHS = ("model", "data")
+_FIRST_VALUES = ("d0", "initial_accumulator", "initial_accumulator_value")
+# Libraries read these as they make their state. Later, a change is ignored or finds some state missing.
+_SHAPING_STATE = (
+    *("amsgrad", "ams_bound", "adanorm", "wd_ban_list"),
+    *("optim_bits", "min_8bit_size", "block_wise", "percentile_clipping", "is_paged"),
+    *("factored", "factored_fp32", "prodigy_steps", "split_groups", "use_schedulefree", "use_speed"),
+)
+
+
+def resolved(preset: Preset) -> Preset:
+    """With every setting, and absolute paths, so that the run resumes from any directory."""
+    training = asdict(preset.train_settings)
+    for key in _PATHS:
+        if training[key] and user_path(training[key]).exists():
+            training[key] = str(user_path(training[key]).resolve())
+    return replace(preset, optimizer=preset.optimizer.resolved(), training=training)
+
+
+def settings_of(preset: Preset) -> dict[str, Any]:
+    """Those that a checkpoint records. A library's own warm-up has the name of the trainer's, so it gets a prefix."""
+    preset = resolved(preset)
+    own = preset.optimizer.to_dotted().items()
+    return {
+        "optimizer": preset.optimizer.optimizer,
+        **{f"optimizer.{key}" if key in preset.training else key: value for key, value in own},
+        **{key: value for key, value in preset.training.items() if key not in _INCIDENTAL},
+    }
+
+
+def check_changes(earlier: Mapping[str, Any], preset: Preset, *, steps_done: int) -> None:
+    """Say what differs from the checkpoint's settings, or refuse a change that would not take effect."""
+    now, entry = settings_of(preset), preset.optimizer.entry
+    changed = [key for key in now if key in earlier and earlier[key] != now[key] and not _has_moved(key, earlier)]
+    if now["steps"] < steps_done:
+        raise ConfigError(f"steps is {now['steps']}, but the run has already taken {steps_done}.")
+    if now["steps"] == steps_done and (idle := [key for key in changed if key != "steps"]):
+        raise ConfigError(f"The run has taken all {steps_done} steps, so {idle[0]} would have no effect. Raise steps.")
+    for key in changed if steps_done else set(changed) & {"optimizer"}:
+        if _is_fixed(key, entry, earlier):
+            raise ConfigError(
+                f"{key} cannot change from {earlier[key]} to {now[key]} during a run of {earlier['optimizer']}. "
+                "Leave it as it was, or start a new run."
+            )
+    if changed:
+        note(f"From step {steps_done + 1}: {', '.join(f'{key} {earlier[key]} -> {now[key]}' for key in changed)}.")
+    if "model" in changed:
+        warn("The trained weights come from the checkpoint. model gives only the layers and any frozen weights.")
+
+
+def _has_moved(key: str, earlier: Mapping[str, Any]) -> bool:
+    """A new path for a folder that is gone is where it is now, and no new setting."""
+    path = Path(earlier[key] or "") if key in _PATHS else Path()
+    return path.is_absolute() and not path.exists()
+
+
+def _is_fixed(key: str, entry: registry.Entry, earlier: Mapping[str, Any]) -> bool:
+    """The core checks for itself what state it can convert, and whose it can continue."""
+    if key == "optimizer":
+        return not (entry.on_core and registry.get(earlier[key]).on_core)
+    if entry.on_core or key in _FIRST_VALUES:
+        return key in _FIRST_VALUES
+    if key in ("trac", "lookahead"):
+        return bool(earlier[key])  # their state would be lost
+    if key == "max_unorm":
+        return not earlier[key]  # it has no state
+    return key in _SHAPING_STATE or (entry.name, key) == ("RPROP", "learning_rate")  # that is only its first step
+
+
+def load_optimizer(optimizer: Optimizer, saved: Any, config: OptimizerConfig) -> list[dict[str, Any]]:
+    """Load its progress. Gives the edits that each group then needs to have `config`'s settings again."""
+    if config.entry.on_core:
+        optimizer.load_state_dict(saved, keep_settings=True)  # type: ignore[call-arg]
+        return []
+    factory, settings = config.entry.factory, config.settings()
+    # A library's groups mix its arguments with its progress, such as d. bitsandbytes keeps momentum in its betas.
+    names = {*(factory.arguments(settings) if isinstance(factory, LibraryFactory) else settings), "betas"} - {"lr"}
+    wanted = [{key: group[key] for key in names & group.keys()} for group in optimizer.param_groups]
+    try:
+        optimizer.load_state_dict(saved)
+    except (ValueError, KeyError) as error:
+        raise StateError(f"The checkpoint does not fit {config.optimizer}: {error}") from None
+    return [
+        {key: value for key, value in values.items() if key not in group or group[key] != value}
+        for group, values in zip(optimizer.param_groups, wanted, strict=True)
+    ]
