@@ -164,6 +164,7 @@ def test_an_extended_run_sets_its_results_aside_and_continues_past_a_comparison(
     ("overrides", "message"),
     [
         (["lr=0.001"], "learning_rate would have no effect"),
+        (["steps=4", "optimizer=SGD"], "is a run of ADAMW"),
         (["steps=1"], "already taken 2"),
         (["steps=4", "output_dir=elsewhere"], "cannot move it"),
         (["steps=4", "lora_rank=2", "lora_targets=conv1"], "another model or LoRA"),

@@ -9,8 +9,8 @@ from stepforge.errors import ConfigError
 from stepforge.files import user_path
 from stepforge.notices import note
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
-from stepforge.presets import read_preset
-from stepforge.runs import find_run
+from stepforge.presets import Preset, read_preset
+from stepforge.runs import RunFolder, find_run
 
 
 def add_commands(commands: Any) -> None:
@@ -31,6 +31,16 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=_train)
 
 
+def _with_overrides(run: RunFolder, overrides: list[str]) -> Preset:
+    switches = [word for word in overrides if word.startswith(("optimizer=", "optimizer.optimizer="))]
+    name = read_preset(run.config).optimizer.optimizer
+    try:
+        read_preset(run.config, switches)
+    except ConfigError:  # it would name a setting of the old optimizer, which the user never gave
+        raise ConfigError(f"{run.path} is a run of {name}, which {switches[-1]} cannot continue.") from None
+    return read_preset(run.config, overrides)
+
+
 def _train(arguments: argparse.Namespace) -> int:
     source, overrides = split_config_arguments(arguments)
     resumes = [word.partition("=")[2] for word in overrides if word.startswith("resume=")]
@@ -45,7 +55,7 @@ def _train(arguments: argparse.Namespace) -> int:
             raise ConfigError(
                 f"A resumed run stays in {run.path}, so output_dir cannot move it. Copy the folder first."
             )
-        preset = read_preset(run.config, overrides)
+        preset = _with_overrides(run, overrides)
     else:
         preset = read_named(source or DEFAULT_PRESET, overrides)
         if origin := preset.origin:

@@ -93,8 +93,11 @@ def _take_steps(session: Session, keeper: Keeper, *, resumed: bool) -> None:
                 bar.set_postfix(loss=f"{session.step():.4f}", refresh=False)
                 bar.update()
                 is_due = settings.save_every and session.steps_done % settings.save_every == 0
-                if is_due and session.steps_done < settings.steps and _is_worth_keeping(session):
-                    save()
+                if is_due and session.steps_done < settings.steps:
+                    bar.clear()  # a save may have something to say
+                    if _is_worth_keeping(session):
+                        save()
+            bar.close()
             if session.steps_done != saved_at or session.steps_done == settings.steps:
                 session.check_weights()
                 save()
@@ -115,7 +118,7 @@ def _is_worth_keeping(session: Session) -> bool:
 
 
 def _write_results(session: Session, keeper: Keeper, *, is_finished: bool) -> None:
-    """A run that had already finished gets only the files that it lacks, and samples that were asked for anew."""
+    """A run that had already finished keeps its model, and its samples unless others are asked for."""
     settings, model, ranks, run = session.settings, session.model, session.ranks, keeper.run
     weights = ranks.whole(model.trained_weights()) if is_finished else {}
     if not ranks.leads:  # no rank waits for the leader after this
