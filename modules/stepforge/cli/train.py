@@ -6,10 +6,11 @@ from typing import Any
 from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
 from stepforge.cli.describe import read_named
 from stepforge.errors import ConfigError
+from stepforge.files import user_path
 from stepforge.notices import note
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
-from stepforge.presets import read_preset
-from stepforge.runs import find_run
+from stepforge.presets import Preset, read_preset
+from stepforge.runs import RunFolder, find_run
 
 
 def add_commands(commands: Any) -> None:
@@ -30,6 +31,16 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=_train)
 
 
+def _with_overrides(run: RunFolder, overrides: list[str]) -> Preset:
+    switches = [word for word in overrides if word.startswith(("optimizer=", "optimizer.optimizer="))]
+    name = read_preset(run.config).optimizer.optimizer
+    try:
+        read_preset(run.config, switches)
+    except ConfigError:  # it would name a setting of the old optimizer, which the user never gave
+        raise ConfigError(f"{run.path} is a run of {name}, which {switches[-1]} cannot continue.") from None
+    return read_preset(run.config, overrides)
+
+
 def _train(arguments: argparse.Namespace) -> int:
     source, overrides = split_config_arguments(arguments)
     resumes = [word.partition("=")[2] for word in overrides if word.startswith("resume=")]
@@ -40,7 +51,11 @@ def _train(arguments: argparse.Namespace) -> int:
             raise ConfigError(f"A resumed run keeps its own config, so leave out {source!r}. Overrides still apply.")
         folders = [word.partition("=")[2] for word in overrides if word.startswith("output_dir=")]
         run = find_run(resumes[-1], folders[-1] if folders else TrainSettings().output_dir)
-        preset = read_preset(run.config, overrides)
+        if folders and resumes[-1] != "latest" and user_path(folders[-1]).resolve() != run.path.resolve().parent:
+            raise ConfigError(
+                f"A resumed run stays in {run.path}, so output_dir cannot move it. Copy the folder first."
+            )
+        preset = _with_overrides(run, overrides)
     else:
         preset = read_named(source or DEFAULT_PRESET, overrides)
         if origin := preset.origin:
