@@ -39,12 +39,13 @@ def test_a_modules_state_dict_keeps_its_versions(tmp_path):
 
 
 @pytest.mark.parametrize(("value", "name"), [(Path("x"), "pathlib"), (np.ones(3), "numpy"), (range(3), "range")])
-def test_what_would_not_load_is_refused_and_the_earlier_file_stays(value, name, tmp_path):
+def test_what_would_not_load_is_saved_and_named(value, name, tmp_path, caplog):
     save_checkpoint({"step": 1}, tmp_path / "a.pt")
-    with pytest.raises(StateError, match=name):
-        save_checkpoint({"step": [value]}, tmp_path / "a.pt")
-    assert load_checkpoint(tmp_path / "a.pt") == {"step": 1}
-    assert [path.name for path in tmp_path.iterdir()] == ["a.pt"]
+    assert not caplog.text
+    save_checkpoint({"step": [value]}, tmp_path / "a.pt")
+    assert name in caplog.text
+    with pytest.raises(StateError, match="plain values"):
+        load_checkpoint(tmp_path / "a.pt")
 
 
 @pytest.mark.parametrize("room", [0, 300, 100_000, 400_900])

@@ -270,7 +270,7 @@ def test_every_library_takes_new_settings_and_keeps_its_progress(entry):
     installed(entry)
     old = dict.fromkeys(entry.above_zero, 0.5)
     new = {"weight_decay": 0.3, "beta1": 0.6, "momentum": 0.6, "etas": [0.4, 1.3]}
-    new = old | {key: value for key, value in new.items() if key in entry.defaults}
+    new = old | {key: value for key, value in new.items() if key in entry.defaults and key not in entry.ignored}
     old, new = (OptimizerConfig.from_dict({"optimizer": entry.name, **each}) for each in (old, new))
     params = make_params([(6, 4)])
     unbroken = create_optimizer(params, old)

@@ -10,12 +10,13 @@ import torch
 
 from stepforge.errors import StateError
 from stepforge.files import atomic_writer
+from stepforge.notices import logger
 
 
 def save_checkpoint(content: Any, path: str | os.PathLike[str]) -> None:
     """`torch.save`, but whatever goes wrong leaves the earlier file whole.
 
-    NumPy's numbers are stored as plain ones. Anything else that `load_checkpoint` would refuse raises `StateError`.
+    NumPy's numbers are stored as plain ones. Anything else that `load_checkpoint` would refuse is logged.
     """
     with atomic_writer(path) as stream:
         try:
@@ -26,11 +27,12 @@ def save_checkpoint(content: Any, path: str | os.PathLike[str]) -> None:
                 raise error.__context__ from None
             raise
         stream.seek(0)
-        if refused := torch.serialization.get_unsafe_globals_in_checkpoint(stream):
-            raise StateError(
-                f"Nothing was saved, because a checkpoint that holds {', '.join(sorted(refused))} would not load. "
-                "Store tensors and plain values."
-            )
+        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(stream)
+    if foreign:  # logged, because a refusal, or a warning that the host has made an error, would lose the run
+        logger.warning(
+            f"{os.fspath(path)} is saved, but holds {', '.join(sorted(foreign))}, which load_checkpoint refuses. "
+            "Store only tensors and plain values, or load it inside torch.serialization.safe_globals."
+        )
 
 
 def _with_plain_numbers(value: Any) -> Any:

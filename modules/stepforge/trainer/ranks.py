@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map
 
 from stepforge.devices import choose_device
 from stepforge.errors import StepforgeError
-from stepforge.notices import logger
-from stepforge.optimizers.sharding import is_dtensor
+from stepforge.notices import logger, warn
+from stepforge.optimizers.sharding import gathered, is_dtensor
 
 Result = TypeVar("Result")
 
@@ -73,7 +73,7 @@ class Ranks:
         def join(value: Any) -> Any:
             if not is_dtensor(value):
                 return value
-            joined = value.to(self.device).full_tensor()
+            joined = gathered(value)
             return joined.cpu() if self.leads else None
 
         return content if self.world == 1 else tree_map(join, content)
@@ -94,6 +94,8 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
         yield Ranks(device)
         return
     if device.type == "cuda":
+        if ":" in device_name:
+            warn(f"Under torchrun each rank takes the card of its number, and not {device_name}.")
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     # torch is built without NCCL on Windows. Gloo also takes CUDA tensors.

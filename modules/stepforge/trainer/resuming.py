@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from stepforge import registry
@@ -104,13 +103,3 @@ def load_optimizer(optimizer: Optimizer, saved: Any, config: OptimizerConfig) ->
         {key: value for key, value in values.items() if key not in group or group[key] != value}
         for group, values in zip(optimizer.param_groups, wanted, strict=True)
     ]
-
-
-def restore_state_types(optimizer: Optimizer, saved: Any) -> None:
-    """torch loads all state in the weights' type, which rounds what a library keeps in fp32 beside bf16 weights."""
-    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        for param, index in zip(group["params"], saved_group["params"], strict=True):
-            state = optimizer.state.get(param, {})
-            for key, value in saved["state"].get(index, {}).items():
-                if isinstance(value, Tensor) and key in state and state[key].dtype != value.dtype:
-                    state[key] = value.to(state[key].device)

@@ -149,9 +149,6 @@ class Session:
             ):
                 raise StateError(f"The checkpoint is for another model or LoRA: {name} does not match.")
         edits = resuming.load_optimizer(self.optimizer, saved["optimizer"], self.preset.optimizer)
-        is_converted = any(weight.dtype != saved["weights"][name].dtype for name, weight in weights.items())
-        if not (is_converted or self.preset.optimizer.entry.on_core):
-            resuming.restore_state_types(self.optimizer, saved["optimizer"])
         for name, weight in weights.items():
             copy_into(weight, saved["weights"][name])
         if any(edits):
