@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from stepforge import AdamW_adv, StepError
+from stepforge import AdamW_adv
 from support import assert_same, clones, flat, make_params, run, seeded, state_bytes, through_file
 
 
@@ -57,7 +57,8 @@ def test_a_tiny_second_moment_is_not_flushed_and_its_step_stays_bounded():
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "master", "bound"), [(torch.bfloat16, "fp32", 1e-6), (torch.bfloat16, "24bit", 2**-15 * 3)]
+    ("dtype", "master", "bound"),
+    [(torch.bfloat16, "fp32", 1e-6), (torch.bfloat16, "24bit", 2**-15 * 3), (torch.float16, "24bit", 2**-18 * 3)],
 )
 def test_master_weights_follow_fp32_and_the_weights_are_their_rounding(dtype, master, bound, compiled):
     grad = torch.randn(64, 64, generator=seeded(1)).to(dtype)
@@ -71,9 +72,8 @@ def test_master_weights_follow_fp32_and_the_weights_are_their_rounding(dtype, ma
     assert optimizer.compiled_graphs == compiled
 
 
-@pytest.mark.parametrize(
-    ("dtype", "master"), [(torch.bfloat16, "fp32"), (torch.float16, "fp32"), (torch.bfloat16, "24bit")]
-)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("master", ["fp32", "24bit"])
 @pytest.mark.parametrize("written", [0.0, -3.0])
 def test_a_weight_that_the_host_overwrites_wins_over_its_master(dtype, master, written):
     params = make_params(dtype=dtype)
@@ -82,12 +82,6 @@ def test_a_weight_that_the_host_overwrites_wins_over_its_master(dtype, master, w
     params[0].data.fill_(written)
     run(optimizer, params, 1, start=3)
     assert (params[0] - written).abs().max() < 0.02
-
-
-def test_24_bits_need_bf16():
-    params = make_params(dtype=torch.float16)
-    with pytest.raises(StepError, match="extends bf16"):
-        run(AdamW_adv(params, master_weights="24bit"), params, 1)
 
 
 FORMATS = [

@@ -6,7 +6,8 @@ import torch
 from stepforge import AdamW_adv
 from stepforge.storage import noise, rounding
 from stepforge.storage.formats import Factored, near_square
-from support import assert_same, make_params, run, seeded
+from stepforge.storage.weights import Remainder
+from support import assert_same, make_params, quietly, run, seeded
 
 
 def bits(step, rows=1, columns=4096, index=0):
@@ -51,6 +52,58 @@ def test_rounding_picks_a_neighbour_without_bias(value, dtype):
     assert abs(rounded.mean() - value) <= spacing / 200
 
 
+def test_every_dither_together_gives_back_an_fp16_value_of_any_size():
+    edges = torch.tensor([0.0, 2**-30, 2**-25, 2**-24, 2**-15, 2**-14 - 2**-30, 2**-14, 2**-14 + 2**-30, 65503.0])
+    values = torch.cat([edges, 2 ** (45 * torch.rand(100, generator=seeded(0)) - 30)])
+    values = torch.cat([values, -values])[:, None]
+    dither = torch.arange(2**13, dtype=torch.int32)
+    rounded = rounding.round_stochastically(values.repeat(1, len(dither)), dither, torch.float16)
+    assert_same(rounded.half().float(), rounded)
+    torch.testing.assert_close(rounded.double().mean(1, keepdim=True), values.double(), rtol=0, atol=2**-38)
+    low, high = rounded.half().aminmax(dim=1)
+    assert_same(low.nextafter(high), high)
+
+
+def test_rounding_overflows_fp16_only_where_rounding_to_the_nearest_does():
+    values = torch.tensor([65504.0, 65505.0, -65519.0, 65536.0, -1e38, torch.inf, torch.nan])
+    values = torch.cat([values, torch.tensor([2**31 - 1], dtype=torch.int32).view(torch.float32)])  # CUDA's NaN
+    for dither in torch.tensor([0, 2**13 - 1], dtype=torch.int32):
+        rounded = rounding.round_stochastically(values.clone(), dither, torch.float16)
+        torch.testing.assert_close(rounded.half(), values.half(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_spacing_is_the_gap_to_the_next_value(dtype):
+    every = torch.arange(0x7BFF, dtype=torch.int16).view(dtype).float()
+    assert_same(rounding.spacing(-every[:-1], dtype), every.diff())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("master", [False, "24bit"])
+def test_fp16_weights_leave_zero_in_steps_below_their_least_value(master, compiled):
+    param = torch.nn.Parameter(torch.zeros(2, 4096, dtype=torch.float16))
+    optimizer = AdamW_adv([param], lr=2e-8, master_weights=master, compiled_optimizer=compiled)
+    for _ in range(40):
+        param.grad = torch.tensor([[-1.0], [1.0]]).expand_as(param).half()
+        optimizer.step()
+    assert param.double().mean(1).tolist() == pytest.approx([8e-7, -8e-7], rel=0.04)
+    assert optimizer.compiled_graphs == compiled
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_24_bits_are_the_nearest_weight_and_eight_more(dtype):
+    values = torch.randn(1, 1, 9999, generator=seeded(1)) * 2 ** (43 * torch.rand(9999, generator=seeded(2)) - 30)
+    format, unit = Remainder("master", dtype), rounding.spacing(values, dtype) / 256
+    stored = format.encode(values.clone(), None)
+    weight = stored["weight"].to(dtype)
+    assert_same(weight.float(), stored["weight"])
+    assert ((weight - values).abs() <= 129 * unit).all()
+    beside = format.encode_beside(values.clone(), values.to(dtype)) | {"weight": values.to(dtype)}
+    for each, units in ((stored | {"weight": weight}, 0.52), (beside, 1.0)):
+        each["master_remainder"] = each["master_remainder"].to(torch.int8)
+        assert ((format.decode(each, torch.float32, copy=True) - values).abs() <= units * unit).all()
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_updates_below_half_a_unit_add_up_only_with_stochastic_rounding(compiled):
     means = []
@@ -59,7 +112,7 @@ def test_updates_below_half_a_unit_add_up_only_with_stochastic_rounding(compiled
         optimizer = AdamW_adv([param], lr=1e-4, stochastic_rounding=stochastic, compiled_optimizer=compiled)
         for _ in range(200):
             param.grad = torch.ones_like(param)
-            optimizer.step()
+            quietly(optimizer.step)
         means.append(param.float().mean().item())
     assert means == [pytest.approx(0.98, abs=5e-4), 1.0]
 

@@ -35,6 +35,7 @@ HEADLINES = [
 # The weight dtypes and formats that the others leave out.
 FORMATS = [
     _adamw(torch.float16),
+    _adamw(torch.float16, master_weights="24bit"),
     _adamw(torch.float64),
     Variant("ADAMW_ADV-factored", torch.float64),
     Variant("ADAMW_ADV-int8", torch.float16),

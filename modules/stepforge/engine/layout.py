@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 
 from stepforge.engine.kernel import working_dtype
-from stepforge.errors import StepError
 from stepforge.rules.stage import Kind, Settings, Shape, Slot, matrix_shape
 from stepforge.storage.formats import Dense, Factored, Quantised, in_blocks, near_square
 from stepforge.storage.parts import Extent, Format, Matrix, Part
@@ -47,8 +46,6 @@ class Storage:
         if signed == "factored" and not factors:
             signed = "auto"
         master = settings["master_weights"] if dtype in DROPPED_BITS else False
-        if master == "24bit" and dtype is not torch.bfloat16:
-            raise StepError(f"master_weights='24bit' extends bf16 weights, and these are {dtype}. Use 'fp32'.")
         positive = "factored" if factors and settings.get("factored_2nd") else signed
         return cls(
             dtype, signed, positive, settings.get("centered_wd_mode", "full"), master, settings.get("slice_p", 1)
@@ -72,7 +69,7 @@ class Storage:
             case Kind.COPY | Kind.ANCHOR:
                 return Dense(name, Extent.FULL, dtype)
             case Kind.MASTER:
-                return Remainder(name) if self.master == "24bit" else Master(name)
+                return Remainder(name, dtype) if self.master == "24bit" else Master(name)
         return Dense(name, Extent[slot.kind.name], working_dtype(dtype), every=slot.every, shape=slot.shape)
 
     def alternatives(self, slot: Slot) -> list[Format]:

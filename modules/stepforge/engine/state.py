@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.kernel import working_dtype
 from stepforge.engine.layout import Stored, lay_out
 from stepforge.engine.recipe import Recipe
@@ -15,6 +16,7 @@ from stepforge.rules.soap import MOST_DIMENSIONS
 from stepforge.rules.stage import Kind, Slot, matrix_shape
 from stepforge.storage.formats import in_blocks, near_square
 from stepforge.storage.parts import Extent, Format, Matrix
+from stepforge.storage.rounding import DROPPED_BITS
 from stepforge.storage.weights import Master, Remainder
 
 _AVERAGES = ("exp_avg", "exp_avg_slow", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "second_momentum_buffer")
@@ -29,9 +31,9 @@ OWN_KEYS = frozenset(
 )
 _PIECE = 2**19  # weights that are encoded at a time; a whole number of any format's blocks
 _FROM_WEIGHTS = (Kind.ANCHOR, Kind.MASTER)
-_MASTERS = (Master("master"), Remainder("master"))
 
 
+@lasting_tensors()
 def conformed(param: Tensor, state: Mapping[str, Any], recipe: Recipe, home: torch.device) -> dict[str, Tensor]:
     """The recipe's tensors on `home`: taken from `state`, converted from another format, or new.
 
@@ -47,11 +49,14 @@ def conformed(param: Tensor, state: Mapping[str, Any], recipe: Recipe, home: tor
     # With every average new, the old count would defeat the bias correction. SOAP finds a basis only at step 0.
     restarts = len(missing) == sum(slot.kind not in _FROM_WEIGHTS for slot in recipe.formats) > 0
     step = 0 if restarts or any(slot.name.startswith("basis") for slot in missing) else state.get("step", 0)
-    step = torch.tensor(step, device="cpu") if isinstance(step, int | float) else step
+    step = torch.tensor(step, dtype=torch.float64, device="cpu") if isinstance(step, int | float) else step
     if not isinstance(step, Tensor) or step.numel() != 1:
         raise StateError(f"its step count is {step!r}")
     fitted["step"] = step if step.dim() == 0 else step.reshape(())
-    return {key: fitted[key].to(home, each.part.dtype).contiguous() for key, each in recipe.stored.items()}
+    return {
+        key: fitted[key].to(home, each.part.dtype, copy=fitted[key].is_inference()).contiguous()
+        for key, each in recipe.stored.items()
+    }
 
 
 def fits(state: Mapping[str, Any], recipe: Recipe, home: torch.device) -> bool:
@@ -60,6 +65,7 @@ def fits(state: Mapping[str, Any], recipe: Recipe, home: torch.device) -> bool:
         type(held := state[key]) is Tensor
         and (held.shape, held.dtype, held.device, held.requires_grad) == (each.shape, each.part.dtype, home, False)
         and held.is_contiguous()
+        and not held.is_inference()
         for key, each in recipe.stored.items()
     )
 
@@ -80,7 +86,7 @@ def decoded(param: Tensor, state: Mapping[str, Any], recipe: Recipe) -> dict[str
 
 def master_in(param: Tensor, state: Mapping[str, Any]) -> Tensor | None:
     """The weights as exactly as `state` holds them, if it has a master."""
-    for format in _MASTERS:
+    for format in _masters(param):
         if (key := format.parts[0].key) in state:
             return format.decode({"weight": param.detach(), key: state[key].to(param.device)}, torch.float32, copy=True)
     return None
@@ -89,7 +95,7 @@ def master_in(param: Tensor, state: Mapping[str, Any]) -> Tensor | None:
 def set_weights(param: Tensor, state: Mapping[str, Any], values: Tensor) -> None:
     """Write to the weights, and to their master if there is one."""
     param.copy_(values)
-    for format in _MASTERS:
+    for format in _masters(param):
         if (key := format.parts[0].key) in state:
             state[key].copy_(format.encode_beside(values, param.detach())[key])
 
@@ -98,6 +104,10 @@ def install(state: dict[str, Any], fitted: Mapping[str, Tensor]) -> None:
     for key in OWN_KEYS.intersection(state).difference(fitted):
         del state[key]
     state.update(fitted)
+
+
+def _masters(param: Tensor) -> tuple[Format, ...]:
+    return (Master("master"), Remainder("master", param.dtype)) if param.dtype in DROPPED_BITS else ()
 
 
 def _find(param: Tensor, state: Mapping[str, Any], slot: Slot, recipe: Recipe) -> dict[str, Tensor] | None:
@@ -133,7 +143,7 @@ def _matrix_held(state: Mapping[str, Any], format: Format, slot: Slot, recipe: R
 def _checked(state: Mapping[str, Any], key: str, stored: Stored) -> Tensor:
     value, dtype = state.get(key), stored.part.dtype
     if isinstance(value, int | float):
-        value = torch.tensor(value, dtype=dtype)
+        value = torch.tensor(value, dtype=dtype, device="cpu")
     if not isinstance(value, Tensor):
         raise StateError(f"its {key!r} is missing or is not a tensor")
     if value.shape != stored.shape:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 
+_FP16 = torch.finfo(torch.float16)
+
 
 def weight_dither(bits: Tensor, dtype: torch.dtype) -> Tensor:
     dropped = DROPPED_BITS[dtype]
@@ -16,7 +18,43 @@ def state_dither(bits: Tensor) -> Tensor:
     return bits.bitwise_and_(0xFFFF)
 
 
+def spacing(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """The gap in `dtype` from each of these fp32 values to the next larger in size."""
+    kind = torch.finfo(dtype)
+    return values.abs().clamp_(min=kind.smallest_normal).log2_().floor_().exp2_().mul_(kind.eps)
+
+
+def ordinals(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """fp32 values as int32, in which the values of `dtype` are the multiples of 2^dropped bits. May be a view."""
+    if dtype is torch.float16:
+        values = _lifted(values.abs()).copysign_(values)
+    return values.view(torch.int32)
+
+
+def from_ordinals(bits: Tensor, dtype: torch.dtype) -> Tensor:
+    values = bits.view(torch.float32)
+    return _lowered(values.abs()).copysign_(values) if dtype is torch.float16 else values
+
+
 def round_stochastically(values: Tensor, dither: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round `values` in place to one of its two neighbours in `dtype`, the nearer with the higher chance."""
+    """Round to one of the two neighbours in `dtype`, the nearer with the higher chance. May overwrite `values`."""
     mask = -(1 << DROPPED_BITS[dtype])
-    return values.view(torch.int32).add_(dither).bitwise_and_(mask).view(torch.float32)
+
+    def rounded(exact: Tensor) -> Tensor:
+        return exact.view(torch.int32).add_(dither).bitwise_and_(mask).view(torch.float32)
+
+    if dtype is not torch.float16:
+        return rounded(values)
+    size = values.abs()
+    chosen = _lowered(rounded(_lifted(size)))
+    # The upper neighbour of 65504 is Inf, which only a value that overflows anyway may reach.
+    return size.clamp_(min=_FP16.max).clamp_(max=chosen).copysign_(values)
+
+
+def _lifted(size: Tensor) -> Tensor:
+    """fp16's subnormals are evenly spaced. Squeezed into the octave below its normal values, they round as those do."""
+    return (size + _FP16.smallest_normal).mul_(0.5).clamp_(min=size)
+
+
+def _lowered(size: Tensor) -> Tensor:
+    return (size * 2).sub_(_FP16.smallest_normal).clamp_(max=size)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stepforge.storage.addressing import places
 from stepforge.storage.parts import Extent, Format, Part
+from stepforge.storage.rounding import DROPPED_BITS, from_ordinals, ordinals
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,12 @@ def exact_weights(master: Tensor, weight: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Remainder(Format):
-    """24-bit weights: the nearest bf16, and a signed byte for the next eight bits, rounded stochastically.
+    """24-bit weights: the nearest 16-bit value, and a signed byte for the next eight bits, rounded stochastically.
 
     The split follows FlashOptim (arXiv 2602.23349).
     """
+
+    dtype: torch.dtype  # the weight's
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -47,19 +50,28 @@ class Remainder(Format):
     def wants_dither(self) -> bool:
         return True
 
+    @property
+    def _shift(self) -> int:
+        """How many of fp32's bits lie below the remainder's."""
+        return DROPPED_BITS[self.dtype] - 8
+
     def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
         weight = stored["weight"].float()
-        bits = weight.view(torch.int32) + stored[f"{self.name}_remainder"].int() * 256
-        # Below a zero that the host has written lies NaN.
-        return torch.where(weight == 0, weight, bits.view(torch.float32))
+        bits = ordinals(weight, self.dtype) + stored[f"{self.name}_remainder"].int() * (1 << self._shift)
+        values = from_ordinals(bits, self.dtype)
+        # Below a bf16 zero that the host has written lies NaN. fp16 needs a zero's remainder, which reaches 3e-8.
+        return torch.where(weight == 0, weight, values) if self.dtype is torch.bfloat16 else values
 
     def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
-        bits = values.view(torch.int32) + (128 if dither is None else dither & 0xFF)
-        nearest = (bits + 0x8000).bitwise_and_(-0x10000)
-        return {"weight": nearest.view(torch.float32), f"{self.name}_remainder": bits.sub_(nearest) >> 8}
+        unit = 1 << self._shift
+        bits = ordinals(values, self.dtype) + (unit // 2 if dither is None else dither & (unit - 1))
+        nearest = (bits + 128 * unit).bitwise_and_(-256 * unit)
+        remainder = bits.sub_(nearest) >> self._shift
+        return {"weight": from_ordinals(nearest, self.dtype), f"{self.name}_remainder": remainder}
 
     def encode_beside(self, values: Tensor, weight: Tensor) -> dict[str, Tensor]:
-        remainder = (values.view(torch.int32) + 128 - weight.float().view(torch.int32)) >> 8
+        excess = ordinals(values, self.dtype) - ordinals(weight.float(), self.dtype)
+        remainder = (excess + (1 << self._shift) // 2) >> self._shift
         return {f"{self.name}_remainder": remainder.clamp_(-128, 127)}
 
 

@@ -1,0 +1,39 @@
+"""Shields against the settings that a host leaves on torch, none of which may change a step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_EXACT = ("none", "ieee")
+
+
+@contextmanager
+def lasting_tensors() -> Iterator[None]:
+    """For making tensors that later steps write to. Those made in inference mode could be written only in it."""
+    with torch.inference_mode(False), torch.no_grad():  # in this order, as leaving inference mode enables autograd
+        yield
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it has been written to. Torch does not count that for a tensor made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@contextmanager
+def exact_products(device: torch.device) -> Iterator[None]:
+    """Multiply fp32 matrices in fp32, where the host has allowed TF32 or bf16 for its model's."""
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    allowed = backend.matmul.fp32_precision
+    if allowed in _EXACT:
+        yield
+        return
+    backend.matmul.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        backend.matmul.fp32_precision = "none"  # which follows torch's general setting, as it may have done before
+        if backend.matmul.fp32_precision != allowed:
+            backend.matmul.fp32_precision = allowed
