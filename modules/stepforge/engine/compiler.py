@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from stepforge.engine import inductor
+from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.examples import CompiledKernelMismatchError, Runner, audit
 from stepforge.engine.generated import GeneratedKernel, target_for
 from stepforge.engine.generated.target import ToolchainError
@@ -80,7 +81,7 @@ def _built(backend: str, kernel: Kernel, numbers: Numbers) -> Runner | None:
     if backend == "inductor" and kernel.unrolled > 1:  # it would take minutes
         return None
     device = numbers.device
-    with _lock, without_autocast(device):
+    with _lock, lasting_tensors(), without_autocast(device):
         if (backend, kernel, device) not in _audited:
             generates = backend == "generated"
             runner = (

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepforge.engine.ambient import exact_products
 from stepforge.rules.stage import Stage, Work, total
 from stepforge.storage import noise, rounding
 from stepforge.storage.parts import Extent, Format, Part
@@ -90,8 +91,9 @@ class Kernel:
         mask = None if ok.is_cpu and bool(ok.all()) else ok
         self._decode(work, tensors, numbers, copy=mask is not None)
 
-        for stage in self.stages:
-            stage.apply(work)
+        with exact_products(tensors["weight"].device) if self.multiplies_matrices else nullcontext():
+            for stage in self.stages:
+                stage.apply(work)
 
         results = {name: value if mask is None else torch.where(mask, value, 0.0) for name, value in work.tally.items()}
         if self.grad_dtype is not None:

@@ -117,7 +117,7 @@ class Quantised(Format):
         if not self.signed:
             below, above = below.square_(), above.square_()
         chance = size.sub_(below).div_(above.sub_(below))
-        code = chance.add_(0.5 if dither is None else dither * 2**-16).floor_().add_(low)
+        code = chance.add_(0.5 if dither is None else dither.float().mul_(2**-16)).floor_().add_(low)
         code = code.clamp_(max=top).mul_(values.sign()) if self.signed else code.clamp_(3, top)
         return {f"{self.name}_code": code, f"{self.name}_peak": peak}
 

@@ -34,13 +34,13 @@ def random_bits(keys: Tensor, steps_done: Tensor, rows: int, columns: int) -> Te
 
 def normal(keys: Tensor, steps_done: Tensor, rows: int, columns: int) -> Tensor:
     bits = _mix(random_bits(~keys, steps_done, rows, columns))
-    return ((bits >> 9) + 0.5).float().div_(2**22).erfinv_().mul_(math.sqrt(2))
+    return (bits >> 9).float().add_(0.5).div_(2**22).erfinv_().mul_(math.sqrt(2))
 
 
 def uniform(keys: Tensor, steps_done: Tensor, rows: int, columns: int, draw: int) -> Tensor:
     """In (-1, 1). Each `draw` is independent of the others, and of the rounding noise."""
     bits = _mix(random_bits(keys, steps_done, rows, columns).bitwise_xor_(_DRAW_STRIDE * (draw + 1)).mul_(_SPREAD))
-    return ((bits >> 9) + 0.5).float().div_(2**22)
+    return (bits >> 9).float().add_(0.5).div_(2**22)
 
 
 def _mix(bits: Tensor) -> Tensor:
