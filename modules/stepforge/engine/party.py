@@ -102,3 +102,7 @@ class Batch(Party):
         self.whole_keys = self.noise_keys
         if self.shard is not None:  # noise follows an element's place in the whole tensor
             self.noise_keys = moved_on(self.whole_keys, self.shard.start)
+
+    def is_current(self, states: Sequence[State]) -> bool:
+        """State that a host has moved in inference mode may come back to its address, and torch cannot write to it."""
+        return super().is_current(states) and not any(each[key].is_inference() for each in states for key in self.keys)

@@ -6,6 +6,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from stepforge.engine.ambient import version_of
 from stepforge.engine.numbers import to_device
 from stepforge.engine.party import Party
 
@@ -18,14 +19,14 @@ class Ledger:
         self.stepped_alone: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
     def mark(self, param: Tensor, grad: Tensor) -> None:
-        self.stepped_alone[id(param)] = (weakref.ref(grad), grad._version)
+        self.stepped_alone[id(param)] = (weakref.ref(grad), version_of(grad))
 
     def has_used(self, param: Tensor) -> bool:
         """Whether `step_parameter` has already applied the gradient that this parameter holds."""
         if id(param) not in self.stepped_alone:
             return False
         grad, version = self.stepped_alone[id(param)]
-        return param.grad is not None and grad() is param.grad and version == param.grad._version
+        return param.grad is not None and grad() is param.grad and version == version_of(param.grad)
 
     @property
     def home(self) -> torch.device:
