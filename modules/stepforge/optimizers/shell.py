@@ -23,6 +23,7 @@ from stepforge.optimizers.ledger import Ledger
 from stepforge.optimizers.nonfinite import SkipCounter, require_good_gradients
 from stepforge.optimizers.roster import Roster
 from stepforge.optimizers.sharding import Sharding, distributed_state
+from stepforge.optimizers.stalls import StallWatch
 from stepforge.options import OPTIONS
 from stepforge.options.constraints import check_shardable
 from stepforge.rules.rule import Rule
@@ -210,6 +211,7 @@ class CoreOptimizer(torch.optim.Optimizer):
     def _begin_step(self) -> None:
         """Catch up with edits to the groups."""
         self._roster.catch_up()
+        self._stalls.look(self.param_groups, lambda group: self._orders_for(group).settings)
         prefix, adapting = self.kourkoutas_prefix, []
         for group in self.param_groups:
             if group.get(f"{prefix}kourkoutas_beta"):
@@ -334,6 +336,7 @@ class CoreOptimizer(torch.optim.Optimizer):
     def _admit(self, group: Group) -> None:
         group.update(GroupReader(group, closed_betas=self.closed_betas).plain_values())
         self._roster.list_newest()
+        self._stalls.admit(group)
         self._check_sharded(group)
 
     def _check_sharded(self, group: Group) -> None:
@@ -358,6 +361,7 @@ class CoreOptimizer(torch.optim.Optimizer):
     def _reset_caches(self) -> None:
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._ledger = Ledger()
+        self._stalls = StallWatch()
         self._sharding = Sharding()
         self._roster = Roster(self, self._sharding)
         self._planner = Planner(self._roster, self._skips.counter)
