@@ -1,4 +1,6 @@
-"""No option on offer is ignored."""
+"""No option on offer is ignored, and each works with every dtype of weights."""
+
+import os
 
 import pytest
 import torch
@@ -6,7 +8,7 @@ import torch
 from cases import CORE, config_for
 from stepforge import create_optimizer
 from stepforge.options import OPTIONS
-from support import flat, make_params, quietly, run
+from support import flat, gap, make_params, quietly, run
 
 # These change how a step runs or who gets which tensor, and have tests of their own.
 NOT_NUMERICAL = {name for name, option in OPTIONS.items() if option.section == "Execution"}
@@ -122,3 +124,41 @@ def test_auxiliary_option_changes_the_trajectory(entry, name):
     changed = {**context, name: other_value(name, defaults[name])}
     results = [trajectory(entry, dict(muon_adam_config=each), torch.float32) for each in (context, changed)]
     assert not torch.equal(*results)
+
+
+MORE_VALUES = dict(
+    state_precision=["fp32", "int8_sr", "factored"],
+    master_weights=["24bit"],
+    centered_wd_mode=["full", "int8"],
+    orthogonal_gradient=["iterative"],
+    mars_type=["shampoo"],
+)
+
+
+def each_setting():
+    """Each value with the first entry that has the option, or with all of them under STEPFORGE_TEST_EVERYTHING."""
+    chosen = {}
+    for entry in CORE:
+        # In a few steps TRAC moves less than 16 bits show, and a vector's basis is arbitrary.
+        for name in sorted(entry.options.keys() - NOT_NUMERICAL - {"trac", "trac_num_coefs", "precondition_1d"}):
+            key = (entry.name, name) if os.environ.get("STEPFORGE_TEST_EVERYTHING") else name
+            chosen.setdefault(key, (entry.name, name))
+    return [(*pair, value) for pair in chosen.values() for value in (None, *MORE_VALUES.get(pair[1], ()))]
+
+
+@pytest.mark.parametrize(("case", "name", "value"), each_setting())
+def test_option_follows_the_fp32_run_in_every_dtype(case, name, value):
+    entry = config_for(case).entry
+    context = context_for(name, entry.defaults, entry.options)
+    value = value or other_value(name, config_for(case, **context).settings()[name])
+    start, runs = make_params([(24, 16), (36,)], torch.bfloat16), {}
+    for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
+        params = [torch.nn.Parameter(param.detach().to(dtype, copy=True)) for param in start]
+        named = [(f"layer{index + 1}.weight", param) for index, param in enumerate(params)]
+        optimizer = quietly(create_optimizer, named, config_for(case, **{**context, name: value}))
+        runs[dtype] = quietly(run, optimizer, params, 4)
+    exact = runs.pop(torch.float32)
+    travelled = (flat(exact) - flat(start)).norm()
+    for dtype, params in runs.items():
+        rounding = torch.finfo(dtype).eps * flat(exact).norm() / travelled  # four roundings, each of about a third
+        assert gap(params, exact, start) < rounding + (0.02 if dtype is torch.float64 else 0.1), dtype
