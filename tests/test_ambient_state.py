@@ -84,15 +84,13 @@ def test_an_eager_run_is_the_same(case):
     assert_same(runs, dict.fromkeys(HOSTS, trained(case, nullcontext)))
 
 
-@pytest.mark.parametrize(
-    ("case", "host"), [("ADAMW_ADV-int8", "sampling"), ("ADAMW_ADV-int8", "loading"), ("MUON_ADV", "debugging")]
-)
-def test_kernels_that_were_generated_under_those_settings_are_the_same(case, host, monkeypatch):
+@pytest.mark.parametrize("host", ["sampling", "loading"])
+def test_kernels_that_were_generated_under_those_settings_are_the_same(host, monkeypatch):
     runs = []
     for each in (HOSTS[host], nullcontext):
         monkeypatch.setattr(compiler, "_audited", {})
         trace.cache_clear()
-        runs.append(trained(case, each, compile=True))
+        runs.append(trained("MUON_ADV-sketched", each, compile=True))
     assert_same(*runs)
 
 
