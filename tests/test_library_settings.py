@@ -151,6 +151,7 @@ def test_a_setting_that_another_keeps_from_acting_is_told(settings):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("entry", STEPPING, ids=lambda entry: entry.name)
+@pytest.mark.filterwarnings("ignore:.*rounded to the nearest")
 def test_a_checkpoint_of_plain_data_resumes_the_same_run(entry, dtype):
     params = make_params(SHAPES, dtype)
     optimizer = built(entry.name, params)
