@@ -66,14 +66,18 @@ def audit(kernel: Kernel, compiled: Runner, numbers: Numbers) -> None:
             *((name, eager[name], fast[name]) for name in eager),
             *((name, expected[name], found[name]) for name in expected),
         ]:
-            if not (torch.equal if name in _COUNTS else _agree)(wanted.cpu().double(), got.cpu().double()):
+            if not _agree(name, wanted.cpu().double(), got.cpu().double()):
                 raise CompiledKernelMismatchError(f"the compiled step disagrees with the eager one about {name!r}")
 
 
-def _agree(wanted: Tensor, got: Tensor) -> bool:
+def _agree(name: str, wanted: Tensor, got: Tensor) -> bool:
+    if name in _COUNTS:
+        return torch.equal(wanted, got)
     if wanted.shape != got.shape:
         return False
     scale = wanted.nan_to_num(0, 0, 0).abs().mean().item()
-    close = torch.isclose(got, wanted, rtol=0.02, atol=1e-3 * scale, equal_nan=True)
+    # A unit of an fp16 weight's remainder is only 32 of fp32's, so a last-digit difference often reaches it.
+    slack = 4.0 if name == "master_remainder" else 1e-3 * scale
+    close = torch.isclose(got, wanted, rtol=0.02, atol=slack, equal_nan=True)
     # A last-digit difference can flip a sign or a mask here and there.
     return close.double().mean().item() >= 0.98
