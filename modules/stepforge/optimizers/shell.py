@@ -25,6 +25,7 @@ from stepforge.optimizers.ledger import Ledger
 from stepforge.optimizers.nonfinite import SkipCounter, require_good_gradients
 from stepforge.optimizers.roster import Roster
 from stepforge.optimizers.sharding import Sharding, distributed_state
+from stepforge.optimizers.stalls import StallWatch
 from stepforge.options import OPTIONS
 from stepforge.options.arguments import is_argument
 from stepforge.options.constraints import check_shardable
@@ -248,6 +249,7 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     def _begin_step(self) -> None:
         """Catch up with edits to the groups' settings."""
+        self._stalls.look(self.param_groups, lambda group: self._orders_for(group).settings)
         prefix, adapting = self.kourkoutas_prefix, []
         for group in self._adapting_groups():
             settings = self._orders_for(group).settings
@@ -393,6 +395,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         reader = self._reader(group, is_new=True)
         group.update(reader.plain_values())
         self._roster.append(group)
+        self._stalls.admit(group)
         self._check_sharded(group, reader.settings)
         own = (*self.defaults, *self.group_keys)
         if foreign := [key for key in group if isinstance(key, str) and key not in own and is_argument(key)]:
@@ -441,6 +444,7 @@ class CoreOptimizer(torch.optim.Optimizer):
     def _reset_caches(self) -> None:
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._ledger = Ledger()
+        self._stalls = StallWatch()
         self._sharding = Sharding()
         self._roster = Roster(self._sharding)
         self._planner = Planner(self._roster, self._skips.counter)
