@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepforge.engine.ambient import version_of
 from stepforge.engine.examples import Runner
 from stepforge.engine.fleet import Fleet
 from stepforge.engine.freed import require_memory
@@ -75,12 +76,12 @@ class Executor:
         if not rehearsal:
             self._in_transit.update(map(id, batch.params))
         watched = [batch.params[0], *(own[0] for own in state.values())]
-        versions = list(map(_version_of, watched))
+        versions = list(map(version_of, watched))
         try:
             return self._run_batch(batch, numbers, state, rehearsal)
         except BaseException:
             self.flush()
-            if list(map(_version_of, watched)) != versions:
+            if list(map(version_of, watched)) != versions:
                 others = f" and {len(batch.members) - 1} more" if len(batch.members) > 1 else ""
                 warn(
                     f"The step of {batch.members[0].label}{others} was cut short while it was being written, so "
@@ -149,7 +150,7 @@ class Executor:
         offloaded = {key: own for key, own in rows.items() if key != "weight" and batch.placement.home != device}
         stacks = {key: _stacked(own, device, copy=rehearsal) for key, own in rows.items() if key not in offloaded}
         offloader = self._offloader_for(device) if offloaded else None
-        version = _version_of(rows["weight"][0]) if offloader else 0
+        version = version_of(rows["weight"][0]) if offloader else 0
         try:
             lent = offloader.lend(offloaded) if offloader else {}
             changing = {key: stack.view(count, *matrices[key]) for key, stack in (stacks | lent).items()}
@@ -167,7 +168,7 @@ class Executor:
                 offloader.take_back(write_back=not rehearsal)
         except BaseException:
             if offloader:  # the state follows the weights, which cannot be put back
-                offloader.take_back(write_back=_version_of(rows["weight"][0]) != version)
+                offloader.take_back(write_back=version_of(rows["weight"][0]) != version)
             raise
         return results
 
@@ -236,11 +237,6 @@ def _keep_freed_memory() -> None:
     faulting them in again takes longer than the arithmetic.
     """
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
-
-
-def _version_of(tensor: Tensor) -> int:
-    """How often it has been written to. Torch does not count that for a tensor made in inference mode."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _is_usable(tensor: Tensor, device: torch.device) -> bool:
