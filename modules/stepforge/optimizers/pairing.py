@@ -1,0 +1,100 @@
+"""Pairs a checkpoint's parameters with an optimizer's by name, where torch would go by place alone."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from os.path import commonprefix
+from typing import Any
+
+from stepforge.errors import StateError
+
+_PER_PARAMETER = ("params", "param_names", "stepforge_shapes", "stepforge_keys")
+# What DDP, torch.compile, FSDP and activation checkpointing put into a name, at any depth.
+_WRAPPER_PARTS = frozenset(("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"))
+
+_Names = list[list[str]]  # by group
+
+
+def in_own_order(state_dict: Any, param_groups: Sequence[Mapping[str, Any]]) -> Any:
+    """The checkpoint, with each group's per-parameter lists in the order of `param_groups`. It is not edited.
+
+    Without names, or with names that are all new, the places stand. Whatever is malformed is left for the caller to
+    refuse. Raises `StateError` if the names show that the places are wrong, but not which are right.
+    """
+    groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
+    if not isinstance(groups, list | tuple) or len(groups) != len(param_groups):
+        return state_dict
+    pairs = list(zip(groups, param_groups, strict=True))
+    if not all(_is_named(saved, len(own["params"])) and _is_named(own, len(own["params"])) for saved, own in pairs):
+        return state_dict
+    spellings = zip(_spellings(groups), _spellings(param_groups), strict=True)
+    saved_names, own_names = max(spellings, key=lambda both: (_counted(both[0]) & _counted(both[1])).total())
+    left = _counted([_beyond(saved, own) for saved, own in zip(saved_names, own_names, strict=True)])
+    reordered = []
+    for (saved, own), before, now in zip(pairs, saved_names, own_names, strict=True):
+        for name in _beyond(now, before):
+            if name in left:
+                raise _refusal(own["param_names"][now.index(name)], "was saved in another group")
+        order = _order(before, now, saved["params"], own["param_names"])
+        lists = {key: [saved[key][place] for place in order] for key in _PER_PARAMETER if key in saved}
+        reordered.append(saved if order == sorted(order) else {**saved, **lists})
+    if all(new is old for new, old in zip(reordered, groups, strict=True)):
+        return state_dict
+    return {**state_dict, "param_groups": reordered}
+
+
+def _order(before: list[str], now: list[str], keys: Sequence[Any], labels: Sequence[str]) -> list[int]:
+    """The saved place of each of one group's parameters."""
+    (short_before,), (short_now,) = _without_prefix([before]), _without_prefix([now])
+    if Counter(short_before) == Counter(short_now):  # each group may be a model with a prefix of its own
+        before, now = short_before, short_now
+    is_complete = Counter(before) == Counter(now)
+    places: dict[str, list[int]] = {}
+    for place, name in enumerate(before):
+        places.setdefault(name, []).append(place)
+    moved = [place for place, name in enumerate(now) if name != before[place] and name in places]
+    order = list(range(len(now)))
+    for place in moved:
+        first, *others = places[now[place]]
+        if not is_complete:
+            raise _refusal(labels[place], "was saved in another place, and not all of the names match")
+        if any(keys[other] != keys[first] for other in others):  # a tied weight has one key
+            raise _refusal(labels[place], "was saved in another place, and several parameters have that name")
+        order[place] = first
+    return order
+
+
+def _is_named(group: Any, size: int) -> bool:
+    return (
+        isinstance(group, Mapping)
+        and "params" in group
+        and "param_names" in group
+        and all(isinstance(group[k], list | tuple) and len(group[k]) == size for k in _PER_PARAMETER if k in group)
+        and all(isinstance(name, str) for name in group["param_names"])
+    )
+
+
+def _spellings(groups: Sequence[Mapping[str, Any]]) -> list[_Names]:
+    """The names as they stand, and then with less and less of what a host may have put round the model."""
+    names = [list(group["param_names"]) for group in groups]
+    bare = [[".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS) for name in row] for row in names]
+    return [names, _without_prefix(names), bare, _without_prefix(bare)]
+
+
+def _without_prefix(names: _Names) -> _Names:
+    length = commonprefix([name for row in names for name in row]).rfind(".") + 1
+    return [[name[length:] for name in row] for row in names]
+
+
+def _counted(names: _Names) -> Counter[str]:
+    return Counter(name for row in names for name in row)
+
+
+def _beyond(names: list[str], others: list[str]) -> list[str]:
+    return list(Counter(names) - Counter(others))
+
+
+def _refusal(name: str, fault: str) -> StateError:
+    return StateError(
+        f"Parameter {name!r} {fault}, so state would go to the wrong parameter. Build the groups as they were. "
+        "If the order is right and only the names changed, delete 'param_names' from the checkpoint's groups."
+    )
