@@ -90,6 +90,12 @@ def test_state_that_would_go_astray_is_refused(saved, own, message):
         in_own_order(checkpoint(saved), groups(own))
 
 
+def test_a_group_without_names_does_not_stop_the_others():
+    own = groups("a b | d c")
+    del own[0]["param_names"]
+    assert [group["params"] for group in in_own_order(checkpoint("b a | c d"), own)["param_groups"]] == [[0, 1], [3, 2]]
+
+
 def test_a_tied_weight_may_move():
     given = {"state": {}, "param_groups": [{"params": [0, 0, 2], "param_names": ["w", "w", "x"]}]}
     assert in_own_order(given, groups("x w w"))["param_groups"][0]["params"] == [2, 0, 0]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from stepforge.errors import StateError
@@ -23,20 +23,21 @@ def in_own_order(state_dict: Any, param_groups: Sequence[Mapping[str, Any]]) -> 
     groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
     if not isinstance(groups, list | tuple) or len(groups) != len(param_groups):
         return state_dict
-    pairs = list(zip(groups, param_groups, strict=True))
-    if not all(_is_named(saved, len(own["params"])) and _is_named(own, len(own["params"])) for saved, own in pairs):
-        return state_dict
-    spellings = zip(_spellings(groups), _spellings(param_groups), strict=True)
+    sizes = [len(own["params"]) for own in param_groups]
+    named = [n for n, size in enumerate(sizes) if _is_named(groups[n], size) and _is_named(param_groups[n], size)]
+    spellings = zip(_spellings([groups[n] for n in named]), _spellings([param_groups[n] for n in named]), strict=True)
     saved_names, own_names = max(spellings, key=lambda both: (_counted(both[0]) & _counted(both[1])).total())
     left = _counted([_beyond(saved, own) for saved, own in zip(saved_names, own_names, strict=True)])
-    reordered = []
-    for (saved, own), before, now in zip(pairs, saved_names, own_names, strict=True):
+    reordered = list(groups)
+    for number, before, now in zip(named, saved_names, own_names, strict=True):
+        saved, own = groups[number], param_groups[number]
         for name in _beyond(now, before):
             if name in left:
                 raise _refusal(own["param_names"][now.index(name)], "was saved in another group")
         order = _order(before, now, saved["params"], own["param_names"])
-        lists = {key: [saved[key][place] for place in order] for key in _PER_PARAMETER if key in saved}
-        reordered.append(saved if order == sorted(order) else {**saved, **lists})
+        if order != sorted(order):
+            lists = {key: [saved[key][place] for place in order] for key in _PER_PARAMETER if key in saved}
+            reordered[number] = {**saved, **lists}
     if all(new is old for new, old in zip(reordered, groups, strict=True)):
         return state_dict
     return {**state_dict, "param_groups": reordered}
@@ -81,7 +82,9 @@ def _spellings(groups: Sequence[Mapping[str, Any]]) -> list[_Names]:
 
 
 def _without_prefix(names: _Names) -> _Names:
-    length = commonprefix([name for row in names for name in row]).rfind(".") + 1
+    paths = [name.split(".")[:-1] for row in names for name in row]
+    shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    length = sum(len(parts[0]) + 1 for parts in shared)
     return [[name[length:] for name in row] for row in names]
 
 
