@@ -1,0 +1,35 @@
+"""Where a parameter stands in groups that a host may edit or replace at any time."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class Place(NamedTuple):
+    group: int
+    in_group: int
+    overall: int  # among the distinct parameters
+
+
+class Places:
+    """Each answer is checked against the groups, which are listed again only when it proves wrong."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Place] = {}
+
+    def find(self, param: Tensor, groups: Sequence[dict[str, Any]]) -> Place | None:
+        place = self._known.get(id(param))
+        if place is not None and place.group < len(groups):
+            params = groups[place.group]["params"]
+            if place.in_group < len(params) and params[place.in_group] is param:
+                return place
+        self._list(groups)
+        return self._known.get(id(param))
+
+    def _list(self, groups: Sequence[dict[str, Any]]) -> None:
+        known: dict[int, Place] = {}
+        for number, group in enumerate(groups):
+            for in_group, param in enumerate(group["params"]):
+                known.setdefault(id(param), Place(number, in_group, len(known)))
+        self._known = known
