@@ -41,6 +41,29 @@ def test_it_follows_pytorch_optimizer_under_a_scheduler(stack, name, cls):
     assert gap(ours, theirs, start) < 2e-3
 
 
+def test_trac_follows_pytorch_optimizer_while_a_parameter_has_no_gradient():
+    ours, theirs, start = (make_params(dtype=torch.float64) for _ in range(3))
+    optimizer = create_optimizer(ours, OptimizerConfig("SGD", learning_rate=0.01, trac=True))
+    for each, params in ((optimizer, ours), (pytorch_optimizer.TRAC(torch.optim.SGD(theirs, lr=0.01)), theirs)):
+        for step in range(14):
+            set_grads(params, step)
+            params[0].grad = None if 7 < step < 12 else params[0].grad
+            each.step()
+    assert gap(ours[:1], theirs[:1], start[:1]) < 2e-3
+
+
+def test_trac_comes_back_from_a_scale_below_zero():
+    """One noisy batch at the start is enough to take it there."""
+    params = make_params([(6, 4)])
+    optimizer, start = create_optimizer(params, OptimizerConfig("SGD", learning_rate=0.01, trac=True)), flat(params)
+    run(optimizer, params, 1)
+    params[0].grad *= -0.5
+    optimizer.step()
+    assert optimizer.scale < 0
+    assert torch.equal(flat(params), start)
+    assert (flat(run(optimizer, params, 120, start=2)) - start).norm() > start.norm()
+
+
 def test_erfi_equals_scipys():
     from scipy import special
 
@@ -50,7 +73,7 @@ def test_erfi_equals_scipys():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_trac_gets_going_from_any_weights(dtype):
-    params = make_params(dtype=dtype)
+    params = [torch.nn.Parameter(torch.ones(shape, dtype=dtype)) for shape in ((24, 16), (36,))]  # too coarse for 1e-8
     before = flat(params)
     run(build("ADAMW_ADV", params, trac=True), params, 80)
     assert (flat(params) - before).norm() > 0.1 * before.norm()
@@ -134,10 +157,15 @@ def test_steps_far_below_bf16s_spacing_follow_fp32_with_master_weights(stack, ma
         start = torch.linspace(1.05, 1.95, 4096).bfloat16()
         param = torch.nn.Parameter(start.to(dtype, copy=True))
         optimizer = create_optimizer([param], OptimizerConfig("LION", learning_rate=1e-5, **on(stack), **settings))
-        for _ in range(100):
+        travelled = []
+        for _ in range(140):
             exact = optimizer._exact(param)
-            param.grad = ((param.detach() if exact is None else exact) - (start.float() - 2e-3)).to(dtype)
+            offset = (param.detach() if exact is None else exact) - start
+            travelled.append(-offset.mean().item())
+            param.grad = (offset + 2e-3).to(dtype)
             optimizer.step()
-        return (start - (param if dtype is torch.float32 else optimizer._exact(param))).mean().item()
+        return sum(travelled[70:]) / 70  # TRAC swings round the target
 
-    assert travel(torch.bfloat16, master_weights=master) == pytest.approx(travel(torch.float32), rel=0.1)
+    wanted = travel(torch.float32)
+    assert wanted > 4e-4
+    assert travel(torch.bfloat16, master_weights=master) == pytest.approx(wanted, rel=0.1)

@@ -7,14 +7,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from stepforge.engine.state import master_in, set_weights
-from stepforge.errors import ConfigError, StateError
+from stepforge.errors import ConfigError, StateError, StepError
 from stepforge.fused import can_step_alone
 from stepforge.optimizers import CoreOptimizer
 from stepforge.optimizers.groups import Group
-from stepforge.optimizers.ledger import Ledger
+from stepforge.optimizers.pairing import in_own_order
 from stepforge.optimizers.sharding import is_dtensor
+from stepforge.places import Place, Places
 
 # What a host may read through a wrapper. Anything that steps must not pass, or it would skip the wrapper.
 _REPORTS = ("compiled_graphs", "compiled_launches", "compile_backends", "compile_failures", "buffer_bytes")
@@ -25,27 +27,48 @@ def innermost(optimizer: Optimizer) -> Optimizer:
     return innermost(optimizer.optimizer) if isinstance(optimizer, Wrapper) else optimizer
 
 
+def _inner(name: str) -> Any:
+    """An attribute that is the inner optimizer's, which a load or a host may replace."""
+    return property(lambda self: getattr(self.optimizer, name), lambda self, new: setattr(self.optimizer, name, new))
+
+
 class Wrapper(Optimizer):
     """A subclass acts `_before` and `_after` the inner step, on the parameters that have gradients.
 
     In a checkpoint its keys begin with `prefix`, and stand in the groups and the parameters' state, which is all
-    that some hosts keep.
+    that some hosts keep. Its tensors are replaced and never written to, so those made in inference mode serve too.
     """
 
     prefix: ClassVar[str]
+    _own_keys: ClassVar[tuple[str, ...]] = ()  # of a parameter's state, which always has the first
+
+    param_groups = _inner("param_groups")
+    state = _inner("state")
+    defaults = _inner("defaults")
 
     def __init__(self, optimizer: Optimizer) -> None:
-        if any(is_dtensor(param) for group in optimizer.param_groups for param in group["params"]):
-            raise ConfigError(f"{type(self).__name__} cannot wrap an optimizer of sharded parameters.")
-        self.__setstate__({"optimizer": optimizer, "defaults": optimizer.defaults, "own": defaultdict(dict)})
+        self._refuse_sharded(optimizer.param_groups)
+        self.__setstate__({"optimizer": optimizer, "own": defaultdict(dict)})
         self.optimizer: Optimizer
         self.own: dict[Tensor, dict[str, Any]]
+
+    def _refuse_sharded(self, groups: list[Group]) -> None:
+        if any(is_dtensor(param) for group in groups for param in group["params"]):
+            raise ConfigError(f"{type(self).__name__} cannot wrap an optimizer of sharded parameters.")
 
     def _before(self, params: list[Tensor]) -> Any:
         return None
 
     def _after(self, params: list[Tensor], prepared: Any) -> None:
         pass
+
+    def _undo(self, params: list[Tensor], prepared: Any) -> None:
+        """The step was refused or interrupted."""
+
+    def _has_started(self, param: Tensor) -> bool:
+        """A parameter that the host has resized starts afresh."""
+        own = self.own.get(param)
+        return bool(own and own[self._own_keys[0]].shape == param.shape)
 
     def _exact(self, param: Tensor) -> Tensor | None:
         """16-bit weights in fp32, if this wrapper or an optimizer inside it keeps them more exactly."""
@@ -75,14 +98,6 @@ class Wrapper(Optimizer):
         return {}
 
     @property
-    def param_groups(self) -> list[Group]:  # type: ignore[override]
-        return self.optimizer.param_groups
-
-    @property
-    def state(self) -> Any:  # type: ignore[override]
-        return self.optimizer.state
-
-    @property
     def supports_fused_back_pass(self) -> bool:
         return can_step_alone(self.optimizer)
 
@@ -96,18 +111,35 @@ class Wrapper(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        params = [p for p in self._params() if p.grad is not None and p.numel() and not self._alone.has_used(p)]
-        self._alone.stepped_alone.clear()
-        self._around(params, self.optimizer.step)
+        params = [p for p in self._params() if p.grad is not None and p.numel()]
+        if isinstance(core := innermost(self), CoreOptimizer) and core._ledger.stepped_alone:
+            params = [p for p in params if not core._ledger.has_used(p)]
+        self._around(params, self._step_inside)
         return loss
+
+    def _step_inside(self) -> None:
+        """The inner step with its own hooks. torch's global hooks have this step, and must not see a second."""
+        inner: Any = self.optimizer
+        is_stock = "step" not in vars(inner) and getattr(inner.step, "hooked", False)
+        if not (is_stock and (_global_optimizer_pre_hooks or _global_optimizer_post_hooks)):
+            inner.step()
+            return
+        args: tuple[Any, ...] = (inner,)
+        kwargs: dict[str, Any] = {}
+        for hook in inner._optimizer_step_pre_hooks.values():
+            args, kwargs = hook(inner, args, kwargs) or (args, kwargs)
+        inner.step.__wrapped__(*args, **kwargs)
+        for hook in inner._optimizer_step_post_hooks.values():
+            hook(inner, args, kwargs)
 
     def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
         if not self.supports_fused_back_pass:
             raise ConfigError(f"{type(self).__name__} around this optimizer cannot step one parameter at a time.")
         inner: Any = self.optimizer
-        if p.grad is not None and p.numel():
-            self._around([p], lambda: inner.step_parameter(p, group, i))
-            self._alone.mark(p, p.grad)
+        if group is None:  # only our core can do without
+            place = self._place(p)
+            group, i = self.param_groups[place.group], place.in_group
+        self._around([p] if p.grad is not None and p.numel() else [], lambda: inner.step_parameter(p, group, i))
 
     def finish_step(self) -> None:
         getattr(self.optimizer, "finish_step", lambda: None)()
@@ -117,64 +149,117 @@ class Wrapper(Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         self.optimizer.add_param_group(param_group)
+        try:
+            self._refuse_sharded(self.param_groups[-1:])
+        except ConfigError:
+            self.param_groups.pop()
+            raise
 
     def _around(self, params: list[Tensor], inner_step: Callable[[], object]) -> None:
         with torch.no_grad():
             prepared = self._before(params)
-            inner_step()
-            self._after(params, prepared)
+            try:
+                inner_step()
+                self._after(params, prepared)
+            except BaseException:
+                self._undo(params, prepared)
+                raise
         self._opt_called = True  # for torch's schedulers
 
     def _params(self) -> list[Tensor]:
         return list(dict.fromkeys(param for group in self.param_groups for param in group["params"]))
 
+    def _place(self, param: Tensor) -> Place:
+        place = self._places.find(param, self.param_groups)
+        if place is None:
+            raise StepError(f"A parameter of shape {tuple(param.shape)} does not belong to this optimizer.")
+        return place
+
     def _home(self, param: Tensor) -> torch.device:
-        return torch.device("cpu") if self.param_groups[0].get("offload_state") else param.device
+        offloads = self.param_groups[self._place(param).group].get("offload_state")
+        return torch.device("cpu") if offloads else param.device
 
     def state_dict(self) -> dict[str, Any]:
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
         packed = self.optimizer.state_dict()
         state = dict(packed["state"])
         for saved, group in zip(packed["param_groups"], self.param_groups, strict=True):
-            saved.update({self.prefix + key: value for key, value in self._shared().items()})
             for index, param in zip(saved["params"], group["params"], strict=True):
-                if own := self.own.get(param):
-                    state[index] = {**state.get(index, {}), **{self.prefix + key: value for key, value in own.items()}}
-        return {**packed, "state": state}
+                if self._has_started(param):
+                    state[index] = {**state.get(index, {}), **self._prefixed(self.own[param])}
+        groups = [{**saved, **self._prefixed(self._shared())} for saved in packed["param_groups"]]
+        packed = {**packed, "state": state, "param_groups": groups}
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            packed = _either(post_hook(self, packed), packed)
+        return packed
 
     def load_state_dict(self, state_dict: dict[str, Any], **options: Any) -> None:
-        """From a checkpoint without this wrapper, it starts afresh."""
+        """From a checkpoint without this wrapper, it starts afresh. Its own settings are never loaded."""
+        state_dict = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = _either(pre_hook(self, state_dict), state_dict)
+        state_dict = in_own_order(state_dict, self.param_groups)
+        earlier = self.state, self.param_groups
         try:
-            groups = state_dict["param_groups"]
-            indices = [index for group in groups for index in group["params"]]
-            params = [param for group in self.param_groups for param in group["params"]]
-            own = {
-                param: self._checked_own(param, self._split(state_dict["state"].get(index, {}))[0])
-                for index, param in zip(indices, params, strict=True)
-            }
-            shared = self._checked_shared(self._split(groups[0])[0])
-            state = dict(state_dict["state"])
-            state |= {index: self._split(state[index])[1] for index in indices if index in state}
+            attributes, inner = self._read(state_dict)
         except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
             raise StateError(f"The checkpoint does not fit {type(self).__name__}: {error}") from None
-        inner = {**state_dict, "state": {key: each for key, each in state.items() if each}}
-        self.optimizer.load_state_dict({**inner, "param_groups": [self._split(each)[1] for each in groups]}, **options)
-        self.own = defaultdict(dict, own)
-        vars(self).update(shared)
+        try:
+            self.optimizer.load_state_dict(inner, **options)
+        except KeyError as error:  # torch's classes install another algorithm's state before they miss a key
+            self.state, self.param_groups = earlier
+            raise StateError(
+                f"The checkpoint does not fit {type(self.optimizer).__name__}: it has no {error}."
+            ) from error
+        vars(self).update(attributes)
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
 
-    def _split(self, entries: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        own = {key.removeprefix(self.prefix): value for key, value in entries.items() if key.startswith(self.prefix)}
-        return own, {key: value for key, value in entries.items() if not key.startswith(self.prefix)}
+    def _read(self, state_dict: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The attributes to set, and the inner optimizer's checkpoint."""
+        groups, state = state_dict["param_groups"], dict(state_dict["state"])
+        saved_sizes, sizes = ([len(group["params"]) for group in each] for each in (groups, self.param_groups))
+        if saved_sizes != sizes:
+            raise ValueError(f"its groups hold {saved_sizes} parameters, and this optimizer's hold {sizes}.")
+        own: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        for saved, group in zip(groups, self.param_groups, strict=True):
+            for index, param in zip(saved["params"], group["params"], strict=True):
+                ours, rest = self._split(state.get(index, {}), self._own_keys)
+                if ours:
+                    own[param], state[index] = self._checked_own(param, ours), rest
+                    if not rest:
+                        del state[index]
+        shared, rests = zip(*(self._split(saved, tuple(self._shared())) for saved in groups), strict=True)
+        attributes = {"own": own, **self._checked_shared(next(filter(None, shared), {}))}
+        return attributes, {**state_dict, "state": state, "param_groups": list(rests)}
+
+    def _prefixed(self, entries: Mapping[str, Any]) -> dict[str, Any]:
+        return {self.prefix + key: value for key, value in entries.items()}
+
+    def _split(self, entries: Mapping[Any, Any], keys: tuple[str, ...]) -> tuple[dict[str, Any], dict[Any, Any]]:
+        """Only these very keys are ours. A host's may begin in the same way, or be no strings."""
+        rest = dict(entries)
+        return {key: rest.pop(self.prefix + key) for key in keys if self.prefix + key in rest}, rest
 
     def _checked_own(self, param: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
-        for key, value in saved.items():
-            if isinstance(value, Tensor) and value.shape != param.shape:
+        """Copies of a parameter's saved tensors."""
+        for key in (self._own_keys[0], *saved):
+            value = saved.get(key)
+            if not (isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())):
+                raise ValueError(f"{self.prefix + key!r} is missing, or does not hold weights.")
+            if value.shape != param.shape:
                 raise ValueError(f"{key!r} has shape {tuple(value.shape)} for a parameter of {tuple(param.shape)}.")
-        home = self._home(param)
-        return {key: value.to(home, copy=True) if isinstance(value, Tensor) else value for key, value in saved.items()}
+        return {key: value.detach().to(self._home(param), copy=True) for key, value in saved.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_") and key != "step"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # also sets up torch's hooks
-        self._alone = Ledger()
+        self._places = Places()
+
+
+def _either(returned: dict[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:
+    """A hook may return a checkpoint to take the place of the one that it was given."""
+    return given if returned is None else returned

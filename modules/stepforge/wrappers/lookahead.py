@@ -1,5 +1,6 @@
 """Lookahead around any optimizer."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,9 +16,13 @@ _NOISE_SEED = -1  # no noise_seed is negative, so these draws are apart from the
 
 
 class Lookahead(Wrapper):
-    """After every k-th step of a parameter, slow = slow + alpha (w - slow), and the weights return to it."""
+    """After every k-th step of a parameter, slow = slow + alpha (w - slow), and the weights return to it.
+
+    A host's edit to w is part of the way since the last pull.
+    """
 
     prefix = "lookahead_"
+    _own_keys = ("slow", "steps")
 
     def __init__(self, optimizer: Optimizer, k: int = 5, alpha: float = 0.5) -> None:
         super().__init__(optimizer)
@@ -26,15 +31,21 @@ class Lookahead(Wrapper):
     def _shared(self) -> dict[str, Any]:
         return {"in_use": True}
 
+    def _checked_own(self, param: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
+        tensors = dict(saved)
+        steps = tensors.pop("steps", None)
+        if not isinstance(steps, int) or steps < 0:
+            raise ValueError(f"its count of steps is {steps!r}.")
+        return {**super()._checked_own(param, tensors), "steps": steps}
+
     def _before(self, params: list[Tensor]) -> None:
         for param in params:
-            if "slow" not in self.own[param]:
+            if not self._has_started(param) or not self.own[param]["steps"]:  # its first step may have been refused
                 exact = self._exact(param)
                 start = param.detach() if exact is None else exact
                 self.own[param] = {"slow": start.to(self._home(param), copy=True), "steps": 0}
 
     def _after(self, params: list[Tensor], prepared: None) -> None:
-        places: dict[Tensor, int] = {}
         for param in params:
             own = self.own[param]
             own["steps"] += 1
@@ -46,10 +57,9 @@ class Lookahead(Wrapper):
                 fast = param.to(dtype) if exact is None else exact
                 pulled = fast.lerp(own["slow"].to(param.device, dtype), 1 - self.alpha).contiguous()
                 if exact is None and param.dtype in rounding.DROPPED_BITS:  # to the nearest, a small alpha never moves
-                    places = places or {each: place for place, each in enumerate(self._params())}
-                    pulled = _rounded(pulled, param.dtype, places[param], own["steps"])
+                    pulled = _rounded(pulled, param.dtype, self._place(param).overall, own["steps"])
                 self._set_weights(param, pulled)
-                own["slow"].copy_(pulled)
+                own["slow"] = pulled.to(self._home(param), param.dtype if exact is None else dtype)
 
 
 def _rounded(values: Tensor, dtype: torch.dtype, place: int, steps: int) -> Tensor:

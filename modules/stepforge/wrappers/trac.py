@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepforge.engine.kernel import working_dtype
+from stepforge.engine.kernel import GRAD_SQ_LIMIT, working_dtype
 from stepforge.options import OPTIONS
 from stepforge.storage.rounding import DROPPED_BITS
 from stepforge.storage.weights import exact_weights
@@ -44,13 +44,47 @@ def erfi(x: float, terms: int) -> float:
     return math.exp(x * x) * (2 * polynomial / below**2 + 1 / math.sqrt(math.pi) / below).imag
 
 
+class _Path(NamedTuple):
+    """One parameter's w0 and D, and the s of its last step, which is 0 or more."""
+
+    start: Tensor
+    direction: Tensor
+    scale: float
+
+    def weights(self) -> Tensor:
+        return torch.add(self.start, self.direction, alpha=self.scale)
+
+    def through(self, weights: Tensor) -> "_Path":
+        """The path that has reached weights which a host has edited.
+
+        A move back towards w0 takes that share out of D, so restored rows do not count as progress. Any other move
+        shifts w0, where no later s can magnify it.
+        """
+        stays = self.weights() == weights
+        share = ((weights - self.start) / (self.direction * self.scale)).clamp_(0, 1)
+        direction = torch.where(stays, self.direction, (self.direction * share).nan_to_num_(0, 0, 0))
+        return _Path(torch.where(stays, self.start, weights - direction * self.scale), direction, self.scale)
+
+    def at(self, scale: float) -> "_Path":
+        """The same weights, for a parameter that had no gradient while s changed.
+
+        After a rise D shrinks, as in the reference. After a fall it would grow there without bound. Here it shrinks
+        then too, and w0 takes up the rest, so that the way is not gone again when s recovers.
+        """
+        direction = self.direction * (min(scale, self.scale) / max(scale, self.scale))
+        start = self.start if scale > self.scale else self.weights().sub_(direction, alpha=scale)
+        return _Path(start, direction, scale)
+
+
 class TRAC(Wrapper):
     """w = w0 + s D, where D sums the inner optimizer's steps, and s is learnt from whether going along D pays.
 
-    s starts near 1e-8, which 16-bit weights cannot show, so those are followed in an fp32 copy.
+    s starts near 1e-8. The weights cannot show so small an s D, and whatever else had moved them would be magnified
+    if D were worked out from them. So w0 and D are both stored, in fp32 at least.
     """
 
     prefix = "trac_"
+    _own_keys = (*_Path._fields, "exact")  # earlier releases saved only "start", and "exact" for 16-bit weights
 
     def __init__(self, optimizer: Optimizer, num_coefs: int = 128) -> None:
         super().__init__(optimizer)
@@ -63,50 +97,113 @@ class TRAC(Wrapper):
 
     def _before(self, params: list[Tensor]) -> _Earlier:
         """The weights as they stand, with the inner optimizer's masters, and the slope of the loss along D."""
-        slopes: dict[torch.device, list[Tensor]] = {}
+        slopes, edited = self._survey(params)
+        for param in edited:
+            self._keep(param, self._path(param).through(self._weights(param)))
+        slopes |= self._survey(edited)[0]
+        return [(param.detach().clone(), self._master(param)) for param in params], self._carried * sum(slopes.values())
+
+    def _survey(self, params: list[Tensor]) -> tuple[dict[Tensor, float], list[Tensor]]:
+        """Each gradient's product with D, and the parameters that are not at w0 + s D. One read from each device."""
+        found: dict[torch.device, dict[Tensor, tuple[Tensor, ...]]] = {}
+        scale = max(self.scale, 0.0)
         for param in params:
-            if "start" not in self.own[param]:
-                self.own[param] = {"start": param.detach().to(self._home(param), copy=True)}
+            path = self._path(param)
+            if path.scale != scale:
+                self._keep(param, path := path.at(scale))
             grad: Any = param.grad
-            direction = self._direction(param, param)
-            slopes.setdefault(param.device, []).append((direction * grad.to_dense().to(param.device)).sum())
-        # A bad gradient has no say.
-        slope = sum(torch.stack(each).nan_to_num(0, 0, 0).sum().item() for each in slopes.values())
-        return [(param.detach().clone(), self._master(param)) for param in params], slope
+            grad = grad.to_dense().to(path.direction)
+            gap = torch.linalg.vector_norm(path.weights().to(param.dtype).sub_(param), 1)
+            row = (path.direction * grad).sum(), torch.linalg.vector_norm(grad), gap
+            found.setdefault(param.device, {})[param] = row
+        slopes, edited = {}, []
+        for rows in found.values():
+            numbers = torch.stack([number for row in rows.values() for number in row]).view(-1, 3).tolist()
+            for param, (slope, norm, gap) in zip(rows, numbers, strict=True):
+                is_good = norm * norm < GRAD_SQ_LIMIT and math.isfinite(slope)  # a bad gradient has no say
+                slopes[param] = slope if is_good else 0.0
+                if gap:
+                    edited.append(param)
+        return slopes, edited
 
     def _after(self, params: list[Tensor], prepared: _Earlier) -> None:
         if not params:
             return
         earlier, slope = prepared
-        scale = self._next_scale(slope)
+        carried = self._carried
+        self.scale = self._next_scale(slope)
         for param, (before, master_before) in zip(params, earlier, strict=True):
-            master = self._master(param)
-            after = param.to(working_dtype(param.dtype)) if master is None else master
-            direction = self._direction(param, before).add_(
-                after - (before if master_before is None else master_before)
-            )
-            self._set_weights(param, direction.mul_(max(scale, 0.0)).add_(self.own[param]["start"].to(param.device)))
-        self.scale = scale
+            (start, direction, _), master = self._path(param), self._master(param)
+            after = param.to(direction.dtype) if master is None else master
+            direction = (after - (before if master_before is None else master_before)).add_(direction, alpha=carried)
+            path = _Path(start, direction, max(self.scale, 0.0))
+            self.own[param].update(direction=direction.to(self._home(param)), scale=path.scale)
+            super()._set_weights(param, path.weights())
+
+    def _undo(self, params: list[Tensor], prepared: _Earlier) -> None:
+        """The inner step has not been scaled, so it must not stay in the weights."""
+        for param, (before, _) in zip(params, prepared[0], strict=True):
+            param.copy_(before)
+
+    @property
+    def _carried(self) -> float:
+        """The share of D that goes on to the next step. The reference recovers D as (w - w0) / (s + 1e-8).
+
+        At s <= 0 it thereby loses D, sees no slope again, and stays at w0 for good. Here all of D goes on.
+        """
+        return self.scale / (self.scale + _TINY) if self.scale > 0 else 1.0
+
+    def _path(self, param: Tensor) -> _Path:
+        """On the parameter's device."""
+        dtype, scale = working_dtype(param.dtype), max(self.scale, 0.0)
+        if not self._has_started(param):
+            start = self._inner_weights(param).clone()
+            self._keep(param, _Path(start, torch.zeros_like(start), scale))
+        own = self.own[param]
+        if "direction" not in own:  # not at the load, which may come before that of the weights
+            start, weights = own["start"].to(param.device, dtype), self._inner_weights(param)
+            if "exact" in own and param.dtype in DROPPED_BITS:
+                weights = exact_weights(own["exact"].to(param.device), param.detach())
+            self._keep(param, _Path(start, (weights - start) * (1 / scale if scale else 0.0), scale))
+            own = self.own[param]
+        return _Path(own["start"].to(param.device, dtype), own["direction"].to(param.device, dtype), own["scale"])
+
+    def _keep(self, param: Tensor, path: _Path) -> None:
+        home = self._home(param)
+        self.own[param] = {"start": path.start.to(home), "direction": path.direction.to(home), "scale": path.scale}
 
     def _master(self, param: Tensor) -> Tensor | None:
         return super()._exact(param)
 
+    def _inner_weights(self, param: Tensor) -> Tensor:
+        master = self._master(param)
+        return param.detach().to(working_dtype(param.dtype)) if master is None else master
+
+    def _weights(self, param: Tensor) -> Tensor:
+        """w0 + s D, wherever the parameter is still its rounding."""
+        followed = self._path(param).weights()
+        return torch.where(followed.to(param.dtype) == param, followed, self._inner_weights(param))
+
     def _exact(self, param: Tensor) -> Tensor | None:
-        own = self.own[param]
-        is_followed = "exact" in own and param.dtype in DROPPED_BITS
-        return exact_weights(own["exact"].to(param.device), param) if is_followed else self._master(param)
+        is_followed = param.dtype in DROPPED_BITS and self._has_started(param)
+        return self._weights(param) if is_followed else self._master(param)
 
     def _set_weights(self, param: Tensor, values: Tensor) -> None:
+        """Lookahead's pull goes into D, as in the reference, wherever D then stays within the range that it had."""
+        path = self._path(param)
+        implied = (values - path.start).div_(path.scale)
+        is_taken = (implied.abs() <= path.direction.abs().max()) & (path.weights() != values)
+        self._keep(param, path._replace(direction=torch.where(is_taken, implied, path.direction)).through(values))
         super()._set_weights(param, values)
-        if param.dtype in DROPPED_BITS:
-            self.own[param]["exact"] = values.to(self._home(param))
 
-    def _direction(self, param: Tensor, weights: Tensor) -> Tensor:
-        own = self.own[param]
-        if "exact" in own and weights.dtype in DROPPED_BITS:
-            weights = exact_weights(own["exact"].to(param.device), weights)
-        offset: Tensor = weights.to(working_dtype(param.dtype)) - own["start"].to(param.device)
-        return offset / (self.scale + _TINY or _TINY)
+    def _checked_own(self, param: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
+        tensors = dict(saved)
+        scale = tensors.pop("scale", None)
+        if "direction" not in saved:
+            return super()._checked_own(param, tensors)
+        if not (isinstance(scale, float) and 0 <= scale < math.inf):
+            raise ValueError(f"a parameter's scale is {scale!r}.")
+        return {**super()._checked_own(param, tensors), "scale": scale}
 
     def _next_scale(self, slope: float) -> float:
         self.variances = [each * beta**2 + slope**2 for each, beta in zip(self.variances, _DISCOUNTS, strict=True)]
@@ -121,9 +218,10 @@ class TRAC(Wrapper):
         return {"scale": self.scale, "variances": list(self.variances), "gains": list(self.gains)}
 
     def _checked_shared(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        fresh = TRAC(self.optimizer)._shared()
-        saved = saved or fresh
+        saved = saved or TRAC(self.optimizer)._shared()
         lists = {name: [float(each) for each in saved[name]] for name in ("variances", "gains")}
         if any(len(values) != len(_DISCOUNTS) for values in lists.values()):
             raise ValueError("its sums have the wrong length.")
+        if not all(map(math.isfinite, (saved["scale"], *lists["variances"], *lists["gains"]))):
+            raise ValueError("its scale or its sums are not finite.")
         return {"scale": float(saved["scale"]), **lists}
