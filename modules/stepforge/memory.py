@@ -34,7 +34,7 @@ def estimate_state_bytes(config: OptimizerConfig, shapes: Mapping[Shape, int], d
     assert isinstance(optimizer, CoreOptimizer)
     is_short = dtype in DROPPED_BITS
     slow = 4 if is_short and (settings["trac"] or settings["master_weights"]) else dtype.itemsize
-    copies = settings["lookahead"] * slow + settings["trac"] * (dtype.itemsize + 4 * is_short)
+    copies = settings["lookahead"] * slow + settings["trac"] * 2 * max(dtype.itemsize, 4)
     total = 0
     for param, count in zip(params, shapes.values(), strict=True):
         group = checkpoint.settings_of(optimizer, optimizer._roster.group_of(param))

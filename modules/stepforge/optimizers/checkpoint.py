@@ -147,7 +147,7 @@ def _check_origin(optimizer: "CoreOptimizer", saved: Group) -> None:
             f"The checkpoint is from {algorithm or 'an unknown algorithm'}, "
             f"and this optimizer is {optimizer.algorithm}."
         )
-    for wrapper, mark in (("trac", "trac_gains"), ("lookahead", "lookahead_in_use")):
+    for wrapper, mark in (("trac", "trac_scale"), ("lookahead", "lookahead_in_use")):
         if mark in saved:
             raise StateError(f"The checkpoint was saved with {wrapper} on, and would lose that state. Switch it on.")
     for label in _LABELS[2:]:

@@ -86,7 +86,6 @@ class Wrapper(Optimizer):
     def _core_state(self, param: Tensor) -> Mapping[str, Any]:
         if not isinstance(self.optimizer, CoreOptimizer):
             return {}
-        self.optimizer._executor.flush()  # offloaded state may still be on its way
         return dict(self.optimizer.state.get(param, {}))
 
     def _shared(self) -> dict[str, Any]:
@@ -199,6 +198,8 @@ class Wrapper(Optimizer):
         state_dict = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = _either(pre_hook(self, state_dict), state_dict)
+        if isinstance(core := innermost(self), CoreOptimizer):
+            core._follow_groups()  # so that the names are those of the parameters as they now stand
         state_dict = in_own_order(state_dict, self.param_groups)
         earlier = self.state, self.param_groups
         try:
