@@ -257,6 +257,7 @@ def test_a_new_momentum_leaves_a_schedule_free_average_where_it_was():
         torch.testing.assert_close(second.model.trained_weights(), first.model.trained_weights())
 
 
+@pytest.mark.filterwarnings("ignore:At a rate of")
 def test_a_librarys_fp32_state_beside_bf16_weights_resumes_exactly():
     first, second = (Session(Preset(OptimizerConfig("NADAM"), {"model": "base", "precision": "bf16"})) for _ in "ab")
     first.step()
