@@ -17,6 +17,7 @@ from support import clones, flat, gradient, make_params, quietly, step_each, thr
 SHAPES = ((12, 8), (12, 8), (12, 8), (4, 3, 2, 2), (9,), (9,), (12, 8), (9,), (5, 16))
 AT_FIRST = 6  # the rest join later
 COMPILED = ("ADAMW_ADV-kourkoutas", "PRODIGY_ADV", "PRODIGY", "LION")
+WRAPPERS = [{}] * 5 + [dict(lookahead=True, lookahead_k=2), dict(orthograd=True), dict(trac=True)]
 LIBRARIES = [entry for entry in registry.entries() if not entry.on_core and entry.is_available]
 
 any_param = st.integers(0, len(SHAPES) - 1)
@@ -32,6 +33,7 @@ class Run(RuleBasedStateMachine):
     """What every entry must bear. The plain run gets the same gradients and rates, and only ever calls `step()`."""
 
     devices = ("cpu",)
+    wrappers = None
 
     def begin(self, **options):
         self.steps, self.joined = 0, AT_FIRST
@@ -55,6 +57,8 @@ class Run(RuleBasedStateMachine):
             self.params[index].grad.view(-1)[:1].fill_(torch.nan)
         self.steps += 1
         self.reference.step()
+        if self.wrappers and (driver == "try_step" or not can_step_alone(self.optimizer)):
+            driver = "step"
         quietly(DRIVERS[driver], self.optimizer)
 
     def resume(self, **options):
@@ -102,9 +106,9 @@ DRIVERS = {
 
 
 class OnTheCore(Run):
-    @initialize(case=st.sampled_from(sorted(CASES)), offload=st.booleans(), lookahead=st.integers(0, 3))
-    def start(self, case, offload, lookahead):
-        self.case, self.wrappers = case, dict(lookahead=True, lookahead_k=2) if lookahead == 3 else {}
+    @initialize(case=st.sampled_from(sorted(CASES)), offload=st.booleans(), wrappers=st.sampled_from(WRAPPERS))
+    def start(self, case, offload, wrappers):
+        self.case, self.wrappers = case, wrappers
         self.begin(offload_state=offload)
         self.take_step("step", set(), set())  # most faults need some state
 
@@ -113,7 +117,6 @@ class OnTheCore(Run):
 
     @rule(driver=st.sampled_from(sorted(DRIVERS)), missing=some_params, bad=some_params)
     def step(self, driver, missing, bad):
-        driver = "step" if self.wrappers and driver == "try_step" else driver
         self.take_step(driver, missing, set() if driver == "try_step" or self.wrappers else bad)
         quietly(getattr, self.optimizer, "skipped_steps")
 
