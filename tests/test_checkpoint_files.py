@@ -38,7 +38,11 @@ def test_a_modules_state_dict_keeps_its_versions(tmp_path):
     assert load_checkpoint(tmp_path / "a.pt")._metadata == content._metadata
 
 
-@pytest.mark.parametrize(("value", "name"), [(Path("x"), "pathlib"), (np.ones(3), "numpy"), (range(3), "range")])
+@pytest.mark.parametrize(
+    ("value", "name"),
+    [(Path("x"), "pathlib"), (np.ones(3), "numpy"), (range(3), "range"), (2**9999, "a value")],
+    ids=lambda value: type(value).__name__,
+)
 def test_what_would_not_load_is_saved_and_named(value, name, tmp_path, caplog):
     save_checkpoint({"step": 1}, tmp_path / "a.pt")
     assert not caplog.text

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cases import build, every_entry
-from stepforge import SOAP, AdamW, AdamW_adv, Muon_adv, SkippedStepWarning, StateError, StepError
+from stepforge import SOAP, AdamW, AdamW_adv, Muon, Muon_adv, SkippedStepWarning, StateError, StepError
 from stepforge.options import OPTIONS
 from stepforge.options.spellings import Spellings
 from support import assert_same, clones, gap, make_params, quietly, run, set_grads, snapshot, step_each, through_file
@@ -238,3 +238,26 @@ def test_soap_finds_a_basis_when_it_is_due_whatever_was_edited(edit):
         optimizer.param_groups[0]["params"].reverse()
     copied, copies = copy.deepcopy((optimizer, params))
     assert_same(run(optimizer, params, 4, 5, step_each), run(copied, copies, 4, 5, step_each))
+
+
+@pytest.mark.parametrize("case", ["ADOPT_ADV", "PRODIGY"])
+def test_a_hosts_own_entry_in_the_state_is_left_alone(case):
+    params = make_params(SHAPES)
+    optimizer = build(case, params)
+    optimizer.state["global_step"] = 3
+    run(optimizer, params, 1, take_step=lambda optimizer: optimizer.try_step())
+    optimizer.move_state("cpu")
+    optimizer.load_state_dict(through_file(optimizer.state_dict()))
+    run(optimizer, params, 1)
+    assert optimizer.state["global_step"] == 3
+
+
+def test_a_key_that_the_release_did_not_read_stays_idle_in_its_pickle():
+    optimizer = Muon([{"params": make_params(SHAPES), "use_muon": False, "lr": 0.001}])
+    state = optimizer.__getstate__()
+    state["param_groups"][0]["betas"] = (0.5, 0.6)
+    unpickled = Muon.__new__(Muon)
+    unpickled.__setstate__(state)
+    assert unpickled.state_dict()["param_groups"][0]["adam_betas"] == (0.9, 0.95)
+    optimizer.param_groups[0]["betas"] = (0.5, 0.6)
+    assert copy.deepcopy(optimizer).state_dict()["param_groups"][0]["adam_betas"] == (0.5, 0.6)

@@ -175,15 +175,15 @@ def test_a_checkpoint_with_only_the_total_continues_and_survives_a_skip():
         optimizer = Prodigy(params, d0=1e-4)
         run(optimizer, params, 5)
         saved = through_file(optimizer.state_dict())
-        for state in saved["state"].values() if strips else ():
-            del state["d_share"]
+        if strips:
+            saved["param_groups"][0].update(stepforge_format=1, stepforge_keys=["exp_avg,exp_avg_sq,p0,s,step"] * 4)
         optimizer.load_state_dict(saved)
         optimizer.zero_grad()
         run(optimizer, params[:1], 1, start=5)
         found.append({key: optimizer.param_groups[0][key] for key in ("d", "d_numerator")})
     assert found[1] == pytest.approx(found[0], rel=1e-6)
-    saved["state"][0]["d_share"] = torch.ones(2)
-    with pytest.raises(StateError, match="d_share"):
+    saved["param_groups"][0]["stepforge_keys"][0] += " 1.0 nan 3"
+    with pytest.raises(StateError, match="share of d"):
         optimizer.load_state_dict(saved)
 
 
@@ -197,3 +197,23 @@ def test_an_edit_to_what_steers_d_holds_for_all_groups_or_is_warned_of():
     optimizer.param_groups[1]["d_coef"] = 3.0
     with pytest.warns(StepforgeWarning, match=r"first group's d_coef \(2.0\) replaces 3.0"):
         optimizer.step()
+
+
+def refill(optimizer, params):
+    optimizer.param_groups.clear()
+    for own in (params[:1], params[1:]):
+        optimizer.add_param_group({"params": own})
+
+
+def put_in_front(optimizer, params):
+    optimizer.param_groups.insert(0, {**optimizer.defaults, "params": [optimizer.param_groups[0]["params"].pop(0)]})
+
+
+@every_class
+@pytest.mark.parametrize("regroup", [refill, put_in_front])
+def test_d_survives_a_new_first_group(cls, regroup):
+    params, plain = make_params(SHAPES), make_params(SHAPES)
+    optimizer = cls(params, d0=1e-4)
+    run(optimizer, params, 8)
+    regroup(optimizer, params)
+    assert gap(run(optimizer, params, 3, start=8), run(cls(plain, d0=1e-4), plain, 11)) < 1e-5

@@ -9,7 +9,7 @@ from diffusers import optimization
 from torch.optim import lr_scheduler, swa_utils
 
 from cases import build, every_entry
-from stepforge import AdamW, ConfigError, StepforgeWarning
+from stepforge import MARS, AdamW, ConfigError, StepforgeWarning
 from support import assert_same, clones, gap, make_params, run, through_file
 
 SHAPES = ((6, 4), (5,))
@@ -110,3 +110,16 @@ def test_a_scheduler_does_not_reach_into_a_checkpoint():
         assert float(optimizer.param_groups[0]["lr"]) == 0.25
         assert [float(each["param_groups"][0]["lr"]) for each in (written, loaded)] == [0.5, 0.5]
         optimizer.load_state_dict(loaded)
+
+
+def test_a_later_groups_relative_rate_is_measured_against_the_first_rate_of_a_tensor_too():
+    results = []
+    for rate in (2**-7, torch.tensor(2**-7)):
+        first, added = make_params([(4, 4), (5,)])
+        optimizer = MARS([first], lr=rate)
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.25)
+        run(optimizer, [first], 1)
+        scheduler.step()
+        optimizer.add_param_group({"params": [added], "lr": 2**-7})
+        results.append(run(optimizer, [added], 1))
+    assert_same(*results)

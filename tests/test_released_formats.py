@@ -13,6 +13,7 @@ from support import gap, run
 
 FIXTURES = Path(__file__).with_name("fixtures")
 SAVED = load_checkpoint(FIXTURES / "checkpoints-1.pt")
+EVERY_FORMAT = SAVED | load_checkpoint(FIXTURES / "checkpoints-2.pt")
 
 
 def test_a_preset_of_format_1():
@@ -29,9 +30,9 @@ def test_a_preset_of_format_1():
     assert (preset.training, preset.description) == ({"steps": 30, "precision": "bf16"}, "A saved sample.")
 
 
-@pytest.mark.parametrize("case", SAVED)
-def test_a_checkpoint_of_format_1_continues_as_it_did(case):
-    saved = SAVED[case]
+@pytest.mark.parametrize("case", EVERY_FORMAT)
+def test_a_saved_checkpoint_continues_as_it_did(case):
+    saved = EVERY_FORMAT[case]
     params = [torch.nn.Parameter(weight.clone()) for weight in saved["weights"]]
     optimizer = build(saved["case"], params, **saved["settings"])
     if "stepforge_record" in saved["optimizer"]:

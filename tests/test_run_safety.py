@@ -165,6 +165,7 @@ def test_an_extended_run_sets_its_results_aside_and_continues_past_a_comparison(
     [
         (["lr=0.001"], "learning_rate would have no effect"),
         (["steps=4", "optimizer=SGD"], "is a run of ADAMW"),
+        (["steps=4", "wd_ban_list=[bias]"], "wd_ban_list cannot change"),
         (["steps=1"], "already taken 2"),
         (["steps=4", "output_dir=elsewhere"], "cannot move it"),
         (["steps=4", "lora_rank=2", "lora_targets=conv1"], "another model or LoRA"),
@@ -199,6 +200,30 @@ def test_a_checkpoint_without_a_record_of_its_settings_resumes(capsys):
     save_checkpoint({key: value for key, value in saved().items() if key != "settings"}, RUN / "checkpoint.pt")
     assert main([*RESUME, "steps=3", "beta1=0.5"]) == 0
     assert "From step 3: beta1 0.9 -> 0.5, steps 2 -> 3." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "fixed"),
+    [
+        (("CAME", {}), ("CAME_8BIT", {}), "optimizer"),
+        (("ADAMW", dict(lora_rank=2)), ("ADAMW", dict(lora_rank=2, seed=1)), "seed"),
+    ],
+)
+def test_a_change_that_would_make_it_another_run_is_refused(before, after, fixed):
+    earlier, now = (Preset(OptimizerConfig(name), training) for name, training in (before, after))
+    with pytest.raises(StepforgeError, match=f"{fixed} cannot change"):
+        resuming.check_changes(resuming.settings_of(earlier), now, steps_done=1)
+
+
+def test_an_earlier_releases_run_goes_on_without_a_setting_that_never_acted(capsys):
+    pytest.importorskip("bitsandbytes")
+    assert main(["train", "RMSPROP", *JOB]) == 0
+    folder = Path("runs/run-002")
+    save_checkpoint({key: value for key, value in saved(2).items() if key != "settings"}, folder / "checkpoint.pt")
+    write_preset(read_preset(folder / "config.json", ["momentum=0.9", "min_8bit_size=9"]), folder / "config.json")
+    assert main(["train", "resume=latest", "steps=3"]) == 0
+    assert "never acted on momentum or min_8bit_size" in capsys.readouterr().err
+    assert main(["train", "resume=latest", "steps=4"]) == 0
 
 
 def test_a_full_disk_is_one_line_and_changes_nothing(capsys):

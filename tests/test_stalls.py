@@ -9,7 +9,15 @@ import torch
 from torch.optim import lr_scheduler
 
 from cases import CORE
-from stepforge import CAME, AdamW, OptimizerConfig, StepforgeWarning, create_optimizer, registry
+from stepforge import (
+    CAME,
+    AdamW,
+    OptimizerConfig,
+    StepforgeWarning,
+    create_optimizer,
+    install_fused_back_pass,
+    registry,
+)
 from stepforge.optimizers import stalls
 from support import flat, gap, make_params, quietly, run, seeded, step_each
 
@@ -170,3 +178,26 @@ def test_came_without_momentum_blows_up_as_its_reference_does_and_says_so():
     assert "Raise beta1" in message
     assert flat(theirs).abs().max() > 1e4
     assert gap(ours, theirs) < 1e-4
+
+
+def test_weights_that_are_frozen_at_first_are_judged_once_they_are_trained():
+    trained, frozen = make_params([(8, 8)]), make_params(SHAPES, BF16)
+    optimizer = nearest(trained + [param.requires_grad_(False) for param in frozen], 1e-6)
+    assert not told(run, optimizer, trained, 2)
+    assert told(run, optimizer, [param.requires_grad_() for param in frozen], 1)
+
+
+def test_a_rate_from_a_checkpoint_is_judged_in_place_of_the_constructors():
+    params = make_params(SHAPES, BF16)
+    optimizer = nearest(params, 1e-2)
+    optimizer.load_state_dict(nearest(params, 1e-6).state_dict())
+    assert told(run, optimizer, params, 2)
+
+
+def test_a_library_is_judged_under_the_fused_back_pass_too():
+    pytest.importorskip("prodigyplus")
+    params = [torch.nn.Parameter(torch.ones(8, 8, dtype=BF16))]
+    optimizer = create_optimizer(params, OptimizerConfig("PRODIGY_PLUS_SCHEDULE_FREE", stochastic_rounding=False))
+    optimizer.train()
+    with install_fused_back_pass(optimizer):
+        assert told(params[0].sum().backward)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import zipfile
 from collections import Counter, OrderedDict
 from typing import Any
@@ -27,7 +28,10 @@ def save_checkpoint(content: Any, path: str | os.PathLike[str]) -> None:
                 raise error.__context__ from None
             raise
         stream.seek(0)
-        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(stream)
+        try:
+            foreign = torch.serialization.get_unsafe_globals_in_checkpoint(stream)
+        except pickle.UnpicklingError as error:
+            foreign = [f"a value ({error})"]
     if foreign:  # logged, because a refusal, or a warning that the host has made an error, would lose the run
         logger.warning(
             f"{os.fspath(path)} is saved, but holds {', '.join(sorted(foreign))}, which load_checkpoint refuses. "

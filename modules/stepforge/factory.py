@@ -6,7 +6,7 @@ from stepforge.config import OptimizerConfig
 from stepforge.decay_ban import split_off_banned
 from stepforge.errors import ConfigError
 from stepforge.notices import warn
-from stepforge.optimizers.stalls import LibraryWatch
+from stepforge.optimizers.stalls import watch_library
 from stepforge.parameters import Parameters, take_inventory
 from stepforge.registry.library_factory import LibraryFactory
 from stepforge.routing import split_for_muon
@@ -32,6 +32,5 @@ def create_optimizer(parameters: Parameters, config: OptimizerConfig) -> Optimiz
     groups = inventory.named_groups() if config.entry.on_core else inventory.groups
     optimizer = config.entry.build(groups, settings)
     if isinstance(config.entry.factory, LibraryFactory):  # our own classes watch themselves
-        watch = LibraryWatch(optimizer, config.entry.name, estimates=config.entry.learning_rate_free)
-        optimizer.register_step_pre_hook(watch.before_step)
+        watch_library(optimizer, config.entry.name, estimates=config.entry.learning_rate_free)
     return wrap(optimizer, settings)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from stepforge.errors import ConfigError, StepError
 from stepforge.notices import note
+from stepforge.optimizers.stalls import before_hooked_step
 from stepforge.options.training import TRAIN_OPTIONS
 from stepforge.places import Places
 
@@ -134,6 +135,8 @@ class FusedBackPass:
                 f"A parameter of shape {tuple(param.shape)} got a second gradient after it had stepped. Weights that "
                 "checkpointed parts share need use_reentrant=False. After a backward() that failed, call flush()."
             )
+        if not self._stepped:
+            before_hooked_step(self._optimizer)
         self._stepped.add(id(param))
         self._step(groups[place.group], place.in_group, param)
 

@@ -174,7 +174,9 @@ class Adopt_adv(CoreOptimizer):
     def _begin_step(self) -> None:
         super()._begin_step()
         if self._most_steps is None:
-            self._most_steps = max((int(state.get("step", 0)) for state in self.state.values()), default=0)
+            self._most_steps = max(
+                (int(each.get("step", 0)) for each in self.state.values() if isinstance(each, dict)), default=0
+            )
         self._most_steps += 1
         if self._tabulated is not self.clip_lambda:
             self._tabulated, self._bounds = self.clip_lambda, [0.0]

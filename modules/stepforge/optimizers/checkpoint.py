@@ -16,7 +16,7 @@ from stepforge.engine.tasks import CPU, DTYPES, for_shard
 from stepforge.errors import ConfigError, StateError
 from stepforge.notices import note
 from stepforge.optimizers import legacy, sharding
-from stepforge.optimizers.distance import SHARE_KEY, is_exported_share
+from stepforge.optimizers.distance import SHARE_KEY, from_text
 from stepforge.optimizers.groups import BASE_RATE, Group, detached
 from stepforge.optimizers.kourkoutas import STATE_KEYS
 from stepforge.optimizers.pairing import in_own_order
@@ -26,11 +26,9 @@ from stepforge.rules.stage import Settings
 if TYPE_CHECKING:
     from stepforge.optimizers.shell import CoreOptimizer
 
-FORMAT_VERSION = 1
-
 _LABELS = ("stepforge_format", "stepforge_algorithm", "stepforge_shapes", "stepforge_keys")
-# torch.distributed.checkpoint needs every key of today's groups in an earlier release's folder. So "compile_backend"
-# is not saved, and the base rate is saved under this name unless the host uses it.
+# torch.distributed.checkpoint needs each of today's keys in an earlier release's folder. So "compile_backend" is not
+# saved, Prodigy's shares are part of a label, and the base rate is saved under this name unless the host uses it.
 _SAVED_BASE_RATE = "base_lr"
 # How a run is executed belongs to the machine that it runs on, so a checkpoint does not bring these along.
 _LOCAL = (
@@ -50,7 +48,7 @@ class Loaded:
     kourkoutas: dict[int, dict[str, float]]
 
 
-def write(optimizer: "CoreOptimizer", statistics: Mapping[int, Mapping[str, Tensor]]) -> dict[str, Any]:
+def write(optimizer: "CoreOptimizer") -> dict[str, Any]:
     """The state of a parameter that has left its group is left out."""
     roster, state = optimizer._roster, {}
     for key, value in optimizer.state.items():
@@ -58,7 +56,7 @@ def write(optimizer: "CoreOptimizer", statistics: Mapping[int, Mapping[str, Tens
             state[key] = value
         elif roster.holds(key):
             state[roster.member_of(key).index] = dict(value) if isinstance(value, dict) else value
-    for index, entries in statistics.items():
+    for index, entries in optimizer._kourkoutas.export().items():
         state.setdefault(index, {}).update(entries)
     groups = []
     for group in optimizer.param_groups:
@@ -67,10 +65,13 @@ def write(optimizer: "CoreOptimizer", statistics: Mapping[int, Mapping[str, Tens
         if BASE_RATE in saved and _SAVED_BASE_RATE not in saved:
             saved[_SAVED_BASE_RATE] = saved.pop(BASE_RATE)
         saved["params"] = keys
-        saved["stepforge_format"] = FORMAT_VERSION
+        saved["stepforge_format"] = optimizer.format_version
         saved["stepforge_algorithm"] = optimizer.algorithm
         saved["stepforge_shapes"] = [_shape_text(param) for param in group["params"]]
-        saved["stepforge_keys"] = [",".join(sorted(OWN_KEYS.intersection(state.get(key, ())))) for key in keys]
+        saved["stepforge_keys"] = [
+            f"{','.join(sorted(OWN_KEYS.intersection(state.get(key, ()))))} {optimizer._share_of(param)}".rstrip()
+            for key, param in zip(keys, group["params"], strict=True)
+        ]
         groups.append(saved)
     return {"state": state, "param_groups": groups}
 
@@ -135,17 +136,17 @@ def _sections(optimizer: "CoreOptimizer", state_dict: Any) -> tuple[list[Group],
 
 
 def _check_origin(optimizer: "CoreOptimizer", saved: Group) -> None:
-    version = saved.get("stepforge_format", FORMAT_VERSION)
-    if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise StateError(
-            f"The checkpoint has format {version!r}, which is newer than this release's {FORMAT_VERSION}. "
-            "Upgrade stepforge."
-        )
     algorithm = saved.get("stepforge_algorithm") or legacy.algorithm_of(saved)
     if algorithm not in (optimizer.algorithm, *optimizer.continues):
         raise StateError(
             f"The checkpoint is from {algorithm or 'an unknown algorithm'}, "
             f"and this optimizer is {optimizer.algorithm}."
+        )
+    version = saved.get("stepforge_format", optimizer.format_version)
+    if not isinstance(version, int) or version > optimizer.format_version:
+        raise StateError(
+            f"The checkpoint has format {version!r}, which is newer than this release's {optimizer.format_version}. "
+            "Upgrade stepforge."
         )
     for wrapper, mark in (("trac", "trac_scale"), ("lookahead", "lookahead_in_use")):
         if mark in saved:
@@ -181,12 +182,12 @@ def _checked_state(
     state = {} if state is None else state
     if not isinstance(state, Mapping):
         raise StateError(f"it is a {type(state).__name__}")
-    promised = saved["stepforge_keys"][place].split(",") if "stepforge_keys" in saved else []
-    missing = [key for key in promised if key and key not in state]
+    promised, _, share = saved["stepforge_keys"][place].partition(" ") if "stepforge_keys" in saved else ("", "", "")
+    missing = [key for key in promised.split(",") if key and key not in state]
     if missing:
         raise StateError(f"its {missing[0]!r} is missing")
-    if SHARE_KEY in state and not is_exported_share(state[SHARE_KEY]):
-        raise StateError(f"its {SHARE_KEY!r} is not three finite numbers")
+    if share:
+        state = {**state, SHARE_KEY: from_text(share)}
     if not param.numel() or param.dtype not in DTYPES:
         return {}
     member = optimizer._roster.member_of(param)

@@ -6,14 +6,15 @@ whichever of them are skipped, frozen, added, removed or reset.
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from stepforge.errors import StateError
 from stepforge.rules.stage import Settings
 
-SHARE_KEY = "d_share"  # in a checkpoint
+SHARE_KEY = "d_share"  # in state that has just been read from a checkpoint
 
 _LIMITED_GROWTH = 2**0.25
 
@@ -24,12 +25,16 @@ class Share(NamedTuple):
     k: float  # the step in which it last advanced
 
 
-def exported(share: Share) -> Tensor:
-    return torch.tensor(share, dtype=torch.float64, device="cpu")
+def as_text(share: Share) -> str:
+    return " ".join(map(repr, share))
 
 
-def is_exported_share(value: object) -> bool:
-    return isinstance(value, Tensor) and value.shape == (len(Share._fields),) and bool(value.isfinite().all())
+def from_text(text: str) -> Share:
+    with suppress(TypeError, ValueError):
+        share = Share(*map(float, text.split()))
+        if all(map(math.isfinite, share)):
+            return share
+    raise StateError(f"its share of d is {text!r}, and not three finite numbers")
 
 
 def dealt_out(numerator: float, denominators: Mapping[Tensor, float], k: int) -> dict[Tensor, Share]:

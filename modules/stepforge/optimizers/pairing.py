@@ -37,6 +37,8 @@ def in_own_order(state_dict: Any, param_groups: Sequence[Mapping[str, Any]]) -> 
         order = _order(before, now, saved["params"], own["param_names"])
         if order != sorted(order):
             lists = {key: [saved[key][place] for place in order] for key in _PER_PARAMETER if key in saved}
+            if _is_keyed_by_name(saved) and list(saved["params"]) != list(saved["param_names"]):
+                del lists["params"]  # set_optimizer_state_dict has put these in order, and not their labels
             reordered[number] = {**saved, **lists}
     if all(new is old for new, old in zip(reordered, groups, strict=True)):
         return state_dict
@@ -62,6 +64,10 @@ def _order(before: list[str], now: list[str], keys: Sequence[Any], labels: Seque
             raise _refusal(labels[place], "was saved in another place, and several parameters have that name")
         order[place] = first
     return order
+
+
+def _is_keyed_by_name(group: Mapping[str, Any]) -> bool:
+    return all(isinstance(key, str) for key in group["params"])
 
 
 def _is_named(group: Any, size: int) -> bool:

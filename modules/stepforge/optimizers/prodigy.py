@@ -32,6 +32,7 @@ def _is_frozen(settings: Settings) -> bool:
 class _EstimatesDistance(CoreOptimizer):
     """All groups share one d, steered by the first group's settings. It stays a plain number, as hosts log it."""
 
+    format_version = 2
     group_keys = _PROGRESS
 
     def init_step(self) -> None:
@@ -45,17 +46,28 @@ class _EstimatesDistance(CoreOptimizer):
     def _reset_caches(self) -> None:
         super()._reset_caches()
         self._shares: dict[Tensor, Share] = vars(self).get("_shares", {})  # a copy brings its own
+        self._leader: Group = next(iter(vars(self).get("param_groups", ())), {})  # the last group to have been first
         self._shared: Group = {}  # as the groups last agreed on them
         self._beta3 = 0.0  # the one that the open step's sums decay by
 
     def _admit(self, group: Group) -> None:
         super()._admit(group)
         if group is self.param_groups[0]:
-            group.update(d=float(group["d0"]), d_max=float(group["d0"]), d_numerator=0.0, k=0)
+            fresh = {"d": float(group["d0"]), "d_max": float(group["d0"]), "d_numerator": 0.0, "k": 0}
+            earlier = self._leader if any(self.state.values()) else {}  # a host has emptied the groups to refill them
+            group.update({name: earlier.get(name, value) for name, value in fresh.items()})
         self._follow_first([group], self.defaults)
 
-    def _follow_first(self, groups: Iterable[Group], unremarkable: Mapping[str, Any]) -> None:
+    def _first(self) -> Group:
+        """One that a host has put in front takes over the progress."""
         first = self.param_groups[0]
+        if first is not self._leader:
+            first.update({name: self._leader[name] for name in _PROGRESS if name not in first})
+            self._leader = first
+        return first
+
+    def _follow_first(self, groups: Iterable[Group], unremarkable: Mapping[str, Any]) -> None:
+        first = self._first()
         shared = {name: first[name] for name in _SHARED if name in self.defaults}
         progress = {name: first[name] for name in _PROGRESS}
         for group in groups:
@@ -70,7 +82,7 @@ class _EstimatesDistance(CoreOptimizer):
         return {**settings, "beta3": beta3, "frozen": _is_frozen(settings)}
 
     def _begin_step(self) -> None:
-        first = self.param_groups[0]
+        first = self._first()
         self._follow_first(self.param_groups[1:], self._shared or self.defaults)
         self._shared = {name: first[name] for name in _SHARED if name in self.defaults}
         beta3 = self._orders_for(first).settings["beta3"]
@@ -102,22 +114,20 @@ class _EstimatesDistance(CoreOptimizer):
         denominators = {member.owner: whole[member.index] for member in lacking}
         self._shares |= distance.dealt_out(0.0 if self._shares else first["d_numerator"], denominators, first["k"])
 
-    def _statistics(self) -> dict[int, dict[str, Tensor]]:
-        statistics = super()._statistics()
-        for param, share in self._shares.items():
-            if self._roster.holds(param) and "s" in self.state.get(param, ()):
-                statistics.setdefault(self._roster.member_of(param).index, {})[SHARE_KEY] = distance.exported(share)
-        return statistics
+    def _share_of(self, param: Tensor) -> str:
+        return (
+            distance.as_text(self._shares[param]) if param in self._shares and "s" in self.state.get(param, ()) else ""
+        )
 
     def _after_load(self) -> None:
         # A host may have put a new group among the saved ones.
-        furthest = max(self.param_groups, key=lambda group: group["k"])
+        furthest = max(self.param_groups, key=lambda group: group.get("k", 0))
         for group in self.param_groups:
             group.update({name: furthest[name] for name in _PROGRESS})
         saved = {
             param: state for param, state in self.state.items() if isinstance(param, Tensor) and SHARE_KEY in state
         }
-        self._shares = {param: Share(*state.pop(SHARE_KEY).tolist()) for param, state in saved.items()}
+        self._shares = {param: state.pop(SHARE_KEY) for param, state in saved.items()}
         self._shared = {}
         super()._after_load()
 
@@ -125,7 +135,7 @@ class _EstimatesDistance(CoreOptimizer):
         return {**super().__getstate__(), "_shares": self._shares}
 
     def _advance_shared(self, ledger: Ledger) -> None:
-        settings = self._orders_for(self.param_groups[0]).settings
+        settings = self._orders_for(self._first()).settings
         progress: dict[str, float] = {"k": settings["k"] + 1}
         if not _is_frozen(settings):
             numerator, denominator, advanced, stepped = self._totals(ledger, settings)

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from copy import copy
 from types import MethodType
 from typing import Any, ClassVar, overload
 
@@ -52,6 +53,7 @@ class CoreOptimizer(torch.optim.Optimizer):
     """
 
     algorithm: ClassVar[str]  # in checkpoints
+    format_version: ClassVar[int] = 1  # of its checkpoints
     continues: ClassVar[tuple[str, ...]] = ()  # other algorithms whose checkpoints it takes
     closed_betas: ClassVar[bool] = False
     shardable: ClassVar[bool] = True
@@ -126,7 +128,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         """
         with self._lock, torch.no_grad():
             self._follow_groups()
-            earlier = {param: dict(state) for param, state in self.state.items()}  # preparing writes to no tensor
+            earlier = {key: copy(state) for key, state in self.state.items()}  # preparing writes to no tensor
             graded = "".join("01"[member.owner.grad is not None] for member in self._roster.members)
             try:
                 with self._sharding.together(self._roster.members[0].param.device, graded):
@@ -295,9 +297,9 @@ class CoreOptimizer(torch.optim.Optimizer):
     def _advance_shared(self, ledger: Ledger) -> None:
         pass
 
-    def _statistics(self) -> dict[int, dict[str, Tensor]]:
-        """Each member's part in the shared statistics, which a checkpoint holds beside its state."""
-        return self._kourkoutas.export()
+    def _share_of(self, param: Tensor) -> str:
+        """Its share of a statistic, as text for a checkpoint's label."""
+        return ""
 
     def _supply(self, name: str, party: Party, steps_done: Callable[[], Tensor]) -> Tensor:
         """A per-tensor value that a stage wants."""
@@ -316,7 +318,10 @@ class CoreOptimizer(torch.optim.Optimizer):
     def _base_rate(self, group: Group) -> float:
         """The constructor's rate, for settings that are relative to it. If that was 0, the first real one."""
         if not group.get(BASE_RATE):
-            group[BASE_RATE] = max(0.0, float(self.defaults["lr"] or group.get("initial_lr") or group["lr"]))
+            given = self.defaults["lr"]
+            if not isinstance(given, float):  # a scheduler writes to a tensor, and the first group saw it before that
+                given = self.param_groups[0].get(BASE_RATE, given)
+            group[BASE_RATE] = max(0.0, float(given or group.get("initial_lr") or group["lr"]))
         return float(group[BASE_RATE])
 
     # Reports
@@ -481,7 +486,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         """Move all state, as to free a card for sampling. The next step brings it back."""
         with self._lock:
             self._settle()
-            for state in self.state.values():
+            for state in (each for each in self.state.values() if isinstance(each, dict)):  # not a host's own entry
                 state.update({key: value.to(device) for key, value in state.items() if isinstance(value, Tensor)})
 
     def _local_state_dict(self) -> dict[str, Any]:
@@ -490,7 +495,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         with self._lock:
             self._catch_up()
             self._skips.poll(self._roster.members)
-            return checkpoint.write(self, self._statistics())
+            return checkpoint.write(self)
 
     def _after_saving(self, packed: dict[str, Any]) -> dict[str, Any]:
         for hook in self._optimizer_state_dict_post_hooks.values():
@@ -512,6 +517,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             self.finish_step()
             # In place, because hooks hold on to the group dicts.
             for group, settings in zip(self.param_groups, loaded.groups, strict=True):
+                self._stalls.follow_load(group, settings["lr"])
                 group.update(settings)
             self.state.clear()
             self.state.update(loaded.state)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -35,15 +36,25 @@ class StallWatch:
         self._built_with: dict[int, float] = {}  # by group, its rate before any warm-up
         self._rising: dict[int, float] = {}  # the latest rate, where the highest is not known
         self._judged: dict[int, int] = {}  # how many parameters the group had then
+        self._frozen: dict[int, list[Tensor]] = {}  # those that were not trained then
         self._told: set[str] = set()
 
     def admit(self, group: Group) -> None:
         self._built_with[id(group)] = float(group["lr"] or 0)
         self._judged.pop(id(group), None)
 
+    def follow_load(self, group: Group, saved_rate: Any) -> None:
+        """The checkpoint's rate replaces the one that the group was built with, and may be from within a warm-up."""
+        if float(saved_rate or 0) != float(group["lr"] or 0):
+            self._built_with[id(group)] = 0.0
+
+    def _is_due(self, group: Group) -> bool:
+        frozen = self._frozen.get(id(group), ())
+        return self._judged.get(id(group)) != len(group["params"]) or any(param.requires_grad for param in frozen)
+
     def look(self, groups: Sequence[Group], settings_of: Callable[[Group], Settings]) -> None:
         """Call it before each step."""
-        due = [group for group in groups if self._judged.get(id(group)) != len(group["params"])]
+        due = [group for group in groups if self._is_due(group)]
         if due:
             for fault, message in self._faults([(group, settings_of(group)) for group in due]):
                 if fault not in self._told:
@@ -55,10 +66,12 @@ class StallWatch:
         by_rate: dict[float, list[tuple[Tensor, Settings]]] = defaultdict(list)
         for group, settings in due:
             trained = [p for p in group["params"] if p.requires_grad or p.grad is not None]
+            self._frozen[id(group)] = [p for p in group["params"] if not p.requires_grad and p.grad is None]
             yield from self._blow_ups(trained, settings)
             if short := [p for p in trained if p.dtype in DROPPED_BITS and not self._keeps_steps(p, settings)]:
                 rate = self._highest_rate(group, settings)
                 if rate is None:
+                    self._judged.pop(id(group), None)
                     continue
                 by_rate[rate] += [(param, settings) for param in short]
             self._judged[id(group)] = len(group["params"])
@@ -67,9 +80,10 @@ class StallWatch:
             share, estimates = self._stuck_share(rate, tensors), self._estimates(settings)
             if share > (_MOST_STUCK_AT_FIRST if estimates else _MOST_STUCK):
                 size = f"With lr times d at {rate:g}" if estimates else f"At a rate of {rate:g}"
+                result = "d grows only while some move, so the run may stall" if estimates else "They will hardly learn"
                 message = (
                     f"{size}, a step is too small to change about {share:.0%} of the {_SHORT_NAMES[first.dtype]} "
-                    f"weights, which are rounded to the nearest. They will hardly learn. {self._cure(settings)}"
+                    f"weights, which are rounded to the nearest. {result}. {self._cure(settings)}"
                 )
                 yield "rounding", message
 
@@ -164,6 +178,22 @@ class LibraryWatch(StallWatch):
                 "into NaN or stand still. Use a core entry such as ADAMW_ADV, or train fp32 weights."
             )
             yield "underflow", message
+
+
+_WATCHES: WeakKeyDictionary[Optimizer, LibraryWatch] = WeakKeyDictionary()
+
+
+def watch_library(optimizer: Optimizer, name: str, *, estimates: bool) -> None:
+    _WATCHES[optimizer] = watch = LibraryWatch(optimizer, name, estimates=estimates)
+    optimizer.register_step_pre_hook(watch.before_step)
+
+
+def before_hooked_step(optimizer: Any) -> None:
+    """Hooks never call `step()`, where a library's optimizer is watched. It may stand inside wrappers."""
+    while optimizer is not None and optimizer not in _WATCHES:
+        optimizer = getattr(optimizer, "optimizer", None)
+    if optimizer is not None:
+        _WATCHES[optimizer].before_step(optimizer)
 
 
 def _sample(tensor: Any) -> Tensor:

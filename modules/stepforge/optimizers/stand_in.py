@@ -55,12 +55,23 @@ class StandIn(CoreOptimizer):
         self._respell_edits()
         return super()._local_state_dict()
 
-    def _after_load(self) -> None:
-        # A checkpoint has these keys only if its release did not read them, so they were no part of the run.
+    def _drop_unread_keys(self) -> None:
+        """What was saved has these keys only if its release did not read them, so they were no part of the run."""
         for group in self.param_groups:
             for theirs in self._group_names:
                 group.pop(theirs, None)
+
+    def _after_load(self) -> None:
+        self._drop_unread_keys()
         super()._after_load()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._respell_edits()
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._drop_unread_keys()
 
 
 def in_any_spelling(constructor: Constructor) -> Constructor:

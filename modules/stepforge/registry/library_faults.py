@@ -7,12 +7,14 @@ from stepforge.notices import warn
 
 Check = Callable[[Any, Mapping[str, Any]], str | None]  # of the optimizer, and its arguments that are not the default
 
+ONLY_FOR_8_BITS = ("min_8bit_size", "block_wise")
+
 
 def bitsandbytes_bits(optimizer: Any, changed: Mapping[str, Any]) -> str | None:
     bits = optimizer.args.optim_bits
     if bits not in (8, 32):
         return f"optim_bits must be 8 or 32, not {bits}."
-    for name in ("min_8bit_size", "block_wise"):
+    for name in ONLY_FOR_8_BITS:
         if bits == 32 and name in changed:
             return f"{name} does nothing while optim_bits is 32. Remove it."
     return None

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from stepforge.checkpoint_files import load_checkpoint
 from stepforge.errors import ConfigError, DivergedError, NonFiniteGradientError, one_line
-from stepforge.notices import note, warn
+from stepforge.notices import note, silenced, warn
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
 from stepforge.presets import Preset, read_preset, write_preset
 from stepforge.runs import RunFolder, new_run
@@ -36,7 +36,7 @@ def train(preset: Preset, resume: RunFolder | None = None) -> Outcome:
     with join_ranks(preset.train_settings.device) as ranks:
         session, is_saved = _resumed(preset, ranks, resume) if resume else (Session(preset, ranks), False)
         run = ranks.on_leader(lambda: _open_run(session, resume))
-        keeper = Keeper(run, resuming.resolved(preset), resumed=resume is not None)
+        keeper = Keeper(run, resuming.resolved(session.preset), resumed=resume is not None)
         if not is_saved:
             _take_steps(session, keeper, resumed=resume is not None)
         is_finished = session.steps_done == session.settings.steps
@@ -49,7 +49,11 @@ def _resumed(preset: Preset, ranks: Ranks, run: RunFolder) -> tuple[Session, boo
     """The session, and whether its checkpoint is already that of the finished run."""
     saved = load_checkpoint(run.checkpoint)
     check_format(saved)
-    earlier = saved.get("settings") or resuming.settings_of(read_preset(run.config))  # older checkpoints have none
+    earlier = saved.get("settings")
+    if not earlier:  # from an earlier release
+        preset = resuming.without_idle_settings(preset)
+        with silenced():
+            earlier = resuming.settings_of(resuming.without_idle_settings(read_preset(run.config)))
     resuming.check_changes(earlier, preset, steps_done=len(saved["losses"]))
     session = Session(preset, ranks)
     session.load_state_dict(saved)

@@ -14,14 +14,17 @@ from stepforge.files import user_path
 from stepforge.notices import note, warn
 from stepforge.presets import Preset
 from stepforge.registry.library_factory import LibraryFactory
+from stepforge.registry.library_faults import ONLY_FOR_8_BITS
 
 # These leave the weights as they would be without them.
 _INCIDENTAL = ("device", "output_dir", "save_every", "samples", "sample_steps")
 _PATHS = ("model", "data")
 _FIRST_VALUES = ("d0", "initial_accumulator", "initial_accumulator_value")
+_GROUPING = ("wd_ban_list", "MuonWithAuxAdam", "muon_hidden_layers", "muon_adam_regex")
+_ALWAYS_FIXED = ("optimizer", *_FIRST_VALUES, *_GROUPING)
 # Libraries read these as they make their state. Later, a change is ignored or finds some state missing.
 _SHAPING_STATE = (
-    *("amsgrad", "ams_bound", "adanorm", "wd_ban_list"),
+    *("amsgrad", "ams_bound", "adanorm"),
     *("optim_bits", "min_8bit_size", "block_wise", "percentile_clipping", "is_paged"),
     *("factored", "factored_fp32", "prodigy_steps", "split_groups", "use_schedulefree", "use_speed"),
 )
@@ -45,6 +48,18 @@ def settings_of(preset: Preset) -> dict[str, Any]:
         **{f"optimizer.{key}" if key in preset.training else key: value for key, value in own},
         **{key: value for key, value in preset.training.items() if key not in _INCIDENTAL},
     }
+
+
+def without_idle_settings(preset: Preset) -> Preset:
+    """An earlier release let a run hold settings that its library does not act on, and which are now refused."""
+    config = preset.optimizer
+    settings, defaults = config.settings(), config.entry.defaults
+    idle = [*config.entry.ignored, *(ONLY_FOR_8_BITS if settings.get("optim_bits") == 32 else ())]
+    reset = {name: defaults[name] for name in idle if settings.get(name) != defaults.get(name)}
+    if not reset:
+        return preset
+    warn(f"{config.optimizer}'s library never acted on {' or '.join(reset)}, so the run goes on without.")
+    return replace(preset, optimizer=OptimizerConfig.from_dict({"optimizer": config.optimizer, **settings, **reset}))
 
 
 def check_changes(earlier: Mapping[str, Any], preset: Preset, *, steps_done: int) -> None:
@@ -74,11 +89,11 @@ def _has_moved(key: str, earlier: Mapping[str, Any]) -> bool:
 
 
 def _is_fixed(key: str, entry: registry.Entry, earlier: Mapping[str, Any]) -> bool:
-    """The core checks for itself what state it can convert, and whose it can continue."""
-    if key == "optimizer":
-        return not (entry.on_core and registry.get(earlier[key]).on_core)
-    if entry.on_core or key in _FIRST_VALUES:
-        return key in _FIRST_VALUES
+    """The core checks for itself what state it can convert."""
+    if key == "seed":
+        return bool(earlier["lora_rank"] and not earlier["model"])  # it draws the frozen weights under the LoRA
+    if entry.on_core or key in _ALWAYS_FIXED:
+        return key in _ALWAYS_FIXED
     if key in ("trac", "lookahead"):
         return bool(earlier[key])  # their state would be lost
     if key == "max_unorm":
