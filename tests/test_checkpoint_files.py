@@ -52,6 +52,14 @@ def test_what_would_not_load_is_saved_and_named(value, name, tmp_path, caplog):
         load_checkpoint(tmp_path / "a.pt")
 
 
+def test_content_that_holds_itself_is_saved_so(tmp_path):
+    content = {"step": 1}
+    content["all"] = content
+    save_checkpoint(content, tmp_path / "a.pt")
+    loaded = load_checkpoint(tmp_path / "a.pt")
+    assert loaded["all"] is loaded
+
+
 @pytest.mark.parametrize("room", [0, 300, 100_000, 400_900])
 def test_a_write_that_fails_anywhere_gives_the_systems_error_and_the_files_name(room, tmp_path):
     save_checkpoint({"step": 1}, tmp_path / "a.pt")

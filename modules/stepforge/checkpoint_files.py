@@ -1,6 +1,7 @@
 """Checkpoints on disk."""
 
 import copy
+import operator
 import os
 import pickle
 import zipfile
@@ -39,17 +40,23 @@ def save_checkpoint(content: Any, path: str | os.PathLike[str]) -> None:
         )
 
 
-def _with_plain_numbers(value: Any) -> Any:
+def _with_plain_numbers(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
+    """A container that needs no change is kept, so what is shared or refers to itself is saved so."""
     if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
         return value.item()
-    if type(value) in (list, tuple, set):
-        return type(value)(map(_with_plain_numbers, value))
-    if type(value) in (dict, OrderedDict, Counter):
-        plain = copy.copy(value)  # a module's state dict has an attribute to keep
-        plain.clear()
-        plain.update({_with_plain_numbers(key): _with_plain_numbers(each) for key, each in value.items()})
-        return plain
-    return value
+    is_mapping = type(value) in (dict, OrderedDict, Counter)
+    if id(value) in enclosing or not (is_mapping or type(value) in (list, tuple, set)):
+        return value
+    items = list(value.items() if is_mapping else value)
+    converted = [_with_plain_numbers(item, (*enclosing, id(value))) for item in items]
+    if all(map(operator.is_, converted, items)):
+        return value
+    if not is_mapping:
+        return type(value)(converted)
+    plain = copy.copy(value)  # a module's state dict has an attribute to keep
+    plain.clear()
+    plain.update(dict(converted))
+    return plain
 
 
 def load_checkpoint(path: str | os.PathLike[str]) -> Any:
