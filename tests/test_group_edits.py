@@ -261,3 +261,12 @@ def test_a_key_that_the_release_did_not_read_stays_idle_in_its_pickle():
     assert unpickled.state_dict()["param_groups"][0]["adam_betas"] == (0.9, 0.95)
     optimizer.param_groups[0]["betas"] = (0.5, 0.6)
     assert copy.deepcopy(optimizer).state_dict()["param_groups"][0]["adam_betas"] == (0.5, 0.6)
+
+
+def test_lookahead_rounds_as_a_resumed_run_does_after_an_earlier_group_shrinks():
+    params = make_params(SHAPES, torch.bfloat16)
+    optimizer = build("ADAMW", [{"params": params[:2]}, {"params": params[2:]}], lookahead=True, lookahead_k=2)
+    run(optimizer, params, 2)
+    optimizer.param_groups[0]["params"].pop()
+    copied, copies = copy.deepcopy((optimizer, params))
+    assert_same(run(optimizer, params, 2, start=2), run(copied, copies, 2, start=2))

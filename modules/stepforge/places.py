@@ -9,7 +9,6 @@ from torch import Tensor
 class Place(NamedTuple):
     group: int
     in_group: int
-    overall: int  # among the distinct parameters
 
 
 class Places:
@@ -17,6 +16,8 @@ class Places:
 
     def __init__(self) -> None:
         self._known: dict[int, Place] = {}
+        self._numbers: dict[int, int] = {}
+        self._sizes: list[int] = []
 
     def find(self, param: Tensor, groups: Sequence[dict[str, Any]]) -> Place | None:
         place = self._known.get(id(param))
@@ -27,9 +28,17 @@ class Places:
         self._list(groups)
         return self._known.get(id(param))
 
+    def number(self, param: Tensor, groups: Sequence[dict[str, Any]]) -> int:
+        """Its place among all the distinct parameters, which also moves when an earlier group changes its size."""
+        self.find(param, groups)
+        if self._sizes != [len(group["params"]) for group in groups]:
+            self._list(groups)
+        return self._numbers[id(param)]
+
     def _list(self, groups: Sequence[dict[str, Any]]) -> None:
         known: dict[int, Place] = {}
         for number, group in enumerate(groups):
             for in_group, param in enumerate(group["params"]):
-                known.setdefault(id(param), Place(number, in_group, len(known)))
-        self._known = known
+                known.setdefault(id(param), Place(number, in_group))
+        self._known, self._sizes = known, [len(group["params"]) for group in groups]
+        self._numbers = {key: number for number, key in enumerate(known)}

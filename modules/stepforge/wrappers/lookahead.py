@@ -57,7 +57,7 @@ class Lookahead(Wrapper):
                 fast = param.to(dtype) if exact is None else exact
                 pulled = fast.lerp(own["slow"].to(param.device, dtype), 1 - self.alpha).contiguous()
                 if exact is None and param.dtype in rounding.DROPPED_BITS:  # to the nearest, a small alpha never moves
-                    pulled = _rounded(pulled, param.dtype, self._place(param).overall, own["steps"])
+                    pulled = _rounded(pulled, param.dtype, self._places.number(param, self.param_groups), own["steps"])
                 self._set_weights(param, pulled)
                 own["slow"] = pulled.to(self._home(param), param.dtype if exact is None else dtype)
 
