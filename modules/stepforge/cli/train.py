@@ -33,11 +33,12 @@ def add_commands(commands: Any) -> None:
 
 def _with_overrides(run: RunFolder, overrides: list[str]) -> Preset:
     switches = [word for word in overrides if word.startswith(("optimizer=", "optimizer.optimizer="))]
-    name = read_preset(run.config).optimizer.optimizer
-    try:
-        read_preset(run.config, switches)
-    except ConfigError:  # it would name a setting of the old optimizer, which the user never gave
-        raise ConfigError(f"{run.path} is a run of {name}, which {switches[-1]} cannot continue.") from None
+    if switches:
+        name = read_preset(run.config).optimizer.optimizer
+        try:
+            read_preset(run.config, switches)
+        except ConfigError:  # it would name a setting of the old optimizer, which the user never gave
+            raise ConfigError(f"{run.path} is a run of {name}, which {switches[-1]} cannot continue.") from None
     return read_preset(run.config, overrides)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepforge.engine.ambient import lasting_tensors
+
 LANES = 2  # one is in transit while the other is worked on
 ALIGNMENT = 64
 
@@ -70,7 +72,7 @@ class _Lane:
 
     def __init__(self, device: torch.device, size: int) -> None:
         self.link = open_link(device)
-        with torch.inference_mode(False):  # later steps may be outside it
+        with lasting_tensors():
             self.host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self.link.pins)
             self.device = torch.empty(size, dtype=torch.uint8, device=device)
         self.owed: _Copies | None = None  # None while no copy is in flight

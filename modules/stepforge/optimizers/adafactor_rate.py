@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepforge.engine.kernel import working_dtype
 from stepforge.optimizers.groups import Group
 from stepforge.optimizers.stand_in import StandIn
 from stepforge.rules.adafactor import AdafactorRate
@@ -68,6 +69,6 @@ class ReportsItsRate(StandIn):
 
 
 def _size_of(param: Tensor) -> Tensor:
-    dtype = torch.promote_types(param.dtype, torch.float32)
+    dtype = working_dtype(param.dtype)
     size: Tensor = torch.linalg.vector_norm(param.detach(), dtype=dtype) / max(param.numel(), 1) ** 0.5
     return size

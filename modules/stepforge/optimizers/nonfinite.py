@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.freed import require_memory
 from stepforge.engine.kernel import GRAD_SQ_LIMIT, working_dtype
 from stepforge.engine.party import Member
@@ -62,7 +63,7 @@ class SkipCounter:
         for unread in self._unread.values():
             if (unread.device, len(unread)) == (device, count):
                 return unread
-        with torch.inference_mode(False):  # it is read and cleared outside steps too
+        with lasting_tensors():  # it is read and cleared outside steps too
             return self._unread.setdefault(len(self._unread), torch.zeros(count, dtype=torch.int32, device=device))
 
     def close_step(self, members: Sequence[Member]) -> None:

@@ -66,7 +66,8 @@ class _EstimatesDistance(CoreOptimizer):
             self._leader = first
         return first
 
-    def _follow_first(self, groups: Iterable[Group], unremarkable: Mapping[str, Any]) -> None:
+    def _follow_first(self, groups: Iterable[Group], unremarkable: Mapping[str, Any]) -> Group:
+        """Returns the settings that they now share."""
         first = self._first()
         shared = {name: first[name] for name in _SHARED if name in self.defaults}
         progress = {name: first[name] for name in _PROGRESS}
@@ -75,6 +76,7 @@ class _EstimatesDistance(CoreOptimizer):
                 if group.get(name, value) not in (value, unremarkable.get(name, value)):
                     warn(f"All groups share one d, so the first group's {name} ({value}) replaces {group[name]}.")
             group.update(shared, **progress)
+        return shared
 
     def _derive(self, group: Group, settings: dict[str, Any]) -> Settings:
         first = self.param_groups[0]
@@ -83,8 +85,7 @@ class _EstimatesDistance(CoreOptimizer):
 
     def _begin_step(self) -> None:
         first = self._first()
-        self._follow_first(self.param_groups[1:], self._shared or self.defaults)
-        self._shared = {name: first[name] for name in _SHARED if name in self.defaults}
+        self._shared = self._follow_first(self.param_groups[1:], self._shared or self.defaults)
         beta3 = self._orders_for(first).settings["beta3"]
         if beta3 != self._beta3:
             self._beta3 = beta3
