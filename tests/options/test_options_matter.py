@@ -13,7 +13,8 @@ from support import flat, gap, make_params, quietly, run
 # These change how a step runs or who gets which tensor, and have tests of their own.
 NOT_NUMERICAL = {name for name, option in OPTIONS.items() if option.section == "Execution"}
 NOT_NUMERICAL |= {"k_logging", "fsdp_in_use", "muon_adam_config", "muon_te1_adam_lr", "muon_te2_adam_lr"}
-NOT_NUMERICAL |= {"no_schedule"}
+NOT_NUMERICAL |= {"no_schedule", "ema_offload", "is_paged"}
+ONLY_IN_16_BITS = {"stochastic_rounding", "noise_seed", "master_weights", "kahan_sum", "factored_fp32"}
 
 OTHER_VALUES = dict(
     eps=0.05,
@@ -51,6 +52,9 @@ OTHER_VALUES = dict(
     lookahead_k=2,
     centered_wd=0.5,
     momentum=0.5,
+    clip_grad_norm=0.01,
+    loraplus_ratio=4,
+    ema_decay=0.9,
 )
 # What must be set for an option to have anything to act on, besides the switch that it declares.
 CONTEXT = dict(
@@ -90,19 +94,24 @@ def other_value(name, current, options=OPTIONS):
 
 def context_for(name, defaults, options=OPTIONS):
     context = dict(CONTEXT.get(name, {}))
-    needs = options[name].needs
-    if needs:
-        switch = needs.removeprefix("not ")
-        context.setdefault(switch, OTHER_VALUES.get(switch, True) if switch == needs else False)
+    for switch in options[name].switches[:1]:
+        is_off = options[name].needs.startswith("not ")
+        context.setdefault(switch, False if is_off else OTHER_VALUES.get(switch, True))
     if name == "safeguard_warmup":
         context["d_limiter"] = False
     return {key: value for key, value in context.items() if key in defaults}
 
 
+def named(params, first=0):
+    return [(f"layer{index}.lora_{'AB'[index % 2]}.weight", param) for index, param in enumerate(params, first)]
+
+
 def trajectory(entry, settings, dtype):
     params = make_params(dtype=dtype)
-    named = [(f"layer{index}.weight", param) for index, param in enumerate(params)]
-    return flat(run(quietly(create_optimizer, named, config_for(entry.name, **settings)), params, 12))
+    optimizer = quietly(create_optimizer, named(params), config_for(entry.name, **settings))
+    run(optimizer, params, 12)
+    optimizer.eval()  # some options change only the average
+    return flat(params)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +123,7 @@ def test_option_changes_the_trajectory(entry, name):
     context = context_for(name, entry.defaults, entry.options)
     if name == "vector_reshape" and "muon_adam_config" in entry.defaults:
         context["muon_adam_config"] = dict(nnmf_factor=True)
-    dtype = torch.bfloat16 if name in ("stochastic_rounding", "noise_seed", "master_weights") else torch.float32
+    dtype = torch.bfloat16 if name in ONLY_IN_16_BITS else torch.float32
     values = [other_value(name, config_for(entry.name, **context).settings()[name], entry.options)]
     if name in entry.extra_options and isinstance(values[0], float):  # a limit may act only far from its default
         values += [far for far in (values[0] / 1000, values[0] * 1000) if far in entry.options[name].range]
@@ -163,8 +172,7 @@ def test_option_follows_the_fp32_run_in_every_dtype(case, name, value):
     start, runs = make_params([(24, 16), (36,)], torch.bfloat16), {}
     for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
         params = [torch.nn.Parameter(param.detach().to(dtype, copy=True)) for param in start]
-        named = [(f"layer{index + 1}.weight", param) for index, param in enumerate(params)]
-        optimizer = quietly(create_optimizer, named, config_for(case, **{**context, name: value}))
+        optimizer = quietly(create_optimizer, named(params, 1), config_for(case, **{**context, name: value}))
         runs[dtype] = quietly(run, optimizer, params, 4)
     exact = runs.pop(torch.float32)
     travelled = (flat(exact) - flat(start)).norm()

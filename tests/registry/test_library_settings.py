@@ -74,7 +74,7 @@ def test_each_setting_changes_the_run_or_is_refused(entry):
     for name in entry.options.keys() - NOT_NUMERICAL:
         option, context = entry.options[name], dict(CONTEXT.get(name, {}))
         if option.needs:
-            context.setdefault(option.needs.removeprefix("not "), not option.needs.startswith("not "))
+            context.setdefault(option.switches[0], not option.needs.startswith("not "))
         dtype = torch.bfloat16 if name in ("stochastic_rounding", "factored_fp32") else torch.float32
         value = other_value(option, entry.defaults[name])
         try:

@@ -9,7 +9,7 @@ from stepforge.errors import ConfigError, nearest
 from stepforge.options import OPTIONS
 
 # Any optimizer can go without these, so switching one off is no error where it is not on offer.
-_ABILITIES = ("compile", "fused_back_pass", "offload_state", "stochastic_rounding", "master_weights")
+_ABILITIES = ("compile", "fused_back_pass", "offload_state", "stochastic_rounding", "master_weights", "kahan_sum")
 
 
 def check(entry: registry.Entry, fields: Mapping[str, Any], extra: Any) -> dict[str, Any]:

@@ -23,6 +23,8 @@ class Resolution(NamedTuple):
             f"{entry.name} will not start until {name} is above 0." for name in entry.above_zero if not settings[name]
         ]
         advice += entry.objections(settings)
+        if settings.get("clip_grad_norm") and settings.get("fused_back_pass"):
+            advice.append("clip_grad_norm needs all gradients at once, so fused_back_pass saves no memory beside it.")
         rate, (low, high) = settings["learning_rate"], entry.plausible_rates
         if rate and entry.options["learning_rate"].is_active(settings) and not low <= rate <= high:
             usual = entry.defaults["learning_rate"]
@@ -72,9 +74,6 @@ def _idle(
     sentences = []
     for name, option in options.items():
         default = list(defaults[name]) if isinstance(defaults[name], tuple) else defaults[name]
-        if option.needs and settings[name] != default and not option.is_active(settings):
-            switch = option.needs.removeprefix("not ")
-            sentences.append(
-                f"{prefix}{name} has no effect while {switch} is {'off' if switch == option.needs else 'on'}."
-            )
+        if settings[name] != default and (cause := option.idle_because(settings)):
+            sentences.append(f"{prefix}{name} has no effect while {cause}.")
     return sentences

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from stepforge.core.group_reader import Group, GroupReader
+from stepforge.engine.plans import Execution
 from stepforge.errors import ConfigError, UnknownArgumentError, nearest
 from stepforge.options.arguments import FUNCTIONS, PAIRS
 from stepforge.options.defaults import EXECUTION_DEFAULTS
@@ -38,7 +39,7 @@ def refuse_unread(record: Algorithm, settings_type: type[Settings]) -> None:
     """An argument that no field reads would be taken and ignored."""
     for argument in record.defaults.keys() - FUNCTIONS.keys():
         for name in PAIRS.get(argument, (argument,)):
-            if not settings_type.reads(name):
+            if not (settings_type.reads(name) or Execution.reads(name)):
                 raise TypeError(
                     f"{record.name} takes {name!r}, but {settings_type.__name__} has no field of that name."
                 )

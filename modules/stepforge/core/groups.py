@@ -5,18 +5,24 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
+from stepforge.core.averages import Averages
+from stepforge.core.clipping import GlobalNorm
 from stepforge.core.group_reader import Group, GroupReader
+from stepforge.core.lora_plus import LoraMatrices
 from stepforge.core.param_index import ParamIndex
 from stepforge.core.sharding import Sharding
 from stepforge.engine.batch import Batch, Member
+from stepforge.engine.numbers import to_device
 from stepforge.engine.plans import Execution, GroupPlan
 from stepforge.engine.recipe import Recipe, fit
 from stepforge.errors import ConfigError
 from stepforge.notices import note, warn
 from stepforge.options.arguments import is_argument
 from stepforge.options.constraints import check_shardable
+from stepforge.stages.additions import Additions
 
 if TYPE_CHECKING:
     from stepforge.core.optimizer import CoreOptimizer
@@ -30,7 +36,9 @@ class Groups:
         self.record = optimizer.algorithm_record
         self.sharding = Sharding()
         self.index = ParamIndex(self.sharding)
-        self.trackers = [kind(self) for kind in type(optimizer).trackers]
+        self.averages, self.global_norm = Averages(self), GlobalNorm(self)
+        own = [kind(self) for kind in type(optimizer).trackers]
+        self.trackers = [self.averages, self.global_norm, LoraMatrices(self), *own]
         self.extra_keys = tuple(key for tracker in self.trackers for key in tracker.group_keys)
         self._suppliers = {tracker.supplies: tracker for tracker in self.trackers}
         self._plans: dict[int, tuple[GroupReader, GroupPlan]] = {}
@@ -129,6 +137,14 @@ class Groups:
         """A per-tensor value that a stage wants."""
         return self._suppliers[name].supply(self, batch, steps_done)
 
+    def over_shards(self, tables: Tensor) -> Tensor:
+        """Rows of one value a member, added up over the ranks. A tensor that every rank has whole counts once."""
+        sharding = self.sharding
+        if sharding.group is None:
+            return tables
+        split = to_device(torch.tensor([bool(each.shard) for each in self.index.members], device="cpu"), tables.device)
+        return torch.where(split, sharding.collectives.sum(torch.where(split, tables, 0), sharding.group), tables)
+
     def _reader(self, group: Group, *, is_new: bool = False) -> GroupReader:
         return GroupReader(group, self.record, self.defaults, self.extra_keys, is_new=is_new)
 
@@ -137,7 +153,8 @@ class Groups:
         for tracker in self.trackers:
             if derived := tracker.derive(self, reader.group):
                 values = {**values, **derived}
-        return GroupPlan(kind.settings_type.read(values), Execution.read(values), kind.rule)
+        rule = Additions.read(values).added_to(kind.rule)
+        return GroupPlan(kind.settings_type.read(values), Execution.read(values), rule)
 
     def _check_sharded(self, group: Group, values: Mapping[str, Any]) -> None:
         if self.sharding.group is not None and any(

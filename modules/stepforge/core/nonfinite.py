@@ -1,12 +1,14 @@
 """Finds bad gradients before a step, or counts the steps that were skipped for them."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepforge.engine.ambient import lasting_tensors
+from stepforge.engine.backends.generated.built import lies_plainly
 from stepforge.engine.batch import Member
 from stepforge.engine.freed import require_memory
 from stepforge.engine.kernel import GRAD_SQ_LIMIT, working_dtype
@@ -20,28 +22,40 @@ _FAULT = "NaN, Inf or values too large to square"
 
 def require_good_gradients(members: Sequence[Member]) -> None:
     """Costs one read from each device."""
-    norms: dict[torch.device, list[tuple[Member, Tensor]]] = {}
-    for member in members:
-        grad = member.param.grad
-        if grad is not None and grad.layout is torch.strided and grad.is_floating_point() and grad.numel():
-            require_memory("grad", [grad], [grad.data_ptr()], [member])
-            norms.setdefault(grad.device, []).append((member, _norm(grad)))
     bad = [
         member
-        for pairs in norms.values()
-        for (member, _), norm in zip(pairs, torch.stack([norm for _, norm in pairs]).tolist(), strict=True)
+        for measured, norms in gradient_norms(members)
+        for member, norm in zip(measured, norms.tolist(), strict=True)
         if not norm * norm < GRAD_SQ_LIMIT
     ]
     if bad:
+        bad.sort(key=lambda member: member.index)
         raise NonFiniteGradientError(f"The gradient of {_listed(bad)} holds {_FAULT}. No step was taken.")
 
 
+def gradient_norms(members: Sequence[Member]) -> Iterator[tuple[list[Member], Tensor]]:
+    """The members that have a dense gradient, in sets of one device and type, with the norms in fp32."""
+    alike: dict[tuple[torch.device, torch.dtype], list[Member]] = {}
+    for member in members:
+        grad = member.param.grad
+        if grad is not None and grad.layout is torch.strided and grad.is_floating_point() and grad.numel():
+            alike.setdefault((grad.device, grad.dtype), []).append(member)
+    for (device, dtype), measured in alike.items():
+        grads: list[Any] = [member.param.grad for member in measured]
+        require_memory("grad", grads, list(map(Tensor.data_ptr, grads)), measured)
+        if device.type == "cuda" and all(map(lies_plainly, grads)):
+            norms = torch._foreach_norm(grads, 2, working_dtype(dtype))
+        else:
+            norms = tuple(map(_norm, grads))
+        yield measured, torch.stack(norms).float()
+
+
 def _norm(grad: Tensor) -> Tensor:
-    dtype = working_dtype(grad.dtype)
-    if grad.is_cpu and grad.numel() > _PIECE and grad.is_contiguous():  # the CPU converts all of it first
-        grad = torch.stack([torch.linalg.vector_norm(piece, dtype=dtype) for piece in grad.view(-1).split(_PIECE)])
-    norm: Tensor = torch.linalg.vector_norm(grad, dtype=dtype)
-    return norm.float()
+    dtype, flat = working_dtype(grad.dtype), grad.reshape(-1)  # the order of the sum must not follow the strides
+    if grad.is_cpu and len(flat) > _PIECE:  # the CPU converts all of it first
+        flat = torch.stack([torch.linalg.vector_norm(piece, dtype=dtype) for piece in flat.split(_PIECE)])
+    norm: Tensor = torch.linalg.vector_norm(flat, dtype=dtype)
+    return norm
 
 
 def _listed(members: Sequence[Member]) -> str:

@@ -2,7 +2,8 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
@@ -172,6 +173,30 @@ class CoreOptimizer(torch.optim.Optimizer):
         for group in (self.defaults, *self.param_groups):
             group["compiled_optimizer"] = True
 
+    # Averaged weights
+
+    def eval(self) -> None:
+        """Put the averaged weights into the model, for sampling or saving. Does nothing where there are none."""
+        with self._stepper.lock, torch.no_grad():
+            self._stepper.catch_up()
+            self._core_groups.averages.show(self._core_groups)
+
+    def train(self) -> None:
+        """Put the training weights back, bit for bit. Until then, a step raises `StepError` and changes nothing."""
+        with self._stepper.lock, torch.no_grad():
+            self._core_groups.averages.hide(self._core_groups)
+
+    @contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        """`eval()` for the length of a `with` block."""
+        were_shown = self._core_groups.averages.are_shown
+        try:
+            self.eval()
+            yield
+        finally:
+            if not were_shown:
+                self.train()
+
     # Groups
 
     def add_param_group(self, param_group: Group) -> None:
@@ -308,6 +333,11 @@ class CoreOptimizer(torch.optim.Optimizer):
         skips, members = self._stepper.skips, self._core_groups.index.members
         skips.poll(members)
         return {members[index].label: count for index, count in skips.counts.items()}
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The norm that `clip_grad_norm` last found, before clipping. It stays on its device."""
+        return self._core_groups.global_norm.last
 
     @property
     def kourkoutas_helper(self) -> KourkoutasHelper | None:

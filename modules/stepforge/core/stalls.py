@@ -142,7 +142,8 @@ class CoreWatch(StallWatch[CoreS]):
         return settings.lr
 
     def keeps_steps(self, param: Tensor, settings: CoreS) -> bool:
-        return bool(settings.storage.stochastic_rounding or settings.storage.master_weights)
+        storage = settings.storage
+        return bool(storage.stochastic_rounding or storage.master_weights or storage.kahan_sum)
 
     def cure(self, settings: CoreS) -> str:
         return "Switch on stochastic_rounding or master_weights, or train fp32 weights."

@@ -1,7 +1,7 @@
 """Takes an optimizer's steps, whole or one parameter at a time."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
+from stepforge.core.held import HeldGradients
 from stepforge.core.nonfinite import SkipCounter, require_good_gradients
 from stepforge.core.results import StepResults
 from stepforge.engine.batch import Member, State
@@ -27,6 +28,7 @@ class Stepper:
         self.lock = threading.RLock()  # autograd has a thread for each device
         self.skips = skips
         self.results = StepResults()
+        self._held = HeldGradients()
         self.stalls = type(groups.optimizer).stall_watch()
         self.planner = Planner(groups.index, skips.counter)
         self.executor = Executor(groups.supply, groups.sharding.collectives)
@@ -81,7 +83,9 @@ class Stepper:
                 if plan.execution.on_nonfinite == "raise":
                     self._require_good_gradients([member])
                 batch_step = self.planner.plan_single(local, plan, self._sharding.states(groups.state_in_step))
-                if not self._rests(plan):
+                if plan.execution.clip_grad_norm:
+                    self._held.hold(param, grad, plan)
+                elif not self._rests(plan):
                     results.entries.append((batch_step.batch, self.executor.run(batch_step)))
             finally:
                 self._sharding.release()
@@ -98,6 +102,8 @@ class Stepper:
 
     def close_step(self) -> None:
         """Does nothing but wait for offloaded state, if none is open."""
+        if self._held:
+            self._step_held(measured=False)
         self.executor.flush()
         closed = StepResults()
         closed.entries, self.results.entries = self.results.entries, []
@@ -166,6 +172,9 @@ class Stepper:
                 for p in params
             ]
         )
+        if clipped := [params for params, plan in zip(pending, plans, strict=True) if plan.execution.clip_grad_norm]:
+            with self._held.in_place() as held:
+                self._measure([*clipped, *([self._sharding.local(p) for p in params] for params in held.values())])
         states = self._sharding.states(groups.optimizer.state)
         for params, plan in zip(pending, plans, strict=True):
             if self._rests(plan):
@@ -178,9 +187,36 @@ class Stepper:
         try:
             for each in batch_steps:
                 self.results.entries.append((each.batch, self.executor.run(each)))
+            if self._held:
+                self._step_held(measured=True)
         finally:
             self.close_step()
             self.results.stepped_alone.clear()
+
+    def _measure(self, clipped: Sequence[Sequence[Tensor]]) -> None:
+        if members := [self._index.member_of(param) for params in clipped for param in params]:
+            self.groups.global_norm.measure(self.groups, members)
+
+    def _step_held(self, *, measured: bool) -> None:
+        """Now that the step has all of its gradients, and so their norm."""
+        held, self._held = self._held, HeldGradients()
+        with torch.no_grad(), held.in_place() as by_plan:
+            try:
+                due = {
+                    plan: sorted(map(self._sharding.local, params), key=self._place) for plan, params in by_plan.items()
+                }
+                if not measured:
+                    self._measure(list(due.values()))
+                due = {plan: params for plan, params in due.items() if not self._rests(plan)}
+                for each in self.planner.plan(
+                    list(due.values()), list(due), self._sharding.states(self.groups.state_in_step)
+                ):
+                    self.results.entries.append((each.batch, self.executor.run(each)))
+            finally:
+                self._sharding.release()
+
+    def _place(self, param: Tensor) -> int:
+        return self._index.member_of(param).index
 
     def _rests(self, plan: GroupPlan) -> bool:
         return self._rests_at_rate_zero and not plan.settings.lr

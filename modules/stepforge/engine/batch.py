@@ -74,8 +74,8 @@ class Batch:
         self._footprint = []
         for item, state in zip(self.items, states, strict=True):
             try:
-                if not fits(state, item.recipe, item.placement.home):
-                    install(state, conformed(item.member.param, state, item.recipe, item.placement.home))
+                if not fits(state, item.recipe, item.placement.homes):
+                    install(state, conformed(item.member.param, state, item.recipe, item.placement.homes))
             except StateError as error:
                 raise StateError(f"The state of {item.member.label} does not fit: {error}.") from None
         self._adopted(states)

@@ -55,7 +55,8 @@ class Executor:
             self.launches += batch.kernel.sweeps
             return batch.run(numbers, given)
         assert isinstance(batch, StackedBatch)
-        run = self._run_batch if batch.placement.home == batch.params[0].device else self._run_offloaded
+        is_away = batch.placement.offloads or batch.device != batch.params[0].device
+        run = self._run_offloaded if is_away else self._run_batch
         with torch.no_grad(), without_autocast(batch.device):
             return run(batch, numbers, {key: [each[key] for each in states] for key in batch.keys}, rehearsal)
 
@@ -146,8 +147,8 @@ class Executor:
         rehearsal: bool,
     ) -> Tensors:
         """Stack what cannot be worked on where it lies, run the passes, and copy the stacks back."""
-        device, count = batch.device, len(grads)
-        offloaded = {key: own for key, own in rows.items() if key != "weight" and batch.placement.home != device}
+        device, count, homes = batch.device, len(grads), batch.placement.homes
+        offloaded = {key: own for key, own in rows.items() if key != "weight" and homes.of(key) != device}
         stacks = {key: _stacked(own, device, copy=rehearsal) for key, own in rows.items() if key not in offloaded}
         offloader = self._offloader_for(device) if offloaded else None
         version = version_of(rows["weight"][0]) if offloader else 0

@@ -12,7 +12,7 @@ from stepforge.stages.slots import Kind, Shape, Slot
 from stepforge.storage.formats import Dense, Factored, Quantised, in_blocks, near_square
 from stepforge.storage.rounding import DROPPED_BITS
 from stepforge.storage.specs import Extent, Format, Matrix, TensorSpec
-from stepforge.storage.weights import BlockAnchor, Float8Anchor, Master, Remainder
+from stepforge.storage.weights import BlockAnchor, Compensated, Float8Anchor, Master, Remainder
 
 _LEAST_QUANTISED_ROW = 16
 
@@ -47,7 +47,9 @@ class Storage:
         factors = len(shape) != 1 or settings.vector_reshape
         if signed == "factored" and not factors:
             signed = "auto"
-        master = settings.master_weights if dtype in DROPPED_BITS else False
+        if signed == "int8_sr" and math.prod(shape) < settings.min_8bit_size:
+            signed = "fp32"
+        master = dtype in DROPPED_BITS and (settings.master_weights or (settings.kahan_sum and "kahan"))
         positive = "factored" if factors and settings.factored_2nd else signed
         return cls(dtype, signed, positive, settings.centered_wd_mode, master, settings.slice_p)
 
@@ -63,7 +65,8 @@ class Storage:
             case Kind.SAMPLED_SUM:
                 return replace(self._average(name, Extent.SAMPLED, self.signed), every=self.stride)
             case Kind.SAMPLED_START:
-                return Dense(name, Extent.SAMPLED, dtype, every=self.stride)
+                held_as = torch.bfloat16 if dtype in slot.in_bf16 else dtype
+                return Dense(name, Extent.SAMPLED, held_as, every=self.stride)
             case Kind.ANCHOR if self.anchor != "full":
                 return Float8Anchor(name) if self.anchor == "float8" else BlockAnchor(name, int(self.anchor[-1]))
             case Kind.COPY | Kind.ANCHOR:
@@ -72,15 +75,18 @@ class Storage:
                 # Never compact, and as exact as the first set. bf16 has fewer digits than fp16.
                 is_wide = dtype is torch.float16 or self.master or (dtype in DROPPED_BITS and self.signed == "fp32")
                 return self._average(name, Extent.FULL, "fp32" if is_wide else "auto")
+            case Kind.MASTER if self.master == "kahan":
+                return Compensated(name, dtype)
             case Kind.MASTER:
                 return Remainder(name, dtype) if self.master == "24bit" else Master(name)
-        return Dense(name, Extent[slot.kind.name], working_dtype(dtype), every=slot.every, shape=slot.shape)
+        held_as = torch.bfloat16 if dtype in slot.in_bf16 else working_dtype(dtype)
+        return Dense(name, Extent[slot.kind.name], held_as, every=slot.every, shape=slot.shape)
 
     def alternatives(self, slot: Slot) -> list[Format]:
         """Every format that a run with other settings may have left the slot in."""
         choices = [replace(self, signed=each, positive=each) for each in ("auto", "factored", "int8_sr")]
         choices += [replace(self, anchor=each) for each in ("full", "float8", "int8", "int4")]
-        choices += [replace(self, master=each) for each in (True, "24bit")]
+        choices += [replace(self, master=each) for each in (True, "24bit", "kahan")]
         return list(dict.fromkeys(choice.format_for(slot) for choice in choices))
 
     def arrange(self, slots: list[Slot], shape: Shape, *, by_rows: bool) -> tuple[dict[Slot, Format], Matrix | None]:

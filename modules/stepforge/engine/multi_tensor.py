@@ -27,7 +27,8 @@ def can_step_in_place(item: BatchItem) -> bool:
         len(placement.runners) == 1
         and isinstance(placement.runners[0], GeneratedKernel)
         and item.member.shard is None
-        and placement.device == placement.home == param.device == grad.device
+        and not placement.offloads
+        and placement.device == param.device == grad.device
         and lies_plainly(param)
         and lies_plainly(grad)
         and param.numel() <= MOST_ELEMENTS

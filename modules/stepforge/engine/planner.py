@@ -13,7 +13,8 @@ from stepforge.engine.backends.generated.built import lies_plainly
 from stepforge.engine.batch import Batch, BatchItem, Member, StackedBatch, State
 from stepforge.engine.multi_tensor import MultiTensorBatch, can_step_in_place, split_by_scratch
 from stepforge.engine.numbers import Numbers
-from stepforge.engine.plans import CPU, DTYPES, GroupPlan, ShapeKey, ShapePlanner
+from stepforge.engine.plans import DTYPES, GroupPlan, ShapeKey, ShapePlanner
+from stepforge.engine.state import CPU
 from stepforge.errors import StepError
 
 _FEWEST_WORTH_STACKING = 4  # on a CPU, copying larger tensors costs more than calling for each
@@ -200,7 +201,7 @@ def _batch_size(items: Sequence[BatchItem]) -> int:
     """Batches of about equal size. Where ranks take a matrix each, a batch has enough for all of them."""
     shard, recipe, placement = items[0].member.shard, items[0].recipe, items[0].placement
     most = max(1, placement.batch_elements // (shard.largest if shard else math.prod(recipe.shape)))
-    if shard is not None and len(recipe.passes) > 1 and placement.home == placement.device:
+    if shard is not None and len(recipe.passes) > 1 and not placement.offloads:
         return -(-most // shard.world) * shard.world
     if shard is None and len(recipe.passes) == 1 and placement.device == CPU and most < _FEWEST_WORTH_STACKING:
         return 1

@@ -15,13 +15,14 @@ from stepforge.engine.numbers import Numbers
 from stepforge.engine.offload import lane_capacity
 from stepforge.engine.recipe import Recipe, fit
 from stepforge.engine.shards import Shard
+from stepforge.engine.state import CPU, Homes
 from stepforge.errors import StepError
 from stepforge.notices import note
+from stepforge.stages.additions import WEIGHT_AVERAGE
 from stepforge.stages.rule import Rule
 from stepforge.stages.settings import Settings, TypedValues
 from stepforge.stages.slots import Shape
 
-CPU = torch.device("cpu")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 # Elements in a batch. Its temporaries should fit a CPU's cache, and stay under 128 MB on an accelerator, where each
@@ -37,10 +38,15 @@ class Placement:
     """Where and how a recipe runs. Equal placements are the same object."""
 
     device: torch.device  # does the arithmetic
-    home: torch.device  # keeps the state
+    homes: Homes
     runners: tuple[Runner | None, ...]  # one a pass; None is eager
     batch_elements: int
     piece_elements: int  # of a tensor that needs no copy
+
+    @property
+    def offloads(self) -> bool:
+        """Whether any state is kept away from the device that does the arithmetic."""
+        return self.homes != Homes(self.device)
 
 
 class Execution(TypedValues):
@@ -49,9 +55,19 @@ class Execution(TypedValues):
     compiled_optimizer: bool
     compile_backend: str
     offload_state: bool
+    is_paged: bool = False
     offload_budget_mb: float
     noise_seed: int
     on_nonfinite: str
+    ema_decay: float
+    ema_offload: bool
+    clip_grad_norm: float
+
+    def homes(self, device: torch.device) -> Homes:
+        """For the state of a parameter on `device`."""
+        if self.offload_state or self.is_paged or device == CPU:
+            return Homes(CPU)
+        return Homes(device, (WEIGHT_AVERAGE.name,) if self.ema_decay and self.ema_offload else ())
 
 
 class ShapePlan(NamedTuple):
@@ -88,13 +104,13 @@ class ShapePlanner:
         execution, whole = group.execution, shard.shape if shard else shape
         rule = group.rule(group.settings, whole)
         recipe, values = fit(rule, whole, dtype, grad_dtype, shard)
-        home, most, compiles = device, MOST_ELEMENTS, execution.compiled_optimizer
-        if execution.offload_state and device != CPU:
+        homes, most, compiles = execution.homes(device), MOST_ELEMENTS, execution.compiled_optimizer
+        if homes != Homes(device):
             sized = fit(rule, whole, dtype, grad_dtype)[0]  # the same on every rank
-            home, most = CPU, min(most, _elements_within(execution.offload_budget_mb, sized))
+            most = min(most, _elements_within(execution.offload_budget_mb, sized, homes))
             if most < (recipe.unit if recipe.divisible else shard.largest if shard else shape.numel()):
                 self._tell_of_host_steps(recipe, shard)
-                device, most, compiles = CPU, MOST_ELEMENTS, False
+                device, homes, most, compiles = CPU, Homes(CPU), MOST_ELEMENTS, False
         key = (recipe.passes[0][0].number_names, values, working_dtype(dtype), device)
         numbers = group.numbers.get(key) or group.numbers.setdefault(key, Numbers(*key))
         compiles = compiles and (recipe.divisible or shape.numel() <= MOST_ELEMENTS)
@@ -109,7 +125,7 @@ class ShapePlanner:
             )
         runners = self._runners[choice]
         batch = min(most, _CPU_BATCH if device == CPU else _DEVICE_BATCH)
-        placement = Placement(device, home, runners, batch, most if isinstance(runners[0], GeneratedKernel) else batch)
+        placement = Placement(device, homes, runners, batch, most if isinstance(runners[0], GeneratedKernel) else batch)
         return ShapePlan(recipe, self._placements.setdefault(placement, placement), numbers)
 
     def _tell_of_host_steps(self, recipe: Recipe, shard: Shard | None) -> None:
@@ -123,6 +139,7 @@ class ShapePlanner:
             )
 
 
-def _elements_within(budget_mb: float, recipe: Recipe) -> int:
+def _elements_within(budget_mb: float, recipe: Recipe, homes: Homes) -> int:
     """How many weights' state fits one offload lane."""
-    return lane_capacity(budget_mb, 2 * len(recipe.stored)) * math.prod(recipe.shape) // recipe.state_bytes
+    travelling = sum(each.nbytes for key, each in recipe.stored.items() if homes.of(key) == CPU)
+    return lane_capacity(budget_mb, 2 * len(recipe.stored)) * math.prod(recipe.shape) // max(1, travelling)

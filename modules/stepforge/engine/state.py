@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,15 +18,27 @@ from stepforge.stages.slots import Kind, Slot
 from stepforge.storage.formats import in_blocks, near_square
 from stepforge.storage.rounding import DROPPED_BITS
 from stepforge.storage.specs import Extent, Format, Matrix
-from stepforge.storage.weights import Master, Remainder
+from stepforge.storage.weights import Compensated, Master, Remainder
+
+CPU = torch.device("cpu")
 
 _PIECE = 2**19  # weights that are encoded at a time; a whole number of any format's blocks
 _FROM_WEIGHTS = (Kind.ANCHOR, Kind.WEIGHTS, Kind.MASTER)
 
 
+class Homes(NamedTuple):
+    """The devices that keep a parameter's state."""
+
+    usual: torch.device
+    on_host: tuple[str, ...] = ()  # the keys that are kept there whatever is usual
+
+    def of(self, key: str) -> torch.device:
+        return CPU if key in self.on_host else self.usual
+
+
 @lasting_tensors()
-def conformed(param: Tensor, state: Mapping[str, Any], recipe: Recipe, home: torch.device) -> dict[str, Tensor]:
-    """The recipe's tensors on `home`: taken from `state`, converted from another format, or new.
+def conformed(param: Tensor, state: Mapping[str, Any], recipe: Recipe, homes: Homes) -> dict[str, Tensor]:
+    """The recipe's tensors in their homes: taken from `state`, converted from another format, or new.
 
     `state` is not changed, and its tensors are reused where they fit.
     """
@@ -36,7 +48,7 @@ def conformed(param: Tensor, state: Mapping[str, Any], recipe: Recipe, home: tor
         found = _find(param, state, slot, recipe)
         if found is None and slot.kind not in _FROM_WEIGHTS:
             missing.append(slot)
-        fitted |= found or _new(param, slot, recipe, home)
+        fitted |= found or _new(param, slot, recipe, homes.of(slot.name))
     # With every average new, the old count would defeat the bias correction.
     restarts = len(missing) == sum(slot.kind not in _FROM_WEIGHTS for slot in recipe.formats) > 0
     step = 0 if restarts or any(slot.needs_first_step for slot in missing) else state.get("step", 0)
@@ -45,16 +57,17 @@ def conformed(param: Tensor, state: Mapping[str, Any], recipe: Recipe, home: tor
         raise StateError(f"its step count is {step!r}")
     fitted["step"] = step if step.dim() == 0 else step.reshape(())
     return {
-        key: fitted[key].to(home, each.spec.dtype, copy=fitted[key].is_inference()).contiguous()
+        key: fitted[key].to(homes.of(key), each.spec.dtype, copy=fitted[key].is_inference()).contiguous()
         for key, each in recipe.stored.items()
     }
 
 
-def fits(state: Mapping[str, Any], recipe: Recipe, home: torch.device) -> bool:
+def fits(state: Mapping[str, Any], recipe: Recipe, homes: Homes) -> bool:
     """Whether `conformed` would change nothing."""
     return own_keys().intersection(state) == recipe.stored.keys() and all(
         type(held := state[key]) is Tensor
-        and (held.shape, held.dtype, held.device, held.requires_grad) == (each.shape, each.spec.dtype, home, False)
+        and (held.shape, held.dtype, held.device) == (each.shape, each.spec.dtype, homes.of(key))
+        and not held.requires_grad
         and held.is_contiguous()
         and not held.is_inference()
         for key, each in recipe.stored.items()
@@ -65,7 +78,7 @@ def decoded(param: Tensor, state: Mapping[str, Any], recipe: Recipe) -> dict[str
     """Each slot's values, whatever format holds them."""
     if "step" not in state:
         return {}
-    fitted = conformed(param, state, recipe, param.device)
+    fitted = conformed(param, state, recipe, Homes(param.device))
     stored = {key: fitted[key].view(1, *each.matrix) for key, each in recipe.stored.items()}
     values = {"step": fitted["step"].clone()}
     for slot, (format, matrix) in recipe.formats.items():
@@ -98,7 +111,9 @@ def install(state: dict[str, Any], fitted: Mapping[str, Tensor]) -> None:
 
 
 def _masters(param: Tensor) -> tuple[Format, ...]:
-    return (Master("master"), Remainder("master", param.dtype)) if param.dtype in DROPPED_BITS else ()
+    if param.dtype not in DROPPED_BITS:
+        return ()
+    return Master("master"), Remainder("master", param.dtype), Compensated("master", param.dtype)
 
 
 def _find(param: Tensor, state: Mapping[str, Any], slot: Slot, recipe: Recipe) -> dict[str, Tensor] | None:

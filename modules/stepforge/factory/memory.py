@@ -33,7 +33,7 @@ def estimate_state_bytes(config: OptimizerConfig, shapes: Mapping[Shape, int], d
     optimizer = config.entry.build([{"params": params}], settings)
     assert isinstance(optimizer, CoreOptimizer)
     is_short = dtype in DROPPED_BITS
-    slow = 4 if is_short and (settings["trac"] or settings["master_weights"]) else dtype.itemsize
+    slow = 4 if is_short and any(map(settings.get, ("trac", "master_weights", "kahan_sum"))) else dtype.itemsize
     copies = settings["lookahead"] * slow + settings["trac"] * 2 * max(dtype.itemsize, 4)
     return sum(
         count * (optimizer.planned_state_bytes(param) + copies * param.numel())

@@ -59,7 +59,7 @@ class AdafactorRate(WholeTensorStage):
         if self.relative:
             count = (step.steps_done + 1).to(step.update.dtype)
             highest = count * 1e-6 if self.warms_up else torch.full_like(count, _HIGHEST_RELATIVE_RATE)
-            step.lr = count.rsqrt().clamp(max=highest)
+            step.replace_rate(count.rsqrt().clamp(max=highest))
         if self.scaled:
             step.lr = step.lr * torch.maximum(rms(step.weight), step.numbers["eps2"])
         step.amplify(step.lr)

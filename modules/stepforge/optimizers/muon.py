@@ -59,6 +59,7 @@ _SHARED_WITH_ADAM = (
     "vector_reshape",
     "compiled_optimizer",
     "master_weights",
+    "kahan_sum",
     "centered_wd",
     "centered_wd_mode",
 )
@@ -78,6 +79,7 @@ class SplitSettings(ShapingSettings):
     optim_type: str | None
     auxiliary: AdamSettings
     rms_rescaling: bool = False
+    polar_express: bool = False
     muon_lr: float | None = None  # these two are given to `try_step`
     adamw_lr: float | None = None
 
@@ -184,7 +186,7 @@ def jordan_muon(settings: JordanMuonSettings, shape: Shape) -> Rule:
     return assemble(
         settings,
         momentum(settings.momentum, nesterov=True, slot=MOMENTUM_BUFFER),
-        jordan_iteration(1e-7, damped=True),
+        jordan_iteration(1e-7, damped=True, polar_express=settings.polar_express),
         scale=aspect_scale(*shape[-2:]),
     )
 
@@ -216,6 +218,7 @@ def advanced_muon(
             damped=spectral,
             least=settings.cns_a_bound,
             rank=settings.ortho_rank if settings.low_rank_ortho else 0,
+            polar_express=settings.polar_express,
         ),
         *after,
         SpectralRescale() if spectral else Rescale(target, settings.rms_rescaling),

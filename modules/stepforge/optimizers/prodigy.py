@@ -32,7 +32,6 @@ from stepforge.core.stalls import CoreWatch
 from stepforge.core.tracker import Tracker
 from stepforge.engine.batch import State
 from stepforge.engine.kernel import working_dtype
-from stepforge.engine.numbers import to_device
 from stepforge.errors import StateError
 from stepforge.notices import warn
 from stepforge.optimizers.lion import LionSettings, lion
@@ -179,15 +178,6 @@ def _next_estimate(settings: DistanceSettings, numerator: float, denominator: fl
     return {"d": min(d_max, d * settings.growth_rate), "d_max": d_max}
 
 
-def _over_shards(groups: Groups, tables: Tensor) -> Tensor:
-    """Rows of one value a member, added up over the ranks. A tensor that every rank has whole counts once."""
-    sharding = groups.sharding
-    if sharding.group is None:
-        return tables
-    split = to_device(torch.tensor([bool(each.shard) for each in groups.index.members], device="cpu"), tables.device)
-    return torch.where(split, sharding.collectives.sum(torch.where(split, tables, 0), sharding.group), tables)
-
-
 class DistanceEstimate(Tracker):
     """Advances d once a step, and writes it into every group. It stays a plain number, as hosts log it."""
 
@@ -297,7 +287,7 @@ class DistanceEstimate(Tracker):
         for member in lacking:
             summed = groups.state_in_step[member.owner][_SUM.name]
             sizes[member.index] = summed.abs().sum(dtype=working_dtype(summed.dtype)).item()
-        whole = _over_shards(groups, sizes).tolist()
+        whole = groups.over_shards(sizes).tolist()
         numerator, total = 0.0 if self._shares else first["d_numerator"], sum(whole[each.index] for each in lacking)
         for member in lacking:
             size = whole[member.index]
@@ -307,7 +297,7 @@ class DistanceEstimate(Tracker):
         """The numerator, the denominator, and how many tensors added to them and how many took the step."""
         params, names = groups.index.first_listings, ("d_numerator", "d_denominator", "ok")
         tables = torch.stack([results.table(name, len(params), results.home) for name in names])
-        gains, denominators, oks = _over_shards(groups, tables).tolist()
+        gains, denominators, oks = groups.over_shards(tables).tolist()
         totals = [*self._advance_shares(params, gains, denominators, settings.k), sum(oks)]
         if groups.sharding.group is None and settings.fsdp_in_use and dist.is_available() and dist.is_initialized():
             own = torch.tensor(totals, dtype=torch.float64, device="cpu")

@@ -34,6 +34,12 @@ class Common:
     eps: float | None = option("Epsilon", "Added to the divisor of the update.", NON_NEGATIVE, needs="not use_atan2")
     weight_decay: float | None = option("Weight decay", "Shrinks weights by rate x decay a step.", NON_NEGATIVE)
     use_bias_correction: bool | None = option("Bias correction", "Makes up for averages that start at zero.")
+    clip_grad_norm: float | None = option(
+        "Clip gradients", "The most that the norm of all gradients together may be. 0 is off.", NON_NEGATIVE
+    )
+    loraplus_ratio: float | None = option(
+        "LoRA+ ratio", "Multiplies the rate of each LoRA's B, or up, matrix. 1 is off.", POSITIVE
+    )
     no_schedule: bool | None = option(
         "Constant rate", "Asks the trainer to hold the rate, with no warm-up or schedule."
     )
@@ -67,12 +73,16 @@ class Memory:
     stochastic_rounding: bool | None = option(
         "Stochastic rounding",
         "Rounds 16-bit weights up or down at random, so that small updates add up.",
-        needs="not master_weights",
+        needs="not master_weights or kahan_sum",
     )
     master_weights: bool | str | None = option(
         "Master weights",
         "Keeps 16-bit weights more exactly: in fp32 (four more bytes each), or in 24 bits (one more).",
         aliases={"off": False, "fp32": True, "24bit": "24bit", "24-bit": "24bit", "24": "24bit"},
+    )
+    kahan_sum: bool | None = option(
+        "Kahan summation",
+        "Keeps what rounding takes from each 16-bit weight, in two more bytes, and adds it to the next update.",
     )
     state_precision: str | None = option(
         "State precision",
@@ -85,6 +95,21 @@ class Memory:
     )
     vector_reshape: bool | None = option("Factor vectors", "Factors 1-D tensors too.")
     noise_seed: int | None = option("Noise seed", "Seeds the rounding noise and random sketches.", Range(0, 2**32))
+
+
+@dataclass(kw_only=True)
+class WeightAverage:
+    """Average of the weights"""
+
+    ema_decay: float | None = option(
+        "EMA decay",
+        "Keeps an average of the weights for sampling and saving, and this share of it at each step. 0 is off.",
+        BELOW_ONE,
+    )
+    ema_warmup: bool | None = option(
+        "EMA warm-up", "Keeps at most (1 + t) / (10 + t) of the average in step t.", needs="ema_decay"
+    )
+    ema_offload: bool | None = option("Offload the EMA", "Keeps the average in host memory.", needs="ema_decay")
 
 
 @dataclass(kw_only=True)
@@ -107,12 +132,18 @@ class Execution:
     )
     offload_state: bool | None = option("Offload state", "Keeps optimizer state in host memory.")
     offload_budget_mb: float | None = option(
-        "Offload budget (MB)", "The most device memory that offloaded state may use.", POSITIVE, needs="offload_state"
+        "Offload budget (MB)",
+        "The most device memory that offloaded state may use.",
+        POSITIVE,
+        needs="offload_state or ema_offload or is_paged",
     )
     on_nonfinite: str | None = option(
         "On NaN or Inf",
         "Whether a tensor with a bad gradient skips the step, or the step raises an error.",
         choices=("skip", "raise"),
+    )
+    use_library: bool | None = option(
+        "Use the library's build", "Has the package that the optimizer comes from build it, in place of our core."
     )
 
 
@@ -244,9 +275,12 @@ class Muon:
         "Newton-Schulz coefficients",
         "The a, b and c of the iteration's polynomial, ax + bx^3 + cx^5.",
         length=3,
-        needs="not accelerated_ns",
+        needs="not accelerated_ns or polar_express",
     )
     accelerated_ns: bool | None = option("Accelerated Newton-Schulz", "Uses cheaper cubics, fitted to each iteration.")
+    polar_express: bool | None = option(
+        "Polar Express", "Gives each Newton-Schulz iteration the quintic that lifts small singular values fastest."
+    )
     cns_a_bound: float | None = option(
         "Least singular value",
         "The least singular value that the accelerated iteration assumes. null takes it from the shape.",
@@ -400,6 +434,7 @@ class Options(
     UpdateShaping,
     Decay,
     Execution,
+    WeightAverage,
     Memory,
     Soap,
     Mars,

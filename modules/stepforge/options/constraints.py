@@ -5,7 +5,7 @@ from typing import Any
 
 from stepforge.errors import ConfigError
 
-# (kept, switched off), as adv_optm settles them.
+# (kept, switched off). Those that adv_optm has are settled as it settles them.
 CLASHES = (
     ("Simplified_AdEMAMix", "use_AdEMAMix"),
     ("Simplified_AdEMAMix", "grams_moment"),
@@ -15,6 +15,8 @@ CLASHES = (
     ("adam_grams_moment", "adam_cautious_mask"),
     ("normuon_variant", "use_atan2"),
     ("spectral_normalization", "rms_rescaling"),
+    ("polar_express", "accelerated_ns"),
+    ("master_weights", "kahan_sum"),
 )
 # In AdaMuon atan2 acts after the orthogonalisation, where summed momentum does it no harm.
 ELEMENTWISE_CLASHES = (*CLASHES, ("Simplified_AdEMAMix", "use_atan2"))
@@ -55,6 +57,10 @@ def check_shardable(settings: Mapping[str, Any]) -> None:
 def check_wrappers(settings: Mapping[str, Any], *, schedule_free: bool) -> None:
     if settings["trac"] and settings.get("fused_back_pass"):
         raise ConfigError("trac needs all gradients at once, and fused_back_pass frees each as it comes.")
+    if settings["trac"] and settings.get("ema_decay"):
+        raise ConfigError("trac rewrites the weights after each step, so ema_decay would average others than those.")
+    if settings["lookahead"] and settings.get("fused_back_pass") and settings.get("clip_grad_norm"):
+        raise ConfigError("lookahead cannot follow a fused back pass whose steps wait for clip_grad_norm.")
     for wrapper in ("trac", "lookahead"):
         if settings[wrapper] and schedule_free and settings.get("use_schedulefree", True):
             raise ConfigError(f"{wrapper} rewrites the weights, from which a schedule-free optimizer derives its own.")
@@ -78,3 +84,5 @@ def check_together(settings: Mapping[str, Any]) -> None:
         raise ConfigError("snr_cond needs normed_momentum.")
     if settings.get("warmup_init") and not settings["relative_step"]:
         raise ConfigError("warmup_init needs relative_step.")
+    if "lr_bump" in settings and settings["min_lr"] > settings["max_lr"]:
+        raise ConfigError(f"min_lr ({settings['min_lr']:g}) must not be above max_lr ({settings['max_lr']:g}).")

@@ -2,6 +2,16 @@
 
 from typing import Any
 
+# The options that the core adds to any rule.
+ADDITION_DEFAULTS: dict[str, Any] = {
+    "clip_grad_norm": 0.0,
+    "loraplus_ratio": 1.0,
+    "kahan_sum": False,
+    "ema_decay": 0.0,
+    "ema_warmup": False,
+    "ema_offload": False,
+}
+
 # Every class on our core takes these by keyword.
 EXECUTION_DEFAULTS: dict[str, Any] = {
     "master_weights": False,
@@ -11,6 +21,7 @@ EXECUTION_DEFAULTS: dict[str, Any] = {
     "offload_budget_mb": 256.0,
     "fused_back_pass": False,
     "compile_backend": "auto",
+    **ADDITION_DEFAULTS,
 }
 
 # `create_optimizer` splits the parameters between Muon and AdamW by these, so the entries have them and no class does.

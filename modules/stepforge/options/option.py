@@ -56,7 +56,10 @@ UP_TO_ONE = Range(0, 1, high_open=False)
 
 @dataclass(frozen=True)
 class Option:
-    """One setting. `needs` names the switch without which it does nothing; "not x" needs x off."""
+    """One setting. `needs` names the switch without which it does nothing.
+
+    "x or y" needs either on. "not x" needs x off, and "not x or y" needs both off.
+    """
 
     label: str
     help: str
@@ -101,10 +104,20 @@ class Option:
         return {bool: "true or false", str: "text", dict: "a mapping", list: "a list of texts"}[self.type]
 
     def is_active(self, settings: Mapping[str, Any]) -> bool:
-        if self.needs is None:
-            return True
-        switch = self.needs.removeprefix("not ")
-        return switch not in settings or bool(settings[switch]) == (switch == self.needs)
+        return self.idle_because(settings) is None
+
+    @property
+    def switches(self) -> list[str]:
+        """Those that `needs` names."""
+        return self.needs.removeprefix("not ").split(" or ") if self.needs else []
+
+    def idle_because(self, settings: Mapping[str, Any]) -> str | None:
+        """Such as "x is off"."""
+        offered = [switch for switch in self.switches if switch in settings]
+        on = [switch for switch in offered if settings[switch]]
+        if self.needs and self.needs.startswith("not "):
+            return f"{on[0]} is on" if on else None
+        return f"{offered[0]} is off" if offered and not on else None
 
     def _convert(self, value: Any) -> Any:
         if self.type is bool:

@@ -71,6 +71,7 @@ _MUON_TAIL = {
 }
 _NEWER_MUON = {
     "nesterov_coef": None,
+    "polar_express": False,
     **_CENTRED,
     **{f"adam_{name}": value for name, value in {**_NEWER_ADAM, "state_precision": "auto", "amsgrad": False}.items()},
 }

@@ -208,6 +208,7 @@ MUON = Algorithm(
         "adam_eps": 1e-10,
         "adam_weight_decay": 0.0,
         "adam_amsgrad": False,
+        "polar_express": False,
     },
     redefined=redefine(momentum={"help": "How much of the momentum is kept at each step."}),
     spellings=Spellings(

@@ -7,7 +7,7 @@ from torch import Tensor
 from stepforge.stages.slots import Slot
 
 _FIELDS = """weight grad update root steps_done lr state numbers given tally as_stored normal uniform gain root_bias
-variance decay_scale decay_along"""
+variance decay_scale decay_along rate_factor active"""
 
 
 class StepContext:
@@ -40,6 +40,8 @@ class StepContext:
         self.variance: tuple[Tensor, ...] = ()  # the momentum's: an element's, or a row's and a column's
         self.decay_scale: Tensor | None = None
         self.decay_along: dict[str, Tensor] = {}  # what decay subtracts, in place of the "weight" or its "drift"
+        self.rate_factor: Tensor | None = None  # what the group's rate has been multiplied by for this tensor
+        self.active: Tensor | None = None  # false in a step that only fills the averages
         self.tally = {}
 
     def __getitem__(self, slot: Slot) -> Tensor:
@@ -60,6 +62,13 @@ class StepContext:
         for name in ("grad", "update"):
             if hasattr(self, name):
                 delattr(self, name)
+
+    def replace_rate(self, rate: Tensor) -> None:
+        """For a rule that has its own in place of the group's."""
+        self.lr = rate if self.rate_factor is None else rate * self.rate_factor
+
+    def unless_idle(self, factor: Tensor) -> Tensor:
+        return factor if self.active is None else factor * self.active
 
     def amplify(self, factor: Tensor) -> None:
         """Scale the final step without a pass over the update."""

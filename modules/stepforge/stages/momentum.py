@@ -1,6 +1,7 @@
 """First moments, and the stages that reshape them."""
 
 import torch
+from torch import Tensor
 
 from stepforge.stages.context import StepContext
 from stepforge.stages.maths import log_of, size, total
@@ -128,10 +129,14 @@ class Cautious(WholeTensorStage):
     extra_kept: int = 0
 
     def apply(self, step: StepContext) -> None:
-        # Signs, because the product of two small numbers underflows.
-        kept = step.update.sign().mul_(step.grad.sign()).clamp_(min=0)
-        share = ((total(kept) + self.extra_kept) / size(kept)).clamp(min=0 if self.extra_kept else 1e-3)
-        step.update = kept.mul_(step.update).div_(share)
+        step.update = cautious_part(step.update, step.grad, self.extra_kept)
+
+
+def cautious_part(values: Tensor, guide: Tensor, extra_kept: int = 0) -> Tensor:
+    """The values that agree with `guide` in sign, over their share of all."""
+    kept = values.sign().mul_(guide.sign()).clamp_(min=0)  # the product of two small numbers underflows
+    share = ((total(kept) + extra_kept) / size(kept)).clamp(min=0 if extra_kept else 1e-3)
+    return kept.mul_(values).div_(share)
 
 
 class Grams(Stage):

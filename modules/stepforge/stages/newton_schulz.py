@@ -16,6 +16,19 @@ Polynomial = tuple[float, float, float]  # a, b, c of a x + b x^3 + c x^5
 # From this aspect ratio on, two iterations on the small Gram matrix cost less than two on the matrix itself.
 _GRAM_ASPECT = 2
 
+# From Amsel, Persson, Musco and Gower, "The Polar Express", arXiv 2505.16932. Later iterations repeat the last.
+_POLAR_EXPRESS = (
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+    (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
+    (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
+    (1.875, -1.25, 0.375),
+)
+_POLAR_MARGIN = 1.01  # each quintic is steep just beyond its interval, where rounding may leave a singular value
+
 
 class Orthogonalise(WholeTensorStage):
     """Move the update's singular values towards 1. With a `rank`, only within a random sketch of its range."""
@@ -30,12 +43,15 @@ class Orthogonalise(WholeTensorStage):
     damped: bool
     least: float | None = None  # the least singular value that the accelerated iteration assumes
     rank: int = 0
+    polar_express: bool = False  # in place of either
 
     def apply(self, step: StepContext) -> None:
         matrices = step.update
         del step.update
         rows, columns = matrices.shape[1:]
-        if self.coefficients is None:
+        if self.polar_express:
+            polynomials = polar_express(self.steps)
+        elif self.coefficients is None:
             polynomials = chebyshev_cubics(self.steps, self.least or least_singular_value(rows, columns))
         else:
             polynomials = [self.coefficients] * self.steps
@@ -48,9 +64,20 @@ class Orthogonalise(WholeTensorStage):
         step.update = basis.bfloat16() @ inner
 
 
-def jordan_iteration(eps: float, *, damped: bool) -> Orthogonalise:
+def jordan_iteration(eps: float, *, damped: bool, polar_express: bool = False) -> Orthogonalise:
     """The five quintic steps of Keller Jordan's Muon."""
-    return Orthogonalise(5, (3.4445, -4.775, 2.0315), eps, damped)
+    return Orthogonalise(5, (3.4445, -4.775, 2.0315), eps, damped, polar_express=polar_express)
+
+
+def polar_express(steps: int) -> list[Polynomial]:
+    """The paper's quintics with its safety factors: one on the input, and one on each but the limit."""
+    last = len(_POLAR_EXPRESS) - 1
+    quintics = []
+    for step in range(steps):
+        a, b, c = _POLAR_EXPRESS[min(step, last)]
+        shrink = _POLAR_MARGIN ** -((step == 0) + (step < last))
+        quintics.append((a * shrink, b * shrink**3, c * shrink**5))
+    return quintics
 
 
 def aspect_scale(rows: int, columns: int) -> float:

@@ -48,7 +48,9 @@ class StorageSettings(TypedValues):
 
     stochastic_rounding: bool
     master_weights: bool | str
+    kahan_sum: bool = False
     state_precision: str = "auto"
+    min_8bit_size: int = 0
     nnmf_factor: bool = False
     factored_2nd: bool = False
     vector_reshape: bool = False

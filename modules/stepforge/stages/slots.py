@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum
 
+import torch
+
 Shape = tuple[int, ...]
 
 
@@ -20,6 +22,8 @@ class Kind(Enum):
     SHAPED = "values in a shape of the stage's choosing"
     STACKED_ROWS = "one value for each row of each matrix in the last two dimensions"
     STACKED_COLUMNS = "one value for each column of those matrices"
+    ROW_SETS = "several values a row"
+    LINES = "one value for each line along one of a tensor's later dimensions"
     ANCHOR = "the weights as they were at the start"
     WEIGHTS = "a second set of weights, which starts as a copy of the first and which a stage then moves"
     MASTER = "the weights, more exactly than their own type holds them"
@@ -38,7 +42,8 @@ class Slot:
     name: str
     kind: Kind
     shape: Shape = ()  # for Kind.SHAPED
-    every: int = 1  # the length of a line, for the STACKED kinds
+    every: int = 1  # the length of a line, for LINES and the STACKED kinds, or a row's values, for ROW_SETS
+    in_bf16: tuple[torch.dtype, ...] = ()  # the weights' types beside which it is kept in bf16, rounded to the nearest
     needs_first_step: bool = False  # only a tensor's first step fills it, so the step count restarts if it is lost
 
     def __post_init__(self) -> None:

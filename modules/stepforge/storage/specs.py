@@ -26,6 +26,8 @@ class Extent(Enum):
     SHAPED = "shaped"
     STACKED_ROWS = "stacked rows"  # of the matrices in the last two dimensions
     STACKED_COLUMNS = "stacked columns"
+    ROW_SETS = "row sets"
+    LINES = "lines"
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class TensorSpec:
     key: str
     extent: Extent
     dtype: torch.dtype
-    every: int = 1  # weights a value, for SAMPLED, BLOCKS and the STACKED extents
+    every: int = 1  # weights a value, for SAMPLED, BLOCKS, LINES and the STACKED extents; for ROW_SETS, values a row
     shape: tuple[int, ...] = ()  # for SHAPED
 
     def matrix(self, rows: int, columns: int) -> Matrix:
@@ -50,6 +52,8 @@ class TensorSpec:
             Extent.SHAPED: (1, math.prod(self.shape)),
             Extent.STACKED_ROWS: (rows, columns // self.every),
             Extent.STACKED_COLUMNS: (rows, columns // self.every),
+            Extent.ROW_SETS: (rows, self.every),
+            Extent.LINES: (rows, columns // self.every),
         }[self.extent]
 
 

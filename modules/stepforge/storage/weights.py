@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stepforge.storage.addressing import places
-from stepforge.storage.rounding import DROPPED_BITS, from_ordinals, ordinals
+from stepforge.storage.rounding import DROPPED_BITS, from_ordinals, ordinals, round_stochastically
 from stepforge.storage.specs import Extent, Format, TensorSpec
 
 
@@ -73,6 +73,36 @@ class Remainder(Format):
         excess = ordinals(values, self.dtype) - ordinals(weight.float(), self.dtype)
         remainder = (excess + (1 << self._shift) // 2) >> self._shift
         return {f"{self.name}_remainder": remainder.clamp_(-128, 127)}
+
+
+@dataclass(frozen=True)
+class Compensated(Format):
+    """Kahan summation: the nearest 16-bit value, and in bf16 what it falls short by."""
+
+    dtype: torch.dtype  # the weight's
+
+    @property
+    def specs(self) -> tuple[TensorSpec, ...]:
+        return (TensorSpec(f"{self.name}_compensation", Extent.FULL, torch.bfloat16),)
+
+    @property
+    def wants_dither(self) -> bool:
+        return True
+
+    def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
+        weight = stored["weight"]
+        return exact_weights(weight.float() + stored[f"{self.name}_compensation"].float(), weight)
+
+    def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
+        unit = 1 << DROPPED_BITS[self.dtype]
+        nearest = from_ordinals((ordinals(values, self.dtype) + unit // 2).bitwise_and_(-unit), self.dtype)
+        short = values - nearest
+        if dither is not None:  # or an update below the compensation's own last digit would be lost in turn
+            short = round_stochastically(short, dither, torch.bfloat16)
+        return {"weight": nearest, f"{self.name}_compensation": short}
+
+    def encode_beside(self, values: Tensor, weight: Tensor) -> dict[str, Tensor]:
+        return {f"{self.name}_compensation": values - weight.float()}
 
 
 @dataclass(frozen=True)

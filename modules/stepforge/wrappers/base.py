@@ -20,7 +20,8 @@ from stepforge.errors import ConfigError, StateError, StepError
 
 # What a host may read through a wrapper. Anything that steps must not pass, or it would skip the wrapper.
 _REPORTS = ("compiled_graphs", "compiled_launches", "compile_backends", "compile_failures", "buffer_bytes")
-_FORWARDED = frozenset(("train", "eval", "kourkoutas_helper", "skipped_steps", *_REPORTS))
+_MODES = ("train", "eval", "averaged_weights")
+_FORWARDED = frozenset((*_MODES, "grad_norm", "kourkoutas_helper", "skipped_steps", *_REPORTS))
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
@@ -175,7 +176,8 @@ class Wrapper(Optimizer):
         return place
 
     def _home(self, param: Tensor) -> torch.device:
-        offloads = self.param_groups[self._place(param).group].get("offload_state")
+        group = self.param_groups[self._place(param).group]
+        offloads = group.get("offload_state") or (group.get("is_paged") and isinstance(innermost(self), CoreOptimizer))
         return torch.device("cpu") if offloads else param.device
 
     def state_dict(self) -> dict[str, Any]:

@@ -28,6 +28,11 @@ class Lookahead(Wrapper):
         super().__init__(optimizer)
         self.k, self.alpha = OPTIONS["lookahead_k"].check(k, "k"), OPTIONS["lookahead_alpha"].check(alpha, "alpha")
 
+    @property
+    def supports_fused_back_pass(self) -> bool:
+        """A parameter that waits for the global norm has not moved when its turn ends."""
+        return super().supports_fused_back_pass and not any(group.get("clip_grad_norm") for group in self.param_groups)
+
     def _shared(self) -> dict[str, Any]:
         return {"in_use": True}
 

@@ -52,7 +52,7 @@ def test_kohya_builds_the_same_optimizer_from_the_exported_arguments(entry, caps
     optimizer = getattr(import_module(module), name)(
         [{"params": theirs}], lr=float(rate), fused_back_pass=True, **arguments
     )
-    assert not hasattr(optimizer, "train")
+    optimizer.train()  # as sd-scripts does to a class that has the method
     assert "prodigy" not in path.lower() or type(optimizer.param_groups[0]["d"]) is float
     expected = run(create_optimizer(ours, OptimizerConfig(entry.name, weight_decay=0.2)), ours, 3)
     assert_same(run(optimizer, theirs, 3), expected)

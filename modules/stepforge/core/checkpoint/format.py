@@ -10,28 +10,36 @@ from typing import Any
 from torch import Tensor
 
 from stepforge.core import sharding
+from stepforge.core.averages import SET_ASIDE, checked_set_aside
 from stepforge.core.base_rate import BASE_RATE
 from stepforge.core.checkpoint import legacy
 from stepforge.core.checkpoint.pairing import in_own_order
 from stepforge.core.group_reader import Group, detached
 from stepforge.core.groups import Groups
 from stepforge.engine.batch import State
-from stepforge.engine.plans import CPU, DTYPES, GroupPlan
+from stepforge.engine.plans import DTYPES, GroupPlan
 from stepforge.engine.state import conformed
 from stepforge.engine.state_keys import own_keys
 from stepforge.errors import ConfigError, StateError
 from stepforge.notices import note
+from stepforge.options.defaults import ADDITION_DEFAULTS
 from stepforge.registry.algorithm import Algorithm
+from stepforge.stages.additions import WEIGHT_AVERAGE
 
 _LABELS = ("stepforge_format", "stepforge_algorithm", "stepforge_shapes", "stepforge_keys")
 # torch.distributed.checkpoint needs each of today's keys in an earlier release's folder. So "compile_backend" is not
-# saved, Prodigy's shares are part of a label, and the base rate is saved under this name unless the host uses it.
+# saved, newer options only when they are on, Prodigy's shares are part of a label, and the base rate is saved under
+# this name unless the host uses it.
 _SAVED_BASE_RATE = "base_lr"
+_NEVER_SAVED = ("params", "compile_backend", "ema_offload")
+_SAVED_WHEN_ON = {**ADDITION_DEFAULTS, "polar_express": False}
 # How a run is executed belongs to the machine that it runs on, so a checkpoint does not bring these along.
 _LOCAL = (
     "compiled_optimizer",
     "compile_backend",
     "offload_state",
+    "ema_offload",
+    "is_paged",
     "offload_budget_mb",
     "fused_back_pass",
     "on_nonfinite",
@@ -59,7 +67,7 @@ def write(groups: Groups) -> dict[str, Any]:
     saved_groups = []
     for group in groups:
         keys = [index.member_of(param).index for param in group["params"]]
-        saved = {key: detached(value) for key, value in group.items() if key not in ("params", "compile_backend")}
+        saved = {key: detached(value) for key, value in group.items() if _is_saved(key, value)}
         if BASE_RATE in saved and _SAVED_BASE_RATE not in saved:
             saved[_SAVED_BASE_RATE] = saved.pop(BASE_RATE)
         saved["params"] = keys
@@ -137,6 +145,10 @@ def is_numerical(record: Algorithm, key: str) -> bool:
     return _is_setting(record, key) and key not in (*_LOCAL, "k_logging")
 
 
+def _is_saved(key: Any, value: Any) -> bool:
+    return key not in _NEVER_SAVED and not (key in _SAVED_WHEN_ON and value == _SAVED_WHEN_ON[key])
+
+
 def _keys_label(groups: Groups, param: Tensor, state: Any) -> str:
     remark = "".join(tracker.saved_remark(groups, param) for tracker in groups.trackers)
     return f"{','.join(sorted(own_keys().intersection(state)))} {remark}".rstrip()
@@ -211,7 +223,8 @@ def _checked_against_labels(param: Tensor, state: Any, saved: Group, place: int)
     promised, _, remark = saved["stepforge_keys"][place].partition(" ") if "stepforge_keys" in saved else ("", "", "")
     missing = [key for key in promised.split(",") if key and key not in state]
     if missing:
-        raise StateError(f"its {missing[0]!r} is missing")
+        cure = ", as it was saved after eval(). Call that before loading" if missing == [SET_ASIDE] else ""
+        raise StateError(f"its {missing[0]!r} is missing{cure}")
     return dict(state), remark
 
 
@@ -224,10 +237,14 @@ def _fitted(groups: Groups, param: Tensor, state: State, plan: GroupPlan, *, is_
     state = state if is_ours else legacy.translate_state(state, recipe)
     if own_keys().isdisjoint(state):
         return state
-    home = CPU if plan.execution.offload_state else param.device
+    aside = {SET_ASIDE: checked_set_aside(param, state[SET_ASIDE])} if SET_ASIDE in state else {}
+    trained = aside[SET_ASIDE].to(param.dtype) if aside and aside[SET_ASIDE].is_floating_point() else param
     originals = {value.data_ptr() for value in state.values() if isinstance(value, Tensor)}
-    fitted = conformed(param, state, recipe, home)
+    fitted = conformed(trained, state, recipe, plan.execution.homes(param.device))
+    if WEIGHT_AVERAGE.name not in state:  # it starts at the first step, when the model has surely been loaded too
+        fitted.pop(WEIGHT_AVERAGE.name, None)
     return {
+        **aside,
         **{key: value for key, value in state.items() if key not in own_keys()},
         **{key: value.clone() if value.data_ptr() in originals else value for key, value in fitted.items()},
     }

@@ -6,12 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from stepforge.core.averages import SET_ASIDE
 from stepforge.core.checkpoint import format as checkpoint
 from stepforge.core.group_reader import detached
 from stepforge.core.groups import Groups
 from stepforge.engine.batch import Member
 from stepforge.engine.state_keys import own_keys, sampled_keys
 from stepforge.errors import StateError
+from stepforge.stages.additions import WEIGHT_AVERAGE
 
 FORMAT_VERSION = 1
 
@@ -86,7 +88,7 @@ def _check_labels(groups: Groups, record: Mapping[str, Any]) -> None:
 
 
 def _check_payload(groups: Groups, member: Member, state: Mapping[str, Any], saved_group: Any) -> None:
-    keys = own_keys().intersection(state)
+    keys = own_keys().intersection(state) - {SET_ASIDE}
     if not keys:
         return
     group = {**groups.index.group_of(member.owner), **saved_group}
@@ -96,6 +98,8 @@ def _check_payload(groups: Groups, member: Member, state: Mapping[str, Any], sav
         raise StateError(f"The record's state of {member.label} has {key!r}, which its role ({role}) does not.")
     for key, each in stored.items():
         value = state.get(key)
+        if value is None and key == WEIGHT_AVERAGE.name:  # switched on since the last step; the labels show a loss
+            continue
         if not isinstance(value, Tensor):
             raise StateError(f"The record's state of {member.label} lacks {key!r}, which its role ({role}) needs.")
         _require_equal(f"length of {key!r} of {member.label}", tuple(value.shape), each.shape)

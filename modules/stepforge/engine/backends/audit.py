@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stepforge.engine.kernel import Kernel
 from stepforge.engine.numbers import Numbers
+from stepforge.stages.slots import Kind
 from stepforge.storage.specs import Extent
 
 Runner = Callable[[Mapping[str, Tensor], Numbers], dict[str, Tensor]]
@@ -59,7 +60,9 @@ def audit(kernel: Kernel, compiled: Runner, numbers: Numbers) -> None:
             if batch > 2 and "ok" in tensors:
                 tensors["ok"][1].fill_(False)
             if 1 in (rows, columns) and any(stage.reads_weight for stage in kernel.stages):
-                tensors["weight"].zero_()  # OrthoGrad would leave only rounding error, and magnify it
+                slots = [slot for stage in kernel.stages for slot in stage.slots if slot.kind is Kind.WEIGHTS]
+                for key in ("weight", *(slot.name for slot in slots)):
+                    tensors[key].zero_()  # OrthoGrad would leave only rounding error, and magnify it
         eager.pop("whole_grad_sq", None)
         expected, found = kernel(eager, numbers.by_name), compiled(fast, numbers)
         for name, wanted, got in [

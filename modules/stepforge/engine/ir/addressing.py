@@ -37,13 +37,13 @@ def sampled(values: Symbol, like: Symbol, stride: int, first: Symbol | None = No
     """The same expression, with everything that it reads taken at the samples' places."""
     if like.nodes[0].domain is Domain.FULL:  # every element is a sample
         return values
-    graph = values.graph
-    if graph.unrolled > 1:
-        raise UntraceableError("unrolled neighbours cannot be sampled")
+    graph, unrolled = values.graph, values.graph.unrolled
     columns = values.length("columns")
-    place = Symbol(graph, [graph.node("place", torch.int32, domain=Domain.SAMPLED)]) * stride
+    element = Symbol(graph, [graph.node("place", torch.int32, domain=Domain.SAMPLED)]) * stride
     # No number, right or wrong, can lead outside the tensor.
-    place = (place if first is None else place + first.int()).clamp(0, values.length("rows") * columns - 1)
+    element = element if first is None else element + first.int()
+    element = element.clamp(0, values.length("rows") * columns * unrolled - 1)
+    place = element // unrolled if unrolled > 1 else element
     row = place // columns
     at = {Domain.FULL: place.values[0], Domain.ROW: row.values[0], Domain.COLUMN: (place - row * columns).values[0]}
 
@@ -52,13 +52,20 @@ def sampled(values: Symbol, like: Symbol, stride: int, first: Symbol | None = No
         if node.domain is Domain.SCALAR:
             return node
         if node.domain is not Domain.FULL:
+            if unrolled > 1:
+                raise UntraceableError("the rows and columns of unrolled neighbours cannot be sampled")
             return graph.node("pick", node.dtype, node, at[node.domain], domain=Domain.SAMPLED)
         if node.op == "place":
             return at[Domain.FULL]
         if node.op == "load" and not node.detail.banded:
-            return graph.node("gather", node.dtype, at[Domain.FULL], detail=node.detail.key)
+            key, every, offset, _ = node.detail
+            where = place * every + offset if every > 1 else place
+            return graph.node("gather", node.dtype, where.values[0], detail=key)
         if not node.args:
             raise UntraceableError("packed signs cannot be sampled")
         return graph.node(node.op, node.dtype, *map(moved, node.args), detail=node.detail)
 
-    return Symbol(graph, [moved(values.values[0])])
+    chosen, *others = (Symbol(graph, [moved(node)]) for node in values.values)
+    for offset, neighbour in enumerate(others, 1):
+        chosen = (element - place * unrolled == offset).where(neighbour, chosen)
+    return chosen

@@ -240,8 +240,8 @@ class Symbol:
         return self._reduced("amax", Symbol.maximum, dim)
 
     def mean(self, dim: int, keepdim: bool) -> "Symbol":
-        sizes = (*self.shape, *self.inner)
-        return self.sum(dim, keepdim) / sizes[dim]
+        outer = Symbol(self.graph, self.nodes[:1]) if self.inner else self
+        return self.sum(dim, keepdim) / (*outer.shape, *self.inner)[dim]
 
     def _reduced(self, op: str, join: Callable[["Symbol", "Symbol"], "Symbol"], dim: int | tuple[int, ...]) -> "Symbol":
         dims = {each % (3 + len(self.inner)) for each in (dim if isinstance(dim, tuple) else (dim,))}

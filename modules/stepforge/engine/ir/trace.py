@@ -15,7 +15,12 @@ from stepforge.storage.specs import Extent, TensorSpec
 
 RESULT = "result "  # begins the key of a tensor that the kernel returns
 
-_DOMAINS = {Extent.SCALAR: Domain.SCALAR, Extent.ROW: Domain.ROW, Extent.COLUMN: Domain.COLUMN}
+_DOMAINS = {
+    Extent.SCALAR: Domain.SCALAR,
+    Extent.ROW: Domain.ROW,
+    Extent.ROW_SETS: Domain.ROW,
+    Extent.COLUMN: Domain.COLUMN,
+}
 
 
 @cache
@@ -54,7 +59,7 @@ def _loads(graph: Graph, spec: TensorSpec) -> list[Node]:
     if spec.extent is Extent.SAMPLED and spec.every > 1:
         domain = Domain.SAMPLED
     count = graph.unrolled // spec.every if domain in (Domain.FULL, Domain.COLUMN) else 1
-    count = 1 if spec.extent is Extent.BLOCKS else count  # only ever gathered from
+    count = {Extent.BLOCKS: 1, Extent.ROW_SETS: spec.every}.get(spec.extent, count)  # blocks are only gathered from
     banded = spec.extent is Extent.SIGN_BITS
     return [
         graph.node("load", spec.dtype, domain=domain, detail=Address(spec.key, count, offset, banded))

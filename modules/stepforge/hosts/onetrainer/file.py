@@ -35,7 +35,7 @@ from stepforge.registry import Entry
 _FLAT, _REMEMBERED, _AUXILIARY = "optimizer_", "optimizer_defaults", "muon_adam_config"
 _WARM_UP, _DEFAULT_WARM_UP = "learning_rate_warmup_steps", 200
 _OWN_KEYS = {"training_method", "base_model_name", _REMEMBERED, "learning_rate_scaler", "learning_rate_scheduler"}
-_COMMON_KEYS = {"clip_grad_norm", "epochs", "gradient_accumulation_steps"}
+_COMMON_KEYS = {"epochs", "gradient_accumulation_steps"}
 
 
 class OneTrainerFile(TrainerFile):

@@ -224,7 +224,7 @@ class _Tile:
         if node.domain is Domain.SCALAR:
             return f"splat_{_register(node)}(*({memory.pointer}))"
         if node.domain is Domain.ROW and self._sweep.by_rows:
-            return f"splat_{_register(node)}({memory.pointer}[row])"
+            return f"splat_{_register(node)}(({memory.pointer})[row * {memory.stride}])"
         return self._load(memory, "band * columns + i" if banded else "i" if node.domain is Domain.COLUMN else "at")
 
     def _load(self, memory: _Memory, place: str) -> str:

@@ -1,0 +1,138 @@
+"""Puts averaged weights into the model for sampling and saving, and the training weights back."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from stepforge.core.tracker import Tracker
+from stepforge.engine.ambient import lasting_tensors
+from stepforge.engine.batch import State
+from stepforge.engine.kernel import working_dtype
+from stepforge.engine.state import master_in
+from stepforge.errors import StateError, StepError
+from stepforge.stages.additions import WEIGHT_AVERAGE
+from stepforge.stages.schedule_free import BLEND, ITERATE, average_from, blend_of
+from stepforge.stages.slots import Kind, Slot
+
+if TYPE_CHECKING:
+    from stepforge.core.groups import Groups
+
+# In the state while the model holds the averages. It is a bool where another library has swapped, and kept no copy.
+SET_ASIDE = Slot("training_weights", Kind.COPY).name
+TRAIN_MODE = "train_mode"  # hosts read it in the groups of schedule-free optimizers
+
+_A_CAST = {"rtol": 2**-7, "atol": 2**-24}  # the most that a trip through bf16 or fp16 changes
+
+
+class Averages(Tracker):
+    """The training weights wait in host memory, as rounding would not let them be worked out again exactly."""
+
+    def __init__(self, groups: "Groups") -> None:
+        self.are_shown = False
+        self._mode = True
+
+    def show(self, groups: "Groups") -> None:
+        self.hide(groups)
+        averaged = [(param, state) for param, state in _stepped(groups) if _has_average(state)]
+        self.are_shown = bool(averaged)
+        self._tell_mode(groups, False)
+        with lasting_tensors():
+            for param, state in averaged:  # all before any is written, since some may share memory
+                state[SET_ASIDE] = param.to("cpu", copy=True)
+        for param, state in averaged:
+            param.copy_(_average(state, param.device))
+
+    def hide(self, groups: "Groups") -> None:
+        if self.are_shown:
+            for param, state in _stepped(groups):
+                if SET_ASIDE in state:
+                    param.copy_(_training_weights(param, state))
+                    del state[SET_ASIDE]
+            self.are_shown = False
+        self._tell_mode(groups, True)
+
+    def begin_step(self, groups: "Groups") -> None:
+        if self.are_shown and any(SET_ASIDE in state for _, state in _stepped(groups)):
+            raise StepError(
+                "The model holds the averaged weights, so no step was taken. Call optimizer.train() before the "
+                "forward pass. That is needed after optimizer.eval(), and after loading what was saved in that mode."
+            )
+        self.are_shown = False
+        if not self._mode:
+            self._tell_mode(groups, True)
+
+    def load(self, groups: "Groups", found: Mapping[Tensor, Any]) -> None:
+        self.are_shown = any(SET_ASIDE in state for _, state in _stepped(groups))
+        self._tell_mode(groups, not self.are_shown)
+
+    def unpickle(self, groups: "Groups", attributes: Mapping[str, Any]) -> None:
+        self.load(groups, {})
+
+    def _tell_mode(self, groups: "Groups", is_training: bool) -> None:
+        self._mode = is_training
+        for group in groups:
+            if TRAIN_MODE in group:
+                group[TRAIN_MODE] = is_training
+
+
+def checked_set_aside(param: Tensor, saved: Any) -> Tensor:
+    """A copy of a checkpoint's training weights."""
+    is_weights = isinstance(saved, Tensor) and saved.is_floating_point() and saved.shape == param.shape
+    if not (is_weights or (isinstance(saved, Tensor) and saved.dtype is torch.bool)):
+        raise StateError(f"its {SET_ASIDE!r} does not hold weights of that shape")
+    with lasting_tensors():
+        copied: Tensor = saved.detach().to("cpu", copy=True)
+    return copied
+
+
+def _stepped(groups: "Groups") -> Iterator[tuple[Tensor, State]]:
+    """This rank's weights with their state, even if a host has since taken them out of the groups."""
+    for param, state in groups.optimizer.state.items():
+        if isinstance(param, Tensor) and isinstance(state, dict):
+            yield groups.sharding.local(param, with_grad=False).detach(), state
+
+
+def _is_schedule_free(state: State) -> bool:
+    return ITERATE.name in state and BLEND.name in state and "step" in state
+
+
+def _has_average(state: State) -> bool:
+    return WEIGHT_AVERAGE.name in state or _is_schedule_free(state)
+
+
+def _iterate_and_beta(state: State, device: torch.device) -> tuple[Tensor, Tensor]:
+    iterate, beta = state[ITERATE.name].to(device), state[BLEND.name].to(device)
+    return iterate.to(working_dtype(iterate.dtype)), torch.where(beta > 0, beta, 1.0)
+
+
+def _average(state: State, device: torch.device) -> Tensor:
+    if WEIGHT_AVERAGE.name in state:
+        average: Tensor = state[WEIGHT_AVERAGE.name]
+        return average
+    training = state[SET_ASIDE].to(device)
+    exact = master_in(training, state)
+    blended = training.to(working_dtype(training.dtype)) if exact is None else exact
+    return average_from(blended, *_iterate_and_beta(state, device))
+
+
+def _training_weights(param: Tensor, state: State) -> Tensor:
+    """Those that were set aside, except where the host has written to the weights since."""
+    kept: Tensor = state[SET_ASIDE].to(param.device)
+    if kept.dtype is torch.bool:
+        return _taken_as_average(param, state)
+    if kept.shape != param.shape:
+        return param
+    if not _has_average(state) or torch.equal(param, kept.to(param.dtype)):
+        return kept
+    shown = _average(state, param.device).to(param)
+    if torch.allclose(param, shown, **_A_CAST, equal_nan=True):
+        return kept
+    return torch.where(param == shown, kept, _taken_as_average(param, state))
+
+
+def _taken_as_average(param: Tensor, state: State) -> Tensor:
+    if WEIGHT_AVERAGE.name in state or not _is_schedule_free(state):
+        return param
+    return blend_of(param.to(working_dtype(param.dtype)), *_iterate_and_beta(state, param.device))

@@ -1,0 +1,34 @@
+"""Gradients that came one at a time, and wait for the rest because clipping needs the norm of all."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from stepforge.engine.plans import GroupPlan
+
+
+class HeldGradients:
+    def __init__(self) -> None:
+        self._held: list[tuple[Tensor, Tensor, GroupPlan]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._held)
+
+    def hold(self, param: Tensor, grad: Tensor, plan: GroupPlan) -> None:
+        """A copy, since the host may now zero its own."""
+        self._held.append((param, grad.detach().clone(), plan))
+
+    @contextmanager
+    def in_place(self) -> Iterator[dict[GroupPlan, list[Tensor]]]:
+        """Meanwhile, each parameter has the gradient that is held for it."""
+        present = [param.grad for param, _, _ in self._held]
+        by_plan: dict[GroupPlan, list[Tensor]] = {}
+        try:
+            for param, grad, plan in self._held:
+                param.grad = grad
+                by_plan.setdefault(plan, []).append(param)
+            yield by_plan
+        finally:
+            for (param, _, _), own in zip(self._held, present, strict=True):
+                param.grad = own
