@@ -7,9 +7,7 @@ from stepforge import registry
 from stepforge.config.reading import NESTED
 from stepforge.errors import ConfigError, nearest
 from stepforge.options import OPTIONS
-
-# Any optimizer can go without these, so switching one off is no error where it is not on offer.
-_ABILITIES = ("compile", "fused_back_pass", "offload_state", "stochastic_rounding", "master_weights", "kahan_sum")
+from stepforge.options.defaults import ABILITIES
 
 
 def check(entry: registry.Entry, fields: Mapping[str, Any], extra: Any) -> dict[str, Any]:
@@ -21,7 +19,7 @@ def check(entry: registry.Entry, fields: Mapping[str, Any], extra: Any) -> dict[
         if name not in entry.extra_options:
             raise ConfigError(f"{entry.name} has no extra setting {name!r}. {nearest(name, options)}")
     chosen = {**fields, **extra}
-    for name in _ABILITIES:
+    for name in ABILITIES:
         if name in chosen and name not in options and not (chosen[name] and OPTIONS[name].check(chosen[name])):
             del chosen[name]
     for name, value in chosen.items():
@@ -36,7 +34,7 @@ def check(entry: registry.Entry, fields: Mapping[str, Any], extra: Any) -> dict[
 def _not_offered(entry: registry.Entry, name: str) -> str:
     having = [other.name for other in registry.entries() if name in other.defaults]
     others = ", ".join(having[:4]) + (" and others" if len(having) > 4 else "")
-    cure = "Switch it off" if name in _ABILITIES else "Remove it"
+    cure = "Switch it off" if name in ABILITIES else "Remove it"
     return f"{entry.name} has no setting {name!r}, which belongs to {others}. {cure}, or change the optimizer."
 
 

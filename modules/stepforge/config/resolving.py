@@ -7,6 +7,7 @@ from stepforge.config.reading import NESTED
 from stepforge.options import OPTIONS, Option
 from stepforge.options.arguments import AUXILIARY
 from stepforge.options.constraints import check_together, check_wrappers, overruled
+from stepforge.options.defaults import ABILITIES
 from stepforge.registry import Entry
 
 
@@ -29,7 +30,8 @@ class Resolution(NamedTuple):
         if rate and entry.options["learning_rate"].is_active(settings) and not low <= rate <= high:
             usual = entry.defaults["learning_rate"]
             advice.append(f"A learning rate of {rate:g} is implausible for {entry.name}, whose default is {usual:g}.")
-        advice += _idle(entry.options, settings, entry.defaults, "")
+        offered = {name: each for name, each in entry.options.items() if name in entry.builder(settings).defaults}
+        advice += _idle(offered, settings, entry.defaults, "")
         if NESTED in settings:
             defaults = entry.defaults[NESTED]
             advice += _idle({name: OPTIONS[name] for name in defaults}, settings[NESTED], defaults, f"{NESTED}.")
@@ -39,7 +41,7 @@ class Resolution(NamedTuple):
 def resolve(entry: Entry, chosen: Mapping[str, Any]) -> Resolution:
     """Fill in the defaults, settle clashes, and raise `ConfigError` for settings that cannot go together."""
     settings = _with_defaults(entry, chosen)
-    losers = overruled(_flattened(settings))
+    losers = overruled(_flattened(settings)) | _library_choice(entry, chosen, settings)
     for switch, (value, _) in losers.items():
         if switch in settings:
             settings[switch] = value
@@ -48,6 +50,17 @@ def resolve(entry: Entry, chosen: Mapping[str, Any]) -> Resolution:
     check_together(_flattened(settings))
     check_wrappers(settings, schedule_free=entry.schedule_free)
     return Resolution(entry, settings, [sentence for _, sentence in losers.values()])
+
+
+def _library_choice(entry: Entry, chosen: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, tuple[Any, str]]:
+    """A setting that only the library has asks for its build, and that does without what nobody asked of the core."""
+    asking = [name for name in entry.library_only if settings[name] != entry.defaults[name]]
+    if entry.library is None or not (asking or settings["use_library"]):
+        return {}
+    settings |= {name: False for name in ABILITIES if name not in entry.library.defaults and chosen.get(name) is None}
+    if settings["use_library"]:
+        return {}
+    return {"use_library": (True, f"Only the library's own {entry.name} has {asking[0]}, so use_library is on.")}
 
 
 def _with_defaults(entry: Entry, chosen: Mapping[str, Any]) -> dict[str, Any]:

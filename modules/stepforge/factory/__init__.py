@@ -29,9 +29,10 @@ def create_optimizer(parameters: Parameters, config: OptimizerConfig) -> Optimiz
         inventory.groups = split_for_muon(inventory, settings)
     if settings["wd_ban_list"]:
         inventory.groups = split_off_banned(inventory, settings)
+    builder = entry.builder(settings)
     # Not every library takes named parameters.
-    groups = inventory.named_groups() if entry.on_core else inventory.groups
+    groups = inventory.named_groups() if builder.on_core else inventory.groups
     optimizer = entry.build(groups, settings)
-    if isinstance(entry.factory, LibraryFactory):  # our own classes watch themselves
+    if isinstance(builder.factory, LibraryFactory):  # our own classes watch themselves
         watch_library(optimizer, entry.name, estimates=entry.learning_rate_free)
     return wrap(optimizer, settings)

@@ -26,10 +26,10 @@ def state_bytes(optimizer: Optimizer) -> int:
 
 def estimate_state_bytes(config: OptimizerConfig, shapes: Mapping[Shape, int], dtype: torch.dtype) -> int | None:
     """For so many tensors of each shape, with every matrix counted as hidden. None for another library's entry."""
-    if not config.entry.on_core:
+    settings = config.settings()
+    if not config.entry.builder(settings).on_core:
         return None
     params = [torch.nn.Parameter(torch.empty(shape, dtype=dtype, device="meta")) for shape in shapes]
-    settings = config.settings()
     optimizer = config.entry.build([{"params": params}], settings)
     assert isinstance(optimizer, CoreOptimizer)
     is_short = dtype in DROPPED_BITS

@@ -13,7 +13,7 @@ Papers: Kingma and Ba, "Adam: A Method for Stochastic Optimization", arXiv 1412.
 from stepforge.core.checkpoint.legacy import TORCH_ADAM
 from stepforge.core.kourkoutas import Kourkoutas
 from stepforge.core.optimizer import CoreOptimizer
-from stepforge.registry import advanced, classic
+from stepforge.registry import advanced, classic, eight_bit
 from stepforge.stages.bias import MomentumBias, SecondMomentBias
 from stepforge.stages.gradient import orthogonal_gradient
 from stepforge.stages.moments import MomentSettings, first_moment, normalise, second_moment, step_scale
@@ -21,6 +21,8 @@ from stepforge.stages.rule import Rule, assemble
 from stepforge.stages.slots import Shape
 from stepforge.stages.spectral import spectral_scaling
 from stepforge.stages.stage import ApplyGain
+
+_ADAMS = (TORCH_ADAM,)
 
 
 class AdamSettings(MomentSettings):
@@ -56,7 +58,7 @@ class AdamW(CoreOptimizer, record=classic.ADAMW):
 
     settings_type = AdamSettings
     rule = adamw
-    continues = (TORCH_ADAM,)
+    continues = _ADAMS
 
 
 class Adam(CoreOptimizer, record=classic.ADAM):
@@ -67,7 +69,29 @@ class Adam(CoreOptimizer, record=classic.ADAM):
 
     settings_type = AdamSettings
     rule = adam
-    continues = (TORCH_ADAM,)
+    continues = _ADAMS
+
+
+class AdamW8bit(CoreOptimizer, record=eight_bit.ADAMW_8BIT):
+    """A replacement for bitsandbytes' class of this name, whose checkpoints it continues.
+
+    State: m and v, which take 2 bytes a weight in fp32 and 2 in bf16, and 8 in tensors below `min_8bit_size`.
+    """
+
+    settings_type = AdamSettings
+    rule = adamw
+    continues = _ADAMS
+
+
+class Adam8bit(CoreOptimizer, record=eight_bit.ADAM_8BIT):
+    """`AdamW8bit` with no decay by default. As in bitsandbytes, and unlike in torch's Adam, the decay is decoupled.
+
+    State: m and v, which take 2 bytes a weight in fp32 and 2 in bf16, and 8 in tensors below `min_8bit_size`.
+    """
+
+    settings_type = AdamSettings
+    rule = adamw
+    continues = _ADAMS
 
 
 class AdamW_adv(CoreOptimizer, record=advanced.ADAMW_ADV):
@@ -80,4 +104,4 @@ class AdamW_adv(CoreOptimizer, record=advanced.ADAMW_ADV):
     settings_type = AdamSettings
     rule = adamw
     trackers = (Kourkoutas,)
-    continues = (TORCH_ADAM,)
+    continues = _ADAMS

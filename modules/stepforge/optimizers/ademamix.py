@@ -11,7 +11,7 @@ Paper: Pagliardini, Ablin and Grangier, "The AdEMAMix Optimizer: Better, Faster,
 """
 
 from stepforge.core.optimizer import CoreOptimizer
-from stepforge.registry import classic
+from stepforge.registry import classic, eight_bit
 from stepforge.stages.bias import MomentumBias, SecondMomentBias
 from stepforge.stages.momentum import AddSlowMomentum, Cautious, Momentum
 from stepforge.stages.rule import Rule, assemble
@@ -27,8 +27,8 @@ class AdEMAMixSettings(Settings):
     beta3: float
     alpha: float
     eps: float
-    decoupled_decay: bool
-    cautious: bool
+    decoupled_decay: bool = True  # always, in the class that has no such switch
+    cautious: bool = False
 
 
 def ademamix(settings: AdEMAMixSettings, shape: Shape) -> Rule:
@@ -48,6 +48,16 @@ class AdEMAMix(CoreOptimizer, record=classic.ADEMAMIX):
     """Adam with a second, very slow momentum. It also takes beta3 as a third number in `betas`.
 
     State: m, s and v, which take 12 bytes a weight in fp32 and 6 in bf16.
+    """
+
+    settings_type = AdEMAMixSettings
+    rule = ademamix
+
+
+class AdEMAMix8bit(CoreOptimizer, record=eight_bit.ADEMAMIX_8BIT):
+    """A replacement for bitsandbytes' class of this name, whose checkpoints it continues.
+
+    State: m, s and v, which take 3 bytes a weight in fp32 and 3 in bf16, and 12 in tensors below `min_8bit_size`.
     """
 
     settings_type = AdEMAMixSettings

@@ -11,7 +11,7 @@ Paper: Chen et al., "Symbolic Discovery of Optimization Algorithms", arXiv 2302.
 import torch
 
 from stepforge.core.optimizer import CoreOptimizer
-from stepforge.registry import advanced, classic
+from stepforge.registry import advanced, classic, eight_bit
 from stepforge.stages.context import StepContext
 from stepforge.stages.gradient import Centralise, ClipGradient, orthogonal_gradient
 from stepforge.stages.maths import norm
@@ -92,6 +92,16 @@ class Lion(CoreOptimizer, record=classic.LION):
     """Lion steps by the sign of a blend of momentum and gradient. This class has pytorch_optimizer's options.
 
     State: m, which takes 4 bytes a weight in fp32 and 2 in bf16.
+    """
+
+    settings_type = LionSettings
+    rule = lion
+
+
+class Lion8bit(CoreOptimizer, record=eight_bit.LION_8BIT):
+    """A replacement for bitsandbytes' class of this name, whose checkpoints it continues.
+
+    State: m, which takes 1 bytes a weight in fp32 and 1 in bf16, and 4 in tensors below `min_8bit_size`.
     """
 
     settings_type = LionSettings

@@ -15,9 +15,8 @@ Paper: Mishchenko and Defazio, "Prodigy: An Expeditiously Adaptive Parameter-Fre
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,31 +27,22 @@ from stepforge.core.groups import Groups
 from stepforge.core.kourkoutas import Kourkoutas
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.core.results import StepResults
+from stepforge.core.shares import LIMITED_GROWTH, Share as Share, Shares, follow
 from stepforge.core.stalls import CoreWatch
-from stepforge.core.tracker import Tracker
-from stepforge.engine.batch import State
-from stepforge.engine.kernel import working_dtype
-from stepforge.errors import StateError
-from stepforge.notices import warn
 from stepforge.optimizers.lion import LionSettings, lion
 from stepforge.registry import advanced, classic
 from stepforge.stages.bias import StepBias
-from stepforge.stages.context import StepContext
+from stepforge.stages.distance import DistanceProbe, ScaleByDistance
 from stepforge.stages.gradient import orthogonal_gradient
-from stepforge.stages.maths import local_total
 from stepforge.stages.moments import MomentSettings, first_moment, normalise, second_moment, step_scale
 from stepforge.stages.rule import Rule, assemble
 from stepforge.stages.settings import Settings
-from stepforge.stages.slots import Kind, Shape, Slot
+from stepforge.stages.slots import Shape
 from stepforge.stages.spectral import spectral_scaling
-from stepforge.stages.stage import Number, Stage
-from stepforge.storage.addressing import sampled
+from stepforge.stages.stage import Stage
 
-_SUM = Slot("s", Kind.SAMPLED_SUM)
-_START = Slot("p0", Kind.SAMPLED_START)
 _PROGRESS = ("d", "d_max", "d_numerator", "k")
 _SHARED = ("beta3", "d0", "d_coef", "growth_rate", "prodigy_steps", "d_limiter", "fsdp_in_use")
-_LIMITED_GROWTH = 2**0.25
 
 
 # Settings
@@ -94,37 +84,6 @@ class LionProdigySettings(DistanceSettings, LionSettings):
 # Each tensor's step
 
 
-class ScaleByDistance(Stage):
-    """The averages see d g, and the rate is d lr."""
-
-    d: Number
-
-    def apply(self, step: StepContext) -> None:
-        step.update = step.update * step.numbers["d"]
-        step.lr = step.lr * step.numbers["d"]
-
-
-class DistanceProbe(Stage):
-    """On every `stride`-th weight, with c = lr d growth: tally c g.(w0 - w), and |s|_1 after s = beta3 s + c g."""
-
-    slots = (_SUM, _START)
-
-    growth: Number  # d / d0
-    beta3: Number
-    counts: Number  # 1, or 0 to tally no denominator
-    stride: int
-    safeguard: bool  # s leaves lr out
-
-    def apply(self, step: StepContext) -> None:
-        numbers, summed = step.numbers, step[_SUM]
-        first = numbers.get("first_sample")  # a shard has one
-        grad, weight = (sampled(values, summed, self.stride, first) for values in (step.grad, step.weight))
-        scale = numbers["growth"] * step.lr
-        step.tally["d_numerator"] = scale * local_total((step[_START] - weight).mul_(grad))
-        summed.mul_(numbers["beta3"]).addcmul_(grad, numbers["growth"] * numbers["d"] if self.safeguard else scale)
-        step.tally["d_denominator"] = numbers["counts"] * local_total(summed.abs())
-
-
 def _probe(settings: DistanceSettings) -> Stage | None:
     """At a rate of 0 the weights cannot add to the first sum, so s stays as it is and both tallies are 0."""
     if settings.is_frozen:
@@ -137,7 +96,7 @@ def prodigy(settings: ProdigySettings, shape: Shape) -> Rule:
     return assemble(
         settings,
         orthogonal_gradient(settings, shape),
-        ScaleByDistance(settings.d),
+        ScaleByDistance(settings.d, settings.d),
         StepBias(settings.beta1, settings.beta2, scales_rate=True) if settings.use_bias_correction else None,
         second_moment(settings),
         *first_moment(settings),
@@ -150,41 +109,29 @@ def prodigy(settings: ProdigySettings, shape: Shape) -> Rule:
 
 
 def lion_prodigy(settings: LionProdigySettings, shape: Shape) -> Rule:
-    return lion(settings, shape, ScaleByDistance(settings.d), _probe(settings))
+    return lion(settings, shape, ScaleByDistance(settings.d, settings.d), _probe(settings))
 
 
 # The estimate, which all tensors share
 
 
-class Share(NamedTuple):
-    """One tensor's part of r and of |s|_1.
-
-    Both advance together with its sum s. So the totals cover the same tensors and the same steps, whichever of them
-    are skipped, frozen, added, removed or reset.
-    """
-
-    numerator: float
-    denominator: float
-    k: float  # the step in which it last advanced
-
-
 def _next_estimate(settings: DistanceSettings, numerator: float, denominator: float) -> dict[str, float]:
     d, estimate = settings.d, settings.d_coef * numerator / denominator
     if settings.d_limiter:
-        estimate = min(estimate, d * _LIMITED_GROWTH)
+        estimate = min(estimate, d * LIMITED_GROWTH)
     if d == settings.d0:  # the first rise is free of growth_rate
         d = max(d, estimate)
     d_max = max(settings.d_max, estimate)
     return {"d": min(d_max, d * settings.growth_rate), "d_max": d_max}
 
 
-class DistanceEstimate(Tracker):
+class DistanceEstimate(Shares):
     """Advances d once a step, and writes it into every group. It stays a plain number, as hosts log it."""
 
     group_keys = _PROGRESS
 
     def __init__(self, groups: Groups) -> None:
-        self._shares: dict[Tensor, Share] = {}
+        super().__init__(groups)
         self._leader: Group = {}  # the last group to have been first
         self._shared: Group = {}  # as the groups last agreed on them
         self._beta3 = 0.0  # the one that the open step's sums decay by
@@ -206,15 +153,10 @@ class DistanceEstimate(Tracker):
         if settings.sum_beta != self._beta3:
             self._beta3 = settings.sum_beta
             groups.forget_plans()
-        states = groups.optimizer.state
-        summing = [param for param, state in states.items() if isinstance(param, Tensor) and _SUM.name in state]
         if settings.is_frozen:
-            self._shares.clear()
-            for param in summing:
-                del states[param][_SUM.name]
-                states[param].pop(_START.name, None)
-        elif set(map(id, summing)) != set(map(id, self._shares)):
-            self._match_shares(groups, summing)
+            self.release(groups, list(self.summing(groups)))
+        else:
+            self.match(groups, [list(groups)])
 
     def end_step(self, groups: Groups, results: StepResults) -> None:
         settings: DistanceSettings = groups.settings_of(self._first(groups))
@@ -229,32 +171,17 @@ class DistanceEstimate(Tracker):
         for group in groups:
             group.update(progress)
 
-    def saved_remark(self, groups: Groups, param: Tensor) -> str:
-        has_share = param in self._shares and _SUM.name in groups.state_in_step.get(param, ())
-        return " ".join(map(repr, self._shares[param])) if has_share else ""
-
-    def read(self, state: State, remark: str) -> Share | None:
-        if not remark:
-            return None
-        with suppress(TypeError, ValueError):
-            share = Share(*map(float, remark.split()))
-            if all(map(math.isfinite, share)):
-                return share
-        raise StateError(f"its share of d is {remark!r}, and not three finite numbers")
-
     def load(self, groups: Groups, found: Mapping[Tensor, Any]) -> None:
         # A host may have put a new group among the saved ones.
         furthest = max(groups, key=lambda group: group.get("k", 0))
         for group in groups:
             group.update({name: furthest[name] for name in _PROGRESS})
-        self._shares = {param: share for param, share in found.items() if share is not None}
+        super().load(groups, found)
         self._shared = {}
 
-    def pickled(self) -> dict[str, Any]:
-        return {"_shares": self._shares}
-
     def unpickle(self, groups: Groups, attributes: Mapping[str, Any]) -> None:
-        self._shares, self._leader = attributes.get("_shares", {}), next(iter(groups), {})
+        super().unpickle(groups, attributes)
+        self._leader = next(iter(groups), {})
 
     def _first(self, groups: Groups) -> Group:
         """One that a host has put in front takes over the progress."""
@@ -266,78 +193,31 @@ class DistanceEstimate(Tracker):
 
     def _follow_first(self, groups: Groups, followers: Iterable[Group], unremarkable: Mapping[str, Any]) -> Group:
         """Returns the settings that they now share."""
-        first = self._first(groups)
-        shared = {name: first[name] for name in _SHARED if name in groups.defaults}
-        progress = {name: first[name] for name in _PROGRESS}
-        for group in followers:
-            for name, value in shared.items():
-                if group.get(name, value) not in (value, unremarkable.get(name, value)):
-                    warn(f"All groups share one d, so the first group's {name} ({value}) replaces {group[name]}.")
-            group.update(shared, **progress)
-        return shared
-
-    def _match_shares(self, groups: Groups, summing: list[Tensor]) -> None:
-        """Give a share to each tensor that has a sum, and to no other. Format 1 of checkpoints holds only the total."""
-        self._shares = {param: self._shares[param] for param in summing if param in self._shares}
-        index, first = groups.index, groups.first
-        lacking = [index.member_of(param) for param in summing if index.holds(param) and param not in self._shares]
-        if not lacking:
-            return
-        sizes = torch.zeros(len(index.members), dtype=torch.float64, device="cpu")
-        for member in lacking:
-            summed = groups.state_in_step[member.owner][_SUM.name]
-            sizes[member.index] = summed.abs().sum(dtype=working_dtype(summed.dtype)).item()
-        whole = groups.over_shards(sizes).tolist()
-        numerator, total = 0.0 if self._shares else first["d_numerator"], sum(whole[each.index] for each in lacking)
-        for member in lacking:
-            size = whole[member.index]
-            self._shares[member.owner] = Share(numerator * size / total if total else 0.0, size, first["k"] - 1)
+        names = [name for name in _SHARED if name in groups.defaults]
+        return follow(self._first(groups), followers, names, _PROGRESS, unremarkable)
 
     def _totals(self, groups: Groups, results: StepResults, settings: DistanceSettings) -> list[float]:
         """The numerator, the denominator, and how many tensors added to them and how many took the step."""
         params, names = groups.index.first_listings, ("d_numerator", "d_denominator", "ok")
         tables = torch.stack([results.table(name, len(params), results.home) for name in names])
         gains, denominators, oks = groups.over_shards(tables).tolist()
-        totals = [*self._advance_shares(params, gains, denominators, settings.k), sum(oks)]
+        totals = [*self.advance(params, gains, denominators, settings.k, self._beta3), sum(oks)]
         if groups.sharding.group is None and settings.fsdp_in_use and dist.is_available() and dist.is_initialized():
             own = torch.tensor(totals, dtype=torch.float64, device="cpu")
             totals = groups.sharding.collectives.sum(own, None).tolist()
         return totals
 
-    def _advance_shares(
-        self, params: Sequence[Tensor | None], gains: Sequence[float], denominators: Sequence[float], k: int
-    ) -> tuple[float, float, int]:
-        """The two totals, and how many tensors took part in step `k`. One that did not has tallied a denominator of 0.
-
-        Its share then fades as if its gradient had been zero.
-        """
-        shares, beta3 = self._shares, self._beta3
-        above = below = 0.0
-        added = 0
-        for param, gain, denominator in zip(params, gains, denominators, strict=True):
-            if param is None:
-                continue
-            share = shares.get(param)
-            if denominator > 0 and math.isfinite(gain + denominator):
-                numerator = gain if share is None else beta3 * share.numerator + gain
-                shares[param] = Share(numerator, denominator, k)
-                above, below, added = above + numerator, below + denominator, added + 1
-            elif share is not None:
-                weight = beta3 ** max(0, k - share.k)
-                above, below = above + weight * share.numerator, below + weight * share.denominator
-        return above, below, added
-
 
 # Classes
 
 
-class _DistanceWatch(CoreWatch[DistanceSettings]):
-    def estimate(self, settings: DistanceSettings) -> float:
+class DistanceWatch(CoreWatch[Any]):
+    def estimate(self, settings: Any) -> float:
         return float(settings.d)
 
 
 class _EstimatesDistance(CoreOptimizer):
-    stall_watch = _DistanceWatch
+    stall_watch = DistanceWatch
     format_version = 2
 
     def init_step(self) -> None:

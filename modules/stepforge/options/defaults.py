@@ -45,3 +45,6 @@ UNIVERSAL_DEFAULTS: dict[str, Any] = {
     "lookahead_k": 5,
     "lookahead_alpha": 0.5,
 }
+
+# Any optimizer can go without these, so switching one off is no error where it is not on offer.
+ABILITIES = ("compile", "fused_back_pass", "offload_state", "stochastic_rounding", "master_weights", "kahan_sum")

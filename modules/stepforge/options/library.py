@@ -1,7 +1,8 @@
-"""The settings that only other libraries' optimizers have. They go in a config's `extra`."""
+"""The settings that go in a config's `extra`: those that only other libraries have, and the families' own."""
 
 from dataclasses import dataclass
 
+from stepforge.options.families import FAMILY_OPTIONS
 from stepforge.options.option import AT_LEAST_ONE, NON_NEGATIVE, UP_TO_ONE, Range, declared, option
 
 
@@ -23,19 +24,15 @@ class _Library:
     etas: list[float] = option(
         "Step factors", "What a step is multiplied by as the sign flips, and as it stays.", length=2
     )
-    factored: bool = option("Factored", "Keeps the second moment as rows and columns.")
-    factored_fp32: bool = option("Factors in fp32", "Keeps those rows and columns in fp32.", needs="factored")
     fixed_decay: bool = option("Fixed decay", "Does not multiply the decay by the rate.", needs="decoupled_decay")
     foreach: bool = option("Foreach", "Steps many tensors at once, in more memory.")
     initial_accumulator: float = option("First average", "What the averages start at.", NON_NEGATIVE)
     initial_accumulator_value: float = option("First sum", "What the sum of squares starts at.", NON_NEGATIVE)
-    is_paged: bool = option("Paged", "Lets the driver move state to host memory when the card is full.")
     k: int = option("Projections", "How often momentum and gradient are projected onto each other.", AT_LEAST_ONE)
     lambd: float = option("Lambda", "How fast the rate falls, and a decay of its own.", NON_NEGATIVE)
     log_every: int = option("Log interval", "Logs d every this many steps. 0 is off.", NON_NEGATIVE)
     lr_decay: float = option("Rate decay", "Lowers the rate as steps go by.", NON_NEGATIVE)
     max_unorm: float = option("Largest update", "Limits the update's norm to this share of the weights'.", NON_NEGATIVE)
-    min_8bit_size: int = option("Least 8-bit size", "Smaller tensors keep 32-bit state.", NON_NEGATIVE)
     momentum_decay: float = option("Momentum schedule", "How fast the momentum rises to beta 1.", NON_NEGATIVE)
     n_sma_threshold: int = option(
         "Rectify from", "The average's length at which it is trusted.", NON_NEGATIVE, needs="rectify"
@@ -47,30 +44,11 @@ class _Library:
         "Clips to this percentile of recent gradient norms. 100 is off.",
         Range(1, 100, high_open=False),
     )
-    r: float = option("Weighting power", "Weights step t by t^r in the average of the weights.")
     rectify: bool = option("Rectify", "Warms up as RAdam does.")
     rho: float = option("Rho", "How much of both averages is kept at each step.", UP_TO_ONE)
-    schedulefree_c: float = option(
-        "Averaging factor", "Higher values favour recent weights. 0 is off.", NON_NEGATIVE, needs="use_schedulefree"
-    )
-    silent_sgd_phase: bool = option("Wait at first", "Moves no weight until the variance is trusted.")
-    split_groups: bool = option("d for each group", "Estimates d apart for each parameter group.")
-    split_groups_mean: bool = option("Mean of the groups' d", "Steps all groups by it.", needs="split_groups")
     step_sizes: list[float] = option("Step bounds", "The least and the largest step.", length=2)
     t0: float = option("Average from", "The step at which the averaging starts.", NON_NEGATIVE)
-    use_adopt: bool = option("ADOPT", "Divides by the second moment from before this gradient.")
-    use_cautious: bool = option("Cautious", "Drops the parts of the update that oppose the gradient.")
-    use_grams: bool = option("Grams", "Takes the update's sign from the gradient.", needs="not use_cautious")
-    use_orthograd: bool = option("OrthoGrad", "Removes the part of the gradient that only scales the weights.")
-    use_schedulefree: bool = option("Schedule-free", "When off, it is Prodigy with momentum.")
-    use_speed: bool = option("SPEED", "Estimates d in a simpler way, with less state.")
-    use_stableadamw: bool = option("StableAdamW", "Limits each update's RMS.", needs="eps")
-    warmup_steps: int = option("Own warm-up", "Steps over which it raises its rate by itself.", NON_NEGATIVE)
-    weight_decay_by_lr: bool = option("Decay follows d", "Multiplies the decay by the adapted rate.")
-    weight_lr_power: float = option(
-        "Rate power", "Weights each step by its rate to this power, if the rate varies.", NON_NEGATIVE
-    )
     xi: float = option("Xi", "Added to the projections' divisors.", NON_NEGATIVE)
 
 
-LIBRARY_OPTIONS = declared(_Library, "Library settings")
+LIBRARY_OPTIONS = declared(_Library, "Library settings") | FAMILY_OPTIONS

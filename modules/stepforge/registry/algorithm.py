@@ -19,6 +19,7 @@ from stepforge.options.arguments import (
     option_for,
 )
 from stepforge.options.defaults import EXECUTION_DEFAULTS, ROUTING_DEFAULTS
+from stepforge.options.families import FAMILY_OPTIONS
 from stepforge.options.spellings import Spellings
 from stepforge.registry.entry import Entry
 
@@ -90,16 +91,16 @@ class Algorithm:
 
     @cached_property
     def own_options(self) -> dict[str, Option]:
-        return {
-            name: replace(each, name=name, section=each.section or self.name) for name, each in self.options.items()
-        }
+        own = {name: replace(each, name=name, section=each.section or self.name) for name, each in self.options.items()}
+        return {name: each for name, each in FAMILY_OPTIONS.items() if name in self.defaults} | own
 
     def option_for(self, argument: str) -> Option | None:
-        return self.own_options.get(argument) or option_for(argument, closed_betas=self.closed_betas)
+        own = self.own_options.get(argument) or self.redefined.get(argument)
+        return own or option_for(argument, closed_betas=self.closed_betas)
 
     def has_setting(self, key: str) -> bool:
         """Whether a group's key is one that the user chose for this class."""
-        return (key in self.defaults or key in EXECUTION_DEFAULTS) and (key in self.options or is_argument(key))
+        return (key in self.defaults or key in EXECUTION_DEFAULTS) and (key in self.own_options or is_argument(key))
 
     @cached_property
     def config_defaults(self) -> Mapping[str, Any]:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from stepforge.errors import ConfigError, nearest
 from stepforge.options import OPTIONS, Option
 from stepforge.options.arguments import option_for
-from stepforge.options.defaults import UNIVERSAL_DEFAULTS
+from stepforge.options.defaults import ABILITIES, UNIVERSAL_DEFAULTS
+from stepforge.options.spellings import BACK_ENDS
 from stepforge.utils.packages import is_installed, require
 
 if TYPE_CHECKING:
@@ -39,7 +40,8 @@ class Entry:
     `extra_options`, and users set it in the config's `extra`. `null_means` is for nulls that are not the default.
 
     `redefined` gives a field another range or meaning here, and `aliases` are other programs' names for settings.
-    `backend_keys` only choose another library's back end, and are dropped with a note.
+    `backend_keys` only choose another library's back end, and are dropped with a note. `library` is the entry that
+    builds it while `use_library` is on, and a change to any of `library_only` switches that on.
     """
 
     name: str
@@ -58,11 +60,16 @@ class Entry:
     closed_betas: bool = False
     learning_rate_free: bool = False
     schedule_free: bool = False
+    holds_rate: bool = False  # no schedule acts on it, so `no_schedule` is on by default
     sharding: bool = False
     ignored: tuple[str, ...] = ()  # settings that the library takes and does not act on
+    library: "Entry | None" = None
+    library_only: tuple[str, ...] = ()
+    for_library: tuple[str, ...] = ()  # the settings that its own factory is not given
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "defaults", {**self.defaults, **UNIVERSAL_DEFAULTS, **self.defaults})
+        universal = {**UNIVERSAL_DEFAULTS, "no_schedule": self.holds_rate}
+        object.__setattr__(self, "defaults", {**self.defaults, **universal, **self.defaults})
         for name in ("defaults", "null_means", "extra_options", "redefined", "aliases"):
             object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
         if "learning_rate" not in self.defaults:
@@ -102,21 +109,53 @@ class Entry:
     def is_available(self) -> bool:
         return self.package is None or is_installed(self.package.module)
 
+    def with_library(self, library: "Entry") -> "Entry":
+        """This entry, with the choice of the library's build and with the settings that only that has."""
+        own = {name: value for name, value in library.defaults.items() if name not in self.defaults}
+        idle = {name: replace(library.options[name], needs="use_library") for name in own if name in BACK_ENDS}
+        options = {name: idle.get(name) or library.options[name] for name in own}
+        return replace(
+            self,
+            defaults={**self.defaults, "use_library": False, **own},
+            null_means={**library.null_means, **self.null_means},
+            extra_options={**self.extra_options, **{k: v for k, v in options.items() if k not in OPTIONS}},
+            redefined={**self.redefined, **{k: v for k, v in options.items() if k in library.redefined}},
+            backend_keys=(*self.backend_keys, *library.backend_keys),
+            ignored=library.ignored,
+            library=library,
+            library_only=tuple(name for name in own if name not in (*idle, *library.ignored)),
+            for_library=("use_library", *own),
+        )
+
+    def builder(self, settings: Mapping[str, Any]) -> "Entry":
+        """The entry whose factory runs: itself, or its library's."""
+        return self.library if self.library is not None and settings.get("use_library") else self
+
     def objections(self, settings: Mapping[str, Any]) -> list[str]:
         """Why it will not be built with these settings. A config that holds them still opens, to be mended."""
+        faults = [(name, self.defaults[name], "its library does not act on it") for name in self.ignored]
+        if (builder := self.builder(settings)) is not self:
+            faults += [
+                (name, False if name in ABILITIES else value, "use_library is on and only our core has it")
+                for name, value in self.defaults.items()
+                if name not in (*builder.defaults, "use_library")
+            ]
         return [
-            f"{self.name} will not start until {name} is {self.defaults[name]}, because its library does not act on it."
-            for name in self.ignored
-            if settings[name] != self.defaults[name]
+            f"{self.name} will not start until {name} is {value}, because {cause}."
+            for name, value, cause in faults
+            if settings[name] != value
         ]
 
     def build(self, groups: list[dict[str, Any]], settings: dict[str, Any]) -> "Optimizer":
         if objections := self.objections(settings):
             raise ConfigError(" ".join(objections))
+        if (builder := self.builder(settings)) is not self:
+            return builder.build(groups, {key: settings[key] for key in builder.defaults if key in settings})
         if self.package is not None:
             require(self.name, {self.package.module: self.package.requirement})
         factory: Factory = resolve_name(self.factory) if isinstance(self.factory, str) else self.factory
-        return factory(groups, {key: value for key, value in settings.items() if key not in UNIVERSAL_DEFAULTS})
+        withheld = (*UNIVERSAL_DEFAULTS, *self.for_library)
+        return factory(groups, {key: value for key, value in settings.items() if key not in withheld})
 
 
 def off(*switches: str) -> dict[str, Any]:

@@ -124,7 +124,8 @@ _SCHEDULE_FREE = {"weight_decay": 0.01, "r": 0.0, "weight_lr_power": 2.0, "warmu
 _DECOUPLE = {"decoupled_decay": "weight_decouple"}
 _ADANORM = {"adanorm_r": 0.95, **off("adanorm", "adam_debias", "fixed_decay")}
 
-ENTRIES = (
+# The libraries' own builds of entries on our core, for `use_library`.
+OWN_BUILDS = (
     _row(
         "PRODIGY_PLUS_SCHEDULE_FREE",
         "prodigyplus.ProdigyPlusScheduleFree",
@@ -141,7 +142,7 @@ ENTRIES = (
             **dict.fromkeys(("weight_decay_by_lr", "split_groups", "factored", "factored_fp32", "d_limiter"), True),
             **dict.fromkeys(("use_stableadamw", "use_schedulefree", "stochastic_rounding"), True),
             **off("use_bias_correction", "use_speed", "split_groups_mean", "fused_back_pass"),
-            **off("use_cautious", "use_grams", "use_adopt", "use_orthograd"),
+            **off("use_cautious", "use_grams", "use_adopt", "use_orthograd", "use_focus"),
         },
         null_means={"split_groups_mean": True},
         redefined=redefine(
@@ -165,7 +166,7 @@ ENTRIES = (
         "schedulefree.SGDScheduleFree",
         "Schedule-free",
         "SGD that averages its weights in place of a schedule.",
-        {"momentum": 0.0, **_SCHEDULE_FREE},
+        {"momentum": 0.9, **_SCHEDULE_FREE},
         null_means={"weight_decay": 0.0},
         schedule_free=True,
         **_NEEDS_MOMENTUM,
@@ -179,6 +180,24 @@ ENTRIES = (
         without=("warmup_steps",),
         schedule_free=True,
     ),
+    _bnb("ADAMW_8BIT", "AdamW8bit", "AdamW with 8-bit state.", {**_ADAM_8BIT, "weight_decay": 0.01}, **_BNB_ADAM),
+    _bnb("ADAM_8BIT", "Adam8bit", "Adam with 8-bit state.", _ADAM_8BIT, **_BNB_ADAM),
+    _bnb(
+        "AdEMAMix_8BIT",
+        "AdEMAMix8bit",
+        "AdEMAMix with 8-bit state.",
+        {**_ADAM, "beta3": 0.9999, "alpha": 5.0, "weight_decay": 0.01, "is_paged": False},
+        **_third_beta("How much of the slow momentum is kept at each step."),
+    ),
+    _bnb(
+        "LION_8BIT",
+        "Lion8bit",
+        "Lion with 8-bit state.",
+        {"learning_rate": 3e-5, **_BETAS, **_BLOCKS, "is_paged": False},
+    ),
+)
+
+ENTRIES = (
     _dadapt("DADAPT_ADAM", "Adam", {**_ADAM, **_GROWS, **off("decouple", "use_bias_correction", "fsdp_in_use")}),
     _dadapt("DADAPT_ADA_GRAD", "AdaGrad", {"momentum": 0.0, "eps": 0.0, **_GROWS}, above_zero=("eps",)),
     _early_dadapt(
@@ -191,17 +210,8 @@ ENTRIES = (
     _early_dadapt("DADAPT_ADAN_IP", "AdanIP", "DADAPT_ADAN with d from inner products.", _ADAN, **_ADAN_BETAS),
     _dadapt("DADAPT_LION", "Lion", {**_BETAS, "fsdp_in_use": False}),
     _dadapt("DADAPT_SGD", "SGD", {"momentum": 0.0, "fsdp_in_use": False, **_GROWS}),
-    _bnb("ADAMW_8BIT", "AdamW8bit", "AdamW with 8-bit state.", {**_ADAM_8BIT, "weight_decay": 0.01}, **_BNB_ADAM),
-    _bnb("ADAM_8BIT", "Adam8bit", "Adam with 8-bit state.", _ADAM_8BIT, **_BNB_ADAM),
     _bnb("ADAGRAD", "Adagrad", "Divides by the root of all squared gradients so far.", {**_ADAGRAD, "optim_bits": 32}),
     _bnb("ADAGRAD_8BIT", "Adagrad8bit", "Adagrad with 8-bit state.", _ADAGRAD, **_ALWAYS_8_BITS),
-    _bnb(
-        "AdEMAMix_8BIT",
-        "AdEMAMix8bit",
-        "AdEMAMix with 8-bit state.",
-        {**_ADAM, "beta3": 0.9999, "alpha": 5.0, "weight_decay": 0.01, "is_paged": False},
-        **_third_beta("How much of the slow momentum is kept at each step."),
-    ),
     _bnb("LAMB", "LAMB", "Adam with a step that follows each layer's norm.", {**_LAMB, "optim_bits": 32}, **_BNB_LAMB),
     _bnb("LAMB_8BIT", "LAMB8bit", "LAMB with 8-bit state. Needs bitsandbytes before 0.50.", _LAMB, **_BNB_LAMB),
     _bnb(
@@ -219,12 +229,6 @@ ENTRIES = (
         _LARS,
         **_BNB_SGD,
         **_TRUST_RATIO,
-    ),
-    _bnb(
-        "LION_8BIT",
-        "Lion8bit",
-        "Lion with 8-bit state.",
-        {"learning_rate": 3e-5, **_BETAS, **_BLOCKS, "is_paged": False},
     ),
     _bnb(
         "RMSPROP",

@@ -26,8 +26,7 @@ def assemble(
 
     `coupled` decay goes into the gradient instead. With `has_rate`, the stages have put the rate into u.
     """
-    # A compiled step always decays, so that a schedule which leaves zero needs no new kernel.
-    decays = bool(settings.compiled_optimizer or settings.weight_decay)
+    decays = settings.decays
     first = (
         Negate() if settings.maximize else None,
         CoupledDecay(settings.weight_decay) if decays and coupled else None,

@@ -69,6 +69,11 @@ class Settings(TypedValues):
     compiled_optimizer: bool
     storage: StorageSettings
 
+    @property
+    def decays(self) -> bool:
+        """A compiled step always does, so that a schedule which leaves zero needs no new kernel."""
+        return bool(self.compiled_optimizer or self.weight_decay)
+
 
 class ShapingSettings(Settings):
     """With the two switches that adv_optm's classes have for reshaping the gradient and the update."""

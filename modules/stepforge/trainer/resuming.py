@@ -64,7 +64,7 @@ def without_idle_settings(preset: Preset) -> Preset:
 
 def check_changes(earlier: Mapping[str, Any], preset: Preset, *, steps_done: int) -> None:
     """Say what differs from the checkpoint's settings, or refuse a change that would not take effect."""
-    now, entry = settings_of(preset), preset.optimizer.entry
+    now, entry = settings_of(preset), preset.optimizer.entry.builder(preset.optimizer.settings())
     changed = [key for key in now if key in earlier and earlier[key] != now[key] and not _has_moved(key, earlier)]
     if now["steps"] < steps_done:
         raise ConfigError(f"steps is {now['steps']}, but the run has already taken {steps_done}.")
@@ -103,10 +103,12 @@ def _is_fixed(key: str, entry: registry.Entry, earlier: Mapping[str, Any]) -> bo
 
 def load_optimizer(optimizer: Optimizer, saved: Any, config: OptimizerConfig) -> list[dict[str, Any]]:
     """Load its progress. Gives the edits that each group then needs to have `config`'s settings again."""
-    if config.entry.on_core:
+    settings = config.settings()
+    builder = config.entry.builder(settings)
+    if builder.on_core:
         optimizer.load_state_dict(saved, keep_settings=True)  # type: ignore[call-arg]
         return []
-    factory, settings = config.entry.factory, config.settings()
+    factory, settings = builder.factory, {name: settings[name] for name in builder.defaults}
     # A library's groups mix its arguments with its progress, such as d. bitsandbytes keeps momentum in its betas.
     names = {*(factory.arguments(settings) if isinstance(factory, LibraryFactory) else settings), "betas"} - {"lr"}
     wanted = [{key: group[key] for key in names & group.keys()} for group in optimizer.param_groups]

@@ -1,0 +1,127 @@
+"""The records of the optimizers that need no schedule, with the defaults of the libraries that they stand for."""
+
+from typing import Any
+
+from stepforge.options.spellings import Spellings
+from stepforge.registry.algorithm import AS_ONETRAINER, FOR_FINE_TUNING, Algorithm, EntrySpec
+from stepforge.registry.entry import SELF_TUNING, off, redefine
+
+_ADAM = {"lr": 0.0025, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+_WEIGHTING = {"r": 0.0, "weight_lr_power": 2.0}
+_FOREACH = ("foreach",)
+_LOWER_RATE = {FOR_FINE_TUNING: {"learning_rate": 1e-4}}
+_DECAYS = {**_LOWER_RATE, AS_ONETRAINER: {"weight_decay": 0.01}}
+_AVERAGES: dict[str, Any] = {"schedule_free": True}
+_BLEND = {"help": "The average's share of the weights at which gradients are taken. It must be above 0."}
+
+PRODIGY_PLUS = Algorithm(
+    name="ProdigyPlusScheduleFree",
+    module="prodigy_plus",
+    family="Schedule-free",
+    positional={
+        "lr": 1.0,
+        "betas": (0.9, 0.99),
+        "beta3": None,
+        "weight_decay": 0.0,
+        "weight_decay_by_lr": True,
+        "d0": 1e-6,
+        "d_coef": 1.0,
+        "d_limiter": True,
+        "prodigy_steps": 0,
+        "schedulefree_c": 0.0,
+        "eps": 1e-8,
+    },
+    keywords={
+        **dict.fromkeys(("split_groups", "factored", "factored_fp32", "use_stableadamw", "use_schedulefree"), True),
+        **off("split_groups_mean", "use_bias_correction", "use_speed"),
+        **off("use_cautious", "use_grams", "use_adopt", "use_orthograd", "use_focus"),
+    },
+    without=("state_precision",),
+    shardable=False,
+    redefined=redefine(
+        eps={"help": "Added to the divisor of the update. null uses atan2.", "optional": True},
+        d_limiter={"needs": "not use_speed"},
+        use_bias_correction={"help": "Warms the rate up as RAdam does."},
+    ),
+    entries=(
+        EntrySpec(
+            "PRODIGY_PLUS_SCHEDULE_FREE",
+            "Prodigy that needs no schedule either. Leave the rate at 1.",
+            details={**_AVERAGES, **SELF_TUNING},
+        ),
+    ),
+)
+
+SCHEDULE_FREE_ADAMW = Algorithm(
+    name="AdamWScheduleFree",
+    module="schedule_free",
+    family="Schedule-free",
+    positional={**_ADAM, "warmup_steps": 0, **_WEIGHTING},
+    redefined=redefine(beta1=_BLEND),
+    spellings=Spellings(back_ends=_FOREACH, positions="foreach"),
+    entries=(
+        EntrySpec("SCHEDULE_FREE_ADAMW", "AdamW that averages its weights in place of a schedule.", _DECAYS, _AVERAGES),
+    ),
+)
+
+SCHEDULE_FREE_SGD = Algorithm(
+    name="SGDScheduleFree",
+    module="schedule_free",
+    family="Schedule-free",
+    positional={"lr": 1.0, "momentum": 0.9, "weight_decay": 0.0, "warmup_steps": 0, **_WEIGHTING},
+    without=("state_precision",),
+    redefined=redefine(momentum=_BLEND),
+    spellings=Spellings(back_ends=_FOREACH, positions="foreach"),
+    entries=(
+        EntrySpec(
+            "SCHEDULE_FREE_SGD",
+            "SGD that averages its weights in place of a schedule.",
+            _DECAYS,
+            {**_AVERAGES, "above_zero": ("momentum",), "plausible_rates": (1e-8, 10.0)},
+        ),
+    ),
+)
+
+SCHEDULE_FREE_RADAM = Algorithm(
+    name="RAdamScheduleFree",
+    module="schedule_free",
+    family="Schedule-free",
+    positional={**_ADAM, **_WEIGHTING},
+    keywords={"silent_sgd_phase": True},
+    redefined=redefine(beta1=_BLEND),
+    spellings=Spellings(back_ends=_FOREACH, positions="foreach silent_sgd_phase"),
+    entries=(
+        EntrySpec(
+            "SCHEDULE_FREE_RADAM",
+            "RAdam that averages its weights. It needs no warm-up either.",
+            _LOWER_RATE,
+            _AVERAGES,
+        ),
+    ),
+)
+
+AUTOMAGIC = Algorithm(
+    name="Automagic",
+    module="automagic",
+    family="Adafactor",
+    positional={"lr": 1e-6, "min_lr": 1e-7, "max_lr": 1e-3, "lr_bump": 1e-6, "eps": 1e-30},
+    keywords={"clip_threshold": 1.0, "beta2": 0.999},
+    without=("state_precision",),
+    shardable=False,
+    redefined=redefine(
+        learning_rate={"help": "The rate that every weight starts at."},
+        eps={"help": "Added to each squared gradient."},
+        clip_threshold={"help": "Limits each tensor's update to this RMS. 0 is off."},
+    ),
+    spellings=Spellings(
+        usual={"do_paramiter_swapping": False, "paramiter_swapping_factor": 0.1},
+        positions="clip_threshold beta2 weight_decay",
+    ),
+    entries=(
+        EntrySpec(
+            "AUTOMAGIC",
+            "Adafactor with a rate for each weight, which rises while the update keeps its sign.",
+            details={"holds_rate": True},
+        ),
+    ),
+)
