@@ -62,9 +62,9 @@ class Storage:
                 if precision in ("factored", "int8_sr"):
                     return Factored(name, signed) if precision == "factored" else Quantised(name, signed)
                 return self._average(name, Extent.FULL, precision)
-            case Kind.SAMPLED_SUM:
+            case Kind.SAMPLED_SUM if dtype not in slot.in_bf16:
                 return replace(self._average(name, Extent.SAMPLED, self.signed), every=self.stride)
-            case Kind.SAMPLED_START:
+            case Kind.SAMPLED_SUM | Kind.SAMPLED_START:
                 held_as = torch.bfloat16 if dtype in slot.in_bf16 else dtype
                 return Dense(name, Extent.SAMPLED, held_as, every=self.stride)
             case Kind.ANCHOR if self.anchor != "full":

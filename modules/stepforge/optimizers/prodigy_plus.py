@@ -35,7 +35,7 @@ from stepforge.registry import scheduleless
 from stepforge.stages.bias import Rectify
 from stepforge.stages.context import StepContext
 from stepforge.stages.descent import ATAN_SCALE, Descend
-from stepforge.stages.distance import START, DistanceProbe, ScaleByDistance, SpeedProbe
+from stepforge.stages.distance import START, SUM, DistanceProbe, ScaleByDistance, SpeedProbe
 from stepforge.stages.gradient import orthogonal_part
 from stepforge.stages.maths import rms
 from stepforge.stages.momentum import Cautious, Grams, Momentum
@@ -47,7 +47,9 @@ from stepforge.stages.slots import Shape, Slot
 from stepforge.stages.stage import Number, Stage, WholeTensorStage
 
 _STRIDE = 11
-_START = replace(START, in_bf16=(torch.float32,))  # its rounding error starts d off, so it is as in the library
+# Their rounding errors steer d, so they are kept as in the library.
+_START = replace(START, in_bf16=(torch.float32,))
+_SUM = replace(SUM, in_bf16=(torch.float32, torch.bfloat16, torch.float16))
 
 
 class ProdigyPlusSettings(GroupDistanceSettings):
@@ -140,7 +142,7 @@ def _probe(settings: ProdigyPlusSettings) -> Stage | None:
         return None
     if settings.use_speed:
         return SpeedProbe(growth, _STRIDE, _START, settings.moved)
-    return DistanceProbe(growth, settings.sum_beta, 1.0, _STRIDE, True, False, _START, settings.moved)
+    return DistanceProbe(growth, settings.sum_beta, 1.0, _STRIDE, True, False, _SUM, _START, settings.moved)
 
 
 def _descent(settings: ProdigyPlusSettings) -> tuple[Stage, ...]:
@@ -183,7 +185,7 @@ class _Sampling(Tracker):
 class ProdigyPlusScheduleFree(CoreOptimizer, record=scheduleless.PRODIGY_PLUS):
     """A replacement for prodigy-plus's class of this name, whose checkpoints it continues. Leave `lr` at 1.
 
-    State: z, and s and w0 for every 11th weight, which take 4.5 bytes a weight in fp32 and 2.4 in bf16.
+    State: z, and s and w0 for every 11th weight, which take 4.4 bytes a weight in fp32 and 2.4 in bf16.
     """
 
     settings_type = ProdigyPlusSettings

@@ -46,12 +46,13 @@ class DistanceProbe(Stage):
     stride: int
     safeguard: bool  # s leaves lr out
     by_rate: bool = True  # if not, both do
+    sum: Slot = SUM
     start: Slot = START
     moved: Slot | None = None
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return SUM, self.start
+        return self.sum, self.start
 
     def apply(self, step: StepContext) -> None:
         numbers, summed = step.numbers, step[SUM]
@@ -59,8 +60,14 @@ class DistanceProbe(Stage):
         without_rate = step.unless_idle(numbers["growth"] * numbers["d"])
         scale = numbers["growth"] * step.lr if self.by_rate else without_rate
         step.tally["d_numerator"] = scale * local_total(way_back.mul_(grad))
-        summed.mul_(numbers["beta3"]).addcmul_(grad, without_rate if self.safeguard else scale)
-        step.tally["d_denominator"] = numbers["counts"] * local_total(summed.abs())
+        summed.copy_(self._rounded(summed.mul_(numbers["beta3"])))
+        summed.addcmul_(grad, without_rate if self.safeguard else scale)
+        length = local_total(self._rounded(summed).abs())
+        step.tally["d_denominator"] = numbers["counts"] * self._rounded(length)
+
+    def _rounded(self, values: Tensor) -> Tensor:
+        """prodigy-plus works on its bf16 sum in bf16, which moves d by up to 2%."""
+        return values.to(torch.bfloat16).to(values.dtype) if values.dtype in self.sum.in_bf16 else values
 
 
 class SpeedProbe(WholeTensorStage):
@@ -88,4 +95,4 @@ class SpeedProbe(WholeTensorStage):
             longest.clamp_(min=step.unless_idle(length.clamp(min=_LEAST_LENGTH)))
         scale = step.unless_idle(step.numbers["growth"] * step.numbers["d"])
         step.tally["d_numerator"] = scale * usual / (l1.clamp(min=_LEAST_LENGTH) * (1 + l2) * (1 + l2))
-        step.tally["d_denominator"] = l2.clone()
+        step.tally["d_denominator"] = l2 * 1

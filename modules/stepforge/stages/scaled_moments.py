@@ -113,8 +113,9 @@ class FactoredSquares(_Divisor):
 
     def take_in(self, step: StepContext, rate: Tensor) -> None:
         squares = self._spread(step.update * step.update, self.tail)
+        rate = rate[(..., *[None] * len(self.tail))] if self.tail else rate
         for dim, means in zip(self.dims, self._means(step), strict=True):
-            means.lerp_(squares.mean(dim + 1, keepdim=True), rate[(..., *[None] * len(self.tail))])
+            means.lerp_(squares.mean(dim + 1, keepdim=True), rate)
 
     def root(self, step: StepContext) -> Tensor:
         (largest, following), (first, second) = self.dims, self._means(step)

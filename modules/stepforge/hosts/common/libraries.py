@@ -32,13 +32,14 @@ adam_nesterov adam_nesterov_coef adam_spectral_normalization polar_express"""
 
 
 def path_of(entry: Entry) -> str | None:
-    return getattr(entry.factory, "path", None)
+    return getattr((entry.library or entry).factory, "path", None)
 
 
 @cache
 def own_class(name: str) -> OptimizerClass:
     """The class that an entry is built from."""
     entry = registry.get(name)
+    entry = entry.library or entry
     names = {setting: setting for setting in defaults_of(entry) if setting not in _NOT_ARGUMENTS}
     # Given each setting's name as its value, the factory shows which argument it becomes.
     as_arguments: Any = getattr(entry.factory, "arguments", dict)
