@@ -42,6 +42,15 @@ _SPECIAL = {
     "LION-extras": dict(use_gc=True, adanorm=True, adanorm_r=0.5, cautious=True),
     "PRODIGY-coupled": dict(decouple=False, weight_decay=0.1, use_bias_correction=True),
     "ADAFACTOR-scaled": dict(beta1=0.9, scale_parameter=True, weight_decay=0.1),
+    "ADAMW-additions": dict(ema_decay=0.9, ema_warmup=True, clip_grad_norm=8.0, kahan_sum=True),
+    "MUON-polar": dict(polar_express=True, ema_decay=0.9),
+    "SCHEDULE_FREE_ADAMW-weighted": dict(warmup_steps=3, r=1.0, state_precision="int8_sr", master_weights=True),
+    "PRODIGY_PLUS_SCHEDULE_FREE-speed": dict(
+        use_speed=True, use_adopt=True, use_cautious=True, weight_decay=1e-3, weight_decay_by_lr=False
+    ),
+    "PRODIGY_PLUS_SCHEDULE_FREE-momentum": dict(
+        use_schedulefree=False, use_adopt=True, use_orthograd=True, eps=None, factored_fp32=False, prodigy_steps=5
+    ),
     "MARS-lion": dict(mars_type="lion", optimize_1d=True, cautious=True),
     "MARS-shampoo": dict(mars_type="shampoo"),
     "ADAMUON_ADV-spectral": dict(
@@ -58,8 +67,17 @@ def config_for(name, **settings):
         lively["muon_adam_lr"] = 3e-3
     if name == "SOAP":  # a basis is arbitrary where gradients have not reached, so only short dimensions get one
         lively |= dict(max_precondition_dim=16, precondition_frequency=3)
+    if "min_8bit_size" in defaults:
+        lively["min_8bit_size"] = 100
+    if "lr_bump" in defaults:
+        lively |= dict(min_lr=8e-3, max_lr=0.012, lr_bump=1e-3)
+    if name == "SCHEDULE_FREE_RADAM":  # or its first four steps would move nothing, and the next few hardly
+        lively |= dict(silent_sgd_phase=False, learning_rate=0.05, beta2=0.9)
+    if name == "SCHEDULE_FREE_SGD":
+        lively["learning_rate"] = 0.05
     if "stochastic_rounding" in defaults:
-        lively["stochastic_rounding"] = not settings.get("master_weights") or defaults["stochastic_rounding"]
+        is_exact = settings.get("master_weights") or settings.get("kahan_sum")
+        lively["stochastic_rounding"] = not is_exact or defaults["stochastic_rounding"]
     return OptimizerConfig.from_dict({"optimizer": name, **lively, **settings})
 
 
@@ -92,4 +110,5 @@ def tolerance(case):
     """The gap that another order of summation may cause. Newton-Schulz runs in bf16, and magnifies it."""
     if case.partition("-")[0] in _MUONS or "shampoo" in case:
         return 0.03
-    return 3e-3 if "SOAP" in case or "8" in case else 1e-4  # so do eigenvectors, and a code that rounds the other way
+    # So do eigenvectors, and a code or a bf16 sum that rounds the other way.
+    return 3e-3 if any(part in case for part in ("SOAP", "8", "PLUS", "weighted")) else 1e-4

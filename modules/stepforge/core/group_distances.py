@@ -112,7 +112,7 @@ class GroupDistances(Shares):
         earlier = next((each for each, params in self._earlier if not own.isdisjoint(map(id, params))), {})
         if not (earlier or groups.first.get("split_groups")) and self._earlier and any(groups.state_in_step.values()):
             earlier = self._earlier[0][0]
-        d0 = float(group.get("d0", groups.defaults["d0"]))
+        d0 = float({**groups.defaults, **group}["d0"])
         fresh = {"d": d0, "d_prev": d0, **dict.fromkeys(_SUMS, 0.0), "shared_d": None, "k": 1}
         group.update({name: earlier.get(name, value) for name, value in fresh.items()}, effective_lr=float(group["lr"]))
 

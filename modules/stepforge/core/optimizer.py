@@ -262,7 +262,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         return self._after_saving(checkpoint.distributed(self._core_groups, self._local_state_dict()))
 
     def load_state_dict(self, state_dict: dict[str, Any], *, keep_settings: bool = False) -> None:
-        """Continue from our own, adv_optm's or torch's Adam's checkpoint, or raise `StateError` and change nothing.
+        """Continue from our own checkpoint or a known library's, or raise `StateError` and change nothing.
 
         As in torch, the saved settings replace the current ones, unless `keep_settings` is set.
         """

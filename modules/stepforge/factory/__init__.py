@@ -10,6 +10,7 @@ from stepforge.factory.parameters import Parameters, take_inventory
 from stepforge.factory.routing import split_for_muon
 from stepforge.notices import warn
 from stepforge.registry.library_factory import LibraryFactory
+from stepforge.registry.library_state import refuse_core_checkpoints
 from stepforge.wrappers import wrap
 
 
@@ -35,4 +36,6 @@ def create_optimizer(parameters: Parameters, config: OptimizerConfig) -> Optimiz
     optimizer = entry.build(groups, settings)
     if isinstance(builder.factory, LibraryFactory):  # our own classes watch themselves
         watch_library(optimizer, entry.name, estimates=entry.learning_rate_free)
+    if builder is not entry:
+        refuse_core_checkpoints(optimizer, entry.name)
     return wrap(optimizer, settings)

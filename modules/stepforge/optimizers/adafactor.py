@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepforge.core.checkpoint import foreign
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.optimizer import CoreOptimizer
@@ -148,6 +149,7 @@ class Adafactor(CoreOptimizer, record=classic.ADAFACTOR):
 
     settings_type = AdafactorSettings
     rule = adafactor
+    continues = (foreign.TRANSFORMERS_ADAFACTOR.name,)
     trackers = (RateReport,)
     stall_watch = _AdafactorWatch
 

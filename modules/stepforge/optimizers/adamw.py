@@ -10,6 +10,7 @@ Papers: Kingma and Ba, "Adam: A Method for Stochastic Optimization", arXiv 1412.
 "Decoupled Weight Decay Regularization", arXiv 1711.05101.
 """
 
+from stepforge.core.checkpoint import foreign
 from stepforge.core.checkpoint.legacy import TORCH_ADAM
 from stepforge.core.kourkoutas import Kourkoutas
 from stepforge.core.optimizer import CoreOptimizer
@@ -22,7 +23,7 @@ from stepforge.stages.slots import Shape
 from stepforge.stages.spectral import spectral_scaling
 from stepforge.stages.stage import ApplyGain
 
-_ADAMS = (TORCH_ADAM,)
+_ADAMS = (TORCH_ADAM, foreign.BNB_ADAM.name)
 
 
 class AdamSettings(MomentSettings):

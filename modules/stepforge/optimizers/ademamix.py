@@ -10,6 +10,7 @@ Update rule:
 Paper: Pagliardini, Ablin and Grangier, "The AdEMAMix Optimizer: Better, Faster, Older", arXiv 2409.03137.
 """
 
+from stepforge.core.checkpoint import foreign
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.registry import classic, eight_bit
 from stepforge.stages.bias import MomentumBias, SecondMomentBias
@@ -52,6 +53,7 @@ class AdEMAMix(CoreOptimizer, record=classic.ADEMAMIX):
 
     settings_type = AdEMAMixSettings
     rule = ademamix
+    continues = (foreign.BNB_ADEMAMIX.name,)
 
 
 class AdEMAMix8bit(CoreOptimizer, record=eight_bit.ADEMAMIX_8BIT):
@@ -62,3 +64,4 @@ class AdEMAMix8bit(CoreOptimizer, record=eight_bit.ADEMAMIX_8BIT):
 
     settings_type = AdEMAMixSettings
     rule = ademamix
+    continues = (foreign.BNB_ADEMAMIX.name,)

@@ -10,6 +10,7 @@ Paper: Chen et al., "Symbolic Discovery of Optimization Algorithms", arXiv 2302.
 
 import torch
 
+from stepforge.core.checkpoint import foreign
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.registry import advanced, classic, eight_bit
 from stepforge.stages.context import StepContext
@@ -96,6 +97,10 @@ class Lion(CoreOptimizer, record=classic.LION):
 
     settings_type = LionSettings
     rule = lion
+    continues = (
+        foreign.BNB_LION.name,
+        foreign.LION_PYTORCH.name,
+    )
 
 
 class Lion8bit(CoreOptimizer, record=eight_bit.LION_8BIT):
@@ -106,6 +111,10 @@ class Lion8bit(CoreOptimizer, record=eight_bit.LION_8BIT):
 
     settings_type = LionSettings
     rule = lion
+    continues = (
+        foreign.BNB_LION.name,
+        foreign.LION_PYTORCH.name,
+    )
 
 
 class Lion_adv(CoreOptimizer, record=advanced.LION_ADV):
@@ -116,3 +125,7 @@ class Lion_adv(CoreOptimizer, record=advanced.LION_ADV):
 
     settings_type = LionSettings
     rule = lion
+    continues = (
+        foreign.BNB_LION.name,
+        foreign.LION_PYTORCH.name,
+    )

@@ -22,6 +22,7 @@ from typing_extensions import Self
 
 from stepforge import moved
 from stepforge.core.base_rate import BaseRate
+from stepforge.core.checkpoint import foreign
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.kourkoutas import Kourkoutas
@@ -300,6 +301,7 @@ class Muon(MuonWithAdamW, record=classic.MUON):
     """
 
     settings_type = JordanMuonSettings
+    continues = (foreign.TORCH_MUON.name,)
     matrix_rule = jordan_muon
 
     def add_param_group(self, param_group: Group) -> None:

@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepforge.core.checkpoint import foreign
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.kourkoutas import Kourkoutas
@@ -237,6 +238,7 @@ class Prodigy(_EstimatesDistance, record=classic.PRODIGY):
 
     settings_type = ProdigySettings
     rule = prodigy
+    continues = (foreign.PRODIGYOPT.name,)
     trackers = (DistanceEstimate,)
     rests_at_rate_zero = True
 

@@ -25,6 +25,7 @@ from typing import Any
 import torch
 
 from stepforge.core.blending import Blending
+from stepforge.core.checkpoint import foreign
 from stepforge.core.group_distances import GroupDistances, GroupDistanceSettings
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
@@ -190,5 +191,6 @@ class ProdigyPlusScheduleFree(CoreOptimizer, record=scheduleless.PRODIGY_PLUS):
 
     settings_type = ProdigyPlusSettings
     rule = prodigy_plus
+    continues = (foreign.PRODIGY_PLUS.name,)
     trackers = (Blending, GroupDistances, _Sampling)
     stall_watch = DistanceWatch

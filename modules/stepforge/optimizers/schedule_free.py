@@ -14,6 +14,7 @@ Learning Rate and Beyond", arXiv 1908.03265.
 """
 
 from stepforge.core.blending import Blending
+from stepforge.core.checkpoint import foreign
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.registry import scheduleless
 from stepforge.stages.bias import Rectify, SecondMomentBias
@@ -73,6 +74,7 @@ class AdamWScheduleFree(CoreOptimizer, record=scheduleless.SCHEDULE_FREE_ADAMW):
 
     settings_type = AveragedAdamSettings
     rule = averaged_adamw
+    continues = (foreign.FREE_ADAMW.name,)
     trackers = (Blending,)
 
 
@@ -84,6 +86,7 @@ class SGDScheduleFree(CoreOptimizer, record=scheduleless.SCHEDULE_FREE_SGD):
 
     settings_type = AveragedSGDSettings
     rule = averaged_sgd
+    continues = (foreign.FREE_SGD.name,)
     trackers = (Blending,)
 
 
@@ -95,4 +98,5 @@ class RAdamScheduleFree(CoreOptimizer, record=scheduleless.SCHEDULE_FREE_RADAM):
 
     settings_type = AveragedAdamSettings
     rule = averaged_radam
+    continues = (foreign.FREE_RADAM.name,)
     trackers = (Blending,)

@@ -45,7 +45,7 @@ class TrainSettings:
     )
     max_grad_norm: float | None = option(
         "Gradient clipping",
-        "The most that all gradients' norm may be. 0 is off. null is 1, or off with the fused back pass.",
+        "The most that all gradients' norm may be. 0 is off. null is 1, or off with fused_back_pass or clip_grad_norm.",
         NON_NEGATIVE,
         default=None,
         optional=True,

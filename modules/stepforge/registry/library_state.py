@@ -1,12 +1,17 @@
-"""Keeps the types of another library's state through `load_state_dict`, where torch casts it to the weights'."""
+"""Guards another library's `load_state_dict`."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stepforge.errors import StateError
+
 
 def keep_saved_dtypes(optimizer: Optimizer, keys: tuple[str, ...]) -> None:
+    """torch casts state to the weights' type as it loads."""
     kept: list[tuple[Tensor, str, Tensor]] = []
 
     def remember(loading: Optimizer, saved: dict[str, Any]) -> None:
@@ -25,3 +30,16 @@ def keep_saved_dtypes(optimizer: Optimizer, keys: tuple[str, ...]) -> None:
 
     optimizer.register_load_state_dict_pre_hook(remember)
     optimizer.register_load_state_dict_post_hook(restore)
+
+
+def refuse_core_checkpoints(optimizer: Optimizer, entry: str) -> None:
+    """A library would take our state without a word, and then start afresh or fail. bitsandbytes runs no hooks."""
+    held: Callable[[], Any] = weakref.ref(optimizer)
+    load = type(optimizer).load_state_dict
+
+    def load_state_dict(state_dict: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
+        if any("stepforge_format" in group for group in state_dict.get("param_groups", ())):
+            raise StateError(f"The checkpoint was saved by our core, so {entry} continues it with use_library off.")
+        load(held(), state_dict, *arguments, **keywords)
+
+    vars(optimizer)["load_state_dict"] = load_state_dict

@@ -45,7 +45,9 @@ class Session:
         optimizer_settings = preset.optimizer.settings()
         self._fused = bool(optimizer_settings.get("fused_back_pass"))
         self._scheduled = not optimizer_settings["no_schedule"]
-        self._max_norm = _clipping(settings, fused=self._fused)
+        self._max_norm = _clipping(
+            settings, fused=self._fused, optimizer_clips=bool(optimizer_settings.get("clip_grad_norm"))
+        )
         self.model = diffusion.build(settings, self.ranks.device)
         self.ranks.shard(self.model.unet)
         shape = (self.model.side, self.model.channels)
@@ -61,7 +63,7 @@ class Session:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """A schedule-free optimizer trains at other weights than its result."""
+        """With an EMA or a schedule-free optimizer, the result is an average and not the weights being trained."""
         self._switch_mode("eval")
         yield
         self._switch_mode("train")
@@ -171,11 +173,13 @@ def _is_finite(value: Any) -> bool:
     return not isinstance(value, float) or math.isfinite(value)
 
 
-def _clipping(settings: TrainSettings, *, fused: bool) -> float:
+def _clipping(settings: TrainSettings, *, fused: bool, optimizer_clips: bool) -> float:
+    if optimizer_clips and settings.max_grad_norm:
+        raise ConfigError("max_grad_norm and clip_grad_norm would both clip the gradients. Switch one off.")
     if fused and settings.max_grad_norm:
         raise ConfigError(
             "max_grad_norm needs all gradients at once, and fused_back_pass frees each as it comes. Switch one off."
         )
     if settings.max_grad_norm is None:
-        return 0.0 if fused else 1.0
+        return 0.0 if fused or optimizer_clips else 1.0
     return settings.max_grad_norm

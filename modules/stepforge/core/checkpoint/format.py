@@ -12,7 +12,8 @@ from torch import Tensor
 from stepforge.core import sharding
 from stepforge.core.averages import SET_ASIDE, checked_set_aside
 from stepforge.core.base_rate import BASE_RATE
-from stepforge.core.checkpoint import legacy
+from stepforge.core.checkpoint import foreign, legacy
+from stepforge.core.checkpoint.foreign.layout import Layout
 from stepforge.core.checkpoint.pairing import in_own_order
 from stepforge.core.group_reader import Group, detached
 from stepforge.core.groups import Groups
@@ -98,8 +99,8 @@ def read(groups: Groups, state_dict: Any, *, keep_settings: bool) -> Loaded:
     hosts_own = {key: value for key, value in saved_state.items() if key not in indexed}
     loaded = Loaded([], hosts_own, [{} for _ in groups.trackers])
     for number, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
-        _check_origin(groups, saved)
-        saved = legacy.completed(saved, saved_state, group)
+        as_saved, layout = saved, _check_origin(groups, saved, saved_state)
+        saved = legacy.completed(saved, saved_state, group) if layout is None else _ours(groups, layout, saved, group)
         try:
             merged = _merged_group(groups, group, saved, keep_settings=keep_settings)
             plan = groups.plan_of_saved(merged)
@@ -109,7 +110,8 @@ def read(groups: Groups, state_dict: Any, *, keep_settings: bool) -> Loaded:
         for place, (param, key) in enumerate(zip(group["params"], saved["params"], strict=True)):
             try:
                 state, remark = _checked_against_labels(param, saved_state.get(key), saved, place)
-                state = _fitted(groups, param, state, plan, is_ours="stepforge_format" in saved)
+                state = state if layout is None else layout.state(state, as_saved, tuple(param.shape))
+                state = _fitted(groups, param, state, plan, is_adv_optms=not (layout or "stepforge_format" in saved))
                 for tracker, found in zip(groups.trackers, loaded.tracked, strict=True):
                     found[param] = tracker.read(state, remark)
             except StateError as error:
@@ -173,9 +175,12 @@ def _sections(groups: Groups, state_dict: Any) -> tuple[list[Group], Mapping[Any
     return list(saved), state_dict["state"]
 
 
-def _check_origin(groups: Groups, saved: Group) -> None:
+def _check_origin(groups: Groups, saved: Group, states: Mapping[Any, Any]) -> Layout | None:
+    """Gives the layout of a library other than adv_optm and torch's Adam."""
     optimizer = groups.optimizer
     algorithm = saved.get("stepforge_algorithm") or legacy.algorithm_of(saved)
+    layout = None if algorithm else foreign.layout_of(saved, [states.get(key) for key in saved["params"]])
+    algorithm = layout.name if layout else algorithm
     if algorithm not in (optimizer.algorithm, *optimizer.continues):
         raise StateError(
             f"The checkpoint is from {algorithm or 'an unknown algorithm'}, "
@@ -193,6 +198,15 @@ def _check_origin(groups: Groups, saved: Group) -> None:
     for label in _LABELS[2:]:
         if label in saved and len(saved[label]) != len(saved["params"]):
             raise StateError(f"The checkpoint's {label} does not cover its parameters.")
+    return layout
+
+
+def _ours(groups: Groups, layout: Layout, saved: Group, group: Group) -> Group:
+    hosts_keys = {key for key in group if key not in groups.defaults and key not in groups.extra_keys}
+    saved = layout.group(saved, hosts_keys)
+    if len(groups.optimizer.param_groups) == 1:  # prodigy-plus then switches it off by itself
+        saved.pop("split_groups", None)
+    return saved
 
 
 def _merged_group(groups: Groups, group: Group, saved: Group, *, keep_settings: bool) -> Group:
@@ -228,13 +242,13 @@ def _checked_against_labels(param: Tensor, state: Any, saved: Group, place: int)
     return dict(state), remark
 
 
-def _fitted(groups: Groups, param: Tensor, state: State, plan: GroupPlan, *, is_ours: bool) -> State:
+def _fitted(groups: Groups, param: Tensor, state: State, plan: GroupPlan, *, is_adv_optms: bool) -> State:
     if not param.numel() or param.dtype not in DTYPES:
         return {}
     member = groups.index.member_of(param)
     recipe, param = groups.recipe_of(member, plan), groups.sharding.local(param, with_grad=False)
     state = sharding.local_state(state, member, recipe.storage.stride)
-    state = state if is_ours else legacy.translate_state(state, recipe)
+    state = legacy.with_whole_start(legacy.translate_state(state, recipe) if is_adv_optms else state, recipe)
     if own_keys().isdisjoint(state):
         return state
     aside = {SET_ASIDE: checked_set_aside(param, state[SET_ASIDE])} if SET_ASIDE in state else {}

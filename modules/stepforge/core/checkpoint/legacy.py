@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepforge.core.checkpoint.foreign.layout import FROM_SCHEDULERS
 from stepforge.engine.recipe import Recipe
 from stepforge.engine.state_keys import own_keys
 from stepforge.errors import ConfigError, StateError
@@ -33,7 +34,6 @@ _FINGERPRINTS = (
 )
 _TORCH_BACK_ENDS = {"foreach", "capturable", "differentiable", "fused"}  # all there since torch 2.0
 _TORCH_ONLY = {*_TORCH_BACK_ENDS, "amsgrad", "maximize", "decoupled_weight_decay"}
-_FROM_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 # A release of adv_optm that did not have one of these yet ran as with this value.
 _NOT_YET = {
     "cautious_wd": False,
@@ -94,7 +94,7 @@ def _refuse_lookalike(saved: Mapping[str, Any], held: list[Mapping[str, Any]], c
     if saved.keys() >= _TORCH_BACK_ENDS:
         return
     host_keys = {key for key in current if not (isinstance(key, str) and is_argument(key))}
-    foreign = saved.keys() - {"lr", "betas", "eps", "weight_decay", *_TORCH_ONLY, *_FROM_SCHEDULERS, *host_keys}
+    foreign = saved.keys() - {"lr", "betas", "eps", "weight_decay", *_TORCH_ONLY, *FROM_SCHEDULERS, *host_keys}
     foreign |= {key for state in held for key in state} - {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
     if foreign:
         raise StateError(f"The checkpoint has {min(foreign, key=str)!r}, so it is not from {TORCH_ADAM}.")
@@ -109,7 +109,8 @@ def translate_group(saved: Mapping[str, Any], current: Mapping[str, Any], *, dec
     group = {key: value for key, value in saved.items() if key in current or key not in _TORCH_ONLY}
     if group.get("cns_a_bound") == _OLD_DEFAULT_BOUND:
         del group["cns_a_bound"]
-    if group.get("use_muon"):  # it switched this off in Muon groups, whose vectors now go to AdamW
+    if group.get("use_muon") and "adam_kourkoutas_beta" in current:
+        # It switched this off in Muon groups, whose vectors now go to AdamW.
         group["adam_kourkoutas_beta"] = current["adam_kourkoutas_beta"]
     return group
 
@@ -130,8 +131,6 @@ def translate_state(saved: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
         if isinstance(state.get("normuon_v"), Tensor):
             state["normuon_v"] = state["normuon_v"].float().mean().repeat(matrix_shape(recipe.shape)[0])
         state.pop("spectral_v", None)
-    if isinstance(state.get("p0"), Tensor) and state["p0"].dim() == 0:  # stands for all zeros
-        state["p0"] = state["p0"].repeat(-(-count // recipe.storage.stride))
     if "kourkoutas_r_ema" in state:  # the last norm was not saved, and the usual one is the best guess
         state["kourkoutas_norm"] = state["kourkoutas_r_ema"]
         state["kourkoutas_steps"] = state.get("step", 0)
@@ -142,6 +141,13 @@ def translate_state(saved: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
     if "exp_avg_sq" in state and "step" not in state:
         raise StateError("its step count is missing")
     return state
+
+
+def with_whole_start(state: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """Every other Prodigy keeps weights that began at zero as one number."""
+    if not (isinstance(state.get("p0"), Tensor) and state["p0"].dim() == 0):
+        return state
+    return {**state, "p0": state["p0"].repeat(-(-math.prod(recipe.shape) // recipe.storage.stride))}
 
 
 def _translate_factors(state: dict[str, Any], matrix: tuple[int, int]) -> None:

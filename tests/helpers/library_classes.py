@@ -1,13 +1,14 @@
-"""The classes that stand for bitsandbytes', schedulefree's and prodigy-plus's, against those libraries."""
+"""The one table of our classes beside the other libraries' that they stand for."""
 
 import bitsandbytes
+import lion_pytorch
+import prodigyopt
 import prodigyplus
 import pytest
 import schedulefree
-import torch
+import transformers
 
 import stepforge
-from support import gap, make_params, run
 
 # Tall, wide, square and small matrices, convolutions whose largest dimensions lie in each place, and a vector.
 SHAPES = ((96, 48), (16, 320), (40, 40), (8, 12), (48, 16, 3, 3), (8, 64, 3, 3), (64, 4, 1, 1), (36, 2, 3, 5), (50,))
@@ -39,8 +40,15 @@ CASES = {
     "sgd": ("SGDScheduleFree", dict(lr=0.1, weight_decay=0.1, warmup_steps=5, momentum=0.8), 1e-3),
     "radam": ("RAdamScheduleFree", dict(weight_decay=0.5), 1e-3),
     "radam-plain-start": ("RAdamScheduleFree", dict(silent_sgd_phase=False, betas=(0.9, 0.9), r=1), 1e-3),
+    "prodigy": ("Prodigy", dict(d0=1e-4, slice_p=3, weight_decay=0.1, use_bias_correction=True), 1e-3),
+    "lion": ("Lion", dict(weight_decay=0.5), 1e-3),
+    "adafactor": ("Adafactor", dict(lr=None, eps=(1e-30, 1e-2)), 1e-3),
+    "adafactor-momentum": ("Adafactor", dict(lr=1e-3, beta1=0.9, relative_step=False, scale_parameter=False), 1e-3),
+    "bitsandbytes-32": ("AdamW", dict(weight_decay=0.5), 1e-3),
+    "bitsandbytes-32-mix": ("AdEMAMix", dict(weight_decay=0.5), 1e-3),
     **{f"plus-{label}": (PLUS, dict(d0=1e-4, **arguments), 1e-2) for label, arguments in _PLUS_VARIANTS.items()},
 }
+_HOMES = {PLUS: prodigyplus, "Prodigy": prodigyopt, "Lion": lion_pytorch, "Adafactor": transformers}
 every_case = pytest.mark.parametrize("case", CASES)
 
 
@@ -50,7 +58,7 @@ def grouped(params):
 
 def library(case, params):
     name, arguments, _ = CASES[case]
-    home = bitsandbytes.optim if "8bit" in name else prodigyplus if name == PLUS else schedulefree
+    home = _HOMES.get(name, schedulefree if "ScheduleFree" in name else bitsandbytes.optim)
     optimizer = getattr(home, name)(grouped(params), **arguments)
     getattr(optimizer, "train", lambda: None)()
     return optimizer
@@ -59,21 +67,3 @@ def library(case, params):
 def ours(case, params, **more):
     name, arguments, _ = CASES[case]
     return getattr(stepforge, name)(grouped(params), **arguments, **more)
-
-
-@every_case
-@pytest.mark.parametrize("compiled", [False, True])
-def test_forty_steps_follow_the_library(case, compiled):
-    theirs, own = make_params(SHAPES), make_params(SHAPES)
-    reference, optimizer = library(case, theirs), ours(case, own, compiled_optimizer=compiled)
-    run(reference, theirs, 40), run(optimizer, own, 40)
-    assert gap(own, theirs) < CASES[case][2]
-    assert not optimizer.compile_failures
-    if hasattr(reference, "eval"):
-        reference.eval(), optimizer.eval()
-        assert gap(own, theirs) < CASES[case][2]
-    if CASES[case][0] == PLUS:
-        for mine, other in zip(optimizer.param_groups, reference.param_groups, strict=True):
-            assert other["d"] > 3 * other["d0"]
-            for key in ("d", "effective_lr", "k"):
-                assert mine[key] == pytest.approx(other[key], rel=1e-2), key
