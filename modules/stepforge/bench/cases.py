@@ -22,11 +22,15 @@ class Case:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     dtype: str = "bfloat16"
     one_by_one: bool = False  # through step_parameter
+    library: str = ""  # the contender that has a class of the same name and arguments
 
     @property
     def is_plain_adamw(self) -> bool:
         return self.class_name == "AdamW_adv" and not self.arguments and not self.one_by_one
 
+
+BITSANDBYTES, SCHEDULEFREE, PRODIGY_PLUS = "bitsandbytes", "schedulefree", "prodigy-plus-schedule-free"
+LIBRARIES = (BITSANDBYTES, SCHEDULEFREE, PRODIGY_PLUS)
 
 CASES = {
     "adamw": Case("AdamW_adv"),
@@ -42,13 +46,19 @@ CASES = {
     "muon": Case("Muon_adv"),
     "adamuon": Case("AdaMuon_adv"),
     "adafactor": Case("Adafactor"),
+    "adamw-8bit": Case("AdamW8bit", library=BITSANDBYTES),
+    "schedule-free": Case("AdamWScheduleFree", library=SCHEDULEFREE),
+    "prodigy-plus": Case("ProdigyPlusScheduleFree", library=PRODIGY_PLUS),
+    "automagic": Case("Automagic"),
+    "ema": Case("AdamW", {"ema_decay": 0.99, "stochastic_rounding": True}),
+    "clipping": Case("AdamW", {"clip_grad_norm": 1.0, "stochastic_rounding": True}),
 }
 
 OURS_COMPILED, OURS_INDUCTOR, OURS_EAGER = "stepforge-compiled", "stepforge-inductor", "stepforge-eager"
 ADV_COMPILED, ADV_EAGER = "adv_optm-compiled", "adv_optm-eager"
 TORCH_FUSED, HEAVYBALL, TRANSFORMERS, COPY = "torch-fused", "heavyball", "transformers", "copy"
 OURS = (OURS_COMPILED, OURS_INDUCTOR, OURS_EAGER)
-CONTENDERS = (*OURS, ADV_COMPILED, ADV_EAGER, TORCH_FUSED, HEAVYBALL, TRANSFORMERS, COPY)
+CONTENDERS = (*OURS, ADV_COMPILED, ADV_EAGER, TORCH_FUSED, HEAVYBALL, TRANSFORMERS, *LIBRARIES, COPY)
 COMPILING = (OURS_COMPILED, OURS_INDUCTOR, ADV_COMPILED, HEAVYBALL)
 
 
@@ -56,6 +66,8 @@ def enters(name: str, case: Case) -> bool:
     """torch's fused AdamW is the yardstick of every case. The other peers enter those that they have."""
     if name in (ADV_COMPILED, ADV_EAGER):
         return case.class_name.endswith("_adv")
+    if name in LIBRARIES:
+        return name == case.library
     if name == TRANSFORMERS:
         return case.class_name == "Adafactor"
     return case.is_plain_adamw or name != HEAVYBALL

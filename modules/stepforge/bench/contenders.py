@@ -1,8 +1,9 @@
 """The optimizers that take turns, behind one interface."""
 
 import math
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from typing import Any
 
@@ -20,6 +21,9 @@ _MODULES = {
     cases.ADV_EAGER: "adv_optm",
     cases.HEAVYBALL: "heavyball",
     cases.TRANSFORMERS: "transformers",
+    cases.BITSANDBYTES: "bitsandbytes",
+    cases.SCHEDULEFREE: "schedulefree",
+    cases.PRODIGY_PLUS: "prodigyplus",
 }
 _COPY_BUFFER_BYTES = 2**29  # far beyond a cache, so that going over it again costs as much as fresh memory
 
@@ -103,6 +107,12 @@ def build_optimizer(name: str, case: Case, params: list[torch.nn.Parameter]) -> 
     if name == cases.TRANSFORMERS:
         settings = {"weight_decay": _WEIGHT_DECAY, "scale_parameter": False, "relative_step": False}  # as ours
         return import_module("transformers").Adafactor(params, lr=1e-4, **settings)
+    if name in cases.LIBRARIES:
+        with redirect_stdout(sys.stderr):  # they print, and the results may be going there
+            library = import_module(_MODULES[name])
+            optimizer = getattr(getattr(library, "optim", library), case.class_name)(params, weight_decay=_WEIGHT_DECAY)
+        getattr(optimizer, "train", lambda: None)()
+        return optimizer
     groups: list[dict[str, Any]] = [{"params": params}]
     if "Muon" in case.class_name:  # labelled, because adv_optm would send LoRA's matrices to Adam
         groups = [{"params": [p for p in params if (p.dim() > 1) == muon], "use_muon": muon} for muon in (True, False)]

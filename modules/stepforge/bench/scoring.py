@@ -35,8 +35,17 @@ class Scorer:
     def score(self, row: str) -> Outcome:
         target = TARGETS[row]
         outcome = Outcome(row, target.workload, target.case, target.at_most)
-        measure = {"ratio": self._ratio, "first step": self._first_step, "launches": self._launches}[target.measure]
-        measure(target, outcome)
+        measure = {
+            "ratio": self._ratio,
+            "state": self._state,
+            "first step": self._first_step,
+            "launches": self._launches,
+        }
+        outcome.unit = f"x {target.peer}"
+        if is_installed_for(target.peer):
+            measure[target.measure](target, outcome)
+        else:
+            outcome.why = f"{target.peer} is not installed. Run: pip install {target.peer}"
         if outcome.backend == "eager":  # which builds nothing, and so would meet the first step's target
             outcome.measured, outcome.why = None, "It fell back to eager. Run: stepforge doctor"
         if outcome.measured is not None:
@@ -44,15 +53,19 @@ class Scorer:
         return outcome
 
     def _ratio(self, target: Target, outcome: Outcome) -> None:
-        outcome.unit = f"x {target.peer}"
-        if not is_installed_for(target.peer):
-            outcome.why = f"{target.peer} is not installed. Run: pip install {target.peer}"
-            return
         ours, peer, copy = self._race(target, [cases.OURS_COMPILED, target.peer, cases.COPY], self._steps)
         outcome.backend = ours.backend
         outcome.ms, outcome.peer_ms, outcome.copy_ms = ours.median_ms, peer.median_ms, copy.median_ms
         if ours.median_ms and peer.median_ms:
             outcome.measured = ours.median_ms / peer.median_ms
+        else:
+            outcome.why = f"{target.peer} failed. {peer.failure}"
+
+    def _state(self, target: Target, outcome: Outcome) -> None:
+        ours, peer = self._race(target, [cases.OURS_COMPILED, target.peer], 1)
+        outcome.backend = ours.backend
+        if ours.state_bytes_per_parameter and peer.state_bytes_per_parameter:
+            outcome.measured = ours.state_bytes_per_parameter / peer.state_bytes_per_parameter
         else:
             outcome.why = f"{target.peer} failed. {peer.failure}"
 

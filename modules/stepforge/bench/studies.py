@@ -78,7 +78,7 @@ def lora_training(names: Sequence[str], device: torch.device, steps: int) -> Row
     model = diffusion.build(TrainSettings(model=_LORA_MODEL, lora_rank=16, precision="bf16"), device)
     images = data.load_digits(model.side, model.channels)
     params = [param for param in model.unet.parameters() if param.requires_grad]
-    left_out = (cases.COPY, cases.HEAVYBALL, cases.TRANSFORMERS)
+    left_out = (cases.COPY, cases.HEAVYBALL, cases.TRANSFORMERS, *cases.LIBRARIES)
     contenders = [Contender(name, cases.CASES["adamw"], params) for name in names if name not in left_out]
     times: dict[str, list[tuple[float, float]]] = {each.name: [] for each in contenders}
 

@@ -8,13 +8,13 @@ from stepforge.bench import cases
 
 @dataclass(frozen=True)
 class Target:
-    """A "ratio" is the compiled step's time over the peer's, and a "first step" is in seconds."""
+    """A "ratio" is the compiled step's time over the peer's, and "state" its bytes. A "first step" is in seconds."""
 
     at_most: float
     case: str = "adamw"
     workload: str = "sdxl-lora-r16"
     peer: str = cases.TORCH_FUSED
-    measure: Literal["ratio", "first step", "launches"] = "ratio"
+    measure: Literal["ratio", "state", "first step", "launches"] = "ratio"
 
 
 TARGETS = {
@@ -29,6 +29,12 @@ TARGETS = {
     "int8": Target(2.0, "int8"),
     "factored": Target(2.5, "factored"),
     "adafactor": Target(0.25, "adafactor", peer=cases.TRANSFORMERS),
+    "adamw-8bit": Target(0.2, "adamw-8bit", peer=cases.BITSANDBYTES),
+    "schedule-free": Target(0.5, "schedule-free", peer=cases.SCHEDULEFREE),
+    "prodigy-plus": Target(0.2, "prodigy-plus", peer=cases.PRODIGY_PLUS),
+    "adamw-8bit-state": Target(1.05, "adamw-8bit", peer=cases.BITSANDBYTES, measure="state"),
+    "schedule-free-state": Target(1.05, "schedule-free", peer=cases.SCHEDULEFREE, measure="state"),
+    "prodigy-plus-state": Target(1.05, "prodigy-plus", peer=cases.PRODIGY_PLUS, measure="state"),
     "first-step": Target(2.0, measure="first step"),
     "launches": Target(3, measure="launches"),
 }

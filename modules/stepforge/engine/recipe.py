@@ -95,6 +95,8 @@ def _recipe(
     if len(set(names)) < len(names):
         raise ValueError(f"Two stages keep the slot {max(names, key=names.count)!r}. Give one of them another slot.")
     runs = [tuple(run) for _, run in groupby(stages, lambda stage: stage if stage.multiplies_matrices else None)]
+    if len(runs) > 1 and all(stage.prepares_gradient for stage in runs[0]):  # only the first pass sees the gradient
+        runs[:2] = [runs[0] + runs[1]]
     handed_on = [
         torch.bfloat16 if before[-1].input_is_bf16 or after[0].input_is_bf16 else working_dtype(storage.dtype)
         for before, after in pairwise(runs)

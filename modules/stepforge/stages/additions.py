@@ -22,6 +22,7 @@ class ClipByGlobalNorm(Stage):
     """g min(1, limit / the norm of all gradients). The gradient in memory stays as it is."""
 
     wants = (GLOBAL_NORM,)
+    prepares_gradient = True
 
     global_limit: Number
 

@@ -26,6 +26,7 @@ class Stage:
     needs_rows: ClassVar[bool] = False  # must see the weight as its own matrix
     input_is_bf16: ClassVar[bool] = False
     reads_weight: ClassVar[bool] = False
+    prepares_gradient: ClassVar[bool] = False  # is put before any rule, and so needs no pass of its own
 
     _number_fields: ClassVar[tuple[str, ...]] = ()
 

@@ -92,7 +92,7 @@ def test_what_the_release_saved_continues(case, use_library):
     optimizer.load_state_dict(saved["optimizer"])
     switch(optimizer, "train")
     bound = 0.15 if params[0].dtype is torch.bfloat16 else 0.1 if "8BIT" in case else 1e-3
-    assert gap(run(optimizer, params, 6, start=4), saved["six steps on"], saved["weights"]) < bound
+    assert gap(run(optimizer, params, 6, start=saved["steps"]), saved["six steps on"], saved["weights"]) < bound
 
 
 def assert_refused(optimizer, params, saved, message):
