@@ -10,8 +10,7 @@ from support import SHAPES, assert_same, clones, flat, gap, make_params, quietly
 
 
 @every_entry
-@pytest.mark.parametrize("take_step", [lambda optimizer: optimizer.step(), step_each])
-def test_clipping_is_torchs_and_writes_no_gradient(case, take_step):
+def test_clipping_is_torchs_and_writes_no_gradient(case):
     own, plain = make_params(), make_params()
     clipping, reference = build(case, own, clip_grad_norm=8.0), build(case, plain)
     norms = []
@@ -20,7 +19,8 @@ def test_clipping_is_torchs_and_writes_no_gradient(case, take_step):
         grads = [param.grad for param in own]
         before = clones(grads)
         norms.append(torch.nn.utils.clip_grad_norm_(plain, 8.0).item())
-        take_step(clipping), reference.step()
+        step_each(clipping) if step % 2 else clipping.step()
+        reference.step()
         assert_same(grads, before)
         assert clipping.grad_norm.item() == pytest.approx(norms[-1], rel=1e-2)
     assert min(norms) < 8.0 < max(norms)

@@ -8,6 +8,7 @@ import pytorch_optimizer
 import torch
 from torch.optim import lr_scheduler
 
+import library_entries
 from cases import CORE
 from stepforge import (
     CAME,
@@ -23,9 +24,7 @@ from support import flat, gap, make_params, quietly, run, seeded, step_each
 
 SHAPES = [(80, 64), (36,)]
 BF16, FP16 = torch.bfloat16, torch.float16
-LIBRARIES = [
-    entry for entry in registry.entries() if not entry.on_core and entry.is_available and entry.name != "ADABELIEF"
-]
+LIBRARIES = [entry for entry in library_entries.LIBRARIES if entry.is_available and entry.name != "ADABELIEF"]
 
 
 def told(function, *args, **kwargs):
@@ -154,7 +153,7 @@ def test_frozen_weights_and_a_few_large_ones_are_no_cause():
 @pytest.mark.parametrize("entry", LIBRARIES, ids=lambda entry: entry.name)
 def test_a_library_on_fp16_weights_is_warned_of_if_it_breaks_down(entry):
     params = make_params([(8, 8)], FP16)
-    optimizer = create_optimizer(params, OptimizerConfig(entry.name, **dict.fromkeys(entry.above_zero, 0.5)))
+    optimizer = create_optimizer(params, OptimizerConfig(entry.name, **library_entries.starting(entry)))
     getattr(optimizer, "train", lambda: None)()
 
     def train():

@@ -45,9 +45,8 @@ _SPECIAL = {
     "ADAMW-additions": dict(ema_decay=0.9, ema_warmup=True, clip_grad_norm=8.0, kahan_sum=True),
     "MUON-polar": dict(polar_express=True, ema_decay=0.9),
     "SCHEDULE_FREE_ADAMW-weighted": dict(warmup_steps=3, r=1.0, state_precision="int8_sr", master_weights=True),
-    "PRODIGY_PLUS_SCHEDULE_FREE-speed": dict(
-        use_speed=True, use_adopt=True, use_cautious=True, weight_decay=1e-3, weight_decay_by_lr=False
-    ),
+    "PRODIGY_PLUS_SCHEDULE_FREE-speed": dict(use_speed=True, use_adopt=True, weight_decay=0.1, d0=1e-2),
+    "PRODIGY_PLUS_SCHEDULE_FREE-cautious": dict(use_cautious=True, factored=False, schedulefree_c=20),
     "PRODIGY_PLUS_SCHEDULE_FREE-momentum": dict(
         use_schedulefree=False, use_adopt=True, use_orthograd=True, eps=None, factored_fp32=False, prodigy_steps=5
     ),

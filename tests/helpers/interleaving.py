@@ -8,8 +8,9 @@ import torch
 from hypothesis import settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+import library_entries
 from cases import CASES, build, tolerance
-from stepforge import OptimizerConfig, create_optimizer, install_fused_back_pass, registry
+from stepforge import OptimizerConfig, create_optimizer, install_fused_back_pass
 from stepforge.core.fused import can_step_alone
 from support import clones, flat, gradient, make_params, quietly, step_each, through_file
 
@@ -17,7 +18,7 @@ SHAPES = ((12, 8), (12, 8), (12, 8), (4, 3, 2, 2), (9,), (9,), (12, 8), (9,), (5
 AT_FIRST = 6  # the rest join later
 COMPILED = ("ADAMW_ADV-kourkoutas", "PRODIGY_ADV", "PRODIGY", "LION")
 WRAPPERS = [{}] * 5 + [dict(lookahead=True, lookahead_k=2), dict(orthograd=True), dict(trac=True)]
-LIBRARIES = [entry for entry in registry.entries() if not entry.on_core and entry.is_available]
+LIBRARIES = [entry for entry in library_entries.LIBRARIES if entry.is_available]
 
 any_param = st.integers(0, len(SHAPES) - 1)
 some_params = st.sets(any_param, max_size=3)
@@ -174,7 +175,7 @@ class OnTheCore(Run):
 class InALibrary(Run):
     @initialize(entry=st.sampled_from(LIBRARIES))
     def start(self, entry):
-        self.case, self.options = entry.name, dict.fromkeys(entry.above_zero, 0.5)
+        self.case, self.options = entry.name, library_entries.starting(entry)
         if "stochastic_rounding" in entry.defaults:
             self.options["stochastic_rounding"] = False
         self.begin()

@@ -8,6 +8,7 @@ import torch
 from cases import CORE, config_for
 from stepforge import create_optimizer
 from stepforge.options import OPTIONS
+from stepforge.options.families import FAMILY_OPTIONS
 from support import flat, gap, make_params, quietly, run
 
 # These change how a step runs or who gets which tensor, and have tests of their own.
@@ -55,9 +56,14 @@ OTHER_VALUES = dict(
     clip_grad_norm=0.01,
     loraplus_ratio=4,
     ema_decay=0.9,
+    min_8bit_size=5000,
+    max_lr=0.0105,
 )
 # What must be set for an option to have anything to act on, besides the switch that it declares.
 CONTEXT = dict(
+    weight_decay_by_lr=dict(weight_decay=0.01),
+    weight_lr_power=dict(warmup_steps=6),
+    silent_sgd_phase=dict(beta2=0.7),
     cautious_wd=dict(weight_decay=0.5),
     decouple=dict(weight_decay=0.5),
     decoupled_decay=dict(weight_decay=0.5),
@@ -102,13 +108,20 @@ def context_for(name, defaults, options=OPTIONS):
     return {key: value for key, value in context.items() if key in defaults}
 
 
+def numerical(entry):
+    """Its options that steer the core's step. A schedule-free entry refuses the wrappers that rewrite weights."""
+    refused = [name for name in entry.options if entry.schedule_free and name.startswith(("trac", "lookahead"))]
+    return [name for name in entry.options if name not in (*NOT_NUMERICAL, *entry.for_library, *refused)]
+
+
 def named(params, first=0):
     return [(f"layer{index}.lora_{'AB'[index % 2]}.weight", param) for index, param in enumerate(params, first)]
 
 
 def trajectory(entry, settings, dtype):
     params = make_params(dtype=dtype)
-    optimizer = quietly(create_optimizer, named(params), config_for(entry.name, **settings))
+    given = [{"params": named(params)[:4]}, {"params": named(params)[4:]}] if "split_groups" in entry.defaults else None
+    optimizer = quietly(create_optimizer, given or named(params), config_for(entry.name, **settings))
     run(optimizer, params, 12)
     optimizer.eval()  # some options change only the average
     return flat(params)
@@ -116,7 +129,7 @@ def trajectory(entry, settings, dtype):
 
 @pytest.mark.parametrize(
     ("entry", "name"),
-    [(entry, name) for entry in CORE for name in entry.options if name not in NOT_NUMERICAL],
+    [(entry, name) for entry in CORE for name in numerical(entry)],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_option_changes_the_trajectory(entry, name):
@@ -125,7 +138,8 @@ def test_option_changes_the_trajectory(entry, name):
         context["muon_adam_config"] = dict(nnmf_factor=True)
     dtype = torch.bfloat16 if name in ONLY_IN_16_BITS else torch.float32
     values = [other_value(name, config_for(entry.name, **context).settings()[name], entry.options)]
-    if name in entry.extra_options and isinstance(values[0], float):  # a limit may act only far from its default
+    if name in entry.extra_options and name not in FAMILY_OPTIONS and isinstance(values[0], float):
+        # A limit may act only far from its default.
         values += [far for far in (values[0] / 1000, values[0] * 1000) if far in entry.options[name].range]
     usual = trajectory(entry, context, dtype)
     assert any(not torch.equal(usual, trajectory(entry, {**context, name: value}, dtype)) for value in values)
@@ -158,7 +172,7 @@ def each_setting():
     chosen = {}
     for entry in CORE:
         # In a few steps TRAC moves less than 16 bits show, and a vector's basis is arbitrary.
-        for name in sorted(entry.options.keys() - NOT_NUMERICAL - {"trac", "trac_num_coefs", "precondition_1d"}):
+        for name in sorted(set(numerical(entry)) - {"trac", "trac_num_coefs", "precondition_1d"}):
             key = (entry.name, name) if os.environ.get("STEPFORGE_TEST_EVERYTHING") else name
             chosen.setdefault(key, (entry.name, name))
     return [(*pair, value) for pair in chosen.values() for value in (None, *MORE_VALUES.get(pair[1], ()))]

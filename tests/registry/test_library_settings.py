@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from library_entries import LIBRARIES, installed
+from library_entries import LIBRARIES, installed, starting
 from stepforge import (
     ConfigError,
     OptimizerConfig,
@@ -38,8 +38,9 @@ CONTEXT = dict(
 
 
 def built(name, params, **settings):
-    entry = installed(registry.get(name))
-    lively = dict(weight_decay=0.1, d0=1e-3) | dict.fromkeys(entry.above_zero, 0.5)
+    entry = registry.get(name)
+    installed(entry.library or entry)
+    lively = dict(weight_decay=0.1, d0=1e-3) | starting(entry)
     settings = {key: value for key, value in (lively | settings).items() if key in entry.defaults}
     config = OptimizerConfig.from_dict(dict(optimizer=name, **settings))
     optimizer = quietly(create_optimizer, [{"params": [param]} for param in params], config)

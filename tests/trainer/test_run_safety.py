@@ -12,7 +12,7 @@ import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
 from full_disk import files_limited_to
-from library_entries import LIBRARIES, installed
+from library_entries import LIBRARIES, installed, starting
 from stepforge import OptimizerConfig, StepforgeError, create_optimizer, load_checkpoint, save_checkpoint
 from stepforge.cli import main
 from stepforge.errors import DivergedError
@@ -294,7 +294,7 @@ def test_a_librarys_fp32_state_beside_bf16_weights_resumes_exactly():
 def test_every_library_takes_new_settings_and_keeps_its_progress(entry):
     """The reference never stops. It has the groups' values of a new optimizer written into its own."""
     installed(entry)
-    old = dict.fromkeys(entry.above_zero, 0.5)
+    old = starting(entry)
     new = {"weight_decay": 0.3, "beta1": 0.6, "momentum": 0.6, "etas": [0.4, 1.3]}
     new = old | {key: value for key, value in new.items() if key in entry.defaults and key not in entry.ignored}
     old, new = (OptimizerConfig.from_dict({"optimizer": entry.name, **each}) for each in (old, new))

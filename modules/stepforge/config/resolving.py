@@ -30,7 +30,8 @@ class Resolution(NamedTuple):
         if rate and entry.options["learning_rate"].is_active(settings) and not low <= rate <= high:
             usual = entry.defaults["learning_rate"]
             advice.append(f"A learning rate of {rate:g} is implausible for {entry.name}, whose default is {usual:g}.")
-        offered = {name: each for name, each in entry.options.items() if name in entry.builder(settings).defaults}
+        built_with = entry.builder(settings).defaults
+        offered = {name: each for name, each in entry.options.items() if name in built_with}
         advice += _idle(offered, settings, entry.defaults, "")
         if NESTED in settings:
             defaults = entry.defaults[NESTED]

@@ -56,7 +56,7 @@ class RatesBySign(Stage):
     def apply(self, step: StepContext) -> None:
         numbers, before = step.numbers, step[SIGNED_RATES]
         before = torch.where(before == 0, -numbers["first_rate"], before)
-        signs = torch.where(step.update > 0, 1.0, -1.0)
+        signs = step.update.sign().clamp_(min=0).mul_(2).sub_(1)
         rates = torch.addcmul(before.abs(), before.sign().mul_(signs), numbers["lr_bump"])
         rates = rates.clamp_(min=numbers["min_lr"]).clamp_(max=numbers["max_lr"])
         step[SIGNED_RATES] = rates * signs

@@ -128,31 +128,29 @@ def test_another_algorithm_is_refused(theirs, name, message):
     assert_refused(getattr(stepforge, name)(params), params, reference.state_dict(), message)
 
 
-def _entries(state):
-    return state.get(NESTED, state)
-
-
 @pytest.mark.parametrize("case", ["AdamW8bit", "AdEMAMix8bit", "adamw", "sgd", "plus-", "prodigy", "adafactor", "lion"])
 def test_a_layout_with_anything_more_less_or_other_is_refused(case):
     saved, params = saved_by_library(case), make_params(SHAPES)
-    optimizer, last = ours(case, params), len(SHAPES) - 2
+    optimizer = ours(case, params)
+    run(optimizer, params, 1)
+    before = snapshot(optimizer, params)
 
-    def edited(edit):
-        copy = through_file(saved)
-        edit(copy)
-        return copy
+    def refuses(held, key, value, message):
+        """None takes the key out."""
+        original = dict(held)
+        held.pop(key) if value is None else held.update({key: value})
+        with pytest.raises(StateError, match=message):
+            optimizer.load_state_dict(saved)
+        held.clear(), held.update(original)
 
-    assert_refused(optimizer, params, edited(lambda c: c["param_groups"][1].update(twist=1)), "'twist'")
-    assert_refused(optimizer, params, edited(lambda c: c["state"][last].update(twist=1)), "'twist'")
-    for place in (0, last):
-        held = _entries(saved["state"][place])
+    refuses(saved["param_groups"][1], "twist", 1, "'twist'")
+    for state in (saved["state"][0], saved["state"][len(SHAPES) - 2]):
+        held = state.get(NESTED, state)
+        refuses(held, "twist", 1, "'twist'")
         for key in [key for key, value in held.items() if torch.is_tensor(value) and value.numel() > 1]:
-            for wrong in ("text", held[key].flatten()[:-1]):
-                assert_refused(
-                    optimizer, params, edited(lambda c: _entries(c["state"][place]).update({key: wrong})), "fit"
-                )  # noqa: B023
-            if len(held) > 1:
-                assert_refused(optimizer, params, edited(lambda c: _entries(c["state"][place]).pop(key)), "fit|unknown")  # noqa: B023
+            for wrong in ("text", held[key].flatten()[:-1], *[None] * (len(held) > 1)):
+                refuses(held, key, wrong, "does not fit|unknown")
+    assert_same(snapshot(optimizer, params), before)
 
 
 def test_a_library_refuses_what_the_core_saved():
