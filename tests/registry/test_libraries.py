@@ -124,7 +124,7 @@ def test_prodigy_plus_trains_with_hooks_and_without():
 
 @pytest.mark.parametrize("entry", [entry for entry in registry.entries() if entry.library], ids=lambda e: e.name)
 def test_the_core_needs_no_library_and_only_the_core_has_its_own_settings(entry, monkeypatch):
-    with pytest.raises(ConfigError, match="until ema_decay is 0.0, because use_library is on"):
+    with pytest.raises(ConfigError, match=r"until ema_decay is 0\.0, because use_library is on"):
         trained(OptimizerConfig(entry.name, use_library=True, ema_decay=0.9))
     monkeypatch.setitem(sys.modules, entry.library.package.module, None)
     assert not torch.equal(flat(trained(OptimizerConfig(entry.name))), flat(make_params(SHAPES)))
