@@ -38,12 +38,12 @@ def test_a_bad_gradient_is_left_out_of_the_norm():
 
 
 @pytest.mark.parametrize("case", [entry.name for entry in CORE if not entry.learning_rate_free])
-@pytest.mark.parametrize("names", [("lora_A.weight", "lora_B.weight"), ("lora_down.weight", "lora_up.weight")])
+@pytest.mark.parametrize("names", [("lora_down.weight", "lora_up.weight"), None])
 def test_lora_plus_steps_b_as_a_higher_rate_would(case, names):
     def moves(ratio):
         params = make_params([(4, 24), (24, 4)])
         start = clones(params)
-        named = [(f"blocks.0.attn.{name}", param) for name, param in zip(names, params, strict=True)]
+        named = [(f"attn.{name}", param) for name, param in zip(names, params, strict=True)] if names else params
         optimizer = create_optimizer(named, config_for(case, loraplus_ratio=ratio, weight_decay=0.0))
         while all(map(torch.equal, params, start)):  # some rules first wait for their averages
             run(optimizer, params, 1)

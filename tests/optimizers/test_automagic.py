@@ -55,3 +55,4 @@ def test_a_schedule_does_not_act_and_says_so():
 def test_a_first_rate_above_the_highest_is_refused():
     with pytest.raises(ConfigError, match="max_lr"):
         stepforge.Automagic(make_params(), lr=1e-2)
+    assert "max_lr is at least" in stepforge.OptimizerConfig("AUTOMAGIC", learning_rate=1e-2).advice()[0]

@@ -27,6 +27,8 @@ class Resolution(NamedTuple):
         if settings.get("clip_grad_norm") and settings.get("fused_back_pass"):
             advice.append("clip_grad_norm needs all gradients at once, so fused_back_pass saves no memory beside it.")
         rate, (low, high) = settings["learning_rate"], entry.plausible_rates
+        if rate > settings.get("max_lr", rate):
+            advice.append(f"{entry.name} will not start until max_lr is at least the learning rate, {rate:g}.")
         if rate and entry.options["learning_rate"].is_active(settings) and not low <= rate <= high:
             usual = entry.defaults["learning_rate"]
             advice.append(f"A learning rate of {rate:g} is implausible for {entry.name}, whose default is {usual:g}.")
@@ -88,6 +90,7 @@ def _idle(
     sentences = []
     for name, option in options.items():
         default = list(defaults[name]) if isinstance(defaults[name], tuple) else defaults[name]
-        if settings[name] != default and (cause := option.idle_because(settings)):
+        is_rounding_off = name == "stochastic_rounding" and not settings[name]  # which is what its switches do too
+        if settings[name] != default and not is_rounding_off and (cause := option.idle_because(settings)):
             sentences.append(f"{prefix}{name} has no effect while {cause}.")
     return sentences

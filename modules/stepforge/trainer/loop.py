@@ -152,7 +152,7 @@ def _write_results(session: Session, keeper: Keeper, *, is_finished: bool) -> No
 def _warn_of_idle_settings(preset: Preset) -> None:
     values, defaults = asdict(preset.train_settings), asdict(TrainSettings())
     for name in ("schedule", "warmup_steps"):
-        if preset.optimizer.no_schedule and values[name] not in (defaults[name], "constant", 0):
+        if preset.optimizer.settings()["no_schedule"] and values[name] not in (defaults[name], "constant", 0):
             warn(f"{name} has no effect while no_schedule is on.")
     for name, option in TRAIN_OPTIONS.items():
         if values[name] != defaults[name] and not option.is_active(values):
