@@ -149,7 +149,7 @@ accelerate launch --config_file gpus.yaml sd-scripts/flux_train_network.py \\
     "ai-toolkit.yaml": Sample(
         "ai-toolkit",
         "ADAMW",
-        dict(learning_rate=2e-4, eps=1e-6, weight_decay=0.01),
+        dict(learning_rate=2e-4, eps=1e-6, weight_decay=0.01, ema_decay=0.999),
         """---
 job: extension
 config:
@@ -171,7 +171,7 @@ config:
     "simpletuner.json": Sample(
         "SimpleTuner",
         "LION",
-        dict(learning_rate=1e-4, beta1=0.8, beta2=0.9, weight_decay=0.001, master_weights="24bit"),
+        dict(learning_rate=1e-4, beta1=0.8, beta2=0.9, weight_decay=0.001, kahan_sum=True),
         """{
   "--model_family": "keep-me",
   "--optimizer": "optimi-lion",
@@ -199,7 +199,7 @@ config:
     "diffusion-pipe.toml": Sample(
         "diffusion-pipe",
         "ADAMW",
-        dict(learning_rate=4e-5, beta2=0.99, eps=1e-6, weight_decay=0.01, master_weights="24bit"),
+        dict(learning_rate=4e-5, beta2=0.99, eps=1e-6, weight_decay=0.01, kahan_sum=True),
         """output_dir = 'keep-me'
 
 [model]

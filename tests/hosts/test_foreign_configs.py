@@ -52,7 +52,8 @@ def test_every_form_gives_the_same_config(form, read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (filled("AUTOMAGIC"), "no optimizer 'AUTOMAGIC'"),
+        (filled("AUTOMAGIC"), "OneTrainer has no optimizer AUTOMAGIC"),
+        (filled("SINKGD"), "no optimizer 'SINKGD'"),
         (filled(None), "no optimizer None"),
         (filled("ADAMW", beta1=7), r"config: beta1 must be a number in \[0, 1\), not 7"),
         (filled("MUON", muon_adam_config=[1]), "muon_adam_config must be"),
@@ -88,10 +89,11 @@ def test_a_new_file_reads_back_equal_but_for_what_the_export_said(config, target
     said = " ".join(quietly(export, config, path))
     back = quietly(load_preset, path)
     assert back.optimizer == config.optimizer or (config.optimizer, back.optimizer) == ("CAME_8BIT", "CAME")
+    theirs = ["MuonWithAuxAdam", "warmup_steps", "k_warmup_steps"]
+    theirs += ["stochastic_rounding"] if config.entry.library else []
     for name, value in config.settings().items():
-        is_the_trainers = (
-            name in ("MuonWithAuxAdam", "warmup_steps", "k_warmup_steps") and name not in config.to_dotted()
-        )
+        # A library's class reads as the entry.
+        is_the_trainers = name == "use_library" or (name in theirs and name not in config.to_dotted())
         assert back.settings()[name] == value or name in said or is_the_trainers, name
 
 

@@ -103,11 +103,11 @@ def test_reading_back_gives_what_was_written(edit, tmp_path_factory):
     after, wanted, named = settings_in(path), dotted(config.settings()), config.to_dotted()
     assert "keep-me" in path.read_text()
     assert quietly(load_preset, path).optimizer in (config.optimizer, config.optimizer.removesuffix("_8BIT"))
-    for key in named:
+    for key in named.keys() - {"use_library"}:  # a library's class reads as the entry
         expected = pytest.approx(wanted[key], rel=1e-9, abs=0) if isinstance(wanted[key], float) else wanted[key]
         assert after[key] == expected or key in said, key
     if config.optimizer == SAMPLES[name].optimizer and not config.advice():
-        moved = {key for key in after if after[key] != before[key]} - named.keys()
+        moved = {key for key in after if after[key] != before[key]} - {*named, "use_library"}
         assert moved <= {"k_warmup_steps"} or all(key in said for key in moved), moved
 
 

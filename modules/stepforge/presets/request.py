@@ -50,10 +50,15 @@ def carried_over(before: Reading, entry: Entry) -> dict[str, Any]:
 
 def needs_own_rate(old: OptimizerConfig | None, entry: Entry, rate: float) -> bool:
     """Whether the rate that `old` ran with means something else to `entry`."""
-    if old is not None and old.entry is not entry and (old.entry.learning_rate_free or entry.learning_rate_free):
+    if old is not None and old.entry is not entry and (_finds_rate(old.entry) or _finds_rate(entry)):
         return True
     was_used = old is not None and old.entry.options[RATE].is_active(old.settings())
     return not was_used and not entry.plausible_rates[0] <= rate <= entry.plausible_rates[1]
+
+
+def _finds_rate(entry: Entry) -> bool:
+    """Automagic's rate is only where it starts."""
+    return entry.learning_rate_free or entry.holds_rate
 
 
 def _edit(before: Reading, named: Mapping[str, Any]) -> Request:

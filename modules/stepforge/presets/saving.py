@@ -67,10 +67,12 @@ def rewritten(
     after = dotted(reading.config.settings())
     was_fused = before is not None and before.config.settings().get("fused_back_pass")
     if was_fused and not after.get("fused_back_pass") and "fused_back_pass" not in config.to_dict():
-        file.warnings.append(f"{file.title} has no fused back pass for this optimizer, so the run needs more memory.")
+        cause = f"{file.title} has no fused back pass for this optimizer"
+        file.warnings.append(f"{cause}, so fused_back_pass is off and the run needs more memory.")
+        lost = [name for name in lost if name != "fused_back_pass"]
     named, usual = config.to_dotted(), defaults_of(request.entry)
     others = [f"{name}={shown(after[name])}" for name in usual if name not in named and after[name] != usual[name]]
-    if others and file.document.data and request.is_switch:
+    if others and request.is_switch and (file.document.data or request.entry.library):
         note(f"The config does not name these, so they are the file's or its trainer's: {', '.join(others)}.")
     sentences = [f"{file.title} has no place for these, so they are left out: {', '.join(lost)}."] if lost else []
     return edited, sentences + file.warnings

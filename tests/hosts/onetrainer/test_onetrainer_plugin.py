@@ -12,11 +12,12 @@ import adv_optm
 import pytest
 import torch
 
-from stepforge import ConfigError, OptimizerConfig, StepforgeWarning
+from stepforge import ConfigError, OptimizerConfig, StepforgeWarning, registry
 from stepforge.cli import main
 from stepforge.hosts.onetrainer import factory, fields
 from stepforge.hosts.onetrainer.block import block_of
 from stepforge.hosts.onetrainer.keys import ADDED, BLANKS, REPLACED, STOCK
+from stepforge.options.defaults import ADDITION_DEFAULTS
 from support import assert_same, clones, gap, make_params, run, step_each, through_file
 
 
@@ -68,6 +69,19 @@ def test_other_entries_stay_the_hosts_and_its_offloading_rule_holds():
     assert create("ADAMW", make_params()) == "stock"
     with pytest.raises(ConfigError, match="fused back pass"):
         create("ADAMW_ADV", make_params(), offloaded=0.5)
+
+
+@pytest.mark.parametrize("name", [name for name in STOCK if registry.get(name).library])
+def test_an_entry_that_has_a_librarys_build_stays_the_hosts(name):
+    assert create(name, make_params()) == "stock"
+
+
+def test_the_plugin_offers_the_additions_that_the_host_lacks():
+    """Its own EMA and clipping would run beside ours, and it never asks these entries for their average."""
+    assert fields.added().keys() & ADDITION_DEFAULTS.keys() == {"kahan_sum", "loraplus_ratio"}
+    group = create("MUON_ADV", make_params(), kahan_sum=True, loraplus_ratio=4.0, polar_express=True).param_groups[0]
+    assert (group["kahan_sum"], group["loraplus_ratio"], group["polar_express"]) == (True, 4, True)
+    assert create("MUON_ADV", make_params(), loraplus_ratio=None).param_groups[0]["loraplus_ratio"] == 1
 
 
 def test_a_backup_from_before_the_plugin_continues_and_edits_are_applied_and_logged(caplog):

@@ -44,7 +44,8 @@ def test_arguments_in_any_style_mean_what_python_would_read(arguments, brackets,
 
 @pytest.mark.parametrize("entry", [e for e in CORE if "MuonWithAuxAdam" not in e.defaults], ids=lambda e: e.name)
 def test_kohya_builds_the_same_optimizer_from_the_exported_arguments(entry, capsys):
-    assert main(["export", entry.name, "weight_decay=0.2", "--kohya", "-"]) == 0
+    ours_only = ["use_library=false"] if entry.library else []
+    assert main(["export", entry.name, "weight_decay=0.2", *ours_only, "--kohya", "-"]) == 0
     _, path, _, rate, _, *tokens = capsys.readouterr().out.replace('"', "").split()
     module, _, name = path.rpartition(".")
     arguments = {key: ast.literal_eval(value) for key, value in (token.split("=") for token in tokens)}

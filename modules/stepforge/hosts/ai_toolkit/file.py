@@ -8,11 +8,12 @@ from typing import Any
 from stepforge.documents import Document
 from stepforge.errors import ConfigError
 from stepforge.hosts.common import libraries
+from stepforge.hosts.common.automagic import AUTOMAGIC, limit_start
 from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name, refuse_name
-from stepforge.hosts.common.optimizer_class import OptimizerClass, taking
+from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike, taking
 from stepforge.hosts.common.rates import Rates
 from stepforge.hosts.common.tables import one_table, table_at
-from stepforge.hosts.common.trainer_file import RATE, Reading, Request
+from stepforge.hosts.common.trainer_file import RATE, USE_LIBRARY, Counterpart, Reading, Request, in_file
 from stepforge.notices import note, warn
 from stepforge.registry import Entry
 
@@ -21,6 +22,7 @@ _OLD_TYPES = ("vae", "esrgan")  # these keep their settings in the process itsel
 _IDLE_RATES = ("unet_lr", "text_encoder_lr")
 # Each of these acts only where the process has that part.
 _PART_RATES = {"embedding_lr": "embedding", "adapter_lr": "adapter"}
+_EMA, _DEFAULT_EMA_DECAY = "ema_config", 0.999
 
 
 @cache
@@ -49,6 +51,7 @@ def _classes() -> dict[str, OptimizerClass]:
     return {name: built.forcing(eps=1e-6) for name, built in given_eps.items()} | {
         "lion": get("lion_pytorch.Lion"),
         "lion8bit": get("bitsandbytes.optim.Lion8bit"),
+        "automagic": AUTOMAGIC,
         "adagrad": get("torch.optim.Adagrad"),
         "adafactor": replace(
             adafactor,
@@ -122,8 +125,29 @@ class AiToolkitFile(ClassFile):
                 f"ai-toolkit builds {self.name()} with a rate of 1 in place of lr = {rate:g}, but a parameter "
                 "group that is handed the file's rate keeps it. Set lr to 1 in the file to be sure."
             )
+        if self.name().casefold() == "automagic":
+            limit_start(rate, settings, sources, self.title)
+        self._read_average(settings, sources)
         if idle := [key for key in _IDLE_RATES if self.train.get(key) is not None]:
             note(f"ai-toolkit trains the model and its text encoders at lr, and ignores {' and '.join(idle)}.")
+
+    def counterparts(self) -> Mapping[str, Counterpart]:
+        return {"clip_grad_norm": Counterpart("max_grad_norm", self.train.get("optimizer") != "adafactor")}
+
+    def carries_elsewhere(self, name: str, setting: str) -> bool:
+        return setting == "ema_decay" and not self.is_old
+
+    def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
+        if request.wants_library:  # the trainer keeps its average all the same, but it is not read as ours
+            self.derived |= {"ema_decay"}
+        if "ema_decay" in request.changed and "ema_decay" in request.required and not self.is_old:
+            decay, table = request.settings["ema_decay"], table_at(self.train, _EMA)
+            if bool(decay) != one_table(table).is_on("use_ema"):
+                table["use_ema"] = bool(decay)
+                self.train[_EMA] = table
+            if decay and not is_alike(table.get("ema_decay", _DEFAULT_EMA_DECAY), decay):
+                table["ema_decay"] = decay
+        return request.settings
 
     def rates(self) -> Rates:
         keys = one_table(self.train)
@@ -143,3 +167,18 @@ class AiToolkitFile(ClassFile):
         if request.changed and self.processes[1:]:
             raise ConfigError(f"it has {len(self.processes)} training processes, so it was left as it is.")
         return super().write(request)
+
+    def _read_average(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+        """Its own average is ours without a warm-up. It cannot build our classes, so there are never two."""
+        table = {} if self.is_old else table_at(self.train, _EMA)
+        keys = one_table(table, f"{_EMA}.{{}}")
+        if not keys.is_on("use_ema"):
+            return
+        if "ema_decay" not in settings or settings.get(USE_LIBRARY):
+            note(f"Only our core keeps an average of the weights, and a library builds this, so {_EMA} is left out.")
+            return
+        settings["ema_decay"] = table.get("ema_decay", _DEFAULT_EMA_DECAY)
+        sources["ema_decay"] = in_file(keys.where("ema_decay" if "ema_decay" in table else "use_ema"))
+        for key, usual in (("use_feedback", False), ("param_multiplier", 1.0)):
+            if not is_alike(table.get(key, usual), usual):
+                warn(f"stepforge has nothing like {keys.where(key)}={table[key]}, and runs as with {usual}.")

@@ -8,8 +8,17 @@ from typing import Any, NoReturn
 from stepforge.documents.changes import ABSENT
 from stepforge.errors import ConfigError, nearest
 from stepforge.hosts.common.optimizer_class import OptimizerClass
-from stepforge.hosts.common.trainer_file import RATE, Reading, Request, TrainerFile, in_file
+from stepforge.hosts.common.trainer_file import (
+    RATE,
+    USE_LIBRARY,
+    Reading,
+    Request,
+    TrainerFile,
+    ask_for_library,
+    in_file,
+)
 from stepforge.notices import note, silenced
+from stepforge.options.spellings import BACK_ENDS
 from stepforge.registry import Entry
 
 
@@ -66,6 +75,8 @@ class ClassFile(TrainerFile):
                 note(f"The rate is the file's own, and not the {value} in {self.where(argument)}.")
             else:
                 settings[setting], sources[setting] = value, in_file(self.where(argument))
+        if built.is_library:
+            ask_for_library(built.entry, settings, sources)
         self.adjust(settings, sources)
         return self.reading(built.entry, settings, sources)
 
@@ -77,14 +88,20 @@ class ClassFile(TrainerFile):
         if not names:
             raise ConfigError(f"{self.title} has no optimizer that is {request.entry.name}, so it was left as it is.")
         with silenced():
-            name = min(names, key=lambda name: len(self._missing(name, request)))
-            built, missing = self.find(name), self._missing(name, request)
+            fitting = [name for name in names if request.wants_library in (None, self.find(name).is_library)]
+            name = min(fitting or names, key=lambda name: len(self._missing(name, request)))
+            built, missing = self.find(name), self._missing(name, request) + [USE_LIBRARY] * (not fitting)
         if name != old_name or not self.document.data:
             self.set_name(name)
         settings, bare = self.write_elsewhere(request), built.bare_settings()
         is_new_class = request.is_switch or name != old_name
         touched = {*settings} if is_new_class else {*request.changed} & {*built.takes}
-        touched -= {"master_weights"} - {*request.required}  # a class that keeps small updates by default goes on so
+        if "kahan_sum" not in request.required or "master_weights" in missing:
+            touched -= {"kahan_sum"}  # a class that keeps small updates by default goes on so
+            self.derived |= {"kahan_sum"}
+        # A library's own default for these may not be the entry's.
+        stated = {*request.entry.for_library} & {*request.required} & {*BACK_ENDS}
+        touched |= stated & {*built.takes} if request.wants_library else set()
         given = {key: built.given_by(str(key), value) for key, value in old_arguments.items()}
         changes = {key: ABSENT for key in old_arguments if is_new_class or touched & given[key]}
         if not is_new_class:  # a tuple is removed whole, so all that it gave is written again
@@ -92,7 +109,7 @@ class ClassFile(TrainerFile):
         for key in built.arguments:
             held = built.settings_in(key)
             is_needed = any(settings[each] != bare[each] for each in held)
-            is_kept = key in changes and any(each in request.required for each in held)
+            is_kept = (key in changes or key in stated) and any(each in request.required for each in held)
             if (
                 touched & {*held}
                 and (is_needed or is_kept)
@@ -107,10 +124,12 @@ class ClassFile(TrainerFile):
         """Another class of the same algorithm must also keep what the present one does by default."""
         built = self.find(name)
         bare = built.bare_settings()
+        # Kahan summation takes the place of the rounding that a class has by default.
+        replaced = {"stochastic_rounding"} - {*request.required} if "kahan_sum" in request.changed else set()
         return [
             setting
             for setting, value in request.settings.items()
-            if setting != RATE
+            if setting not in (RATE, USE_LIBRARY, *replaced)
             and (setting in request.required or not request.is_switch)
             and value != bare[setting]
             and not (built.carries(setting, value) or self.carries_elsewhere(name, setting))

@@ -5,19 +5,19 @@ from functools import cache
 from typing import Any
 
 from stepforge import registry
-from stepforge.config import nested
+from stepforge.config import dotted, nested
+from stepforge.hosts.common.automagic import AUTOMAGIC
 from stepforge.hosts.common.optimizer_class import OptimizerClass, taking
-from stepforge.hosts.common.trainer_file import RATE, defaults_of
+from stepforge.hosts.common.trainer_file import RATE, lacking_in_library
 from stepforge.options.arguments import AUXILIARY
 from stepforge.options.defaults import EXECUTION_DEFAULTS, ROUTING_DEFAULTS, UNIVERSAL_DEFAULTS
 from stepforge.registry import Entry
 from stepforge.registry.algorithm import CoreFactory
 
-# Where another library's class, given no argument, differs from its entry.
+# Where another library's class, given no argument, gives other results than its entry.
 CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
-    "SCHEDULE_FREE_ADAMW": {"weight_decay": 0.0, "foreach": True},
-    "SCHEDULE_FREE_RADAM": {"foreach": True},
-    "SCHEDULE_FREE_SGD": {"momentum": 0.9, "weight_decay": 0.0, "foreach": True},
+    "SCHEDULE_FREE_ADAMW": {"weight_decay": 0.0},
+    "SCHEDULE_FREE_SGD": {"weight_decay": 0.0},
     "DADAPT_ADA_GRAD": {"eps": 1e-6},
     "DADAPT_LION": {"beta2": 0.99},
     "LION_8BIT": {"beta2": 0.99},
@@ -32,15 +32,27 @@ adam_nesterov adam_nesterov_coef adam_spectral_normalization polar_express"""
 
 
 def path_of(entry: Entry) -> str | None:
-    return getattr((entry.library or entry).factory, "path", None)
+    return getattr(entry.factory, "path", None)
 
 
 @cache
 def own_class(name: str) -> OptimizerClass:
     """The class that an entry is built from."""
+    return _class_of(registry.get(name))
+
+
+@cache
+def library_class(name: str) -> OptimizerClass:
+    """The class that `use_library` asks for, or the entry's own if it has only one."""
     entry = registry.get(name)
-    entry = entry.library or entry
-    names = {setting: setting for setting in defaults_of(entry) if setting not in _NOT_ARGUMENTS}
+    if entry.library is None:
+        return own_class(name)
+    return replace(_class_of(entry.library), is_library=True).but(**lacking_in_library(entry))
+
+
+def _class_of(entry: Entry) -> OptimizerClass:
+    settings = dotted({name: entry.defaults[name] for name in entry.options})
+    names = {each: each for each in settings if each not in (*_NOT_ARGUMENTS, *entry.for_library)}
     # Given each setting's name as its value, the factory shows which argument it becomes.
     as_arguments: Any = getattr(entry.factory, "arguments", dict)
     arguments = {key: setting for key, setting in as_arguments(nested(names)).items() if setting != RATE}
@@ -52,7 +64,8 @@ def own_class(name: str) -> OptimizerClass:
         usual = dict(record.spellings.usual)
     if "MuonWithAuxAdam" in entry.defaults:  # trainers pass no names to tell the hidden matrices by
         defaults = {**defaults, "MuonWithAuxAdam": False}
-    return OptimizerClass(entry.name, arguments, defaults, usual=usual, rate=_RATES.get(entry.name))
+    unused = AUTOMAGIC.unused if entry.name == AUTOMAGIC.entry_name else ()
+    return OptimizerClass(entry.name, arguments, defaults, usual=usual, rate=_RATES.get(entry.name), unused=unused)
 
 
 def find(path: str) -> OptimizerClass | None:
@@ -67,9 +80,11 @@ def get(path: str) -> OptimizerClass:
 
 @cache
 def classes() -> dict[str, OptimizerClass]:
-    """Ours and the entries' own first."""
+    """The entries' own first. A bare name means the earliest, so a library's class comes before our build of it."""
     found: dict[str, OptimizerClass] = {}
     for entry in registry.entries():
+        if entry.library and (path := path_of(entry.library)):
+            found[path] = library_class(entry.name)
         if path := path_of(entry):
             found.setdefault(path, own_class(entry.name))
             if entry.name.endswith("_ADV") or entry.name == "SIMPLIFIED_AdEMAMix":
@@ -133,7 +148,7 @@ def _bitsandbytes() -> dict[str, OptimizerClass]:
     found = {"SGD": OptimizerClass(**taking("SGD", "momentum dampening weight_decay nesterov"), **full)}
     for name, each in on_core.items():
         paged = each.but(f"{each.remark} Paging is left out: offload_state does that job here.".strip())
-        eight_bit = own_class(f"{name}_8BIT").without(["is_paged"]).forcing(is_paged=True)
+        eight_bit = library_class(f"{name}_8BIT").without(["is_paged"]).forcing(is_paged=True)
         found |= {name: each, f"Paged{name}": paged, f"Paged{name}32bit": paged, f"Paged{name}8bit": eight_bit}
     found |= {f"{name}32bit": found[name] for name in (*on_core, "SGD")}
     return found | {
@@ -200,7 +215,7 @@ def _pytorch_optimizer() -> dict[str, OptimizerClass]:
         ),
         "ScheduleFreeAdamW": OptimizerClass(
             **taking("SCHEDULE_FREE_ADAMW", "betas weight_decay r weight_lr_power warmup_steps eps"),
-            defaults={"weight_decay": 0.0},
+            defaults={"weight_decay": 0.0, "stochastic_rounding": False},
             usual=unbounded,
             rate=2.5e-3,
             remark=own_build,
@@ -232,11 +247,10 @@ def _others() -> dict[str, OptimizerClass]:
 
 
 def _optimi(entry: str, same: str, defaults: dict[str, Any], **usual: Any) -> OptimizerClass:
-    """A bf16 weight and its bf16 Kahan remainder hold as many digits as our 24 bits do."""
-    return replace(
-        OptimizerClass(**taking(entry, f"{same} weight_decay", kahan_sum="master_weights")),
-        defaults={**defaults, "master_weights": "24bit"},
+    """Its kahan_sum of None means on for 16-bit weights, and ours acts on no others."""
+    return OptimizerClass(
+        **taking(entry, f"{same} weight_decay kahan_sum"),
+        defaults={**defaults, "kahan_sum": True},
         usual={"decouple_lr": False, "max_lr": None, "gradient_release": False, **usual},
-        values={"kahan_sum": {True: "24bit", None: "24bit", False: False}},
-        remark="optimi's Kahan summation is master_weights=24bit here.",
+        values={"kahan_sum": {True: True, None: True, False: False}},
     )

@@ -31,6 +31,8 @@ class OptimizerClass:
     values: Mapping[str, Mapping[Any, Any]] = field(default_factory=dict)  # an argument's values, and ours for them
     rate: float | None = None  # its default, where it has one
     remark: str = ""
+    unused: tuple[str, ...] = ()  # settings that it takes and never looks at
+    is_library: bool = False  # it is the class that `use_library` asks for
 
     @property
     def entry(self) -> Entry:
@@ -82,7 +84,7 @@ class OptimizerClass:
                     if setting in found:
                         warn(f"{setting} is given twice, by {found[setting][1]} and by {key}. The second is read.")
                     found[setting] = (each, key)
-                else:
+                elif setting not in self.unused:
                     (back_ends if key in (*_BACK_ENDS, *self.entry.backend_keys) else unknown).append(setting)
         warn_of_unknown(unknown, self.entry_name, self.arguments)
         if back_ends:

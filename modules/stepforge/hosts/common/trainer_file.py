@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from stepforge.config import OptimizerConfig, dotted
@@ -12,11 +12,13 @@ from stepforge.errors import nearest
 from stepforge.hosts.common.rates import Rates
 from stepforge.notices import note, warn
 from stepforge.options import UNSET
+from stepforge.options.defaults import ABILITIES
 from stepforge.registry import Entry
 
 Format = Literal["stepforge", "onetrainer", "kohya", "ai-toolkit", "simpletuner", "diffusion-pipe"]
 RATE = "learning_rate"
 IN_FILE = "the file"
+USE_LIBRARY = "use_library"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,26 @@ class Request:
     changed: Collection[str]  # those that the file does not give yet: all of them on a switch
     is_switch: bool  # to another optimizer
     rescales: bool  # the old rates mean something else, so every part's must move
+
+    @property
+    def wants_library(self) -> bool | None:
+        """None if either build will do."""
+        if self.settings.get(USE_LIBRARY):
+            return True
+        return False if USE_LIBRARY in self.required and USE_LIBRARY in self.changed else None
+
+    def without(self, names: Collection[str]) -> "Request":
+        usual = {name: self.entry.defaults[name] for name in names}
+        required, changed = {*self.required} - {*names}, {*self.changed} - {*names}
+        return replace(self, settings={**self.settings, **usual}, required=required, changed=changed)
+
+
+@dataclass(frozen=True)
+class Counterpart:
+    """A trainer's own key for a job that one of our settings does too. With both on, it would be done twice."""
+
+    key: str
+    is_on: bool
 
 
 class TrainerFile(ABC):
@@ -89,8 +111,18 @@ class TrainerFile(ABC):
         """Why the trainer would refuse to run the file, which reads as `config`."""
         return []
 
+    def counterparts(self) -> Mapping[str, Counterpart]:
+        """By our setting. These stay the trainer's business, so they are neither read as that setting nor edited."""
+        return {}
+
     def write(self, request: Request) -> list[str]:
-        lost = self.write_optimizer(request) if set(request.changed) - {RATE} else []
+        theirs, usual = self.counterparts(), request.entry.defaults
+        asked = [name for name in theirs if name in request.changed and request.settings[name] != usual[name]]
+        doubled = [name for name in asked if theirs[name].is_on]
+        rest = request.without(doubled)
+        lost = (self.write_optimizer(rest) if set(rest.changed) - {RATE} else []) + doubled
+        self.warnings += [f"For {name}, {self.title} has its own {theirs[name].key}." for name in asked if name in lost]
+        self.derived |= {USE_LIBRARY}  # a library's class reads as the entry, which our core builds
         if RATE in request.changed:
             finds_own = request.entry.learning_rate_free
             self.rates().write(request.settings[RATE], finds_own=finds_own, rescales=request.rescales)
@@ -115,12 +147,26 @@ class TrainerFile(ABC):
             if name == RATE or name not in usual or sources.get(name, "").startswith(IN_FILE) or value != usual[name]
         }
         config = OptimizerConfig.from_dotted(entry.name, {RATE: rates.effective, **named})
+        sources |= self._explain_counterparts(config)
         if not (rates.main.is_in_file or entry.options[RATE].is_active(config.settings())):
             config.learning_rate = UNSET  # or it would be warned of, as a setting that does not act
             del sources[RATE]
         for fault in (faults := self.faults(config)):
             note(f"{self.title} would not run this file: {fault}.")
         return Reading(self.title, self.form, config, sources, faults)
+
+    def _explain_counterparts(self, config: OptimizerConfig) -> dict[str, str]:
+        settings, sources = config.settings(), dict[str, str]()
+        for name, theirs in self.counterparts().items():
+            if not (theirs.is_on and name in settings):
+                continue
+            if settings[name] != config.entry.defaults[name]:
+                warn(f"{name} acts on top of {theirs.key}, which {self.title} applies itself. Switch one of them off.")
+                continue
+            sources[name] = f"left to {theirs.key} in {self.title}"
+            if name != "clip_grad_norm":  # every trainer clips by default
+                note(f"{self.title} applies {theirs.key} itself, so it is not read as {name}.")
+        return sources
 
 
 def in_file(key: str) -> str:
@@ -134,6 +180,19 @@ def defaults_of(entry: Entry) -> dict[str, Any]:
 def resolved(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
     """Every setting of the entry, given these. Both have their dotted names."""
     return dotted(OptimizerConfig.from_dotted(entry.name, values).settings())
+
+
+def lacking_in_library(entry: Entry) -> dict[str, Any]:
+    """What our core does by default and the entry's library does not, switched off."""
+    offered = (entry.library or entry).defaults
+    return {name: False for name in ABILITIES if entry.defaults.get(name) and name not in offered}
+
+
+def ask_for_library(entry: Entry, settings: dict[str, Any], sources: dict[str, str]) -> None:
+    """Switch `use_library` on if the file changes a setting that acts only with it."""
+    for name in (name for name in entry.for_library if name not in (USE_LIBRARY, *entry.ignored)):
+        if settings.get(name) is not None and entry.options[name].check(settings[name]) != entry.defaults[name]:
+            settings[USE_LIBRARY], sources[USE_LIBRARY] = True, f"needed for {name}"
 
 
 def warn_of_unknown(keys: Sequence[Any], owner: str, known: Iterable[str]) -> None:

@@ -9,11 +9,12 @@ from typing import Any
 from stepforge.documents import Document
 from stepforge.errors import ConfigError
 from stepforge.hosts.common import libraries
+from stepforge.hosts.common.automagic import AUTOMAGIC, limit_start
 from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name, refuse_name
-from stepforge.hosts.common.optimizer_class import OptimizerClass
+from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike
 from stepforge.hosts.common.rates import Rates, count_from
 from stepforge.hosts.common.tables import one_table, table_at
-from stepforge.hosts.common.trainer_file import Request, in_file
+from stepforge.hosts.common.trainer_file import Counterpart, Request, in_file
 from stepforge.notices import note, silenced
 from stepforge.options import OPTIONS
 from stepforge.registry import Entry
@@ -27,17 +28,20 @@ _PART_RATES = """text_encoder_1_lr text_encoder_2_lr self_attn_lr cross_attn_lr 
 def _classes() -> dict[str, OptimizerClass]:
     """Its own names, and then pytorch_optimizer's."""
     adamw, package = libraries.get("torch.optim.AdamW"), "pytorch_optimizer."
-    kahan = replace(adamw.without(["amsgrad", "maximize"]), usual={"stabilize": False, "min_8bit_size": 4096})
+    eight_bit = libraries.get("bitsandbytes.optim.AdamW8bit")
+    kahan = replace(
+        eight_bit.without(eight_bit.entry.for_library),
+        defaults={"kahan_sum": True},
+        usual={"stabilize": False, "amsgrad": False, "percentile_clipping": 100, "block_wise": True},
+        is_library=False,
+    )
     own = {
         "adamw": adamw,
-        "adamw8bit": libraries.get("bitsandbytes.optim.AdamW8bit"),
+        "adamw8bit": eight_bit,
         "adamw_optimi": libraries.get("optimi.AdamW"),
         "sgd": libraries.get("torch.optim.SGD"),
-        "AdamW8bitKahan": kahan.but(
-            "Its 8-bit state and Kahan summation are int8_sr and 24-bit weights here.",
-            state_precision="int8_sr",
-            master_weights="24bit",
-        ),
+        "AdamW8bitKahan": kahan,
+        "automagic": AUTOMAGIC.but(kahan_sum=True),
         "offload": adamw.but("It is AdamW with its state in host memory.", offload_state=True),
     }
     theirs = {
@@ -75,7 +79,7 @@ class DiffusionPipeFile(ClassFile):
 
     def find(self, name: str) -> OptimizerClass:
         found = {each.casefold(): built for each, built in _classes().items()}.get(name.casefold())
-        return found or refuse_name(name, _classes(), lacking=("automagic", "genericoptim", "stableadamw"))
+        return found or refuse_name(name, _classes(), lacking=("genericoptim", "stableadamw"))
 
     def names_for(self, entry: Entry) -> list[str]:
         return [name for name, built in _classes().items() if built.entry is entry]
@@ -93,6 +97,8 @@ class DiffusionPipeFile(ClassFile):
         options = self.find(self.name()).entry.options
         if "lr" not in self.table and self.find(self.name()).rate is None:
             raise ConfigError(f"optimizer.lr is missing, and {self.name()} has no default for it.")
+        if self.name().casefold() == "automagic":
+            limit_start(self.rates().effective, settings, sources, self.title)
         if self.table.get(_HALF_LIFE) and "beta2" in settings:
             examples = OPTIONS["d0"].check(self.table[_HALF_LIFE], _HALF_LIFE)
             settings["beta2"], sources["beta2"] = 0.5 ** (self._batch_size() / examples), in_file(_HALF_LIFE)
@@ -113,6 +119,10 @@ class DiffusionPipeFile(ClassFile):
         ):
             note("diffusion-pipe applies weight_decay to no bias or other vector. Use wd_ban_list for that here.")
 
+    def counterparts(self) -> Mapping[str, Counterpart]:
+        is_off = self.releases or is_alike(self.data.get("gradient_clipping"), 0)
+        return {"clip_grad_norm": Counterpart("gradient_clipping", not is_off)}
+
     def carries_elsewhere(self, name: str, setting: str) -> bool:
         return setting == "fused_back_pass"
 
@@ -120,7 +130,7 @@ class DiffusionPipeFile(ClassFile):
         if request.settings.get("fused_back_pass", self.releases) != self.releases:
             self.table[_RELEASE] = not self.releases
             if self.accumulation > 1 and not request.is_switch and {*request.changed}.isdisjoint(self._rooted()):
-                self.derived = {*self._rooted()}
+                self.derived |= {*self._rooted()}
                 self.warnings.append(f"With {_RELEASE} on, diffusion-pipe takes root {self.accumulation} of the betas.")
         if "beta2" in request.changed or request.is_switch:
             self.table.pop(_HALF_LIFE, None)

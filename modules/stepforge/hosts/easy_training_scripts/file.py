@@ -1,5 +1,6 @@
 """A config of LoRA Easy Training Scripts (commit ae5ce07), whose window hands each section's `args` to sd-scripts."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ from stepforge.hosts.common.class_file import as_name, refuse_name
 from stepforge.hosts.common.optimizer_class import OptimizerClass
 from stepforge.hosts.common.rates import Rates
 from stepforge.hosts.common.tables import Layer, Table, Tables, table_at
+from stepforge.hosts.common.trainer_file import Counterpart
 from stepforge.hosts.sd_scripts import names
 from stepforge.hosts.sd_scripts.file import SdScriptsFile
 from stepforge.notices import note, warn
@@ -35,6 +37,11 @@ class EasyFile(SdScriptsFile):
     def keys(self) -> Tables:
         layers = [Layer(self._section(name), f"{name}.args.{{}}") for name in _SECTIONS]
         return Tables(layers, layers[2].table)
+
+    @property
+    def clips(self) -> bool:
+        """A value of 0 is not passed on, which leaves the scripts' default."""
+        return True
 
     @property
     def short_names(self) -> Mapping[str, OptimizerClass]:
@@ -69,6 +76,11 @@ class EasyFile(SdScriptsFile):
     def names_for(self, entry: Entry) -> list[str]:
         behind = [name for name, built in names.short_names().items() if built.entry is entry]
         return sorted([*super().names_for(entry), *behind], key=lambda name: name not in self.short_names)
+
+    def counterparts(self) -> Mapping[str, Counterpart]:
+        """Its network's arguments are a table, which `keys` takes for a section."""
+        given = re.search(r"loraplus_\w*lr_ratio", str(self._section("network_args").get("network_args")))
+        return {**super().counterparts(), **({"loraplus_ratio": Counterpart(given[0], True)} if given else {})}
 
     def store_arguments(self, table: Table, old: Any, changes: Mapping[str, Any]) -> None:
         table.setdefault("optimizer_args", {})

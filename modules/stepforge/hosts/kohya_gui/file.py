@@ -10,6 +10,7 @@ from stepforge.documents.changes import changes_between
 from stepforge.documents.limits import MAX_ARGUMENT_TEXT
 from stepforge.errors import ConfigError
 from stepforge.hosts.common.class_file import as_name
+from stepforge.hosts.common.optimizer_class import is_alike
 from stepforge.hosts.common.rates import Rates
 from stepforge.hosts.common.tables import Layer, Table, Tables, layers_in, one_table
 from stepforge.hosts.common.trainer_file import Request
@@ -59,6 +60,11 @@ class GuiFile(SdScriptsFile):
         if "LoRA_type" in self.data:
             return ""
         return f"flux_{FUSED}" if self.fields.is_on("flux1_checkbox") else FUSED
+
+    @property
+    def clips(self) -> bool:
+        """A field of 0 is not passed on, which leaves the scripts' default."""
+        return not is_alike(Flags(self.extra).get("max_grad_norm"), 0)
 
     @property
     def is_lora(self) -> bool:

@@ -40,6 +40,9 @@ class MusubiFile(SdScriptsFile):
     def imports(self, path: str) -> bool:
         return True
 
+    def calls_eval(self, name: str) -> bool:
+        return True
+
     def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
         super().adjust(settings, sources)
         if idle := [key for key in ("unet_lr", "text_encoder_lr") if self.keys.get(key) is not None]:

@@ -21,7 +21,7 @@ from stepforge.options import OPTIONS
 from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.registry import Entry
 
-_KNOWN = {*BLANKS, *OPTIONS, *LIBRARY_OPTIONS, *OLD_NAMES, "use_focus", "use_muon_pp"}  # the last two are gone
+_KNOWN = {*BLANKS, *OPTIONS, *LIBRARY_OPTIONS, *OLD_NAMES, "use_muon_pp"}  # the last is gone
 
 
 def is_whole(entry: Entry, values: Mapping[str, Any]) -> bool:
@@ -34,7 +34,7 @@ def settings_from(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
     """The entry's settings among all that OneTrainer stores."""
     values = _without_switch_for_iterative(values)
     read_there = {"learning_rate", *stock_settings(entry), *plugin_settings(entry)}
-    unread = unread_settings(entry) - {"compile"}
+    unread = unread_settings(entry) - (set() if entry.library else {"compile"})
     # Only in a block that OneTrainer has filled up is a blank value nobody's choice.
     filled = is_whole(entry, values)
     settings, idle, backends, unknown = dict[str, Any](), list[str](), list[str](), list[str]()

@@ -13,13 +13,26 @@ from stepforge.documents import Document
 from stepforge.errors import ConfigError
 from stepforge.hosts.common.rates import Rates, count_from
 from stepforge.hosts.common.tables import table_at
-from stepforge.hosts.common.trainer_file import RATE, Reading, Request, TrainerFile, defaults_of, in_file, resolved
+from stepforge.hosts.common.trainer_file import (
+    RATE,
+    USE_LIBRARY,
+    Counterpart,
+    Reading,
+    Request,
+    TrainerFile,
+    ask_for_library,
+    defaults_of,
+    in_file,
+    lacking_in_library,
+    resolved,
+)
 from stepforge.hosts.onetrainer.block import block_of, is_blank, is_whole, settings_from
 from stepforge.hosts.onetrainer.keys import (
     ADDED,
     BLANKS,
     CONFIG_VERSION,
     ITERATIVE,
+    OTHER_DEFAULTS,
     WORD_BLANKS,
     is_absent,
     plugin_settings,
@@ -78,6 +91,10 @@ class OneTrainerFile(TrainerFile):
         if (inner := settings.pop(RATE, None)) is not None:
             note(f"OneTrainer takes no rate from the optimizer's block, so its {inner} is left out.")
         sources.pop(RATE, None)
+        for name, value in (OTHER_DEFAULTS.get(entry.name, {}) | lacking_in_library(entry)).items():
+            if settings.get(name) is None:
+                settings[name], sources[name] = value, self.by_default
+        ask_for_library(entry, settings, sources)
         self._add_warm_up(entry, settings, sources)
         return self.reading(entry, settings, sources)
 
@@ -95,6 +112,13 @@ class OneTrainerFile(TrainerFile):
             return ["a fine-tune with layer offloading needs an optimizer with fused_back_pass on"]
         return []
 
+    def counterparts(self) -> Mapping[str, Counterpart]:
+        """Its average moves only every few steps, and with a fused back pass it clips each tensor by itself."""
+        return {
+            "clip_grad_norm": Counterpart("top-level clip_grad_norm", self.data.get("clip_grad_norm", 1) is not None),
+            "ema_decay": Counterpart("ema", str(self.data.get("ema") or "OFF").upper() != "OFF"),
+        }
+
     def write_optimizer(self, request: Request) -> list[str]:
         entry, settings, usual = request.entry, request.settings, defaults_of(request.entry)
         if is_absent(entry):
@@ -103,7 +127,7 @@ class OneTrainerFile(TrainerFile):
         named = {name: value for name, value in settings.items() if not (name == "k_warmup_steps" and follows)}
         whole = block_of(OptimizerConfig.from_dotted(entry.name, named))
         placed = {*stock_settings(entry), *plugin_settings(entry)}
-        wanted = [name for name in settings if name in request.changed and name != RATE]
+        wanted = [name for name in settings if name in request.changed and name not in (RATE, USE_LIBRARY)]
         lost = [name for name in wanted if not _has_place(entry, name, placed)]
         if "warmup_steps" in lost and settings["warmup_steps"] != 1:  # 1 would mean the whole run
             lost.remove("warmup_steps")
@@ -115,7 +139,9 @@ class OneTrainerFile(TrainerFile):
         changed = [name for name in edits if settings[name] != usual[name]]
         if need_plugin := _needing_plugin(request, changed):
             self.warnings.append(f"These work only after `stepforge onetrainer enable`: {', '.join(need_plugin)}.")
-        return [name for name in lost if not request.is_switch or settings[name] != usual[name]]
+        runs = usual | {name: off for name, off in lacking_in_library(entry).items() if name in request.required}
+        lost = [name for name in lost if not request.is_switch or settings[name] != runs[name]]
+        return lost + [USE_LIBRARY] * (request.wants_library is False)
 
     def _write_blocks(self, request: Request, whole: dict[str, Any], edits: list[str]) -> None:
         entry, block = request.entry, self._block()

@@ -60,8 +60,13 @@ _UNREAD = {
     "AdEMAMix": (*_CORE, "decoupled_decay", "cautious"),
     "LION": (*_CORE, "adanorm", "r", "cautious"),
     "MUON": _CORE,
+    "PRODIGY_PLUS_SCHEDULE_FREE": ("use_focus",),
     "PRODIGY": _CORE,
 }
+# It clips and averages by itself, and would never swap our average in before it saves.
+_ITS_OWN_JOBS = ("clip_grad_norm", "ema_decay", "ema_warmup", "ema_offload")
+# Where its window and its factory have another default than the entry.
+OTHER_DEFAULTS: dict[str, dict[str, Any]] = {"SCHEDULE_FREE_SGD": {"momentum": 0.0}}
 
 
 def is_absent(entry: Entry) -> bool:
@@ -75,13 +80,13 @@ def their_name(entry: Entry, name: str) -> str:
 
 def stock_settings(entry: Entry) -> list[str]:
     """The entry's settings that OneTrainer reads by itself."""
-    keys = BLANKS.keys() - set(_UNREAD.get(entry.name, ()))
+    keys = BLANKS.keys() - _unread(entry)
     return [] if entry.name in ADDED else [name for name in entry.options if their_name(entry, name) in keys]
 
 
 def unread_settings(entry: Entry) -> set[str]:
     """Those that it stores, but that act neither there nor with the plugin."""
-    return set(_UNREAD.get(entry.name, ())) - set(plugin_settings(entry))
+    return _unread(entry) - set(plugin_settings(entry))
 
 
 def plugin_settings(entry: Entry) -> list[str]:
@@ -91,6 +96,12 @@ def plugin_settings(entry: Entry) -> list[str]:
     """
     if entry.name not in (*REPLACED, *ADDED):
         return []
-    elsewhere = {"learning_rate", *UNIVERSAL_DEFAULTS, *stock_settings(entry)}
+    elsewhere = {"learning_rate", *UNIVERSAL_DEFAULTS, *_ITS_OWN_JOBS, *stock_settings(entry)}
     fitting = [name for name, option in entry.options.items() if name not in elsewhere and option.type is not list]
     return [name for name in fitting if entry.name in ADDED or entry.defaults[name] is not True]
+
+
+def _unread(entry: Entry) -> set[str]:
+    """Where an entry has a library's build, that is the one that it runs."""
+    core_only = entry.options.keys() - (entry.library or entry).options.keys()
+    return {*_UNREAD.get(entry.name, ()), *_ITS_OWN_JOBS, *core_only}

@@ -1,5 +1,6 @@
 """A config of kohya's sd-scripts (commit 48d368f)."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -9,12 +10,12 @@ from stepforge.documents import Document
 from stepforge.documents.changes import ABSENT
 from stepforge.hosts.common import libraries
 from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name
-from stepforge.hosts.common.optimizer_class import OptimizerClass
+from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike
 from stepforge.hosts.common.rates import Rate, Rates
 from stepforge.hosts.common.tables import Layer, Table, Tables, layers_in
-from stepforge.hosts.common.trainer_file import Request, in_file
+from stepforge.hosts.common.trainer_file import Counterpart, Request, in_file
 from stepforge.hosts.sd_scripts import names, optimizer_args
-from stepforge.notices import note
+from stepforge.notices import note, warn
 from stepforge.options import OPTIONS
 from stepforge.registry import Entry
 
@@ -25,6 +26,7 @@ _OLD_SWITCHES = {"use_8bit_adam": "AdamW8bit", "use_lion_optimizer": "Lion"}
 _TEXT_ENCODERS = ("learning_rate_te", "learning_rate_te1", "learning_rate_te2", "learning_rate_te3")
 _LAYERS = ("control_net_lr", "llm_adapter_lr", "self_attn_lr", "cross_attn_lr", "mlp_lr", "mod_lr")
 _WARM_UPS = ("lr_warmup_steps", "lr_warmup", "warmup_ratio")
+_LORA_PLUS = ("loraplus_lr_ratio", "loraplus_unet_lr_ratio", "loraplus_text_encoder_lr_ratio")
 FUSED = "fused_backward_pass"
 
 
@@ -75,6 +77,10 @@ class SdScriptsFile(ClassFile):
         return True
 
     @property
+    def clips(self) -> bool:
+        return not is_alike(self.keys.get("max_grad_norm"), 0)
+
+    @property
     def short_names(self) -> Mapping[str, OptimizerClass]:
         return names.short_names()
 
@@ -102,9 +108,18 @@ class SdScriptsFile(ClassFile):
         return built
 
     def names_for(self, entry: Entry) -> list[str]:
-        """A path means the same to every trainer of this family, where it works, and so does AdamW8bit."""
-        path, short = libraries.path_of(entry), [name for name, each in self.short_names.items() if each.entry is entry]
-        return sorted([*([path] if path and self.imports(path) else []), *short], key=lambda name: name != "AdamW8bit")
+        """A path means the same to every trainer of this family, where it works, and so does AdamW8bit.
+
+        A library's class comes before our build of it, which the trainer's environment may lack.
+        """
+        first, own = libraries.path_of(entry.library or entry), libraries.path_of(entry)
+        short = [name for name, each in self.short_names.items() if each.entry is entry]
+        found = dict.fromkeys(name for name in (first, *short, own) if name and (name in short or self.imports(name)))
+        return sorted(found, key=lambda name: name != "AdamW8bit")
+
+    def calls_eval(self, name: str) -> bool:
+        """Whether it has the optimizer swap its averaged weights in before saving."""
+        return name.casefold().endswith("schedulefree")
 
     def imports(self, path: str) -> bool:
         """It takes whatever starts with DAdapt for one of its short names."""
@@ -144,6 +159,18 @@ class SdScriptsFile(ClassFile):
                 note(f"{self.title} switches relative_step on, because warmup_init is on.")
         if self.keys.is_on(self.fused_key) and "fused_back_pass" in settings:
             settings["fused_back_pass"], sources["fused_back_pass"] = True, in_file(self.keys.where(self.fused_key))
+        if idle := self._idle_average(OPTIONS["ema_decay"].check(settings.get("ema_decay") or 0)):
+            warn(idle)
+
+    def counterparts(self) -> Mapping[str, Counterpart]:
+        """The GUI has fields for LoRA+, and the scripts take it among the network's arguments."""
+        fields = (key for key in _LORA_PLUS if not is_alike(self.keys.get(key) or 0, 0))
+        given = re.findall(r"loraplus_\w*lr_ratio(?=\s*=)", str(self.keys.get("network_args") or ""))
+        ratios = [*fields, *given]
+        return {
+            "clip_grad_norm": Counterpart("max_grad_norm", self.clips),
+            "loraplus_ratio": Counterpart([*ratios, *_LORA_PLUS][0], bool(ratios)),
+        }
 
     def faults(self, config: OptimizerConfig) -> list[str]:
         name, faults = self.name(), list[str]()
@@ -172,6 +199,8 @@ class SdScriptsFile(ClassFile):
             self.warnings.append("The adafactor scheduler needs Adafactor's relative step, so it is now constant.")
         if request.is_switch and "MuonWithAuxAdam" in request.settings:
             self.warnings.append("In kohya every matrix goes to Muon, and the vectors' AdamW has the same rate.")
+        if "ema_decay" in request.changed and self.name().startswith("stepforge."):
+            self.warnings += filter(None, [self._idle_average(request.settings["ema_decay"])])
         return request.settings
 
     def rates(self) -> Rates:
@@ -191,6 +220,11 @@ class SdScriptsFile(ClassFile):
         by_pattern = "network_reg_lrs" in str(self.keys.get("network_args") or "")
         by_block = "block_lr" if self.keys.get("block_lr") else "network_reg_lrs" if by_pattern else ""
         return Rates(base, own, others, shares_base=follows and trains_unet, by_block=by_block)
+
+    def _idle_average(self, decay: float) -> str | None:
+        if not decay or self.calls_eval(self.name()):
+            return None
+        return f"{self.title} never calls eval() on {self.name()}, so the average of ema_decay reaches no saved model."
 
     def _is_above(self, key: str, limit: int) -> bool:
         try:

@@ -7,7 +7,7 @@ from stepforge.documents.script import VARIABLE
 from stepforge.errors import ConfigError
 
 _LISTS = ("optimizer_args", "network_args", "text_encoder_lr")
-_ONLY_LOOKED_AT = ("network_args", "lr_scheduler")  # a variable in these is not in the way
+_ONLY_LOOKED_AT = ("network_args", "lr_scheduler", "max_grad_norm")  # a variable in these is not in the way
 
 
 class Flags(MutableMapping[str, Any]):

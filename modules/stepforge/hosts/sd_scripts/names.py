@@ -50,7 +50,7 @@ def is_theirs_alone(name: str) -> bool:
 
 @cache
 def _bare_names() -> dict[str, OptimizerClass]:
-    entries = {entry.name: libraries.own_class(entry.name) for entry in registry.entries()}
+    entries = {entry.name: libraries.library_class(entry.name) for entry in registry.entries()}
     classes = {_last(path): each for path, each in reversed(libraries.classes().items())}
     torch = {_last(path): each for path, each in libraries.classes().items() if path.startswith("torch.")}
     return {name.casefold(): each for table in (entries, classes, torch, short_names()) for name, each in table.items()}

@@ -14,7 +14,7 @@ from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name,
 from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike
 from stepforge.hosts.common.rates import Rate, Rates, count_from, rate_from
 from stepforge.hosts.common.tables import Tables, one_table
-from stepforge.hosts.common.trainer_file import Request, in_file
+from stepforge.hosts.common.trainer_file import Counterpart, Request, in_file
 from stepforge.hosts.simpletuner.names import PREFIXES, rows
 from stepforge.notices import note
 from stepforge.registry import Entry
@@ -123,6 +123,13 @@ class SimpleTunerFile(ClassFile):
         if is_polynomial and self.keys.rate_or("lr_end", 4e-7).value >= config.settings()["learning_rate"]:
             faults.append("its polynomial schedule needs a rate above lr_end")
         return faults
+
+    def counterparts(self) -> Mapping[str, Counterpart]:
+        """It clips by value unless told otherwise, and its average has a schedule of its own."""
+        return {
+            "clip_grad_norm": Counterpart("max_grad_norm", not is_alike(self.keys.get("max_grad_norm"), 0)),
+            "ema_decay": Counterpart("use_ema", is_alike(self.keys.get("use_ema"), True)),
+        }
 
     def carries_elsewhere(self, name: str, setting: str) -> bool:
         return setting in _KEYS and name.casefold().startswith(_KEYS[setting][1])

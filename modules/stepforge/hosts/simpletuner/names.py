@@ -19,8 +19,8 @@ def rows() -> dict[str, OptimizerClass]:
 
 def _own() -> dict[str, OptimizerClass]:
     schedule_free = OptimizerClass(
-        **taking("SCHEDULE_FREE_ADAMW", _ADAM),
-        usual={"kahan_sum": True},
+        **taking("SCHEDULE_FREE_ADAMW", f"{_ADAM} kahan_sum"),
+        defaults={"kahan_sum": True},
         remark="SimpleTuner's own build keeps no average of the weights, and does not scale its decay by the rate.",
     )
     soap = "betas shampoo_beta eps weight_decay precondition_frequency merge_dims precondition_1d"
@@ -33,7 +33,9 @@ def _own() -> dict[str, OptimizerClass]:
         ),
         "adamw_schedulefree": schedule_free,
         "adamw_schedulefree+aggressive": schedule_free.but(weight_decay=1e-3, eps=1e-6),
-        "adamw_schedulefree+no_kahan": schedule_free.but(weight_decay=1e-3, eps=1e-6),
+        "adamw_schedulefree+no_kahan": schedule_free.without(["kahan_sum"]).but(
+            weight_decay=1e-3, eps=1e-6, kahan_sum=False, stochastic_rounding=False
+        ),
         "soap": OptimizerClass(
             **taking("SOAP", soap, correct_bias="use_bias_correction", **renamed),
             usual={"data_format": "channels_first"},
@@ -53,7 +55,7 @@ def _own() -> dict[str, OptimizerClass]:
             usual={"rms_scale_factor": 0.2, "cans_a_bound": 1e-4, "qk_clip_threshold": 100.0, "qk_clip_alpha": 0.5},
             remark="SimpleTuner's own build also clips attention weights, and orthogonalises only 2-D tensors.",
         ),
-        "prodigy": libraries.own_class("PRODIGY_PLUS_SCHEDULE_FREE").but(split_groups_mean=True),
+        "prodigy": libraries.library_class("PRODIGY_PLUS_SCHEDULE_FREE").but(split_groups_mean=True),
     }
 
 
