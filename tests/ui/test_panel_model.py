@@ -60,6 +60,20 @@ def test_a_field_follows_its_switch_and_a_clash_is_shown_at_a_field():
     assert "above" in fields["muon_adam_config.kourkoutas_beta"].error
 
 
+def test_the_librarys_build_greys_out_what_only_the_core_has():
+    model = PanelModel(OptimizerConfig("SCHEDULE_FREE_ADAMW", compile=True))
+    keys = ("foreach", "ema_decay", "stochastic_rounding", "compile")
+    view = model.view()
+    assert [view.fields[key].enabled for key in keys] == [False, True, True, True]
+    assert view.builder.package is None and view.fields["stochastic_rounding"].shown
+    model.edit("use_library", True)
+    model.edit("beta1", "oops")
+    view = model.view()
+    assert [view.fields[key].enabled for key in keys] == [True, False, False, True]
+    assert view.builder.package.module == "schedulefree" and "use_library" in view.fields["compile"].warning
+    assert not (view.fields["stochastic_rounding"].shown or view.fields["stochastic_rounding"].changed)
+
+
 def test_edits_survive_switching_and_nothing_survives_loading():
     first, second = load_preset("lora-prodigy"), load_preset("lowest-memory")
     model = PanelModel(first)

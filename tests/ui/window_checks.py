@@ -87,6 +87,18 @@ def test_the_dropdown_has_every_entry_by_family_and_marks_missing_packages(windo
     assert "pip install timm" in label and "pip install timm" in window.panel.remarks.cget("text")
 
 
+@pytest.mark.parametrize(("key", "value"), [("use_library", True), ("percentile_clipping", "5")])
+def test_only_the_librarys_build_asks_for_its_package(key, value, window, monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    panel = window.panel
+    panel.choose("ADAMW_8BIT")
+    states = [panel.row(each).control.cget("state") for each in ("ema_decay", "ema_warmup")]
+    assert (panel.remarks.cget("text"), states) == ("", ["normal", "disabled"])
+    panel.row(key).variable.set(value)
+    assert "pip install bitsandbytes" in panel.remarks.cget("text")
+    assert panel.row("ema_decay").control.cget("state") == "disabled"
+
+
 @pytest.mark.parametrize("name", {entry.family: entry.name for entry in reversed(registry.entries())}.values())
 def test_a_family_draws_every_row_inside_the_window(name, window):
     window.panel.choose(name)

@@ -8,6 +8,7 @@ from typing import Any
 
 from stepforge import ConfigError, OptimizerConfig, registry
 from stepforge.options import OPTIONS, Option
+from stepforge.options.defaults import ABILITIES
 
 _NESTED = "muon_adam_config"
 _NESTED_SECTION = "The auxiliary AdamW's settings"
@@ -29,9 +30,13 @@ class Field:
 
 @dataclass(frozen=True)
 class View:
-    """`config` is None while there is an error. `remarks` are the errors and warnings that belong to no field."""
+    """`config` is None while there is an error. `remarks` are the errors and warnings that belong to no field.
+
+    `builder` is the entry whose package is needed: `entry` itself, or its library's while `use_library` is on.
+    """
 
     entry: registry.Entry
+    builder: registry.Entry
     fields: dict[str, Field]
     config: OptimizerConfig | None
     remarks: list[str]
@@ -103,7 +108,8 @@ class PanelModel:
             messages = config.advice()
         except ConfigError as error:
             messages = [str(error)]
-        declared = {key: (option, default) for key, option, default in _declared(entry)}
+        builder = _builder(entry, values)
+        declared = {key: (option, default) for key, option, default in _declared(entry, builder)}
         effective = {key: _effective(entry, key, *declared[key], values) for key in declared}
         fields = {}
         for key, (option, default) in declared.items():
@@ -112,20 +118,31 @@ class PanelModel:
             typed = draft.get(key)
             shown = typed.text if isinstance(typed, _Typed) else _shown(option, effective[key])
             changed = key in errors or effective[key] != (list(default) if isinstance(default, tuple) else default)
+            if builder is entry or key in (*builder.defaults, "use_library"):
+                is_active = option.is_active(peers | {"use_library": builder is not entry})
+            else:  # only our core has it, so a changed value is in the way
+                is_active = changed
             # A field with an error stays open, or it could not be mended.
-            enabled = option.is_active(peers) or key in errors
+            enabled = is_active or key in errors
             fields[key] = Field(key, option, shown, _shown(option, default), changed, enabled, errors.get(key, ""))
         remarks = [message for message in messages if _subject(message, fields) is None]
         for message in messages:
             if (subject := _subject(message, fields)) and not (field := fields[subject]).error:
                 fields[subject] = replace(field, warning=message) if config else replace(field, error=message)
-        return View(entry, fields, None if errors else config, remarks)
+        return View(entry, builder, fields, None if errors else config, remarks)
 
 
-def _declared(entry: registry.Entry) -> Iterator[tuple[str, Option, Any]]:
+def _builder(entry: registry.Entry, values: dict[str, Any]) -> registry.Entry:
+    """Known even while another field has an error."""
+    asking = {name: values[name] for name in entry.for_library if name in values}
+    return entry.builder(OptimizerConfig.from_dotted(entry.name, asking).settings()) if asking else entry
+
+
+def _declared(entry: registry.Entry, builder: registry.Entry) -> Iterator[tuple[str, Option, Any]]:
     for name, option in entry.options.items():
         if name != _NESTED:
-            yield name, replace(option, section=option.section or "Other"), entry.defaults[name]
+            default = False if name in ABILITIES and name not in builder.defaults else entry.defaults[name]
+            yield name, replace(option, section=option.section or "Other"), default
             continue
         for inner, default in sorted(entry.defaults[name].items(), key=lambda item: list(OPTIONS).index(item[0])):
             yield f"{name}.{inner}", replace(OPTIONS[inner], section=_NESTED_SECTION), default
@@ -133,7 +150,7 @@ def _declared(entry: registry.Entry) -> Iterator[tuple[str, Option, Any]]:
 
 def _parsed(entry: registry.Entry, draft: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     values, errors = {}, {}
-    for key, option, _ in _declared(entry):
+    for key, option, _ in _declared(entry, entry):
         if key in draft:
             try:
                 values[key] = _value(option, draft[key].text) if isinstance(draft[key], _Typed) else draft[key]
@@ -145,7 +162,8 @@ def _parsed(entry: registry.Entry, draft: dict[str, Any]) -> tuple[dict[str, Any
 def _meant(name: str, draft: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     entry = registry.get(name)
     values, errors = _parsed(entry, draft)
-    return {key: _effective(entry, key, option, default, values) for key, option, default in _declared(entry)}, errors
+    declared = _declared(entry, _builder(entry, values))
+    return {key: _effective(entry, key, option, default, values) for key, option, default in declared}, errors
 
 
 def _value(option: Option, text: str) -> Any:

@@ -143,7 +143,7 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
         view = self.view = self.model.view()
         self.dropdown.show(view.entry.name)
         self.summary.show(view.entry.summary)
-        missing = [] if view.entry.is_available else [f"To train with it, run: {_install_command(view.entry)}"]
+        missing = [] if view.builder.is_available else [f"To train with it, run: {_install_command(view.builder)}"]
         self.remarks.show(" ".join(missing + view.remarks), WARNING if view.config else ERROR)
         (self.remarks.grid if missing or view.remarks else self.remarks.grid_remove)()
         for title, fields in view.sections.items():
