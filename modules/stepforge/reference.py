@@ -8,6 +8,7 @@ from stepforge import registry
 from stepforge.hosts.common.libraries import path_of
 from stepforge.options import OPTIONS, Option
 from stepforge.options.defaults import EXECUTION_DEFAULTS, UNIVERSAL_DEFAULTS
+from stepforge.options.families import FAMILY_OPTIONS
 from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
 from stepforge.registry.algorithm import CoreFactory
@@ -40,6 +41,12 @@ def _entry(entry: registry.Entry) -> Iterator[str]:
     able = "".join(f"; {ability}" for ability, has in abilities.items() if has)
     shared = {*UNIVERSAL_DEFAULTS, *(EXECUTION_DEFAULTS if entry.on_core else ())}
     yield f"### {entry.name}\n\n{entry.summary} `{path_of(entry)}`{able}."
+    if (library := entry.library) and library.package:
+        needs = f"needs `pip install {library.package.requirement}`"
+        only = ", ".join(f"`{name}`" for name in entry.library_only)
+        yield f"`use_library` builds `{path_of(library)}` instead, and {needs}." + (
+            f" A change to any of {only} switches it on." if only else ""
+        )
     yield _pairs({name: entry.defaults[name] for name in entry.options if name not in shared}) + "."
     if isinstance(entry.factory, CoreFactory) and (differs := entry.factory.spec.differs):
         usual = entry.factory.record.config_defaults
@@ -48,9 +55,9 @@ def _entry(entry: registry.Entry) -> Iterator[str]:
             for reason, changed in differs.items()
             for name, value in changed.items()
         )
-    if entry.on_core and entry.extra_options:
+    if unlisted := {name: each for name, each in entry.extra_options.items() if name not in LIBRARY_OPTIONS}:
         yield "These settings are its own, and go in `extra`:"
-        yield _table(entry.extra_options)
+        yield _table(unlisted)
     if entry.null_means:
         yield f"A null means {_pairs(entry.null_means)}."
     if own := [f"`{name}`: {each.help}" for name, each in entry.redefined.items() if each.help != OPTIONS[name].help]:
@@ -65,14 +72,19 @@ def _table(options: Mapping[str, Option]) -> str:
     return "\n".join(rows)
 
 
+def _sections(options: Mapping[str, Option], heading: str) -> Iterator[str]:
+    for section in dict.fromkeys(option.section for option in options.values()):
+        yield heading.format(section)
+        yield _table({name: option for name, option in options.items() if option.section == section})
+
+
 def _paragraphs() -> Iterator[str]:
     yield _INTRODUCTION
     yield "## Settings"
-    for section in dict.fromkeys(option.section for option in OPTIONS.values()):
-        yield f"### {section}"
-        yield _table({name: option for name, option in OPTIONS.items() if option.section == section})
+    yield from _sections(OPTIONS, "### {}")
+    yield from _sections(FAMILY_OPTIONS, "### {}, in `extra`")
     yield "### Other libraries' settings, in `extra`"
-    yield _table(LIBRARY_OPTIONS)
+    yield _table({name: option for name, option in LIBRARY_OPTIONS.items() if name not in FAMILY_OPTIONS})
     yield "### The built-in trainer"
     yield _table(TRAIN_OPTIONS)
     yield f"Defaults: {_pairs(vars(TrainSettings()))}."

@@ -36,6 +36,18 @@ def test_list_and_show_cover_every_entry_and_preset(capsys):
         assert "learning_rate = " in capsys.readouterr().out
 
 
+def test_list_and_show_name_both_builds_and_ask_only_for_the_package_in_use(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    assert main(["list"]) == 0
+    line = next(line for line in capsys.readouterr().out.splitlines() if " ADAMW_8BIT  " in line)
+    assert line.endswith("[stepforge.AdamW8bit; use_library needs bitsandbytes]")
+    assert main(["show", "ADAMW_8BIT"]) == 0
+    out = capsys.readouterr().out
+    assert "as stepforge.AdamW8bit." in out and "which needs bitsandbytes" in out and "pip install" not in out
+    assert main(["show", "ADAMW_8BIT", "use_library=true"]) == 0
+    assert "as bitsandbytes.optim.AdamW8bit. [pip install bitsandbytes]" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -10,6 +10,7 @@ from stepforge.config import OptimizerConfig, dotted
 from stepforge.documents.changes import shown
 from stepforge.documents.json_text import to_json
 from stepforge.errors import ConfigError, nearest
+from stepforge.hosts.common.libraries import path_of
 from stepforge.notices import warn
 from stepforge.presets import Preset, format_at, list_presets, read_preset, write_back
 from stepforge.presets.native import with_overrides
@@ -35,11 +36,25 @@ def _list(_: argparse.Namespace) -> None:
     for family in dict.fromkeys(entry.family for entry in entries):
         print(f"  {family}")
         for entry in (entry for entry in entries if entry.family == family):
-            missing = f" [pip install {entry.package.requirement}]" if entry.package and not entry.is_available else ""
-            print(f"    {entry.name:{width}}  {entry.summary}{missing}")
+            builds = ""
+            if entry.library and entry.library.package:
+                builds = f" [{path_of(entry)}; use_library needs {entry.library.package.requirement}]"
+            print(f"    {entry.name:{width}}  {entry.summary}{builds}{_install_hint(entry)}")
     print("\nPresets")
     for name, description in list_presets().items():
         print(f"  {name:{width + 2}}  {description}")
+
+
+def _install_hint(entry: registry.Entry) -> str:
+    return f" [pip install {entry.package.requirement}]" if entry.package and not entry.is_available else ""
+
+
+def _print_builder(config: OptimizerConfig) -> None:
+    entry, builder = config.entry, config.entry.builder(config.settings())
+    if path := path_of(builder):
+        print(f"stepforge builds it as {path}.{_install_hint(builder)}")
+    if builder is entry and entry.library and entry.library.package:
+        print(f"With use_library it is {path_of(entry.library)}, which needs {entry.library.package.requirement}.")
 
 
 def read_named(source: str, overrides: list[str]) -> Preset:
@@ -81,6 +96,7 @@ def _print_readably(preset: Preset) -> None:
     config = preset.optimizer
     entry, settings, named = config.entry, dotted(config.settings()), config.to_dotted()
     print(f"{entry.name}: {entry.summary}")
+    _print_builder(config)
     if preset.description:
         print(preset.description)
     sources = _sources(preset)
