@@ -27,7 +27,7 @@ def test_a_shipped_preset_says_when_to_choose_it_and_steps(name):
     config = load_preset(name.upper())
     config.compile = False
     params = make_params()
-    named = [(f"blocks.{index}.weight", param) for index, param in enumerate(params)]
+    named = [(f"blocks.{index}.lora_{'AB'[index % 2]}.weight", param) for index, param in enumerate(params)]
     assert (flat(run(create_optimizer(named, config), params, 3)) != flat(make_params())).any()
 
 
