@@ -55,6 +55,13 @@ def test_our_trainers_keys_are_ours_unless_the_file_has_onetrainers_too(tmp_path
         assert read_preset(path).training == training
 
 
+@pytest.mark.parametrize("key", ["clip_grad_norm", "ema_decay"])
+def test_a_key_that_onetrainer_has_at_the_top_is_ours_only_in_a_marked_preset(key, tmp_path):
+    for mark, value in (({}, 0), ({"stepforge_format": 1}, 0.5)):
+        (path := tmp_path / "a.json").write_text(json.dumps({**mark, "optimizer": {"optimizer": "LION"}, key: 0.5}))
+        assert load_preset(path).settings()[key] == value
+
+
 @pytest.mark.parametrize(
     "text",
     ['{"optimizer": {"optimizer": "ADAMW"}, "concepts": [],}', "[general]\nenable_bucket = true\n", "a shopping list"],

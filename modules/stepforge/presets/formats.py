@@ -8,7 +8,7 @@ from stepforge.notices import silenced
 from stepforge.presets import native
 
 # Beside an `optimizer` block, these are OneTrainer's.
-_AMBIGUOUS = {"learning_rate", "compile"}
+_AMBIGUOUS = {"learning_rate", "compile", "clip_grad_norm", "ema_decay"}
 
 
 def trainer_file(document: Document) -> TrainerFile | None:
