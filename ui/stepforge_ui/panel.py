@@ -132,9 +132,8 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
             section = self.sections[title] = Section(self.scroller, title, self._edit, self._reset, self._show_verdict)
             section.pack(fill="x", pady=3)
             section.show(fields)
-            if title in (*_OPEN_AT_FIRST, self.view.entry.family, self.view.entry.name) or any(
-                field.changed for field in fields
-            ):
+            is_its_own = title == self.view.entry.family or title.casefold() == self.view.entry.name.casefold()
+            if title in _OPEN_AT_FIRST or is_its_own or any(field.changed for field in fields):
                 section.toggle()
         self.scroller.canvas.yview_moveto(0)
         self._refresh()
