@@ -27,6 +27,16 @@ def test_clipping_is_torchs_and_writes_no_gradient(case):
     assert gap(own, plain) < tolerance(case) * 3
 
 
+def test_a_step_that_nothing_closes_is_taken_late_with_a_warning():
+    params = make_params()
+    optimizer = stepforge.AdamW([*params, *make_params([(3, 3)])], clip_grad_norm=1.0)
+    assert_same(run(optimizer, params, 1, take_step=step_each), make_params())
+    with pytest.warns(stepforge.StepforgeWarning, match="taken only now"):
+        run(optimizer, params, 1, take_step=step_each)
+    plain = make_params()
+    assert gap(params, run(stepforge.AdamW(plain, clip_grad_norm=1.0), plain, 1)) < 1e-5
+
+
 def test_a_bad_gradient_is_left_out_of_the_norm():
     own, others = make_params(), make_params()
     clipping, reference = stepforge.AdamW(own, clip_grad_norm=1.0), stepforge.AdamW(others, clip_grad_norm=1.0)

@@ -6,7 +6,7 @@ from torch.optim import lr_scheduler
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from cases import build, every_case, every_entry, tolerance
+from cases import UNCLIPPED, build, every_case, every_entry, tolerance
 from stepforge import AdamW, AdamW_adv, ConfigError, Prodigy_adv, StateError, StepError, install_fused_back_pass
 from stepforge.engine import plans
 from support import (
@@ -57,7 +57,8 @@ DRIVERS = {
 @pytest.mark.parametrize("driver", DRIVERS)
 def test_every_driver_agrees_with_step(case, driver):
     driven, plain = make_params(), make_params()
-    idle = make_params([(3, 3)])  # never gets a gradient, so a step cannot be closed by counting
+    # It never gets a gradient, so a step cannot be closed by counting.
+    idle = make_params([(3, 3)]) if case in UNCLIPPED or driver != "hooks alone" else []
     run(build(case, driven + idle), driven, 7, take_step=DRIVERS[driver])
     assert gap(driven, run(build(case, plain + idle), plain, 7)) < tolerance(case) / 10
 
@@ -75,7 +76,7 @@ def test_pieces_agree_with_the_whole(case, dtype, monkeypatch):
     assert gap(trained(), whole) < (tolerance(case) if dtype is torch.float32 else 0.03)
 
 
-@every_case
+@pytest.mark.parametrize("case", UNCLIPPED)
 def test_operations_follow_the_batches_and_not_the_tensors(case):
     class Counting(TorchDispatchMode):
         calls = 0

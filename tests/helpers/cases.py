@@ -96,6 +96,9 @@ REPEATS = {
     and not case.startswith(("ADAMW_ADV", "MUON_ADV", "LION-", "PRODIGY_ADV-kourkoutas"))
 }
 
+# A step that clips waits for every gradient, and measures each by itself on a CPU.
+UNCLIPPED = [case for case, (_, settings) in CASES.items() if "clip_grad_norm" not in settings]
+
 every_case = pytest.mark.parametrize("case", CASES)
 every_entry = pytest.mark.parametrize("case", [entry.name for entry in CORE])
 

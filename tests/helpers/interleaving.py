@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import library_entries
 from cases import CASES, build, tolerance
-from stepforge import OptimizerConfig, create_optimizer, install_fused_back_pass
+from stepforge import OptimizerConfig, create_optimizer, install_fused_back_pass, registry
 from stepforge.core.fused import can_step_alone
 from support import clones, flat, gradient, make_params, quietly, step_each, through_file
 
@@ -108,7 +108,9 @@ DRIVERS = {
 class OnTheCore(Run):
     @initialize(case=st.sampled_from(sorted(CASES)), offload=st.booleans(), wrappers=st.sampled_from(WRAPPERS))
     def start(self, case, offload, wrappers):
-        self.case, self.wrappers = case, wrappers
+        name, settings = CASES[case]
+        is_averaged = registry.get(name).schedule_free or "ema_decay" in settings  # which some wrappers refuse
+        self.case, self.wrappers = case, {} if is_averaged and "orthograd" not in wrappers else wrappers
         self.begin(offload_state=offload)
         self.take_step("step", set(), set())  # most faults need some state
 

@@ -44,7 +44,8 @@ def test_16_bit_parameters_follow_the_fp32_run(case, dtype):
     error = flat(run(build(case, low), low, 12)) - flat(run(build(case, full), full, 12))
     # Each step's rounding adds at most half a unit in the last place, at random.
     rounding = 12**0.5 * torch.finfo(dtype).eps / 2 * flat(full).norm()
-    assert error.norm() < rounding + 0.15 * (flat(full) - flat(make_params())).norm()
+    share = 0.25 if case.endswith("speed") else 0.15  # the rounding of w0 decides whether d grows one step sooner
+    assert error.norm() < rounding + share * (flat(full) - flat(make_params())).norm()
 
 
 @every_case

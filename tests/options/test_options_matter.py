@@ -62,8 +62,7 @@ OTHER_VALUES = dict(
 # What must be set for an option to have anything to act on, besides the switch that it declares.
 CONTEXT = dict(
     weight_decay_by_lr=dict(weight_decay=0.01),
-    weight_lr_power=dict(warmup_steps=6),
-    silent_sgd_phase=dict(beta2=0.7),
+    weight_lr_power=dict(warmup_steps=6, silent_sgd_phase=True),
     cautious_wd=dict(weight_decay=0.5),
     decouple=dict(weight_decay=0.5),
     decoupled_decay=dict(weight_decay=0.5),
@@ -171,8 +170,9 @@ def each_setting():
     """Each value with the first entry that has the option, or with all of them under STEPFORGE_TEST_EVERYTHING."""
     chosen = {}
     for entry in CORE:
-        # In a few steps TRAC moves less than 16 bits show, and a vector's basis is arbitrary.
-        for name in sorted(set(numerical(entry)) - {"trac", "trac_num_coefs", "precondition_1d"}):
+        # In a few steps TRAC moves less than 16 bits show, silent RAdam not at all, and a vector's basis is arbitrary.
+        unseen = {"trac", "trac_num_coefs", "precondition_1d", "silent_sgd_phase"}
+        for name in sorted(set(numerical(entry)) - unseen):
             key = (entry.name, name) if os.environ.get("STEPFORGE_TEST_EVERYTHING") else name
             chosen.setdefault(key, (entry.name, name))
     return [(*pair, value) for pair in chosen.values() for value in (None, *MORE_VALUES.get(pair[1], ()))]

@@ -323,9 +323,9 @@ def test_every_library_takes_new_settings_and_keeps_its_progress(entry):
         ("DADAPT_ADAM", {}, {"d0": 1e-3}),
         ("RPROP", {}, {"learning_rate": 0.01}),
         ("AIDA", {}, {"ams_bound": True}),
-        ("ADAMW_8BIT", {}, {"min_8bit_size": 16}),
+        ("ADAMW_8BIT", {"use_library": True}, {"min_8bit_size": 16, "use_library": True}),
         ("LAMB", {"max_unorm": 0}, {"max_unorm": 1}),
-        ("PRODIGY_PLUS_SCHEDULE_FREE", {}, {"factored": False}),
+        ("PRODIGY_PLUS_SCHEDULE_FREE", {"use_library": True}, {"factored": False, "use_library": True}),
         ("SGD", {"lookahead": True}, {"lookahead": False}),
     ],
 )

@@ -19,6 +19,7 @@ from stepforge.engine.executor import Executor
 from stepforge.engine.planner import BatchStep, Planner
 from stepforge.engine.plans import GroupPlan
 from stepforge.errors import StepError, StepforgeError
+from stepforge.notices import warn
 
 
 class Stepper:
@@ -72,6 +73,11 @@ class Stepper:
     def step_parameter(self, param: Tensor, grad: Tensor, group: Group | None) -> None:
         with self.lock:  # the engine switches autograd off where it needs to, which a generated kernel does not
             results, index, groups = self.results, self._index, self.groups
+            if id(param) in results.turns and self._held:
+                warn(
+                    "clip_grad_norm waited for a gradient that did not come, so the last step is taken only now. "
+                    "Call optimizer.step() or zero_grad() after each backward pass."
+                )
             if id(param) in results.turns or not index.holds(param):
                 self.close_step()
             if not results.is_open:

@@ -8,7 +8,7 @@ Update rule, where each weight has a rate a of its own, which starts at lr:
 
 The rates take the place of a schedule, so a group's lr counts only as its weights take their first step.
 
-Source: Ostris's ai-toolkit. There is no paper. Its update is from Adafactor, arXiv 1804.04235.
+Paper: there is none. The rule is that of Ostris's ai-toolkit, https://github.com/ostris/ai-toolkit.
 """
 
 from collections.abc import Mapping

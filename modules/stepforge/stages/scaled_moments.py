@@ -1,6 +1,7 @@
 """The divisors of Prodigy + Schedule-Free: a second moment that is whole or factored, and FOCUS's mean weights."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -33,6 +34,13 @@ class _Divisor(Stage):
     corrected: bool
     delayed: bool
 
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return tuple(replace(slot, needs_first_step=self.delayed) for slot in self.kept())
+
+    def kept(self) -> tuple[Slot, ...]:
+        raise NotImplementedError
+
     def numbers(self) -> dict[str, float]:
         return {"square_rate": 1 - self.beta2, "log_beta2": log_of(self.beta2)}
 
@@ -59,7 +67,8 @@ class _Divisor(Stage):
 class WholeSquares(_Divisor):
     """v follows u^2."""
 
-    slots = (EXP_AVG_SQ,)
+    def kept(self) -> tuple[Slot, ...]:
+        return (EXP_AVG_SQ,)
 
     def take_in(self, step: StepContext, rate: Tensor) -> None:
         step[EXP_AVG_SQ].lerp_(step.update * step.update, rate)
@@ -107,8 +116,7 @@ class FactoredSquares(_Divisor):
     def unrolled(self) -> int:
         return math.prod(self.tail)
 
-    @property
-    def slots(self) -> tuple[Slot, ...]:
+    def kept(self) -> tuple[Slot, ...]:
         return mean_slots(self.dims, self.tail, self.in_bf16)
 
     def take_in(self, step: StepContext, rate: Tensor) -> None:
@@ -138,9 +146,10 @@ class Focus(_Divisor):
     `moved` is the slot that stands for w. The factor d^2 is prodigy-plus's, and makes the pull one towards 0.
     """
 
-    slots = (MEAN_WEIGHTS,)
-
     moved: Slot | None
+
+    def kept(self) -> tuple[Slot, ...]:
+        return (MEAN_WEIGHTS,)
 
     def take_in(self, step: StepContext, rate: Tensor) -> None:
         step[MEAN_WEIGHTS].lerp_(self._weights(step) * (step.numbers["d"] * step.numbers["d"]), rate)

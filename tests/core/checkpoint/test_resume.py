@@ -11,7 +11,7 @@ import torch
 
 import resume_worker
 import stepforge
-from cases import CASES, build, every_case
+from cases import CASES, UNCLIPPED, build, every_case
 from stepforge import AdamW, AdamW_adv, StateError, load_checkpoint, save_checkpoint
 from stepforge.options.defaults import EXECUTION_DEFAULTS
 from support import SHAPES, assert_same, clones, gap, make_params, run, snapshot, step_each, through_file
@@ -47,7 +47,7 @@ def as_onetrainer_would(saved, optimizer):
             value.data = value.data.clone()
 
 
-@every_case
+@pytest.mark.parametrize("case", UNCLIPPED)
 def test_resume_through_a_hosts_remapping_under_hooks_alone(case):
     def named(params):
         return [
