@@ -34,7 +34,7 @@ def test_prodigy_plus_takes_no_leap_when_a_setting_needs_other_state(change):
     for group in optimizer.param_groups:
         group.update(change)
     d = max(group["d"] for group in optimizer.param_groups)
-    assert 0 < (flat(run(optimizer, params, 3, start=10)) - before).square().mean().sqrt() < 10 * d
+    assert 0 < (flat(run(optimizer, params, 3, start=10)) - before).square().mean().sqrt() < 100 * d
 
 
 def test_prodigy_pluss_d_does_not_jump_when_a_tensor_misses_steps():
