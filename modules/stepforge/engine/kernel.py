@@ -15,6 +15,7 @@ from stepforge.stages.maths import total
 from stepforge.stages.slots import Slot
 from stepforge.stages.stage import Stage
 from stepforge.storage import noise, rounding
+from stepforge.storage.eight_bit import PerRoot
 from stepforge.storage.specs import Extent, Format, TensorSpec
 
 # A gradient whose squared norm is not below this is bad. The margin below fp32's 3e38 is for sums over layers.
@@ -159,11 +160,28 @@ class Kernel:
             step.state["master"] = step.weight  # a stage may have replaced it
         elif self.update_out is None:
             _store(tensors["weight"], step.weight, mask)
-        shared_dither = rounding.state_dither(bits) if dithers_state else None
+        self._encode_state(step, tensors, mask, rounding.state_dither(bits) if dithers_state else None)
+
+    def _encode_state(
+        self, step: StepContext, tensors: Mapping[str, Tensor], mask: Tensor | None, shared_dither: Tensor | None
+    ) -> None:
+        even_dither = None
+        if any(each.wants_even_dither for each in self.formats):
+            even_dither = noise.evenly_spread(tensors["key"], tensors["step"], *tensors["weight"].shape[1:])
+        exact = {each.squares.name: step.state[each.squares.name] for each in self.formats if isinstance(each, PerRoot)}
+        squares: dict[str, Tensor] = {}
         for each in self.formats:
-            if each.name not in self.constant:
-                for key, values in each.encode(step.state.pop(each.name), shared_dither).items():
-                    _store(tensors[key], values, mask)
+            if each.name in self.constant:
+                continue
+            dither = even_dither if each.wants_even_dither else shared_dither
+            if isinstance(each, PerRoot):
+                encoded = each.encode_over(step.state.pop(each.name), dither, squares, exact[each.squares.name])
+            else:
+                encoded = each.encode(step.state.pop(each.name), dither)
+            if each.name in exact:
+                squares |= encoded
+            for key in list(encoded):
+                _store(tensors[key], encoded.pop(key), mask)
 
 
 def _store(target: Tensor, values: Tensor, mask: Tensor | None) -> None:

@@ -7,8 +7,11 @@ import torch
 
 from stepforge.engine.kernel import working_dtype
 from stepforge.stages.maths import matrix_shape
+from stepforge.stages.momentum import EXP_AVG
+from stepforge.stages.second_moment import EXP_AVG_SQ
 from stepforge.stages.settings import StorageSettings
 from stepforge.stages.slots import Kind, Shape, Slot
+from stepforge.storage.eight_bit import EightBit, Even, PerRoot, Squares, Tapered
 from stepforge.storage.formats import Dense, Factored, Quantised, in_blocks, near_square
 from stepforge.storage.rounding import DROPPED_BITS
 from stepforge.storage.specs import Extent, Format, Matrix, TensorSpec
@@ -40,6 +43,7 @@ class Storage:
     anchor: str = "full"
     master: bool | str = False
     stride: int = 1
+    divided: frozenset[str] = frozenset()  # the momenta that are divided by the second moment's root
 
     @classmethod
     def chosen(cls, settings: StorageSettings, shape: Shape, dtype: torch.dtype) -> "Storage":
@@ -60,7 +64,7 @@ class Storage:
                 signed = slot.kind is Kind.SIGNED
                 precision = self.signed if signed else self.positive
                 if precision in ("factored", "int8_sr"):
-                    return Factored(name, signed) if precision == "factored" else Quantised(name, signed)
+                    return Factored(name, signed) if precision == "factored" else self._eight_bit(name, signed)
                 return self._average(name, Extent.FULL, precision)
             case Kind.SAMPLED_SUM if dtype not in slot.in_bf16:
                 return replace(self._average(name, Extent.SAMPLED, self.signed), every=self.stride)
@@ -87,7 +91,10 @@ class Storage:
         choices = [replace(self, signed=each, positive=each) for each in ("auto", "factored", "int8_sr")]
         choices += [replace(self, anchor=each) for each in ("full", "float8", "int8", "int4")]
         choices += [replace(self, master=each) for each in (True, "24bit", "kahan")]
-        return list(dict.fromkeys(choice.format_for(slot) for choice in choices))
+        int8 = replace(self, signed="int8_sr", positive="int8_sr")
+        choices += [replace(int8, divided=frozenset(each)) for each in ((), (slot.name,))]
+        released = [Quantised(slot.name, slot.kind is Kind.SIGNED)] * (slot.kind in (Kind.SIGNED, Kind.POSITIVE))
+        return [*dict.fromkeys(choice.format_for(slot) for choice in choices), *released]
 
     def arrange(self, slots: list[Slot], shape: Shape, *, by_rows: bool) -> tuple[dict[Slot, Format], Matrix | None]:
         """The formats of one pass's slots, and the matrix that it sees. None is a single row.
@@ -101,7 +108,7 @@ class Storage:
             if self._bytes(slots, shape, seen) >= dense._bytes(slots, shape, seen):
                 return dense.arrange(slots, shape, by_rows=by_rows)
             matrix = seen
-        if any(isinstance(each, Quantised) for each in formats.values()):
+        if any(isinstance(each, EightBit | PerRoot) for each in formats.values()):
             matrix = matrix or in_blocks(count)
             if matrix is None or matrix[1] < _LEAST_QUANTISED_ROW:
                 return self._without("int8_sr").arrange(slots, shape, by_rows=by_rows)
@@ -112,6 +119,15 @@ class Storage:
         if precision == "bf16_sr" or (precision != "fp32" and self.dtype in DROPPED_BITS):
             return Dense(name, extent, torch.bfloat16, dithered=True)
         return Dense(name, extent, torch.float32 if precision == "fp32" else self.dtype)
+
+    def _eight_bit(self, name: str, signed: bool) -> Format:
+        if not signed:
+            return Squares(name)
+        if name not in self.divided or self.positive != "int8_sr":
+            return Tapered(name)
+        # A slow momentum outlasts the root, so an idle weight's ratio grows far beyond its neighbours'.
+        ratios = Even if name == EXP_AVG.name else Tapered
+        return PerRoot(name, ratios(f"{name}_ratio"), Squares(EXP_AVG_SQ.name))
 
     def _without(self, precision: str) -> "Storage":
         signed = "auto" if self.signed == precision else self.signed

@@ -1,7 +1,7 @@
 """A rule fitted to one shape and dtype: its storage formats and its passes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import groupby, pairwise
 
@@ -11,6 +11,7 @@ from stepforge.engine.kernel import STEP, Kernel, working_dtype
 from stepforge.engine.layout import Storage, TensorLayout, lay_out
 from stepforge.engine.shards import Shard
 from stepforge.stages.rule import Rule
+from stepforge.stages.second_moment import divided_by_root
 from stepforge.stages.slots import Kind, Shape, Slot
 from stepforge.stages.stage import Stage
 from stepforge.storage.formats import Factored
@@ -91,6 +92,7 @@ def _recipe(
     first_sample: int,
 ) -> Recipe:
     stages = tuple(stage.without_numbers() for stage in stages)
+    storage = replace(storage, divided=divided_by_root(stages))
     names = [slot.name for stage in stages for slot in stage.slots]
     if len(set(names)) < len(names):
         raise ValueError(f"Two stages keep the slot {max(names, key=names.count)!r}. Give one of them another slot.")

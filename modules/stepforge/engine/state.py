@@ -15,6 +15,7 @@ from stepforge.engine.state_keys import own_keys
 from stepforge.errors import StateError
 from stepforge.stages.maths import matrix_shape
 from stepforge.stages.slots import Kind, Slot
+from stepforge.storage.eight_bit import PerRoot
 from stepforge.storage.formats import in_blocks, near_square
 from stepforge.storage.rounding import DROPPED_BITS
 from stepforge.storage.specs import Extent, Format, Matrix
@@ -45,7 +46,7 @@ def conformed(param: Tensor, state: Mapping[str, Any], recipe: Recipe, homes: Ho
     fitted: dict[str, Tensor] = {}
     missing = []
     for slot in recipe.formats:
-        found = _find(param, state, slot, recipe)
+        found = _find(param, state, slot, recipe, fitted)
         if found is None and slot.kind not in _FROM_WEIGHTS:
             missing.append(slot)
         fitted |= found or _new(param, slot, recipe, homes.of(slot.name))
@@ -116,7 +117,9 @@ def _masters(param: Tensor) -> tuple[Format, ...]:
     return Master("master"), Remainder("master", param.dtype), Compensated("master", param.dtype)
 
 
-def _find(param: Tensor, state: Mapping[str, Any], slot: Slot, recipe: Recipe) -> dict[str, Tensor] | None:
+def _find(
+    param: Tensor, state: Mapping[str, Any], slot: Slot, recipe: Recipe, fitted: Mapping[str, Tensor]
+) -> dict[str, Tensor] | None:
     wanted, wanted_matrix = recipe.formats[slot]
     if not state:
         return None
@@ -130,10 +133,13 @@ def _find(param: Tensor, state: Mapping[str, Any], slot: Slot, recipe: Recipe) -
     held = {key: _checked(state, key, each) for key, each in layout.items()}
     if format is wanted and matrix == wanted_matrix:
         return held
+    if isinstance(format, PerRoot):
+        layout |= lay_out(format.squares, recipe.shape, matrix)
+        held = {key: _checked(state, key, each) for key, each in layout.items()}
     device = next(iter(held.values())).device
     batched = {key: held[key].reshape(1, *each.matrix) for key, each in layout.items()}
     batched["weight"] = param.detach().to(device).reshape(1, *matrix)
-    return _encoded(param, format.decode(batched, torch.float32, copy=True), slot, recipe)
+    return _encoded(param, format.decode(batched, torch.float32, copy=True), slot, recipe, fitted)
 
 
 def _matrix_held(state: Mapping[str, Any], format: Format, slot: Slot, recipe: Recipe) -> Matrix:
@@ -160,9 +166,16 @@ def _checked(state: Mapping[str, Any], key: str, stored: TensorLayout) -> Tensor
     return value.detach() if value.requires_grad else value
 
 
-def _encoded(param: Tensor, values: Tensor, slot: Slot, recipe: Recipe) -> dict[str, Tensor]:
+def _encoded(
+    param: Tensor, values: Tensor, slot: Slot, recipe: Recipe, fitted: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
     format, matrix = recipe.formats[slot]
-    encoded = format.encode_beside(values.reshape(1, *matrix), param.detach().to(values.device).reshape(1, *matrix))
+    if isinstance(format, PerRoot):
+        keys = [spec.key for spec in format.squares.specs]
+        squares = {key: fitted[key].to(values.device).reshape(1, *recipe.stored[key].matrix) for key in keys}
+        encoded = format.encode_over(values.reshape(1, *matrix), None, squares)
+    else:
+        encoded = format.encode_beside(values.reshape(1, *matrix), param.detach().to(values.device).reshape(1, *matrix))
     return {spec.key: encoded[spec.key].reshape(recipe.stored[spec.key].shape) for spec in format.specs}
 
 

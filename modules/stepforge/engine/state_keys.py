@@ -7,6 +7,7 @@ import torch
 from stepforge.engine.kernel import STEP
 from stepforge.engine.layout import Storage
 from stepforge.stages.slots import declared_count, declared_slots
+from stepforge.storage.eight_bit import EightBit, PerRoot
 from stepforge.storage.formats import Factored, Quantised
 from stepforge.storage.specs import Extent, Format
 from stepforge.storage.weights import BlockAnchor
@@ -24,7 +25,8 @@ def sampled_keys() -> set[str]:
 
 def compact_keys() -> set[str]:
     """Those of the formats that need the whole tensor."""
-    compact = [each for each in _formats(declared_count()) if isinstance(each, Factored | Quantised | BlockAnchor)]
+    kinds = (Factored, EightBit, PerRoot, Quantised, BlockAnchor)
+    compact = [each for each in _formats(declared_count()) if isinstance(each, kinds)]
     return {spec.key for each in compact for spec in each.specs}
 
 

@@ -1,4 +1,4 @@
-"""The formats of averages: dense, factored and 8-bit."""
+"""The formats of averages: dense, factored, and the 8-bit one that earlier releases saved."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from stepforge.storage.rounding import round_stochastically
 from stepforge.storage.specs import Extent, Format, Matrix, TensorSpec
 
 _TINY = torch.finfo(torch.float32).tiny
-# Two averages in blocks of 80 take 2.1 bytes a weight.
+# In blocks of 80, the scales already add a twentieth or more.
 _BLOCK_WIDTHS = sorted(range(80, 1025), key=lambda width: abs(math.log(width / 256)))
 
 
@@ -82,11 +82,9 @@ class Factored(Format):
 
 @dataclass(frozen=True)
 class Quantised(Format):
-    """One byte a value, as a share of its row's peak: (code / 127)^2 with a sign, or (code / 255)^4 without.
+    """The 8-bit format of earlier releases, which is only read.
 
-    The powers keep small values apart. Rounding between two codes is unbiased in the value, so slow averages move.
-    A mean square never falls below code 3, which is 2e-8 of the peak: updates are divided by its root, and the codes
-    below lie too far apart.
+    One byte a value, as a share of its row's peak: (code / 127)^2 with a sign, or (code / 255)^4 without.
     """
 
     signed: bool
@@ -98,28 +96,10 @@ class Quantised(Format):
             TensorSpec(f"{self.name}_peak", Extent.ROW, torch.float32),
         )
 
-    @property
-    def wants_dither(self) -> bool:
-        return True
-
     def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
         share = stored[f"{self.name}_code"].to(dtype).mul_(1 / 127 if self.signed else 1 / 255)
         share = share.mul_(share.abs()) if self.signed else share.square_().square_()
         return share.mul_(stored[f"{self.name}_peak"])
-
-    def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
-        top, power = (127, 2) if self.signed else (255, 4)
-        size = values.abs() if self.signed else values
-        peak = size.amax(2, keepdim=True)
-        size = size.div_(peak.clamp(min=_TINY)).mul_(float(top**power))
-        low = (size.sqrt() if self.signed else size.sqrt().sqrt_()).floor_()
-        below, above = low.square(), (low + 1).square_()
-        if not self.signed:
-            below, above = below.square_(), above.square_()
-        chance = size.sub_(below).div_(above.sub_(below))
-        code = chance.add_(0.5 if dither is None else dither.float().mul_(2**-16)).floor_().add_(low)
-        code = code.clamp_(max=top).mul_(values.sign()) if self.signed else code.clamp_(3, top)
-        return {f"{self.name}_code": code, f"{self.name}_peak": peak}
 
 
 @lru_cache(maxsize=4096)

@@ -32,6 +32,14 @@ def random_bits(keys: Tensor, steps_done: Tensor, rows: int, columns: int) -> Te
     return _mix((places(keys, rows, columns) + (keys + steps_done * _STEP_STRIDE)).mul_(_SPREAD))
 
 
+def evenly_spread(keys: Tensor, steps_done: Tensor, rows: int, columns: int) -> Tensor:
+    """int32 noise, which moves on by the golden ratio of its range at every step.
+
+    Any run of steps then covers the range evenly, so the dither cancels in an average instead of piling up.
+    """
+    return (places(keys, rows, columns) + (keys + steps_done)).mul_(_SPREAD)
+
+
 def normal(keys: Tensor, steps_done: Tensor, rows: int, columns: int) -> Tensor:
     bits = _mix(random_bits(~keys, steps_done, rows, columns))
     return (bits >> 9).float().add_(0.5).div_(2**22).erfinv_().mul_(math.sqrt(2))

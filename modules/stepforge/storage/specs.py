@@ -71,6 +71,11 @@ class Format:
     def wants_dither(self) -> bool:
         return False
 
+    @property
+    def wants_even_dither(self) -> bool:
+        """If so, its `dither` is `noise.evenly_spread`."""
+        return False
+
     def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
         raise NotImplementedError
 
