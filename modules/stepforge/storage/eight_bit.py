@@ -1,6 +1,7 @@
 """Averages in one byte a value, on a scale that each row fits to its own values at every step.
 
 A float's bits, read as an integer, are a logarithm that is straight within each octave. The scales are built on that.
+A compiled step waits on the chain from the old square to the new momentum's code, so that chain is kept short.
 """
 
 from collections.abc import Mapping
@@ -11,41 +12,29 @@ from torch import Tensor
 
 from stepforge.storage.specs import Extent, Format, TensorSpec
 
+Scale = tuple[Tensor, ...]  # each has one number a row
+
 _TINY = torch.finfo(torch.float32).tiny
 _OCTAVE = 1 << 23  # in a float's bits
 _ONE = 127 * _OCTAVE
 _TAIL = 10  # codes of an octave each, below a tapered scale's even steps
+_SPAN_UNIT = 128  # makes a span of 1 about an octave
+# Codes are rounded in fixed point, with this many bits after the point. In floats, a dither near 1 rounds up to 1.
+_SIGNED_BITS, _DEPTH_BITS = 24, 16
 
 
 @dataclass(frozen=True)
 class EightBit(Format):
-    """Its tensors are the codes, and then the numbers that set each row's scale."""
+    """Its tensors are the codes, and then their scale. Encoding leaves the values as they are."""
 
     @property
     def wants_even_dither(self) -> bool:
         return True
 
-    def fit(self, values: Tensor) -> tuple[Tensor, ...]:
-        """The scale for these fp32 values."""
-        raise NotImplementedError
+    def _scale(self, stored: Mapping[str, Tensor]) -> Scale:
+        return tuple(stored[spec.key].float() for spec in self.specs[1:])
 
-    def fraction(self, dither: Tensor) -> Tensor:
-        return dither.float().mul_(2**-32).add_(0.5)
-
-    def to_codes(self, values: Tensor, dither: Tensor | float, scale: tuple[Tensor, ...]) -> Tensor:
-        raise NotImplementedError
-
-    def from_codes(self, codes: Tensor, scale: tuple[Tensor, ...]) -> Tensor:
-        raise NotImplementedError
-
-    def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
-        codes, *scale = (stored[spec.key].to(torch.float32, copy=spec.extent is Extent.FULL) for spec in self.specs)
-        return self.from_codes(codes, tuple(scale)).to(dtype)
-
-    def encode(self, values: Tensor, dither: Tensor | None, like: Tensor | None = None) -> dict[str, Tensor]:
-        """Leaves `values` as they are. The scale is fitted to `like`, if that is given."""
-        scale = self.fit((values if like is None else like).float())
-        codes = self.to_codes(values.float(), 0.5 if dither is None else self.fraction(dither), scale)
+    def _named(self, codes: Tensor, scale: Scale) -> dict[str, Tensor]:
         return {spec.key: each for spec, each in zip(self.specs, (codes, *scale), strict=True)}
 
 
@@ -61,31 +50,62 @@ class Squares(EightBit):
         return (
             TensorSpec(f"{self.name}_depth", Extent.FULL, torch.uint8),
             TensorSpec(f"{self.name}_high", Extent.ROW, torch.float32),
-            TensorSpec(f"{self.name}_span", Extent.ROW, torch.float32),  # in a float's bits
+            TensorSpec(f"{self.name}_span", Extent.ROW, torch.bfloat16),
         )
 
-    def fit(self, values: Tensor) -> tuple[Tensor, ...]:
+    def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
+        codes, (high, span) = stored[self.specs[0].key].int(), self._scale(stored)
+        return (codes * codes).mul_(-(span * _SPAN_UNIT).int()).add_(_bits(high)).view(torch.float32).to(dtype)
+
+    def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
+        values = values.float()
         high, low = values.amax(2, keepdim=True), -(-values).amax(2, keepdim=True)
-        # Rounded to fp32, a span must not reach below zero, where the bits mean NaN.
-        return high, (_bits(high) - _bits(low.clamp(min=high * 2**-48).clamp(min=_TINY))).float().clamp(min=0)
-
-    def fraction(self, dither: Tensor) -> Tensor:
-        """From the low bits. A momentum that is stored over these squares must be rounded independently of them."""
-        return (dither & 0xFFFF).float().mul_(2**-16)
-
-    def to_codes(self, values: Tensor, dither: Tensor | float, scale: tuple[Tensor, ...]) -> Tensor:
-        high, span = scale
-        depth = (_bits(high) - _bits(values)).float().mul_(255**2 / span.clamp(min=1))
-        return depth.sqrt_().add_(dither).clamp_(max=255).floor_()
-
-    def from_codes(self, codes: Tensor, scale: tuple[Tensor, ...]) -> Tensor:
-        high, span = scale
-        return (_bits(high) - codes.square_().mul_(span * 255**-2).int()).view(torch.float32)
+        # The bits below zero mean NaN. The floor leaves an octave for rounding the stride up.
+        low = low.clamp(min=high * 2**-48).clamp(min=_TINY)
+        stride = _up_to_bf16((_bits(high) - _bits(low)).float().mul_(255**-2).add_(1).floor_().clamp_(min=0))
+        depth = (_bits(high) - _bits(values)).float().mul_(4.0**_DEPTH_BITS / stride.clamp(min=1)).sqrt_()
+        # The low bits, as a momentum that is stored over these squares must be rounded independently of them.
+        fraction = 2 ** (_DEPTH_BITS - 1) if dither is None else dither & (2**_DEPTH_BITS - 1)
+        codes = depth.clamp_(max=255 * 2**_DEPTH_BITS).int().add_(fraction) >> _DEPTH_BITS
+        return self._named(codes, (high, stride * (1 / _SPAN_UNIT)))
 
 
 @dataclass(frozen=True)
-class Even(EightBit):
-    """Equal steps up to the row's largest size, for values that are all of one scale."""
+class Signed(EightBit):
+    """Codes from -127 to 127. Rounding is unbiased, as a slow average needs."""
+
+    def fit(self, values: Tensor) -> Scale:
+        raise NotImplementedError
+
+    def gain(self, scale: Scale) -> Tensor:
+        """What `places` wants the values multiplied by."""
+        raise NotImplementedError
+
+    def places(self, gained: Tensor, scale: Scale) -> Tensor:
+        """The exact codes, times 2^_SIGNED_BITS. May overwrite `gained`."""
+        raise NotImplementedError
+
+    def from_codes(self, codes: Tensor, scale: Scale) -> Tensor:
+        raise NotImplementedError
+
+    def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
+        return self.from_codes(stored[self.specs[0].key].to(torch.float32, copy=True), self._scale(stored)).to(dtype)
+
+    def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
+        values = values.float()
+        scale = self.fit(values)
+        return self.rounded(values * self.gain(scale), dither, scale)
+
+    def rounded(self, gained: Tensor, dither: Tensor | None, scale: Scale) -> dict[str, Tensor]:
+        one = 2**_SIGNED_BITS
+        fraction = one // 2 if dither is None else (dither >> (32 - _SIGNED_BITS)).bitwise_and_(one - 1)
+        places = self.places(gained, scale).clamp_(-127 * one, 127 * one)
+        return self._named(places.int().add_(fraction) >> _SIGNED_BITS, scale)
+
+
+@dataclass(frozen=True)
+class Even(Signed):
+    """Equal steps up to the row's largest size, for ratios that are all of one scale."""
 
     @property
     def specs(self) -> tuple[TensorSpec, ...]:
@@ -94,22 +114,25 @@ class Even(EightBit):
             TensorSpec(f"{self.name}_unit", Extent.ROW, torch.float32),
         )
 
-    def fit(self, values: Tensor) -> tuple[Tensor, ...]:
-        return ((values.abs().amax(2, keepdim=True) / 127).clamp(min=_TINY),)
+    def fit(self, values: Tensor) -> Scale:
+        return ((values.abs().amax(2, keepdim=True) / 127).clamp(min=_TINY * 2**_SIGNED_BITS),)  # for a finite gain
 
-    def to_codes(self, values: Tensor, dither: Tensor | float, scale: tuple[Tensor, ...]) -> Tensor:
-        return _signed_code(values * (1 / scale[0]), dither)
+    def gain(self, scale: Scale) -> Tensor:
+        return 2**_SIGNED_BITS / scale[0]
 
-    def from_codes(self, codes: Tensor, scale: tuple[Tensor, ...]) -> Tensor:
+    def places(self, gained: Tensor, scale: Scale) -> Tensor:
+        return gained
+
+    def from_codes(self, codes: Tensor, scale: Scale) -> Tensor:
         return codes.mul_(scale[0])
 
 
 @dataclass(frozen=True)
-class Tapered(EightBit):
+class Tapered(Signed):
     """Equal steps up to a knee, and as many in each octave above it. A row whose sizes differ more gets more octaves.
 
     The first step is split into octaves again, for the few weights that are far below the rest. Every bend of the
-    curve falls on a code, so rounding is unbiased, as a slow average needs.
+    curve falls on a code, which keeps the rounding unbiased.
     """
 
     @property
@@ -120,7 +143,7 @@ class Tapered(EightBit):
             TensorSpec(f"{self.name}_steps", Extent.ROW, torch.uint8),  # in an octave
         )
 
-    def fit(self, values: Tensor) -> tuple[Tensor, ...]:
+    def fit(self, values: Tensor) -> Scale:
         size = values.abs()
         peak = size.amax(2, keepdim=True)
         # The geometric mean of what is not zero. Whole octaves add up exactly, so every back end picks the same scale.
@@ -130,13 +153,15 @@ class Tapered(EightBit):
         steps = ((127 - _TAIL) / octaves.clamp(4, 23)).floor()
         return (peak / _grown((128 - _TAIL - 2**-_TAIL) / steps)).clamp(min=_TINY), steps
 
-    def to_codes(self, values: Tensor, dither: Tensor | float, scale: tuple[Tensor, ...]) -> Tensor:
-        knee, steps = scale
-        place = _octaves(values.abs().mul_(1 / knee)).mul_(steps)
-        tail = place.clamp(max=1 - 2**-_TAIL)
-        return _signed_code(place.sub_(tail).add_(_octaves(tail * 2**_TAIL)).copysign_(values), dither)
+    def gain(self, scale: Scale) -> Tensor:
+        return 1 / scale[0]
 
-    def from_codes(self, codes: Tensor, scale: tuple[Tensor, ...]) -> Tensor:
+    def places(self, gained: Tensor, scale: Scale) -> Tensor:
+        place = _octaves(gained.abs()).mul_(scale[1])
+        tail = place.clamp(max=1 - 2**-_TAIL)
+        return place.sub_(tail).add_(_octaves(tail * 2**_TAIL)).mul_(2**_SIGNED_BITS).copysign_(gained)
+
+    def from_codes(self, codes: Tensor, scale: Scale) -> Tensor:
         knee, steps = scale
         size = codes.abs()
         tail = size.clamp(max=_TAIL)
@@ -151,7 +176,7 @@ class PerRoot(Format):
     Each weight then has its own scale, and rounding disturbs every step alike, however small a weight's gradients are.
     """
 
-    ratios: EightBit
+    ratios: Signed
     squares: Squares
 
     @property
@@ -169,19 +194,21 @@ class PerRoot(Format):
         self, values: Tensor, dither: Tensor | None, stored: Mapping[str, Tensor], exact: Tensor | None = None
     ) -> dict[str, Tensor]:
         """`stored` has the new squares. Fitting the scale to their `exact` values saves a sweep over the tensor."""
-        like = None if exact is None else values.float() / _root(exact.float())
-        return self.ratios.encode(values.float() / self._stored_root(stored), dither, like)
+        values, root = values.float(), self._stored_root(stored)
+        scale = self.ratios.fit(values / (root if exact is None else _root(exact.float())))
+        return self.ratios.rounded((values * self.ratios.gain(scale)).div_(root), dither, scale)
 
     def _stored_root(self, stored: Mapping[str, Tensor]) -> Tensor:
         return _root(self.squares.decode(stored, torch.float32, copy=False))
 
 
-def _signed_code(place: Tensor, dither: Tensor | float) -> Tensor:
-    return place.add_(dither).clamp_(-127, 127).floor_()
-
-
 def _bits(values: Tensor) -> Tensor:
     return values.view(torch.int32)
+
+
+def _up_to_bf16(size: Tensor) -> Tensor:
+    """By its bits, because torch.compile drops a cast there and back."""
+    return ((_bits(size) + 0xFFFF) & ~0xFFFF).view(torch.float32)
 
 
 def _root(squares: Tensor) -> Tensor:
