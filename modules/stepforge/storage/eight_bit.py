@@ -18,9 +18,8 @@ _TINY = torch.finfo(torch.float32).tiny
 _OCTAVE = 1 << 23  # in a float's bits
 _ONE = 127 * _OCTAVE
 _TAIL = 10  # codes of an octave each, below a tapered scale's even steps
-_SPAN_UNIT = 128  # makes a span of 1 about an octave
-# Codes are rounded in fixed point, with this many bits after the point. In floats, a dither near 1 rounds up to 1.
-_SIGNED_BITS, _DEPTH_BITS = 24, 16
+# Signed codes are rounded in fixed point, with this many bits after the point. In floats, a dither can round up to 1.
+_POINT = 24
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,8 @@ class Squares(EightBit):
     """A mean square lies (code / 255)^2 of the way from its row's highest to its lowest, on a logarithmic scale.
 
     The square keeps the steps near the top fine when one idle weight stretches the range, which ends at 2^-48.
+    Both ends must be exact. A scale that moved in jumps would round the whole row afresh at each, and a slow average
+    would add those errors up.
     """
 
     @property
@@ -50,24 +51,22 @@ class Squares(EightBit):
         return (
             TensorSpec(f"{self.name}_depth", Extent.FULL, torch.uint8),
             TensorSpec(f"{self.name}_high", Extent.ROW, torch.float32),
-            TensorSpec(f"{self.name}_span", Extent.ROW, torch.bfloat16),
+            TensorSpec(f"{self.name}_span", Extent.ROW, torch.float32),  # in octaves
         )
 
     def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
-        codes, (high, span) = stored[self.specs[0].key].int(), self._scale(stored)
-        return (codes * codes).mul_(-(span * _SPAN_UNIT).int()).add_(_bits(high)).view(torch.float32).to(dtype)
+        codes, (high, span) = stored[self.specs[0].key].float(), self._scale(stored)
+        return (codes * codes).mul_(span * (-_OCTAVE / 255**2)).int().add_(_bits(high)).view(torch.float32).to(dtype)
 
     def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
         values = values.float()
         high, low = values.amax(2, keepdim=True), -(-values).amax(2, keepdim=True)
-        # The bits below zero mean NaN. The floor leaves an octave for rounding the stride up.
-        low = low.clamp(min=high * 2**-48).clamp(min=_TINY)
-        stride = _up_to_bf16((_bits(high) - _bits(low)).float().mul_(255**-2).add_(1).floor_().clamp_(min=0))
-        depth = (_bits(high) - _bits(values)).float().mul_(4.0**_DEPTH_BITS / stride.clamp(min=1)).sqrt_()
+        # Rounded to fp32, a span must not reach below zero, where the bits mean NaN.
+        span = (_bits(high) - _bits(low.clamp(min=high * 2**-48).clamp(min=_TINY))).float().clamp(min=0)
+        depth = (_bits(high) - _bits(values)).float().mul_(255**2 / span.clamp(min=1)).sqrt_().clamp_(max=255)
         # The low bits, as a momentum that is stored over these squares must be rounded independently of them.
-        fraction = 2 ** (_DEPTH_BITS - 1) if dither is None else dither & (2**_DEPTH_BITS - 1)
-        codes = depth.clamp_(max=255 * 2**_DEPTH_BITS).int().add_(fraction) >> _DEPTH_BITS
-        return self._named(codes, (high, stride * (1 / _SPAN_UNIT)))
+        fraction = 0.5 if dither is None else (dither & 0xFFFF).float().mul_(2**-16)
+        return self._named(depth.add_(fraction).floor_(), (high, span * (1 / _OCTAVE)))
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class Signed(EightBit):
         raise NotImplementedError
 
     def places(self, gained: Tensor, scale: Scale) -> Tensor:
-        """The exact codes, times 2^_SIGNED_BITS. May overwrite `gained`."""
+        """The exact codes, times 2^_POINT. May overwrite `gained`."""
         raise NotImplementedError
 
     def from_codes(self, codes: Tensor, scale: Scale) -> Tensor:
@@ -97,28 +96,29 @@ class Signed(EightBit):
         return self.rounded(values * self.gain(scale), dither, scale)
 
     def rounded(self, gained: Tensor, dither: Tensor | None, scale: Scale) -> dict[str, Tensor]:
-        one = 2**_SIGNED_BITS
-        fraction = one // 2 if dither is None else (dither >> (32 - _SIGNED_BITS)).bitwise_and_(one - 1)
+        one = 2**_POINT
+        fraction = one // 2 if dither is None else (dither >> (32 - _POINT)).bitwise_and_(one - 1)
         places = self.places(gained, scale).clamp_(-127 * one, 127 * one)
-        return self._named(places.int().add_(fraction) >> _SIGNED_BITS, scale)
+        return self._named(places.int().add_(fraction) >> _POINT, scale)
 
 
 @dataclass(frozen=True)
 class Even(Signed):
-    """Equal steps up to the row's largest size, for ratios that are all of one scale."""
+    """Equal steps up to the row's largest size, for a fast average of ratios that are all of one scale."""
 
     @property
     def specs(self) -> tuple[TensorSpec, ...]:
         return (
             TensorSpec(f"{self.name}_count", Extent.FULL, torch.int8),
-            TensorSpec(f"{self.name}_unit", Extent.ROW, torch.float32),
+            TensorSpec(f"{self.name}_unit", Extent.ROW, torch.bfloat16),
         )
 
     def fit(self, values: Tensor) -> Scale:
-        return ((values.abs().amax(2, keepdim=True) / 127).clamp(min=_TINY * 2**_SIGNED_BITS),)  # for a finite gain
+        unit = (values.abs().amax(2, keepdim=True) / 127).clamp(min=_TINY * 2**_POINT)  # for a finite gain
+        return (_up_to_bf16(unit),)
 
     def gain(self, scale: Scale) -> Tensor:
-        return 2**_SIGNED_BITS / scale[0]
+        return 2**_POINT / scale[0]
 
     def places(self, gained: Tensor, scale: Scale) -> Tensor:
         return gained
@@ -159,7 +159,7 @@ class Tapered(Signed):
     def places(self, gained: Tensor, scale: Scale) -> Tensor:
         place = _octaves(gained.abs()).mul_(scale[1])
         tail = place.clamp(max=1 - 2**-_TAIL)
-        return place.sub_(tail).add_(_octaves(tail * 2**_TAIL)).mul_(2**_SIGNED_BITS).copysign_(gained)
+        return place.sub_(tail).add_(_octaves(tail * 2**_TAIL)).mul_(2**_POINT).copysign_(gained)
 
     def from_codes(self, codes: Tensor, scale: Scale) -> Tensor:
         knee, steps = scale
@@ -188,18 +188,18 @@ class PerRoot(Format):
         return True
 
     def decode(self, stored: Mapping[str, Tensor], dtype: torch.dtype, *, copy: bool) -> Tensor:
-        return self.ratios.decode(stored, torch.float32, copy=copy).mul_(self._stored_root(stored)).to(dtype)
+        return self.ratios.decode(stored, torch.float32, copy=copy).div_(self._stored_inverse(stored)).to(dtype)
 
     def encode_over(
         self, values: Tensor, dither: Tensor | None, stored: Mapping[str, Tensor], exact: Tensor | None = None
     ) -> dict[str, Tensor]:
         """`stored` has the new squares. Fitting the scale to their `exact` values saves a sweep over the tensor."""
-        values, root = values.float(), self._stored_root(stored)
-        scale = self.ratios.fit(values / (root if exact is None else _root(exact.float())))
-        return self.ratios.rounded((values * self.ratios.gain(scale)).div_(root), dither, scale)
+        values, inverse = values.float(), self._stored_inverse(stored)
+        scale = self.ratios.fit(values * (inverse if exact is None else _inverse_root(exact.float())))
+        return self.ratios.rounded((values * self.ratios.gain(scale)).mul_(inverse), dither, scale)
 
-    def _stored_root(self, stored: Mapping[str, Tensor]) -> Tensor:
-        return _root(self.squares.decode(stored, torch.float32, copy=False))
+    def _stored_inverse(self, stored: Mapping[str, Tensor]) -> Tensor:
+        return _inverse_root(self.squares.decode(stored, torch.float32, copy=False))
 
 
 def _bits(values: Tensor) -> Tensor:
@@ -211,9 +211,9 @@ def _up_to_bf16(size: Tensor) -> Tensor:
     return ((_bits(size) + 0xFFFF) & ~0xFFFF).view(torch.float32)
 
 
-def _root(squares: Tensor) -> Tensor:
-    """Within 6%, and never zero."""
-    return (_bits(squares) >> 1).add_(_ONE // 2).view(torch.float32)
+def _inverse_root(squares: Tensor) -> Tensor:
+    """Within 9%, and finite for zero."""
+    return (3 * _ONE // 2 - (_bits(squares) >> 1)).view(torch.float32)
 
 
 def _octaves(size: Tensor) -> Tensor:
