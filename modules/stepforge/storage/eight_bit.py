@@ -63,10 +63,10 @@ class Squares(EightBit):
         high, low = values.amax(2, keepdim=True), -(-values).amax(2, keepdim=True)
         # Rounded to fp32, a span must not reach below zero, where the bits mean NaN.
         span = (_bits(high) - _bits(low.clamp(min=high * 2**-48).clamp(min=_TINY))).float().clamp(min=0)
-        depth = (_bits(high) - _bits(values)).float().mul_(255**2 / span.clamp(min=1)).sqrt_().clamp_(max=255)
+        depth, gain = (_bits(high) - _bits(values)).float().sqrt_(), 255 / span.clamp(min=1).sqrt()
         # The low bits, as a momentum that is stored over these squares must be rounded independently of them.
-        fraction = 0.5 if dither is None else (dither & 0xFFFF).float().mul_(2**-16)
-        return self._named(depth.add_(fraction).floor_(), (high, span * (1 / _OCTAVE)))
+        fraction = torch.full_like(depth, 0.5) if dither is None else (dither & 0xFFFF).float().mul_(2**-16)
+        return self._named(fraction.addcmul_(depth, gain).clamp_(max=255).floor_(), (high, span * (1 / _OCTAVE)))
 
 
 @dataclass(frozen=True)
