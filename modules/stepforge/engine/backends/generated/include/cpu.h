@@ -59,6 +59,8 @@ INLINE vf32 addcmul_f32(vf32 a, vf32 b, vf32 c) INSTRUCTION("vfmadd231ps %2, %3,
 INLINE vf32 floor_f32(vf32 a) INSTRUCTION("vrndscaleps $9, %1, %0", "v"(a))
 #else
 INLINE vf32 floor_f32(vf32 a) { vf32 r; __asm__("vroundps $9, %1, %0" : "=x"(r) : "x"(a)); return r; }
+/* For flags from outside the loop, as in every lerp, GCC takes three instructions in a row. */
+#define where_f32(flags, a, b) __builtin_ia32_blendvps256(b, a, (vf32)(flags))
 #endif
 INLINE vf32 swapped_f32(vf32 a, int distance) {
     vi32 places;
