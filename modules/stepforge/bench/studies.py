@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stepforge.bench import cases, meters
+from stepforge.bench.accuracy import accuracy
 from stepforge.bench.contenders import Contender
 from stepforge.bench.race import race
 from stepforge.bench.sharded import sharding
@@ -103,4 +104,5 @@ STUDIES: dict[str, Callable[[Sequence[str], torch.device, int], Rows]] = {
     "scaling": scaling,
     "sharding": sharding,
     "lora-training": lora_training,
+    "8bit-accuracy": accuracy,
 }
