@@ -10,8 +10,8 @@ import torch
 from stepforge.engine.kernel import STEP, Kernel, working_dtype
 from stepforge.engine.layout import Storage, TensorLayout, lay_out
 from stepforge.engine.shards import Shard
+from stepforge.stages.divided import divided_by_root
 from stepforge.stages.rule import Rule
-from stepforge.stages.second_moment import divided_by_root
 from stepforge.stages.slots import Kind, Shape, Slot
 from stepforge.stages.stage import Stage
 from stepforge.storage.formats import Factored
@@ -68,6 +68,8 @@ def fit(
                 )
     if shard is not None and any(slot.kind is Kind.SAMPLED_SUM for stage in rule.stages for slot in stage.slots):
         numbers["first_sample"] = first_sample  # a shard need not begin with a sample
+    if storage.positive == "int8_sr":
+        storage = replace(storage, divided=divided_by_root(rule.stages, numbers))
     recipe = _recipe(
         rule.stages,
         tuple(numbers),
@@ -92,7 +94,6 @@ def _recipe(
     first_sample: int,
 ) -> Recipe:
     stages = tuple(stage.without_numbers() for stage in stages)
-    storage = replace(storage, divided=divided_by_root(stages))
     names = [slot.name for stage in stages for slot in stage.slots]
     if len(set(names)) < len(names):
         raise ValueError(f"Two stages keep the slot {max(names, key=names.count)!r}. Give one of them another slot.")

@@ -1,7 +1,5 @@
 """The running mean square of the gradient, and the division by its root."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -91,18 +89,3 @@ class Normalise(Stage):
         if self.fisher:
             scale = (1 if bias is None else bias) / root.clamp(min=_LEAST_FISHER_DIVISOR)
             step.decay_scale = scale / rms(step.weight * scale).clamp(min=1)
-
-
-def divided_by_root(stages: Sequence[Stage]) -> frozenset[str]:
-    """The slots of the stages between the second moment and the division by its root, in one pass."""
-    between: list[str] | None = None
-    for stage in stages:
-        if EXP_AVG_SQ in stage.slots:
-            between = []
-        elif stage.multiplies_matrices:
-            between = None
-        elif between is not None:
-            if isinstance(stage, Normalise):
-                return frozenset(between)
-            between += [slot.name for slot in stage.slots]
-    return frozenset()
