@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from stepforge.bench import cases, cold, contenders, meters, race, scoring
+from stepforge.bench import accuracy, cases, cold, contenders, meters, race, scoring
 from stepforge.bench.targets import TARGETS
 from stepforge.cli import main
 
@@ -159,3 +159,18 @@ def test_the_copy_moves_a_steps_bytes_through_a_bounded_buffer(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "copy_", lambda target, source: moved.append(target.nbytes + source.nbytes))
     copy.step()
     assert (sum(moved), max(moved)) == (3 * 2000 + 2 * 4000, 2000)
+
+
+@pytest.mark.parametrize("has_peer", [False, True])
+def test_the_accuracy_study_has_a_row_for_each_rule_and_job(has_peer, monkeypatch, tmp_path):
+    if has_peer:
+        pytest.importorskip("bitsandbytes")
+    else:
+        monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    monkeypatch.setattr(accuracy, "_STEPS", 4)
+    assert main(["bench", "--studies", "8bit-accuracy", "--device", "cpu", "--json", str(tmp_path / "b.json")]) == 0
+    rows = json.loads((tmp_path / "b.json").read_text())["studies"]["8bit-accuracy"]
+    assert len(rows) == len(accuracy.RULES) * len(accuracy.JOBS)
+    assert 0 < rows[0]["stepforge %"] < 5
+    assert rows[0]["stepforge bytes"] == pytest.approx(2.04, abs=0.01)
+    assert ("bitsandbytes %" in rows[0]) == has_peer

@@ -9,7 +9,9 @@ from hypothesis.stateful import run_state_machine_as_test
 import interleaving
 from cases import CASES, REPEATS, build, every_entry, tolerance
 from stepforge import AdamW_adv, SkippedStepWarning, install_fused_back_pass
+from stepforge.bench import accuracy
 from stepforge.core.nonfinite import POLL_INTERVAL
+from stepforge.utils.packages import is_installed
 from support import SHAPES, assert_same, clones, gap, make_params, run, set_grads, step_each, through_file
 
 STEPS = 4
@@ -132,3 +134,12 @@ def test_offloading_keeps_its_budget_and_its_results(case, budget_mb, device, ca
 def test_interleaving_across_devices(device):
     machine = type("AcrossDevices", (interleaving.OnTheCore,), {"devices": (device, "cpu")})
     run_state_machine_as_test(machine, settings=interleaving.seeded_runs(40, 20))
+
+
+@pytest.mark.parametrize("rule", accuracy.RULES)
+@pytest.mark.parametrize("compiled", [True], indirect=True)
+def test_the_accuracy_study_gives_the_cpus_errors(rule, compiled, device, monkeypatch):
+    monkeypatch.setattr(accuracy, "is_installed", lambda _: device.type == "cuda" and is_installed(accuracy.PEER))
+    jobs = [accuracy.Job("4 decades", "weak")]
+    here, there = (accuracy.compare(rule, jobs, 0, 30, each)[accuracy.OURS] for each in (torch.device("cpu"), device))
+    torch.testing.assert_close(there.errors, here.errors, rtol=0.2, atol=0)

@@ -115,7 +115,8 @@ def test_a_new_slot_resumes_bit_for_bit_and_is_missed_if_it_is_lost():
 
 def test_a_slot_owns_its_key_in_every_format():
     suffixes = {key.removeprefix(TRAIL.name) for key in own_keys() if key.startswith(TRAIL.name)}
-    assert suffixes == {"", "_row", "_col", "_sign", "_code", "_peak"}
+    eight_bit = {f"{ratio}_{part}" for ratio in ("", "_ratio") for part in ("level", "knee", "steps")}
+    assert suffixes == {"", "_row", "_col", "_sign", "_code", "_peak", *eight_bit}
 
 
 class ReadsItsField(Stage):

@@ -24,7 +24,10 @@ def load(folder, model, optimizer):
     set_optimizer_state_dict(model, optimizer, content["optimizer"])
 
 
-@pytest.mark.parametrize("case", [case for case in SAVED if not SAVED[case]["settings"].get("trac")])
+NEW_KEYS = ["wrapped", "ADAMW_ADV-int8"]  # TRAC has gained one, and int8 state has others
+
+
+@pytest.mark.parametrize("case", [case for case in SAVED if case not in NEW_KEYS])
 def test_a_checkpoint_has_no_key_that_the_releases_folder_would_lack(case):
     saved = SAVED[case]
     params = clones(saved["weights"])
@@ -35,9 +38,9 @@ def test_a_checkpoint_has_no_key_that_the_releases_folder_would_lack(case):
     assert all(new.keys() <= old.keys() for new, old in zip(now["param_groups"], then["param_groups"], strict=True))
 
 
-def test_the_releases_folder_with_trac_continues_once_it_is_a_file(tmp_path):
-    saved = SAVED["wrapped"]
-    assert saved["settings"]["trac"]
+@pytest.mark.parametrize("case", NEW_KEYS)
+def test_the_releases_folder_that_lacks_a_key_continues_once_it_is_a_file(case, tmp_path):
+    saved = SAVED[case]
     params = clones(saved["weights"])
     state = {f"w{index}": each for index, each in saved["optimizer"]["state"].items()}
     groups = [{**group, "params": [f"w{i}" for i in group["params"]]} for group in saved["optimizer"]["param_groups"]]

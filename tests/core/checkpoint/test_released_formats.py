@@ -8,7 +8,9 @@ from released import FIXTURES, SAVED
 from stepforge import load_checkpoint
 from support import gap, run
 
-EVERY_FORMAT = SAVED | load_checkpoint(FIXTURES / "checkpoints-2.pt")
+EVERY_FORMAT = (
+    SAVED | load_checkpoint(FIXTURES / "checkpoints-2.pt") | load_checkpoint(FIXTURES / "checkpoints-8bit.pt")
+)
 
 
 @pytest.mark.parametrize("case", EVERY_FORMAT)

@@ -123,7 +123,7 @@ def test_a_lora_continues_from_a_stock_backup_with_edits(host):
     assert "eagerly" not in log
     group = backup["param_groups"][0]
     assert (steps_of(backup), group["betas"], group["k_warmup_steps"]) == ({8}, (0.5, 0.99), 4)
-    assert any("exp_avg_code" in state for state in backup["state"].values())
+    assert any("exp_avg_ratio_count" in state for state in backup["state"].values())
 
 
 @pytest.mark.parametrize(
