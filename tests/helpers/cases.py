@@ -24,6 +24,8 @@ _SPECIAL = {
     "MUON_ADV-sketched": dict(low_rank_ortho=True, ortho_rank=4, approx_mars=True, accelerated_ns=True),
     "MUON_ADV-auxiliary": dict(muon_adam_config=dict(kourkoutas_beta=True, use_AdEMAMix=True)),
     "ADAMW_ADV-int8": dict(state_precision="int8_sr", master_weights=True, centered_wd=0.5, centered_wd_mode="int4"),
+    "AdEMAMix-int8": dict(state_precision="int8_sr"),
+    "LION-int8": dict(state_precision="int8_sr"),
     "ADAMW_ADV-normed": dict(normed_momentum=True, nesterov=True, fisher_wd=True, weight_decay=0.1, factored_2nd=True),
     "ADOPT_ADV-spectral": dict(spectral_normalization=True, orthogonal_gradient="iterative", centered_wd=0.5),
     "PRODIGY_ADV-int8": dict(state_precision="int8_sr", slice_p=3, centered_wd=0.5, centered_wd_mode="full"),

@@ -118,7 +118,7 @@ class Even(Signed):
         return (_up_to_bf16(unit),)
 
     def gain(self, scale: Scale) -> Tensor:
-        return 2**_POINT / scale[0]
+        return (1 / scale[0]).mul_(2**_POINT)
 
     def places(self, gained: Tensor, scale: Scale) -> Tensor:
         return gained
