@@ -10,7 +10,18 @@ from stepforge.bench.accuracy import OURS, PEER, Job
 from stepforge.optimizers import AdEMAMix, Lion
 from stepforge.storage import noise
 from stepforge.storage.eight_bit import Even, Squares, Tapered
-from support import assert_same, clones, make_params, run, seeded, set_grads, snapshot, state_bytes, through_file
+from support import (
+    assert_same,
+    clones,
+    make_params,
+    run,
+    seeded,
+    set_grads,
+    snapshot,
+    state_bytes,
+    stepped,
+    through_file,
+)
 
 CPU = torch.device("cpu")
 INT8 = dict(state_precision="int8_sr")
@@ -88,6 +99,15 @@ def test_extreme_blocks_stay_finite_and_weights_without_gradients_stay_put(cls, 
     assert all(each.isfinite().all() for each in optimizer.local_state(param).values())
     assert 1 < param.abs().max() < 40
     assert (param[sizes == 0] == 0).all()
+
+
+@back_ends
+def test_lion_keeps_the_sign_of_a_momentum_that_fades(compiled):
+    param = torch.nn.Parameter(torch.zeros(256))
+    optimizer = Lion([param], lr=1.0, betas=(0.5, 0.5), compiled_optimizer=compiled, **INT8)
+    grads = [torch.tensor([1.0, -1.0, 0.0, 1.0]).repeat(64)] + [torch.tensor([0.0, 0.0, 0.0, 1.0]).repeat(64)] * 59
+    assert stepped(optimizer, param, *grads).view(64, 4).unique(dim=0).tolist() == [[-60, 60, 0, -60]]
+    assert optimizer.state_dict()["param_groups"][0]["stepforge_format"] == 3
 
 
 def test_an_idle_weight_does_not_disturb_its_block_if_the_momentum_outlasts_the_root():

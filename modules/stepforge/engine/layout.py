@@ -64,7 +64,7 @@ class Storage:
                 signed = slot.kind is Kind.SIGNED
                 precision = self.signed if signed else self.positive
                 if precision in ("factored", "int8_sr"):
-                    return Factored(name, signed) if precision == "factored" else self._eight_bit(name, signed)
+                    return Factored(name, signed) if precision == "factored" else self._eight_bit(slot)
                 return self._average(name, Extent.FULL, precision)
             case Kind.SAMPLED_SUM if dtype not in slot.in_bf16:
                 return replace(self._average(name, Extent.SAMPLED, self.signed), every=self.stride)
@@ -120,11 +120,12 @@ class Storage:
             return Dense(name, extent, torch.bfloat16, dithered=True)
         return Dense(name, extent, torch.float32 if precision == "fp32" else self.dtype)
 
-    def _eight_bit(self, name: str, signed: bool) -> Format:
-        if not signed:
+    def _eight_bit(self, slot: Slot) -> Format:
+        name = slot.name
+        if slot.kind is Kind.POSITIVE:
             return Squares(name)
         if name not in self.divided or self.positive != "int8_sr":
-            return Tapered(name)
+            return Tapered(name, slot.keeps_sign)
         # A slow momentum outlasts the root, so an idle weight's ratio grows far beyond its neighbours'.
         ratios = Even if name == EXP_AVG.name else Tapered
         return PerRoot(name, ratios(f"{name}_ratio"), Squares(EXP_AVG_SQ.name))

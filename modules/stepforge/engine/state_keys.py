@@ -30,6 +30,10 @@ def compact_keys() -> set[str]:
     return {spec.key for each in compact for spec in each.specs}
 
 
+def eight_bit_keys() -> set[str]:
+    return {s.key for each in _formats(declared_count()) if isinstance(each, EightBit | PerRoot) for s in each.specs}
+
+
 @lru_cache(maxsize=1)
 def _own_keys(slot_count: int) -> frozenset[str]:
     return frozenset([STEP.key, *(spec.key for each in _formats(slot_count) for spec in each.specs)])

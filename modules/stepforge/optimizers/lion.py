@@ -8,6 +8,8 @@ Update rule:
 Paper: Chen et al., "Symbolic Discovery of Optimization Algorithms", arXiv 2302.06675.
 """
 
+from dataclasses import replace
+
 import torch
 
 from stepforge.core.checkpoint import foreign
@@ -23,6 +25,7 @@ from stepforge.stages.slots import Kind, Shape, Slot
 from stepforge.stages.spectral import spectral_scaling
 from stepforge.stages.stage import Number, Stage
 
+_MOMENTUM = replace(EXP_AVG, keeps_sign=True)
 _USUAL_NORM = Slot("usual_norm", Kind.SCALAR)
 
 
@@ -56,7 +59,7 @@ class LionMomentum(Stage):
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return (EXP_AVG, _USUAL_NORM) if self.adanorm else (EXP_AVG,)
+        return (_MOMENTUM, _USUAL_NORM) if self.adanorm else (_MOMENTUM,)
 
     def numbers(self) -> dict[str, float]:
         numbers = {"blend": 1 - self.beta1, "exp_avg_rate": 1 - self.beta2}

@@ -132,8 +132,10 @@ class Tapered(Signed):
     """Equal steps up to a knee, and as many in each octave above it. A row whose sizes differ more gets more octaves.
 
     The first step is split into octaves again, for the few weights that are far below the rest. Every bend of the
-    curve falls on a code, which keeps the rounding unbiased.
+    curve falls on a code, which keeps the rounding unbiased. With `keeps_sign`, only 0 gets the code 0.
     """
+
+    keeps_sign: bool = False
 
     @property
     def specs(self) -> tuple[TensorSpec, ...]:
@@ -159,7 +161,10 @@ class Tapered(Signed):
     def places(self, gained: Tensor, scale: Scale) -> Tensor:
         place = _octaves(gained.abs()).mul_(scale[1])
         tail = place.clamp(max=1 - 2**-_TAIL)
-        return place.sub_(tail).add_(_octaves(tail * 2**_TAIL)).mul_(2**_POINT).copysign_(gained)
+        place = place.sub_(tail).add_(_octaves(tail * 2**_TAIL))
+        if self.keeps_sign:
+            place = place.clamp_(min=gained.abs().sign_())
+        return place.mul_(2**_POINT).copysign_(gained)
 
     def from_codes(self, codes: Tensor, scale: Scale) -> Tensor:
         knee, steps = scale

@@ -108,7 +108,7 @@ MISFITS = {
     "unknown algorithm": lambda: saved_with(cls=torch.optim.SGD),
     "with lookahead on": lambda: saved_with(lambda saved: saved["param_groups"][0].update(lookahead_in_use=True)),
     "amsgrad": lambda: saved_with(cls=torch.optim.AdamW, amsgrad=True),
-    "format 2, which is newer": lambda: saved_with(lambda saved: saved["param_groups"][0].update(stepforge_format=2)),
+    "format 4, which is newer": lambda: saved_with(lambda saved: saved["param_groups"][0].update(stepforge_format=4)),
     "beta1 must be": lambda: saved_with(lambda saved: saved["param_groups"][0].update(betas=(2, 0.9))),
     "parameter 7 of group 0.*'exp_avg_sq' is missing": lambda: saved_with(
         lambda saved: saved["state"][7].pop("exp_avg_sq")

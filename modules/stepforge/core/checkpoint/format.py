@@ -20,7 +20,7 @@ from stepforge.core.groups import Groups
 from stepforge.engine.batch import State
 from stepforge.engine.plans import DTYPES, GroupPlan
 from stepforge.engine.state import conformed
-from stepforge.engine.state_keys import own_keys
+from stepforge.engine.state_keys import eight_bit_keys, own_keys
 from stepforge.errors import ConfigError, StateError
 from stepforge.notices import note
 from stepforge.options.defaults import ADDITION_DEFAULTS
@@ -45,6 +45,7 @@ _LOCAL = (
     "fused_back_pass",
     "on_nonfinite",
 )
+_EIGHT_BIT_FORMAT = 3  # a release that reads only the earlier ones would not see this state, and start afresh
 
 
 @dataclass
@@ -65,14 +66,15 @@ def write(groups: Groups) -> dict[str, Any]:
     for tracker in groups.trackers:
         for place, entries in tracker.saved_entries().items():
             state.setdefault(place, {}).update(entries)
-    saved_groups = []
+    saved_groups, coded = [], eight_bit_keys()
+    is_coded = any(isinstance(each, dict) and not coded.isdisjoint(each) for each in state.values())
     for group in groups:
         keys = [index.member_of(param).index for param in group["params"]]
         saved = {key: detached(value) for key, value in group.items() if _is_saved(key, value)}
         if BASE_RATE in saved and _SAVED_BASE_RATE not in saved:
             saved[_SAVED_BASE_RATE] = saved.pop(BASE_RATE)
         saved["params"] = keys
-        saved["stepforge_format"] = optimizer.format_version
+        saved["stepforge_format"] = max(optimizer.format_version, _EIGHT_BIT_FORMAT * is_coded)
         saved["stepforge_algorithm"] = optimizer.algorithm
         saved["stepforge_shapes"] = [_shape_text(param) for param in group["params"]]
         saved["stepforge_keys"] = [
@@ -186,11 +188,10 @@ def _check_origin(groups: Groups, saved: Group, states: Mapping[Any, Any]) -> La
             f"The checkpoint is from {algorithm or 'an unknown algorithm'}, "
             f"and this optimizer is {optimizer.algorithm}."
         )
-    version = saved.get("stepforge_format", optimizer.format_version)
-    if not isinstance(version, int) or version > optimizer.format_version:
+    version, newest = saved.get("stepforge_format", 1), max(optimizer.format_version, _EIGHT_BIT_FORMAT)
+    if not isinstance(version, int) or version > newest:
         raise StateError(
-            f"The checkpoint has format {version!r}, which is newer than this release's {optimizer.format_version}. "
-            "Upgrade stepforge."
+            f"The checkpoint has format {version!r}, which is newer than this release's {newest}. Upgrade stepforge."
         )
     for wrapper, mark in (("trac", "trac_scale"), ("lookahead", "lookahead_in_use")):
         if mark in saved:
