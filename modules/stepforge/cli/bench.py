@@ -89,7 +89,7 @@ def _bench(arguments: argparse.Namespace) -> None:
         if name not in names and any(cases.enters(name, cases.CASES[case]) for case in case_names)
     ]
     if missed and (workloads or study_names):
-        peers = "adv_optm==2.2.3 heavyball transformers"
+        peers = "adv_optm==2.2.3 heavyball transformers " + " ".join(cases.LIBRARIES)
         note(f"Left out, as not installed: {', '.join(missed)}. The peers come with: pip install {peers}")
     device = choose_device(arguments.device)
     machine = report.describe_machine(device)

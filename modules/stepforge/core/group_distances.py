@@ -11,9 +11,8 @@ from torch import Tensor
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.results import StepResults
-from stepforge.core.shares import LIMITED_GROWTH, Shares, follow
+from stepforge.core.shares import LIMITED_GROWTH, EstimateSettings, Shares, follow
 from stepforge.stages.schedule_free import Y_SHARE
-from stepforge.stages.settings import Settings
 
 _SUMS = ("d_numerator", "d_denom", "prev_d_numerator", "max_d_numerator")
 _PROGRESS = ("d", "d_prev", *_SUMS, "shared_d", "k")
@@ -21,28 +20,13 @@ _FOR_ALL = ("split_groups", "split_groups_mean")
 _FOR_ONE_D = ("beta3", "d0", "d_coef", "d_limiter", "prodigy_steps", "use_speed")
 
 
-class GroupDistanceSettings(Settings):
-    beta2: float
-    beta3: float | None
-    d0: float
-    d_coef: float
-    d_limiter: bool
-    prodigy_steps: int
+class GroupDistanceSettings(EstimateSettings):
+    """Here k is the coming step, counted from 1."""
+
     use_speed: bool
     split_groups: bool
     split_groups_mean: bool
-    # The estimate's progress, which the groups hold
-    d: float
     shared_d: float | None
-    k: int  # the coming step, counted from 1
-
-    @property
-    def sum_beta(self) -> float:
-        return math.sqrt(self.beta2) if self.beta3 is None else float(self.beta3)
-
-    @property
-    def is_frozen(self) -> bool:
-        return 0 < self.prodigy_steps <= self.k
 
     @property
     def rate_d(self) -> float:

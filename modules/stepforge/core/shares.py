@@ -16,8 +16,29 @@ from stepforge.engine.kernel import working_dtype
 from stepforge.errors import StateError
 from stepforge.notices import warn
 from stepforge.stages.distance import PROBE_SLOTS, SUM
+from stepforge.stages.settings import Settings
 
 LIMITED_GROWTH = 2**0.25
+
+
+class EstimateSettings(Settings):
+    beta2: float
+    beta3: float | None
+    d0: float
+    d_coef: float
+    prodigy_steps: int = 0
+    d_limiter: bool = False
+    # The estimate's progress, which the groups hold
+    d: float
+    k: int
+
+    @property
+    def sum_beta(self) -> float:
+        return math.sqrt(self.beta2) if self.beta3 is None else float(self.beta3)
+
+    @property
+    def is_frozen(self) -> bool:
+        return 0 < self.prodigy_steps <= self.k
 
 
 class Share(NamedTuple):

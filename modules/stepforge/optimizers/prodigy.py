@@ -14,7 +14,6 @@ All groups share one d, which the first group's settings steer. Each group's "d"
 Paper: Mishchenko and Defazio, "Prodigy: An Expeditiously Adaptive Parameter-Free Learner", arXiv 2306.06101.
 """
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -28,7 +27,7 @@ from stepforge.core.groups import Groups
 from stepforge.core.kourkoutas import Kourkoutas
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.core.results import StepResults
-from stepforge.core.shares import LIMITED_GROWTH, Share as Share, Shares, follow
+from stepforge.core.shares import LIMITED_GROWTH, EstimateSettings, Share as Share, Shares, follow
 from stepforge.core.stalls import CoreWatch
 from stepforge.optimizers.lion import LionSettings, lion
 from stepforge.registry import advanced, classic
@@ -37,7 +36,6 @@ from stepforge.stages.distance import DistanceProbe, ScaleByDistance
 from stepforge.stages.gradient import orthogonal_gradient
 from stepforge.stages.moments import MomentSettings, first_moment, normalise, second_moment, step_scale
 from stepforge.stages.rule import Rule, assemble
-from stepforge.stages.settings import Settings
 from stepforge.stages.slots import Shape
 from stepforge.stages.spectral import spectral_scaling
 from stepforge.stages.stage import Stage
@@ -49,28 +47,11 @@ _SHARED = ("beta3", "d0", "d_coef", "growth_rate", "prodigy_steps", "d_limiter",
 # Settings
 
 
-class DistanceSettings(Settings):
-    beta2: float
-    beta3: float | None
-    d0: float
-    d_coef: float
+class DistanceSettings(EstimateSettings):
     growth_rate: float
     safeguard_warmup: bool
     fsdp_in_use: bool
-    prodigy_steps: int = 0
-    d_limiter: bool = False
-    # The estimate's progress, which the groups hold
-    d: float
     d_max: float
-    k: int
-
-    @property
-    def sum_beta(self) -> float:
-        return math.sqrt(self.beta2) if self.beta3 is None else float(self.beta3)
-
-    @property
-    def is_frozen(self) -> bool:
-        return 0 < self.prodigy_steps <= self.k
 
 
 class ProdigySettings(DistanceSettings, MomentSettings):
@@ -212,8 +193,8 @@ class DistanceEstimate(Shares):
 # Classes
 
 
-class DistanceWatch(CoreWatch[Any]):
-    def estimate(self, settings: Any) -> float:
+class DistanceWatch(CoreWatch[EstimateSettings]):
+    def estimate(self, settings: EstimateSettings) -> float:
         return float(settings.d)
 
 
