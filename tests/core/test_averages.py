@@ -101,11 +101,62 @@ def test_the_average_of_schedule_free_sgd_is_the_mean_of_its_iterates():
     assert optimizer.param_groups[0]["train_mode"] is False
 
 
-def test_weights_that_a_host_loads_in_eval_mode_are_kept():
-    optimizer, params = started("ADAMW", dict(ema_decay=0.9))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_that_a_host_edits_in_eval_mode_are_kept_and_a_cast_is_no_edit(dtype):
+    params = make_params(dtype=dtype)
+    optimizer = build("ADAMW", params, ema_decay=0.9)
+    expected = clones(run(optimizer, params, 7))
+    with optimizer.averaged_weights(), torch.no_grad():
+        expected[0].copy_(params[0].mul_(0.993))
+        expected[1][2] = params[1][2].zero_()
+        params[2].copy_(params[2].half())
+        params[3].copy_(params[3].bfloat16())
+    assert_same(params, expected)
+
+
+@pytest.mark.parametrize(
+    ("before", "dtype"), [(dict(ema_decay=0.9), torch.bfloat16), (dict(kahan_sum=True), torch.float32)], ids=str
+)
+def test_the_training_weights_come_back_although_the_state_was_converted(before, dtype):
+    optimizer, params = started("SCHEDULE_FREE_ADAMW", before)
     with optimizer.averaged_weights():
-        params[0].data.fill_(3.0)
-    assert params[0].eq(3).all()
+        saved = snapshot(optimizer, params)
+    resumed = clones([weight.to(dtype) for weight in saved["weights"]])
+    second = build("SCHEDULE_FREE_ADAMW", resumed)
+    second.load_state_dict(saved["optimizer"], keep_settings=True)
+    second.load_state_dict(through_file(second.state_dict()))
+    second.train()
+    assert torch.equal(flat(resumed), flat(params))
+
+
+@every_average
+@pytest.mark.parametrize("with_weights", [False, True])
+def test_a_checkpoint_from_train_mode_loads_in_eval_mode(case, settings, with_weights):
+    optimizer, params = started(case, settings)
+    saved = snapshot(optimizer, params)
+    run(optimizer, params, 3 * with_weights, start=7)
+    optimizer.eval()
+    if with_weights:
+        with torch.no_grad():
+            torch._foreach_copy_(params, saved["weights"])
+    optimizer.load_state_dict(saved["optimizer"])
+    optimizer.train()
+    assert_same(snapshot(optimizer, params), saved)
+
+
+def test_a_fused_back_pass_goes_on_after_a_refused_step():
+    def backward(params):
+        sum((param.float() - 1).square().sum() for param in params).backward()
+
+    (optimizer, params), (reference, plain) = (started("SCHEDULE_FREE_ADAMW", {}) for _ in range(2))
+    optimizer.zero_grad(), reference.zero_grad()
+    with stepforge.install_fused_back_pass(optimizer):
+        with optimizer.averaged_weights(), pytest.raises(StepError, match="averaged weights"):
+            backward(params)
+        optimizer.zero_grad()
+        backward(params)
+    backward(plain), reference.step()
+    assert_same(params, plain)
 
 
 def test_an_optimizer_that_has_not_stepped_needs_no_call_of_train():

@@ -322,6 +322,7 @@ def test_every_library_takes_new_settings_and_keeps_its_progress(entry):
         ("PRODIGY", {}, {"d0": 1e-3}),
         ("DADAPT_ADAM", {}, {"d0": 1e-3}),
         ("RPROP", {}, {"learning_rate": 0.01}),
+        ("AUTOMAGIC", {}, {"learning_rate": 1e-4}),
         ("AIDA", {}, {"ams_bound": True}),
         ("ADAMW_8BIT", {"use_library": True}, {"min_8bit_size": 16, "use_library": True}),
         ("LAMB", {"max_unorm": 0}, {"max_unorm": 1}),

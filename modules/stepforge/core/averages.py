@@ -1,6 +1,6 @@
 """Puts averaged weights into the model for sampling and saving, and the training weights back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +11,7 @@ from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.batch import State
 from stepforge.engine.kernel import working_dtype
 from stepforge.engine.state import master_in
+from stepforge.engine.state_keys import own_keys
 from stepforge.errors import StateError, StepError
 from stepforge.stages.additions import WEIGHT_AVERAGE
 from stepforge.stages.schedule_free import BLEND, ITERATE, average_from, blend_of
@@ -22,8 +23,7 @@ if TYPE_CHECKING:
 # In the state while the model holds the averages. It is a bool where another library has swapped, and kept no copy.
 SET_ASIDE = Slot("training_weights", Kind.COPY).name
 TRAIN_MODE = "train_mode"  # hosts read it in the groups of schedule-free optimizers
-
-_A_CAST = {"rtol": 2**-7, "atol": 2**-24}  # the most that a trip through bf16 or fp16 changes
+_SHOWN = Slot("shown_weights", Kind.COPY).name  # the average, if the loaded state no longer gives it
 
 
 class Averages(Tracker):
@@ -48,16 +48,25 @@ class Averages(Tracker):
         if self.are_shown:
             for param, state in _stepped(groups):
                 if SET_ASIDE in state:
-                    param.copy_(_training_weights(param, state))
+                    param.copy_(_training_weights(param, state, _taken_as_average))
                     del state[SET_ASIDE]
+                    state.pop(_SHOWN, None)
             self.are_shown = False
         self._tell_mode(groups, True)
+
+    def give_way_to(self, groups: "Groups", incoming: Mapping[Any, Any]) -> None:
+        """A checkpoint from train mode is about to replace the state. What the host has loaded for it stays."""
+        for owner, state in groups.optimizer.state.items() if self.are_shown else ():
+            if isinstance(state, dict) and SET_ASIDE in state and SET_ASIDE not in incoming.get(owner, ()):
+                param = groups.sharding.local(owner, with_grad=False).detach()
+                param.copy_(_training_weights(param, state, lambda loaded, _: loaded))
 
     def begin_step(self, groups: "Groups") -> None:
         if self.are_shown and any(SET_ASIDE in state for _, state in _stepped(groups)):
             raise StepError(
-                "The model holds the averaged weights, so no step was taken. Call optimizer.train() before the "
-                "forward pass. That is needed after optimizer.eval(), and after loading what was saved in that mode."
+                "The model holds the averaged weights, so no step was taken. Call optimizer.train() and "
+                "zero_grad(), and compute the gradient again. train() is needed after optimizer.eval(), and after "
+                "loading what was saved in that mode."
             )
         self.are_shown = False
         if not self._mode:
@@ -85,6 +94,22 @@ def checked_set_aside(param: Tensor, saved: Any) -> Tensor:
     with lasting_tensors():
         copied: Tensor = saved.detach().to("cpu", copy=True)
     return copied
+
+
+def average_to_remember(saved: State, fitted: State) -> State:
+    """train() tells a host's edits by comparing with the average. Converted state may give another than was shown."""
+    if _SHOWN in saved:
+        return {_SHOWN: saved[_SHOWN]}
+    kept = saved.get(SET_ASIDE)
+    is_same = all(key in fitted and fitted[key].dtype == value.dtype for key, value in _own_tensors(saved))
+    if kept is None or kept.dtype is torch.bool or is_same or not _has_average(saved):
+        return {}
+    with lasting_tensors():
+        return {_SHOWN: _average(saved, kept.device).to("cpu", kept.dtype, copy=True)}
+
+
+def _own_tensors(state: State) -> Iterator[tuple[str, Tensor]]:
+    return ((key, value) for key, value in state.items() if key in own_keys() and isinstance(value, Tensor))
 
 
 def _stepped(groups: "Groups") -> Iterator[tuple[Tensor, State]]:
@@ -117,19 +142,23 @@ def _average(state: State, device: torch.device) -> Tensor:
     return average_from(blended, *_iterate_and_beta(state, device))
 
 
-def _training_weights(param: Tensor, state: State) -> Tensor:
-    """Those that were set aside, except where the host has written to the weights since."""
+def _training_weights(param: Tensor, state: State, if_edited: Callable[[Tensor, State], Tensor]) -> Tensor:
+    """Those that were set aside, except in the rows that the host has written to since."""
     kept: Tensor = state[SET_ASIDE].to(param.device)
     if kept.dtype is torch.bool:
-        return _taken_as_average(param, state)
+        return if_edited(param, state)
     if kept.shape != param.shape:
         return param
-    if not _has_average(state) or torch.equal(param, kept.to(param.dtype)):
+    if not (_SHOWN in state or _has_average(state)) or torch.equal(param, kept.to(param.dtype)):
         return kept
-    shown = _average(state, param.device).to(param)
-    if torch.allclose(param, shown, **_A_CAST, equal_nan=True):
-        return kept
-    return torch.where(param == shown, kept, _taken_as_average(param, state))
+    shown = (state[_SHOWN] if _SHOWN in state else _average(state, param.device)).to(kept)
+    is_untouched = torch.zeros((), dtype=torch.bool, device=param.device)
+    for dtype in (kept.dtype, torch.bfloat16, torch.float16):  # hosts cast the model to sample or to save
+        same = torch.isclose(param, shown.to(dtype).to(param.dtype), rtol=0, atol=0, equal_nan=True)
+        is_untouched = is_untouched | same.all(tuple(range(param.dim() > 1, param.dim())), keepdim=True)
+        if is_untouched.all():
+            return kept
+    return torch.where(is_untouched, kept, if_edited(param, state))
 
 
 def _taken_as_average(param: Tensor, state: State) -> Tensor:

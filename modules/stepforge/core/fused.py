@@ -138,7 +138,11 @@ class FusedBackPass:
         if not self._stepped:
             before_hooked_step(self._optimizer)
         self._stepped.add(id(param))
-        self._step(groups[place.group], place.in_group, param)
+        try:
+            self._step(groups[place.group], place.in_group, param)
+        except StepError:  # it was refused, and has not moved
+            self._stepped.discard(id(param))
+            raise
 
     def _step(self, group: dict[str, Any], place: int, param: Tensor) -> None:
         self._optimizer.step_parameter(param, group, place)

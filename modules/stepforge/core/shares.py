@@ -87,7 +87,7 @@ class Shares(Tracker):
             sizes = _sizes(groups, lacking)
             total = sum(sizes)
             for param, size in zip(lacking, sizes, strict=True):
-                self._shares[param] = Share(numerator * size / total if total else 0.0, size, pool[0]["k"] - 1)
+                self._shares[param] = Share(numerator * size / total if total else 0.0, size, pool[0]["k"] - 1.0)
 
     def advance(
         self,
@@ -110,7 +110,7 @@ class Shares(Tracker):
             share = shares.get(param)
             if denominator > 0 and math.isfinite(gain + denominator):
                 numerator = gain if share is None else beta3 * share.numerator + gain
-                shares[param] = Share(numerator, denominator, k)
+                shares[param] = Share(numerator, denominator, float(k))
                 above, below, added = above + numerator, below + denominator, added + 1
             elif share is not None:
                 weight = beta3 ** max(0, k - share.k)

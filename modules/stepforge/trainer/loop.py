@@ -154,6 +154,10 @@ def _warn_of_idle_settings(preset: Preset) -> None:
     for name in ("schedule", "warmup_steps"):
         if preset.optimizer.settings()["no_schedule"] and values[name] not in (defaults[name], "constant", 0):
             warn(f"{name} has no effect while no_schedule is on.")
+    settings = preset.optimizer.settings()
+    is_averaged = preset.optimizer.entry.schedule_free and settings.get("use_schedulefree", True)
+    if is_averaged and not settings["no_schedule"] and values["schedule"] != "constant":
+        note(f"The rate follows a {values['schedule']} schedule, which this optimizer does not need. See no_schedule.")
     for name, option in TRAIN_OPTIONS.items():
         if values[name] != defaults[name] and not option.is_active(values):
             warn(f"{name} has no effect without {option.needs}.")

@@ -92,6 +92,8 @@ def _is_fixed(key: str, entry: registry.Entry, earlier: Mapping[str, Any]) -> bo
     """The core checks for itself what state it can convert."""
     if key == "seed":
         return bool(earlier["lora_rank"] and not earlier["model"])  # it draws the frozen weights under the LoRA
+    if key == "learning_rate" and entry.holds_rate:
+        return True  # it is only where each weight's own rate starts
     if entry.on_core or key in _ALWAYS_FIXED:
         return key in _ALWAYS_FIXED
     if key in ("trac", "lookahead"):

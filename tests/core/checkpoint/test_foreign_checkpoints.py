@@ -71,6 +71,15 @@ def test_blocks_decode_as_in_bitsandbytes(block):
     torch.testing.assert_close(decoded(codes, how.code, how.absmax, (70, 61)), expected, rtol=1e-6, atol=0)
 
 
+def test_channels_last_state_is_read_in_the_order_that_the_devices_kernels_wrote(monkeypatch):
+    values = make_params([(8, 6, 3, 3)])[0].detach()
+    by_cpu = values.contiguous(memory_format=torch.channels_last)
+    by_cuda = values.as_strided(values.shape, by_cpu.stride())
+    for state, has_card in ((by_cpu, False), (by_cuda, True), (values, True)):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda answer=has_card: answer)
+        assert torch.equal(decoded(state, None, None, (8, 6, 3, 3)), values)
+
+
 def test_the_layout_of_bitsandbytes_before_its_state_was_nested_is_the_same():
     saved, results = saved_by_library("AdamW8bit"), []
     flat = {key: {"step": state["step"], **state[NESTED]} for key, state in saved["state"].items()}

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from stepforge.core import sharding
-from stepforge.core.averages import SET_ASIDE, checked_set_aside
+from stepforge.core.averages import SET_ASIDE, average_to_remember, checked_set_aside
 from stepforge.core.base_rate import BASE_RATE
 from stepforge.core.checkpoint import foreign, legacy
 from stepforge.core.checkpoint.foreign.layout import Layout
@@ -126,6 +126,7 @@ def read(groups: Groups, state_dict: Any, *, keep_settings: bool) -> Loaded:
 
 
 def install(groups: Groups, loaded: Loaded) -> None:
+    groups.averages.give_way_to(groups, loaded.state)
     for group, settings in zip(groups, loaded.groups, strict=True):
         group.update(settings)  # in place, because hooks hold on to the group dicts
     groups.drop_unread_keys()
@@ -260,6 +261,7 @@ def _fitted(groups: Groups, param: Tensor, state: State, plan: GroupPlan, *, is_
         fitted.pop(WEIGHT_AVERAGE.name, None)
     return {
         **aside,
+        **average_to_remember(state, fitted | aside),
         **{key: value for key, value in state.items() if key not in own_keys()},
         **{key: value.clone() if value.data_ptr() in originals else value for key, value in fitted.items()},
     }

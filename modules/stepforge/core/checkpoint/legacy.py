@@ -102,7 +102,8 @@ def _refuse_lookalike(saved: Mapping[str, Any], held: list[Mapping[str, Any]], c
 
 def translate_group(saved: Mapping[str, Any], current: Mapping[str, Any], *, decoupled: bool) -> dict[str, Any]:
     if saved.get("weight_decay") and saved.get("decoupled_weight_decay", decoupled) != decoupled:
-        raise ConfigError(f"its decay is {'coupled' if decoupled else 'decoupled'}, and this optimizer's is not.")
+        kind, fitting = ("coupled", "Adam") if decoupled else ("decoupled", "AdamW")
+        raise ConfigError(f"its decay is {kind}, and this optimizer's is not. stepforge.{fitting} continues it.")
     for switch in ("amsgrad", "maximize"):
         if saved.get(switch) and switch not in current:
             raise ConfigError(f"it uses {switch}, which this optimizer does not have.")

@@ -22,6 +22,9 @@ def decoded(codes: Any, table: Any, peaks: Any, shape: Shape) -> Tensor:
     """A value is its code's entry in the table, times the peak of its block of the flattened tensor."""
     if tuple(codes.shape) != shape:
         raise StateError(f"it was saved for shape {tuple(codes.shape)}")
+    if torch.cuda.is_available():
+        # Its CUDA kernels fill the state's memory in the order of contiguous weights, whatever the state's strides.
+        codes = codes.permute(sorted(range(len(shape)), key=lambda dim: -codes.stride(dim))).reshape(shape)
     if table is None and peaks is None and codes.is_floating_point():
         return torch.as_tensor(codes)
     if codes.dtype is not torch.uint8 or table is None or peaks is None or table.shape != (256,):
