@@ -84,7 +84,8 @@ def test_a_steady_step_reads_nothing_back_but_prodigys_tallies(case, by_hooks, d
     with count() as seen:
         take_step(optimizer)
     reads = int("d" in optimizer.param_groups[0])
-    assert (seen["item"], seen["sync"], seen["d2h"], seen["d2h_bytes"]) == (0, reads, reads, 12 * len(params) * reads)
+    size = 4 * len(params) * (4 if "effective_lr" in optimizer.param_groups[0] else 3)
+    assert (seen["item"], seen["sync"], seen["d2h"], seen["d2h_bytes"]) == (0, reads, reads, size * reads)
 
 
 def test_skips_are_reported_at_the_next_poll(device):

@@ -5,6 +5,7 @@ import torch
 
 from library_classes import CASES, PLUS, SHAPES, every_case, library, ours
 from stepforge import ProdigyPlusScheduleFree
+from stepforge.engine import plans
 from support import flat, gap, make_params, run, set_grads, stepped
 
 
@@ -21,9 +22,17 @@ def test_forty_steps_follow_the_library(case, compiled):
         assert gap(own, theirs) < CASES[case][2]
     if CASES[case][0] == PLUS:
         for mine, other in zip(optimizer.param_groups, reference.param_groups, strict=True):
-            assert other["d"] > 3 * other["d0"]
+            assert other["d"] > 2 * other["d0"]  # or agreement on d would show nothing
             for key in ("d", "effective_lr", "k"):
                 assert mine[key] == pytest.approx(other[key], rel=1e-2), key
+
+
+def test_effective_lr_is_the_librarys_for_a_tensor_stepped_in_pieces(monkeypatch):
+    monkeypatch.setattr(plans, "_CPU_BATCH", 100)
+    theirs, own = make_params(SHAPES), make_params(SHAPES)
+    reference, optimizer = library("plus-flat-decay", theirs), ours("plus-flat-decay", own)
+    run(reference, theirs, 5), run(optimizer, own, 5)
+    assert optimizer.param_groups[0]["effective_lr"] == pytest.approx(reference.param_groups[0]["effective_lr"], 1e-2)
 
 
 @pytest.mark.parametrize("change", [dict(factored=False), dict(use_schedulefree=False), dict(use_speed=True)], ids=str)

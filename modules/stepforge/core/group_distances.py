@@ -12,7 +12,6 @@ from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.results import StepResults
 from stepforge.core.shares import LIMITED_GROWTH, EstimateSettings, Shares, follow
-from stepforge.stages.schedule_free import Y_SHARE
 
 _SUMS = ("d_numerator", "d_denom", "prev_d_numerator", "max_d_numerator")
 _PROGRESS = ("d", "d_prev", *_SUMS, "shared_d", "k")
@@ -59,8 +58,9 @@ class GroupDistances(Shares):
         self.match(groups, _pools(groups))
 
     def end_step(self, groups: Groups, results: StepResults) -> None:
-        params, names = groups.index.first_listings, ("d_numerator", "d_denominator", "ok")
-        gains, denominators, oks = torch.stack([results.table(n, len(params), results.home) for n in names]).tolist()
+        params, names = groups.index.first_listings, ("d_numerator", "d_denominator", "ok", "y_share")
+        tables = torch.stack([results.table(name, len(params), results.home) for name in names])
+        gains, denominators, oks, shares = tables.tolist()
         places: dict[int, list[int]] = {id(group): [] for group in groups}
         for place, param in enumerate(params):
             if param is not None:
@@ -76,7 +76,7 @@ class GroupDistances(Shares):
                 progress |= self._estimate(pool[0], settings, *columns)
             for group in pool:
                 group.update(progress)
-        self._report(groups, params, places, oks)
+        self._report(groups, places, oks, shares)
 
     def load(self, groups: Groups, found: Mapping[Tensor, Any]) -> None:
         super().load(groups, found)
@@ -131,14 +131,15 @@ class GroupDistances(Shares):
         return {"d": d, "d_prev": settings.d, **dict(zip(_SUMS, sums, strict=True))}
 
     def _report(
-        self, groups: Groups, params: Sequence[Any], places: Mapping[int, list[int]], oks: Sequence[float]
+        self, groups: Groups, places: Mapping[int, list[int]], oks: Sequence[float], shares: Sequence[float]
     ) -> None:
         """effective_lr is the share of lr by which the model's weights moved."""
         started = [group for group in groups if "k" in group]
         for group in started:
-            stepped = (groups.state_in_step.get(params[place], {}) for place in places[id(group)] if oks[place])
-            if (state := next(stepped, None)) is not None:
-                group["effective_lr"] = float(group["lr"]) * float(state.get(Y_SHARE.name, 1.0))
+            if (share := next((shares[place] for place in places[id(group)] if oks[place]), None)) is not None:
+                group["effective_lr"] = float(group["lr"]) * (
+                    share if groups.settings_of(group).use_schedulefree else 1
+                )
         if groups.first.get("split_groups") and groups.first.get("split_groups_mean"):
             mean = harmonic_mean([group["d"] for group in started])
             for group in started:

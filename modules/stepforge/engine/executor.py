@@ -31,7 +31,7 @@ Tensors = dict[str, Tensor]
 Rows = Mapping[str, Sequence[Tensor]]  # for each key, the members' own tensors
 Supplier = Callable[[str, Batch, Callable[[], Tensor]], Tensor]  # a wanted name, the batch, and its step counts
 
-_OF_THE_WHOLE = ("ok", "grad_sq")  # every piece reports these alike, and the other tallies add up
+_OF_THE_WHOLE = ("ok", "grad_sq", "y_share")  # every piece reports these alike, and the other tallies add up
 
 
 class Executor:

@@ -16,7 +16,6 @@ ITERATE = Slot("z", Kind.WEIGHTS)
 BLEND = Slot("blend_beta", Kind.SCALAR)  # the beta that y was formed with; 0 before the first step
 PEAK_RATE = Slot("peak_rate", Kind.SCALAR)
 TOTAL_WEIGHT = Slot("total_weight", Kind.SCALAR)  # over t^r peak_rate^power, so that fp32 can hold it
-Y_SHARE = Slot("y_share", Kind.SCALAR)  # how much of z's last step y took
 
 
 def average_from(blended: Tensor, iterate: Tensor, beta: Tensor) -> Tensor:
@@ -44,6 +43,7 @@ class ScheduleFreeStep(Stage):
     c is this step's weight over all so far, times `boost`, and at most 1. A step's weight is t^r rate^power, with the
     highest rate so far if `by_peak`. `flat_decay` is not multiplied by the rate. `shaping` has y move only where it
     goes along with u ("cautious"), or in u's direction throughout ("grams").
+    `reports` tallies how much of z's step y took.
     """
 
     beta: Number
@@ -59,7 +59,7 @@ class ScheduleFreeStep(Stage):
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return (ITERATE, BLEND, PEAK_RATE, TOTAL_WEIGHT, *[Y_SHARE] * self.reports)
+        return ITERATE, BLEND, PEAK_RATE, TOTAL_WEIGHT
 
     @property
     def elementwise(self) -> bool:
@@ -92,7 +92,7 @@ class ScheduleFreeStep(Stage):
         share = 1 - beta * (1 - fresh)
         before.copy_(before * 0 + beta)
         if self.reports:
-            step[Y_SHARE].copy_(share)
+            step.tally["y_share"] = share
         return kept * fresh + (1 - kept), share
 
     def _fresh_weight(self, step: StepContext) -> Tensor:
