@@ -45,7 +45,7 @@ def test_each_entry_tells_of_lost_steps_at_the_first_and_its_cures_work(entry):
 
     def warnings_by_step(dtype=BF16, **settings):
         params = make_params([(12, 8), (36,)], dtype)
-        optimizer = create_optimizer(params, OptimizerConfig(entry.name, **slow, **settings))
+        optimizer = create_optimizer(params, OptimizerConfig.from_dict(dict(slow, optimizer=entry.name, **settings)))
         return [told(run, optimizer, params, 1) for _ in range(2)]
 
     (message,), later = warnings_by_step(stochastic_rounding=False)

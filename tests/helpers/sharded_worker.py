@@ -40,7 +40,7 @@ REFUSED = [
     case
     for case in CASES
     if not config_for(CASES[case][0]).entry.sharding
-    or case.partition("-")[2] in ("factored", "int8", "normed", "spectral", "geometric")
+    or case.partition("-")[2] in ("factored", "int8", "normed", "spectral", "geometric", "weighted")
 ]
 SHARDABLE = [case for case in CASES if case not in REFUSED]
 RESUMED = ["ADAMW_ADV-kourkoutas", "PRODIGY_ADV", "MUON_ADV-auxiliary"]
@@ -98,7 +98,8 @@ def in_pieces(mesh):
 
 def refusals(mesh):
     for case in REFUSED:
-        with pytest.raises(ConfigError, match=r"(\w+=\S+|Adafactor|CAME|SOAP|SinkSGD_adv) needs whole tensors"):
+        culprit = type(build(case, make_params(SHAPES))).__name__
+        with pytest.raises(ConfigError, match=rf"^(\w+=\S+|{culprit}) needs whole tensors"):
             build(case, sharded(make_params(SHAPES), mesh))
     with pytest.raises(ConfigError, match="Lookahead cannot wrap"):
         build("ADAMW", sharded(make_params(SHAPES), mesh), lookahead=True)

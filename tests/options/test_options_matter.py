@@ -153,7 +153,8 @@ def test_auxiliary_option_changes_the_trajectory(entry, name):
     defaults = entry.defaults["muon_adam_config"]
     context = context_for(name, defaults)
     changed = {**context, name: other_value(name, defaults[name])}
-    results = [trajectory(entry, dict(muon_adam_config=each), torch.float32) for each in (context, changed)]
+    split = dict(muon_hidden_layers="layer1")  # AdamW needs matrices too, for the options that factor them
+    results = [trajectory(entry, dict(split, muon_adam_config=each), torch.float32) for each in (context, changed)]
     assert not torch.equal(*results)
 
 
