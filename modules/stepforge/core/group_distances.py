@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from statistics import harmonic_mean
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from stepforge.core.group_reader import Group
@@ -58,8 +57,8 @@ class GroupDistances(Shares):
         self.match(groups, _pools(groups))
 
     def end_step(self, groups: Groups, results: StepResults) -> None:
-        params, names = groups.index.first_listings, ("d_numerator", "d_denominator", "ok", "y_share")
-        tables = torch.stack([results.table(name, len(params), results.home) for name in names])
+        params = groups.index.first_listings
+        tables = results.tables(("d_numerator", "d_denominator", "ok", "y_share"), len(params))
         gains, denominators, oks, shares = tables.tolist()
         places: dict[int, list[int]] = {id(group): [] for group in groups}
         for place, param in enumerate(params):
@@ -136,10 +135,9 @@ class GroupDistances(Shares):
         """effective_lr is the share of lr by which the model's weights moved."""
         started = [group for group in groups if "k" in group]
         for group in started:
-            if (share := next((shares[place] for place in places[id(group)] if oks[place]), None)) is not None:
-                group["effective_lr"] = float(group["lr"]) * (
-                    share if groups.settings_of(group).use_schedulefree else 1
-                )
+            if (stepped := next((place for place in places[id(group)] if oks[place]), None)) is not None:
+                share = shares[stepped] if groups.settings_of(group).use_schedulefree else 1.0
+                group["effective_lr"] = float(group["lr"]) * share
         if groups.first.get("split_groups") and groups.first.get("split_groups_mean"):
             mean = harmonic_mean([group["d"] for group in started])
             for group in started:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -55,3 +56,8 @@ class StepResults:
         for indices, values in self.by_device(name).values():
             table.index_copy_(0, to_device(indices, home), to_device(values.float(), home))
         return table
+
+    def tables(self, names: Iterable[str], count: int) -> Tensor:
+        """One row a name, so that a single read brings them all from the device."""
+        home = self.home
+        return torch.stack([self.table(name, count, home) for name in names])

@@ -180,8 +180,8 @@ class DistanceEstimate(Shares):
 
     def _totals(self, groups: Groups, results: StepResults, settings: DistanceSettings) -> list[float]:
         """The numerator, the denominator, and how many tensors added to them and how many took the step."""
-        params, names = groups.index.first_listings, ("d_numerator", "d_denominator", "ok")
-        tables = torch.stack([results.table(name, len(params), results.home) for name in names])
+        params = groups.index.first_listings
+        tables = results.tables(("d_numerator", "d_denominator", "ok"), len(params))
         gains, denominators, oks = groups.over_shards(tables).tolist()
         totals = [*self.advance(params, gains, denominators, settings.k, self._beta3), sum(oks)]
         if groups.sharding.group is None and settings.fsdp_in_use and dist.is_available() and dist.is_initialized():
