@@ -17,7 +17,7 @@ _PLUS_VARIANTS = {
     "": {},
     "decay": dict(weight_decay=0.5, schedulefree_c=20, d_coef=1.5, d_limiter=False, beta3=0.9),
     "flat-decay": dict(weight_decay=1e-3, weight_decay_by_lr=False, factored=False, use_stableadamw=False),
-    "one-d": dict(split_groups=False, use_bias_correction=True),
+    "one-d": dict(split_groups=False, use_bias_correction=True, d_coef=1.5),
     "mean-d": dict(split_groups_mean=True, prodigy_steps=30),
     "atan2": dict(eps=None, use_cautious=True),
     "grams": dict(use_grams=True, use_orthograd=True),
@@ -25,7 +25,7 @@ _PLUS_VARIANTS = {
     "speed": dict(use_speed=True, d_coef=1.2),
     "speed-adopt": dict(use_speed=True, use_adopt=True),
     "focus": dict(use_focus=True),
-    "momentum": dict(use_schedulefree=False, weight_decay=0.5, use_bias_correction=True),
+    "momentum": dict(use_schedulefree=False, weight_decay=0.5, use_bias_correction=True, d_coef=1.5),
     "momentum-grams": dict(use_schedulefree=False, use_grams=True, weight_decay=1e-3, weight_decay_by_lr=False),
     "momentum-focus": dict(use_schedulefree=False, use_focus=True, use_orthograd=True),
 }

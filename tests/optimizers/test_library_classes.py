@@ -22,7 +22,7 @@ def test_forty_steps_follow_the_library(case, compiled):
         assert gap(own, theirs) < CASES[case][2]
     if CASES[case][0] == PLUS:
         for mine, other in zip(optimizer.param_groups, reference.param_groups, strict=True):
-            assert other["d"] > 2 * other["d0"]  # or agreement on d would show nothing
+            assert other["d"] > 3 * other["d0"]  # or agreement on d would show nothing
             for key in ("d", "effective_lr", "k"):
                 assert mine[key] == pytest.approx(other[key], rel=1e-2), key
 
