@@ -25,6 +25,18 @@ def make_params(shapes=SHAPES, dtype=torch.float32, devices=("cpu",)):
     ]
 
 
+# A LoRA's A and B, DoRA's magnitudes, three of OFT's 6 x 6 blocks, and two tensors of the model itself.
+TAGGED_SHAPES = ((4, 24), (20, 4), (20, 1), (3, 15), (24, 16), (36,))
+
+
+def make_tagged(shapes=TAGGED_SHAPES, **details):
+    params = make_params(shapes, **details)
+    for param, tag in zip(params, ("_is_lora_A", "_is_lora_B", "_is_dora_scale", "_is_oft"), strict=False):
+        setattr(param, tag, True)
+    params[3]._oft_scale_factor = 3.0
+    return params
+
+
 def gradient(param, index, step):
     """Pulls towards a far target, so Prodigy's d grows, with noise and spikes, so Kourkoutas has work."""
     target = torch.randn(param.shape, generator=seeded(2, index))

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import stepforge
-from adv_optm_cases import assert_follows
+from adv_optm_cases import assert_follows, label
+from stepforge.optimizers.muon import is_matrix
 from stepforge.storage import noise
-from support import SHAPES, gap, make_params, quietly, run, seeded
+from support import SHAPES, TAGGED_SHAPES, gap, make_params, make_tagged, quietly, run, seeded
 
 pytestmark = pytest.mark.slow
 
@@ -81,13 +82,13 @@ BASES = {
 }
 
 
-def both(newest, name, options, shapes=SHAPES, steps=STEPS):
+def both(newest, name, options, shapes=SHAPES, steps=STEPS, make=make_params, ours_alone=None):
     results = []
     for library in (stepforge, newest):
-        params = groups = make_params(shapes)
+        params = groups = make(shapes)
         if "Muon" in name:
             groups = [
-                dict(params=[p for p in params if (p.dim() > 1) == muon], use_muon=muon) for muon in (True, False)
+                dict(params=[p for p in params if is_matrix(p.shape) == muon], use_muon=muon) for muon in (True, False)
             ]
         cls = getattr(library, name)
         ours, theirs = (inspect.signature(getattr(each, name)).parameters for each in (stepforge, newest))
@@ -96,10 +97,11 @@ def both(newest, name, options, shapes=SHAPES, steps=STEPS):
             for key in ours.keys() & theirs.keys()
             if "ortho" not in key and key not in ("params", "clip_lambda")
         }
-        plain_sign = dict(auto_kappa_p=False) if name == "SignSGD_adv" and library is stepforge else {}
+        plain_sign = dict(auto_kappa_p=False) if name == "SignSGD_adv" else {}
+        own = {**plain_sign, **(ours_alone or {})} if library is stepforge else {}
         results.append(
             run(
-                quietly(cls, groups, **{**shared, **BASES.get(name, dict(lr=3e-3)), **options, **plain_sign}),
+                quietly(cls, groups, **{**shared, **BASES.get(name, dict(lr=3e-3)), **options, **own}),
                 params,
                 steps,
             )
@@ -171,3 +173,40 @@ def test_nesterov_mixes_in_the_scaled_gradient(name):
 
 def test_factored_sinkhorn_where_the_near_square_reshape_is_the_weight_matrix(newest):
     assert gap(*both(newest, "SinkSGD_adv", dict(nnmf_factor=True), [(24, 16), (24, 24)])) < 2e-3
+
+
+SPIKES = dict(kourkoutas_beta=True, beta2_min=0.3, k_warmup_steps=5)
+GRADUAL = dict(k_gradual_warmup=True)
+WITH_TAGS = [
+    *((name, dict(centered_wd=3.0, orthogonal_gradient="iterative"), {}) for name in OPTIONS),
+    *((name, dict(SPIKES, use_atan2=True), GRADUAL) for name in ("AdamW_adv", "Adopt_adv", "Prodigy_adv")),
+    *((name, dict(spectral_normalization=True), {}) for name in OPTIONS if "Muon" not in name),
+    *(
+        (
+            name,
+            dict(spectral_normalization=True, adam_spectral_normalization=True),
+            dict(spectral_normalization=False, spectral_scaling=True),
+        )
+        for name in ("Muon_adv", "AdaMuon_adv")
+    ),
+    ("SinkSGD_adv", dict(normed_momentum=True, snr_cond=True, geometric_wd=True, weight_decay=0.5), {}),
+]
+
+
+@pytest.mark.parametrize(("name", "options", "ours_alone"), WITH_TAGS, ids=label)
+def test_the_tags_of_an_adapters_tensors(newest, name, options, ours_alone, monkeypatch):
+    monkeypatch.setattr(noise, "normal", lambda keys, steps, rows, columns: torch.ones(len(keys), rows, columns))
+    original = sys.modules["adv_optm_2_5.util.scaled_optm"].init_spectral_norm
+
+    def from_ones(state, param):
+        original(state, param)
+        state["spectral_u"].fill_(state["spectral_u"].shape[-1] ** -0.5)
+
+    for module in (f"optim.{name}", "util.Muon_AuxAdam"):
+        monkeypatch.setattr(sys.modules[f"adv_optm_2_5.{module}"], "init_spectral_norm", from_ones)
+    options = dict(options, ns_steps=1) if "Muon" in name else options  # more would magnify bf16's rounding
+    ours, theirs = both(newest, name, options, TAGGED_SHAPES, make=make_tagged, ours_alone=ours_alone)
+    untagged, _ = both(newest, name, options, TAGGED_SHAPES, ours_alone=ours_alone)
+    start, bound = make_params(TAGGED_SHAPES), 2e-3
+    assert max(gap([a], [b], [c]) for a, b, c in zip(ours, theirs, start, strict=True)) < bound
+    assert max(gap([a], [b], [c]) for a, b, c in zip(untagged, theirs, start, strict=True)) > bound

@@ -67,6 +67,8 @@ CONTEXT = dict(
     decouple=dict(weight_decay=0.5),
     decoupled_decay=dict(weight_decay=0.5),
     geometric_wd=dict(weight_decay=0.5),
+    scaled_wd=dict(weight_decay=0.01),
+    k_gradual_warmup=dict(k_warmup_steps=6),
     wd_ban_list=dict(weight_decay=0.5),
     snr_cond=dict(normed_momentum=True),
     factored_2nd=dict(normuon_variant=False),

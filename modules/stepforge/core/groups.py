@@ -23,6 +23,7 @@ from stepforge.notices import note, warn
 from stepforge.options.arguments import is_argument
 from stepforge.options.constraints import check_shardable
 from stepforge.stages.additions import Additions
+from stepforge.stages.tags import tags_of
 
 if TYPE_CHECKING:
     from stepforge.core.optimizer import CoreOptimizer
@@ -131,7 +132,7 @@ class Groups:
     def recipe_of(self, member: Member, plan: GroupPlan | None = None) -> Recipe:
         plan = plan or self.plan_of(self.index.group_of(member.owner))
         shape, dtype = member.owner.shape, member.owner.dtype
-        return fit(plan.rule(plan.settings, shape), shape, dtype, dtype, member.shard)[0]
+        return fit(plan.rule_for(shape, tags_of(member.owner)), shape, dtype, dtype, member.shard)[0]
 
     def supply(self, name: str, batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:
         """A per-tensor value that a stage wants."""
@@ -163,4 +164,4 @@ class Groups:
             if not self.record.shardable:
                 name = self.optimizer.algorithm
                 raise ConfigError(f"{name} needs whole tensors, so it cannot train sharded parameters.")
-            check_shardable(values)
+            check_shardable(values, has_adapters=any(tags_of(p).is_offset for p in group["params"]))

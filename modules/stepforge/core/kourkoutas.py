@@ -14,14 +14,16 @@ from stepforge.engine.batch import Batch, Member, State
 from stepforge.engine.numbers import to_device
 from stepforge.errors import StateError
 from stepforge.notices import note
-from stepforge.stages.maths import TINY
 from stepforge.stages.moments import KourkoutasSettings
+from stepforge.stages.spikes import spike, warmed
+from stepforge.stages.tags import UNTAGGED, tags_of
 
 if TYPE_CHECKING:
     from stepforge.core.groups import Groups
 
 # The rows of the table, under their keys in a checkpoint.
 STATE_KEYS = ("kourkoutas_r_ema", "kourkoutas_norm", "kourkoutas_steps")
+_OF_SPIKES = ("ema_alpha", "tiny_spike", "k_warmup_steps", "k_gradual_warmup")
 
 
 class Tuning(NamedTuple):
@@ -32,12 +34,17 @@ class Tuning(NamedTuple):
     k_warmup_steps: float
     beta2: float
     beta2_min: float
+    k_gradual_warmup: bool = False  # last, as released pickles have the others by position
+
+    @property
+    def of_spikes(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in _OF_SPIKES}
 
 
 def default_layer_key(param: Tensor) -> Hashable:
-    """Tensors of one shape are one layer, but each textual-inversion embedding is its own."""
+    """Tensors of one shape are one layer, but each textual-inversion embedding or tagged tensor is its own."""
     is_embedding = param.dim() == 2 and 1 <= param.shape[0] <= 10 and param.shape[1] in (768, 1280, 4096)
-    return (id(param),) if is_embedding else tuple(param.shape)
+    return (id(param),) if is_embedding or tags_of(param) != UNTAGGED else tuple(param.shape)
 
 
 class KourkoutasHelper:
@@ -75,12 +82,12 @@ class KourkoutasHelper:
         columns = torch.tensor([sources.get(index, width) for index in range(count)], dtype=torch.int64, device="cpu")
         self.table = torch.nn.functional.pad(self.table, (0, 1)).index_select(1, to_device(columns, self.table.device))
         self._last_spike = None
-        self._forget_derived()
+        self.forget_derived()
 
     def retune(self, tunings: Sequence[Tuning]) -> None:
         """Take edited or scheduled settings, for the groups that `arrange` was given."""
-        if any(new[:3] != old[:3] for new, (old, _) in zip(tunings, self._groups, strict=True)):
-            self._forget_derived()
+        if any(new.of_spikes != old.of_spikes for new, (old, _) in zip(tunings, self._groups, strict=True)):
+            self.forget_derived()
         self._groups = [(tuning, indices) for tuning, (_, indices) in zip(tunings, self._groups, strict=True)]
 
     def spikes(self, device: torch.device) -> Tensor:
@@ -89,8 +96,8 @@ class KourkoutasHelper:
             if self.table.device not in self._spikes:
                 running, last, steps = self.table
                 vectors = self._derived()
-                spike = last / (last + running + vectors["tiny_spike"]).clamp(min=TINY)
-                self._spikes[self.table.device] = (spike * (steps >= vectors["k_warmup_steps"])).view(-1, 1, 1)
+                share = warmed(steps, vectors["k_warmup_steps"], vectors["k_gradual_warmup"])
+                self._spikes[self.table.device] = (spike(last, running, vectors["tiny_spike"]) * share).view(-1, 1, 1)
             self._spikes[device] = to_device(self._spikes[self.table.device], device)
         return self._spikes[device]
 
@@ -98,7 +105,7 @@ class KourkoutasHelper:
         home, count = results.home, self.table.shape[1]
         if home != self.table.device:
             self.table = to_device(self.table, home)
-            self._forget_derived()
+            self.forget_derived()
         self._last_spike = self.spikes(home)
         vectors = self._derived()
         # Rows padded with an extra zero: a scatter-add would sum in a different order on each run.
@@ -120,7 +127,7 @@ class KourkoutasHelper:
         spikes = self._last_spike.view(-1).tolist()
         tunings = {index: tuning for tuning, indices in self._groups for index in indices}
         firsts = [(tunings[layer[0]], spikes[layer[0]]) for layer in self._layers]
-        betas = [tuning.beta2 - (tuning.beta2 - tuning.beta2_min) * spike for tuning, spike in firsts]
+        betas = [tuning.beta2 - (tuning.beta2 - tuning.beta2_min) * height for tuning, height in firsts]
         return {"mean": sum(betas) / len(betas), "min": min(betas), "max": max(betas)}
 
     def export(self) -> dict[int, dict[str, Tensor]]:
@@ -135,9 +142,9 @@ class KourkoutasHelper:
         rows = [[float(saved.get(index, {}).get(key, 0)) for index in range(count)] for key in STATE_KEYS]
         self.table = torch.tensor(rows, dtype=torch.float32, device="cpu")
         self._last_spike = None
-        self._forget_derived()
+        self.forget_derived()
 
-    def _forget_derived(self) -> None:
+    def forget_derived(self) -> None:
         self._vectors, self._spikes = {}, {}
 
     def _derived(self) -> dict[str, Tensor]:
@@ -152,7 +159,7 @@ class KourkoutasHelper:
                 "adapts": torch.tensor([index in layer_of for index in range(count)], device="cpu"),
                 "layer_of": torch.tensor([layer_of.get(i, len(self._layers)) for i in range(count)], device="cpu"),
             }
-            for name in Tuning._fields[:3]:
+            for name in _OF_SPIKES:
                 values = [getattr(tunings[index], name) if index in tunings else 0 for index in range(count)]
                 vectors[name] = torch.tensor(values, dtype=torch.float32, device="cpu")
             self._vectors = {name: to_device(vector, self.table.device) for name, vector in vectors.items()}
@@ -220,10 +227,11 @@ class Kourkoutas(Tracker):
 
     def unpickle(self, groups: "Groups", attributes: Mapping[str, Any]) -> None:
         self.helper = attributes["_kourkoutas"]
+        self.helper.forget_derived()  # an earlier release derived less
 
 
 def _tuning(settings: KourkoutasSettings) -> Tuning:
-    return Tuning(settings.ema_alpha, settings.tiny_spike, settings.k_warmup_steps, settings.beta2, settings.beta2_min)
+    return Tuning(*(getattr(settings, name) for name in Tuning._fields))
 
 
 def _number(value: Any) -> float:

@@ -16,6 +16,7 @@ from stepforge.engine.batch import Batch, Member
 from stepforge.engine.numbers import to_device
 from stepforge.notices import note, warn
 from stepforge.stages.additions import IS_LORA_B
+from stepforge.stages.tags import tags_of
 
 if TYPE_CHECKING:
     from stepforge.core.groups import Groups
@@ -47,9 +48,10 @@ class LoraMatrices(Tracker):
 
     def _look(self, groups: "Groups") -> None:
         by_name = {id(param) for group in groups for param, name in _named(group) if _B_NAME.search(name)}
-        unnamed = [[param for param, name in _named(group) if not name] for group in groups]
+        by_tag = {id(param) for group in groups for param in group["params"] if tags_of(param).is_lora_b}
+        unnamed = [[param for param, name in _named(group) if not (name or by_tag)] for group in groups]
         by_shape = {id(param) for params in unnamed for param in _second_of_pairs(params)}
-        self._found = by_name | by_shape
+        self._found = by_name | by_tag | by_shape
         self._flags.clear()
         if not self._found:
             warn(

@@ -72,7 +72,8 @@ class Kernel:
     @cached_property
     def traces(self) -> bool:
         """Whether it has an intermediate form, from which it can be compiled or run in tiles."""
-        return not self.multiplies_matrices and self.unrolled <= _MOST_UNROLLED
+        is_eager = any(stage.multiplies_matrices or stage.runs_eagerly for stage in self.stages)
+        return not is_eager and self.unrolled <= _MOST_UNROLLED
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:

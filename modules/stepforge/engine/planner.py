@@ -16,6 +16,7 @@ from stepforge.engine.numbers import Numbers
 from stepforge.engine.plans import DTYPES, GroupPlan, ShapeKey, ShapePlanner
 from stepforge.engine.state import CPU
 from stepforge.errors import StepError
+from stepforge.stages.tags import tags_of
 
 _FEWEST_WORTH_STACKING = 4  # on a CPU, copying larger tensors costs more than calling for each
 
@@ -144,8 +145,8 @@ class Planner:
                 )
 
     def _item(self, member: Member, group: int, group_plan: GroupPlan) -> BatchItem:
-        param = member.param
-        shape_key: ShapeKey = (param.shape, param.dtype, param.device, _checked_gradient(member).dtype, member.shard)
+        param, grad = member.param, _checked_gradient(member)
+        shape_key: ShapeKey = (param.shape, param.dtype, param.device, grad.dtype, member.shard, tags_of(member.owner))
         shape = self.shapes.plan(shape_key, group_plan)
         return BatchItem(member, (group, shape_key), shape.recipe, shape.placement, group_plan.execution.noise_seed)
 

@@ -22,6 +22,7 @@ from stepforge.stages.additions import WEIGHT_AVERAGE
 from stepforge.stages.rule import Rule
 from stepforge.stages.settings import Settings, TypedValues
 from stepforge.stages.slots import Shape
+from stepforge.stages.tags import Tags
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -30,7 +31,8 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _CPU_BATCH = 2**19
 _DEVICE_BATCH = 3 * 2**20
 
-ShapeKey = tuple[torch.Size, torch.dtype, torch.device, torch.dtype, Shard | None]  # the second dtype is the gradient's
+# The second dtype is the gradient's.
+ShapeKey = tuple[torch.Size, torch.dtype, torch.device, torch.dtype, Shard | None, Tags]
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,9 @@ class GroupPlan:
         self.shapes: dict[ShapeKey, ShapePlan] = {}
         self.numbers: dict[Any, Numbers] = {}
 
+    def rule_for(self, shape: Shape, tags: Tags) -> Rule:
+        return self.rule(self.settings.for_tensor(shape, tags), shape)
+
 
 class ShapePlanner:
     def __init__(self) -> None:
@@ -100,9 +105,9 @@ class ShapePlanner:
         return group.shapes[key]
 
     def _work_out(self, shape_key: ShapeKey, group: GroupPlan) -> ShapePlan:
-        shape, dtype, device, grad_dtype, shard = shape_key
+        shape, dtype, device, grad_dtype, shard, tags = shape_key
         execution, whole = group.execution, shard.shape if shard else shape
-        rule = group.rule(group.settings, whole)
+        rule = group.rule_for(whole, tags)
         recipe, values = fit(rule, whole, dtype, grad_dtype, shard)
         homes, most, compiles = execution.homes(device), MOST_ELEMENTS, execution.compiled_optimizer
         if homes != Homes(device):

@@ -10,6 +10,7 @@ Papers: Kingma and Ba, "Adam: A Method for Stochastic Optimization", arXiv 1412.
 "Decoupled Weight Decay Regularization", arXiv 1711.05101.
 """
 
+from stepforge.core.base_rate import DecayRate
 from stepforge.core.checkpoint import foreign
 from stepforge.core.checkpoint.legacy import TORCH_ADAM
 from stepforge.core.kourkoutas import Kourkoutas
@@ -104,5 +105,5 @@ class AdamW_adv(CoreOptimizer, record=advanced.ADAMW_ADV):
 
     settings_type = AdamSettings
     rule = adamw
-    trackers = (Kourkoutas,)
+    trackers = (Kourkoutas, DecayRate)
     continues = _ADAMS

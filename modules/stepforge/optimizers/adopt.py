@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepforge.core.base_rate import DecayRate
 from stepforge.core.groups import Groups
 from stepforge.core.kourkoutas import Kourkoutas
 from stepforge.core.optimizer import CoreOptimizer
@@ -127,6 +128,6 @@ class Adopt_adv(CoreOptimizer, record=advanced.ADOPT_ADV):
 
     settings_type = MomentSettings
     rule = adopt
-    trackers = (Kourkoutas, ClipBounds)
+    trackers = (Kourkoutas, ClipBounds, DecayRate)
 
     clip_lambda: Callable[[int], float] | None

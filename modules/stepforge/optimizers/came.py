@@ -12,6 +12,7 @@ Paper: Luo et al., "CAME: Confidence-guided Adaptive Memory Efficient Optimizati
 https://aclanthology.org/2023.acl-long.243/.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +42,7 @@ class CameSettings(Settings):
     eps2: float
     clip_threshold: float
     cautious_mask: bool
+    factor_matrices_only: bool = False
 
 
 class Confidence(LineMeans):
@@ -69,6 +71,8 @@ class Confidence(LineMeans):
 
 def came(settings: CameSettings, shape: Shape) -> Rule:
     average = Momentum(settings.beta1)
+    if settings.factor_matrices_only and len(shape) > 2:
+        shape = shape[:2] if tuple(shape[2:]) == (1, 1) else (math.prod(shape),)
     return assemble(
         settings,
         normalise_factored(shape, settings.eps, 1 - settings.beta2, by_step=False),

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import torch
 
+from stepforge.core.base_rate import DecayRate
 from stepforge.core.checkpoint import foreign
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.registry import advanced, classic, eight_bit
@@ -128,6 +129,7 @@ class Lion_adv(CoreOptimizer, record=advanced.LION_ADV):
 
     settings_type = LionSettings
     rule = lion
+    trackers = (DecayRate,)
     continues = (
         foreign.BNB_LION.name,
         foreign.LION_PYTORCH.name,

@@ -21,7 +21,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from stepforge import moved
-from stepforge.core.base_rate import BaseRate
+from stepforge.core.base_rate import BaseRate, DecayRate
 from stepforge.core.checkpoint import foreign
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
@@ -44,8 +44,9 @@ from stepforge.stages.newton_schulz import Orthogonalise, aspect_scale, jordan_i
 from stepforge.stages.rule import Rule, assemble
 from stepforge.stages.settings import ShapingSettings
 from stepforge.stages.slots import Kind, Shape, Slot
-from stepforge.stages.spectral import power_iteration
+from stepforge.stages.spectral import power_iteration, scaling_for
 from stepforge.stages.stage import Number, Stage, WholeTensorStage
+from stepforge.stages.tags import Tags
 
 if not TYPE_CHECKING:
     __getattr__ = moved.lookup_for(__name__)
@@ -63,6 +64,8 @@ _SHARED_WITH_ADAM = (
     "kahan_sum",
     "centered_wd",
     "centered_wd_mode",
+    "scaled_wd",
+    "decay_lr",
 )
 
 
@@ -93,6 +96,10 @@ class SplitSettings(ShapingSettings):
         auxiliary = {key.removeprefix(AUXILIARY): value for key, value in values.items() if key.startswith(AUXILIARY)}
         auxiliary |= {key: values[key] for key in _SHARED_WITH_ADAM if key in values}
         return super().read({**values, "auxiliary": AdamSettings.read(auxiliary)})
+
+    def for_tensor(self, shape: Shape, tags: Tags) -> Self:
+        auxiliary = self.auxiliary.for_tensor(shape, tags)
+        return self if auxiliary is self.auxiliary else replace(super().for_tensor(shape, tags), auxiliary=auxiliary)
 
     @property
     def is_muon_group(self) -> bool:
@@ -125,6 +132,7 @@ class AdvancedMuonSettings(SplitSettings):
     ortho_rank: int
     normuon_variant: bool
     n_layers: int
+    spectral_scaling: bool = False
     base_lr: float
 
 
@@ -201,6 +209,9 @@ def advanced_muon(
     if settings.Simplified_AdEMAMix:
         average = SummedMomentum(beta, settings.alpha_grad, MOMENTUM_BUFFER)
     target = _ADAMS_RMS * math.sqrt(rows * columns) if settings.rms_rescaling else aspect_scale(rows, columns)
+    rescale: Stage = (
+        scaling_for(shape, settings.tags) if settings.spectral_scaling else Rescale(target, settings.rms_rescaling)
+    )
     if spectral:
         # Decay follows the schedule but not the rate's size, and epsilon follows the layer's size.
         decay = settings.weight_decay / columns / (settings.base_lr or 1)
@@ -222,8 +233,8 @@ def advanced_muon(
             polar_express=settings.polar_express,
         ),
         *after,
-        SpectralRescale() if spectral else Rescale(target, settings.rms_rescaling),
-        scale=ATAN_SCALE if atan2 else 1.0,
+        SpectralRescale() if spectral else rescale,
+        scale=ATAN_SCALE if atan2 and not settings.spectral_scaling else 1.0,
     )
 
 
@@ -274,7 +285,7 @@ class MuonWithAdamW(CoreOptimizer):
     """A subclass gives the rule for matrices."""
 
     matrix_rule: ClassVar[Callable[[Any, Shape], Rule]]
-    trackers = (_OptimType, BaseRate, _AuxiliaryKourkoutas)
+    trackers = (_OptimType, BaseRate, DecayRate, _AuxiliaryKourkoutas)
     stall_watch = _MuonWatch
     takes_step_rates = True
 

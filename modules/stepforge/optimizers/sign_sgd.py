@@ -10,6 +10,7 @@ Paper: Bernstein et al., "signSGD: Compressed Optimisation for Non-Convex Proble
 
 import math
 
+from stepforge.core.base_rate import DecayRate
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.registry import advanced
 from stepforge.stages.momentum import SummedMomentum, momentum
@@ -42,3 +43,4 @@ class SignSGD_adv(CoreOptimizer, record=advanced.SIGNSGD_ADV):
 
     settings_type = SignSGDSettings
     rule = sign_sgd
+    trackers = (DecayRate,)

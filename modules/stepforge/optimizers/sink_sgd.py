@@ -13,6 +13,7 @@ import math
 
 import torch
 
+from stepforge.core.base_rate import DecayRate
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.registry import advanced
 from stepforge.stages.context import StepContext
@@ -72,7 +73,7 @@ def sink_sgd(settings: SinkSGDSettings, shape: Shape) -> Rule:
         slot=MOMENTUM_BUFFER,
         normed=settings.normed_momentum,
     )
-    if len(shape) < 2:
+    if settings.is_vector(shape):
         return projected_momentum(settings, shape, Sign(), average, SignDecay(math.prod(shape)), by_lines=False)
     balance = Sinkhorn(settings.sinkhorn_iterations, is_tall(shape), settings.orthogonal_sinkhorn)
     return projected_momentum(settings, shape, balance, average, SinkhornDecay(), by_lines=True)
@@ -86,3 +87,4 @@ class SinkSGD_adv(CoreOptimizer, record=advanced.SINKSGD_ADV):
 
     settings_type = SinkSGDSettings
     rule = sink_sgd
+    trackers = (DecayRate,)

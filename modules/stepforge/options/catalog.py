@@ -54,6 +54,11 @@ class Decay:
     decoupled_decay: bool | None = option("Decoupled decay", _DECOUPLED)
     fisher_wd: bool | None = option("Fisher decay", "Decays most where gradients are small.", needs="weight_decay")
     geometric_wd: bool | None = option("Geometric decay", "Shapes the decay as the rule shapes its update.")
+    scaled_wd: bool | None = option(
+        "Scaled decay",
+        "Divides the decay by each matrix's inputs, and has it follow the schedule but not the rate's size. "
+        "Vectors get none.",
+    )
     centered_wd: float | None = option("Centred decay", "Pulls weights back towards where they started.", NON_NEGATIVE)
     centered_wd_mode: str | None = option(
         "Anchor precision",
@@ -230,6 +235,9 @@ class Kourkoutas:
     k_warmup_steps: float | None = option(
         "Warm-up steps", "Steps for which beta 2 stays at its highest.", NON_NEGATIVE, needs="kourkoutas_beta"
     )
+    k_gradual_warmup: bool | None = option(
+        "Gradual warm-up", "Lets spikes act more and more during the warm-up.", needs="kourkoutas_beta"
+    )
     k_logging: int | None = option(
         "Log interval",
         "Logs the layers' beta 2 every this many steps. 0 is off.",
@@ -264,6 +272,9 @@ class Muon:
     """Muon"""
 
     rms_rescaling: bool | None = option("RMS rescaling", "Sets the step's RMS to 0.2 x rate, so AdamW's rates fit.")
+    spectral_scaling: bool | None = option(
+        "Spectral scaling", "Sets the step's spectral norm as the other optimizers do, and leaves the decay alone."
+    )
     ns_steps: int | None = option("Newton-Schulz steps", "Iterations of the orthogonalisation.", AT_LEAST_ONE)
     ns_eps: float | None = option(
         "Newton-Schulz epsilon",
@@ -356,6 +367,9 @@ class Adafactor:
     )
     decay_rate: float | None = option(
         "Decay rate", "Step t keeps 1 - t^rate of the squared-gradient average.", Range(-math.inf, 0, True, False)
+    )
+    factor_matrices_only: bool | None = option(
+        "Factor matrices only", "Takes a 1 x 1 convolution as a matrix, and any other as a vector."
     )
     scale_parameter: bool | None = option("Scale by weights", "Multiplies the rate by each tensor's RMS.")
     relative_step: bool | None = option("Relative step", "Uses 0.01, later 1 / root(step), in place of the rate.")

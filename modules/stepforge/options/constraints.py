@@ -15,6 +15,8 @@ CLASHES = (
     ("adam_grams_moment", "adam_cautious_mask"),
     ("normuon_variant", "use_atan2"),
     ("spectral_normalization", "rms_rescaling"),
+    ("spectral_normalization", "spectral_scaling"),
+    ("spectral_scaling", "rms_rescaling"),
     ("polar_express", "accelerated_ns"),
     ("master_weights", "kahan_sum"),
 )
@@ -28,6 +30,7 @@ _UNSHARDABLE: dict[str, tuple[Any, ...]] = {
     "factored_2nd": (True,),
     "state_precision": ("int8_sr", "factored"),
     "spectral_normalization": (True,),
+    "spectral_scaling": (True,),
     "stochastic_sign": (True,),
     "orthogonal_gradient": ("iterative",),
 }
@@ -46,10 +49,12 @@ def overruled(settings: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
     return losers
 
 
-def check_shardable(settings: Mapping[str, Any]) -> None:
+def check_shardable(settings: Mapping[str, Any], *, has_adapters: bool = False) -> None:
+    """Kourkoutas-beta follows the lines of an adapter's tagged matrices."""
     refused = [name for name, value in settings.items() if value in _UNSHARDABLE.get(name.removeprefix("adam_"), ())]
     if settings.get("centered_wd") and settings["centered_wd_mode"] in ("int8", "int4"):
         refused.append("centered_wd_mode")
+    refused += [name for name in ("kourkoutas_beta", "adam_kourkoutas_beta") if has_adapters and settings.get(name)]
     if refused:
         raise ConfigError(f"{refused[0]}={settings[refused[0]]!r} needs whole tensors, so it cannot be sharded.")
 
@@ -82,6 +87,8 @@ def check_together(settings: Mapping[str, Any]) -> None:
         raise ConfigError("normed_momentum averages gradients, and Simplified_AdEMAMix sums them. Switch one off.")
     if settings.get("snr_cond") and not settings["normed_momentum"] and "sinkhorn_iterations" not in settings:
         raise ConfigError("snr_cond needs normed_momentum.")
+    if settings.get("scaled_wd") and settings.get("spectral_normalization") and "ns_steps" in settings:
+        raise ConfigError("Muon's spectral_normalization scales the decay too. Switch it or scaled_wd off.")
     if settings.get("warmup_init") and not settings["relative_step"]:
         raise ConfigError("warmup_init needs relative_step.")
     if "lr_bump" in settings and settings["min_lr"] > settings["max_lr"]:

@@ -21,7 +21,9 @@ _KOURKOUTAS = {**_SPIKES, "k_logging": 0, "layer_key_fn": None}
 _FACTORS = off("nnmf_factor", "vector_reshape", "compiled_optimizer")
 _NESTEROV = {"nesterov": False, "nesterov_coef": None}
 _CENTRED = {"centered_wd": 0.0, "centered_wd_mode": "float8"}
-_NEWER_ADAM = {"fisher_wd": False, **_NESTEROV, **off("spectral_normalization", "factored_2nd")}
+_SCALED = {"scaled_wd": False}
+_GRADUAL = {"k_gradual_warmup": False}
+_NEWER_ADAM = {"fisher_wd": False, **_NESTEROV, **off("spectral_normalization", "factored_2nd"), **_GRADUAL}
 _LION = {
     "betas": (0.9, 0.99),
     **_DECAY,
@@ -71,8 +73,9 @@ _MUON_TAIL = {
 }
 _NEWER_MUON = {
     "nesterov_coef": None,
-    "polar_express": False,
+    **off("polar_express", "spectral_scaling"),
     **_CENTRED,
+    **_SCALED,
     **{f"adam_{name}": value for name, value in {**_NEWER_ADAM, "state_precision": "auto", "amsgrad": False}.items()},
 }
 
@@ -93,7 +96,7 @@ ADAMW_ADV = Algorithm(
         **_KOURKOUTAS,
         **_FACTORS,
     },
-    keywords={**_NEWER_ADAM, **_CENTRED, "normed_momentum": False},
+    keywords={**_NEWER_ADAM, **_CENTRED, **_SCALED, "normed_momentum": False},
     entries=(
         EntrySpec(
             "ADAMW_ADV",
@@ -122,7 +125,7 @@ ADOPT_ADV = Algorithm(
         **_KOURKOUTAS,
         **_FACTORS,
     },
-    keywords={**_NEWER_ADAM, **_CENTRED},
+    keywords={**_NEWER_ADAM, **_CENTRED, **_SCALED},
     entries=(
         EntrySpec(
             "ADOPT_ADV",
@@ -211,7 +214,7 @@ LION_ADV = Algorithm(
     module="lion",
     family="Sign",
     positional={"lr": 1e-4, **_LION},
-    keywords={**off("stochastic_sign", "spectral_normalization"), **_CENTRED},
+    keywords={**off("stochastic_sign", "spectral_normalization"), **_CENTRED, **_SCALED},
     closed_betas=True,
     entries=(
         EntrySpec(
@@ -243,6 +246,7 @@ SIGNSGD_ADV = Algorithm(
         **off("geometric_wd", "stochastic_sign", "normed_momentum", "snr_cond", "spectral_normalization"),
         **_NESTEROV,
         **_CENTRED,
+        **_SCALED,
     },
     entries=(
         EntrySpec(
@@ -273,6 +277,7 @@ SINKSGD_ADV = Algorithm(  # from adv_optm 2.5.16
         "state_precision": "auto",
         **_FACTORS,
     },
+    keywords=_SCALED,
     redefined=redefine(momentum={"help": "How much of the momentum is kept at each step. 0 keeps no state."}),
     shardable=False,
     entries=(

@@ -264,7 +264,13 @@ CAME = Algorithm(
     module="came",
     family="Adafactor",
     positional={"lr": 1e-4, "betas": (0.9, 0.999)},
-    keywords={"beta3": 0.9999, "eps": 1e-30, "eps2": 1e-16, "clip_threshold": 1.0, "cautious_mask": False},
+    keywords={
+        "beta3": 0.9999,
+        "eps": 1e-30,
+        "eps2": 1e-16,
+        "clip_threshold": 1.0,
+        **off("cautious_mask", "factor_matrices_only"),
+    },
     redefined=redefine(
         beta3={
             "help": "How much of the average squared difference from the momentum is kept at each step.",

@@ -84,7 +84,7 @@ class IterativeOrthoGrad(WholeTensorStage):
 
 
 def orthogonal_gradient(settings: ShapingSettings, shape: Shape) -> Stage | None:
-    if settings.orthogonal_gradient == "iterative" and len(shape) > 1:
+    if settings.orthogonal_gradient == "iterative" and not settings.is_vector(shape):
         return IterativeOrthoGrad(is_tall(shape))
     return OrthoGrad() if settings.orthogonal_gradient else None
 

@@ -4,6 +4,7 @@ from stepforge.stages.descent import ATAN_SCALE
 from stepforge.stages.momentum import AddSlowMomentum, Cautious, Grams, SummedMomentum, momentum
 from stepforge.stages.second_moment import Normalise, SecondMoment
 from stepforge.stages.settings import ShapingSettings
+from stepforge.stages.spikes import LineSpikes
 from stepforge.stages.stage import Stage
 
 
@@ -16,6 +17,7 @@ class KourkoutasSettings(ShapingSettings):
     ema_alpha: float = 0.0
     tiny_spike: float = 0.0
     k_warmup_steps: float = 0
+    k_gradual_warmup: bool = False
     k_logging: int = 0
 
 
@@ -49,8 +51,12 @@ def first_moment(settings: MomentSettings) -> tuple[Stage, ...]:
 
 
 def second_moment(settings: KourkoutasSettings, *, amsgrad: bool = False, waits: bool = False) -> SecondMoment:
+    adapts, lines = settings.kourkoutas_beta, None
+    if adapts and settings.tags.is_offset:
+        tuning = (settings.ema_alpha, settings.tiny_spike, settings.k_warmup_steps)
+        lines = LineSpikes(not settings.tags.is_lora_b, float(settings.k_gradual_warmup), *tuning)
     return SecondMoment(
-        settings.beta2, kourkoutas=settings.kourkoutas_beta, beta_min=settings.beta2_min, amsgrad=amsgrad, waits=waits
+        settings.beta2, kourkoutas=adapts, beta_min=settings.beta2_min, amsgrad=amsgrad, waits=waits, lines=lines
     )
 
 

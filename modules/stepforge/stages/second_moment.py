@@ -7,6 +7,7 @@ from stepforge.stages.context import StepContext
 from stepforge.stages.descent import ATAN_SCALE
 from stepforge.stages.maths import TINY, rms
 from stepforge.stages.slots import Kind, Slot
+from stepforge.stages.spikes import LineSpikes
 from stepforge.stages.stage import Number, Stage
 
 EXP_AVG_SQ = Slot("exp_avg_sq", Kind.POSITIVE)
@@ -17,8 +18,8 @@ _LEAST_FISHER_DIVISOR = 1e-16  # keeps the squares within fp32
 class SecondMoment(Stage):
     """v = beta v + (1 - beta) u^2, and `step.root` = root(v + floor).
 
-    Kourkoutas-beta moves beta towards `beta_min` by the layer's spike. AMSGrad takes the root of the highest v so far.
-    With `waits`, a tensor's first step leaves v as it is.
+    Kourkoutas-beta moves beta towards `beta_min` by the layer's spike, or by those of `lines`. AMSGrad takes the root
+    of the highest v so far. With `waits`, a tensor's first step leaves v as it is.
     """
 
     beta: Number
@@ -28,10 +29,20 @@ class SecondMoment(Stage):
     amsgrad: bool = False
     floor: float = 0.0
     waits: bool = False
+    lines: LineSpikes | None = None
+
+    @property
+    def needs_rows(self) -> bool:  # type: ignore[override]
+        return self.lines is not None
+
+    @property
+    def elementwise(self) -> bool:
+        return self.lines is None
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return (self.slot, _HIGHEST) if self.amsgrad else (self.slot,)
+        own = (self.slot, _HIGHEST) if self.amsgrad else (self.slot,)
+        return own + self.lines.slots if self.lines else own
 
     @property
     def tallies_gradient(self) -> bool:
@@ -39,17 +50,18 @@ class SecondMoment(Stage):
 
     @property
     def wants(self) -> tuple[str, ...]:
-        return ("spike",) if self.kourkoutas else ()
+        return ("spike",) if self.kourkoutas and not self.lines else ()
 
     def numbers(self) -> dict[str, float]:
-        numbers = {f"{self.slot.name}_rate": 1 - self.beta}
+        numbers = {f"{self.slot.name}_rate": 1 - self.beta, **(self.lines.numbers() if self.lines else {})}
         return {**numbers, "beta2_span": self.beta - self.beta_min} if self.kourkoutas else numbers
 
     def take_in(self, step: StepContext) -> Tensor:
         """Advance v, and return it."""
         rate = step.numbers[f"{self.slot.name}_rate"]
         if self.kourkoutas:
-            rate = rate + step.numbers["beta2_span"] * step.given["spike"]
+            spikes = self.lines.next_spikes(step) if self.lines else step.given["spike"]
+            rate = rate + step.numbers["beta2_span"] * spikes
         return step[self.slot].lerp_(step.update * step.update, rate * (step.steps_done > 0) if self.waits else rate)
 
     def apply(self, step: StepContext) -> None:

@@ -1,10 +1,14 @@
 """A parameter group's checked values, as typed objects that hold only what their reader uses."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, ClassVar, get_type_hints
 
 from typing_extensions import Self, dataclass_transform
+
+from stepforge.stages.slots import Shape
+from stepforge.stages.tags import UNTAGGED, Tags, oft_block_size
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -74,9 +78,33 @@ class Settings(TypedValues):
         """A compiled step always does, so that a schedule which leaves zero needs no new kernel."""
         return bool(self.compiled_optimizer or self.weight_decay)
 
+    def for_tensor(self, shape: Shape, tags: Tags) -> Self:
+        """The settings that one tensor's rule is made from."""
+        return self
+
 
 class ShapingSettings(Settings):
-    """With the two switches that adv_optm's classes have for reshaping the gradient and the update."""
+    """With what adv_optm's classes have for fitting the gradient, the update and the decay to each tensor."""
 
     orthogonal_gradient: bool | str = False
     spectral_normalization: bool = False
+    scaled_wd: bool = False
+    decay_lr: float = 1.0  # the rate that scaled decay is relative to
+    tags: Tags = UNTAGGED
+
+    def is_vector(self, shape: Shape) -> bool:
+        return len(shape) < 2 or self.tags.is_vector
+
+    def for_tensor(self, shape: Shape, tags: Tags) -> Self:
+        if tags == UNTAGGED and not self.scaled_wd:
+            return self
+        decay, pull = self.weight_decay, 0.0 if tags.is_offset else self.centered_wd
+        if self.scaled_wd:
+            if tags.is_oft:
+                width = (oft_block_size(shape[-1]) - 1) / 2
+            elif len(shape) < 2 or tags.is_vector:
+                width, decay = 1, 0.0
+            else:
+                width = math.prod(shape[1:])
+            decay, pull = (each / (width or 1) / self.decay_lr for each in (decay, pull))
+        return replace(self, tags=tags, weight_decay=decay, centered_wd=pull)

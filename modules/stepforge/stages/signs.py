@@ -21,7 +21,7 @@ class SignSettings(ShapingSettings):
 
 def sign_stage(settings: SignSettings, shape: Shape) -> Stage:
     if settings.stochastic_sign:
-        return StochasticSign(math.prod(shape[2:])) if len(shape) > 1 else Sign()
+        return Sign() if settings.is_vector(shape) else StochasticSign(math.prod(shape[2:]))
     return Sign(automatic_kappa(shape) if settings.auto_kappa_p else settings.kappa_p)
 
 

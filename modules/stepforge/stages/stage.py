@@ -23,6 +23,7 @@ class Stage:
 
     # Matrix products are library calls that compiling cannot speed up, and has been known to break.
     multiplies_matrices: ClassVar[bool] = False
+    runs_eagerly: ClassVar[bool] = False  # has operations that no kernel is generated for, but no pass of its own
     needs_rows: ClassVar[bool] = False  # must see the weight as its own matrix
     input_is_bf16: ClassVar[bool] = False
     reads_weight: ClassVar[bool] = False

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepforge.core import sharding
 from stepforge.core.averages import SET_ASIDE, average_to_remember, checked_set_aside
-from stepforge.core.base_rate import BASE_RATE
+from stepforge.core.base_rate import BASE_RATE, DECAY_RATE
 from stepforge.core.checkpoint import foreign, legacy
 from stepforge.core.checkpoint.foreign.layout import Layout
 from stepforge.core.checkpoint.pairing import in_own_order
@@ -33,7 +33,8 @@ _LABELS = ("stepforge_format", "stepforge_algorithm", "stepforge_shapes", "stepf
 # this name unless the host uses it.
 _SAVED_BASE_RATE = "base_lr"
 _NEVER_SAVED = ("params", "compile_backend", "ema_offload")
-_SAVED_WHEN_ON = {**ADDITION_DEFAULTS, "polar_express": False}
+_NEWER_SWITCHES = "polar_express scaled_wd spectral_scaling k_gradual_warmup adam_k_gradual_warmup factor_matrices_only"
+_SAVED_WHEN_ON = {**ADDITION_DEFAULTS, **dict.fromkeys(_NEWER_SWITCHES.split(), False)}
 # How a run is executed belongs to the machine that it runs on, so a checkpoint does not bring these along.
 _LOCAL = (
     "compiled_optimizer",
@@ -218,7 +219,7 @@ def _merged_group(groups: Groups, group: Group, saved: Group, *, keep_settings: 
         _rename_base_rate(groups, saved := dict(saved))
     merged = dict(group)
     for key, value in saved.items():
-        stays = key in _LOCAL or (keep_settings and (key == BASE_RATE or _is_setting(groups.record, key)))
+        stays = key in _LOCAL or (keep_settings and (key in (BASE_RATE, DECAY_RATE) or _is_setting(groups.record, key)))
         if not (stays or key in _LABELS or key in ("params", "param_names")):
             merged[key] = detached(value)
     return merged

@@ -28,7 +28,8 @@ _NOT_ARGUMENTS = {*UNIVERSAL_DEFAULTS, *ROUTING_DEFAULTS, "fused_back_pass"}
 # Our classes take these, and adv_optm 2.2.3's do not.
 _NEWER = """state_precision factored_2nd fisher_wd centered_wd centered_wd_mode nesterov_coef normed_momentum snr_cond
 geometric_wd stochastic_sign auto_projection adam_amsgrad adam_state_precision adam_factored_2nd adam_fisher_wd
-adam_nesterov adam_nesterov_coef adam_spectral_normalization polar_express"""
+adam_nesterov adam_nesterov_coef adam_spectral_normalization polar_express scaled_wd spectral_scaling k_gradual_warmup
+adam_k_gradual_warmup"""
 
 
 def path_of(entry: Entry) -> str | None:
