@@ -46,7 +46,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
     device = choose_device(arguments.device) if arguments.device else None
     findings = []
     for finding in examine():
-        print(f"{'FAIL' if finding.failed else '':4} {finding.subject + ':':24} {finding.text}", flush=True)
+        show_finding(finding.subject, finding.text, finding.failed)
         findings.append(finding)
     failed = any(finding.failed for finding in findings)
     if arguments.report:
@@ -59,6 +59,10 @@ def _doctor(arguments: argparse.Namespace) -> int:
         note(f"Wrote {arguments.report}")
         failed |= report.failed
     return int(failed)
+
+
+def show_finding(subject: str, text: str, failed: bool) -> None:
+    print(f"{'FAIL' if failed else '':4} {subject + ':':24} {text}", flush=True)
 
 
 def _check_destination(path: Path, *, overwrite: bool) -> None:

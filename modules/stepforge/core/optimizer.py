@@ -20,6 +20,7 @@ from stepforge.core.stalls import CoreWatch
 from stepforge.core.stepper import Stepper
 from stepforge.core.tracker import Tracker
 from stepforge.engine.backends.compiler import BackendChoice
+from stepforge.engine.plans import DTYPES
 from stepforge.engine.state import decoded
 from stepforge.errors import ConfigError
 from stepforge.notices import note
@@ -29,6 +30,7 @@ from stepforge.registry.algorithm import Algorithm
 from stepforge.stages.rule import Rule
 from stepforge.stages.settings import Settings
 from stepforge.stages.slots import Shape
+from stepforge.stages.tags import tags_of
 
 T = TypeVar("T", bound=Tracker)
 
@@ -172,6 +174,18 @@ class CoreOptimizer(torch.optim.Optimizer):
         """Switch `compiled_optimizer` on."""
         for group in (self.defaults, *self.param_groups):
             group["compiled_optimizer"] = True
+
+    def backend_on(self, device: torch.device | str) -> str:
+        """Build now the kernels that steps on `device` will need, and return "generated", "inductor" or "eager"."""
+        groups, shapes = self._core_groups, self._stepper.planner.shapes
+        with self._stepper.lock:
+            self.follow_groups()
+            device = torch.empty(0, device=device).device  # with its index, as a parameter's has
+            for member in (each for each in groups.index.members if each.param.numel() and each.param.dtype in DTYPES):
+                param = member.param
+                key = (param.shape, param.dtype, device, param.dtype, member.shard, tags_of(member.owner))
+                shapes.plan(key, groups.plan_of(groups.index.group_of(member.owner)))
+        return choice.name if (choice := self.compile_backends.get(device.type)) else "eager"
 
     # Averaged weights
 

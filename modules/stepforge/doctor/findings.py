@@ -12,6 +12,7 @@ from importlib import metadata
 import torch
 
 from stepforge.engine.backends.generated import toolchain_version
+from stepforge.hosts.onetrainer import checks, switch
 from stepforge.notices import silenced
 from stepforge.optimizers import AdamW_adv
 from stepforge.utils.packages import is_installed
@@ -46,6 +47,18 @@ def examine() -> Iterator[Finding]:
         if finding.failed and gpus and device.type == "cpu":
             finding = Finding(finding.subject, f"{finding.text} This matters only for weights on the CPU.")
         yield finding
+    yield from _onetrainer()
+
+
+def _onetrainer() -> Iterator[Finding]:
+    """Nothing has failed for someone who has not enabled the plugin."""
+    root, is_enabled = checks.find_onetrainer(), switch.is_enabled()
+    if not (is_enabled or root or is_installed("mgds")):
+        yield Finding("OneTrainer", "is not in this environment, and the plugin is disabled.")
+        return
+    yield Finding("OneTrainer plugin", switch.describe())
+    for subject, text, failed in checks.examine(root):
+        yield Finding(subject, _line(text), failed and is_enabled)
 
 
 def try_compiled_step(device: torch.device) -> Finding:

@@ -18,17 +18,25 @@ from typing import Any
 
 from torch import Tensor
 
+from stepforge.core.checkpoint import foreign
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.core.stalls import CoreWatch
 from stepforge.errors import ConfigError
 from stepforge.registry import classic
 from stepforge.stages.context import StepContext
-from stepforge.stages.factored import ClipRms, LineMeans, normalise_factored, stacked_sizes
+from stepforge.stages.factored import (
+    RESIDUAL_COLUMNS,
+    RESIDUAL_ROWS,
+    ClipRms,
+    LineMeans,
+    normalise_factored,
+    stacked_sizes,
+)
 from stepforge.stages.maths import TINY
 from stepforge.stages.momentum import Cautious, Momentum
 from stepforge.stages.rule import Rule, assemble
 from stepforge.stages.settings import Settings
-from stepforge.stages.slots import Kind, Shape, Slot
+from stepforge.stages.slots import Shape, Slot
 from stepforge.stages.stage import ApplyGain, Number
 
 _LARGEST_EPS = 1e-6
@@ -48,8 +56,8 @@ class CameSettings(Settings):
 class Confidence(LineMeans):
     """Run `momentum`, and divide the result by the running RMS of how far u lies from it."""
 
-    rows = Slot("residual_rows", Kind.ROW)
-    columns = Slot("residual_columns", Kind.COLUMN)
+    rows = RESIDUAL_ROWS
+    columns = RESIDUAL_COLUMNS
 
     momentum: Momentum
     beta: Number
@@ -103,6 +111,7 @@ class CAME(CoreOptimizer, record=classic.CAME):
 
     settings_type = CameSettings
     rule = came
+    continues = (foreign.ONETRAINER_CAME.name,)
     stall_watch = _CameWatch
 
     @classmethod

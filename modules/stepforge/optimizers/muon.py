@@ -312,7 +312,7 @@ class Muon(MuonWithAdamW, record=classic.MUON):
     """
 
     settings_type = JordanMuonSettings
-    continues = (foreign.TORCH_MUON.name,)
+    continues = (foreign.TORCH_MUON.name, foreign.JORDAN_MUON.name)
     matrix_rule = jordan_muon
 
     def add_param_group(self, param_group: Group) -> None:

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepforge.core.base_rate import DecayRate
 from stepforge.core.checkpoint import foreign
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
@@ -57,6 +58,10 @@ class DistanceSettings(EstimateSettings):
 class ProdigySettings(DistanceSettings, MomentSettings):
     use_bias_correction: bool = False
     decouple: bool = True  # always, in the class that has no such switch
+
+    @property
+    def base_step(self) -> float:
+        return self.decay_lr * self.d
 
 
 class LionProdigySettings(DistanceSettings, LionSettings):
@@ -232,7 +237,7 @@ class Prodigy_adv(_EstimatesDistance, record=advanced.PRODIGY_ADV):
 
     settings_type = ProdigySettings
     rule = prodigy
-    trackers = (DistanceEstimate, Kourkoutas)
+    trackers = (DistanceEstimate, Kourkoutas, DecayRate)
 
 
 class Lion_Prodigy_adv(_EstimatesDistance, record=advanced.LION_PRODIGY_ADV):

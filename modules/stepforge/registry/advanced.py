@@ -182,7 +182,7 @@ PRODIGY_ADV = Algorithm(
         "d_limiter": False,
         **_KOURKOUTAS,
     },
-    keywords={**_NEWER_ADAM, **_CENTRED},
+    keywords={**_NEWER_ADAM, **_CENTRED, **_SCALED},
     entries=(
         EntrySpec(
             "PRODIGY_ADV",

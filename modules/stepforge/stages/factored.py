@@ -13,6 +13,8 @@ from stepforge.stages.second_moment import EXP_AVG_SQ
 from stepforge.stages.slots import Kind, Shape, Slot
 from stepforge.stages.stage import Number, Stage, WholeTensorStage
 
+RESIDUAL_ROWS, RESIDUAL_COLUMNS = Slot("residual_rows", Kind.ROW), Slot("residual_columns", Kind.COLUMN)  # CAME's
+
 
 def stacked_sizes(shape: Shape) -> Shape:
     """The last two sizes of a tensor of over two dimensions, which is a stack of such matrices."""

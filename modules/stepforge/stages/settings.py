@@ -92,6 +92,11 @@ class ShapingSettings(Settings):
     decay_lr: float = 1.0  # the rate that scaled decay is relative to
     tags: Tags = UNTAGGED
 
+    @property
+    def base_step(self) -> float:
+        """What a step's rate is before any schedule."""
+        return self.decay_lr
+
     def is_vector(self, shape: Shape) -> bool:
         return len(shape) < 2 or self.tags.is_vector
 
@@ -106,5 +111,5 @@ class ShapingSettings(Settings):
                 width, decay = 1, 0.0
             else:
                 width = math.prod(shape[1:])
-            decay, pull = (each / (width or 1) / self.decay_lr for each in (decay, pull))
+            decay, pull = (each / (width or 1) / self.base_step for each in (decay, pull))
         return replace(self, tags=tags, weight_decay=decay, centered_wd=pull)

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import runpy
 import string
 import sys
 from pathlib import Path
@@ -77,13 +78,20 @@ def presets():
     (FOLDER / "presets.json").write_text(json.dumps(found))
 
 
+def version():
+    from modules.util.config.TrainConfig import TrainConfig
+
+    return TrainConfig.default_values().config_version
+
+
 def rank():
     from modules.util import create
     from modules.util.config.TrainConfig import TrainConfig
 
-    config = TrainConfig.default_values().from_dict({"optimizer": {"optimizer": "SOAP"}}, migrate=False)
+    config = TrainConfig.default_values().from_dict({"__version": version(), "optimizer": {"optimizer": "SOAP"}})
     assert str(config.optimizer.optimizer) == "SOAP"
     assert hasattr(create.create_optimizer, "__wrapped__")
+    assert sys.modules["stepforge_onetrainer_hook"].finder.host.takes_all
 
 
 def spawn():
@@ -93,75 +101,28 @@ def spawn():
     sys.exit(process.exitcode)
 
 
-def edit_in(open_window, state, config, labels, picture):
-    """Choose each added entry in the settings window, and edit one of ours in an entry of theirs."""
-    from modules.ui.OptimizerParamsWindowController import OptimizerParamsWindowController
-    from modules.util.config.TrainConfig import TrainConfig
-
-    assert (str(config.optimizer.optimizer), config.optimizer.shampoo_beta) == ("SOAP", 0.5), "the file was not loaded"
-    window, own = open_window(OptimizerParamsWindowController(config)), state.get_var("optimizer")
-    expected = {"MARS": "MARS gamma", "LION_PRODIGY_ADV": "First d", "SIMPLIFIED_AdEMAMix": "Beta 1 warm-up"}
-    for name, label in {**expected, "MUON_ADV": "Centred decay", "ADAMW_ADV": "State precision"}.items():
-        own.get_var("optimizer").set(name)
-        window.on_optimizer_change()
-        assert label in labels(window), (name, labels(window))
-    own.get_var("state_precision").set("int8_sr")
-    own.get_var("beta2_min").set("0.8")
-    own.get_var("grams_moment").set(True)
-    window.update_user_pref()
-    picture(window)
-    saved = TrainConfig.default_values().from_dict(json.loads(json.dumps(config.to_dict()))).to_dict()
-    (FOLDER / "saved.json").write_text(json.dumps(saved))
-
-
-def ctk():
-    import customtkinter
-    from modules.ui.CtkOptimizerParamsWindowView import CtkOptimizerParamsWindowView
-    from modules.ui.CtkTrainUIView import CtkTrainUIView
-    from PIL import ImageGrab
-
-    def labels(widget):
-        own = [widget.cget("text")] if isinstance(widget, customtkinter.CTkLabel) else []
-        return own + [text for child in widget.winfo_children() for text in labels(child)]
-
-    def picture(window):
-        window.geometry("900x860+0+0")
-        window.after(1000, window.quit)
-        window.mainloop()
-        ImageGrab.grab().save(FOLDER / "ctk.png")
-
-    app = CtkTrainUIView()
-    app.update()
-    edit_in(
-        lambda controller: CtkOptimizerParamsWindowView(app, controller, app.ui_state),
-        app.ui_state,
-        app.controller.train_config,
-        labels,
-        picture,
-    )
-
-
-def qt():
+def train():
+    """Its own script. The bitsandbytes that it pins has no 8-bit step for a CPU, so that is lent one."""
+    give_bitsandbytes_a_cpu_step()
     sys.path.insert(0, "scripts")
-    import train_ui_qt
-    from modules.ui.PySide6OptimizerParamsWindowView import PySide6OptimizerParamsWindowView
-    from PySide6.QtWidgets import QLabel
+    sys.argv[1:] = ["--config-path", str(FOLDER)]
+    runpy.run_path("scripts/train.py", run_name="__main__")
 
-    def picture(window):
-        window.resize(900, 860)
-        window.show()
-        app.processEvents()
-        window.grab().save(str(FOLDER / "qt.png"))
 
-    app = train_ui_qt.create_application()
-    main = train_ui_qt.PySide6TrainView()
-    edit_in(
-        lambda controller: PySide6OptimizerParamsWindowView(main, controller, main.ui_state),
-        main.ui_state,
-        main.controller.train_config,
-        lambda window: [label.text() for label in window.findChildren(QLabel)],
-        picture,
-    )
+def give_bitsandbytes_a_cpu_step():
+    """The package's own form of its kernel in plain torch operations."""
+    import torch
+    from bitsandbytes import functional
+    from bitsandbytes.backends.default import ops
+    from bitsandbytes.backends.triton.kernels_optim import optimizer_update_8bit_blockwise_pytorch
+
+    def step(name, grad, param, *rest):
+        rest = (*rest, False)[:16]  # skip_zeros is left out at its default
+        optimizer_update_8bit_blockwise_pytorch(param, grad, *rest, optimizer_name=name)
+
+    torch.library.register_kernel("bitsandbytes::optimizer_update_8bit_blockwise", "cpu", step)
+    functional.is_on_gpu = lambda _: True
+    ops._optimizer_update_32bit = torch.compiler.disable(ops._optimizer_update_32bit.__wrapped__)
 
 
 if __name__ == "__main__":

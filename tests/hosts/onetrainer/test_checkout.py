@@ -5,21 +5,29 @@ STEPFORGE_ONETRAINER_PYTHON is its environment's Python, with stepforge installe
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from screen import virtual_screen
 from stepforge import OptimizerConfig, export_onetrainer, load_checkpoint, load_preset, registry
 from stepforge.hosts.onetrainer.keys import ADDED, BLANKS, STOCK, stock_settings, their_name
-from support import quietly
+from support import gap, quietly
 
 CHECKOUT = os.environ.get("STEPFORGE_ONETRAINER")
 PYTHON = os.environ.get("STEPFORGE_ONETRAINER_PYTHON", sys.executable)
-INSIDE = Path(__file__).with_name("inside.py")
+INSIDE, STEPS, WINDOW, MEMORY = (
+    Path(__file__).with_name(f"inside{part}.py") for part in ("", "_steps", "_window", "_memory")
+)
+_SOURCE = Path(CHECKOUT, "modules/util/config/TrainConfig.py").read_text(encoding="utf-8") if CHECKOUT else ""
+VERSION = max(map(int, re.findall(r"config_version=(\d+)", _SOURCE)), default=0)
+IS_NEWER = "factored_2nd" in _SOURCE  # it has moved to adv_optm 2.5
+of_this_age = pytest.mark.skipif(VERSION < 11, reason="the checkout is from before the Qt UI and config version 11")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHECKOUT, reason="STEPFORGE_ONETRAINER names no checkout")]
 
 
@@ -28,14 +36,20 @@ class Host:
         self.folder, self.root = folder, folder / "OneTrainer"
         shutil.copytree(CHECKOUT, self.root, ignore=shutil.ignore_patterns(".git", "venv", "workspace*", "models"))
 
-    def python(self, *arguments):
+    def python(self, *arguments, fails=False):
         environment = {**os.environ, "QT_QPA_PLATFORM": "offscreen"}
         done = subprocess.run([PYTHON, *arguments], cwd=self.root, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-4000:]
+        assert bool(done.returncode) == fails, done.stdout[-3000:] + done.stderr[-4000:]
         return done.stdout + done.stderr
 
-    def switch(self, action):
-        self.python("-m", "stepforge", "onetrainer", action)
+    def switch(self, action, *more):
+        if action == "enable" and not more:  # as the command does, without its checks
+            return self.python("-c", "from stepforge.hosts.onetrainer import switch; switch.enable()")
+        return self.python("-m", "stepforge", "onetrainer", action, *more)
+
+    def report(self, script, *arguments):
+        self.python(script, *arguments, self.folder / "report.json")
+        return json.loads((self.folder / "report.json").read_text())
 
     def train(self, run, optimizer, **settings):
         """Returns the log and the last backup's optimizer."""
@@ -46,7 +60,7 @@ class Host:
             workspace_dir=str(workspace),
             cache_dir=str(workspace / "cache"),
             output_model_destination=str(workspace / "result.safetensors"),
-            output_model_format="KOHYA_LORA",
+            output_model_format="KOHYA_LORA" if VERSION >= 11 else "SAFETENSORS",
             concepts=[{"__version": 2, "path": str(self.folder / "images")}],
             samples=[],
             tensorboard=False,
@@ -61,9 +75,12 @@ class Host:
             learning_rate_warmup_steps=0.5,
             epochs=1,
         )
-        path.write_text(json.dumps({"__version": 11, **job, **settings}))
-        quietly(export_onetrainer, optimizer, path)
-        log = self.python("scripts/train.py", "--config-path", path)
+        block = {"optimizer": optimizer} if isinstance(optimizer, dict) else {}
+        path.write_text(json.dumps({"__version": VERSION, **job, **settings, **block}))
+        if not block:
+            quietly(export_onetrainer, optimizer, path)
+        needs_kernel = "8BIT" in str(optimizer)
+        log = self.python(*((INSIDE, "train") if needs_kernel else ("scripts/train.py", "--config-path")), path)
         return log, load_checkpoint(max(workspace.glob("backup/*/optimizer/optimizer.pt")))
 
 
@@ -79,6 +96,7 @@ def steps_of(backup):
     return {int(state["step"]) for state in backup["state"].values()}
 
 
+@pytest.mark.skipif(IS_NEWER, reason="the tables are those of adv_optm 2.2.3")
 def test_our_tables_are_its_own(host):
     host.switch("disable")
     host.python(INSIDE, "tables", host.folder)
@@ -94,6 +112,7 @@ def test_our_tables_are_its_own(host):
         }, name
 
 
+@of_this_age
 def test_its_presets_run_as_we_read_them_and_the_plugin_changes_none(host):
     loaded = []
     for action in ("disable", "enable"):
@@ -111,6 +130,7 @@ def test_its_presets_run_as_we_read_them_and_the_plugin_changes_none(host):
             assert window[key] is None or settings[key] == window[key], (name, key)
 
 
+@pytest.mark.skipif(IS_NEWER, reason="its backups are those of adv_optm 2.5")
 def test_a_lora_continues_from_a_stock_backup_with_edits(host):
     host.switch("disable")
     log, backup = host.train("lora", OptimizerConfig("ADAMW_ADV"))
@@ -146,22 +166,116 @@ def test_it_trains_backs_up_and_resumes(host, optimizer, job):
 
 
 def test_a_spawned_rank_has_the_plugin(host):
-    host.switch("enable")
+    status = host.switch("enable", "--all")
+    assert "FAIL" not in status and "loads in a new process" in status and "Settings:" not in status
     host.python(INSIDE, "spawn", host.folder)
 
 
-@pytest.mark.parametrize("toolkit", ["ctk", "qt"])
-def test_its_window_shows_loads_and_saves_our_settings(host, toolkit):
+@of_this_age
+def test_every_preset_builds_on_our_core_and_follows_its_own(host):
+    host.switch("enable", "--all")
+    found = host.report(STEPS, "presets")
+    assert len(found) >= 2 * 60
+    assert {name: gaps for name, gaps in found.items() if not max(gaps.values()) < 1e-3} == {}
+
+
+# The corrections and limits that docs/compatibility.md lists.
+DIFFERENT = {"PRODIGY eps"} | (
+    {"ADOPT_ADV nesterov", "PRODIGY_ADV nesterov", "PRODIGY_ADV nnmf_factor"}
+    if IS_NEWER
+    else {"ADAMW_ADV weight_decay", *(f"{name}_ADV kourkoutas_beta" for name in ("ADAMW", "ADOPT", "PRODIGY"))}
+    | {f"{name}_ADV {key}" for name in ("MUON", "ADAMUON") for key in ("accelerated_ns", "nnmf_factor")}
+)
+CANNOT_RUN_THERE = {"SCHEDULE_FREE_SGD blank", "ADOPT_ADV use_atan2", "PRODIGY_ADV scaled_wd"}
+
+
+def bound(case):
+    if "LION_8BIT" in case:  # a code that rounds the other way flips a sign
+        return 0.15
+    if case == "AdEMAMix optim_bits" or ("8BIT" in case and not case.startswith("ADAM_")):
+        return 0.1
+    return 0.03 if "MUON" in case else 0.01 if "PLUS" in case else 1e-3
+
+
+def test_each_setting_means_what_it_does_there_and_backups_go_both_ways(host):
+    host.switch("enable", "--all")
+    found = host.report(STEPS, "settings")
+    assert len(found) > 250 and {case for case, gaps in found.items() if "stock fails" in gaps} <= CANNOT_RUN_THERE
+    compared = {case: max(gaps.values()) for case, gaps in found.items() if "stock fails" not in gaps}
+    assert {case for case, most in compared.items() if not most < bound(case)} == DIFFERENT
+
+
+def lora_in(backup):
+    stored = load_file(next(backup.glob("lora/*.safetensors")))
+    return [stored[name] for name in sorted(stored) if "lora_" in name.rpartition(".")[0][-9:]]
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"optimizer": "ADAMW", "fused": True, "stochastic_rounding": False},
+        {"optimizer": "ADAFACTOR"},
+        {"optimizer": "ADAMW_8BIT", "block_wise": True, "min_8bit_size": 256},
+    ],
+    ids=lambda block: block["optimizer"],
+)
+def test_a_run_goes_from_stock_to_us_and_back(host, block):
+    name, job = block["optimizer"], dict(learning_rate=1e-3, learning_rate_warmup_steps=0)
+    line, backups = f"{name} was built by stepforge", host.folder / name / "backup"
     host.switch("enable")
-    last_used = {"__version": 11, "optimizer": {"optimizer": "SOAP", "shampoo_beta": 0.5}}
+    log, saved = host.train(name, block, **job)
+    assert "stepforge:" not in log and "stepforge_format" not in saved["param_groups"][0]
+    for epochs in (2, 3):
+        log, saved = host.train(name, {**block, "use_stepforge": "on"}, epochs=epochs, **job)
+        assert f"{line}, compiled to generated kernels, with " in log and "afresh" not in log and "differ" not in log
+        assert steps_of(saved) == {4 * epochs} and "stepforge_format" in saved["param_groups"][0]
+    last = max(backups.iterdir())
+    before = {path: path.read_bytes() for path in last.rglob("*") if path.is_file()}
+    shutil.copytree(host.folder / name, host.folder / f"{name}-ours")
+    host.train(f"{name}-ours", {**block, "use_stepforge": "on"}, epochs=4, **job)
+    host.switch("disable")
+    assert "All of the optimizer's state is carried over" in host.switch("convert", last)
+    assert before == {path: path.read_bytes() for path in last.rglob("*") if path.is_file()}
+    log, saved = host.train(name, block, epochs=4, **job)
+    assert "stepforge" not in log.replace(str(host.folder), "") and f"{last.name}-stock" in log
+    assert steps_of(saved) == {16} and "stepforge_format" not in saved["param_groups"][0]
+    theirs, ours = (lora_in(max((host.folder / run / "backup").iterdir())) for run in (name, f"{name}-ours"))
+    assert gap(theirs, ours, lora_in(last)) < (0.1 if "8BIT" in name else 1e-3)
+
+
+@pytest.mark.skipif(not IS_NEWER, reason="it needs a checkout that has moved to adv_optm 2.5")
+def test_its_newer_keys_and_tags_act_in_a_real_run(host):
+    host.switch("enable")
+    block = {"optimizer": "ADAMW_ADV", "orthogonal_gradient": "iterative", "state_precision": "bf16_sr"}
+    block |= dict(kourkoutas_beta=True, spectral_normalization=True, centered_wd=0.1, fisher_wd=True, weight_decay=0.1)
+    for epochs in (1, 2):
+        log, saved = host.train("newer", block, epochs=epochs, lora_decompose=True)
+        assert "ADAMW_ADV was built by stepforge" in log and steps_of(saved) == {4 * epochs}
+    group, states = saved["param_groups"][0], saved["state"].values()
+    assert (group["orthogonal_gradient"], group["fisher_wd"], group["k_gradual_warmup"]) == ("iterative", True, True)
+    marks = [frozenset(state.keys() & {"last_row_norms", "last_column_norms", "anchor"}) for state in states]
+    assert set(marks) == {frozenset([mark]) for mark in ("last_row_norms", "last_column_norms", "anchor")}
+
+
+@of_this_age
+def test_offloaded_state_stays_off_the_card_and_no_fused_update_is_lost(host):
+    host.switch("enable")
+    found = host.report(MEMORY)
+    assert found["uploaded"]["with the plugin"] == 0 and found["uploaded"]["without"] >= 2 * 4 * 256**2
+    assert found["wrong weights"]["True"] == 0 < found["wrong weights"]["False"]
+
+
+@pytest.mark.parametrize("toolkit", ["ctk", pytest.param("qt", marks=of_this_age)])
+def test_its_window_shows_checks_loads_and_saves_our_settings(host, toolkit):
+    host.switch("enable")
+    last_used = {"__version": VERSION, "optimizer": {"optimizer": "SOAP", "shampoo_beta": 0.5}}
     (host.root / "training_presets/#.json").write_text(json.dumps(last_used))
     with virtual_screen():
-        host.python(INSIDE, toolkit, host.folder)
+        log = host.python(WINDOW, toolkit, host.folder)
+    assert "stepforge:" not in log and "Traceback" not in log
     saved = quietly(load_preset, host.folder / "saved.json")
-    assert (saved.optimizer, saved.state_precision, saved.beta2_min, saved.grams_moment) == (
-        "ADAMW_ADV",
-        "int8_sr",
-        0.8,
-        True,
-    )
-    assert json.loads((host.folder / "saved.json").read_text())["optimizer_defaults"]["SOAP"]["shampoo_beta"] == 0.5
+    assert (saved.optimizer, saved.compile, saved.offload_budget_mb, saved.beta1) == ("ADAMW", True, 64, 0.8)
+    remembered = json.loads((host.folder / "saved.json").read_text())["optimizer_defaults"]
+    assert (remembered["SOAP"]["shampoo_beta"], remembered["ADAMW"]["use_stepforge"]) == (0.5, "on")
+    assert (remembered["ADAMW_ADV"]["beta2_min"], remembered["ADAMW_ADV"]["master_weights"]) == (0.8, "24bit")
+    assert not remembered["ADAMW_ADV"]["offload_state"]

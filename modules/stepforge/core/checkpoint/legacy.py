@@ -48,14 +48,14 @@ _NOT_YET = {
 }
 
 # Our slot: their factors' infix, and their key for the signs.
-_FACTORED = {
+FACTORED = {
     "exp_avg": ("m", "sign"),
     "exp_avg_slow": ("m_slow", "sign_slow"),
     "exp_avg_sq": ("v", None),
     "momentum_buffer": ("mbuf", "sign_buf"),
     "second_momentum_buffer": ("vbuf", None),
 }
-_OLD_DEFAULT_BOUND = 1e-4
+OLD_DEFAULT_BOUND = 1e-4
 
 
 def algorithm_of(group: Mapping[str, Any]) -> str | None:
@@ -108,7 +108,7 @@ def translate_group(saved: Mapping[str, Any], current: Mapping[str, Any], *, dec
         if saved.get(switch) and switch not in current:
             raise ConfigError(f"it uses {switch}, which this optimizer does not have.")
     group = {key: value for key, value in saved.items() if key in current or key not in _TORCH_ONLY}
-    if group.get("cns_a_bound") == _OLD_DEFAULT_BOUND:
+    if group.get("cns_a_bound") == OLD_DEFAULT_BOUND:
         del group["cns_a_bound"]
     if group.get("use_muon") and "adam_kourkoutas_beta" in current:
         # It switched this off in Muon groups, whose vectors now go to AdamW.
@@ -153,7 +153,7 @@ def with_whole_start(state: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
 
 def _translate_factors(state: dict[str, Any], matrix: tuple[int, int]) -> None:
     rows, columns = matrix
-    for name, (infix, sign_key) in _FACTORED.items():
+    for name, (infix, sign_key) in FACTORED.items():
         if f"mu_{infix}_nmf" not in state:
             continue
         state[f"{name}_row"] = state.pop(f"mu_{infix}_nmf")

@@ -9,7 +9,10 @@ from stepforge.hosts.common.tables import table_at
 from stepforge.hosts.common.trainer_file import warn_of_unknown
 from stepforge.hosts.onetrainer.keys import (
     BLANKS,
+    COMPILE,
     ITERATIVE,
+    SWITCH,
+    UNSWITCHED,
     WORD_BLANKS,
     plugin_settings,
     stock_settings,
@@ -22,6 +25,28 @@ from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.registry import Entry
 
 _KNOWN = {*BLANKS, *OPTIONS, *LIBRARY_OPTIONS, *OLD_NAMES, "use_muon_pp"}  # the last is gone
+# With adv_optm 2.5, OneTrainer has some of the plugin's keys itself, and other values for those that nobody has set.
+_NEWER_BLANKS = {"orthogonal_gradient": "disabled", "centered_wd": 0.0, "centered_wd_mode": "full"}
+_PLUGIN_BLANKS = {**WORD_BLANKS, SWITCH: UNSWITCHED, COMPILE: True}
+
+
+def is_newer(block: Mapping[str, Any]) -> bool:
+    """Whether it is from a OneTrainer that has moved to adv_optm 2.5."""
+    return bool(block.get("__version")) and isinstance(block.get("orthogonal_gradient"), str)
+
+
+def with_newer_meanings(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Where adv_optm 2.5 does something else than 2.2.3 under the same name."""
+    meant = dict(settings)
+    if not meant.get("centered_wd"):
+        meant.pop("centered_wd_mode", None)
+    if meant.get("kourkoutas_beta") and "k_gradual_warmup" in entry.options:
+        meant["k_gradual_warmup"] = True
+    if "spectral_scaling" in entry.options:
+        meant["spectral_scaling"] = meant.pop("spectral_normalization", False)
+    if entry.name == "SIGNSGD_ADV":
+        meant["auto_kappa_p"] = False
+    return meant
 
 
 def is_whole(entry: Entry, values: Mapping[str, Any]) -> bool:
@@ -32,7 +57,9 @@ def is_whole(entry: Entry, values: Mapping[str, Any]) -> bool:
 
 def settings_from(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
     """The entry's settings among all that OneTrainer stores."""
-    values = _without_switch_for_iterative(values)
+    values = {
+        key: value for key, value in _without_switch_for_iterative(values).items() if key not in (SWITCH, COMPILE)
+    }
     read_there = {"learning_rate", *stock_settings(entry), *plugin_settings(entry)}
     unread = unread_settings(entry) - (set() if entry.library else {"compile"})
     # Only in a block that OneTrainer has filled up is a blank value nobody's choice.
@@ -48,7 +75,7 @@ def settings_from(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
                 settings[name] = value
         elif key not in _KNOWN:
             unknown.append(key)
-        elif not is_blank(key, value):
+        elif not _is_unset(key, value):
             (backends if key in entry.backend_keys else idle).append(key)
     warn_of_unknown(unknown, entry.name, entry.options)
     if settings.get("muon_adam_config"):
@@ -58,7 +85,7 @@ def settings_from(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
         settings["muon_adam_config"] = {key: value for key, value in auxiliary.items() if key in own}
         others = [key for key in auxiliary if key not in (*own, "optimizer", "__version")]
         warn_of_unknown([key for key in others if key not in _KNOWN], "muon_adam_config", own)
-        changed = [key for key in others if not is_blank(key, auxiliary[key]) and auxiliary[key] != window.get(key)]
+        changed = [key for key in others if not _is_unset(key, auxiliary[key]) and auxiliary[key] != window.get(key)]
         idle += [f"muon_adam_config.{key}" for key in changed if key in _KNOWN]
     if idle or backends:
         keys = sorted(idle) + [f"{key} (another library's back end)" for key in sorted(backends)]
@@ -82,8 +109,12 @@ def block_of(config: OptimizerConfig) -> dict[str, Any]:
 
 
 def is_blank(key: str, value: Any) -> bool:
-    blank = BLANKS.get(key, WORD_BLANKS.get(key, False))
+    blank = BLANKS.get(key, _PLUGIN_BLANKS.get(key, False))
     return value is None or value in ({}, "") or str(value).casefold() == str(blank).casefold()
+
+
+def _is_unset(key: str, value: Any) -> bool:
+    return is_blank(key, value) or (key in _NEWER_BLANKS and value == _NEWER_BLANKS[key])
 
 
 def with_switch_for_iterative(block: dict[str, Any]) -> dict[str, Any]:
@@ -94,10 +125,20 @@ def with_switch_for_iterative(block: dict[str, Any]) -> dict[str, Any]:
     )
 
 
+def with_word_for_orthograd(block: dict[str, Any]) -> dict[str, Any]:
+    """As a OneTrainer with adv_optm 2.5 holds it."""
+    mode = block.get("orthogonal_gradient")
+    if isinstance(mode, bool):
+        mode = "flattened" if mode else "disabled"
+    if mode == "flattened" and block.get(ITERATIVE):
+        return {**block, "orthogonal_gradient": "iterative", ITERATIVE: False}
+    return block if mode is None else {**block, "orthogonal_gradient": mode}
+
+
 def _without_switch_for_iterative(block: Mapping[str, Any]) -> dict[str, Any]:
     values = dict(block)
     if not is_blank(ITERATIVE, values.pop(ITERATIVE, None)):
-        if is_blank("orthogonal_gradient", values.get("orthogonal_gradient")):
+        if _is_unset("orthogonal_gradient", values.get("orthogonal_gradient")):
             warn(f"{ITERATIVE} has no effect while orthogonal_gradient is off.")
         else:
             values["orthogonal_gradient"] = "iterative"

@@ -1,73 +1,48 @@
 """Builds our optimizers from OneTrainer's config, and continues them from its backups."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
-from weakref import WeakSet
 
-from torch.optim import Optimizer
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from stepforge import factory, registry
-from stepforge.config import OptimizerConfig
-from stepforge.core.checkpoint import format as checkpoint
-from stepforge.errors import ConfigError
-from stepforge.hosts.onetrainer.block import settings_from
-from stepforge.hosts.onetrainer.keys import ADDED, REPLACED
+from stepforge import factory
+from stepforge.core.checkpoint import foreign, format as checkpoint
+from stepforge.errors import ConfigError, StateError
+from stepforge.hosts.onetrainer.keys import can_take_over
+from stepforge.hosts.onetrainer.run import AUXILIARY, Backup, Run, is_ours
 from stepforge.notices import note, warn
 from stepforge.optimizers import CoreOptimizer
 
-_follow_warm_up: WeakSet[Optimizer] = WeakSet()
+_BACK_ENDS = {"generated": "compiled to generated kernels", "inductor": "compiled by torch.compile", "eager": "eager"}
 
 
-def create_optimizer(
-    split_for_muon: Callable[..., Any],
-    stock: Callable[..., Any],
-    collection: Any,
-    backup: Mapping[str, Any] | None,
-    config: Any,
-    layer_keys: Any,
-) -> Any:
-    name = str(config.optimizer.optimizer)
-    if name not in (*REPLACED, *ADDED):
-        return stock(collection, backup, config, layer_keys)
-    values = {key: value for key, value in config.optimizer.to_dict().items() if key not in ("optimizer", "__version")}
-    offloads = any(part.train and part.offload_fraction > 0 for part in config.model_part_configs())
-    if offloads and str(config.training_method) == "FINE_TUNE" and not values["fused_back_pass"]:
-        raise ConfigError("A fine-tune with layer offloading needs the optimizer's fused back pass.")
-
-    entry, groups = registry.get(name), collection.parameters_for_optimizer(config)
-    auxiliary = values["muon_adam_config"] = dict(values.get("muon_adam_config") or {})
-    rounds = auxiliary.pop("stochastic_rounding", None)
-    if "MuonWithAuxAdam" in entry.defaults:
-        groups, _ = split_for_muon(groups, layer_keys, config)
-        for group in groups:
-            if group["optim_type"] == "adam" and rounds is not None:
-                group["stochastic_rounding"] = rounds
-    settings = {**settings_from(entry, values), "optimizer": name, "learning_rate": config.learning_rate}
-    optimizer = factory.create_optimizer(groups, OptimizerConfig.from_dict(settings))
+def build(run: Run, groups: list[dict[str, Any]], unique_names: Sequence[str], backup: Backup | None) -> CoreOptimizer:
+    """A Muon's groups have been split already."""
+    rounds = (run.block.get(AUXILIARY) or {}).get("stochastic_rounding")
+    for group in groups:
+        if group.get("optim_type") == "adam" and rounds is not None and not can_take_over(run.entry):
+            group["stochastic_rounding"] = rounds
+    config = run.config()
+    optimizer = factory.create_optimizer(groups, config)
     assert isinstance(optimizer, CoreOptimizer)
-    note(f"{name} was built by stepforge, {'compiled' if settings['compile'] else 'eager'}.")
-    if "k_warmup_steps" in entry.defaults and settings.get("k_warmup_steps") is None:
-        _follow_warm_up.add(optimizer)
     if backup is not None:
-        _resume(optimizer, name, backup, collection.unique_name_mapping)
+        _resume(optimizer, run, backup, unique_names)
+    settings = config.settings()
+    size = sum(optimizer.planned_state_bytes(param) for group in groups for param in group["params"])
+    amount = f"{size / 2**30:.2f} GB" if size >= 2**30 else f"{size / 2**20:.2f} MB"
+    place = " in host memory" if settings["offload_state"] or settings.get("is_paged") else ""
+    back_end = _BACK_ENDS[optimizer.backend_on(run.data.get("train_device") or groups[0]["params"][0].device)]
+    note(f"{run.name} was built by stepforge, {back_end}, with {amount} of state{place}.")
+    if can_take_over(run.entry) and settings["fused_back_pass"] and "fused_back_pass" in run.host.our_keys(run.entry):
+        note(f"fused_back_pass is on. OneTrainer's own {run.name} has none, and would ignore that.")
     return optimizer
 
 
-def create_lr_scheduler(stock: Callable[..., Any], config: Any, optimizer: Optimizer, *rest: Any) -> Any:
-    """Only here is the run's length known, which a warm-up of up to 1 is a share of."""
-    _, warm_up, _, _, epochs, _, epoch_length, accumulation, _ = rest
-    if optimizer in _follow_warm_up:
-        steps = (
-            warm_up / accumulation if warm_up > 1 else int(max(warm_up, 0) * (epochs * epoch_length // accumulation))
-        )
-        for group in optimizer.param_groups:
-            group["k_warmup_steps"] = float(steps)
-    return stock(config, optimizer, *rest)
-
-
-def _resume(optimizer: CoreOptimizer, name: str, backup: Mapping[str, Any], unique_names: list[str]) -> None:
+def _resume(optimizer: CoreOptimizer, run: Run, backup: Backup, unique_names: Sequence[str]) -> None:
     """A group continues from the saved one of its name. Settings and rates are those of the present config."""
-    groups, state = optimizer.state_dict()["param_groups"], dict[int, Any]()
+    _clear_card(backup["state"])
+    name, groups, state = run.name, optimizer.state_dict()["param_groups"], dict[int, Any]()
     labels = (
         [f"{group['name']}_{group['optim_type']}" for group in groups] if "optim_type" in groups[0] else unique_names
     )
@@ -91,11 +66,27 @@ def _resume(optimizer: CoreOptimizer, name: str, backup: Mapping[str, Any], uniq
         pairs = zip(group["params"], saved["params"], strict=True)
         state |= {new: backup["state"][old] for new, old in pairs if old in backup["state"]}
         groups[number] = {**saved, **{key: group[key] for key in ("params", "name", "lr", "initial_lr")}}
-        edits |= {
-            edit
-            for edit in checkpoint.differences(optimizer.algorithm_record, saved, group)
-            if not (edit.startswith("k_warmup_steps") and optimizer in _follow_warm_up)
-        }
-    optimizer.load_state_dict({"state": state, "param_groups": groups}, keep_settings=True)
+        edits |= _edits(optimizer, saved, backup["state"], optimizer.param_groups[number])
+    try:
+        optimizer.load_state_dict({"state": state, "param_groups": groups}, keep_settings=True)
+    except StateError as error:
+        raise StateError(f"stepforge cannot continue this backup's {name}. {error}") from None
+    if run.follows_share:  # which is not known yet
+        edits = {edit for edit in edits if not edit.startswith("k_warmup_steps")}
     if edits:
         note(f"These settings differ from the backup's, and now apply: {', '.join(sorted(edits))}.")
+
+
+def _clear_card(states: dict[Any, Any]) -> None:
+    """OneTrainer loads a backup to the device that saved it, and keeps it there until we are done with our copy."""
+    for key in states:
+        states[key] = tree_map_only(Tensor, Tensor.cpu, states[key])
+
+
+def _edits(optimizer: CoreOptimizer, saved: dict[str, Any], states: Mapping[Any, Any], now: dict[str, Any]) -> set[str]:
+    layout = None if is_ours(saved) else foreign.layout_of(saved, [states.get(key) for key in saved["params"]])
+    if layout is not None and "amsgrad" not in saved and "vector_reshape" not in saved:
+        saved = layout.settings(dict(saved))
+    record = optimizer.algorithm_record
+    acting = {key: now[key] for key in now if (option := record.option_for(key)) is None or option.is_active(now)}
+    return checkpoint.differences(record, saved, acting)

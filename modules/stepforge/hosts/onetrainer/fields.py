@@ -1,95 +1,100 @@
-"""Our settings as fields of OneTrainer's config and window."""
+"""Our settings as fields of OneTrainer's config."""
 
-from collections.abc import Callable, Collection, Mapping
-from functools import cache
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from stepforge import registry
 from stepforge.config import OptimizerConfig
-from stepforge.errors import ConfigError, nearest
-from stepforge.hosts.onetrainer.block import block_of, with_switch_for_iterative
+from stepforge.errors import ConfigError
+from stepforge.hosts.onetrainer.block import block_of, is_blank, with_switch_for_iterative, with_word_for_orthograd
+from stepforge.hosts.onetrainer.host import Host
 from stepforge.hosts.onetrainer.keys import (
-    ADDED,
     BLANKS,
+    COMPILE,
     ITERATIVE,
-    REPLACED,
+    SWITCH,
+    UNSWITCHED,
     WORD_BLANKS,
-    plugin_settings,
-    stock_settings,
+    can_take_over,
 )
-from stepforge.options import Option
+from stepforge.options import OPTIONS, Option
 from stepforge.registry import Entry
 
-_ITERATIVE = Option("Iterative OrthoGrad", "Has OrthoGrad work by rows and columns.", type=bool)
+
+def as_switch(option: Option) -> Option:
+    return replace(option, aliases={})
 
 
-def _option(entry: Entry, key: str) -> Option:
-    return _ITERATIVE if key == ITERATIVE else entry.options[key]
+_ITERATIVE = replace(
+    as_switch(OPTIONS["orthogonal_gradient"]),
+    name=ITERATIVE,
+    label="Iterative OrthoGrad",
+    help="Has OrthoGrad work by rows and columns.",
+    needs="orthogonal_gradient",
+)
 
 
-@cache
-def _window(entry: Entry) -> dict[str, Any]:
-    return block_of(OptimizerConfig(entry.name))
+def option_of(entry: Entry, name: str) -> Option:
+    return _ITERATIVE if name == ITERATIVE else entry.options[name]
 
 
-def added_defaults(entry: Entry) -> dict[str, Any]:
-    """The keys that the plugin adds to an entry's window, in its order."""
-    stock = {"optimizer", *stock_settings(entry)}
-    return {key: value for key, value in _window(entry).items() if key not in stock}
+def added(host: Host) -> dict[str, tuple[type, Any]]:
+    """Each key that OneTrainer's config lacks, with its type and its value while nobody has set it."""
+    fields: dict[str, tuple[type, Any]] = {SWITCH: (str, UNSWITCHED)}
+    for entry in host.entries():
+        for key, name in host.known_keys(entry).items():
+            kind = option_of(entry, name).type
+            blank = BLANKS.get(key, key == COMPILE if kind is bool else None)
+            fields[key] = (str, WORD_BLANKS[key]) if key in WORD_BLANKS else (kind, blank)
+    return {key: field for key, field in fields.items() if key not in host.blanks}
 
 
-@cache
-def added() -> dict[str, tuple[type, Any]]:
-    """Each key's type, and its value while nobody has set it."""
-    fields: dict[str, tuple[type, Any]] = {ITERATIVE: (bool, False)}
-    for entry in map(registry.get, (*REPLACED, *ADDED)):
-        for key in plugin_settings(entry):
-            kind = entry.options[key].type
-            fields[key] = (str, WORD_BLANKS[key]) if key in WORD_BLANKS else (kind, False if kind is bool else None)
-    return {key: field for key, field in fields.items() if key not in BLANKS}
+def window_of(host: Host, entry: Entry) -> dict[str, Any]:
+    """The defaults of an entry that the plugin adds."""
+    block = _spelled(host, block_of(OptimizerConfig(entry.name)))
+    return {key: value for key, value in block.items() if key != "optimizer"}
+
+
+def chosen(host: Host, entry: Entry, block: Mapping[str, Any]) -> list[str]:
+    """The keys that only we read, and that somebody has changed."""
+    keys = []
+    for key, name in host.our_keys(entry).items():
+        if is_blank(key, value := block.get(key)) or value == host.blanks.get(key):
+            continue
+        with suppress(ConfigError):
+            value = option_of(entry, name).check(value)
+        if key in (COMPILE, "state_precision") or value != entry.defaults.get(name):
+            keys.append(key)
+    return keys
 
 
 def with_both_blocks(
-    data: Mapping[str, Any], current: Mapping[str, Any], remembered: Mapping[str, Any], windows: Mapping[str, Any]
+    host: Host, data: Mapping[str, Any], entry: Entry, current: Mapping[str, Any], remembered: Mapping[str, Any]
 ) -> Mapping[str, Any]:
     """Its GUI reads `optimizer_defaults` and its CLI `optimizer`, so give both what either says.
 
-    That is for the entries that we build. The data of any other is left exactly as it is.
-    `current` and `remembered` are what the data is loaded over, and `windows` holds each entry's defaults.
+    `current` and `remembered` are what the data is loaded over. Of an entry that we only build on request, this moves
+    just our own keys, so that the others keep their meaning.
     """
-    block = data.get("optimizer")
-    if not isinstance(block, Mapping) or not isinstance(block.get("optimizer"), str):
-        return data
-    name = next((name for name in windows if name.casefold() == block["optimizer"].casefold()), None)
-    if name is None:  # it would go on with ADAMW
-        raise ConfigError(f"OneTrainer has no optimizer {block['optimizer']!r}. {nearest(block['optimizer'], windows)}")
-    if name not in (*REPLACED, *ADDED):
-        return data
+    name, block, blanks = entry.name, data["optimizer"], {key: blank for key, (_, blank) in added(host).items()}
     remembered = data.get("optimizer_defaults", remembered) or {}
-    said = with_switch_for_iterative({**remembered.get(name, {}), **block, "optimizer": name})
-    whole = {**(current if current["optimizer"] == name else windows[name]), **said}
+    saved, window = remembered.get(name, {}), host.windows.get(name) or window_of(host, entry)
+    said = {**saved, **block, "optimizer": name}
+    if can_take_over(entry):
+        ours = {key: value for key, value in said.items() if key in blanks}
+        if all(is_blank(key, each.get(key)) for key in ours for each in (saved, block)):
+            return data
+        for_window = {**(saved or window), **ours, "optimizer": name}
+        return {**data, "optimizer": {**block, **ours}, "optimizer_defaults": {**remembered, name: for_window}}
+    whole = {**(current if current["optimizer"] == name else blanks | window), **_spelled(host, said)}
     return {**data, "optimizer": whole, "optimizer_defaults": {**remembered, name: whole}}
 
 
-def draw(
-    components: Any,
-    master: Any,
-    state: Any,
-    entry: Entry,
-    keys: Collection[str],
-    used: int,
-    changed: Callable[..., None] | None,
-) -> None:
-    """Two settings a row, below the `used` cells of its own. The components are of either toolkit."""
-    top = 2 + (used + 1) // 2
-    components.label(master, top - 1, 0, "stepforge", tooltip="stepforge adds the settings below.", underline=True)
-    for place, key in enumerate(keys):
-        option, row, column = _option(entry, key), top + place // 2, 3 * (place % 2)
-        # Without our sections, a label such as "Warm-up steps" needs to say whose it is.
-        label = f"Kourkoutas: {option.label}" if option.needs == "kourkoutas_beta" else option.label
-        components.label(master, row, column, label, tooltip=option.help)
-        if key in WORD_BLANKS:
-            components.options(master, row, column + 1, list(option.words), state, key, command=changed)
-        else:
-            widget = components.switch if option.type is bool else components.entry
-            widget(master, row, column + 1, state, key, command=changed)
+def _spelled(host: Host, block: dict[str, Any]) -> dict[str, Any]:
+    """With OrthoGrad as this OneTrainer holds it: a word, or a switch with a second one of ours."""
+    if host.has_worded_orthograd:
+        return with_word_for_orthograd(block)
+    if (mode := block.get("orthogonal_gradient")) in ("disabled", "flattened"):  # any text would be on
+        return {**block, "orthogonal_gradient": mode == "flattened"}
+    return with_switch_for_iterative(block)

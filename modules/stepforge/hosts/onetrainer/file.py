@@ -26,21 +26,34 @@ from stepforge.hosts.common.trainer_file import (
     lacking_in_library,
     resolved,
 )
-from stepforge.hosts.onetrainer.block import block_of, is_blank, is_whole, settings_from
+from stepforge.hosts.onetrainer.block import (
+    block_of,
+    is_blank,
+    is_newer,
+    is_whole,
+    settings_from,
+    with_word_for_orthograd,
+)
 from stepforge.hosts.onetrainer.keys import (
     ADDED,
     BLANKS,
+    COMPILE,
     CONFIG_VERSION,
     ITERATIVE,
     OTHER_DEFAULTS,
+    SWITCH,
+    UNSWITCHED,
     WORD_BLANKS,
+    can_take_over,
     is_absent,
     plugin_settings,
     stock_settings,
+    takeover_settings,
     their_name,
     unread_settings,
 )
 from stepforge.hosts.onetrainer.parts import offloads_layers, rates_in
+from stepforge.hosts.onetrainer.takeover import block_on_core, settings_on_core, switched
 from stepforge.notices import note, silenced
 from stepforge.options import OPTIONS
 from stepforge.registry import Entry
@@ -48,6 +61,7 @@ from stepforge.registry import Entry
 _FLAT, _REMEMBERED, _AUXILIARY = "optimizer_", "optimizer_defaults", "muon_adam_config"
 _WARM_UP, _DEFAULT_WARM_UP = "learning_rate_warmup_steps", 200
 _OWN_KEYS = {"training_method", "base_model_name", _REMEMBERED, "learning_rate_scaler", "learning_rate_scheduler"}
+_SWITCHES = {SWITCH: UNSWITCHED, COMPILE: True}  # each entry has its own
 _COMMON_KEYS = {"epochs", "gradient_accumulation_steps"}
 
 
@@ -91,7 +105,7 @@ class OneTrainerFile(TrainerFile):
         if (inner := settings.pop(RATE, None)) is not None:
             note(f"OneTrainer takes no rate from the optimizer's block, so its {inner} is left out.")
         sources.pop(RATE, None)
-        for name, value in (OTHER_DEFAULTS.get(entry.name, {}) | lacking_in_library(entry)).items():
+        for name, value in (OTHER_DEFAULTS.get(entry.name, {}) | self._lacking(entry)).items():
             if settings.get(name) is None:
                 settings[name], sources[name] = value, self.by_default
         ask_for_library(entry, settings, sources)
@@ -107,7 +121,9 @@ class OneTrainerFile(TrainerFile):
 
     def faults(self, config: OptimizerConfig) -> list[str]:
         is_fine_tune = str(self.data.get("training_method", "FINE_TUNE")).upper() == "FINE_TUNE"
-        fuses = config.settings().get("fused_back_pass") and "fused_back_pass" not in unread_settings(config.entry)
+        fuses = config.settings().get("fused_back_pass") and (
+            self._is_taken_over(config.entry) or "fused_back_pass" not in unread_settings(config.entry)
+        )
         if is_fine_tune and offloads_layers(self.data) and not fuses:
             return ["a fine-tune with layer offloading needs an optimizer with fused_back_pass on"]
         return []
@@ -126,7 +142,9 @@ class OneTrainerFile(TrainerFile):
         follows = "k_warmup_steps" not in request.required or "k_warmup_steps" not in request.changed
         named = {name: value for name, value in settings.items() if not (name == "k_warmup_steps" and follows)}
         whole = block_of(OptimizerConfig.from_dotted(entry.name, named))
-        placed = {*stock_settings(entry), *plugin_settings(entry)}
+        gained = takeover_settings(entry) if self._is_taken_over(entry) else {}
+        whole |= block_on_core(entry, settings) if gained else {}
+        placed = {*stock_settings(entry), *plugin_settings(entry), *gained.values()}
         wanted = [name for name in settings if name in request.changed and name not in (RATE, USE_LIBRARY)]
         lost = [name for name in wanted if not _has_place(entry, name, placed)]
         if "warmup_steps" in lost and settings["warmup_steps"] != 1:  # 1 would mean the whole run
@@ -139,9 +157,18 @@ class OneTrainerFile(TrainerFile):
         changed = [name for name in edits if settings[name] != usual[name]]
         if need_plugin := _needing_plugin(request, changed):
             self.warnings.append(f"These work only after `stepforge onetrainer enable`: {', '.join(need_plugin)}.")
-        runs = usual | {name: off for name, off in lacking_in_library(entry).items() if name in request.required}
+        runs = usual | {name: off for name, off in self._lacking(entry).items() if name in request.required}
         lost = [name for name in lost if not request.is_switch or settings[name] != runs[name]]
-        return lost + [USE_LIBRARY] * (request.wants_library is False)
+        return lost + [USE_LIBRARY] * (request.wants_library is bool(gained))
+
+    def _is_taken_over(self, entry: Entry) -> bool:
+        """By the file itself. What `enable --all` makes the default belongs to an environment."""
+        block = self._block()
+        is_chosen = str(block.get("optimizer", "ADAMW")).strip().casefold() == entry.name.casefold()
+        return can_take_over(entry) and bool(switched(self._saved(entry) | (block if is_chosen else {})))
+
+    def _lacking(self, entry: Entry) -> dict[str, Any]:
+        return {} if self._is_taken_over(entry) else lacking_in_library(entry)
 
     def _write_blocks(self, request: Request, whole: dict[str, Any], edits: list[str]) -> None:
         entry, block = request.entry, self._block()
@@ -150,17 +177,20 @@ class OneTrainerFile(TrainerFile):
         saved = self._saved(entry)
         # Its window has these on the fused kernels, which a missing key would switch off.
         fused = {"fused": saved.get("fused", not saved)} if "fused" in entry.backend_keys else {}
+        worded = [is_newer(block), is_newer(saved)]
         if request.is_switch:
+            block |= {key: saved.get(key, blank) for key, blank in _SWITCHES.items() if key in block or key in saved}
             _clear_for(entry, block, whole)
             block |= whole | fused
         blocks = [block] if self.is_flat else [block, saved]
         if request.is_switch or not saved:
             _clear_for(entry, saved, whole)
             saved |= whole | fused
-        for each in blocks:
+        for each, has_words in zip(blocks, worded, strict=False):
             each.setdefault("optimizer", entry.name)
             for name in edits:
                 _copy_setting(entry, name, whole, each)
+            each |= with_word_for_orthograd(each) if has_words else {}
             if fused and (request.settings["stochastic_rounding"] or request.settings["fused_back_pass"]):
                 each |= {key: False for key in ("fused", "foreach") if each.get(key)}  # it refuses to train otherwise
         if self.is_flat:
@@ -187,11 +217,13 @@ class OneTrainerFile(TrainerFile):
         for place, block in blocks.items():
             values |= _renamed(block)
             for key in _renamed(block):
-                places[entry.aliases.get(key, key)] = _FLAT + key if self.is_flat else f"{place}.{key}"
+                places["compile" if key == COMPILE else entry.aliases.get(key, key)] = (
+                    _FLAT + key if self.is_flat else f"{place}.{key}"
+                )
         stock = stock_settings(entry)
         if is_whole(entry, values):
             values = {their_name(entry, name): BLANKS[their_name(entry, name)] for name in stock} | values
-        found = settings_from(entry, values)
+        found = (settings_on_core if self._is_taken_over(entry) else settings_from)(entry, values)
         sources = {name: self.by_default for name in defaults_of(entry) if name.partition(".")[0] in stock}
         for name in (settings := dotted(found)):
             outer, dot, inner = name.partition(".")
@@ -252,7 +284,7 @@ def _clear_for(entry: Entry, block: dict[str, Any], whole: Mapping[str, Any]) ->
 
 
 def _copy_setting(entry: Entry, name: str, source: Mapping[str, Any], block: dict[str, Any]) -> None:
-    key = their_name(entry, name.partition(".")[0])
+    key = COMPILE if name == "compile" and COMPILE in source else their_name(entry, name.partition(".")[0])
     if "." in name:
         source, block[key] = source[key], dict(table_at(block, key))
         block, key = block[key], name.partition(".")[2]

@@ -28,7 +28,7 @@ BLANKS: dict[str, Any] = {
     **dict.fromkeys(_TRUE.split(), True),
 }
 
-# The entries that the plugin takes over, and those that it adds.
+# The entries that the plugin builds unless it is told not to, and those that it adds.
 REPLACED = ("ADAMW_ADV", "ADOPT_ADV", "PRODIGY_ADV", "LION_ADV", "SIGNSGD_ADV", "MUON_ADV", "ADAMUON_ADV")
 ADDED = ("LION_PRODIGY_ADV", "SIMPLIFIED_AdEMAMix", "SINKSGD_ADV", "MARS", "SOAP")
 
@@ -44,6 +44,10 @@ WORD_BLANKS = {"master_weights": "off", "state_precision": "auto", "on_nonfinite
 WORD_BLANKS |= {"centered_wd_mode": "float8", "mars_type": "adamw", "compile_backend": "auto"}
 # Its orthogonal_gradient is a switch, so our third value takes a second one.
 ITERATIVE = "iterative_orthograd"
+# Whether our core runs the entry: "on", "off" or "default". A switch of OneTrainer's cannot be left unset.
+SWITCH, UNSWITCHED = "use_stepforge", "default"
+# An entry that is taken over is compiled unless this is off. Its own `compile` is off in every existing file.
+COMPILE = "stepforge_compile"
 
 _CORE = ("compile", "fused_back_pass", "stochastic_rounding")
 # Keys that it stores and our entry has, but that its own entry of that name does not read.
@@ -65,6 +69,7 @@ _UNREAD = {
 }
 # It clips and averages by itself, and would never swap our average in before it saves.
 _ITS_OWN_JOBS = ("clip_grad_norm", "ema_decay", "ema_warmup", "ema_offload")
+_SET_ELSEWHERE = ("learning_rate", *UNIVERSAL_DEFAULTS, *_ITS_OWN_JOBS)
 # Where its window and its factory have another default than the entry.
 OTHER_DEFAULTS: dict[str, dict[str, Any]] = {"SCHEDULE_FREE_SGD": {"momentum": 0.0}}
 
@@ -96,9 +101,27 @@ def plugin_settings(entry: Entry) -> list[str]:
     """
     if entry.name not in (*REPLACED, *ADDED):
         return []
-    elsewhere = {"learning_rate", *UNIVERSAL_DEFAULTS, *_ITS_OWN_JOBS, *stock_settings(entry)}
+    elsewhere = {*_SET_ELSEWHERE, *stock_settings(entry)}
     fitting = [name for name, option in entry.options.items() if name not in elsewhere and option.type is not list]
     return [name for name in fitting if entry.name in ADDED or entry.defaults[name] is not True]
+
+
+def can_take_over(entry: Entry) -> bool:
+    """Whether it is one of OneTrainer's own builds that our core runs on request."""
+    return entry.on_core and entry.name in STOCK and entry.name not in REPLACED
+
+
+def takeover_settings(entry: Entry) -> dict[str, str]:
+    """The further settings that it has while it is taken over, by their keys.
+
+    A key that OneTrainer stores for other entries stays idle, as a value left there was not meant for this one.
+    """
+    if not can_take_over(entry):
+        return {}
+    elsewhere = {*_SET_ELSEWHERE, *entry.for_library, *stock_settings(entry), "warmup_steps", "factor_matrices_only"}
+    names = [name for name in entry.options if name not in elsewhere]
+    free = [name for name in names if name in _CORE or their_name(entry, name) not in BLANKS]
+    return {COMPILE if name == "compile" else name: name for name in free}
 
 
 def _unread(entry: Entry) -> set[str]:

@@ -8,6 +8,7 @@ from stepforge.core.checkpoint.foreign.bitsandbytes import (
     BNB_ADEMAMIX as BNB_ADEMAMIX,
     BNB_LION as BNB_LION,
 )
+from stepforge.core.checkpoint.foreign.came import ONETRAINER_CAME as ONETRAINER_CAME
 from stepforge.core.checkpoint.foreign.layout import Layout
 from stepforge.core.checkpoint.foreign.schedule_free import (
     FREE_ADAMW as FREE_ADAMW,
@@ -16,6 +17,7 @@ from stepforge.core.checkpoint.foreign.schedule_free import (
     PRODIGY_PLUS as PRODIGY_PLUS,
 )
 from stepforge.core.checkpoint.foreign.simple import (
+    JORDAN_MUON as JORDAN_MUON,
     LION_PYTORCH as LION_PYTORCH,
     PRODIGYOPT as PRODIGYOPT,
     TORCH_MUON as TORCH_MUON,
@@ -25,7 +27,7 @@ from stepforge.core.checkpoint.foreign.simple import (
 # The first match holds, so those with the fewest keys come last.
 _LAYOUTS = (
     *(PRODIGY_PLUS, PRODIGYOPT, FREE_RADAM, FREE_ADAMW, FREE_SGD, TRANSFORMERS_ADAFACTOR, TORCH_MUON),
-    *(BNB_ADEMAMIX, BNB_LION, BNB_ADAM, LION_PYTORCH),
+    *(ONETRAINER_CAME, JORDAN_MUON, BNB_ADEMAMIX, BNB_LION, BNB_ADAM, LION_PYTORCH),
 )
 
 

@@ -13,8 +13,8 @@ from stepforge.stages.slots import Shape
 
 _NESTED = "__bnb_optimizer_quant_state__"
 _BLOCK_SIZES = (256, 2048)  # the second before 0.44
-_ONE_STATE = "step state1 qmap1 absmax1"
-_TWO_STATES = f"{_ONE_STATE} state2 qmap2 absmax2"
+_ONE_STATE = "step state1 qmap1 absmax1 max1 new_max1"
+_TWO_STATES = f"{_ONE_STATE} state2 qmap2 absmax2 max2 new_max2"
 _MIXING = "alpha t_alpha t_beta3"
 
 
@@ -30,7 +30,7 @@ def decoded(codes: Any, table: Any, peaks: Any, shape: Shape) -> Tensor:
     if codes.dtype is not torch.uint8 or table is None or peaks is None or table.shape != (256,):
         raise StateError("its 8-bit codes, their table or their blocks' peaks are missing or have been converted")
     count = math.prod(shape)
-    block = next((size for size in _BLOCK_SIZES if peaks.shape == (-(-count // size),)), None)
+    block = next((size for size in (*_BLOCK_SIZES, count) if peaks.shape == (-(-count // size),)), None)
     if block is None:
         raise StateError(f"its {peaks.numel()} peaks do not cover blocks of a known size")
     shares = table.to("cpu", torch.float32).index_select(0, codes.cpu().reshape(-1).int())
@@ -39,7 +39,8 @@ def decoded(codes: Any, table: Any, peaks: Any, shape: Shape) -> Tensor:
 
 
 def _average(state: Values, number: int, shape: Shape) -> Tensor:
-    return decoded(state[f"state{number}"], state.get(f"qmap{number}"), state.get(f"absmax{number}"), shape)
+    peaks = state.get(f"absmax{number}", state.get(f"max{number}"))  # without block_wise, the tensor is one block
+    return decoded(state[f"state{number}"], state.get(f"qmap{number}"), peaks, shape)
 
 
 class _Bitsandbytes(Layout):

@@ -14,7 +14,7 @@ from stepforge.stages.scaled_moments import MEAN_WEIGHTS, factored_dims, mean_sl
 from stepforge.stages.schedule_free import BLEND, ITERATE, PEAK_RATE, TOTAL_WEIGHT
 from stepforge.stages.slots import Shape
 
-_PLUS_VERSION = (2, 0, 0)
+PLUS_VERSION = (2, 0, 0)
 _SPEED = " ".join(slot.name for slot in (USUAL_PROGRESS, LONGEST_L1, LONGEST_L2))
 
 
@@ -35,7 +35,7 @@ class _ScheduleFree(Layout):
 
 class _ProdigyPlus(Layout):
     def settings(self, group: dict[str, Any]) -> dict[str, Any]:
-        if tuple(group["optimiser_version"]) != _PLUS_VERSION:
+        if tuple(group["optimiser_version"]) != PLUS_VERSION:
             raise StateError(f"The checkpoint has prodigy-plus's layout {group['optimiser_version']}, and not 2.0.0.")
         if not group["use_schedulefree"] and (group["use_adopt"] or group["use_cautious"]):
             warn(

@@ -1,4 +1,4 @@
-"""The libraries whose state is ours under other names: lion-pytorch, prodigyopt, transformers and torch's Muon."""
+"""The libraries whose state is ours under other names: lion-pytorch, prodigyopt, transformers and two Muons."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -49,6 +49,22 @@ class _Muon(Layout):
         return {**group, "use_muon": True}
 
 
+class _JordanMuon(Layout):
+    """A group is either Muon's, with a momentum, or AdamW's."""
+
+    def recognises(self, group: Values, states: Sequence[Values]) -> bool:
+        own = {"momentum"} if group.get("use_muon") else {"betas", "eps"}
+        return super().recognises(group, states) and own <= group.keys()
+
+    def settings(self, group: dict[str, Any]) -> dict[str, Any]:
+        for name in () if group["use_muon"] else ("betas", "eps", "weight_decay"):
+            group[f"adam_{name}"] = group.pop(name)
+        return group
+
+    def slots(self, state: dict[str, Any], group: Values, shape: Shape) -> dict[str, Any]:
+        return picked(state, "momentum_buffer" if group["use_muon"] else "step exp_avg exp_avg_sq")
+
+
 LION_PYTORCH = _Lion("lion-pytorch's Lion", "betas weight_decay", "exp_avg")
 PRODIGYOPT = _Prodigy(
     "prodigyopt's Prodigy",
@@ -62,6 +78,12 @@ TRANSFORMERS_ADAFACTOR = _Adafactor(
     "transformers' Adafactor",
     "eps clip_threshold decay_rate beta1 weight_decay scale_parameter relative_step warmup_init",
     "step exp_avg exp_avg_sq exp_avg_sq_row exp_avg_sq_col RMS",
+)
+JORDAN_MUON = _JordanMuon(
+    "muon-optimizer's Muon",
+    "use_muon weight_decay",
+    "momentum_buffer step exp_avg exp_avg_sq",
+    "momentum betas eps optim_type",
 )
 _MUON_ONLY = f"{' '.join(_MUON_AS_OURS)} adjust_lr_fn"
 TORCH_MUON = _Muon("torch's Muon", f"weight_decay momentum {_MUON_ONLY}", "momentum_buffer", dropped=_MUON_ONLY)

@@ -1,0 +1,158 @@
+"""The way back: a backup whose optimizer state OneTrainer continues without stepforge."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepforge import documents, optimizers, registry
+from stepforge.core.checkpoint.files import load_checkpoint, save_checkpoint
+from stepforge.core.checkpoint.foreign.layout import FROM_SCHEDULERS, Values
+from stepforge.errors import ConfigError, StateError
+from stepforge.hosts.common.tables import table_at
+from stepforge.hosts.onetrainer.block import is_newer
+from stepforge.hosts.onetrainer.keys import REPLACED, plugin_settings, takeover_settings
+from stepforge.hosts.onetrainer.run import Backup, is_ours
+from stepforge.hosts.onetrainer.stock_state import WRITERS, Writer
+from stepforge.hosts.onetrainer.takeover import KEEP_FP32
+from stepforge.notices import silenced
+from stepforge.options.arguments import AUXILIARY
+from stepforge.registry.algorithm import CoreFactory
+
+_STATE, _CONFIG = Path("optimizer/optimizer.pt"), Path("onetrainer_config/args.json")
+_OWNERS = "param_group_optimizer_mapping"
+_HOSTS_KEYS = ("params", "name", "lr", "optim_type", *FROM_SCHEDULERS)
+_PER_TENSOR = ("params", "stepforge_shapes", "stepforge_keys", "param_names")
+_DENSE = {"state_precision": "fp32", "nnmf_factor": False, "factored_2nd": False, "centered_wd": 0.0}
+# Nobody would miss these, or OneTrainer sets them itself.
+_UNREMARKABLE = ("compile", "compile_backend", "noise_seed", "offload_budget_mb", "k_logging", "k_warmup_steps")
+_CONSEQUENCES = {
+    "master_weights": "the weights keep only their own precision",
+    "kahan_sum": "the weights keep only their own precision",
+    "offload_state": "the state must fit on the card",
+    "state_precision": "the state takes its usual size",
+    "factored_2nd": "the state takes its usual size",
+}
+
+
+def convert(backup: Path, output: Path | None = None) -> tuple[Path, list[str]]:
+    """Write the copy. Returns its folder, and a sentence for each thing that it could not carry over."""
+    backup = Path(os.path.abspath(backup))  # noqa: PTH100  # a link's copy belongs beside the link
+    if backup.name == _STATE.name:
+        backup = backup.parents[1]
+    if not (backup / _STATE).is_file():
+        raise ConfigError(
+            f"{backup} has no {_STATE.as_posix()}. Name one of the folders in a workspace's backup folder."
+        )
+    # OneTrainer takes the last name in order as its last backup.
+    output = output or backup.with_name(f"{backup.name}-stock")
+    if os.path.lexists(output):
+        raise ConfigError(f"{output} exists. Name another folder with --output.")
+    if output.resolve().is_relative_to(backup.resolve()):
+        raise ConfigError(f"{output} lies inside the backup, which is to stay as it is.")
+    saved = _checked(load_checkpoint(backup / _STATE), backup / _STATE)
+    config = documents.read_document(backup / _CONFIG).data if (backup / _CONFIG).is_file() else {}
+    converted, lost = to_stock(saved, table_at(config, "optimizer"))
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=output.parent) as scratch:
+        copy = Path(scratch) / "backup"
+        skipped = backup / _STATE.parent
+        shutil.copytree(backup, copy, ignore=lambda folder, _: [_STATE.name] if Path(folder) == skipped else [])
+        save_checkpoint(converted, copy / _STATE)
+        copy.rename(output)
+    return output, lost
+
+
+def _checked(saved: Any, path: Path) -> Backup:
+    groups = saved.get("param_groups") if isinstance(saved, dict) else None
+    if not (isinstance(groups, list) and all(isinstance(each, dict) for each in groups) and "state" in saved):
+        raise StateError(f"{path} is not an optimizer's state.")
+    if not any(map(is_ours, groups)):
+        raise StateError(f"{path} was not saved by stepforge, so OneTrainer continues it as it is.")
+    if len(saved.get(_OWNERS, ())) != len(groups):
+        raise StateError(f"{path} does not say which of OneTrainer's optimizers it is from.")
+    checked: Backup = saved
+    return checked
+
+
+def to_stock(backup: Backup, block: Values, only: str | None = None) -> tuple[Backup, list[str]]:
+    """With each of our groups rewritten, or `only` those of one entry. `backup` is not changed."""
+    groups, states, lost = list(backup["param_groups"]), dict(backup["state"]), list[str]()
+    for number, (name, group) in enumerate(zip(backup.get(_OWNERS) or [only] * len(groups), groups, strict=False)):
+        if is_ours(group) and only in (None, name):
+            groups[number] = _rewritten(str(name), group, states, block, lost)
+    return {**backup, "state": states, "param_groups": groups}, list(dict.fromkeys(lost))
+
+
+def _rewritten(name: str, group: Values, states: dict[Any, Any], block: Values, lost: list[str]) -> dict[str, Any]:
+    afresh = f"Delete {_STATE.as_posix()} in a copy of the backup to go on from its weights with fresh state."
+    if name not in WRITERS:
+        raise StateError(f"The state of {name} cannot be carried over: only stepforge reads it. {afresh}")
+    if name in REPLACED and is_newer(block):
+        raise StateError(f"The state of {name} cannot be carried over to a OneTrainer with adv_optm 2.5. {afresh}")
+    entry = registry.get(name)
+    assert isinstance(entry.factory, CoreFactory)
+    record, dropped = entry.factory.record, _own_settings_in_use(entry, group)
+    kept = {**group, **{key: record.defaults[key] for key in dropped if key in record.positional}}
+    writer, scalars, restarted = WRITERS[name](name, record, kept, block), [], 0
+    for key, shape, values in _decoded(writer, group, states):
+        scalars.append({slot: float(each) for slot, each in values.items() if torch.is_tensor(each) and not each.dim()})
+        scalars[-1]["step"] = values["step"]
+        if (state := writer.state(values, shape)) is None:
+            restarted += 1
+            del states[key]
+        else:
+            states[key] = state
+    if dropped:
+        after = "".join(f", so {each}" for each in dict.fromkeys(filter(None, map(_CONSEQUENCES.get, dropped))))
+        lost.append(f"OneTrainer's own {name} does without {', '.join(dropped)}{after}.")
+    if restarted:
+        lost.append(f"Tensors of one row or column in {group.get('name')} go from AdamW to Muon, and start afresh.")
+    if writer.counts_by_group and len({each["step"] for each in scalars}) > 1:
+        lost.append(f"Its {name} counts steps by group, so all of {group.get('name')} takes the highest count.")
+    return {**{key: group[key] for key in _HOSTS_KEYS if key in group}, **writer.settings(scalars)}
+
+
+def _own_settings_in_use(entry: registry.Entry, group: Values) -> list[str]:
+    assert isinstance(entry.factory, CoreFactory)
+    names = [
+        name for name in (*plugin_settings(entry), *takeover_settings(entry).values()) if name not in _UNREMARKABLE
+    ]
+    usual = {name: entry.defaults[name] for name in names} | dict(entry.factory.record.keywords)
+    usual = {
+        key: value
+        for key, value in usual.items()
+        if key in names or (key.startswith(AUXILIARY) and entry.name in REPLACED)
+    }
+    if entry.name in KEEP_FP32:
+        usual["state_precision"] = "fp32"
+    elif "state_precision" in usual:
+        usual["state_precision"] = entry.defaults["state_precision"]
+    found = [key for key, value in usual.items() if group.get(key, value) != value]
+    return found + ["iterative_orthograd"] * (group.get("orthogonal_gradient") == "iterative")
+
+
+def _decoded(writer: Writer, group: Values, states: Mapping[Any, Any]) -> Iterator[tuple[Any, tuple[int, ...], Values]]:
+    """Each stepped tensor's slots, dense. One at a time, since all of them in fp32 might not fit in memory."""
+    dense = {
+        prefix + key: value for key, value in _DENSE.items() for prefix in ("", AUXILIARY) if prefix + key in group
+    }
+    for place, key in enumerate(group["params"]):
+        if "step" not in (state := states.get(key) or {}):
+            continue
+        shape = tuple(int(size) for size in group["stepforge_shapes"][place].strip("()").split(",") if size.strip())
+        param = torch.nn.Parameter(torch.empty(shape, dtype=torch.float32, device="cpu"))
+        alone = {**group, **dense, **{label: [group[label][place]] for label in _PER_TENSOR if label in group}}
+        with silenced():
+            optimizer = getattr(optimizers, writer.record.name)([param])
+            optimizer.load_state_dict({"state": {key: state}, "param_groups": [alone]})
+        values: dict[str, Any] = {**state, **optimizer.local_state(param)}
+        for slot, held in state.items():
+            if isinstance(held, Tensor) and held.is_floating_point():
+                values[slot] = values[slot].to("cpu", held.dtype)
+        yield key, shape, {**values, "step": int(values["step"])}

@@ -1,0 +1,114 @@
+"""What our part of OneTrainer's settings window shows for a config as it stands, with no widgets."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from stepforge import registry
+from stepforge.errors import ConfigError
+from stepforge.hosts.onetrainer import fields
+from stepforge.hosts.onetrainer.host import Host
+from stepforge.hosts.onetrainer.keys import COMPILE, ITERATIVE, SWITCH, can_take_over
+from stepforge.hosts.onetrainer.run import AUXILIARY, Run
+from stepforge.hosts.onetrainer.takeover import SWITCH_OPTION
+from stepforge.notices import silenced
+from stepforge.options import Option
+from stepforge.registry import Entry
+
+# With adv_optm 2.5, OneTrainer's own settings decide these.
+_DECIDED_WHEN_NEWER = (ITERATIVE, "k_gradual_warmup", "spectral_scaling", "n_layers")
+
+
+class Field(NamedTuple):
+    """One of the config's keys. `default` is what acts while it is blank."""
+
+    option: Option
+    default: Any
+
+    @property
+    def is_switch(self) -> bool:
+        return self.option.type is bool and not self.option.words
+
+    def shown(self, value: Any) -> str | bool:
+        with suppress(ConfigError):
+            value = self.option.check(self.default if value in (None, "default") else value)
+        if self.is_switch:
+            return value is True
+        words = {meant: word for word, meant in self.option.words.items()}
+        return words.get(value) or ("" if value is None else str(value))
+
+    def stored(self, shown: str | bool) -> str | bool:
+        """For the config's variable. Raises `ConfigError` for a bad value."""
+        if self.option.name == SWITCH:
+            return "on" if shown else "off"
+        if isinstance(shown, bool) or self.option.words or not shown.strip():
+            return shown.strip() if isinstance(shown, str) else shown
+        return str(self.option.check(shown.strip(), self.option.label))
+
+
+class View(NamedTuple):
+    active: set[str]
+    remark: str = ""
+    is_error: bool = False
+
+
+def fields_of(host: Host, entry: Entry) -> dict[str, Field]:
+    """In the order of their sections, after the switch if the entry has one."""
+    keys = {key: name for key, name in host.our_keys(entry).items() if key != AUXILIARY}
+    if host.has_worded_orthograd:
+        keys = {key: name for key, name in keys.items() if key not in _DECIDED_WHEN_NEWER}
+    order = {name: place for place, name in enumerate(entry.options)}
+    order[ITERATIVE] = order.get("orthogonal_gradient", 0)
+    found = {} if entry.name in host.added else {SWITCH: Field(SWITCH_OPTION, host.builds_by_default(entry))}
+    for key, name in sorted(keys.items(), key=lambda item: order[item[1]]):
+        option, default = fields.option_of(entry, name), entry.defaults.get(name, False)
+        if key == "orthogonal_gradient" and not host.has_worded_orthograd:
+            option = fields.as_switch(option)
+        if key == "state_precision" and can_take_over(entry):
+            option = replace(option, help="How averages are kept. auto follows OneTrainer's own build.")
+        found[key] = Field(option, {COMPILE: True, "k_warmup_steps": None}.get(key, default))
+    return found
+
+
+def auxiliary_fields(host: Host) -> dict[str, Field]:
+    own = _auxiliary_defaults()
+    offered = fields_of(host, registry.get("ADAMW_ADV"))
+    return {
+        key: field._replace(default=own.get(key, False)) for key, field in offered.items() if key in (*own, ITERATIVE)
+    }
+
+
+def _auxiliary_defaults() -> Mapping[str, Any]:
+    defaults: Mapping[str, Any] = registry.get("MUON_ADV").defaults[AUXILIARY]
+    return defaults
+
+
+def auxiliary_view(offered: Mapping[str, Field], block: Mapping[str, Any]) -> View:
+    return View(_acting(offered, block, _auxiliary_defaults()))
+
+
+def view_of(run: Run, offered: Mapping[str, Field]) -> View:
+    try:
+        if not run.is_wanted:
+            return View({SWITCH})
+    except ConfigError as error:
+        return View({SWITCH}, str(error), is_error=True)
+    active = _acting(offered, run.block, run.entry.defaults)
+    try:
+        with silenced():
+            objections, advice = run.objections(), run.config().advice()
+    except ConfigError as error:  # the field that it names stays, or it could not be mended
+        return View(active | {key for key in offered if key in str(error)}, str(error), is_error=True)
+    if objections:
+        return View(active, f"stepforge cannot build {run.name} here: {'; '.join(objections)}.", is_error=True)
+    return View(active, " ".join(advice))
+
+
+def _acting(offered: Mapping[str, Field], block: Mapping[str, Any], defaults: Mapping[str, Any]) -> set[str]:
+    """The keys whose switches let them act. The block also has other optimizers' switches, which do not count."""
+    settings = {name: block.get(name, default) for name, default in defaults.items()}
+    for key, field in offered.items():
+        with suppress(ConfigError):
+            settings[field.option.name] = field.option.check(field.default if block.get(key) is None else block[key])
+    return {key for key, field in offered.items() if field.option.is_active(settings)}

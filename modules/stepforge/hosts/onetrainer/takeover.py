@@ -1,0 +1,70 @@
+"""Whether our core runs one of OneTrainer's entries, and with which settings, so that they mean what they did there."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stepforge.errors import ConfigError
+from stepforge.hosts.onetrainer.block import is_blank, settings_from
+from stepforge.hosts.onetrainer.keys import COMPILE, OTHER_DEFAULTS, SWITCH, takeover_settings
+from stepforge.notices import note
+from stepforge.options import Option
+from stepforge.registry import Entry
+
+SWITCH_OPTION = Option(
+    "Run on stepforge",
+    "Runs this optimizer on stepforge's core, with the same settings and backups.",
+    name=SWITCH,
+    type=bool,
+)
+# These builds keep their averages in fp32 beside any weights. ADAM_8BIT does so despite its name.
+KEEP_FP32 = ("ADAM_8BIT", "AdEMAMix", "ADAFACTOR", "CAME")
+# They choose among a library's kernels or ways of rounding its state, or never reach it.
+_LIBRARYS_OWN = ("block_wise", "foreach", "amsgrad")
+
+
+def switched(block: Mapping[str, Any]) -> bool | None:
+    """None leaves it to the default."""
+    value = block.get(SWITCH)
+    if value is None or str(value).strip().casefold() in ("", "default"):
+        return None
+    try:
+        return bool(SWITCH_OPTION.check(value))
+    except ConfigError:
+        raise ConfigError(f"{SWITCH} must be on, off or default, not {value!r}.") from None
+
+
+def block_on_core(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that the entry gains while it is taken over."""
+    block = {}
+    for key, name in takeover_settings(entry).items():
+        words = {value: word for word, value in entry.options[name].words.items()}
+        block[key] = words.get(settings[name], settings[name])
+    return block
+
+
+def settings_on_core(entry: Entry, block: Mapping[str, Any]) -> dict[str, Any]:
+    """As `settings_from`, for an entry that is taken over."""
+    values, settings = dict(block), dict[str, Any](compile=True)
+    for key, name in takeover_settings(entry).items():
+        if not is_blank(key, value := values.pop(key, None)):
+            settings[name] = value
+    if is_blank(COMPILE, block.get(COMPILE)):
+        values.pop("compile", None)
+    bits = values.pop("optim_bits", None)
+    if "state_precision" not in settings and entry.name in KEEP_FP32:
+        settings["state_precision"] = "int8_sr" if entry.name == "AdEMAMix" and bits == 8 else "fp32"
+    if entry.name == "AdEMAMix":
+        settings |= {"offload_state": True} if values.pop("is_paged", False) else {}
+        if bits != 8:  # it does nothing there either
+            values.pop("min_8bit_size", None)
+    if entry.name == "CAME_8BIT":
+        settings["factor_matrices_only"] = True
+    idle = {key: values.pop(key) for key in _LIBRARYS_OWN if key in entry.for_library and key in values}
+    if changed := [key for key, value in idle.items() if value and not entry.defaults[key]]:
+        note(f"These are set, but do not apply to {entry.name} on stepforge's core: {', '.join(changed)}.")
+    own = settings_from(entry, values)
+    return (
+        own
+        | {key: value for key, value in OTHER_DEFAULTS.get(entry.name, {}).items() if own.get(key) is None}
+        | settings
+    )

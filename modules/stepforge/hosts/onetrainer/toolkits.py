@@ -1,0 +1,72 @@
+"""What OneTrainer's components lack for a form that rearranges itself, in each of its two toolkits."""
+
+from collections.abc import Callable
+from typing import Any
+
+COLUMNS = 5  # a label and its field, a gap, and another pair
+_PAD = 10
+
+
+class Tk:
+    def __init__(self, components: Any, master: Any, row: int) -> None:
+        from customtkinter import CTkFrame
+
+        # Its window clears itself by each child's row, so the widgets that we hide need a parent of their own.
+        self.components, self.frame = components, CTkFrame(master, fg_color="transparent")
+        self.frame.grid(row=row, column=0, columnspan=COLUMNS, sticky="ew")
+        self.frame.grid_columnconfigure((1, 4), weight=1, uniform="fields")
+        self.frame.grid_columnconfigure(2, minsize=50)
+
+    def state_like(self, state: Any, values: dict[str, Any]) -> Any:
+        return type(state)(self.frame, values)
+
+    def place(self, widget: Any, row: int, column: int, span: int = 1) -> None:
+        sticky = "new" if column % 3 else "nw"
+        widget.grid(row=row, column=column, columnspan=span, padx=_PAD, pady=_PAD // 2, sticky=sticky)
+
+    def hide(self, widget: Any) -> None:
+        widget.grid_forget()
+
+    def write(self, label: Any, text: str, colour: str) -> None:
+        label.configure(text=text, text_color=colour, wraplength=680, justify="left")
+
+    def on_close(self, callback: Callable[[], None]) -> None:
+        destroy = self.frame.destroy
+
+        def close() -> None:
+            callback()
+            destroy()
+
+        self.frame.destroy = close
+
+
+class Qt:
+    def __init__(self, components: Any, master: Any, row: int) -> None:
+        self.components, self.frame = components, components.inline_frame(master, row, 0, COLUMNS)
+        self._grid = self.frame.layout()
+        self._grid.setColumnMinimumWidth(2, 50)
+        for column in (1, 4):
+            self._grid.setColumnStretch(column, 1)
+
+    def state_like(self, state: Any, values: dict[str, Any]) -> Any:
+        return type(state)(values)
+
+    def place(self, widget: Any, row: int, column: int, span: int = 1) -> None:
+        self._grid.removeWidget(widget)
+        self._grid.addWidget(widget, row, column, 1, span)
+        widget.show()
+
+    def hide(self, widget: Any) -> None:
+        widget.hide()
+
+    def write(self, label: Any, text: str, colour: str) -> None:
+        label.setText(text.replace("<", "<\u200b"))  # or it would be taken for markup
+        label.setWordWrap(True)
+        label.setStyleSheet(f"color: {colour}")
+
+    def on_close(self, callback: Callable[[], None]) -> None:
+        self.frame.destroyed.connect(lambda: callback())
+
+
+def toolkit_for(components: Any, master: Any, row: int) -> Tk | Qt:
+    return (Tk if hasattr(master, "grid_columnconfigure") else Qt)(components, master, row)

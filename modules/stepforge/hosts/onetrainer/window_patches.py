@@ -1,0 +1,112 @@
+"""Puts our form under OneTrainer's own settings, in the windows that both of its UIs share or in its older ones."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stepforge.hosts.onetrainer import form
+from stepforge.hosts.onetrainer.host import Host, Seam
+from stepforge.hosts.onetrainer.keys import REPLACED
+from stepforge.hosts.onetrainer.run import AUXILIARY, Run
+from stepforge.hosts.onetrainer.toolkits import toolkit_for
+from stepforge.hosts.onetrainer.window import Form
+from stepforge.hosts.onetrainer.wrapping import Call, wrap
+from stepforge.notices import note
+
+_BELOW_THEIRS = 200  # a row; those between take no room
+
+
+def extend(host: Host, module: Any) -> None:
+    def build(call: Call) -> None:
+        view, master, controller, state, changed = (call[name] for name in needed.split())
+        view.muon_adam_button = None  # under Qt it would keep a deleted one, on which `changed` then fails
+        _draw(host, module, call, lambda: (view.components, master, controller.config, state, changed))
+
+    needed = "self master controller optimizer_ui_state update_user_pref_cb"
+    wrap(module.BaseOptimizerParamsWindowView, "build_dynamic_content", needed, build)
+
+
+def extend_older(host: Host, module: Any) -> None:
+    def build(call: Call) -> None:
+        own, master = call["self"], call["master"]
+        _draw(
+            host,
+            module,
+            call,
+            lambda: (module.components, master, own.train_config, own.optimizer_ui_state, own.update_user_pref),
+        )
+
+    wrap(module.OptimizerParamsWindow, "create_dynamic_ui", "self master", build)
+
+
+def extend_auxiliary(host: Host, module: Any) -> None:
+    def build(call: Call) -> None:
+        call()
+        with _standing_down(host, Seam.AUXILIARY_WINDOW):
+            parent = call["controller"].parent_optimizer_type
+            _draw_auxiliary(host, call["self"].components, call["master"], call["ui_state"], parent)
+
+    wrap(module.BaseMuonAdamWindowView, "build_content", "self master controller ui_state", build)
+
+
+def extend_older_auxiliary(host: Host, module: Any) -> None:
+    def build(call: Call) -> None:
+        call()
+        with _standing_down(host, Seam.AUXILIARY_WINDOW):
+            own = call["self"]
+            _draw_auxiliary(host, module.components, call["master"], own.adam_ui_state, own.parent_optimizer_type)
+
+    wrap(module.MuonAdamWindow, "create_adam_params_ui", "self master", build)
+
+
+@contextmanager
+def _standing_down(host: Host, seam: Seam) -> Iterator[None]:
+    """The components are OneTrainer's, and only using them shows whether they have changed."""
+    try:
+        yield
+    except Exception as error:
+        if seam not in host.faults:
+            host.faults[seam] = f"OneTrainer's components have changed ({type(error).__name__}: {error})"
+            note(f"{host.faults[seam]}. Until stepforge is upgraded, {seam.value}. They still act from a config.")
+
+
+def _can_draw(host: Host, seam: Seam) -> bool:
+    return host.faults.keys().isdisjoint((seam, Seam.SETTINGS, Seam.DEFAULTS))
+
+
+def _draw(host: Host, module: Any, call: Call, parts: Callable[[], tuple[Any, ...]]) -> None:
+    entry = windows = None
+    with _standing_down(host, Seam.WINDOW):
+        components, master, config, state, changed = parts()
+        member = config.optimizer.optimizer
+        entry = host.entry(member.name) if _can_draw(host, Seam.WINDOW) else None
+        windows = module.OPTIMIZER_DEFAULT_PARAMETERS if member.name in host.added and entry else None
+    if windows is None:
+        call()
+    else:  # the whole of an added entry goes into our sections
+        whole, windows[member] = windows[member], {}
+        try:
+            call()
+        finally:
+            windows[member] = whole
+    if entry is None:
+        return
+
+    def view() -> form.View | None:
+        return form.view_of(Run(host, config.to_dict()), offered) if config.optimizer.optimizer is member else None
+
+    with _standing_down(host, Seam.WINDOW):
+        offered, watched = form.fields_of(host, entry), [key for key in host.own_window(entry) if key != AUXILIARY]
+        watched = [key for key in watched if key in host.types]
+        toolkit = toolkit_for(components, master, _BELOW_THEIRS)
+        call["self"].stepforge = Form(toolkit, state, offered, config.optimizer.to_dict, view, watched, changed)
+        if entry.name in config.optimizer_defaults:  # it has remembered the entry while its values were still changing
+            changed()
+
+
+def _draw_auxiliary(host: Host, components: Any, master: Any, state: Any, parent: Any) -> None:
+    if parent.name in REPLACED and _can_draw(host, Seam.AUXILIARY_WINDOW):
+        offered, values = form.auxiliary_fields(host), state.obj.to_dict
+        watched = [key for key in host.windows.get("ADAMW_ADV", ()) if key in host.types]
+        toolkit = toolkit_for(components, master, _BELOW_THEIRS)
+        Form(toolkit, state, offered, values, lambda: form.auxiliary_view(offered, values()), watched, lambda: None)

@@ -1,0 +1,47 @@
+"""Wraps one of OneTrainer's functions, whatever further parameters an update gives it."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+class Call:
+    """A call to a wrapped function. `call["name"]` is an argument, and `call()` runs the function itself."""
+
+    def __init__(self, function: Callable[..., Any], bound: inspect.BoundArguments) -> None:
+        bound.apply_defaults()
+        self._function, self._bound, self.arguments = function, bound, bound.arguments
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def __call__(self) -> Any:
+        return self._function(*self._bound.args, **self._bound.kwargs)
+
+    def given_besides(self, *known: str) -> list[str]:
+        """The other parameters that the caller has set."""
+        others = [each for name, each in self._bound.signature.parameters.items() if name not in known]
+        return [each.name for each in others if self[each.name] is not each.default and self[each.name] not in ((), {})]
+
+
+def parameters_of(function: Any, needed: str = "") -> list[str]:
+    """Raises `TypeError` if one of the `needed` is not among them."""
+    names = list(inspect.signature(function).parameters)
+    if missing := [name for name in needed.split() if name not in names]:
+        raise TypeError(f"{function.__name__} no longer takes {', '.join(missing)}")
+    return names
+
+
+def wrap(owner: Any, name: str, needed: str, wrapper: Callable[[Call], Any]) -> None:
+    """Have `wrapper` called instead. It reads the `needed` parameters."""
+    stock = getattr(owner, name)
+    parameters_of(stock, needed)
+    signature = inspect.signature(stock)
+
+    @functools.wraps(stock)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(Call(stock, signature.bind(*args, **kwargs)))
+
+    kind = type(inspect.getattr_static(owner, name))
+    setattr(owner, name, staticmethod(patched) if kind in (staticmethod, classmethod) else patched)
