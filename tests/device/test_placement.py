@@ -8,6 +8,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 import interleaving
 from cases import CASES, REPEATS, build, every_entry, tolerance
+from miniature_onetrainer import Miniature, forget
 from stepforge import AdamW_adv, SkippedStepWarning, install_fused_back_pass
 from stepforge.bench import accuracy
 from stepforge.core.nonfinite import POLL_INTERVAL
@@ -144,3 +145,20 @@ def test_the_accuracy_study_gives_the_cpus_errors(rule, compiled, device, monkey
     jobs = [accuracy.Job("4 decades", "weak")]
     here, there = (accuracy.compare(rule, jobs, 0, 30, each)[accuracy.OURS] for each in (torch.device("cpu"), device))
     torch.testing.assert_close(there.errors, here.errors, rtol=0.2, atol=0)
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_onetrainers_resume_takes_no_more_of_the_card_than_the_state_that_lives_there(
+    offloads, device, count, tmp_path, monkeypatch
+):
+    onetrainer, params = Miniature(tmp_path, monkeypatch), make_params(devices=(device,))
+    block = dict(use_stepforge="on", stepforge_compile=False, data={"train_device": str(device)})
+    optimizer = onetrainer.create("ADAMW", params, **block)
+    run(optimizer, params, 1)
+    backup = {**optimizer.state_dict(), "param_group_mapping": ["te", "unet"]}  # on the card, as OneTrainer loads it
+    with count() as seen:
+        resumed = onetrainer.create("ADAMW", params, backup, offload_state=offloads, **block)
+    forget()
+    assert all(tensor.is_cpu for state in backup["state"].values() for tensor in state.values())
+    assert {tensor.is_cpu for state in resumed.state.values() for tensor in state.values()} == {offloads}
+    assert (seen["h2d_bytes"] < 1000) == offloads

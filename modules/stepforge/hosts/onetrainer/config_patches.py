@@ -75,9 +75,8 @@ def follow_loading(host: Host, module: Any) -> None:
         except (AttributeError, KeyError, TypeError) as error:
             note(f"stepforge leaves this config's optimizer settings as OneTrainer reads them: {error!r}.")
         loaded = call()
-        _note_what_was_lost(
-            host, call["data"]["optimizer"], str(getattr(getattr(config, "optimizer", None), "optimizer", ""))
-        )
+        member = getattr(getattr(config, "optimizer", None), "optimizer", None)
+        _note_what_was_lost(host, call["data"]["optimizer"], getattr(member, "name", ""))
         return loaded
 
     wrap(module.TrainConfig, "from_dict", "self data", from_dict)
@@ -94,7 +93,8 @@ def _note_what_was_lost(host: Host, block: Mapping[str, Any], loaded: str) -> No
     elif name != loaded and (name not in STOCK or host.takes_all or not is_blank(SWITCH, block.get(SWITCH))):
         lost = f"names {name!r}, which OneTrainer does not have. {nearest(name, [*host.names, *host.added])}"
     elif entry is not None and Seam.SETTINGS in host.faults:
-        keys = [SWITCH] * (not is_blank(SWITCH, block.get(SWITCH))) + fields.chosen(host, entry, block)
+        keys = [key for key in fields.chosen(host, entry, block) if key not in host.blanks]
+        keys += [SWITCH] * (not is_blank(SWITCH, block.get(SWITCH)))
         lost = f"sets {', '.join(keys)}, which cannot be kept: {host.faults[Seam.SETTINGS]}" if keys else None
     if lost:
         message = f"A config that was loaded {lost}{'' if lost.endswith('?') else '.'}"

@@ -1,0 +1,107 @@
+"""`stepforge onetrainer enable`, `disable` and `status`, in an environment of their own."""
+
+import os
+import site
+import subprocess
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+import miniature_onetrainer
+import stepforge
+from stepforge.cli import main
+
+
+class Environment:
+    """OneTrainer's venv, which sees the packages of this one and runs none of its .pth files."""
+
+    def __init__(self, root):
+        self.root = root
+        venv.create(root / "venv", symlinks=os.name != "nt")
+        paths = sysconfig.get_paths(
+            "venv" if "venv" in sysconfig.get_scheme_names() else sysconfig.get_default_scheme(),
+            {"base": root / "venv"},
+        )
+        self.packages, self.executable = Path(paths["purelib"]), Path(paths["scripts"]) / "python"
+        seen = [str(Path(stepforge.__file__).parents[1]), *site.getsitepackages()]
+        (self.packages / "seen.pth").write_text("\n".join(seen))
+
+    def python(self, *arguments):
+        variables = {**os.environ, "PYTHONPATH": ""}
+        done = subprocess.run(
+            [self.executable, *arguments], cwd=self.root, env=variables, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done
+
+    def run(self, *arguments):
+        lines = self.python("-m", "stepforge", "onetrainer", *arguments).stdout.splitlines()
+        return [" ".join(line.split()) for line in lines]
+
+
+@pytest.fixture
+def environment(tmp_path):
+    return Environment(tmp_path)
+
+
+def test_the_switch_and_what_it_costs_other_programs(environment, tmp_path):
+    listing = ("-c", "import sys; print(*sys.modules)")
+    before = set(environment.python(*listing).stdout.split())
+    first, place, hook = environment.run("enable")
+    assert first.startswith("Enabled,") and first.endswith("and others on request.")
+    assert place.startswith("FAIL Environment: is not OneTrainer's") and hook == "Hook: loads in a new process."
+    assert set(environment.python(*listing).stdout.split()) - before == {"stepforge_onetrainer_hook"}
+    (tmp_path / "modules/util").mkdir(parents=True)
+    (tmp_path / "modules/util/create.py").write_text("print('not OneTrainer')")
+    other = environment.python("-c", "import modules.util.create")
+    assert (other.stdout, other.stderr) == ("not OneTrainer\n", "")
+    broken = environment.python(
+        "-c", "import sys; sys.modules['omegaconf'] = sys.modules['stepforge'] = None; import modules.util.create"
+    )
+    assert broken.stdout == "not OneTrainer\n" and broken.stderr.count("the plugin could not be loaded") == 1
+    (environment.packages / "zz_stepforge_onetrainer.pth").write_text("# damaged")
+    assert environment.run("status")[2].startswith("FAIL Hook: does not load")
+    environment.run("disable")
+    assert [path.name for path in environment.packages.glob("*.pth")] == ["seen.pth"]
+
+
+def test_a_line_that_an_uninstalled_release_left_is_harmless(environment):
+    environment.run("enable", "--all")
+    (environment.packages / "seen.pth").unlink()
+    assert environment.python("-c", "pass").stderr == ""
+
+
+@pytest.mark.slow
+def test_the_seams_are_checked_in_a_real_process(environment, tmp_path, capsys):
+    miniature_onetrainer.write(tmp_path, ("num_epochs", "epochs"))
+    first, place, hook, held, broken = environment.run("enable", "--all")
+    assert (
+        first.endswith("every optimizer that our core has.")
+        and place == f"Environment: runs the OneTrainer in {tmp_path}."
+    )
+    assert hook == "Hook: loads in a new process." and held.startswith("Seams that hold: 14 of 15")
+    assert broken.startswith("FAIL Seam: schedule:") and "no longer takes num_epochs" in broken
+    assert (
+        environment.python("-c", "import stepforge_onetrainer_hook as hook; print(hook.finder.takes_all)").stdout
+        == "True\n"
+    )
+    (tmp_path / "modules/util/create.py").write_text("import a_package_that_it_lacks\ndef create_optimizer(): pass")
+    assert main(["onetrainer", "status", "--onetrainer", str(tmp_path)]) == 0
+    said = capsys.readouterr().out
+    assert "cannot run the OneTrainer in" in said and "a_package_that_it_lacks" in said and "Seams not reached" in said
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["status", "--all"], "--all is for enable"),
+        (["convert"], "needs BACKUP"),
+        (["enable", "--onetrainer", "."], "is not OneTrainer's folder"),
+    ],
+)
+def test_a_wrong_argument_changes_nothing(arguments, cause, capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(sysconfig, "get_path", lambda _: str(tmp_path))
+    assert main(["onetrainer", *arguments]) == 2 and cause in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
