@@ -53,7 +53,8 @@ class TrainConfig:
         self.rest.update({{key: value for key, value in data.items() if not key.startswith("optimizer")}})
         return self
     def to_dict(self):
-        return {{**self.rest, "optimizer": self.optimizer.to_dict()}}
+        remembered = {{name: each.to_dict() for name, each in self.optimizer_defaults.items()}}
+        return {{**self.rest, "optimizer": self.optimizer.to_dict(), "optimizer_defaults": remembered}}
 """,
     "util/torch_util.py": """
 def optimizer_to_device_(optimizer, device):

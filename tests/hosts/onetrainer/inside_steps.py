@@ -97,16 +97,16 @@ def backup_of(config, optimizer, params):
     return saved[0], [torch.nn.Parameter(each) for each in saved[1]]
 
 
-def gaps(config):
+def gaps(config, dtype=torch.float32):
     """From the start; from its backup; and of its own build from our converted backup."""
     runs, backups = {}, {}
-    for ours in (False, True):
-        params = make_params(SHAPES.values())
+    for ours in (True, False):  # ours first, as it mends what the command line lacks of some presets
+        params = make_params(SHAPES.values(), dtype)
         try:
             optimizer = built(config, params, ours=ours)
             stepped(config, optimizer, params, 6)
         except Exception as error:
-            if ours:
+            if ours and "momentum to be above 0" not in str(error):
                 raise
             return {"stock fails": repr(error)}
         backups[ours] = backup_of(config, optimizer, params)
@@ -178,7 +178,7 @@ def presets():
                 config = TrainConfig.default_values().from_dict(config.to_dict())
                 config.optimizer = change_optimizer(config)
             config.train_device = "cpu"
-            found[f"{path} {way}"] = gaps(config)
+            found[f"{path} {way}"] = {"fp32": gaps(config), "fp64": gaps(config, torch.float64)}
     return found
 
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from screen import virtual_screen
 from stepforge import OptimizerConfig, export_onetrainer, load_checkpoint, load_preset, registry
-from stepforge.hosts.onetrainer.keys import ADDED, BLANKS, STOCK, stock_settings, their_name
+from stepforge.hosts.onetrainer.keys import ADDED, BLANKS, OTHER_DEFAULTS, STOCK, stock_settings, their_name
 from support import gap, quietly
 
 CHECKOUT = os.environ.get("STEPFORGE_ONETRAINER")
@@ -106,6 +106,7 @@ def test_our_tables_are_its_own(host):
     for name, window in windows.items():
         entry = registry.get(name)
         ours = {their_name(entry, key): entry.defaults[key] for key in stock_settings(entry)}
+        ours |= OTHER_DEFAULTS.get(name, {})
         idle = {"muon_adam_config", *entry.backend_keys, *(["fused_back_pass"] if name == "ADAGRAD_8BIT" else [])}
         assert {key: value or 0 for key, value in window.items() if key not in idle} == {
             key: value or 0 for key, value in ours.items() if key not in idle
@@ -176,7 +177,9 @@ def test_every_preset_builds_on_our_core_and_follows_its_own(host):
     host.switch("enable", "--all")
     found = host.report(STEPS, "presets")
     assert len(found) >= 2 * 60
-    assert {name: gaps for name, gaps in found.items() if not max(gaps.values()) < 1e-3} == {}
+    # At a rate of 3e-6, torch's factor of decay is half a unit in fp32's last place. In fp64 only the rule is left.
+    for dtype, most in (("fp32", 1e-2), ("fp64", 1e-6)):
+        assert {name: gaps for name, gaps in found.items() if not max(gaps[dtype].values()) < most} == {}
 
 
 # The corrections and limits that docs/compatibility.md lists.
@@ -206,8 +209,9 @@ def test_each_setting_means_what_it_does_there_and_backups_go_both_ways(host):
 
 
 def lora_in(backup):
+    """In so narrow a model the norms cancel the time embedding, whose gradient is then only rounding noise."""
     stored = load_file(next(backup.glob("lora/*.safetensors")))
-    return [stored[name] for name in sorted(stored) if "lora_" in name.rpartition(".")[0][-9:]]
+    return [stored[name] for name in sorted(stored) if name.endswith(".weight") and "time_emb" not in name]
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,7 @@ LIBRARIES = {
     "CAME_8BIT": None,
     **{name: getattr(adv_optm, registry.get(name).factory.class_name) for name in REPLACED},
     "ADOPT_ADV": partial(adv_optm.Adopt_adv, use_atan2=True),  # which it keeps outside its groups
+    "PRODIGY_ADV": partial(adv_optm.Prodigy_adv, betas=(0.9, 0.99)),  # likewise
 }
 VARIANTS = [
     ("ADAMW", dict(amsgrad=True, beta1=0.0)),
@@ -107,8 +108,8 @@ def test_its_own_build_goes_on_as_ours_would_and_we_take_it_back(name, block, on
         own = clones(weights)
         stock = LIBRARIES[name]([dict(params=own[:3]), dict(params=own[3:])])
         stock.load_state_dict(through_file(converted))
-        if name == "PRODIGY_ADV":  # or it would forget d's numerator, as after any resume
-            stock.init_step()
+        if name == "PRODIGY_ADV":  # after any resume, it leaves out one decay of this sum
+            stock.param_groups[0]["d_numerator"] *= stock.beta3
         assert gap_after(stock, own) < bound(name, block)
 
 

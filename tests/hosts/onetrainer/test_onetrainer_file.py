@@ -5,8 +5,9 @@ import logging
 
 import pytest
 
-from stepforge import OptimizerConfig, StepforgeWarning, export_onetrainer, registry
+from stepforge import OptimizerConfig, StepforgeWarning, export_onetrainer, load_preset, registry
 from stepforge.hosts.onetrainer.keys import BLANKS, STOCK
+from support import quietly
 from trainer_files import filled
 
 
@@ -66,3 +67,34 @@ def test_an_export_keeps_a_onetrainer_files_other_keys(tmp_path):
         assert (block["beta2"], block["fused"], block.get("compile", False)) == (0.9, False, False)
     with pytest.warns(StepforgeWarning, match="onetrainer enable.*SOAP"):
         export_onetrainer(OptimizerConfig("SOAP"), path)
+
+
+def test_a_file_with_the_switch_on_is_read_and_edited_as_our_core_runs_it(tmp_path):
+    path, block = tmp_path / "config.json", {**BLANKS, "optimizer": "ADAM_8BIT", "use_stepforge": "on"}
+    path.write_text(json.dumps({"__version": 11, "optimizer": block}))
+    settings = load_preset(path).settings()
+    assert [settings[key] for key in ("compile", "state_precision", "use_library")] == [True, "fp32", False]
+    export_onetrainer(OptimizerConfig("ADAM_8BIT", compile=False, master_weights="24bit", fused_back_pass=True), path)
+    data = json.loads(path.read_text())
+    for each in (data["optimizer"], data["optimizer_defaults"]["ADAM_8BIT"]):
+        assert (each["stepforge_compile"], each["master_weights"], each["fused_back_pass"]) == (False, "24bit", True)
+    quietly(export_onetrainer, OptimizerConfig("LION"), path)
+    assert json.loads(path.read_text())["optimizer"]["use_stepforge"] == "default"
+    quietly(export_onetrainer, OptimizerConfig("ADAM_8BIT"), path)
+    assert load_preset(path).master_weights == "24bit"
+
+
+def test_a_file_of_the_onetrainer_with_adv_optm_2_5_keeps_its_words(tmp_path, caplog):
+    path = tmp_path / "config.json"
+    block = {
+        **BLANKS,
+        "__version": 1,
+        "orthogonal_gradient": "disabled",
+        "centered_wd": 0.0,
+        "centered_wd_mode": "full",
+    }
+    path.write_text(json.dumps({"__version": 11, "optimizer": {**block, "optimizer": "ADAMW"}}))
+    assert load_preset(path).optimizer == "ADAMW" and "do not apply" not in caplog.text
+    for mode, word in ((True, "flattened"), ("iterative", "iterative")):
+        quietly(export_onetrainer, OptimizerConfig("ADAMW_ADV", orthogonal_gradient=mode), path)
+        assert json.loads(path.read_text())["optimizer"]["orthogonal_gradient"] == word

@@ -119,6 +119,16 @@ def test_an_entry_has_a_fused_back_pass_only_while_we_run_it(onetrainer):
     assert not member.supports_fused_back_pass()
 
 
+@pytest.mark.parametrize(
+    ("data", "switch", "fuses"), [(OFFLOADED, "on", True), (OFFLOADED, "off", False), ({}, "on", False)]
+)
+def test_a_preset_that_its_command_line_would_refuse_gets_its_fused_back_pass(data, switch, fuses, onetrainer):
+    data = {**data, "optimizer_defaults": {"ADAFACTOR": {"fused_back_pass": True}}}
+    config = onetrainer.config("ADAFACTOR", data, **{**ON, "use_stepforge": switch})
+    onetrainer.start(config, make_params())
+    assert config.optimizer.fused_back_pass == fuses
+
+
 @pytest.mark.parametrize("switch", ["on", "off"])
 def test_a_layer_leaves_the_card_only_after_our_fused_step(switch, onetrainer):
     params, streams = make_params(), Streams()

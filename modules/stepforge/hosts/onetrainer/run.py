@@ -56,6 +56,16 @@ class Run:
         follows = self.block.get("kourkoutas_beta") and self.block.get("k_warmup_steps") is None
         return bool(follows and "k_warmup_steps" in self.entry.options and 0 < (self.data.get(WARM_UP) or 0) <= 1)
 
+    @property
+    def must_fuse(self) -> bool:
+        return self.data.get("training_method") == "FINE_TUNE" and offloads_layers(dict(self.data))
+
+    @property
+    def fuses_only_in_window(self) -> bool:
+        """Its presets have the fused back pass that they need only in the block that its command line does not read."""
+        remembered = (self.data.get("optimizer_defaults") or {}).get(self.name) or {}
+        return bool(remembered.get("fused_back_pass")) and not self.block.get("fused_back_pass") and self.must_fuse
+
     def settings(self) -> dict[str, Any]:
         """Unchecked, and without those that come from the rest of the config."""
         entry, known = self.entry, self.host.known_keys(self.entry)
@@ -155,10 +165,10 @@ class Run:
         ]
 
     def _refuse_what_would_go_wrong(self) -> None:
-        data, fuses = dict(self.data), self.block.get("fused_back_pass")
+        data, fuses = self.data, self.block.get("fused_back_pass")
         if self.name.startswith("SCHEDULE_FREE") and str(data.get("model_type")).startswith(("WUERST", "STABLE_CASC")):
             raise ConfigError(f"OneTrainer cannot train {data['model_type']} with {self.name}.")
-        if data.get("training_method") != "FINE_TUNE" or not offloads_layers(data):
+        if not self.must_fuse:
             return
         if not fuses:
             raise ConfigError("A fine-tune with layer offloading needs the optimizer's fused back pass.")

@@ -106,11 +106,17 @@ def _read(host: Host, config: Any) -> Run | None:
             raise ConfigError(f"{message}. Upgrade it, or run `stepforge onetrainer disable`.") from None
         note(f"{message}, so OneTrainer builds its own.")
         return None
-    if host.unmet is not None and name is not None:
+    if name is None:
+        return None
+    if host.unmet is not None:
         (fallback, message), host.unmet = host.unmet, None
         if fallback == name:
             raise ConfigError(f"{message} The run is refused, as it would train with plain {name} instead.")
-    return None if name is None else run
+    if run.is_wanted and run.fuses_only_in_window:
+        note(f"Layer offloading needs a fused back pass, so it is on, as optimizer_defaults has it for {name}.")
+        config.optimizer.fused_back_pass = True
+        return Run(host, config.to_dict())
+    return run
 
 
 # Guards, for a OneTrainer whose factory we cannot replace. They know their arguments by their looks.
