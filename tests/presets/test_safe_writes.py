@@ -84,6 +84,7 @@ def edits(draw):
 # Why a trainer cannot run a config. Any other refusal is a fault of the writer's.
 LIMITS = (
     "has no optimizer|(eps=1e-06|relative_step=false) .set by|cannot hold|needs|learning_rate=.* and not 0.0,|Switch"
+    "|so ema_decay would average others"  # the file has an EMA of its own
 )
 
 

@@ -186,6 +186,7 @@ class OneTrainerFile(TrainerFile):
         if request.is_switch or not saved:
             _clear_for(entry, saved, whole)
             saved |= whole | fused
+        saved |= {SWITCH: block[SWITCH]} if not is_blank(SWITCH, block.get(SWITCH)) else {}
         for each, has_words in zip(blocks, worded, strict=False):
             each.setdefault("optimizer", entry.name)
             for name in edits:
