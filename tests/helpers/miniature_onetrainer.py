@@ -36,9 +36,9 @@ class TrainOptimizerConfig:
         vars(own).update(BLANKS, optimizer=Optimizer.ADAMW, default_values=dict(BLANKS), nullables=dict(BLANKS))
         own.types = {{key: type(blank) for key, blank in BLANKS.items()}}
         return own
-    def load(self, block):
-        vars(self).update({{key: value for key, value in block.items() if key in self.types}})
-        self.optimizer = Optimizer.__members__.get(block.get("optimizer"), self.optimizer)
+    def from_dict(self, data):
+        vars(self).update({{key: value for key, value in data.items() if key in self.types}})
+        self.optimizer = Optimizer.__members__.get(data.get("optimizer"), self.optimizer)
         return self
     def to_dict(self):
         return {{"__version": 0, "optimizer": self.optimizer.name, **{{key: getattr(self, key) for key in self.types}}}}
@@ -47,9 +47,9 @@ class TrainConfig:
         self.optimizer, self.optimizer_defaults = TrainOptimizerConfig.default_values(), {{}}
         self.rest = dict(learning_rate=0.01, learning_rate_warmup_steps=200, training_method="LORA", train_device="cpu")
     def from_dict(self, data, migrate=True):
-        self.optimizer.load(data.get("optimizer", {{}}))
+        self.optimizer.from_dict(data.get("optimizer", {{}}))
         for name, block in data.get("optimizer_defaults", {{}}).items():
-            self.optimizer_defaults[name] = TrainOptimizerConfig.default_values().load(block)
+            self.optimizer_defaults[name] = TrainOptimizerConfig.default_values().from_dict(block)
         self.rest.update({{key: value for key, value in data.items() if not key.startswith("optimizer")}})
         return self
     def to_dict(self):

@@ -6,6 +6,7 @@ from typing import Any
 from stepforge.cli.doctor import show_finding
 from stepforge.errors import ConfigError
 from stepforge.hosts.onetrainer import checks, switch
+from stepforge.notices import note
 from stepforge.utils.files import user_path
 
 _AFTER_DISABLING = """OneTrainer is as it was from its next start. What was made meanwhile:
@@ -55,7 +56,10 @@ def _onetrainer(arguments: argparse.Namespace) -> None:
 
 def _enable(arguments: argparse.Namespace) -> None:
     checks.find_onetrainer(arguments.onetrainer)  # for its error, before anything is changed
+    took_all = switch.takes_all()
     switch.enable(takes_all=arguments.all)
+    if took_all and not arguments.all:
+        note("This replaces the earlier `enable --all`. Add --all to keep that default.")
     _status(arguments)
 
 

@@ -24,6 +24,9 @@ def model():
         "<|endoftext|>",
         *(letter + end for letter in string.ascii_lowercase for end in ("", "</w>")),
     ]
+    (FOLDER / "words").mkdir()
+    (FOLDER / "words/vocab.json").write_text(json.dumps({word: number for number, word in enumerate(words)}))
+    (FOLDER / "words/merges.txt").write_text("#version: 0.2\n")
     sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2)
     StableDiffusionPipeline(
         AutoencoderKL(
@@ -32,7 +35,7 @@ def model():
             block_out_channels=[32] * 4,
         ),
         CLIPTextModel(CLIPTextConfig(vocab_size=len(words), bos_token_id=0, eos_token_id=1, **sizes)),
-        CLIPTokenizer(vocab={word: number for number, word in enumerate(words)}, merges=[], model_max_length=77),
+        CLIPTokenizer.from_pretrained(FOLDER / "words", model_max_length=77),
         UNet2DConditionModel(
             sample_size=8,
             down_block_types=["CrossAttnDownBlock2D", "DownBlock2D"],

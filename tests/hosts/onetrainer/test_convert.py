@@ -160,11 +160,22 @@ def test_the_copy_differs_only_in_its_state_and_what_is_lost_is_named(saved, cap
     ):
         assert convert(*again) == 2 and cause in capsys.readouterr().err
     assert convert(folder, "--output", folder / "copy") == 2 and files_in(folder) == before
+    assert convert(folder, "--output", folder.parent / "mine") == 2 and "orders its backups" in capsys.readouterr().err
+    (folder / "onetrainer_config/args.json").write_text("{")
+    assert convert(folder, "--output", folder.parents[1] / "mine") == 2 and "args.json: " in capsys.readouterr().err
+
+
+def test_a_muon_without_its_adam_gets_the_names_that_onetrainer_looks_for(onetrainer):
+    params = make_params()
+    run(optimizer := onetrainer.create("MUON_ADV", params), params, 1)
+    converted, _ = to_stock(backup_of(optimizer, "MUON_ADV"), {"MuonWithAuxAdam": False})
+    assert converted["param_group_mapping"][0] == "te"
+    assert len(onetrainer.create("MUON_ADV", params, converted).state) == len(params)
 
 
 def test_without_block_wise_a_tensor_is_one_block(saved, onetrainer):
     folder = saved("ADAMW_8BIT", min_8bit_size=100, block_wise=False)
-    copy = folder.parent / "copy"
+    copy = folder.parents[1] / "copy"
     assert convert(folder / "optimizer/optimizer.pt", "--output", copy) == 0
     states = []
     for each in (folder, copy):

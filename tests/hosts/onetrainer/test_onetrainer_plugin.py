@@ -203,8 +203,46 @@ def test_the_hosts_faults_are_mended(onetrainer):
     block = config.optimizer.to_dict()
     assert block == config.optimizer_defaults["SOAP"].to_dict()
     assert [block[key] for key in ("optimizer", "beta1", "beta2", "use_bias_correction")] == ["SOAP", 0.1, 0.3, True]
-    with pytest.raises(ConfigError, match=r"'SOUP', which OneTrainer does not have. Did you mean 'SOAP'.*plain ADAMW"):
-        onetrainer.create("SOUP", make_params())
+
+
+@pytest.mark.parametrize(
+    ("block", "cause"),
+    [
+        (dict(name="SOUP"), "'SOUP', which OneTrainer does not have. Did you mean 'SOAP'.*train with ADAMW"),
+        (dict(name="ADAMW", loraplus_ratio="sixteen", **ON), "loraplus_ratio must be a number"),
+    ],
+)
+def test_what_a_config_loses_refuses_its_run_and_that_of_its_copies_but_no_other(block, cause, onetrainer):
+    lossy = onetrainer.config(**block)
+    in_window = onetrainer.TrainConfig().from_dict(lossy.to_dict())
+    assert onetrainer.create("ADAMW", make_params()).stock == "ADAMW"
+    with pytest.raises(ConfigError, match=f"{cause}.*Mend the config"):
+        onetrainer.start(in_window, make_params())
+    assert onetrainer.start(lossy.from_dict(onetrainer.config("ADAMW").to_dict()), make_params()).stock == "ADAMW"
+
+
+def test_a_slip_in_one_of_our_keys_is_pointed_out(onetrainer, caplog):
+    onetrainer.config("ADAMW_ADV", master_weight="fp32", use_muon_pp=False)
+    assert caplog.messages == [
+        "ADAMW_ADV has no setting 'master_weight', so it has no effect. Did you mean 'master_weights'?"
+    ]
+
+
+def test_an_added_entry_that_is_named_alone_gets_its_defaults(onetrainer):
+    block = onetrainer.TrainOptimizerConfig.default_values().from_dict({"beta1": 0.5}).from_dict({"optimizer": "SOAP"})
+    assert (block.beta1, block.use_bias_correction) == (0.5, True) and "stepforge" in repr(block.optimizer)
+    config = onetrainer.config("ADAMW")
+    config.optimizer.from_dict({"optimizer": "SOAPP"})
+    with pytest.raises(ConfigError, match="Did you mean 'SOAP'"):
+        onetrainer.start(config, make_params())
+
+
+def test_an_adv_entry_that_is_switched_off_is_read_as_onetrainer_reads_it(onetrainer):
+    remembered = {"optimizer_defaults": {"MUON_ADV": {"weight_decay": 0.5}}}
+    config = onetrainer.TrainConfig().from_dict(
+        {"optimizer": {"optimizer": "MUON_ADV", "use_stepforge": "off"}, **remembered}
+    )
+    assert (config.optimizer.nesterov, config.optimizer.weight_decay) == (False, None)
 
 
 def shown(onetrainer, name, **block):

@@ -80,6 +80,19 @@ UPDATES = {
     "its window gone": ([("BaseOptimizerParamsWindowView", "Settings")], "window shows none", (), ()),
     "its window changed": ([("optimizer_ui_state", "state")], "window shows none", (), ()),
     "its own SOAP": ([("YOGI = 'YOGI'", "YOGI = 'YOGI'; SOAP = 'SOAP'")], "SOAP of its own", (), ["added"]),
+    "a setting moved": (
+        [("'ADAMW_ADV': {'beta1': 0.9, ", "'ADAMW_ADV': {")],
+        "know: beta1",
+        ["adv with ours", "adv resumed"],
+        ["plain adv"],
+    ),
+    "one of our names taken": (
+        [("BLANKS = {", "BLANKS = {'kahan_sum': False, ")],
+        "know: kahan_sum",
+        (),
+        ["adv with ours"],
+    ),
+    "the table's form changed": ([("{member: WINDOWS", "{member.name: WINDOWS")], "not offered", ["added"], ()),
     "a setting that is off": ([NEW_KEY, ("'ADAMW_ADV': {", "'ADAMW_ADV': {'glow': False, ")], "know: glow", (), ()),
     "a setting that is on": (
         [NEW_KEY, ("'ADAMW_ADV': {", "'ADAMW_ADV': {'glow': True, ")],
@@ -116,6 +129,11 @@ def test_an_update_stops_only_the_runs_that_need_what_it_broke(update, updated, 
     assert outcomes == {
         label: "refused" if label in refused else RUNS[label][0] if label in left else "ours" for label in RUNS
     }
+
+
+@pytest.mark.parametrize("update", ["the table renamed", "the table's form changed"])
+def test_without_defaults_no_entry_is_added_for_its_window_to_fail_on(update, updated):
+    assert "SOAP" not in updated(*UPDATES[update][0]).Optimizer.__members__
 
 
 def test_the_refusal_of_asynchronous_offloading_names_the_cure(updated):

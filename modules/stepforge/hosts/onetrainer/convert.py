@@ -13,7 +13,7 @@ from torch import Tensor
 from stepforge import documents, optimizers, registry
 from stepforge.core.checkpoint.files import load_checkpoint, save_checkpoint
 from stepforge.core.checkpoint.foreign.layout import FROM_SCHEDULERS, Values
-from stepforge.errors import ConfigError, StateError
+from stepforge.errors import ConfigError, StateError, naming
 from stepforge.hosts.common.tables import table_at
 from stepforge.hosts.onetrainer.block import is_newer
 from stepforge.hosts.onetrainer.keys import REPLACED, plugin_settings, takeover_settings
@@ -25,7 +25,8 @@ from stepforge.options.arguments import AUXILIARY
 from stepforge.registry.algorithm import CoreFactory
 
 _STATE, _CONFIG = Path("optimizer/optimizer.pt"), Path("onetrainer_config/args.json")
-_OWNERS = "param_group_optimizer_mapping"
+_LABELS, _OWNERS = "param_group_mapping", "param_group_optimizer_mapping"
+_NEED_PLAIN_KERNELS = ("stochastic_rounding", "fused_back_pass")
 _HOSTS_KEYS = ("params", "name", "lr", "optim_type", *FROM_SCHEDULERS)
 _PER_TENSOR = ("params", "stepforge_shapes", "stepforge_keys", "param_names")
 _DENSE = {"state_precision": "fp32", "nnmf_factor": False, "factored_2nd": False, "centered_wd": 0.0}
@@ -55,9 +56,16 @@ def convert(backup: Path, output: Path | None = None) -> tuple[Path, list[str]]:
         raise ConfigError(f"{output} exists. Name another folder with --output.")
     if output.resolve().is_relative_to(backup.resolve()):
         raise ConfigError(f"{output} lies inside the backup, which is to stay as it is.")
+    if output.resolve().parent == backup.parent.resolve() and not output.name.startswith(backup.name):
+        raise ConfigError(
+            f"OneTrainer orders its backups by name, so it could take {output.name} for newer than all later ones, "
+            f"and delete those. Begin the name with {backup.name}, or choose a folder elsewhere."
+        )
     saved = _checked(load_checkpoint(backup / _STATE), backup / _STATE)
-    config = documents.read_document(backup / _CONFIG).data if (backup / _CONFIG).is_file() else {}
-    converted, lost = to_stock(saved, table_at(config, "optimizer"))
+    with naming(backup / _CONFIG):
+        config = documents.read_document(backup / _CONFIG).data if (backup / _CONFIG).is_file() else {}
+        block = table_at(config, "optimizer")
+    converted, lost = to_stock(saved, block)
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=output.parent) as scratch:
         copy = Path(scratch) / "backup"
@@ -83,10 +91,20 @@ def _checked(saved: Any, path: Path) -> Backup:
 def to_stock(backup: Backup, block: Values, only: str | None = None) -> tuple[Backup, list[str]]:
     """With each of our groups rewritten, or `only` those of one entry. `backup` is not changed."""
     groups, states, lost = list(backup["param_groups"]), dict(backup["state"]), list[str]()
+    labels = list(backup.get(_LABELS, ()))
     for number, (name, group) in enumerate(zip(backup.get(_OWNERS) or [only] * len(groups), groups, strict=False)):
         if is_ours(group) and only in (None, name):
-            groups[number] = _rewritten(str(name), group, states, block, lost)
-    return {**backup, "state": states, "param_groups": groups}, list(dict.fromkeys(lost))
+            try:
+                groups[number] = _rewritten(str(name), group, states, block, lost)
+            except KeyError as error:
+                raise StateError(f"Group {number} of the backup is damaged: it has no {error}.") from None
+            if labels and not block.get("MuonWithAuxAdam", True):  # it saves them with this ending, and looks without
+                labels[number] = labels[number].removesuffix("_muon")
+    has_kernels = block.get("optimizer") in ("ADAM", "ADAMW") and (block.get("fused") or block.get("foreach"))
+    if has_kernels and any(map(block.get, _NEED_PLAIN_KERNELS)):
+        lost.append(f"OneTrainer's own {block.get('optimizer')} refuses this config until fused and foreach are off.")
+    relabelled = {_LABELS: labels} if labels else {}
+    return {**backup, **relabelled, "state": states, "param_groups": groups}, list(dict.fromkeys(lost))
 
 
 def _rewritten(name: str, group: Values, states: dict[Any, Any], block: Values, lost: list[str]) -> dict[str, Any]:
@@ -109,8 +127,8 @@ def _rewritten(name: str, group: Values, states: dict[Any, Any], block: Values, 
         else:
             states[key] = state
     if dropped:
-        after = "".join(f", so {each}" for each in dict.fromkeys(filter(None, map(_CONSEQUENCES.get, dropped))))
-        lost.append(f"OneTrainer's own {name} does without {', '.join(dropped)}{after}.")
+        after = " and ".join(dict.fromkeys(filter(None, map(_CONSEQUENCES.get, dropped))))
+        lost.append(f"OneTrainer's own {name} does without {', '.join(dropped)}{after and f', so {after}'}.")
     if restarted:
         lost.append(f"Tensors of one row or column in {group.get('name')} go from AdamW to Muon, and start afresh.")
     if writer.counts_by_group and len({each["step"] for each in scalars}) > 1:

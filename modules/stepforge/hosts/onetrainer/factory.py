@@ -55,7 +55,7 @@ def _resume(optimizer: CoreOptimizer, run: Run, backup: Backup, unique_names: Se
     }
     edits = set()
     for number, (label, group) in enumerate(zip(labels, groups, strict=True)):
-        saved = saved_groups.get(label)
+        saved = saved_groups.get(label) or saved_groups.get(label.removesuffix("_muon"))  # as `convert` may leave it
         if saved is None:
             warn(f"The backup has no {name} state for {label}, so its optimizer starts afresh.")
             continue

@@ -18,6 +18,7 @@ from stepforge.hosts.onetrainer.keys import (
     WORD_BLANKS,
     can_take_over,
 )
+from stepforge.hosts.onetrainer.takeover import switched
 from stepforge.options import OPTIONS, Option
 from stepforge.registry import Entry
 
@@ -74,14 +75,17 @@ def with_both_blocks(
 ) -> Mapping[str, Any]:
     """Its GUI reads `optimizer_defaults` and its CLI `optimizer`, so give both what either says.
 
-    `current` and `remembered` are what the data is loaded over. Of an entry that we only build on request, this moves
-    just our own keys, so that the others keep their meaning.
+    `current` and `remembered` are what the data is loaded over. Of an entry that we only build on request, or are told
+    not to build, this moves just our own keys, so that the others keep their meaning.
     """
     name, block, blanks = entry.name, data["optimizer"], {key: blank for key, (_, blank) in added(host).items()}
     remembered = data.get("optimizer_defaults", remembered) or {}
     saved, window = remembered.get(name, {}), host.windows.get(name) or window_of(host, entry)
     said = {**saved, **block, "optimizer": name}
-    if can_take_over(entry):
+    is_off = False
+    with suppress(ConfigError):  # which the run will raise
+        is_off = entry.name not in host.added and switched({**current, **said}) is False
+    if can_take_over(entry) or is_off:
         ours = {key: value for key, value in said.items() if key in blanks}
         if all(is_blank(key, each.get(key)) for key in ours for each in (saved, block)):
             return data

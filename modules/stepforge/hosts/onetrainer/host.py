@@ -18,10 +18,13 @@ from stepforge.hosts.onetrainer.keys import (
     takeover_settings,
     their_name,
 )
+from stepforge.options.defaults import EXECUTION_DEFAULTS
 from stepforge.registry import Entry
 
 # Of the entries that we add, OneTrainer is known to be adding this one too, with adv_optm's meaning.
 _ALSO_THEIRS = ("SINKSGD_ADV",)
+# The numbers that leave its window with adv_optm 2.5, together with their features.
+_RETIRED = ("alpha", "alpha_grad", "beta3_ema", "clip_threshold")
 
 
 class Seam(Enum):
@@ -32,7 +35,7 @@ class Seam(Enum):
     RATE_LOG = "the logged rate of an added Prodigy leaves out d"
     SETTINGS = "configs lose stepforge's settings"
     CONFIG_LOADING = "a config needs its settings in both optimizer and optimizer_defaults"
-    DEFAULTS = "the added optimizers have no defaults, and the window shows none of stepforge's settings"
+    DEFAULTS = "stepforge's added optimizers are not offered, and the window shows none of stepforge's settings"
     FACTORY = "stepforge builds no optimizer"
     MUON_SPLIT = "stepforge builds no Muon"
     SCHEDULE = "Kourkoutas-beta cannot follow a warm-up that is a share of the run"
@@ -61,7 +64,7 @@ class Host:
     windows: dict[str, dict[str, Any]] = field(default_factory=dict)
     running: str | None = None  # the entry that we built last, unless OneTrainer has built one since
     fuses: bool = False  # whether that run has a fused back pass
-    unmet: tuple[str, str] | None = None  # the entry that a loaded config fell back to, and what it lost
+    enum: Any = None  # its class of optimizers, while that has our entries
 
     @property
     def added(self) -> list[str]:
@@ -95,22 +98,40 @@ class Host:
         keys = own | {name: name for name in plugin_settings(entry)} | takeover_settings(entry)
         if "orthogonal_gradient" in keys:
             keys[ITERATIVE] = ITERATIVE
-        return keys
+        # If OneTrainer takes up one of our own names, it may do that job itself.
+        claimed = (self.blanks.keys() - BLANKS.keys()) & EXECUTION_DEFAULTS.keys()
+        return {key: name for key, name in keys.items() if key not in claimed}
 
     def our_keys(self, entry: Entry) -> dict[str, str]:
         """Those of them that OneTrainer's own build would not read."""
         theirs = self.own_window(entry)
         return {key: name for key, name in self.known_keys(entry).items() if key not in theirs}
 
+    def vanished_keys(self, entry: Entry) -> list[str]:
+        """Settings that have left the entry's window, and that OneTrainer may now take from elsewhere."""
+        if entry.name in self.added or entry.name not in self.windows:
+            return []
+        retired = _RETIRED if self.has_worded_orthograd and entry.name in REPLACED else ()
+        keys = [their_name(entry, name) for name in stock_settings(entry)]
+        return [key for key in keys if key not in (*self.windows[entry.name], *retired)]
+
+    def vanished_numbers(self, entry: Entry) -> list[str]:
+        """Unlike a switch, a number has no value that is sure to leave the rule as it was."""
+        return [key for key in self.vanished_keys(entry) if not isinstance(BLANKS[key], bool)]
+
     def unknown_settings(self) -> str:
         """A sentence about all of them, or nothing."""
-        unknown = {entry.name: keys for entry in self.entries() if (keys := self.unknown_keys(entry))}
+        unknown = {
+            entry.name: keys
+            for entry in self.entries()
+            if (keys := self.unknown_keys(entry) + self.vanished_numbers(entry))
+        }
         if not unknown:
             return ""
         keys = sorted({key for each in unknown.values() for key in each})
         names = "any optimizer" if len(unknown) == len(self.entries()) else ", ".join(unknown)
         return (
-            f"OneTrainer has settings that stepforge does not know: {', '.join(keys)}. "
+            f"OneTrainer has added or moved settings, which stepforge does not know: {', '.join(keys)}. "
             f"While one is in use, stepforge does not build {names}."
         )
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepforge.hosts.onetrainer import config_patches, training_patches, window_patches
+from stepforge.hosts.onetrainer import config_patches, loading, training_patches, window_patches
 from stepforge.hosts.onetrainer.host import Host, Seam
 from stepforge.notices import note
 
@@ -27,7 +27,7 @@ PLACES = (
     Place(Seam.FUSED_BACK_PASS, "util.enum.Optimizer", "Optimizer", config_patches.allow_fused_back_pass),
     Place(Seam.RATE_LOG, "util.enum.Optimizer", "Optimizer", config_patches.log_step_size),
     Place(Seam.SETTINGS, "util.config.TrainConfig", "TrainOptimizerConfig", config_patches.add_fields),
-    Place(Seam.CONFIG_LOADING, "util.config.TrainConfig", "TrainConfig", config_patches.follow_loading),
+    Place(Seam.CONFIG_LOADING, "util.config.TrainConfig", "TrainConfig", loading.follow_loading),
     Place(Seam.DEFAULTS, "util.optimizer_util", "OPTIMIZER_DEFAULT_PARAMETERS", config_patches.add_defaults),
     Place(Seam.FACTORY, "util.create", "create_optimizer", training_patches.replace_factory),
     Place(Seam.MUON_SPLIT, "util.create", "create_optimizer", training_patches.check_muon_split),

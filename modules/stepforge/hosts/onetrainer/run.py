@@ -106,6 +106,8 @@ class Run:
         }
         found = [f"{host.faults[seam]}, so {seam.value}" for seam in needed if needed[seam] and seam in host.faults]
         found += [f"it does not know OneTrainer's setting {key}" for key in self._unknown_in_use(entry)]
+        moved = {*host.vanished_numbers(entry), *(key for key in host.vanished_keys(entry) if key in self.data)}
+        found += [f"it does not know where OneTrainer now takes {key} from" for key in sorted(moved)]
         if "percentile_clipping" in entry.options and block.get("percentile_clipping") not in (None, 100):
             found.append("only bitsandbytes has percentile_clipping")
         if is_newer(block) and "eps" in host.own_window(entry) and not can_take_over(entry) and block["eps"] is None:

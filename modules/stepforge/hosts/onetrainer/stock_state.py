@@ -16,6 +16,7 @@ from stepforge.core.checkpoint.foreign.came import LINE_KEYS
 from stepforge.core.checkpoint.foreign.layout import Values, picked
 from stepforge.core.checkpoint.foreign.schedule_free import PLUS_VERSION
 from stepforge.hosts.onetrainer.keys import REPLACED
+from stepforge.hosts.onetrainer.takeover import USUAL_BACK_ENDS
 from stepforge.registry.algorithm import Algorithm
 from stepforge.stages.distance import PROBE_SLOTS
 from stepforge.stages.scaled_moments import MEAN_WEIGHTS, factored_dims, mean_slots
@@ -97,7 +98,7 @@ class _Came(Writer):
 
     @property
     def _sizes(self) -> dict[str, int]:
-        return {key: self.configured(key, size) for key, size in (("min_8bit_size", 16384), ("quant_block_size", 2048))}
+        return {key: self.configured(key, USUAL_BACK_ENDS[key]) for key in ("min_8bit_size", "quant_block_size")}
 
     def state(self, values: Values, shape: Shape) -> dict[str, Any]:
         state = _with_lines(values)

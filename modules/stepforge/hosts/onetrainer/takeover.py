@@ -20,6 +20,16 @@ SWITCH_OPTION = Option(
 KEEP_FP32 = ("ADAM_8BIT", "AdEMAMix", "ADAFACTOR", "CAME")
 # They choose among a library's kernels or ways of rounding its state, or never reach it.
 _LIBRARYS_OWN = ("block_wise", "foreach", "amsgrad")
+USUAL_BACK_ENDS = {
+    "fused": True,
+    "min_8bit_size": 16384,
+    "quant_block_size": 2048,
+}  # its window's; the sizes are CAME's
+
+
+def _is_usual_back_end(entry: Entry, key: str, value: Any) -> bool:
+    """Nobody chose it, so it is worth no note."""
+    return key in entry.backend_keys and key in USUAL_BACK_ENDS and value == USUAL_BACK_ENDS[key]
 
 
 def switched(block: Mapping[str, Any]) -> bool | None:
@@ -59,6 +69,7 @@ def settings_on_core(entry: Entry, block: Mapping[str, Any]) -> dict[str, Any]:
             values.pop("min_8bit_size", None)
     if entry.name == "CAME_8BIT":
         settings["factor_matrices_only"] = True
+    values = {key: value for key, value in values.items() if not _is_usual_back_end(entry, key, value)}
     idle = {key: values.pop(key) for key in _LIBRARYS_OWN if key in entry.for_library and key in values}
     if changed := [key for key, value in idle.items() if value and not entry.defaults[key]]:
         note(f"These are set, but do not apply to {entry.name} on stepforge's core: {', '.join(changed)}.")

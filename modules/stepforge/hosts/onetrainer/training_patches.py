@@ -6,6 +6,7 @@ from weakref import WeakSet
 
 from stepforge.errors import ConfigError
 from stepforge.hosts.onetrainer.host import Host, Seam
+from stepforge.hosts.onetrainer.loading import refuse_loss
 from stepforge.hosts.onetrainer.run import AUXILIARY, Backup, Run, is_ours
 from stepforge.hosts.onetrainer.wrapping import Call, parameters_of, wrap
 from stepforge.notices import note
@@ -108,10 +109,7 @@ def _read(host: Host, config: Any) -> Run | None:
         return None
     if name is None:
         return None
-    if host.unmet is not None:
-        (fallback, message), host.unmet = host.unmet, None
-        if fallback == name:
-            raise ConfigError(f"{message} The run is refused, as it would train with plain {name} instead.")
+    refuse_loss(config, name)
     if run.is_wanted and run.fuses_only_in_window:
         note(f"Layer offloading needs a fused back pass, so it is on, as optimizer_defaults has it for {name}.")
         config.optimizer.fused_back_pass = True
