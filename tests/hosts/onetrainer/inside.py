@@ -5,6 +5,7 @@ import multiprocessing
 import runpy
 import string
 import sys
+from importlib import import_module
 from pathlib import Path
 
 sys.path.insert(0, str(Path.cwd()))
@@ -129,4 +130,6 @@ def give_bitsandbytes_a_cpu_step():
 
 
 if __name__ == "__main__":
+    if sys.argv[1] in ("tables", "presets"):
+        import_module("modules.util.create")  # some versions can only be imported from here
     globals()[sys.argv[1]]()

@@ -57,7 +57,7 @@ def fine_tune(*, streams, mended):
     conductor = LayerOffloadConductor.LayerOffloadConductor(layers, config, part)
     for number, layer in enumerate(layers):
         checkpointing_util.create_checkpoint(layer, DEVICE, conductor=conductor, layer_index=number)
-    conductor.materialize()
+    getattr(conductor, "materialize", lambda: conductor.to(DEVICE))()
     card, move = Streams(), LayerOffloadConductor.offload_quantized
     if streams:
         for name, value in dict(

@@ -27,6 +27,11 @@ class Tk:
     def hide(self, widget: Any) -> None:
         widget.grid_forget()
 
+    def heading(self, text: str) -> Any:
+        label = self.components.label(self.frame, 0, 0, text)  # which cannot underline in older versions
+        label.cget("font").configure(underline=True)
+        return label
+
     def write(self, label: Any, text: str, colour: str) -> None:
         label.configure(text=text, text_color=colour, wraplength=680, justify="left")
 
@@ -58,6 +63,9 @@ class Qt:
 
     def hide(self, widget: Any) -> None:
         widget.hide()
+
+    def heading(self, text: str) -> Any:
+        return self.components.label(self.frame, 0, 0, text, underline=True)
 
     def write(self, label: Any, text: str, colour: str) -> None:
         label.setText(text.replace("<", "<\u200b"))  # or it would be taken for markup

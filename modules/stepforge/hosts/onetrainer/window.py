@@ -35,10 +35,10 @@ class Form:
         self._layout: Any = None
         now = values()
         self.draft = toolkit.state_like(state, {key: field.shown(now[key]) for key, field in fields.items()})
-        self._heading = self._label("stepforge", tooltip="stepforge adds the settings below.", underline=True)
+        self._heading = toolkit.heading("stepforge")
         self._remark = self._label("")
         sections = dict.fromkeys(field.option.section for field in fields.values())
-        self._titles = {name: self._label(name, underline=True) for name in sections if name}
+        self._titles = {name: toolkit.heading(name) for name in sections if name}
         self.cells = {key: self._cell(key, field) for key, field in fields.items()}
         for key in fields:
             self.draft.add_var_trace(key, partial(self._take_edit, key))
