@@ -16,6 +16,8 @@ def _window(entry):
 
 
 WINDOWS = {name: _window(registry.get(name)) for name in STOCK}
+ON = dict(use_stepforge="on", stepforge_compile=False)
+OFFLOADED = {"training_method": "FINE_TUNE", "unet": {"train": True, "offload_fraction": 0.5}}
 
 SOURCES = {
     "util/enum/Optimizer.py": f"""

@@ -183,7 +183,7 @@ def _effective(entry: registry.Entry, key: str, option: Option, default: Any, va
 
 def _shown(option: Option, value: Any) -> str | bool:
     if option.words:
-        return next(word for word, meant in option.words.items() if meant == value)
+        return option.words_by_value[value]
     if option.type is bool:
         return bool(value)
     if isinstance(value, list | tuple):

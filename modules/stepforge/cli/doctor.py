@@ -9,6 +9,7 @@ from stepforge.documents.json_text import to_json
 from stepforge.errors import ConfigError, naming
 from stepforge.notices import note
 from stepforge.utils.files import user_path, write_text
+from stepforge.utils.finding import Finding
 from stepforge.utils.tables import table
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
     device = choose_device(arguments.device) if arguments.device else None
     findings = []
     for finding in examine():
-        show_finding(finding.subject, finding.text, finding.failed)
+        show_finding(finding)
         findings.append(finding)
     failed = any(finding.failed for finding in findings)
     if arguments.report:
@@ -61,8 +62,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return int(failed)
 
 
-def show_finding(subject: str, text: str, failed: bool) -> None:
-    print(f"{'FAIL' if failed else '':4} {subject + ':':24} {text}", flush=True)
+def show_finding(finding: Finding) -> None:
+    print(f"{'FAIL' if finding.failed else '':4} {finding.subject + ':':24} {finding.text}", flush=True)
 
 
 def _check_destination(path: Path, *, overwrite: bool) -> None:

@@ -1,11 +1,12 @@
 """`stepforge onetrainer`."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from stepforge.cli.doctor import show_finding
 from stepforge.errors import ConfigError
-from stepforge.hosts.onetrainer import checks, switch
+from stepforge.hosts.onetrainer import switch
 from stepforge.notices import note
 from stepforge.utils.files import user_path
 
@@ -55,12 +56,14 @@ def _onetrainer(arguments: argparse.Namespace) -> None:
 
 
 def _enable(arguments: argparse.Namespace) -> None:
-    checks.find_onetrainer(arguments.onetrainer)  # for its error, before anything is changed
+    from stepforge.hosts.onetrainer.checks import find_onetrainer
+
+    root = find_onetrainer(arguments.onetrainer)  # its error comes before anything is changed
     took_all = switch.takes_all()
     switch.enable(takes_all=arguments.all)
     if took_all and not arguments.all:
         note("This replaces the earlier `enable --all`. Add --all to keep that default.")
-    _status(arguments)
+    _report(root)
 
 
 def _disable(arguments: argparse.Namespace) -> None:
@@ -68,10 +71,17 @@ def _disable(arguments: argparse.Namespace) -> None:
 
 
 def _status(arguments: argparse.Namespace) -> None:
-    root = checks.find_onetrainer(arguments.onetrainer)
+    from stepforge.hosts.onetrainer.checks import find_onetrainer
+
+    _report(find_onetrainer(arguments.onetrainer))
+
+
+def _report(root: Path | None) -> None:
+    from stepforge.hosts.onetrainer.checks import examine
+
     print(switch.describe(), flush=True)
-    for check in checks.examine(root):
-        show_finding(*check)
+    for finding in examine(root):
+        show_finding(finding)
 
 
 def _convert(arguments: argparse.Namespace) -> None:

@@ -6,7 +6,6 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib import metadata
 
 import torch
@@ -15,14 +14,8 @@ from stepforge.engine.backends.generated import toolchain_version
 from stepforge.hosts.onetrainer import checks, switch
 from stepforge.notices import silenced
 from stepforge.optimizers import AdamW_adv
+from stepforge.utils.finding import Finding
 from stepforge.utils.packages import is_installed
-
-
-@dataclass(frozen=True)
-class Finding:
-    subject: str
-    text: str
-    failed: bool = False
 
 
 def examine() -> Iterator[Finding]:
@@ -57,8 +50,8 @@ def _onetrainer() -> Iterator[Finding]:
         yield Finding("OneTrainer", "is not in this environment, and the plugin is disabled.")
         return
     yield Finding("OneTrainer plugin", switch.describe())
-    for subject, text, failed in checks.examine(root):
-        yield Finding(subject, _line(text), failed and is_enabled)
+    for found in checks.examine(root):
+        yield Finding(found.subject, _line(found.text), found.failed and is_enabled)
 
 
 def try_compiled_step(device: torch.device) -> Finding:

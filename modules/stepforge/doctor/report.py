@@ -9,9 +9,10 @@ import torch
 from stepforge.bench.report import describe_machine
 from stepforge.bench.scoring import Outcome, Scorer
 from stepforge.doctor.agreement import Agreement, compare_with_eager
-from stepforge.doctor.findings import Finding, describe_error
+from stepforge.doctor.findings import describe_error
 from stepforge.doctor.privacy import anonymous
 from stepforge.notices import note, silenced
+from stepforge.utils.finding import Finding
 
 # Cases to check and targets to race, by back end. Inductor takes ten seconds a kernel, and eager has no claims.
 _PLANS = {

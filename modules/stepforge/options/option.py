@@ -93,6 +93,10 @@ class Option:
         return {choice: choice for choice in self.choices} or named
 
     @property
+    def words_by_value(self) -> dict[Any, str]:
+        return {value: word for word, value in self.words.items()}
+
+    @property
     def expects(self) -> str:
         if self.words:
             return f"{'true, false or ' if self.type is bool else ''}one of {', '.join(self.words)}"

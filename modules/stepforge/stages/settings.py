@@ -98,7 +98,7 @@ class ShapingSettings(Settings):
         return self.decay_lr
 
     def is_vector(self, shape: Shape) -> bool:
-        return len(shape) < 2 or self.tags.is_vector
+        return self.tags.counts_as_vector(shape)
 
     def for_tensor(self, shape: Shape, tags: Tags) -> Self:
         if tags == UNTAGGED and not self.scaled_wd:
@@ -107,7 +107,7 @@ class ShapingSettings(Settings):
         if self.scaled_wd:
             if tags.is_oft:
                 width = (oft_block_size(shape[-1]) - 1) / 2
-            elif len(shape) < 2 or tags.is_vector:
+            elif tags.counts_as_vector(shape):
                 width, decay = 1, 0.0
             else:
                 width = math.prod(shape[1:])

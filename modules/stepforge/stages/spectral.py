@@ -105,7 +105,7 @@ def spectral_scaling(settings: ShapingSettings, shape: Shape) -> Stage | None:
 
 
 def scaling_for(shape: Shape, tags: Tags) -> Stage:
-    if len(shape) < 2 or tags.is_vector:
+    if tags.counts_as_vector(shape):
         return PeakScale()
     if tags.is_oft:
         return BlockSpectralScale(math.prod(shape[:-1]), oft_block_size(shape[-1]), tags.oft_scale / 2)

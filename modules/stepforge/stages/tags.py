@@ -1,6 +1,7 @@
 """What a trainer says about a parameter's part in an adapter, through the attributes that adv_optm 2.5 reads."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -17,6 +18,9 @@ class Tags(NamedTuple):
     def is_offset(self) -> bool:
         """Whether the adapter does nothing while this is zero, so that plain decay is already centred."""
         return self.is_lora_a or self.is_lora_b or self.is_oft
+
+    def counts_as_vector(self, shape: Sequence[int]) -> bool:
+        return len(shape) < 2 or self.is_vector
 
 
 UNTAGGED = Tags()

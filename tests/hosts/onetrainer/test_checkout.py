@@ -36,10 +36,10 @@ class Host:
         self.folder, self.root = folder, folder / "OneTrainer"
         shutil.copytree(CHECKOUT, self.root, ignore=shutil.ignore_patterns(".git", "venv", "workspace*", "models"))
 
-    def python(self, *arguments, fails=False):
+    def python(self, *arguments):
         environment = {**os.environ, "QT_QPA_PLATFORM": "offscreen"}
         done = subprocess.run([PYTHON, *arguments], cwd=self.root, env=environment, capture_output=True, text=True)
-        assert bool(done.returncode) == fails, done.stdout[-3000:] + done.stderr[-4000:]
+        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-4000:]
         return done.stdout + done.stderr
 
     def switch(self, action, *more):

@@ -14,7 +14,7 @@ import schedulefree
 import torch
 import transformers
 
-from miniature_onetrainer import backup_of
+from miniature_onetrainer import ON, backup_of
 from stepforge import load_checkpoint, registry, save_checkpoint
 from stepforge.cli import main
 from stepforge.hosts.onetrainer.convert import to_stock
@@ -22,7 +22,6 @@ from stepforge.hosts.onetrainer.keys import REPLACED, STOCK
 from stepforge.hosts.onetrainer.stock_state import WRITERS
 from support import SHAPES, assert_same, clones, gap, make_params, quietly, run, through_file
 
-ON = dict(use_stepforge="on", stepforge_compile=False)
 MUON_SHAPES = ((24, 16), (12, 40), (8, 54), (36,), (20, 4))  # the first three go to Muon
 
 

@@ -7,7 +7,7 @@ import adv_optm
 import pytest
 import torch
 
-from miniature_onetrainer import WINDOWS, backup_of
+from miniature_onetrainer import OFFLOADED, ON, WINDOWS, backup_of
 from simulated.streams import Streams
 from stepforge import ConfigError, StepforgeWarning, registry
 from stepforge.hosts.onetrainer import fields, form
@@ -17,8 +17,6 @@ from stepforge.options.defaults import ADDITION_DEFAULTS
 from support import assert_same, clones, gap, make_params, run, state_bytes, step_each
 
 ON_REQUEST = [name for name in STOCK if can_take_over(registry.get(name))]
-ON = dict(use_stepforge="on", stepforge_compile=False)
-OFFLOADED = {"training_method": "FINE_TUNE", "unet": {"train": True, "offload_fraction": 0.5}}
 
 
 @pytest.mark.parametrize("name", [*REPLACED, *ADDED, *ON_REQUEST])

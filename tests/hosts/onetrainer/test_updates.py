@@ -4,13 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from miniature_onetrainer import backup_of
+from miniature_onetrainer import OFFLOADED, ON, backup_of
 from stepforge import ConfigError
 from stepforge.hosts.onetrainer.host import Seam
 from support import make_params, run
 
-ON = dict(use_stepforge="on", stepforge_compile=False)
-OFFLOADED = {"training_method": "FINE_TUNE", "unet": {"train": True, "offload_fraction": 0.5}}
 # The name, the rest of the config, the optimizer's settings, and whether it resumes a backup of ours.
 RUNS = {
     "taken over": ("ADAMW", {}, ON, False),

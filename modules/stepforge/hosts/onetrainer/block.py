@@ -12,7 +12,7 @@ from stepforge.hosts.onetrainer.keys import (
     COMPILE,
     ITERATIVE,
     SWITCH,
-    UNSWITCHED,
+    SWITCH_BLANKS,
     WORD_BLANKS,
     plugin_settings,
     stock_settings,
@@ -27,7 +27,7 @@ from stepforge.registry import Entry
 _KNOWN = {*BLANKS, *OPTIONS, *LIBRARY_OPTIONS, *OLD_NAMES, "use_muon_pp"}  # the last is gone
 # With adv_optm 2.5, OneTrainer has some of the plugin's keys itself, and other values for those that nobody has set.
 _NEWER_BLANKS = {"orthogonal_gradient": "disabled", "centered_wd": 0.0, "centered_wd_mode": "full"}
-_PLUGIN_BLANKS = {**WORD_BLANKS, SWITCH: UNSWITCHED, COMPILE: True}
+_PLUGIN_BLANKS = WORD_BLANKS | SWITCH_BLANKS
 
 
 def is_newer(block: Mapping[str, Any]) -> bool:
@@ -98,7 +98,7 @@ def block_of(config: OptimizerConfig) -> dict[str, Any]:
     entry, settings, plugin = config.entry, config.settings(), plugin_settings(config.entry)
     block = {"optimizer": entry.name}
     for name in (*stock_settings(entry), *plugin):
-        words = {value: word for word, value in entry.options[name].words.items()} if name in WORD_BLANKS else {}
+        words = entry.options[name].words_by_value if name in WORD_BLANKS else {}
         block[their_name(entry, name)] = words[settings[name]] if words else settings[name]
     extra: dict[str, Any] = {ITERATIVE: False} if plugin and "orthogonal_gradient" in block else {}
     if "k_warmup_steps" in block and "k_warmup_steps" not in config.to_dict():

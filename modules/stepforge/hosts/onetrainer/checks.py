@@ -6,22 +6,17 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from stepforge.errors import ConfigError
 from stepforge.hosts.onetrainer import switch
 from stepforge.hosts.onetrainer.host import Seam
 from stepforge.hosts.onetrainer.patches import is_onetrainers
+from stepforge.utils.finding import Finding
 from stepforge.utils.packages import is_installed
 
 _PATIENCE = 300  # seconds; OneTrainer imports all of its models
 _OWN_ENVIRONMENTS = ("venv", "conda_env")  # the folders that its start scripts use
-
-
-class Check(NamedTuple):
-    subject: str
-    text: str
-    failed: bool = False
 
 
 def find_onetrainer(given: Path | None = None) -> Path | None:
@@ -34,21 +29,21 @@ def find_onetrainer(given: Path | None = None) -> Path | None:
     return next((folder for folder in nearby if is_onetrainers(folder / "modules")), None)
 
 
-def examine(root: Path | None) -> Iterator[Check]:
+def examine(root: Path | None) -> Iterator[Finding]:
     report = _probe(root)
     yield _environment(root, report)
     if isinstance(report, str):
-        yield Check("Hook", f"could not be checked, as a new process failed. {report}", failed=True)
+        yield Finding("Hook", f"could not be checked, as a new process failed. {report}", failed=True)
         return
     if not switch.is_enabled():
         elsewhere = "loads in a new process all the same, through another .pth file."
-        yield Check(
+        yield Finding(
             "Hook", elsewhere if report["hook_loaded"] else "does not load. `stepforge onetrainer enable` adds it."
         )
     elif report["hook_loaded"]:
-        yield Check("Hook", "loads in a new process.")
+        yield Finding("Hook", "loads in a new process.")
     else:
-        yield Check("Hook", f"does not load in a new process, which does not run {switch.hook_file()}.", failed=True)
+        yield Finding("Hook", f"does not load in a new process, which does not run {switch.hook_file()}.", failed=True)
     if root is not None:
         yield from _seams(report)
 
@@ -69,28 +64,28 @@ def _probe(root: Path | None) -> dict[str, Any] | str:
         return report
 
 
-def _environment(root: Path | None, report: dict[str, Any] | str) -> Check:
+def _environment(root: Path | None, report: dict[str, Any] | str) -> Finding:
     subject = "Environment"
     if root is None and is_installed("mgds"):
-        return Check(subject, "has OneTrainer's packages. To check its seams, name its folder with --onetrainer.")
+        return Finding(subject, "has OneTrainer's packages. To check its seams, name its folder with --onetrainer.")
     if root is None:
-        return Check(
+        return Finding(
             subject, "is not OneTrainer's, so the plugin will not reach it. Install stepforge in its venv.", True
         )
     if not isinstance(report, str) and "import_error" in report:
-        return Check(subject, f"cannot run the OneTrainer in {root}. {report['import_error']}", failed=True)
+        return Finding(subject, f"cannot run the OneTrainer in {root}. {report['import_error']}", failed=True)
     own = [root / name for name in _OWN_ENVIRONMENTS if (root / name).is_dir()]
     if own and not any(folder.samefile(sys.prefix) for folder in own):
-        return Check(subject, f"is not the one that OneTrainer's scripts start. Install stepforge in {own[0]}.", True)
-    return Check(subject, f"runs the OneTrainer in {root}.")
+        return Finding(subject, f"is not the one that OneTrainer's scripts start. Install stepforge in {own[0]}.", True)
+    return Finding(subject, f"runs the OneTrainer in {root}.")
 
 
-def _seams(report: dict[str, Any]) -> Iterator[Check]:
+def _seams(report: dict[str, Any]) -> Iterator[Finding]:
     held = [seam.title for seam in Seam if seam.name in report["held"]]
-    yield Check("Seams that hold", f"{len(held)} of {len(Seam)}{': ' if held else ''}{', '.join(held)}.")
+    yield Finding("Seams that hold", f"{len(held)} of {len(Seam)}{': ' if held else ''}{', '.join(held)}.")
     for seam in (seam for seam in Seam if seam.name in report["faults"]):
-        yield Check(f"Seam: {seam.title}", f"{report['faults'][seam.name]}, so {seam.value}.", failed=True)
+        yield Finding(f"Seam: {seam.title}", f"{report['faults'][seam.name]}, so {seam.value}.", failed=True)
     if unchecked := [seam.title for seam in Seam if seam.name not in (*report["held"], *report["faults"])]:
-        yield Check("Seams not reached", f"{', '.join(unchecked)}.", failed=True)
+        yield Finding("Seams not reached", f"{', '.join(unchecked)}.", failed=True)
     if report["unknown"]:
-        yield Check("Settings", report["unknown"])
+        yield Finding("Settings", report["unknown"])

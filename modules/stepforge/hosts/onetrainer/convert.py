@@ -16,7 +16,14 @@ from stepforge.core.checkpoint.foreign.layout import FROM_SCHEDULERS, Values
 from stepforge.errors import ConfigError, StateError, naming
 from stepforge.hosts.common.tables import table_at
 from stepforge.hosts.onetrainer.block import is_newer
-from stepforge.hosts.onetrainer.keys import REPLACED, plugin_settings, takeover_settings
+from stepforge.hosts.onetrainer.keys import (
+    LABELS,
+    OWNERS,
+    REPLACED,
+    needs_plain_kernels,
+    plugin_settings,
+    takeover_settings,
+)
 from stepforge.hosts.onetrainer.run import Backup, is_ours
 from stepforge.hosts.onetrainer.stock_state import WRITERS, Writer
 from stepforge.hosts.onetrainer.takeover import KEEP_FP32
@@ -25,8 +32,6 @@ from stepforge.options.arguments import AUXILIARY
 from stepforge.registry.algorithm import CoreFactory
 
 _STATE, _CONFIG = Path("optimizer/optimizer.pt"), Path("onetrainer_config/args.json")
-_LABELS, _OWNERS = "param_group_mapping", "param_group_optimizer_mapping"
-_NEED_PLAIN_KERNELS = ("stochastic_rounding", "fused_back_pass")
 _HOSTS_KEYS = ("params", "name", "lr", "optim_type", *FROM_SCHEDULERS)
 _PER_TENSOR = ("params", "stepforge_shapes", "stepforge_keys", "param_names")
 _DENSE = {"state_precision": "fp32", "nnmf_factor": False, "factored_2nd": False, "centered_wd": 0.0}
@@ -82,7 +87,7 @@ def _checked(saved: Any, path: Path) -> Backup:
         raise StateError(f"{path} is not an optimizer's state.")
     if not any(map(is_ours, groups)):
         raise StateError(f"{path} was not saved by stepforge, so OneTrainer continues it as it is.")
-    if len(saved.get(_OWNERS, ())) != len(groups):
+    if len(saved.get(OWNERS, ())) != len(groups):
         raise StateError(f"{path} does not say which of OneTrainer's optimizers it is from.")
     checked: Backup = saved
     return checked
@@ -91,8 +96,8 @@ def _checked(saved: Any, path: Path) -> Backup:
 def to_stock(backup: Backup, block: Values, only: str | None = None) -> tuple[Backup, list[str]]:
     """With each of our groups rewritten, or `only` those of one entry. `backup` is not changed."""
     groups, states, lost = list(backup["param_groups"]), dict(backup["state"]), list[str]()
-    labels = list(backup.get(_LABELS, ()))
-    for number, (name, group) in enumerate(zip(backup.get(_OWNERS) or [only] * len(groups), groups, strict=False)):
+    labels = list(backup.get(LABELS, ()))
+    for number, (name, group) in enumerate(zip(backup.get(OWNERS) or [only] * len(groups), groups, strict=False)):
         if is_ours(group) and only in (None, name):
             try:
                 groups[number] = _rewritten(str(name), group, states, block, lost)
@@ -101,9 +106,9 @@ def to_stock(backup: Backup, block: Values, only: str | None = None) -> tuple[Ba
             if labels and not block.get("MuonWithAuxAdam", True):  # it saves them with this ending, and looks without
                 labels[number] = labels[number].removesuffix("_muon")
     has_kernels = block.get("optimizer") in ("ADAM", "ADAMW") and (block.get("fused") or block.get("foreach"))
-    if has_kernels and any(map(block.get, _NEED_PLAIN_KERNELS)):
+    if has_kernels and needs_plain_kernels(block):
         lost.append(f"OneTrainer's own {block.get('optimizer')} refuses this config until fused and foreach are off.")
-    relabelled = {_LABELS: labels} if labels else {}
+    relabelled = {LABELS: labels} if labels else {}
     return {**backup, **relabelled, "state": states, "param_groups": groups}, list(dict.fromkeys(lost))
 
 

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from stepforge import factory
-from stepforge.core.checkpoint import foreign, format as checkpoint
+from stepforge.config.reading import NESTED
+from stepforge.core.checkpoint import foreign, format as checkpoint, legacy
 from stepforge.errors import ConfigError, StateError
-from stepforge.hosts.onetrainer.keys import can_take_over
-from stepforge.hosts.onetrainer.run import AUXILIARY, Backup, Run, is_ours
+from stepforge.hosts.onetrainer.keys import LABELS, OWNERS, can_take_over
+from stepforge.hosts.onetrainer.run import Backup, Run, is_ours
 from stepforge.notices import note, warn
 from stepforge.optimizers import CoreOptimizer
 
@@ -19,7 +20,7 @@ _BACK_ENDS = {"generated": "compiled to generated kernels", "inductor": "compile
 
 def build(run: Run, groups: list[dict[str, Any]], unique_names: Sequence[str], backup: Backup | None) -> CoreOptimizer:
     """A Muon's groups have been split already."""
-    rounds = (run.block.get(AUXILIARY) or {}).get("stochastic_rounding")
+    rounds = (run.block.get(NESTED) or {}).get("stochastic_rounding")
     for group in groups:
         if group.get("optim_type") == "adam" and rounds is not None and not can_take_over(run.entry):
             group["stochastic_rounding"] = rounds
@@ -46,8 +47,8 @@ def _resume(optimizer: CoreOptimizer, run: Run, backup: Backup, unique_names: Se
     labels = (
         [f"{group['name']}_{group['optim_type']}" for group in groups] if "optim_type" in groups[0] else unique_names
     )
-    saved_labels = backup.get("param_group_mapping", labels)
-    owners = backup.get("param_group_optimizer_mapping", [name] * len(saved_labels))
+    saved_labels = backup.get(LABELS, labels)
+    owners = backup.get(OWNERS, [name] * len(saved_labels))
     saved_groups = {
         label: group
         for label, owner, group in zip(saved_labels, owners, backup["param_groups"], strict=False)
@@ -84,8 +85,8 @@ def _clear_card(states: dict[Any, Any]) -> None:
 
 
 def _edits(optimizer: CoreOptimizer, saved: dict[str, Any], states: Mapping[Any, Any], now: dict[str, Any]) -> set[str]:
-    layout = None if is_ours(saved) else foreign.layout_of(saved, [states.get(key) for key in saved["params"]])
-    if layout is not None and "amsgrad" not in saved and "vector_reshape" not in saved:
+    is_foreign = not (is_ours(saved) or legacy.algorithm_of(saved))
+    if is_foreign and (layout := foreign.layout_of(saved, [states.get(key) for key in saved["params"]])):
         saved = layout.settings(dict(saved))
     record = optimizer.algorithm_record
     acting = {key: now[key] for key in now if (option := record.option_for(key)) is None or option.is_active(now)}

@@ -14,6 +14,7 @@ from stepforge.hosts.onetrainer.keys import (
     COMPILE,
     ITERATIVE,
     SWITCH,
+    SWITCH_BLANKS,
     UNSWITCHED,
     WORD_BLANKS,
     can_take_over,
@@ -46,7 +47,7 @@ def added(host: Host) -> dict[str, tuple[type, Any]]:
     for entry in host.entries():
         for key, name in host.known_keys(entry).items():
             kind = option_of(entry, name).type
-            blank = BLANKS.get(key, key == COMPILE if kind is bool else None)
+            blank = BLANKS.get(key, SWITCH_BLANKS.get(key, False) if kind is bool else None)
             fields[key] = (str, WORD_BLANKS[key]) if key in WORD_BLANKS else (kind, blank)
     return {key: field for key, field in fields.items() if key not in host.blanks}
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from stepforge import registry
 from stepforge.config import OLD_NAMES, OptimizerConfig, dotted
+from stepforge.config.reading import NESTED
 from stepforge.documents import Document
 from stepforge.errors import ConfigError
 from stepforge.hosts.common.rates import Rates, count_from
@@ -35,6 +36,7 @@ from stepforge.hosts.onetrainer.block import (
     with_word_for_orthograd,
 )
 from stepforge.hosts.onetrainer.keys import (
+    ACCUMULATION,
     ADDED,
     BLANKS,
     COMPILE,
@@ -42,10 +44,12 @@ from stepforge.hosts.onetrainer.keys import (
     ITERATIVE,
     OTHER_DEFAULTS,
     SWITCH,
-    UNSWITCHED,
+    SWITCH_BLANKS,
+    WARM_UP,
     WORD_BLANKS,
     can_take_over,
     is_absent,
+    needs_plain_kernels,
     plugin_settings,
     stock_settings,
     takeover_settings,
@@ -58,11 +62,10 @@ from stepforge.notices import note, silenced
 from stepforge.options import OPTIONS
 from stepforge.registry import Entry
 
-_FLAT, _REMEMBERED, _AUXILIARY = "optimizer_", "optimizer_defaults", "muon_adam_config"
-_WARM_UP, _DEFAULT_WARM_UP = "learning_rate_warmup_steps", 200
+_FLAT, _REMEMBERED = "optimizer_", "optimizer_defaults"
+_DEFAULT_WARM_UP = 200
 _OWN_KEYS = {"training_method", "base_model_name", _REMEMBERED, "learning_rate_scaler", "learning_rate_scheduler"}
-_SWITCHES = {SWITCH: UNSWITCHED, COMPILE: True}  # each entry has its own
-_COMMON_KEYS = {"epochs", "gradient_accumulation_steps"}
+_COMMON_KEYS = {"epochs", ACCUMULATION}
 
 
 class OneTrainerFile(TrainerFile):
@@ -150,7 +153,7 @@ class OneTrainerFile(TrainerFile):
         if "warmup_steps" in lost and settings["warmup_steps"] != 1:  # 1 would mean the whole run
             lost.remove("warmup_steps")
             if "warmup_steps" in request.required:
-                self.data[_WARM_UP] = settings["warmup_steps"]
+                self.data[WARM_UP] = settings["warmup_steps"]
         edits = [name for name in wanted if _has_place(entry, name, placed)]
         if edits:
             self._write_blocks(request, whole, edits)
@@ -179,7 +182,9 @@ class OneTrainerFile(TrainerFile):
         fused = {"fused": saved.get("fused", not saved)} if "fused" in entry.backend_keys else {}
         worded = [is_newer(block), is_newer(saved)]
         if request.is_switch:
-            block |= {key: saved.get(key, blank) for key, blank in _SWITCHES.items() if key in block or key in saved}
+            block |= {
+                key: saved.get(key, blank) for key, blank in SWITCH_BLANKS.items() if key in block or key in saved
+            }
             _clear_for(entry, block, whole)
             block |= whole | fused
         blocks = [block] if self.is_flat else [block, saved]
@@ -192,7 +197,7 @@ class OneTrainerFile(TrainerFile):
             for name in edits:
                 _copy_setting(entry, name, whole, each)
             each |= with_word_for_orthograd(each) if has_words else {}
-            if fused and (request.settings["stochastic_rounding"] or request.settings["fused_back_pass"]):
+            if fused and needs_plain_kernels(request.settings):
                 each |= {key: False for key in ("fused", "foreach") if each.get(key)}  # it refuses to train otherwise
         if self.is_flat:
             others = {key: value for key, value in self.data.items() if key == _REMEMBERED or not key.startswith(_FLAT)}
@@ -239,11 +244,10 @@ class OneTrainerFile(TrainerFile):
         name = "k_warmup_steps" if adapts else "warmup_steps"
         if name not in entry.options or settings.get(name) is not None:
             return
-        steps = OPTIONS["k_warmup_steps"].check(self.data.get(_WARM_UP, _DEFAULT_WARM_UP) or 0, _WARM_UP)
-        sources[name] = in_file(_WARM_UP) if _WARM_UP in self.data else self.by_default
+        steps = OPTIONS["k_warmup_steps"].check(self.data.get(WARM_UP, _DEFAULT_WARM_UP) or 0, WARM_UP)
+        sources[name] = in_file(WARM_UP) if WARM_UP in self.data else self.by_default
         if steps > 1:
-            key = "gradient_accumulation_steps"
-            settings[name] = steps / count_from(key, self.data.get(key)) if adapts else int(steps)
+            settings[name] = steps / count_from(ACCUMULATION, self.data.get(ACCUMULATION)) if adapts else int(steps)
         elif steps:
             note(f"The warm-up is a share of a run whose length is not in the file, so {name} stays 0.")
 
@@ -258,7 +262,7 @@ def _renamed(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _has_place(entry: Entry, name: str, placed: set[str]) -> bool:
-    is_its_own_adam = name == f"{_AUXILIARY}.amsgrad" and not plugin_settings(entry)
+    is_its_own_adam = name == f"{NESTED}.amsgrad" and not plugin_settings(entry)
     return name.partition(".")[0] in placed and not is_its_own_adam
 
 

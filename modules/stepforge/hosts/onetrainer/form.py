@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from stepforge import registry
+from stepforge.config.reading import NESTED
 from stepforge.errors import ConfigError
 from stepforge.hosts.onetrainer import fields
 from stepforge.hosts.onetrainer.host import Host
-from stepforge.hosts.onetrainer.keys import COMPILE, ITERATIVE, SWITCH, can_take_over
-from stepforge.hosts.onetrainer.run import AUXILIARY, Run
+from stepforge.hosts.onetrainer.keys import COMPILE, ITERATIVE, SWITCH, UNSWITCHED, can_take_over
+from stepforge.hosts.onetrainer.run import Run
 from stepforge.hosts.onetrainer.takeover import SWITCH_OPTION
 from stepforge.notices import silenced
 from stepforge.options import Option
@@ -32,11 +33,10 @@ class Field(NamedTuple):
 
     def shown(self, value: Any) -> str | bool:
         with suppress(ConfigError):
-            value = self.option.check(self.default if value in (None, "default") else value)
+            value = self.option.check(self.default if value in (None, UNSWITCHED) else value)
         if self.is_switch:
             return value is True
-        words = {meant: word for word, meant in self.option.words.items()}
-        return words.get(value) or ("" if value is None else str(value))
+        return self.option.words_by_value.get(value) or ("" if value is None else str(value))
 
     def stored(self, shown: str | bool) -> str | bool:
         """For the config's variable. Raises `ConfigError` for a bad value."""
@@ -55,7 +55,7 @@ class View(NamedTuple):
 
 def fields_of(host: Host, entry: Entry) -> dict[str, Field]:
     """In the order of their sections, after the switch if the entry has one."""
-    keys = {key: name for key, name in host.our_keys(entry).items() if key != AUXILIARY}
+    keys = {key: name for key, name in host.our_keys(entry).items() if key != NESTED}
     if host.has_worded_orthograd:
         keys = {key: name for key, name in keys.items() if key not in _DECIDED_WHEN_NEWER}
     order = {name: place for place, name in enumerate(entry.options)}
@@ -80,7 +80,7 @@ def auxiliary_fields(host: Host) -> dict[str, Field]:
 
 
 def _auxiliary_defaults() -> Mapping[str, Any]:
-    defaults: Mapping[str, Any] = registry.get("MUON_ADV").defaults[AUXILIARY]
+    defaults: Mapping[str, Any] = registry.get("MUON_ADV").defaults[NESTED]
     return defaults
 
 
@@ -101,7 +101,7 @@ def view_of(run: Run, offered: Mapping[str, Field]) -> View:
     except ConfigError as error:  # the field that it names stays, or it could not be mended
         return View(active | {key for key in offered if key in str(error)}, str(error), is_error=True)
     if objections:
-        return View(active, f"stepforge cannot build {run.name} here: {'; '.join(objections)}.", is_error=True)
+        return View(active, run.cannot_build(objections), is_error=True)
     return View(active, " ".join(advice))
 
 

@@ -1,5 +1,6 @@
 """What OneTrainer (commit 23df383) stores for an optimizer, and which of it each entry uses there."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from stepforge.options.defaults import UNIVERSAL_DEFAULTS
@@ -48,6 +49,12 @@ ITERATIVE = "iterative_orthograd"
 SWITCH, UNSWITCHED = "use_stepforge", "default"
 # An entry that is taken over is compiled unless this is off. Its own `compile` is off in every existing file.
 COMPILE = "stepforge_compile"
+SWITCH_BLANKS = {SWITCH: UNSWITCHED, COMPILE: True}  # each entry has its own
+
+# Keys of its config.
+WARM_UP, ACCUMULATION = "learning_rate_warmup_steps", "gradient_accumulation_steps"
+# Keys of a backup's optimizer state, with each group's name and each group's optimizer.
+LABELS, OWNERS = "param_group_mapping", "param_group_optimizer_mapping"
 
 _CORE = ("compile", "fused_back_pass", "stochastic_rounding")
 # Keys that it stores and our entry has, but that its own entry of that name does not read.
@@ -128,3 +135,8 @@ def _unread(entry: Entry) -> set[str]:
     """Where an entry has a library's build, that is the one that it runs."""
     core_only = entry.options.keys() - (entry.library or entry).options.keys()
     return {*_UNREAD.get(entry.name, ()), *_ITS_OWN_JOBS, *core_only}
+
+
+def needs_plain_kernels(block: Mapping[str, Any]) -> bool:
+    """With these it patches torch's Adam, and refuses `fused` and `foreach`."""
+    return bool(block.get("stochastic_rounding") or block.get("fused_back_pass"))

@@ -6,17 +6,17 @@ from typing import Any
 
 from stepforge import registry
 from stepforge.config import OptimizerConfig
+from stepforge.config.reading import NESTED
 from stepforge.errors import ConfigError
 from stepforge.hosts.onetrainer import fields
 from stepforge.hosts.onetrainer.block import is_newer, settings_from, with_newer_meanings
 from stepforge.hosts.onetrainer.host import Host, Seam
-from stepforge.hosts.onetrainer.keys import BLANKS, SWITCH, can_take_over
+from stepforge.hosts.onetrainer.keys import ACCUMULATION, BLANKS, OWNERS, SWITCH, WARM_UP, can_take_over
 from stepforge.hosts.onetrainer.parts import offloads_layers
 from stepforge.hosts.onetrainer.takeover import settings_on_core, switched
 from stepforge.notices import note, silenced
 from stepforge.registry import Entry
 
-AUXILIARY, WARM_UP, ACCUMULATION = "muon_adam_config", "learning_rate_warmup_steps", "gradient_accumulation_steps"
 _ASYNCHRONOUS = ("async_offloading", "enable_async_offloading")  # the second before config version 11
 
 Backup = dict[str, Any]
@@ -70,9 +70,9 @@ class Run:
         """Unchecked, and without those that come from the rest of the config."""
         entry, known = self.entry, self.host.known_keys(self.entry)
         values = {key: value for key, value in self.block.items() if key in known or key in BLANKS}
-        if auxiliary := values.get(AUXILIARY):
-            own = {*entry.defaults.get(AUXILIARY, ()), *BLANKS, *known} - {"stochastic_rounding"}
-            values[AUXILIARY] = {key: value for key, value in auxiliary.items() if key in own}
+        if auxiliary := values.get(NESTED):
+            own = {*entry.defaults.get(NESTED, ()), *BLANKS, *known} - {"stochastic_rounding"}
+            values[NESTED] = {key: value for key, value in auxiliary.items() if key in own}
         if can_take_over(entry):
             return settings_on_core(entry, values)
         settings = settings_from(entry, values)
@@ -99,7 +99,7 @@ class Run:
         needed = {
             Seam.FACTORY: True,
             Seam.DEFAULTS: entry.name in host.added,
-            Seam.MUON_SPLIT: AUXILIARY in entry.defaults,
+            Seam.MUON_SPLIT: NESTED in entry.defaults,
             Seam.FUSED_BACK_PASS: block.get("fused_back_pass") and "fused_back_pass" in host.our_keys(entry),
             Seam.SCHEDULE: self.follows_share,
             Seam.STATE_PLACEMENT: backup is not None and (block.get("offload_state") or block.get("is_paged")),
@@ -116,10 +116,13 @@ class Run:
             found.append("the backup is from adv_optm 2.5, whose state stepforge does not read")
         return found + [f"the config has no {key}" for key in ("learning_rate", WARM_UP) if key not in self.data]
 
+    def cannot_build(self, objections: Iterable[str]) -> str:
+        return f"stepforge cannot build {self.name} here: {'; '.join(objections)}."
+
     def saved_groups(self, backup: Backup | None) -> list[dict[str, Any]]:
         """Those that this entry would continue."""
         groups = (backup or {}).get("param_groups", [])
-        owners = (backup or {}).get("param_group_optimizer_mapping", [self.name] * len(groups))
+        owners = (backup or {}).get(OWNERS, [self.name] * len(groups))
         return [group for group, owner in zip(groups, owners, strict=False) if owner == self.name]
 
     def is_ours_to_build(self, backup: Backup | None, more_objections: Iterable[str] = ()) -> bool:
@@ -136,7 +139,7 @@ class Run:
         if not objections:
             self._refuse_what_would_go_wrong()
             return True
-        cause = f"stepforge cannot build {self.name} here: {'; '.join(objections)}."
+        cause = self.cannot_build(objections)
         if self.name in self.host.added:
             raise ConfigError(f"{cause} Upgrade stepforge, or choose another optimizer.")
         if any(map(is_ours, self.saved_groups(backup))):
@@ -157,8 +160,8 @@ class Run:
     def _unknown_in_use(self, entry: Entry) -> list[str]:
         """A setting that is off, and is off by default, leaves the rule as we know it."""
         host, blocks = self.host, [(entry, self.block, "")]
-        if AUXILIARY in entry.defaults and not can_take_over(entry) and self.block.get("MuonWithAuxAdam"):
-            blocks.append((registry.get("ADAMW_ADV"), self.block.get(AUXILIARY) or {}, f"{AUXILIARY}."))
+        if NESTED in entry.defaults and not can_take_over(entry) and self.block.get("MuonWithAuxAdam"):
+            blocks.append((registry.get("ADAMW_ADV"), self.block.get(NESTED) or {}, f"{NESTED}."))
         return [
             prefix + key
             for owner, block, prefix in blocks

@@ -15,7 +15,7 @@ from stepforge.core.checkpoint import foreign, legacy
 from stepforge.core.checkpoint.foreign.came import LINE_KEYS
 from stepforge.core.checkpoint.foreign.layout import Values, picked
 from stepforge.core.checkpoint.foreign.schedule_free import PLUS_VERSION
-from stepforge.hosts.onetrainer.keys import REPLACED
+from stepforge.hosts.onetrainer.keys import REPLACED, needs_plain_kernels
 from stepforge.hosts.onetrainer.takeover import USUAL_BACK_ENDS
 from stepforge.registry.algorithm import Algorithm
 from stepforge.stages.distance import PROBE_SLOTS
@@ -62,7 +62,7 @@ def _with_lines(values: Values) -> dict[str, Any]:
 
 class _TorchAdam(Writer):
     def settings(self, scalars: Sequence[Values]) -> dict[str, Any]:
-        is_patched = self.block.get("stochastic_rounding") or self.block.get("fused_back_pass")
+        is_patched = needs_plain_kernels(self.block)
         kernels = {key: bool(self.block.get(key)) and not is_patched for key in ("foreach", "fused", "capturable")}
         own = picked(self.group, "betas eps weight_decay amsgrad maximize")
         return {**own, **kernels, "differentiable": False, "decoupled_weight_decay": self.name == "ADAMW"}

@@ -5,7 +5,7 @@ from typing import Any
 
 from stepforge.errors import ConfigError
 from stepforge.hosts.onetrainer.block import is_blank, settings_from
-from stepforge.hosts.onetrainer.keys import COMPILE, OTHER_DEFAULTS, SWITCH, takeover_settings
+from stepforge.hosts.onetrainer.keys import COMPILE, OTHER_DEFAULTS, SWITCH, UNSWITCHED, takeover_settings
 from stepforge.notices import note
 from stepforge.options import Option
 from stepforge.registry import Entry
@@ -35,7 +35,7 @@ def _is_usual_back_end(entry: Entry, key: str, value: Any) -> bool:
 def switched(block: Mapping[str, Any]) -> bool | None:
     """None leaves it to the default."""
     value = block.get(SWITCH)
-    if value is None or str(value).strip().casefold() in ("", "default"):
+    if value is None or str(value).strip().casefold() in ("", UNSWITCHED):
         return None
     try:
         return bool(SWITCH_OPTION.check(value))
@@ -45,11 +45,10 @@ def switched(block: Mapping[str, Any]) -> bool | None:
 
 def block_on_core(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that the entry gains while it is taken over."""
-    block = {}
-    for key, name in takeover_settings(entry).items():
-        words = {value: word for word, value in entry.options[name].words.items()}
-        block[key] = words.get(settings[name], settings[name])
-    return block
+    return {
+        key: entry.options[name].words_by_value.get(settings[name], settings[name])
+        for key, name in takeover_settings(entry).items()
+    }
 
 
 def settings_on_core(entry: Entry, block: Mapping[str, Any]) -> dict[str, Any]:

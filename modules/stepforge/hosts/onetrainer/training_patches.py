@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from weakref import WeakSet
 
+from stepforge.config.reading import NESTED
 from stepforge.errors import ConfigError
 from stepforge.hosts.onetrainer.host import Host, Seam
 from stepforge.hosts.onetrainer.loading import refuse_loss
-from stepforge.hosts.onetrainer.run import AUXILIARY, Backup, Run, is_ours
+from stepforge.hosts.onetrainer.run import Backup, Run, is_ours
 from stepforge.hosts.onetrainer.wrapping import Call, parameters_of, wrap
 from stepforge.notices import note
 
@@ -45,7 +46,7 @@ def replace_factory(host: Host, module: Any) -> None:
         if getattr(config.optimizer.optimizer, "is_adv", False) and hasattr(module, "tag_peft_parameters"):
             _call_by_name(module.tag_peft_parameters, call.arguments)
         groups = collection.parameters_for_optimizer(config)
-        if AUXILIARY in run.entry.defaults:
+        if NESTED in run.entry.defaults:
             groups, _ = _call_by_name(module.split_parameters_for_muon, {**call.arguments, "parameters": groups})
         optimizer = factory.build(run, groups, collection.unique_name_mapping, backup)
         host.running, host.fuses = run.name, bool(run.block.get("fused_back_pass"))

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from stepforge.config.reading import NESTED
 from stepforge.hosts.onetrainer import form
 from stepforge.hosts.onetrainer.host import Host, Seam
 from stepforge.hosts.onetrainer.keys import REPLACED
-from stepforge.hosts.onetrainer.run import AUXILIARY, Run
+from stepforge.hosts.onetrainer.run import Run
 from stepforge.hosts.onetrainer.toolkits import toolkit_for
 from stepforge.hosts.onetrainer.window import Form
 from stepforge.hosts.onetrainer.wrapping import Call, wrap
@@ -96,7 +97,7 @@ def _draw(host: Host, module: Any, call: Call, parts: Callable[[], tuple[Any, ..
         return form.view_of(Run(host, config.to_dict()), offered) if config.optimizer.optimizer is member else None
 
     with _standing_down(host, Seam.WINDOW):
-        offered, watched = form.fields_of(host, entry), [key for key in host.own_window(entry) if key != AUXILIARY]
+        offered, watched = form.fields_of(host, entry), [key for key in host.own_window(entry) if key != NESTED]
         watched = [key for key in watched if key in host.types]
         toolkit = toolkit_for(components, master, _BELOW_THEIRS)
         call["self"].stepforge = Form(toolkit, state, offered, config.optimizer.to_dict, view, watched, changed)

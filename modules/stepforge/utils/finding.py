@@ -1,0 +1,10 @@
+"""One line of what `stepforge doctor` and `stepforge onetrainer status` report."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    text: str
+    failed: bool = False
