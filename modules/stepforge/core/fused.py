@@ -4,10 +4,10 @@ import threading
 from typing import Any
 from weakref import WeakSet
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stepforge.core.backward import BackwardEnd
 from stepforge.core.library_stalls import before_hooked_step
 from stepforge.core.places import Places
 from stepforge.errors import ConfigError, StepError
@@ -38,7 +38,7 @@ class FusedBackPass:
         self._optimizer: Any = optimizer
         self._accumulation_steps: int = TRAIN_OPTIONS["accumulation"].check(accumulation_steps, "accumulation_steps")
         self._passes_done = 0
-        self._watched_tasks: set[int] = set()
+        self._end = BackwardEnd(self._on_backward_end)
         self._stepped: set[int] = set()
         self._lock = threading.Lock()
         self._places = Places()
@@ -87,7 +87,7 @@ class FusedBackPass:
     def _start_afresh(self) -> None:
         self._passes_done = 0
         self._stepped.clear()
-        self._watched_tasks.clear()
+        self._end.forget()
 
     def _on_save(self, _: Optimizer) -> None:
         if self._passes_done:
@@ -98,7 +98,7 @@ class FusedBackPass:
 
     def _on_load(self, _: Optimizer) -> None:
         """A step that was under way belongs to the run that has been left."""
-        if self._passes_done or self._watched_tasks or self._stepped:
+        if self._passes_done or self._end.is_awaited or self._stepped:
             self._optimizer.zero_grad()
             self._start_afresh()
             if self._countdown:
@@ -122,7 +122,7 @@ class FusedBackPass:
             self._handles[id(param)] = param, handle
 
     def _on_gradient(self, param: Tensor) -> None:
-        self._watch_backward()
+        self._end.watch()
         if self._passes_done + 1 < self._accumulation_steps:
             return
         groups = self._optimizer.param_groups  # a load or a host may have replaced them
@@ -148,24 +148,22 @@ class FusedBackPass:
         self._optimizer.step_parameter(param, group, place)
         param.grad = None
 
-    def _watch_backward(self, *_: object) -> None:
-        task = torch._C._current_graph_task_id()
-        with self._lock:
-            if task not in self._watched_tasks:
-                self._watched_tasks.add(task)
-                torch.autograd.Variable._execution_engine.queue_callback(self._on_backward_end)
-
     def _on_backward_end(self) -> None:
-        enclosing = torch._C._current_autograd_node()
-        if enclosing is not None:  # reentrant checkpointing runs a backward inside the real one
-            enclosing.register_hook(self._watch_backward)
-            return
-        self._watched_tasks.clear()
         self._passes_done += 1
         if self._passes_done >= self._accumulation_steps:
             self.flush()  # for parameters that the last pass did not reach, or that have no hook yet
         else:
             self._catch_up()
+
+
+class HostHookedPass(FusedBackPass):
+    """For a host that has gradient hooks of its own, and calls neither `step()` nor `zero_grad()` after them."""
+
+    def step_param(self, param: Tensor, group: object = None) -> None:
+        self._on_gradient(param)
+
+    def _catch_up(self) -> None:
+        pass
 
 
 class _Countdown:

@@ -14,6 +14,7 @@ from stepforge.core.group_reader import Group, GroupReader
 from stepforge.core.lora_plus import LoraMatrices
 from stepforge.core.param_index import ParamIndex
 from stepforge.core.sharding import Sharding
+from stepforge.core.siblings import Siblings
 from stepforge.engine.batch import Batch, Member
 from stepforge.engine.numbers import to_device
 from stepforge.engine.plans import Execution, GroupPlan
@@ -37,9 +38,9 @@ class Groups:
         self.record = optimizer.algorithm_record
         self.sharding = Sharding()
         self.index = ParamIndex(self.sharding)
-        self.averages, self.global_norm = Averages(self), GlobalNorm(self)
+        self.averages, self.global_norm, self.siblings = Averages(self), GlobalNorm(self), Siblings(self)
         own = [kind(self) for kind in type(optimizer).trackers]
-        self.trackers = [self.averages, self.global_norm, LoraMatrices(self), *own]
+        self.trackers = [self.averages, self.global_norm, self.siblings, LoraMatrices(self), *own]
         self.extra_keys = tuple(key for tracker in self.trackers for key in tracker.group_keys)
         self._suppliers = {tracker.supplies: tracker for tracker in self.trackers}
         self._plans: dict[int, tuple[GroupReader, GroupPlan]] = {}

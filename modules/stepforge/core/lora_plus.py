@@ -53,7 +53,7 @@ class LoraMatrices(Tracker):
         by_shape = {id(param) for params in unnamed for param in _second_of_pairs(params)}
         self._found = by_name | by_tag | by_shape
         self._flags.clear()
-        if not self._found:
+        if not self._found and not (groups.siblings.has_joined and not any(unnamed)):  # or a sibling may have them
             warn(
                 "loraplus_ratio has no effect, because no parameter is a LoRA's B matrix. Those are known by a name "
                 "with lora_B or lora_up, or without names by following their A matrix in a group."

@@ -33,7 +33,7 @@ class StallWatch(Generic[S]):
         self._rising: dict[int, float] = {}  # the latest rate, where the highest is not known
         self._judged: dict[int, int] = {}  # how many parameters the group had then
         self._frozen: dict[int, list[Tensor]] = {}  # those that were not trained then
-        self._told: set[str] = set()
+        self.told: set[str] = set()
 
     def admit(self, group: Group) -> None:
         self._built_with[id(group)] = float(group["lr"] or 0)
@@ -53,8 +53,8 @@ class StallWatch(Generic[S]):
         due = [group for group in groups if self._is_due(group)]
         if due:
             for fault, message in self._faults([(group, settings_of(group)) for group in due]):
-                if fault not in self._told:
-                    self._told.add(fault)
+                if fault not in self.told:
+                    self.told.add(fault)
                     warn(message)
 
     def _faults(self, due: list[tuple[Group, S]]) -> Iterator[tuple[str, str]]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepforge.core.backward import is_in_backward
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.held import HeldGradients
@@ -38,6 +39,9 @@ class Stepper:
 
     def step(self) -> None:
         with self.lock, torch.no_grad():
+            if not self.groups.siblings.has_joined and is_in_backward():
+                family = self.groups.siblings.join(self.groups, self.planner.shapes)
+                self.planner.shapes, self.stalls.told = family.shapes, family.told
             try:
                 self._commit(self.planner.plan(*self._prepare({}, strict=False)))
             finally:

@@ -18,7 +18,7 @@ from stepforge.engine.ir.trace import trace
 from stepforge.engine.kernel import Kernel, without_autocast, working_dtype
 from stepforge.engine.multi_tensor import MultiTensorBatch
 from stepforge.engine.numbers import Numbers
-from stepforge.engine.offload import Offloader
+from stepforge.engine.offload import Offloader, shared_offloader
 from stepforge.engine.planner import BatchStep
 from stepforge.engine.shards import Collectives
 from stepforge.errors import StepError
@@ -79,7 +79,8 @@ class Executor:
         watched = [batch.params[0], *(own[0] for own in state.values())]
         versions = list(map(version_of, watched))
         try:
-            return self._run_batch(batch, numbers, state, rehearsal)
+            with self._offloader_for(batch).lock:
+                return self._run_batch(batch, numbers, state, rehearsal)
         except BaseException:
             self.flush()
             if list(map(version_of, watched)) != versions:
@@ -150,7 +151,7 @@ class Executor:
         device, count, homes = batch.device, len(grads), batch.placement.homes
         offloaded = {key: own for key, own in rows.items() if key != "weight" and homes.of(key) != device}
         stacks = {key: _stacked(own, device, copy=rehearsal) for key, own in rows.items() if key not in offloaded}
-        offloader = self._offloader_for(device) if offloaded else None
+        offloader = self._offloader_for(batch) if offloaded else None
         version = version_of(rows["weight"][0]) if offloader else 0
         try:
             lent = offloader.lend(offloaded) if offloader else {}
@@ -173,8 +174,10 @@ class Executor:
             raise
         return results
 
-    def _offloader_for(self, device: torch.device) -> Offloader:
-        return self._offloaders.get(device) or self._offloaders.setdefault(device, Offloader(device))
+    def _offloader_for(self, batch: StackedBatch) -> Offloader:
+        if batch.device not in self._offloaders:
+            self._offloaders[batch.device] = shared_offloader(batch.device, batch.placement.offload_budget_mb)
+        return self._offloaders[batch.device]
 
     def _run_passes(self, batch: StackedBatch, numbers: Numbers, own: Tensors) -> Tensors:
         recipe, count = batch.recipe, len(batch.params)

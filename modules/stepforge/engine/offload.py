@@ -1,5 +1,6 @@
 """Lends a device the state that lives in host memory, a batch at a time."""
 
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -88,9 +89,13 @@ class _Lane:
 
 
 class Offloader:
-    """Each `lend` is followed by a `take_back`. Rows must not be lent again, or read, until a `flush`."""
+    """Each `lend` is followed by a `take_back`, with `lock` held from one to the other.
+
+    Rows must not be lent again, or read, until a `flush`.
+    """
 
     def __init__(self, device: torch.device) -> None:
+        self.lock = threading.RLock()
         self._device = device
         self._lanes: list[_Lane | None] = [None] * LANES
         self._turn = 0
@@ -131,7 +136,8 @@ class Offloader:
         return sum(lane.device.nbytes for lane in self._lanes if lane is not None)
 
     def flush(self) -> None:
-        _drain(self._lanes)
+        with self.lock:
+            _drain(self._lanes)
 
     def _next_lane(self, size: int) -> _Lane:
         self._turn = turn = (self._turn + 1) % LANES
@@ -142,6 +148,14 @@ class Offloader:
             lane = self._lanes[turn] = None  # free the old buffers first
             lane = self._lanes[turn] = _Lane(self._device, size)
         return lane
+
+
+_in_use: weakref.WeakValueDictionary[tuple[torch.device, float], Offloader] = weakref.WeakValueDictionary()
+
+
+def shared_offloader(device: torch.device, budget_mb: float) -> Offloader:
+    """Optimizers with one budget use the same buffers, so that it holds for all of them together."""
+    return _in_use.get((device, budget_mb)) or _in_use.setdefault((device, budget_mb), Offloader(device))
 
 
 def _drain(lanes: Sequence[_Lane | None]) -> None:

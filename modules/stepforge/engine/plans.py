@@ -44,6 +44,7 @@ class Placement:
     runners: tuple[Runner | None, ...]  # one a pass; None is eager
     batch_elements: int
     piece_elements: int  # of a tensor that needs no copy
+    offload_budget_mb: float
 
     @property
     def offloads(self) -> bool:
@@ -130,7 +131,8 @@ class ShapePlanner:
             )
         runners = self._runners[choice]
         batch = min(most, _CPU_BATCH if device == CPU else _DEVICE_BATCH)
-        placement = Placement(device, homes, runners, batch, most if isinstance(runners[0], GeneratedKernel) else batch)
+        piece = most if isinstance(runners[0], GeneratedKernel) else batch
+        placement = Placement(device, homes, runners, batch, piece, execution.offload_budget_mb)
         return ShapePlan(recipe, self._placements.setdefault(placement, placement), numbers)
 
     def _tell_of_host_steps(self, recipe: Recipe, shard: Shard | None) -> None:

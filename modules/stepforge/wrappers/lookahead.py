@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stepforge.core.siblings import NUMBER
 from stepforge.engine.kernel import working_dtype
 from stepforge.options import OPTIONS
 from stepforge.storage import noise, rounding
@@ -62,15 +63,16 @@ class Lookahead(Wrapper):
                 fast = param.to(dtype) if exact is None else exact
                 pulled = fast.lerp(own["slow"].to(param.device, dtype), 1 - self.alpha).contiguous()
                 if exact is None and param.dtype in rounding.DROPPED_BITS:  # to the nearest, a small alpha never moves
-                    pulled = _rounded(pulled, param.dtype, self._places.number(param, self.param_groups), own["steps"])
+                    seed = _NOISE_SEED - self.param_groups[0].get(NUMBER, 0)
+                    key = noise.parameter_key(seed, self._places.number(param, self.param_groups))
+                    pulled = _rounded(pulled, param.dtype, key, own["steps"])
                 self.write_weights(param, pulled)
                 own["slow"] = pulled.to(self._home(param), param.dtype if exact is None else dtype)
 
 
-def _rounded(values: Tensor, dtype: torch.dtype, place: int, steps: int) -> Tensor:
+def _rounded(values: Tensor, dtype: torch.dtype, parameter_key: int, steps: int) -> Tensor:
     key, step = (
-        torch.full((1, 1, 1), number, dtype=torch.int32, device=values.device)
-        for number in (noise.parameter_key(_NOISE_SEED, place), steps)
+        torch.full((1, 1, 1), number, dtype=torch.int32, device=values.device) for number in (parameter_key, steps)
     )
     dither = rounding.weight_dither(noise.random_bits(key, step, 1, values.numel()), dtype)
     return rounding.round_stochastically(values.view(1, 1, -1), dither, dtype).view(values.shape)
