@@ -14,6 +14,8 @@ LAYERS = [
     "doctor",
     "bench",
     "trainer",
+    "adapters",
+    "hosted",
     "presets",
     "hosts",
     "documents factory",
@@ -42,7 +44,7 @@ def test_imports_point_one_way():
     upwards = [
         f"{path} imports {folder}"
         for path, tree in TREES.items()
-        if (own := path.parts[0].removesuffix(".py")) != "__init__"
+        if (own := "adapters" if path.name == "adapter.py" else path.parts[0].removesuffix(".py")) != "__init__"
         for folder in imported_folders(tree)
         if folder != own and DEPTH[folder] <= DEPTH[own]
     ]

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from stepforge.core.checkpoint.files import load_checkpoint as load_checkpoint, save_checkpoint as save_checkpoint
     from stepforge.core.fused import FusedBackPass as FusedBackPass, install_fused_back_pass as install_fused_back_pass
     from stepforge.factory import create_optimizer as create_optimizer
+    from stepforge.hosted import Optimizer as Optimizer
     from stepforge.optimizers import *  # noqa: F403
 
     __all__: list[str]
@@ -41,6 +42,7 @@ moved.install()
 
 _HOMES = {
     "create_optimizer": "factory",
+    "Optimizer": "hosted",
     "FusedBackPass": "core.fused",
     "install_fused_back_pass": "core.fused",
     "load_checkpoint": "core.checkpoint.files",

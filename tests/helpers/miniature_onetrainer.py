@@ -135,7 +135,7 @@ class Miniature:
         monkeypatch.syspath_prepend(folder)
         monkeypatch.setattr(sys, "meta_path", [each for each in sys.meta_path if not hasattr(each, "takes_all")])
         monkeypatch.setattr(sys, "dont_write_bytecode", True)
-        finder = import_module("stepforge_onetrainer_hook").finder
+        finder = import_module("stepforge_onetrainer_hook").finder  # as a released .pth file does
         finder.takes_all, self._classes = takes_all, {}
         import_module("modules.util")
         for path in sorted((folder / "modules").glob("*/**/*.py"), key=lambda path: "TrainConfig" not in path.name):
@@ -165,8 +165,11 @@ class Miniature:
         return self.start(self.config(name, data, **block), params, backup)
 
 
+_IMPORTED = ("modules", "stepforge_hook", "stepforge_onetrainer_hook")
+
+
 def forget():
-    for name in [name for name in sys.modules if name.partition(".")[0] in ("modules", "stepforge_onetrainer_hook")]:
+    for name in [name for name in sys.modules if name.partition(".")[0] in _IMPORTED]:
         del sys.modules[name]
 
 

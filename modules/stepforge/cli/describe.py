@@ -1,7 +1,6 @@
 """`stepforge list` and `stepforge show`."""
 
 import argparse
-import os
 from typing import Any
 
 from stepforge import registry
@@ -9,10 +8,10 @@ from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_
 from stepforge.config import OptimizerConfig, dotted
 from stepforge.documents.changes import shown
 from stepforge.documents.json_text import to_json
-from stepforge.errors import ConfigError, nearest
+from stepforge.errors import ConfigError
 from stepforge.hosts.common.libraries import path_of
 from stepforge.notices import warn
-from stepforge.presets import Preset, format_at, list_presets, read_preset, write_back
+from stepforge.presets import Preset, format_at, formats, list_presets, write_back
 from stepforge.presets.native import with_overrides
 from stepforge.utils.files import user_path
 
@@ -59,14 +58,7 @@ def _print_builder(config: OptimizerConfig) -> None:
 
 def read_named(source: str, overrides: list[str]) -> Preset:
     """A file, a shipped preset, or an optimizer with its defaults."""
-    presets = list_presets()
-    if os.path.exists(source) or source.casefold() in presets or any(mark in source for mark in "./\\"):  # noqa: PTH110
-        return read_preset(source, overrides)
-    if source.casefold() not in map(str.casefold, registry.names()):
-        raise ConfigError(
-            f"There is no preset, file or optimizer {source!r}. {nearest(source, [*presets, *registry.names()])}"
-        )
-    return with_overrides(Preset(OptimizerConfig(source)), overrides)
+    return with_overrides(formats.read_named(source), overrides)
 
 
 def _show(arguments: argparse.Namespace) -> None:

@@ -4,18 +4,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from stepforge.cli.doctor import show_finding
+from stepforge.cli.attach import attach_to, show_checks
 from stepforge.errors import ConfigError
+from stepforge.hosts.attaching.trainers import ONETRAINER
 from stepforge.hosts.onetrainer import switch
-from stepforge.notices import note
 from stepforge.utils.files import user_path
 
-_AFTER_DISABLING = """OneTrainer is as it was from its next start. What was made meanwhile:
-- Models and LoRAs are unaffected.
-- Configs open, without stepforge's extra settings. One that names an entry which stepforge added falls back to
-  ADAMW with only a line in the console, so choose another optimizer in it.
-- Backups hold stepforge's optimizer state, which OneTrainer cannot be relied on to read. Run
-  `stepforge onetrainer convert BACKUP` for a copy that it continues."""
 _ACTIONS = """enable loads the plugin whenever OneTrainer starts, and disable ends that. status checks the environment,
 the hook and each seam. convert copies a backup, with optimizer state that OneTrainer continues without stepforge"""
 # Each argument as it is typed, and the actions that take it.
@@ -56,32 +50,22 @@ def _onetrainer(arguments: argparse.Namespace) -> None:
 
 
 def _enable(arguments: argparse.Namespace) -> None:
-    from stepforge.hosts.onetrainer.checks import find_onetrainer
-
-    root = find_onetrainer(arguments.onetrainer)  # its error comes before anything is changed
-    took_all = switch.takes_all()
-    switch.enable(takes_all=arguments.all)
-    if took_all and not arguments.all:
-        note("This replaces the earlier `enable --all`. Add --all to keep that default.")
+    root = ONETRAINER.find(arguments.onetrainer)  # its error comes before anything is changed
+    attach_to(ONETRAINER, takes_all=arguments.all)
     _report(root)
 
 
 def _disable(arguments: argparse.Namespace) -> None:
-    print(f"Disabled. {_AFTER_DISABLING}" if switch.disable() else "It was not enabled.")
+    print(f"Disabled. {switch.AFTER_DISABLING}" if switch.disable() else "It was not enabled.")
 
 
 def _status(arguments: argparse.Namespace) -> None:
-    from stepforge.hosts.onetrainer.checks import find_onetrainer
-
-    _report(find_onetrainer(arguments.onetrainer))
+    _report(ONETRAINER.find(arguments.onetrainer))
 
 
 def _report(root: Path | None) -> None:
-    from stepforge.hosts.onetrainer.checks import examine
-
     print(switch.describe(), flush=True)
-    for finding in examine(root):
-        show_finding(finding)
+    show_checks(ONETRAINER, root)
 
 
 def _convert(arguments: argparse.Namespace) -> None:

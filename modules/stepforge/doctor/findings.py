@@ -11,7 +11,8 @@ from importlib import metadata
 import torch
 
 from stepforge.engine.backends.generated import toolchain_version
-from stepforge.hosts.onetrainer import checks, switch
+from stepforge.hosts.attaching import checks, switch
+from stepforge.hosts.attaching.trainers import TRAINERS
 from stepforge.notices import silenced
 from stepforge.optimizers import AdamW_adv
 from stepforge.utils.finding import Finding
@@ -40,18 +41,20 @@ def examine() -> Iterator[Finding]:
         if finding.failed and gpus and device.type == "cpu":
             finding = Finding(finding.subject, f"{finding.text} This matters only for weights on the CPU.")
         yield finding
-    yield from _onetrainer()
+    yield from _trainers()
 
 
-def _onetrainer() -> Iterator[Finding]:
-    """Nothing has failed for someone who has not enabled the plugin."""
-    root, is_enabled = checks.find_onetrainer(), switch.is_enabled()
-    if not (is_enabled or root or is_installed("mgds")):
-        yield Finding("OneTrainer", "is not in this environment, and the plugin is disabled.")
-        return
-    yield Finding("OneTrainer plugin", switch.describe())
-    for found in checks.examine(root):
-        yield Finding(found.subject, _line(found.text), found.failed and is_enabled)
+def _trainers() -> Iterator[Finding]:
+    """Nothing has failed for someone who has not attached the trainer."""
+    attached = switch.attached()
+    found = [(trainer, trainer.find()) for trainer in TRAINERS.values()]
+    present = [(trainer, root) for trainer, root in found if root or trainer.name in attached]
+    if not present:
+        yield Finding("Trainers", "none is attached, and none is around this environment or directory.")
+    for trainer, root in present:
+        yield Finding(f"{trainer.title} plugin", switch.describe(trainer))
+        for each in checks.examine(trainer, root):
+            yield Finding(each.subject, _line(each.text), each.failed and trainer.name in attached)
 
 
 def try_compiled_step(device: torch.device) -> Finding:

@@ -3,10 +3,11 @@
 from torch.optim import Optimizer
 
 from stepforge.config import OptimizerConfig
+from stepforge.config.resolving import Resolution
 from stepforge.core.library_stalls import watch_library
 from stepforge.errors import ConfigError
 from stepforge.factory.decay_ban import split_off_banned
-from stepforge.factory.parameters import Parameters, take_inventory
+from stepforge.factory.parameters import Inventory, Parameters, take_inventory
 from stepforge.factory.routing import split_for_muon
 from stepforge.notices import warn
 from stepforge.registry.library_factory import LibraryFactory
@@ -22,10 +23,13 @@ def create_optimizer(parameters: Parameters, config: OptimizerConfig) -> Optimiz
     if not isinstance(config, OptimizerConfig):
         raise ConfigError(f"An OptimizerConfig is needed, not {type(config).__name__}. load_preset reads one by name.")
     resolution = config.resolution()
-    entry, settings = resolution.entry, resolution.settings
     for sentence in resolution.advice():
         warn(sentence)
-    inventory = take_inventory(parameters)
+    return build(take_inventory(parameters), resolution)
+
+
+def build(inventory: Inventory, resolution: Resolution) -> Optimizer:
+    entry, settings = resolution.entry, resolution.settings
     if "MuonWithAuxAdam" in settings:
         inventory.groups = split_for_muon(inventory, settings)
     if settings["wd_ban_list"]:

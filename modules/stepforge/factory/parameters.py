@@ -36,6 +36,12 @@ class Inventory:
             return self.groups
         return [{**group, "params": [(self.names[id(p)][0], p) for p in group["params"]]} for group in self.groups]
 
+    def learn_names(self, model: nn.Module) -> None:
+        """diffusion-pipe cuts its model into numbered stages, and leaves each tensor's real name on it."""
+        self._add_owners(model)
+        named = model.named_parameters(remove_duplicate=False)
+        self._add((getattr(param, "original_name", name), param) for name, param in named)
+
     def _add(self, items: Any) -> list[Tensor]:
         if isinstance(items, nn.Module):
             return self._add_module(items)
@@ -53,10 +59,13 @@ class Inventory:
         return list(params.values())
 
     def _add_module(self, model: nn.Module) -> list[Tensor]:
+        self._add_owners(model)
+        return [param for param in self._add(model.named_parameters(remove_duplicate=False)) if param.requires_grad]
+
+    def _add_owners(self, model: nn.Module) -> None:
         for module in model.modules():
             for param in module.parameters(recurse=False):
                 self.owners[id(param)].append(module)
-        return [param for param in self._add(model.named_parameters(remove_duplicate=False)) if param.requires_grad]
 
 
 def take_inventory(parameters: Parameters) -> Inventory:

@@ -86,10 +86,8 @@ def _is_embedding(inventory: Inventory, param: Tensor) -> bool:
 
 def _by_structure(inventory: Inventory) -> Callable[[Tensor], bool]:
     """Everything but embeddings, norms, and the layers at the two ends. An adapter goes with its layer."""
-    layers = [
-        _WITHIN_LAYER.sub("", name) for name, param in inventory.in_order if param.dim() > 1 and "lora" not in name
-    ]
-    ends = {*layers[:1], *layers[-1:]}
+    layers = [name for name, param in inventory.in_order if param.dim() > 1 and "lora" not in name]
+    ends = {_WITHIN_LAYER.sub("", name) for name in (*layers[:1], *layers[-1:])}
 
     def is_outer(name: str) -> bool:
         return (

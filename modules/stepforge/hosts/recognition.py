@@ -2,7 +2,7 @@
 
 from stepforge.documents import Document
 from stepforge.hosts.ai_toolkit.file import AiToolkitFile
-from stepforge.hosts.common.trainer_file import TrainerFile
+from stepforge.hosts.common.trainer_file import LoadPreset, TrainerFile
 from stepforge.hosts.diffusion_pipe.file import DiffusionPipeFile
 from stepforge.hosts.easy_training_scripts.file import EasyFile
 from stepforge.hosts.kohya_command.file import CommandFile, MusubiCommandFile
@@ -30,6 +30,6 @@ WHAT_IS_READ = (
 )
 
 
-def recognise(document: Document) -> TrainerFile | None:
+def recognise(document: Document, load_preset: LoadPreset) -> TrainerFile | None:
     kinds = _SCRIPTS if document.syntax == "script" else _CONFIGS
-    return next((kind(document) for kind in kinds if kind.recognises(document)), None)
+    return next((kind(document, load_preset) for kind in kinds if kind.recognises(document)), None)

@@ -115,9 +115,16 @@ class Automagic(CoreOptimizer, record=scheduleless.AUTOMAGIC):
         """The mean of `get_learning_rates`."""
         return sum(self.get_learning_rates()) / len(self.param_groups)
 
+    @staticmethod
+    def mean_rate_in(state: dict[str, Any], group: Group) -> torch.Tensor:
+        """That of one parameter."""
+        rates = state.get(SIGNED_RATES.name, torch.tensor(float(group["lr"]), device="cpu"))
+        mean: torch.Tensor = rates.abs().mean(dtype=torch.float32)
+        return mean
+
     def _mean_rate(self, group: Group) -> float:
         states = self.state
         held = [states[param] for param in group["params"] if SIGNED_RATES.name in states.get(param, ())]
-        means = [state[SIGNED_RATES.name].abs().mean(dtype=torch.float32) for state in held]
+        means = [self.mean_rate_in(state, group) for state in held]
         mean = float(torch.stack([each.to(means[0].device) for each in means]).mean()) if means else 0.0
         return mean or float(group["lr"])

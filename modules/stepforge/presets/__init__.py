@@ -1,6 +1,5 @@
 """Finding, reading and writing presets."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,12 +7,12 @@ from stepforge.config import OptimizerConfig, dotted
 from stepforge.documents import Document, new_document, read_document, to_text
 from stepforge.errors import ConfigError, naming, nearest
 from stepforge.hosts.common.trainer_file import Format
-from stepforge.hosts.recognition import WHAT_IS_READ
 from stepforge.notices import note, silenced, warn
 from stepforge.options import OPTIONS
 from stepforge.presets.export import export_kohya, export_onetrainer
-from stepforge.presets.formats import trainer_file
-from stepforge.presets.native import FORMAT_KEY, KEYS, Preset, edited_data, from_data, with_overrides
+from stepforge.presets.formats import read, trainer_file
+from stepforge.presets.locating import Source, locate, shipped_presets
+from stepforge.presets.native import FORMAT_KEY, KEYS, Preset, edited_data, with_overrides
 from stepforge.presets.saving import Tell, document_at, replace_file, write_into
 from stepforge.utils.files import user_path, write_text
 
@@ -31,7 +30,6 @@ __all__ = [
     "write_preset",
 ]
 
-Source = str | os.PathLike[str]
 _PROFILE = "profile-"
 
 
@@ -45,10 +43,10 @@ def load_preset(source: Source, overrides: Sequence[str] = ()) -> OptimizerConfi
 
 def load_profile(name: str, shuffle: bool = False, no_schedule: bool = False) -> OptimizerConfig:
     """One of six fixed configs. `shuffle` switches weight decay off. A profile's own `no_schedule` wins."""
-    profiles = {key.removeprefix(_PROFILE): path for key, path in _shipped().items() if key.startswith(_PROFILE)}
+    profiles = {key.removeprefix(_PROFILE): path for key, path in shipped_presets().items() if key.startswith(_PROFILE)}
     if str(name).strip().casefold() not in profiles:
         raise ConfigError(f"There is no profile {name!r}. {nearest(name, profiles)}")
-    values = {"no_schedule": no_schedule, **_read(profiles[name.strip().casefold()]).optimizer.to_dict()}
+    values = {"no_schedule": no_schedule, **read(profiles[name.strip().casefold()]).optimizer.to_dict()}
     if OPTIONS["no_schedule"].check(shuffle, "shuffle"):
         values["weight_decay"] = 0.0
     return OptimizerConfig.from_dict(values)
@@ -61,11 +59,11 @@ def save_preset(config: OptimizerConfig, path: Source, *, description: str = "")
 
 def list_presets() -> dict[str, str]:
     """Each shipped preset's name, and when to choose it."""
-    return {name: _read(path).description for name, path in _shipped().items()}
+    return {name: read(path).description for name, path in shipped_presets().items()}
 
 
 def read_preset(source: Source, overrides: Sequence[str] = ()) -> Preset:
-    return with_overrides(_read(_locate(source)), overrides)
+    return with_overrides(read(locate(source)), overrides)
 
 
 def write_preset(preset: Preset, path: Source) -> None:
@@ -126,45 +124,3 @@ def _require_replaceable(document: Document) -> None:
         raise ConfigError("it is another trainer's config, and a preset would replace all of it. Export instead.")
     if FORMAT_KEY not in document.data and not document.data.keys() <= {*KEYS}:
         raise ConfigError("it holds something other than a preset, so it was left as it is.")
-
-
-def _read(path: Path) -> Preset:
-    with naming(path):
-        document = read_document(path)
-        if file := trainer_file(document):
-            for sentence in document.repeats:
-                note(f"{sentence} The last one counts, as in {file.title}.")
-            reading = file.read()
-            return Preset(reading.config, origin=reading)
-        if document.repeats:
-            raise ConfigError(document.repeats[0])
-        unknown = [key for key in document.data if key not in KEYS]
-        if unknown and FORMAT_KEY not in document.data:
-            is_near = len(unknown) < len(document.data) and document.syntax != "script"
-            fault = f"There is no setting {unknown[0]!r}. {nearest(unknown[0], KEYS)} " if is_near else ""
-            raise ConfigError(f"{fault}Nothing in it shows which trainer it is for. {WHAT_IS_READ}")
-        return from_data(document.data)
-
-
-def _locate(source: Source) -> Path:
-    path, shipped = user_path(source), _shipped()
-    name = os.fspath(source).casefold().removesuffix(".json")
-    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
-        return path
-    if name in shipped:
-        return shipped[name]
-    if os.path.exists(path):  # noqa: PTH110
-        return path
-    looks_like_path = path.suffix or len(path.parts) > 1
-    raise ConfigError(
-        f"There is no file {str(source)!r}."
-        if looks_like_path
-        else f"There is no preset or file {str(source)!r}. {nearest(name, shipped)}"
-    )
-
-
-def _shipped() -> dict[str, Path]:
-    package = Path(__file__).resolve().parents[1]
-    in_checkout = package.parent.name == "modules" and (package.parents[1] / "optimizer_configs").is_dir()
-    folder = package.parents[1] / "optimizer_configs" if in_checkout else package.parent / "stepforge_presets"
-    return {path.stem.casefold(): path for path in sorted(folder.glob("*.json"))}

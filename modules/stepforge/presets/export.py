@@ -13,7 +13,7 @@ from stepforge.hosts.onetrainer.file import OneTrainerFile
 from stepforge.hosts.recognition import WHAT_IS_READ
 from stepforge.hosts.sd_scripts.file import SdScriptsFile, keys_in
 from stepforge.notices import note, warn
-from stepforge.presets.formats import trainer_file
+from stepforge.presets.formats import read_named, trainer_file
 from stepforge.presets.native import FORMAT_KEY
 from stepforge.presets.saving import Tell, document_at, rewritten, write_into
 from stepforge.utils.files import user_path
@@ -56,7 +56,7 @@ def export(
 
 def kohya_command_line(config: OptimizerConfig) -> str:
     """The flags that have kohya's scripts run the config."""
-    document, sentences = rewritten(config, SdScriptsFile(Document({}, "toml", "", Path())), is_new=True)
+    document, sentences = rewritten(config, SdScriptsFile(Document({}, "toml", "", Path()), _load), is_new=True)
     for sentence in sentences:
         warn(sentence)
     values, rate = document.data, config.settings()["learning_rate"]
@@ -83,4 +83,8 @@ def _unclaimed(document: Document, format: str | None) -> TrainerFile:
         may_be_theirs = False  # such as a dataset's file
     if FORMAT_KEY in document.data or document.syntax not in kinds or not may_be_theirs:
         raise ConfigError(f"it is no {format} config, so it was left as it is.")
-    return kinds[document.syntax](document)
+    return kinds[document.syntax](document, _load)
+
+
+def _load(source: str) -> OptimizerConfig:
+    return read_named(source).optimizer

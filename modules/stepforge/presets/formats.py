@@ -1,21 +1,62 @@
-"""Tells our own presets from other trainers' configs."""
+"""Reads a file, which is one of our own presets or another trainer's config. The second may name the first."""
 
-from stepforge.documents import Document
-from stepforge.errors import ConfigError
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from stepforge import registry
+from stepforge.config import OptimizerConfig
+from stepforge.documents import Document, read_document
+from stepforge.errors import ConfigError, naming, nearest
 from stepforge.hosts.common.trainer_file import TrainerFile
-from stepforge.hosts.recognition import recognise
-from stepforge.notices import silenced
+from stepforge.hosts.recognition import WHAT_IS_READ, recognise
+from stepforge.notices import note, silenced
 from stepforge.presets import native
+from stepforge.presets.locating import locate, shipped_presets
+from stepforge.presets.native import Preset
 
 # Beside an `optimizer` block, these are OneTrainer's.
 _AMBIGUOUS = {"learning_rate", "compile", "clip_grad_norm", "ema_decay"}
 
 
-def trainer_file(document: Document) -> TrainerFile | None:
+def read_named(source: str, named_by: Sequence[Path] = ()) -> Preset:
+    """A file, a shipped preset, or an entry with its defaults. `named_by` are the configs that led here."""
+    presets = shipped_presets()
+    if os.path.exists(source) or source.casefold() in presets or any(mark in source for mark in "./\\"):  # noqa: PTH110
+        path = locate(source)
+        if path.resolve() in map(Path.resolve, named_by):
+            raise ConfigError(f"its preset, {source}, leads back to the same file.")
+        return read(path, named_by)
+    if source.casefold() not in map(str.casefold, registry.names()):
+        raise ConfigError(
+            f"There is no preset, file or optimizer {source!r}. {nearest(source, [*presets, *registry.names()])}"
+        )
+    return Preset(OptimizerConfig(source))
+
+
+def read(path: Path, named_by: Sequence[Path] = ()) -> Preset:
+    with naming(path):
+        document = read_document(path)
+        if file := trainer_file(document, named_by):
+            for sentence in document.repeats:
+                note(f"{sentence} The last one counts, as in {file.title}.")
+            reading = file.read()
+            return Preset(reading.config, origin=reading)
+        if document.repeats:
+            raise ConfigError(document.repeats[0])
+        unknown = [key for key in document.data if key not in native.KEYS]
+        if unknown and native.FORMAT_KEY not in document.data:
+            is_near = len(unknown) < len(document.data) and document.syntax != "script"
+            fault = f"There is no setting {unknown[0]!r}. {nearest(unknown[0], native.KEYS)} " if is_near else ""
+            raise ConfigError(f"{fault}Nothing in it shows which trainer it is for. {WHAT_IS_READ}")
+        return native.from_data(document.data)
+
+
+def trainer_file(document: Document, named_by: Sequence[Path] = ()) -> TrainerFile | None:
     """None for a preset, and for a file in which nothing shows whose it is."""
     if native.FORMAT_KEY in document.data:
         return None
-    file = recognise(document)
+    file = recognise(document, lambda source: read_named(source, [*named_by, document.path]).optimizer)
     return None if file and file.format == "onetrainer" and _is_handwritten_preset(document) else file
 
 

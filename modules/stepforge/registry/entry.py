@@ -109,6 +109,10 @@ class Entry:
     def is_available(self) -> bool:
         return self.package is None or is_installed(self.package.module)
 
+    def keeps_average(self, settings: Mapping[str, Any]) -> bool:
+        """Whether samples and saved models need `eval()`."""
+        return bool(settings.get("ema_decay") or (self.schedule_free and settings.get("use_schedulefree", True)))
+
     def with_library(self, library: "Entry") -> "Entry":
         """This entry, with the choice of the library's build and with the settings that only that has."""
         own = {name: value for name, value in library.defaults.items() if name not in self.defaults}

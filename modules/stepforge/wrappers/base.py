@@ -20,8 +20,9 @@ from stepforge.errors import ConfigError, StateError, StepError
 
 # What a host may read through a wrapper. Anything that steps must not pass, or it would skip the wrapper.
 _REPORTS = ("compiled_graphs", "compiled_launches", "compile_backends", "compile_failures", "buffer_bytes")
+_RATES = ("get_learning_rates", "get_avg_learning_rate")
 _MODES = ("train", "eval", "averaged_weights")
-_FORWARDED = frozenset((*_MODES, "grad_norm", "kourkoutas_helper", "skipped_steps", *_REPORTS))
+_FORWARDED = frozenset((*_MODES, "grad_norm", "kourkoutas_helper", "skipped_steps", *_REPORTS, *_RATES))
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
@@ -138,7 +139,7 @@ class Wrapper(Optimizer):
         inner: Any = self.optimizer
         if group is None:  # only our core can do without
             place = self._place(p)
-            group, i = self.param_groups[place.group], place.in_group
+            group, i = self.optimizer.param_groups[place.group], place.in_group
         self._around([p] if p.grad is not None and p.numel() else [], lambda: inner.step_parameter(p, group, i))
 
     def finish_step(self) -> None:
@@ -150,9 +151,9 @@ class Wrapper(Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         self.optimizer.add_param_group(param_group)
         try:
-            self._refuse_sharded(self.param_groups[-1:])
+            self._refuse_sharded(self.optimizer.param_groups[-1:])
         except ConfigError:
-            self.param_groups.pop()
+            self.optimizer.param_groups.pop()
             raise
 
     def _around(self, params: list[Tensor], inner_step: Callable[[], object]) -> None:
@@ -167,16 +168,16 @@ class Wrapper(Optimizer):
         self._opt_called = True  # for torch's schedulers
 
     def _params(self) -> list[Tensor]:
-        return list(dict.fromkeys(param for group in self.param_groups for param in group["params"]))
+        return list(dict.fromkeys(param for group in self.optimizer.param_groups for param in group["params"]))
 
     def _place(self, param: Tensor) -> Place:
-        place = self._places.find(param, self.param_groups)
+        place = self._places.find(param, self.optimizer.param_groups)
         if place is None:
             raise StepError(f"A parameter of shape {tuple(param.shape)} does not belong to this optimizer.")
         return place
 
     def _home(self, param: Tensor) -> torch.device:
-        group = self.param_groups[self._place(param).group]
+        group = self.optimizer.param_groups[self._place(param).group]
         offloads = group.get("offload_state") or (group.get("is_paged") and isinstance(innermost(self), CoreOptimizer))
         return torch.device("cpu") if offloads else param.device
 
@@ -185,7 +186,7 @@ class Wrapper(Optimizer):
             pre_hook(self)
         packed = self.optimizer.state_dict()
         state = dict(packed["state"])
-        for saved, group in zip(packed["param_groups"], self.param_groups, strict=True):
+        for saved, group in zip(packed["param_groups"], self.optimizer.param_groups, strict=True):
             for index, param in zip(saved["params"], group["params"], strict=True):
                 if self._has_started(param):
                     state[index] = {**state.get(index, {}), **self._prefixed(self.own[param])}
@@ -202,8 +203,8 @@ class Wrapper(Optimizer):
             state_dict = _either(pre_hook(self, state_dict), state_dict)
         if isinstance(core := innermost(self), CoreOptimizer):
             core.follow_groups()  # so that the names are those of the parameters as they now stand
-        state_dict = in_own_order(state_dict, self.param_groups)
-        earlier = self.state, self.param_groups
+        state_dict = in_own_order(state_dict, self.optimizer.param_groups)
+        earlier = self.state, self.optimizer.param_groups
         try:
             attributes, inner = self._read(state_dict)
         except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
@@ -211,7 +212,7 @@ class Wrapper(Optimizer):
         try:
             self.optimizer.load_state_dict(inner, **options)
         except KeyError as error:  # torch's classes install another algorithm's state before they miss a key
-            self.state, self.param_groups = earlier
+            self.state, self.optimizer.param_groups = earlier
             raise StateError(
                 f"The checkpoint does not fit {type(self.optimizer).__name__}: it has no {error}."
             ) from error
@@ -222,11 +223,13 @@ class Wrapper(Optimizer):
     def _read(self, state_dict: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The attributes to set, and the inner optimizer's checkpoint."""
         groups, state = state_dict["param_groups"], dict(state_dict["state"])
-        saved_sizes, sizes = ([len(group["params"]) for group in each] for each in (groups, self.param_groups))
+        saved_sizes, sizes = (
+            [len(group["params"]) for group in each] for each in (groups, self.optimizer.param_groups)
+        )
         if saved_sizes != sizes:
             raise ValueError(f"its groups hold {saved_sizes} parameters, and this optimizer's hold {sizes}.")
         own: dict[Tensor, dict[str, Any]] = defaultdict(dict)
-        for saved, group in zip(groups, self.param_groups, strict=True):
+        for saved, group in zip(groups, self.optimizer.param_groups, strict=True):
             for index, param in zip(saved["params"], group["params"], strict=True):
                 ours, rest = self._split(state.get(index, {}), self._own_keys)
                 if ours:

@@ -95,7 +95,7 @@ def rank():
     config = TrainConfig.default_values().from_dict({"__version": version(), "optimizer": {"optimizer": "SOAP"}})
     assert str(config.optimizer.optimizer) == "SOAP"
     assert hasattr(create.create_optimizer, "__wrapped__")
-    assert sys.modules["stepforge_onetrainer_hook"].finder.host.takes_all
+    assert sys.modules["stepforge_hook"].finders["onetrainer"].host.takes_all
 
 
 def spawn():

@@ -19,7 +19,7 @@ from support import flat, through_file
 
 DEVICE = simdev.install("sim")
 torch.sim.get_amp_supported_dtype = lambda: [torch.float16]  # checkpointing asks for it
-HOST = sys.modules["stepforge_onetrainer_hook"].finder.host
+HOST = sys.modules["stepforge_hook"].finders["onetrainer"].host
 
 
 def set_up(params, backup=None, **settings):

@@ -22,7 +22,7 @@ from modules.util.optimizer_util import OPTIMIZER_DEFAULT_PARAMETERS, change_opt
 from stepforge.hosts.onetrainer.convert import to_stock
 from support import clones, flat, gap, make_params, run, step_each, through_file
 
-HOST = sys.modules["stepforge_onetrainer_hook"].finder.host
+HOST = sys.modules["stepforge_hook"].finders["onetrainer"].host
 SHAPES = {
     "lora_down.weight": (8, 40),
     "lora_up.weight": (36, 8),

@@ -52,7 +52,7 @@ def test_the_switch_and_what_it_costs_other_programs(environment, tmp_path):
     first, place, hook = environment.run("enable")
     assert first.startswith("Enabled,") and first.endswith("and others on request.")
     assert place.startswith("FAIL Environment: is not OneTrainer's") and hook == "Hook: loads in a new process."
-    assert set(environment.python(*listing).stdout.split()) - before == {"stepforge_onetrainer_hook"}
+    assert set(environment.python(*listing).stdout.split()) - before == {"stepforge_hook"}
     (tmp_path / "modules/util").mkdir(parents=True)
     (tmp_path / "modules/util/create.py").write_text("print('not OneTrainer')")
     other = environment.python("-c", "import modules.util.create")
@@ -62,6 +62,7 @@ def test_the_switch_and_what_it_costs_other_programs(environment, tmp_path):
     )
     assert broken.stdout == "not OneTrainer\n" and broken.stderr.count("the plugin could not be loaded") == 1
     (environment.packages / "zz_stepforge_onetrainer.pth").write_text("# damaged")
+    (environment.packages / "zz_stepforge.pth").unlink()
     assert environment.run("status")[2].startswith("FAIL Hook: does not load")
     environment.run("disable")
     assert [path.name for path in environment.packages.glob("*.pth")] == ["seen.pth"]

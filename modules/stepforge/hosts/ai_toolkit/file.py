@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
+from stepforge import registry
 from stepforge.documents import Document
 from stepforge.errors import ConfigError
-from stepforge.hosts.common import libraries
+from stepforge.hosts.common import libraries, own_names
 from stepforge.hosts.common.automagic import AUTOMAGIC, limit_start
 from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name, refuse_name
 from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike, taking
@@ -26,7 +27,7 @@ _EMA, _DEFAULT_EMA_DECAY = "ema_config", 0.999
 
 
 @cache
-def _classes() -> dict[str, OptimizerClass]:
+def classes() -> dict[str, OptimizerClass]:
     get = libraries.get
     own_adam = OptimizerClass(
         **taking("ADAMW", "betas eps weight_decay"),
@@ -63,7 +64,7 @@ def _classes() -> dict[str, OptimizerClass]:
 
 class AiToolkitFile(ClassFile):
     format = "ai-toolkit"
-    title = "ai-toolkit"
+    title = host = "ai-toolkit"
 
     @classmethod
     def recognises(cls, document: Document) -> bool:
@@ -99,11 +100,13 @@ class AiToolkitFile(ClassFile):
             return libraries.get("dadaptation.DAdaptLion").but(remark)
         prefix = next((prefix for prefix in ("prodigy8bit", "prodigy") if folded.startswith(prefix)), folded)
         if prefix != folded:
-            warn(f"ai-toolkit looks only at the start of {name}, and builds {prefix} for it.")
-        return _classes().get(prefix) or refuse_name(name, _classes(), lacking=("automagic",))
+            is_entry = folded in map(str.casefold, registry.names())
+            cure = f" For stepforge's, write {own_names.PREFIX}{folded}." * is_entry
+            warn(f"ai-toolkit looks only at the start of {name}, and builds {prefix} for it.{cure}")
+        return classes().get(prefix) or refuse_name(name, classes(), lacking=("automagic",))
 
     def names_for(self, entry: Entry) -> list[str]:
-        return [name for name, built in _classes().items() if built.entry is entry]
+        return [name for name, built in classes().items() if built.entry is entry]
 
     def arguments(self) -> dict[str, Any]:
         return dict(table_at(self.train, "optimizer_params"))
@@ -137,7 +140,14 @@ class AiToolkitFile(ClassFile):
     def carries_elsewhere(self, name: str, setting: str) -> bool:
         return setting == "ema_decay" and not self.is_old
 
+    @property
+    def _averages(self) -> bool:
+        return not self.is_old and one_table(table_at(self.train, _EMA)).is_on("use_ema")
+
     def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
+        """An average stays with whichever of the two keeps it. A new one is the optimizer's, if that is ours."""
+        if self.is_ours and not self._averages:
+            return request.settings
         if request.wants_library:  # the trainer keeps its average all the same, but it is not read as ours
             self.derived |= {"ema_decay"}
         if "ema_decay" in request.changed and "ema_decay" in request.required and not self.is_old:
@@ -147,7 +157,9 @@ class AiToolkitFile(ClassFile):
                 self.train[_EMA] = table
             if decay and not is_alike(table.get("ema_decay", _DEFAULT_EMA_DECAY), decay):
                 table["ema_decay"] = decay
-        return request.settings
+        if self.is_ours and self._averages and request.settings.get("ema_warmup"):
+            self.warnings.append(f"ai-toolkit keeps the average, through {_EMA}, so ema_warmup does not act.")
+        return {**request.settings, "ema_decay": 0.0} if self.is_ours else request.settings
 
     def rates(self) -> Rates:
         keys = one_table(self.train)
@@ -169,7 +181,7 @@ class AiToolkitFile(ClassFile):
         return super().write(request)
 
     def _read_average(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
-        """Its own average is ours without a warm-up. It cannot build our classes, so there are never two."""
+        """Its own average is ours without a warm-up. If there are both, its own reaches the saved model."""
         table = {} if self.is_old else table_at(self.train, _EMA)
         keys = one_table(table, f"{_EMA}.{{}}")
         if not keys.is_on("use_ema"):
@@ -177,6 +189,8 @@ class AiToolkitFile(ClassFile):
         if "ema_decay" not in settings or settings.get(USE_LIBRARY):
             note(f"Only our core keeps an average of the weights, and a library builds this, so {_EMA} is left out.")
             return
+        if not is_alike(settings["ema_decay"] or 0, 0):
+            warn(f"The optimizer's ema_decay reaches no sample or saved model while {_EMA} is on.")
         settings["ema_decay"] = table.get("ema_decay", _DEFAULT_EMA_DECAY)
         sources["ema_decay"] = in_file(keys.where("ema_decay" if "ema_decay" in table else "use_ema"))
         for key, usual in (("use_feedback", False), ("param_multiplier", 1.0)):

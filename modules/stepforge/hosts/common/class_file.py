@@ -3,11 +3,15 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, MutableMapping
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+from stepforge import registry
+from stepforge.config import OptimizerConfig
 from stepforge.documents.changes import ABSENT
 from stepforge.errors import ConfigError, nearest
+from stepforge.hosts.common import own_names
 from stepforge.hosts.common.optimizer_class import OptimizerClass
+from stepforge.hosts.common.own_names import OwnClass
 from stepforge.hosts.common.trainer_file import (
     RATE,
     USE_LIBRARY,
@@ -21,8 +25,19 @@ from stepforge.notices import note, silenced
 from stepforge.options.spellings import BACK_ENDS
 from stepforge.registry import Entry
 
+_SPLIT = "MuonWithAuxAdam"  # without it Muon would train every matrix, which nobody means by its name alone
+
+
+class _Choice(NamedTuple):
+    name: str
+    built: OptimizerClass
+    is_present: bool = False
+    selectors: Mapping[str, Any] = {}
+
 
 class ClassFile(TrainerFile):
+    host: str  # as `stepforge attach` names it
+
     @abstractmethod
     def name(self) -> str:
         """The optimizer's, or the one that the trainer takes when the file has none."""
@@ -59,17 +74,40 @@ class ClassFile(TrainerFile):
         """Write those keys, and mend the ones that would clash. Returns the settings for the arguments to give."""
         return request.settings
 
+    def own_name(self, entry: Entry) -> tuple[str, dict[str, Any]]:
+        """The name and the arguments by which the trainer has `stepforge.Optimizer` build the entry."""
+        return own_names.name_of(entry), {}
+
+    def wants_hook(self) -> bool:
+        """Whether the file works only with stepforge attached."""
+        return self.is_ours
+
+    @property
+    def is_ours(self) -> bool:
+        return own_names.is_ours(self.name())
+
+    def built(self) -> OptimizerClass:
+        """The class that the file names."""
+        if not self.is_ours:
+            return self.find(self.name())
+        arguments = own_names.with_selector(self.name(), self.arguments())
+        return OwnClass.of(own_names.selected(arguments, self.load_preset))
+
     def entry(self) -> Entry:
-        return self.find(self.name()).entry
+        return self.built().entry
 
     def read(self) -> Reading:
-        name = self.name()
-        built = self.find(name)
+        name, built = self.name(), self.built()
         if built.remark:
             note(f"{name} is read as {built.entry_name}. {built.remark}")
         settings, sources = built.bare_settings(), dict.fromkeys([*built.takes, *built.defaults], self.by_default)
+        if self.is_ours:
+            sources = dict.fromkeys(built.takes, "default") | dict.fromkeys(built.defaults, "the preset")
+            if settings.get(own_names.FUSED):
+                settings[own_names.FUSED], sources[own_names.FUSED] = False, f"left to {self.title}"
         sources |= dict.fromkeys(built.forced, f"set by {self.title}")
         del settings[RATE]
+        sources.pop(RATE, None)
         for setting, (value, argument) in built.read(self.arguments(), name).items():
             if setting == RATE:
                 note(f"The rate is the file's own, and not the {value} in {self.where(argument)}.")
@@ -80,21 +118,29 @@ class ClassFile(TrainerFile):
         self.adjust(settings, sources)
         return self.reading(built.entry, settings, sources)
 
+    def write(self, request: Request) -> list[str]:
+        wanted_hook = False
+        with suppress(ConfigError):
+            wanted_hook = self.wants_hook()
+        lost = super().write(request)
+        if self.wants_hook() and not wanted_hook:
+            note(f"{self.title} now needs stepforge in its environment, and `stepforge attach {self.host}` run there.")
+        return lost
+
     def write_optimizer(self, request: Request) -> list[str]:
         old_name, old_arguments = None, self.arguments()
         with suppress(ConfigError):
             old_name = self.name()
-        names = [*([old_name] if old_name and not request.is_switch else []), *self.names_for(request.entry)]
-        if not names:
-            raise ConfigError(f"{self.title} has no optimizer that is {request.entry.name}, so it was left as it is.")
         with silenced():
-            fitting = [name for name in names if request.wants_library in (None, self.find(name).is_library)]
-            name = min(fitting or names, key=lambda name: len(self._missing(name, request)))
-            built, missing = self.find(name), self._missing(name, request) + [USE_LIBRARY] * (not fitting)
+            choice, missing = self._choose(request, None if request.is_switch else old_name)
+        name, built = choice.name, choice.built
         if name != old_name or not self.document.data:
             self.set_name(name)
+        if not choice.is_present and (choice.selectors or not old_arguments.keys().isdisjoint(own_names.SELECTORS)):
+            self.set_arguments({**dict.fromkeys(own_names.SELECTORS, ABSENT), **choice.selectors})
+        old_arguments = {key: value for key, value in old_arguments.items() if key not in own_names.SELECTORS}
         settings, bare = self.write_elsewhere(request), built.bare_settings()
-        is_new_class = request.is_switch or name != old_name
+        is_new_class = not choice.is_present
         touched = {*settings} if is_new_class else {*request.changed} & {*built.takes}
         if "kahan_sum" not in request.required or "master_weights" in missing:
             touched -= {"kahan_sum"}  # a class that keeps small updates by default goes on so
@@ -120,20 +166,33 @@ class ClassFile(TrainerFile):
             self.set_arguments(changes)
         return [setting for setting in missing if setting not in built.forced]
 
-    def _missing(self, name: str, request: Request) -> list[str]:
+    def _choose(self, request: Request, present: str | None) -> tuple[_Choice, list[str]]:
+        """The earliest class that leaves out the least, and what it leaves out. Ours needs no other, so it is last."""
+        choices = [_Choice(present, self.built(), is_present=True)] if present else []
+        choices += [_Choice(name, self.find(name)) for name in self.names_for(request.entry)]
+        own_name, selectors = self.own_name(request.entry)
+        choices += [_Choice(own_name, OwnClass.of(OptimizerConfig(request.entry.name)), selectors=selectors)]
+        fitting = [
+            each
+            for each in choices
+            if isinstance(each.built, OwnClass) or request.wants_library in (None, each.built.is_library)
+        ]
+        return min(((each, self._missing(each, request)) for each in fitting), key=lambda pair: len(pair[1]))
+
+    def _missing(self, choice: _Choice, request: Request) -> list[str]:
         """Another class of the same algorithm must also keep what the present one does by default."""
-        built = self.find(name)
-        bare = built.bare_settings()
+        name, built = choice.name, choice.built
+        bare = built.bare_settings() | ({own_names.FUSED: False} if isinstance(built, OwnClass) else {})
         # Kahan summation takes the place of the rounding that a class has by default.
         replaced = {"stochastic_rounding"} - {*request.required} if "kahan_sum" in request.changed else set()
         return [
             setting
             for setting, value in request.settings.items()
             if setting not in (RATE, USE_LIBRARY, *replaced)
-            and (setting in request.required or not request.is_switch)
+            and (setting in (*request.required, _SPLIT) or not request.is_switch)
             and value != bare[setting]
             and not (built.carries(setting, value) or self.carries_elsewhere(name, setting))
-            and (setting in request.changed or name != self.name())
+            and (setting in request.changed or not choice.is_present)
         ]
 
 
@@ -145,6 +204,8 @@ def as_name(value: Any, key: str) -> str:
 
 def refuse_name(name: str, known: Iterable[str], *, lacking: Iterable[str] = ()) -> NoReturn:
     """`lacking` are the trainer's names for algorithms that have no entry."""
+    if name.casefold() in map(str.casefold, registry.names()):
+        raise ConfigError(f"The trainer has no {name}. For stepforge's, write {own_names.name_of(registry.get(name))}.")
     if name.casefold().startswith(tuple(lacking)):
         raise ConfigError(f"There is no optimizer {name!r} in stepforge, and no other is put in its place.")
     raise ConfigError(f"There is no optimizer {name!r}. {nearest(name, known)}")

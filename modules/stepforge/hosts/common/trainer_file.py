@@ -1,7 +1,7 @@
 """What every trainer's config can do: say what the trainer would run, and be edited to run something else."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -16,6 +16,7 @@ from stepforge.options.defaults import ABILITIES
 from stepforge.registry import Entry
 
 Format = Literal["stepforge", "onetrainer", "kohya", "ai-toolkit", "simpletuner", "diffusion-pipe"]
+LoadPreset = Callable[[str], OptimizerConfig]  # for a config that names one
 RATE = "learning_rate"
 IN_FILE = "the file"
 USE_LIBRARY = "use_library"
@@ -78,8 +79,8 @@ class TrainerFile(ABC):
     title: str
     form = "config"
 
-    def __init__(self, document: Document) -> None:
-        self.document = document
+    def __init__(self, document: Document, load_preset: LoadPreset) -> None:
+        self.document, self.load_preset = document, load_preset
         self.data: dict[str, Any] = copied(document.data)
         self.warnings: list[str] = []
         self.derived: set[str] = set()  # settings that the trainer itself works out anew after the write

@@ -19,13 +19,13 @@ from stepforge.notices import note, silenced
 from stepforge.options import OPTIONS
 from stepforge.registry import Entry
 
-_RELEASE, _HALF_LIFE = "gradient_release", "beta2_half_life"
-_NOT_ARGUMENTS = ("type", "lr", _RELEASE, _HALF_LIFE)
+RELEASE, HALF_LIFE = "gradient_release", "beta2_half_life"
+NOT_ARGUMENTS = ("type", "lr", RELEASE, HALF_LIFE)
 _PART_RATES = """text_encoder_1_lr text_encoder_2_lr self_attn_lr cross_attn_lr mlp_lr mod_lr llm_adapter_lr"""
 
 
 @cache
-def _classes() -> dict[str, OptimizerClass]:
+def classes() -> dict[str, OptimizerClass]:
     """Its own names, and then pytorch_optimizer's."""
     adamw, package = libraries.get("torch.optim.AdamW"), "pytorch_optimizer."
     eight_bit = libraries.get("bitsandbytes.optim.AdamW8bit")
@@ -52,7 +52,7 @@ def _classes() -> dict[str, OptimizerClass]:
 
 class DiffusionPipeFile(ClassFile):
     format = "diffusion-pipe"
-    title = "diffusion-pipe"
+    title = host = "diffusion-pipe"
 
     @classmethod
     def recognises(cls, document: Document) -> bool:
@@ -65,7 +65,7 @@ class DiffusionPipeFile(ClassFile):
 
     @property
     def releases(self) -> bool:
-        return one_table(self.table).is_on(_RELEASE)
+        return one_table(self.table).is_on(RELEASE)
 
     @property
     def accumulation(self) -> int:
@@ -78,40 +78,41 @@ class DiffusionPipeFile(ClassFile):
         self.table["type"] = name
 
     def find(self, name: str) -> OptimizerClass:
-        found = {each.casefold(): built for each, built in _classes().items()}.get(name.casefold())
-        return found or refuse_name(name, _classes(), lacking=("genericoptim", "stableadamw"))
+        found = {each.casefold(): built for each, built in classes().items()}.get(name.casefold())
+        return found or refuse_name(name, classes(), lacking=("genericoptim", "stableadamw"))
 
     def names_for(self, entry: Entry) -> list[str]:
-        return [name for name, built in _classes().items() if built.entry is entry]
+        return [name for name, built in classes().items() if built.entry is entry]
 
     def arguments(self) -> dict[str, Any]:
-        return {key: value for key, value in self.table.items() if key not in _NOT_ARGUMENTS}
+        return {key: value for key, value in self.table.items() if key not in NOT_ARGUMENTS}
 
     def set_arguments(self, changes: Mapping[str, Any]) -> None:
-        apply_changes(self.table, changes)
+        worded = {key: "none" for key, value in changes.items() if value is None and self.is_ours}  # TOML has no null
+        apply_changes(self.table, {**changes, **worded})
 
     def where(self, argument: str) -> str:
         return f"optimizer.{argument}"
 
     def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
-        options = self.find(self.name()).entry.options
-        if "lr" not in self.table and self.find(self.name()).rate is None:
+        options = self.built().entry.options
+        if "lr" not in self.table and self.built().rate is None:
             raise ConfigError(f"optimizer.lr is missing, and {self.name()} has no default for it.")
         if self.name().casefold() == "automagic":
             limit_start(self.rates().effective, settings, sources, self.title)
-        if self.table.get(_HALF_LIFE) and "beta2" in settings:
-            examples = OPTIONS["d0"].check(self.table[_HALF_LIFE], _HALF_LIFE)
-            settings["beta2"], sources["beta2"] = 0.5 ** (self._batch_size() / examples), in_file(_HALF_LIFE)
-            note(f"beta2 comes from {_HALF_LIFE} and the batch size on one GPU.")
+        if self.table.get(HALF_LIFE) and "beta2" in settings:
+            examples = OPTIONS["d0"].check(self.table[HALF_LIFE], HALF_LIFE)
+            settings["beta2"], sources["beta2"] = 0.5 ** (self._batch_size() / examples), in_file(HALF_LIFE)
+            note(f"beta2 comes from {HALF_LIFE} and the batch size on one GPU.")
         if "fused_back_pass" in settings:
             settings["fused_back_pass"] = self.releases
-            sources["fused_back_pass"] = in_file(_RELEASE) if _RELEASE in self.table else self.by_default
+            sources["fused_back_pass"] = in_file(RELEASE) if RELEASE in self.table else self.by_default
         elif self.releases:
-            note(f"This entry has no fused back pass, so {_RELEASE} is left out.")
+            note(f"This entry has no fused back pass, so {RELEASE} is left out.")
         if self.releases and self.accumulation > 1:
             for name in self._rooted():
                 settings[name] = options[name].check(settings[name]) ** (1 / self.accumulation)
-            note(f"With {_RELEASE} it steps at every micro-batch, and takes root {self.accumulation} of the betas.")
+            note(f"With {RELEASE} it steps at every micro-batch, and takes root {self.accumulation} of the betas.")
         if (
             not self.releases
             and options.get("weight_decay")
@@ -128,15 +129,15 @@ class DiffusionPipeFile(ClassFile):
 
     def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
         if request.settings.get("fused_back_pass", self.releases) != self.releases:
-            self.table[_RELEASE] = not self.releases
+            self.table[RELEASE] = not self.releases
             if self.accumulation > 1 and not request.is_switch and {*request.changed}.isdisjoint(self._rooted()):
                 self.derived |= {*self._rooted()}
-                self.warnings.append(f"With {_RELEASE} on, diffusion-pipe takes root {self.accumulation} of the betas.")
+                self.warnings.append(f"With {RELEASE} on, diffusion-pipe takes root {self.accumulation} of the betas.")
         if "beta2" in request.changed or request.is_switch:
-            self.table.pop(_HALF_LIFE, None)
+            self.table.pop(HALF_LIFE, None)
         if not self.releases or self.accumulation == 1:
             return request.settings
-        built = self.find(self.name())
+        built = self.built()
         bare, raised = built.bare_settings(), dict[str, float]()
         for key in ("betas", "momentum"):
             names = built.settings_in(key) if key in built.arguments else ()
@@ -149,7 +150,7 @@ class DiffusionPipeFile(ClassFile):
     def rates(self) -> Rates:
         default = None
         with silenced(), suppress(ConfigError):  # an optimizer that is unknown here can still be replaced
-            default = self.find(self.name()).rate
+            default = self.built().rate
         base = one_table(self.table, "optimizer.{}").rate_or("lr", default or 0.0)
         if constant := one_table(self.data).rate("force_constant_lr"):
             return Rates(base, constant)
@@ -160,7 +161,7 @@ class DiffusionPipeFile(ClassFile):
 
     def _rooted(self) -> list[str]:
         """The settings of which gradient release takes a root: only those that the file gives."""
-        built = self.find(self.name())
+        built = self.built()
         given = [key for key in ("betas", "momentum") if key in self.table and key in built.arguments]
         return [name for key in given for name in built.settings_in(key)]
 

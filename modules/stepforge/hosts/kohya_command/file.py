@@ -79,7 +79,7 @@ class CommandFile(SdScriptsFile):
 
 
 class MusubiCommandFile(CommandFile, MusubiFile):
-    title = "musubi-tuner"
+    title = host = "musubi-tuner"
 
     @classmethod
     def recognises(cls, document: Document) -> bool:

@@ -22,6 +22,10 @@ from stepforge.notices import warn
 _EXTRA = "additional_parameters"
 
 
+def _holds_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and any(map(_holds_text, value)))
+
+
 class GuiFile(SdScriptsFile):
     """`additional_parameters` goes on the command line, so it wins over the fields."""
 
@@ -73,7 +77,7 @@ class GuiFile(SdScriptsFile):
     def set_arguments(self, changes: Mapping[str, Any]) -> None:
         """A text in quotes would not reach the script from the command line, so then they all move to the field."""
         flags = Flags(self.extra)
-        if "optimizer_args" in flags and any(isinstance(value, str) for value in changes.values()):
+        if "optimizer_args" in flags and any(map(_holds_text, changes.values())):
             self.fields.set("optimizer_args", " ".join(flags.pop("optimizer_args")))
         super().set_arguments(changes)
 

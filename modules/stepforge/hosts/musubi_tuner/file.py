@@ -25,7 +25,7 @@ def has_musubis_keys(keys: Collection[str], network_module: Any) -> bool:
 
 
 class MusubiFile(SdScriptsFile):
-    title = "musubi-tuner"
+    title = host = "musubi-tuner"
 
     @classmethod
     def recognises(cls, document: Document) -> bool:

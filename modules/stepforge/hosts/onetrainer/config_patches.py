@@ -3,10 +3,10 @@
 from typing import Any
 
 from stepforge import registry
+from stepforge.hosts.attaching.wrapping import Call, wrap
 from stepforge.hosts.onetrainer import fields
 from stepforge.hosts.onetrainer.host import Host, Seam
 from stepforge.hosts.onetrainer.keys import ADDED
-from stepforge.hosts.onetrainer.wrapping import Call, wrap
 from stepforge.notices import note
 
 _ADDED_BY = "which stepforge added; `stepforge onetrainer disable` removes it"

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any
 
 from stepforge import registry
+from stepforge.hosts.attaching.seams import Attachment, BaseSeam
 from stepforge.hosts.onetrainer.keys import (
     ADDED,
     BLANKS,
@@ -27,7 +27,7 @@ _ALSO_THEIRS = ("SINKSGD_ADV",)
 _RETIRED = ("alpha", "alpha_grad", "beta3_ema", "clip_threshold")
 
 
-class Seam(Enum):
+class Seam(BaseSeam):
     """The places where the plugin attaches, each with what is lost without it."""
 
     ENTRIES = "stepforge's added optimizers are not offered"
@@ -46,18 +46,11 @@ class Seam(Enum):
     RUN_START = "a run that stepforge cannot build is refused only once the model has loaded"
     MODEL_SETUP = "backups are checked only where the optimizer is built"
 
-    @property
-    def title(self) -> str:
-        return self.name.lower().replace("_", " ")
-
 
 @dataclass
-class Host:
+class Host(Attachment):
     """`types`, `blanks` and `windows` are OneTrainer's own, from before the plugin added to them."""
 
-    takes_all: bool = False
-    held: set[Seam] = field(default_factory=set)
-    faults: dict[Seam, str] = field(default_factory=dict)
     names: tuple[str, ...] = STOCK
     types: dict[str, type] = field(default_factory=dict)
     blanks: dict[str, Any] = field(default_factory=lambda: dict(BLANKS))
@@ -126,7 +119,7 @@ class Host:
             for entry in self.entries()
             if (keys := self.unknown_keys(entry) + self.vanished_numbers(entry))
         }
-        if not unknown:
+        if not (unknown and self.windows):
             return ""
         keys = sorted({key for each in unknown.values() for key in each})
         names = "any optimizer" if len(unknown) == len(self.entries()) else ", ".join(unknown)

@@ -10,12 +10,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from stepforge.errors import ConfigError, nearest
+from stepforge.hosts.attaching.wrapping import Call, wrap
 from stepforge.hosts.onetrainer import fields
 from stepforge.hosts.onetrainer.block import is_blank
 from stepforge.hosts.onetrainer.host import Host, Seam
 from stepforge.hosts.onetrainer.keys import STOCK, SWITCH
 from stepforge.hosts.onetrainer.run import Run
-from stepforge.hosts.onetrainer.wrapping import Call, wrap
 from stepforge.notices import note
 from stepforge.registry import Entry
 

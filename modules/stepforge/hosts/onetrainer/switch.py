@@ -1,51 +1,38 @@
-"""Switches the plugin on and off for a Python environment, with one `.pth` file.
+"""Switches the OneTrainer plugin on and off for a Python environment."""
 
-A launcher would not do: OneTrainer spawns its multi-GPU ranks, and they would train without the plugin.
-"""
-
-import sysconfig
 from pathlib import Path
 
-from stepforge.errors import ConfigError
-from stepforge.utils.files import write_text
+from stepforge.hosts.attaching import switch
+from stepforge.hosts.attaching.trainers import ONETRAINER
 
-# Python runs this line at every start. The name sorts after the file that puts an editable install on the path.
-_NAME = "zz_stepforge_onetrainer.pth"
-_LINE = """import sys; exec("try: import stepforge_onetrainer_hook{}\\nexcept ImportError: pass")\n"""
-_TAKES_ALL = "; stepforge_onetrainer_hook.finder.takes_all = True"
+AFTER_DISABLING = """OneTrainer is as it was from its next start. What was made meanwhile:
+- Models and LoRAs are unaffected.
+- Configs open, without stepforge's extra settings. One that names an entry which stepforge added falls back to
+  ADAMW with only a line in the console, so choose another optimizer in it.
+- Backups hold stepforge's optimizer state, which OneTrainer cannot be relied on to read. Run
+  `stepforge onetrainer convert BACKUP` for a copy that it continues."""
 
 
 def hook_file() -> Path:
-    return Path(sysconfig.get_path("purelib")) / _NAME
+    return switch.hook_file(ONETRAINER)
 
 
 def is_enabled() -> bool:
-    return hook_file().is_file()
+    return ONETRAINER.name in switch.attached()
 
 
 def takes_all() -> bool:
-    return is_enabled() and _TAKES_ALL in hook_file().read_text(encoding="utf-8", errors="replace")
+    return switch.attached().get(ONETRAINER.name, False)
 
 
 def describe() -> str:
-    if not is_enabled():
-        return "Disabled."
-    which = "every optimizer that our core has" if takes_all() else "the *_ADV optimizers, and others on request"
-    return f"Enabled, through {hook_file()}. It runs {which}."
+    return switch.describe(ONETRAINER, ("Enabled", "Disabled"))
 
 
 def enable(*, takes_all: bool = False) -> Path:
-    try:
-        write_text(hook_file(), _LINE.format(_TAKES_ALL * takes_all))
-    except OSError as error:
-        raise ConfigError(
-            f"{hook_file()} cannot be written: {error.strerror}. Use OneTrainer's own environment."
-        ) from None
-    return hook_file()
+    return switch.attach(ONETRAINER, takes_all=takes_all)
 
 
 def disable() -> bool:
     """Whether it was enabled."""
-    was_enabled = is_enabled()
-    hook_file().unlink(missing_ok=True)
-    return was_enabled
+    return switch.detach(ONETRAINER)

@@ -6,10 +6,10 @@ from weakref import WeakSet
 
 from stepforge.config.reading import NESTED
 from stepforge.errors import ConfigError
+from stepforge.hosts.attaching.wrapping import Call, parameters_of, wrap
 from stepforge.hosts.onetrainer.host import Host, Seam
 from stepforge.hosts.onetrainer.loading import refuse_loss
 from stepforge.hosts.onetrainer.run import Backup, Run, is_ours
-from stepforge.hosts.onetrainer.wrapping import Call, parameters_of, wrap
 from stepforge.notices import note
 
 _FOR_FACTORY = ("parameter_group_collection", "state_dict", "config", "layer_key_fn", "model")

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from stepforge.config.reading import NESTED
+from stepforge.hosts.attaching.wrapping import Call, wrap
 from stepforge.hosts.onetrainer import form
 from stepforge.hosts.onetrainer.host import Host, Seam
 from stepforge.hosts.onetrainer.keys import REPLACED
 from stepforge.hosts.onetrainer.run import Run
 from stepforge.hosts.onetrainer.toolkits import toolkit_for
 from stepforge.hosts.onetrainer.window import Form
-from stepforge.hosts.onetrainer.wrapping import Call, wrap
 from stepforge.notices import note
 
 _BELOW_THEIRS = 200  # a row; those between take no room

@@ -8,21 +8,20 @@ from typing import Any
 from stepforge.config import OptimizerConfig
 from stepforge.documents import Document
 from stepforge.documents.changes import ABSENT
-from stepforge.hosts.common import libraries
+from stepforge.hosts.common import libraries, own_names
 from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name
 from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike
 from stepforge.hosts.common.rates import Rate, Rates
 from stepforge.hosts.common.tables import Layer, Table, Tables, layers_in
 from stepforge.hosts.common.trainer_file import Counterpart, Request, in_file
 from stepforge.hosts.sd_scripts import names, optimizer_args
-from stepforge.notices import note, warn
+from stepforge.notices import note
 from stepforge.options import OPTIONS
 from stepforge.registry import Entry
 
 _OWN_KEYS = {"optimizer_type", "optimizer_args", "unet_lr", "network_dim", "network_module", "LoRA_type"}
 _OWN_KEYS |= {"use_8bit_adam", "use_lion_optimizer"}
 _SHARED_KEYS = {"lr_scheduler", "text_encoder_lr", "pretrained_model_name_or_path"}  # other trainers have these too
-_OLD_SWITCHES = {"use_8bit_adam": "AdamW8bit", "use_lion_optimizer": "Lion"}
 _TEXT_ENCODERS = ("learning_rate_te", "learning_rate_te1", "learning_rate_te2", "learning_rate_te3")
 _LAYERS = ("control_net_lr", "llm_adapter_lr", "self_attn_lr", "cross_attn_lr", "mlp_lr", "mod_lr")
 _WARM_UPS = ("lr_warmup_steps", "lr_warmup", "warmup_ratio")
@@ -46,6 +45,10 @@ def has_kohyas_keys(document: Document) -> bool:
     return bool(names_one) and (names.is_theirs_alone(names_one[0]) or (named is None and "learning_rate" in keys))
 
 
+def _has_no_scheduler(name: str) -> bool:
+    return name.casefold().endswith("schedulefree")
+
+
 def tables_of(layers: list[Layer]) -> Tables:
     """New keys go beside the optimizer's name or rate."""
     wanted = ("optimizer_type", "optimizer", "learning_rate")
@@ -55,7 +58,7 @@ def tables_of(layers: list[Layer]) -> Tables:
 
 class SdScriptsFile(ClassFile):
     format = "kohya"
-    title = "sd-scripts"
+    title = host = "sd-scripts"
     name_key = "optimizer_type"
     default_rate = 2e-6
 
@@ -88,14 +91,14 @@ class SdScriptsFile(ClassFile):
         for key in ("optimizer_type", "optimizer"):
             if (named := self.keys.get(key)) is not None:
                 return as_name(named, self.keys.where(key))
-        return next((name for switch, name in _OLD_SWITCHES.items() if self.keys.is_on(switch)), "AdamW")
+        return next((name for switch, name in names.OLD_SWITCHES.items() if self.keys.is_on(switch)), "AdamW")
 
     def set_name(self, name: str) -> None:
         self.keys.set(self.name_key, name)
         for key in ("optimizer_type", "optimizer"):
             for table in self.keys.holders(key):
                 table[key] = name
-        for switch in filter(self.keys.is_on, _OLD_SWITCHES):  # they clash with a name
+        for switch in filter(self.keys.is_on, names.OLD_SWITCHES):  # they clash with a name
             self.keys.set(switch, False)
         if "." in name and not name.startswith("torch."):
             note(f"{self.title} will import {name}, so its environment needs {name.partition('.')[0]}.")
@@ -117,9 +120,15 @@ class SdScriptsFile(ClassFile):
         found = dict.fromkeys(name for name in (first, *short, own) if name and (name in short or self.imports(name)))
         return sorted(found, key=lambda name: name != "AdamW8bit")
 
+    def own_name(self, entry: Entry) -> tuple[str, dict[str, Any]]:
+        return own_names.CLASS_PATH, {own_names.ENTRY: entry.name}
+
+    def wants_hook(self) -> bool:
+        return self.name().startswith("stepforge.") and self.keys.is_on(self.fused_key)
+
     def calls_eval(self, name: str) -> bool:
-        """Whether it has the optimizer swap its averaged weights in before saving."""
-        return name.casefold().endswith("schedulefree")
+        """Whether it has the optimizer swap its averaged weights in before saving, without being attached."""
+        return _has_no_scheduler(name)
 
     def imports(self, path: str) -> bool:
         """It takes whatever starts with DAdapt for one of its short names."""
@@ -159,8 +168,9 @@ class SdScriptsFile(ClassFile):
                 note(f"{self.title} switches relative_step on, because warmup_init is on.")
         if self.keys.is_on(self.fused_key) and "fused_back_pass" in settings:
             settings["fused_back_pass"], sources["fused_back_pass"] = True, in_file(self.keys.where(self.fused_key))
-        if idle := self._idle_average(OPTIONS["ema_decay"].check(settings.get("ema_decay") or 0)):
-            warn(idle)
+        decay = OPTIONS["ema_decay"].check(settings.get("ema_decay") or 0)
+        if advice := self._advice_on_average({**settings, "ema_decay": decay}):
+            note(advice)
 
     def counterparts(self) -> Mapping[str, Counterpart]:
         """The GUI has fields for LoRA+, and the scripts take it among the network's arguments."""
@@ -177,9 +187,15 @@ class SdScriptsFile(ClassFile):
         is_theirs = self._is_their_adafactor(name)
         if "." in name and not self.imports(name):
             faults.append(f"it takes only the short name of {name}")
+        if self.is_ours and name != own_names.CLASS_PATH:
+            faults.append(f"it takes {own_names.CLASS_PATH}, and not {name}")
+        if any("=" in str(value) for value in self.arguments().values()):
+            faults.append("a value in optimizer_args cannot hold =")
         if self.keys.is_on(self.fused_key):
-            if not is_theirs:
-                faults.append(f"{self.keys.where(self.fused_key)} needs its own Adafactor")
+            if not self._can_fuse(name, config.entry, config.settings()):
+                faults.append(f"{self.keys.where(self.fused_key)} needs its own Adafactor or stepforge's core")
+            elif not is_theirs and self.keys.get("mixed_precision") == "fp16":
+                faults.append(f"{self.fused_key} on stepforge's core needs a mixed_precision other than fp16")
             if self._is_above("gradient_accumulation_steps", 1):
                 faults.append(f"{self.fused_key} needs gradient_accumulation_steps to be 1")
         if is_theirs and config.settings()["relative_step"]:
@@ -187,20 +203,23 @@ class SdScriptsFile(ClassFile):
         return faults
 
     def carries_elsewhere(self, name: str, setting: str) -> bool:
-        return setting == "fused_back_pass" and bool(self.fused_key) and self._is_their_adafactor(name)
+        if setting == "no_schedule":
+            return _has_no_scheduler(name)
+        can_fuse = self._is_their_adafactor(name) or name.startswith("stepforge.")
+        return setting == "fused_back_pass" and bool(self.fused_key) and can_fuse
 
     def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
         is_theirs, was_fused = self._is_their_adafactor(self.name()), self.keys.is_on(self.fused_key)
         wanted = bool(request.settings.get("fused_back_pass", was_fused))
-        if self.fused_key and (wanted and is_theirs) != was_fused:
+        if self.fused_key and (wanted and self._can_fuse(self.name(), request.entry, request.settings)) != was_fused:
             self.keys.set(self.fused_key, not was_fused)
         if self.keys.get("lr_scheduler") == "adafactor" and not (is_theirs and request.settings["relative_step"]):
             self.keys.set("lr_scheduler", "constant")
             self.warnings.append("The adafactor scheduler needs Adafactor's relative step, so it is now constant.")
-        if request.is_switch and "MuonWithAuxAdam" in request.settings:
-            self.warnings.append("In kohya every matrix goes to Muon, and the vectors' AdamW has the same rate.")
-        if "ema_decay" in request.changed and self.name().startswith("stepforge."):
-            self.warnings += filter(None, [self._idle_average(request.settings["ema_decay"])])
+        if _has_no_scheduler(self.name()):
+            self.derived |= {"no_schedule"}
+        if "ema_decay" in request.changed or self.is_ours:
+            self.warnings += filter(None, [self._advice_on_average(request.settings)])
         return request.settings
 
     def rates(self) -> Rates:
@@ -221,10 +240,14 @@ class SdScriptsFile(ClassFile):
         by_block = "block_lr" if self.keys.get("block_lr") else "network_reg_lrs" if by_pattern else ""
         return Rates(base, own, others, shares_base=follows and trains_unet, by_block=by_block)
 
-    def _idle_average(self, decay: float) -> str | None:
-        if not decay or self.calls_eval(self.name()):
+    def _can_fuse(self, name: str, entry: Entry, settings: Mapping[str, Any]) -> bool:
+        return self._is_their_adafactor(name) or (name.startswith("stepforge.") and entry.builder(settings).on_core)
+
+    def _advice_on_average(self, settings: Mapping[str, Any]) -> str | None:
+        name = self.name()
+        if not (name.startswith("stepforge.") and self.entry().keeps_average(settings)) or self.calls_eval(name):
             return None
-        return f"{self.title} never calls eval() on {self.name()}, so the average of ema_decay reaches no saved model."
+        return f"The averaged weights of {name} reach no saved model until you run `stepforge attach {self.host}`."
 
     def _is_above(self, key: str, limit: int) -> bool:
         try:

@@ -8,6 +8,7 @@ from stepforge.hosts.common import libraries
 from stepforge.hosts.common.class_file import refuse_name
 from stepforge.hosts.common.optimizer_class import OptimizerClass
 
+OLD_SWITCHES = {"use_8bit_adam": "AdamW8bit", "use_lion_optimizer": "Lion"}
 _BITSANDBYTES = ("AdamW8bit", "Lion8bit", "PagedAdamW8bit", "PagedLion8bit", "PagedAdamW", "PagedAdamW32bit")
 
 

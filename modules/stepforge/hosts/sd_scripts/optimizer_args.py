@@ -15,7 +15,7 @@ _WRAPPING = " \t\r\n,\"'"
 
 def parse(arguments: Any) -> dict[str, Any]:
     """From a text, a list of texts or a table. Each value stays text, for its option to convert, or is None."""
-    return {key: _value(text.strip(_WRAPPING)) for key, text in _texts(arguments).items()}
+    return {key: _value(_unquoted(text)) for key, text in _texts(arguments).items()}
 
 
 def edited(arguments: Any, changes: Mapping[str, Any], *, brackets: bool = True) -> dict[str, str]:
@@ -36,7 +36,7 @@ def tokens(texts: Mapping[str, str]) -> list[str]:
 def literal(value: Any, *, brackets: bool = True) -> str:
     """Without spaces, and as Python reads it."""
     if isinstance(value, list | tuple):
-        items = ",".join(map(literal, value))
+        items = ",".join(map(literal, value)) + "," * (len(value) == 1)
         return f"({items})" if brackets else items
     return "1e999" if value == float("inf") else repr(value)
 
@@ -56,12 +56,17 @@ def _texts(arguments: Any) -> dict[str, str]:
         raise ConfigError(f"optimizer_args are written key=value, not {stray.strip(_WRAPPING)!r}.")
     texts: dict[str, str] = {}
     for key, raw in zip(pieces[::2], pieces[1::2], strict=True):
-        quoted = re.match(r"""\s*('\w+'|"\w+")""", raw)  # a word keeps the quotes that make it a literal
+        quoted = re.match(r"""\s*('[^']*'|"[^"]*")""", raw)  # a text keeps the quotes that make it a literal
         value = quoted[1] if quoted and not raw[quoted.end() :].strip(_WRAPPING) else raw.strip(_WRAPPING)
         if texts.get(key, value) != value:
             note(f"optimizer_args gives {key} twice. The later {value} wins over {texts[key]}.")
         texts[key] = value
     return texts
+
+
+def _unquoted(text: str) -> str:
+    """Inside quotes, Python reads two backslashes as one."""
+    return (text.replace("\\\\", "\\") if text.startswith(("'", '"')) else text).strip(_WRAPPING)
 
 
 def _value(text: str) -> Any:

@@ -1,7 +1,7 @@
 """A config of SimpleTuner (commit bc8e6ab), in JSON or TOML."""
 
 import math
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +10,13 @@ from stepforge.documents import Document
 from stepforge.documents.changes import ABSENT
 from stepforge.documents.limits import MAX_ARGUMENT_TEXT
 from stepforge.errors import ConfigError
+from stepforge.hosts.common import own_names
 from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name, refuse_name
 from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike
 from stepforge.hosts.common.rates import Rate, Rates, count_from, rate_from
 from stepforge.hosts.common.tables import Tables, one_table
 from stepforge.hosts.common.trainer_file import Counterpart, Request, in_file
+from stepforge.hosts.sd_scripts import optimizer_args
 from stepforge.hosts.simpletuner.names import PREFIXES, rows
 from stepforge.notices import note
 from stepforge.registry import Entry
@@ -56,7 +58,8 @@ class _Undashed(MutableMapping[str, Any]):
 
 class SimpleTunerFile(ClassFile):
     format = "simpletuner"
-    title = "SimpleTuner"
+    title, host = "SimpleTuner", "simpletuner"
+    _had_our_arguments = False
 
     @classmethod
     def recognises(cls, document: Document) -> bool:
@@ -76,6 +79,7 @@ class SimpleTunerFile(ClassFile):
         return as_name(self.keys.get("optimizer") or "adamw_bf16", "optimizer")
 
     def set_name(self, name: str) -> None:
+        self._had_our_arguments = own_names.is_ours(str(self.keys.get("optimizer")))
         self.keys.set("optimizer", name)
 
     def find(self, name: str) -> OptimizerClass:
@@ -87,6 +91,7 @@ class SimpleTunerFile(ClassFile):
 
     def arguments(self) -> dict[str, Any]:
         given = {key: None if text.casefold() == "none" else text for key, text in self._texts().items() if key != "lr"}
+        given = optimizer_args.parse({key: self._texts()[key] for key in given}) if self.is_ours else given
         betas = [self.keys.get(key) for key in _BETAS]
         return given | ({} if None in betas else {"betas": betas})
 
@@ -96,7 +101,11 @@ class SimpleTunerFile(ClassFile):
             apply_changes(self.keys.home, dict(zip(_BETAS, betas, strict=True)))
         texts = self._texts()
         old = dict(texts)
-        apply_changes(texts, {key: _text(value, texts.get(key)) for key, value in changes.items() if key != "betas"})
+        rest = {key: value for key, value in changes.items() if key != "betas"}
+        if self.is_ours:
+            texts = optimizer_args.edited(texts, rest)
+        else:
+            apply_changes(texts, {key: _text(value, texts.get(key)) for key, value in rest.items()})
         if texts != old:
             joined = ",".join(f"{key}={text}" for key, text in texts.items())
             apply_changes(self.keys.home, {"optimizer_config": joined or ABSENT})
@@ -117,6 +126,10 @@ class SimpleTunerFile(ClassFile):
 
     def faults(self, config: OptimizerConfig) -> list[str]:
         faults = []
+        if self.is_ours and self.name() not in (self.name().casefold(), own_names.CLASS_PATH):
+            faults.append(f"it knows {self.name()} only in lower case")
+        if self.is_ours and (cause := clash(self.keys.get)):
+            faults.append(f"{self.name()} needs to do without {cause}")
         if len([key for key in _BETAS if self.keys.get(key) is not None]) == 1:
             faults.append(f"it takes {' and '.join(_BETAS)} only together")
         is_polynomial = self.keys.get("lr_scheduler") == "polynomial" and not config.entry.schedule_free
@@ -135,6 +148,8 @@ class SimpleTunerFile(ClassFile):
         return setting in _KEYS and name.casefold().startswith(_KEYS[setting][1])
 
     def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
+        if self.is_ours and self.keys.is_on(_RELEASE):
+            self.keys.set(_RELEASE, False)
         for setting, (key, _) in _KEYS.items():
             if setting in request.changed and setting in request.required:
                 value, present = request.settings[setting], self.keys.get(key)
@@ -169,12 +184,23 @@ class SimpleTunerFile(ClassFile):
         text = as_name(self.keys.get("optimizer_config") or "", "optimizer_config")
         if len(text) > MAX_ARGUMENT_TEXT:
             raise ConfigError("optimizer_config is longer than any optimizer's arguments.")
+        if self.is_ours or self._had_our_arguments:  # the adapter reads it, and takes lists
+            return optimizer_args.edited(text, {})
         pairs = [item.split("=") for item in text.split(",") if item.strip()]
         if wrong := next((pair for pair in pairs if len(pair) != 2), None):
             raise ConfigError(
                 f"optimizer_config is written key=value,key=value, with no lists, not {'='.join(wrong)!r}."
             )
         return {key.strip(): value.strip() for key, value in pairs}
+
+
+def clash(setting: Callable[[str], Any]) -> str:
+    """The key that our optimizers cannot run with, and why."""
+    if is_alike(setting(_RELEASE), True):
+        return f"{_RELEASE}, under which SimpleTuner steps only optimi's optimizers"
+    if setting("optimizer_cpu_offload_method") not in (None, "", "none"):
+        return "optimizer_cpu_offload_method, whose job offload_state does"
+    return ""
 
 
 def _unwrapped(data: dict[str, Any]) -> dict[str, Any]:

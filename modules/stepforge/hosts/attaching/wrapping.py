@@ -1,4 +1,4 @@
-"""Wraps one of OneTrainer's functions, whatever further parameters an update gives it."""
+"""Wraps one of a trainer's functions, whatever further parameters an update gives it."""
 
 import functools
 import inspect
@@ -33,9 +33,8 @@ def parameters_of(function: Any, needed: str = "") -> list[str]:
     return names
 
 
-def wrap(owner: Any, name: str, needed: str, wrapper: Callable[[Call], Any]) -> None:
-    """Have `wrapper` called instead. It reads the `needed` parameters."""
-    stock = getattr(owner, name)
+def wrapped(stock: Callable[..., Any], needed: str, wrapper: Callable[[Call], Any]) -> Callable[..., Any]:
+    """A function that calls `wrapper` instead. That reads the `needed` parameters."""
     parameters_of(stock, needed)
     signature = inspect.signature(stock)
 
@@ -43,5 +42,10 @@ def wrap(owner: Any, name: str, needed: str, wrapper: Callable[[Call], Any]) -> 
     def patched(*args: Any, **kwargs: Any) -> Any:
         return wrapper(Call(stock, signature.bind(*args, **kwargs)))
 
+    return patched
+
+
+def wrap(owner: Any, name: str, needed: str, wrapper: Callable[[Call], Any]) -> None:
+    patched = wrapped(getattr(owner, name), needed, wrapper)
     kind = type(inspect.getattr_static(owner, name))
     setattr(owner, name, staticmethod(patched) if kind in (staticmethod, classmethod) else patched)

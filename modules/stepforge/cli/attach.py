@@ -1,0 +1,74 @@
+"""`stepforge attach`, `detach` and `status`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from stepforge.cli.doctor import show_finding
+from stepforge.errors import ConfigError
+from stepforge.hosts.attaching import checks, switch
+from stepforge.hosts.attaching.trainers import ONETRAINER, TRAINERS, Trainer, trainer_named
+from stepforge.hosts.onetrainer.switch import AFTER_DISABLING
+from stepforge.notices import note
+from stepforge.utils.files import user_path
+
+_AFTER_DETACHING = """{title} is as it was from its next start. What was made meanwhile:
+- Models and LoRAs are unaffected.
+- A config that needs stepforge to be attached stops with an error or a warning. No other optimizer takes its place.
+- Optimizer state that our core saved, also under --all, needs stepforge. Do not resume it with {title}'s own."""
+
+
+def add_commands(commands: Any) -> None:
+    attach = commands.add_parser("attach", help="let a trainer in this Python environment run stepforge's optimizers")
+    detach = commands.add_parser("detach", help="undo attach")
+    status = commands.add_parser("status", help="list the attached trainers, or check one")
+    for parser, run in ((attach, _attach), (detach, _detach), (status, _status)):
+        parser.add_argument("host", nargs="?" if run is _status else None, metavar="HOST", help=", ".join(TRAINERS))
+        parser.set_defaults(run=run)
+    attach.add_argument("--all", action="store_true", help="also run the trainer's own optimizers on our core")
+    for parser in (attach, status):
+        parser.add_argument(
+            "--folder", type=user_path, help="the trainer's (default: the one around this environment or directory)"
+        )
+
+
+def attach_to(trainer: Trainer, *, takes_all: bool) -> None:
+    took_all = switch.attached().get(trainer.name)
+    switch.attach(trainer, takes_all=takes_all)
+    if took_all and not takes_all:
+        note("This replaces the earlier --all. Add --all to keep that default.")
+
+
+def show_checks(trainer: Trainer, root: Path | None) -> bool:
+    """Whether any failed."""
+    findings = list(checks.examine(trainer, root))
+    for finding in findings:
+        show_finding(finding)
+    return any(finding.failed for finding in findings)
+
+
+def _attach(arguments: argparse.Namespace) -> int:
+    trainer = trainer_named(arguments.host)
+    root = trainer.find(arguments.folder)  # its error comes before anything is changed
+    attach_to(trainer, takes_all=arguments.all)
+    print(switch.describe(trainer), flush=True)
+    return int(show_checks(trainer, root))
+
+
+def _detach(arguments: argparse.Namespace) -> None:
+    trainer = trainer_named(arguments.host)
+    after = AFTER_DISABLING if trainer is ONETRAINER else _AFTER_DETACHING.format(title=trainer.title)
+    print(f"Detached. {after}" if switch.detach(trainer) else "It was not attached.")
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    if arguments.host is None:
+        if arguments.folder:
+            raise ConfigError("--folder needs HOST, the trainer whose folder it is.")
+        for trainer in TRAINERS.values():
+            print(f"{trainer.name + ':':16} {switch.describe(trainer)}")
+        return 0
+    trainer = trainer_named(arguments.host)
+    root = trainer.find(arguments.folder)
+    print(switch.describe(trainer), flush=True)
+    return int(show_checks(trainer, root))

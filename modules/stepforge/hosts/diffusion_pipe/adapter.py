@@ -1,0 +1,98 @@
+"""Attaches to diffusion-pipe (commit 8f83dbf).
+
+Its factory is a local function of its script, and is first within reach when the script hands it to DeepSpeed.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepforge.errors import ConfigError
+from stepforge.hosts.attaching.averages import averaged, has_average
+from stepforge.hosts.attaching.seams import Attachment, BaseSeam, Place
+from stepforge.hosts.attaching.takeover import taken_over
+from stepforge.hosts.attaching.wrapping import Call, wrap, wrapped
+from stepforge.hosts.common import own_names
+from stepforge.hosts.diffusion_pipe.file import HALF_LIFE, NOT_ARGUMENTS, RELEASE, classes
+
+_TAKEN = ("adamw", "adamw8bit")
+
+
+class Seam(BaseSeam):
+    FACTORY = "stepforge builds no optimizer"
+    AVERAGES = "averaged weights reach no saved model"
+
+
+@dataclass
+class Host(Attachment):
+    optimizers: list[Any] = field(default_factory=list)  # ours
+
+    def with_averages(self, call: Call) -> Any:
+        with averaged(self.optimizers):
+            return call()
+
+
+def _replace_factory(host: Host, _: Any) -> None:
+    from deepspeed.runtime.engine import DeepSpeedEngine
+
+    def configure(call: Call) -> Any:
+        script = getattr(call["client_optimizer"], "__globals__", {})
+        table = script.get("config", {}).get("optimizer", {})
+        name = str(table.get("type"))
+        if own_names.is_ours(name):
+            return _configure(host, call, script, name, own_names.with_selector(name, _selectors(table)))
+        if host.takes_all and name.casefold() in _TAKEN and not host.faults:
+            given = {key: value for key, value in table.items() if key not in NOT_ARGUMENTS}
+            built = classes()[name.casefold()]
+            if ours := taken_over(name, built, given):
+                # It takes roots of the file's betas, and may work the second out, so those stay the file's.
+                kept = {key: table[key] for key in ("lr", "betas", RELEASE, HALF_LIFE) if key in table}
+                ours = {key: value for key, value in ours.items() if "betas" not in kept or key[:-1] != "beta"}
+                script["config"]["optimizer"] = {"type": own_names.PLAIN, "lr": built.rate, **kept}
+                try:
+                    return _configure(host, call, script, own_names.PLAIN, ours)
+                finally:
+                    script["config"]["optimizer"] = table
+        return call()
+
+    wrap(DeepSpeedEngine, "_configure_optimizer", "client_optimizer", configure)
+
+
+def _selectors(table: dict[str, Any]) -> dict[str, Any]:
+    return {key: table[key] for key in own_names.SELECTORS if key in table}
+
+
+def _configure(host: Host, call: Call, script: dict[str, Any], name: str, fixed: dict[str, Any]) -> Any:
+    """It looks for any name that it does not know in pytorch_optimizer."""
+    import pytorch_optimizer
+
+    from stepforge.hosted import Hosting, Optimizer
+    from stepforge.hosts.diffusion_pipe import habits
+
+    releases = bool(script["config"]["optimizer"].get(RELEASE))
+    hosting, host.optimizers = Hosting(RELEASE, fuses=releases, builds_many=releases), []
+
+    def build(params: Any, **arguments: Any) -> Any:
+        optimizer = Optimizer(params, **{**fixed, **arguments})
+        habits.suit(optimizer, releases=releases, keeps_settings=script["args"].reset_optimizer_params)
+        host.optimizers.append(optimizer)
+        return optimizer
+
+    setattr(pytorch_optimizer, name, build)
+    with hosting.applied():
+        result = call()
+    if any(map(has_average, host.optimizers)):
+        host.require(Seam.AVERAGES)
+        if "evaluate" not in script:
+            raise ConfigError("diffusion-pipe has changed, and would evaluate without the averaged weights.")
+        script["evaluate"] = wrapped(script["evaluate"], "", host.with_averages)
+    return result
+
+
+def _switch_averages(host: Host, module: Any) -> None:
+    wrap(module.Saver, "save_model", "", host.with_averages)
+
+
+PLACES = (
+    Place(Seam.FACTORY, "utils.saver", "Saver", _replace_factory),
+    Place(Seam.AVERAGES, "utils.saver", "Saver", _switch_averages),
+)

@@ -1,0 +1,171 @@
+"""Attaches to sd-scripts (commit 48d368f), and with the same functions to musubi-tuner."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from stepforge.errors import ConfigError
+from stepforge.hosts.attaching.seams import Attachment, BaseSeam, Place
+from stepforge.hosts.attaching.takeover import left_to_trainer, taken_over
+from stepforge.hosts.attaching.wrapping import Call, wrap
+from stepforge.hosts.common.own_names import CLASS_PATH
+from stepforge.hosts.sd_scripts import names, optimizer_args
+from stepforge.hosts.sd_scripts.file import FUSED
+
+if TYPE_CHECKING:
+    from stepforge.hosts.sd_scripts.run import Run
+
+
+class Seam(BaseSeam):
+    FACTORY = "stepforge's classes are built as any others are, with no fused backward pass, takeover or log of d"
+    FUSED_BACKWARD_PASS = "stepforge's optimizers have no fused backward pass"
+    AVERAGES = "averaged weights reach no sample or saved model"
+
+
+@dataclass
+class Host(Attachment):
+    run: "Run | None" = None  # the latest, if the optimizer is ours
+    taken_with: Mapping[str, Any] | None = None  # the arguments with which it took over
+    follows_accelerate: bool = False
+
+    fused_seam: ClassVar[BaseSeam] = Seam.FUSED_BACKWARD_PASS
+    averages_seam: ClassVar[BaseSeam | None] = Seam.AVERAGES  # None if the trainer calls eval() well by itself
+    taken: ClassVar[str] = """AdamW AdamW8bit PagedAdamW8bit Lion Lion8bit PagedLion8bit Adafactor Prodigy
+    AdamWScheduleFree RAdamScheduleFree SGDScheduleFree"""
+
+
+def replace_factory(host: Host, owner: Any) -> None:
+    """The trainer's own function still does the building, so whatever an update adds to it applies."""
+
+    def get_optimizer(call: Call) -> Any:
+        args = call["args"]
+        ours = _our_arguments(host, args)
+        if ours is None:
+            host.run = None
+            return call()
+        if host.run is None or host.run.args is not args:
+            _start_run(host, args)
+        assert host.run is not None
+        call.arguments["args"] = ours
+        with host.run.hosting.applied():
+            results = call()
+        host.run.admit(next(each for each in results if hasattr(each, "param_groups")))
+        if host.averages_seam and host.run.averages.exist:
+            host.require(host.averages_seam)
+        return results
+
+    wrap(owner, "get_optimizer", "args", get_optimizer)
+
+
+def allow_fused_backward_pass(host: Host, module: Any) -> None:
+    def patch_adafactor_fused(call: Call) -> None:
+        if host.run is None:
+            call()
+        else:
+            host.run.fuse(call["optimizer"])
+
+    wrap(module, "patch_adafactor_fused", "optimizer", patch_adafactor_fused)
+
+
+def switch_averages(host: Host, module: Any) -> None:
+    wrap(
+        module,
+        "get_optimizer_train_eval_fn",
+        "optimizer",
+        lambda call: host.run.averages.hand_over() if host.run and host.run.averages.exist else call(),
+    )
+
+
+def _our_arguments(host: Host, args: Any) -> Any:
+    """A copy with which the trainer builds ours, and does not insist on its Adafactor. None leaves it alone."""
+    ours, name = copy.copy(args), args.optimizer_type or ""
+    setattr(ours, FUSED, False)
+    if name.startswith("stepforge."):
+        return ours
+    old_switches = [switch for switch in names.OLD_SWITCHES if getattr(args, switch, False)]
+    if not host.takes_all or len(old_switches) + bool(name) > 1:
+        return None
+    name = name or next((names.OLD_SWITCHES[switch] for switch in old_switches), "AdamW")
+    if name.casefold() not in host.taken.casefold().split():
+        return None
+    if host.run is not None and host.run.args is args:  # the next block's
+        arguments: Mapping[str, Any] | None = host.taken_with
+    else:
+        arguments = host.taken_with = _taken_over(host, name, args)
+    if arguments is None:
+        return None
+    vars(ours).update(dict.fromkeys(old_switches, False), optimizer_type=CLASS_PATH)
+    ours.optimizer_args = optimizer_args.tokens(optimizer_args.edited(None, arguments))
+    return ours
+
+
+def _taken_over(host: Host, name: str, args: Any) -> dict[str, Any] | None:
+    is_fused, built = getattr(args, FUSED, False), names.find(name)
+    if host.faults:
+        return left_to_trainer(name, "The trainer has changed since this release of stepforge.")
+    if built.entry_name != "ADAFACTOR":
+        return taken_over(name, built, optimizer_args.parse(args.optimizer_args))
+    if is_fused and (why := _against_fusing(args)):
+        return left_to_trainer(name, f"Ours has no fused backward pass {why}.")
+    given = optimizer_args.parse(args.optimizer_args)
+    if given.get("relative_step") != "False" or given.get("warmup_init", "False") != "False":
+        return left_to_trainer(name, "The scheduler of its relative step takes no other class.")
+    # Its state is fp32 beside any weights, and only the fused pass rounds them stochastically.
+    return taken_over(name, built.but(state_precision="fp32", stochastic_rounding=is_fused), given)
+
+
+def _start_run(host: Host, args: Any) -> None:
+    from stepforge.hosted import Hosting
+    from stepforge.hosts.sd_scripts.run import Run
+
+    if is_fused := getattr(args, FUSED, False):
+        host.require(host.fused_seam)
+        if why := _against_fusing(args):
+            raise ConfigError(f"--{FUSED} cannot run {why}.")
+    by_block = any(getattr(args, flag, None) for flag in ("blockwise_fused_optimizers", "fused_optimizer_groups"))
+    _follow_accelerate(host)
+    host.run = Run(args, Hosting(f"--{FUSED}", fuses=is_fused or by_block, builds_many=by_block))
+
+
+def _against_fusing(args: Any) -> str:
+    if args.gradient_accumulation_steps != 1:
+        return "with gradient_accumulation_steps above 1, as the trainer's hooks step in every backward pass"
+    if args.mixed_precision == "fp16":
+        return "with fp16 mixed precision, as the trainer's hooks leave the gradients scaled. Use bf16"
+    return ""
+
+
+def _follow_accelerate(host: Host) -> None:
+    """Every script has a loop and logs of its own, but all of them pass through these two methods."""
+    if host.follows_accelerate:
+        return
+    from accelerate import Accelerator
+
+    @contextmanager
+    def accumulate(call: Call) -> Iterator[None]:
+        with host.run.averages.set_aside() if host.run else nullcontext(), call():
+            yield
+
+    def log(call: Call) -> Any:
+        if host.run:
+            call.arguments["values"] = host.run.with_step_sizes(call["values"])
+        return call()
+
+    def init_trackers(call: Call) -> None:
+        call()
+        for tracker in call["self"].trackers:
+            wrap(tracker, "log", "values", log)
+
+    if host.averages_seam:
+        wrap(Accelerator, "accumulate", "", accumulate)
+    wrap(Accelerator, "init_trackers", "self", init_trackers)
+    host.follows_accelerate = True
+
+
+PLACES = (
+    Place(Seam.FACTORY, "library.train_util", "get_optimizer", replace_factory),
+    Place(Seam.FUSED_BACKWARD_PASS, "library.adafactor_fused", "patch_adafactor_fused", allow_fused_backward_pass),
+    Place(Seam.AVERAGES, "library.train_util", "get_optimizer_train_eval_fn", switch_averages),
+)

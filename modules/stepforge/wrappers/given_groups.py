@@ -1,0 +1,104 @@
+"""Shows a trainer the parameter groups that it gave, whatever they were split into.
+
+Trainers label their logs by a group's place, and fail on a group that they do not know.
+"""
+
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepforge.core.group_reader import Group
+from stepforge.errors import ConfigError
+from stepforge.notices import warn
+from stepforge.wrappers.base import Wrapper
+
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr")  # as torch's schedulers write them
+
+
+class GivenGroup(MutableMapping[str, Any]):
+    """Reads as the first of its parts. A write goes to all of them, and their rates keep their proportions."""
+
+    def __init__(self, optimizer: Optimizer, params: Sequence[Tensor], *, holds_rate: bool) -> None:
+        self._optimizer, self._params, self._holds_rate = optimizer, tuple(params), holds_rate
+        ids, groups = set(map(id, params)), optimizer.param_groups
+        self._places = [place for place, part in enumerate(groups) if not ids.isdisjoint(map(id, part["params"]))]
+        self._ratios = [part["lr"] / self["lr"] if self["lr"] else 1.0 for part in self._parts]
+        self.refused_rate: float | None = None
+
+    @property
+    def _parts(self) -> list[Group]:
+        return [self._optimizer.param_groups[place] for place in self._places]  # a load may replace them
+
+    def __getitem__(self, key: str) -> Any:
+        return self._params if key == "params" else self._parts[0][key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "params":
+            raise ConfigError(
+                "The trainer replaces the optimizer's parameters, as DeepSpeed's ZeRO and FSDP do. That cannot go "
+                "with Muon's split, wd_ban_list or no_schedule."
+            )
+        if self._holds_rate and key == "lr":
+            self.refused_rate = value
+            return
+        first = self.get(key)
+        for part, ratio in zip(self._parts, self._ratios, strict=True):
+            if key in _RATES:
+                part[key] = value * ratio
+            elif part.get(key) == first:  # the others were split off for this setting
+                part[key] = value
+            if self._holds_rate and key == "initial_lr":
+                part["lr"] = part[key]
+
+    def __delitem__(self, key: str) -> None:
+        for part in self._parts:
+            del part[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self._parts[0] if key != "param_names")
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class GivenGroups(Wrapper):
+    """Its checkpoints are the inner optimizer's own. With `holds_rate`, no schedule moves a rate."""
+
+    prefix = ""
+
+    def __init__(self, optimizer: Optimizer, given: Sequence[Sequence[Tensor]], *, holds_rate: bool) -> None:
+        super().__init__(optimizer)
+        self.holds_rate, self.has_told = holds_rate, False
+        self.given = [GivenGroup(optimizer, params, holds_rate=holds_rate) for params in given if params]
+
+    @property
+    def param_groups(self) -> list[Any]:
+        return self.given
+
+    @param_groups.setter
+    def param_groups(self, groups: list[Any]) -> None:
+        if list(map(id, groups)) != list(map(id, self.given)):
+            raise ConfigError("The trainer replaces the groups, which Muon's split, wd_ban_list or no_schedule needs.")
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        if params := param_group["params"]:
+            self.given.append(GivenGroup(self.optimizer, params, holds_rate=self.holds_rate))
+
+    def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
+        super().step_parameter(p)
+
+    def _refuse_sharded(self, groups: list[Group]) -> None:
+        pass
+
+    def _around(self, params: list[Tensor], inner_step: Callable[[], object]) -> None:
+        for group in self.given if self.holds_rate else ():
+            if group.refused_rate not in (None, group["lr"]) and not self.has_told:
+                self.has_told = True
+                warn(
+                    f"no_schedule holds the rate at {group['lr']:g}, and the trainer asks for {group.refused_rate:g}. "
+                    "To follow its schedule, set no_schedule=False."
+                )
+        super()._around(params, inner_step)

@@ -1,0 +1,81 @@
+"""Hands some of a trainer's modules to stepforge just after they are imported.
+
+Once a trainer is attached, every Python program in the environment imports this. So it imports nothing itself until
+something is asked for from a package that has the name of one of that trainer's.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    from stepforge.hosts.attaching.seams import Attachment
+
+PACKAGES = {
+    "onetrainer": ("modules",),
+    "sd-scripts": ("library",),
+    "musubi-tuner": ("musubi_tuner",),
+    "ai-toolkit": ("toolkit", "jobs"),
+    "simpletuner": ("simpletuner",),
+    "diffusion-pipe": ("utils",),
+}
+ALL = ":all"
+
+
+class Finder:
+    """Waits for one trainer."""
+
+    def __init__(self, trainer: str) -> None:
+        self.trainer, self.takes_all = trainer, False
+        self.host: Attachment | None = None
+        self.patches: Mapping[str, Callable[[ModuleType], None]] = {}
+        self._has_failed = False
+
+    def find_spec(self, name: str, path: "Sequence[str] | None", target: object = None) -> "ModuleSpec | None":
+        if name.rpartition(".")[0] in PACKAGES[self.trainer] and self.host is None and not self._has_failed:
+            self._look(list(path or ()))
+        if name not in self.patches:
+            return None
+        from importlib.machinery import PathFinder
+
+        spec: Any = PathFinder.find_spec(name, path)
+        if spec is None:
+            return None
+        execute, patch = spec.loader.exec_module, self.patches[name]
+
+        def exec_module(module: "ModuleType") -> None:
+            execute(module)
+            patch(module)
+
+        spec.loader.exec_module = exec_module
+        return spec  # type: ignore[no-any-return]
+
+    def _look(self, folders: "Sequence[str]") -> None:
+        try:
+            from stepforge.hosts.attaching import seams
+
+            self.host, self.patches = seams.attach_in(folders, self.trainer, takes_all=self.takes_all)
+        except Exception as error:  # such as a package that an update has removed
+            self._has_failed = True
+            print(
+                f"stepforge: the plugin could not be loaded, so it builds no optimizer and none of its settings act. "
+                f"{error!r}. Install stepforge again, or run `stepforge detach {self.trainer}`.",
+                file=sys.stderr,
+            )
+
+
+finders: "dict[str, Finder]" = {}
+
+
+def attach(trainers: str) -> None:
+    """Takes names such as "sd-scripts onetrainer:all", where ":all" asks for the trainer's own optimizers too."""
+    for word in trainers.split():
+        if (name := word.removesuffix(ALL)) in PACKAGES:
+            if name not in finders:
+                finders[name] = Finder(name)
+                sys.meta_path.insert(0, finders[name])
+            finders[name].takes_all |= word.endswith(ALL)
