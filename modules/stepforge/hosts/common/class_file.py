@@ -78,9 +78,9 @@ class ClassFile(TrainerFile):
         """The name and the arguments by which the trainer has `stepforge.Optimizer` build the entry."""
         return own_names.name_of(entry), {}
 
-    def wants_hook(self) -> bool:
-        """Whether the file works only with stepforge attached."""
-        return self.is_ours
+    def needs_hook(self, name: str, settings: Mapping[str, Any]) -> bool:
+        """Whether the trainer runs these settings under that name only with stepforge attached."""
+        return own_names.is_ours(name)
 
     @property
     def is_ours(self) -> bool:
@@ -119,12 +119,9 @@ class ClassFile(TrainerFile):
         return self.reading(built.entry, settings, sources)
 
     def write(self, request: Request) -> list[str]:
-        wanted_hook = False
-        with suppress(ConfigError):
-            wanted_hook = self.wants_hook()
         lost = super().write(request)
-        if self.wants_hook() and not wanted_hook:
-            note(f"{self.title} now needs stepforge in its environment, and `stepforge attach {self.host}` run there.")
+        if set(request.changed) - {RATE} and self.needs_hook(self.name(), {**request.settings, **dict.fromkeys(lost)}):
+            note(f"{self.title} needs stepforge in its environment for this, and `stepforge attach {self.host}`.")
         return lost
 
     def write_optimizer(self, request: Request) -> list[str]:
@@ -142,9 +139,12 @@ class ClassFile(TrainerFile):
         settings, bare = self.write_elsewhere(request), built.bare_settings()
         is_new_class = not choice.is_present
         touched = {*settings} if is_new_class else {*request.changed} & {*built.takes}
-        if "kahan_sum" not in request.required or "master_weights" in missing:
+        moves_to_ours = isinstance(built, OwnClass) and not (request.is_switch or choice.is_present)
+        if ("kahan_sum" not in request.required and not moves_to_ours) or "master_weights" in missing:
             touched -= {"kahan_sum"}  # a class that keeps small updates by default goes on so
             self.derived |= {"kahan_sum"}
+        elif not request.is_switch and {"kahan_sum", "master_weights"} <= {*request.changed}:
+            self.warnings += ["master_weights takes the place of kahan_sum."] * bool(settings["master_weights"])
         # A library's own default for these may not be the entry's.
         stated = {*request.entry.for_library} & {*request.required} & {*BACK_ENDS}
         touched |= stated & {*built.takes} if request.wants_library else set()
@@ -172,12 +172,17 @@ class ClassFile(TrainerFile):
         choices += [_Choice(name, self.find(name)) for name in self.names_for(request.entry)]
         own_name, selectors = self.own_name(request.entry)
         choices += [_Choice(own_name, OwnClass.of(OptimizerConfig(request.entry.name)), selectors=selectors)]
-        fitting = [
-            each
-            for each in choices
-            if isinstance(each.built, OwnClass) or request.wants_library in (None, each.built.is_library)
-        ]
-        return min(((each, self._missing(each, request)) for each in fitting), key=lambda pair: len(pair[1]))
+        if objections := request.entry.objections(request.settings):  # a library's class just goes without these
+            choices = [each for each in choices if not isinstance(each.built, OwnClass)]
+        if not choices:
+            raise ConfigError(f"it was left as it is, because {objections[0]}")
+        wanted = request.wants_library
+        fitting = [e for e in choices if isinstance(e.built, OwnClass) or wanted in (None, e.built.is_library)]
+        scored = [(each, self._missing(each, request) + [USE_LIBRARY] * (not fitting)) for each in fitting or choices]
+        return min(scored, key=lambda pair: (len(pair[1]), self._adds_hook(pair[0], request)))
+
+    def _adds_hook(self, choice: _Choice, request: Request) -> bool:
+        return not choice.is_present and self.needs_hook(choice.name, request.settings)
 
     def _missing(self, choice: _Choice, request: Request) -> list[str]:
         """Another class of the same algorithm must also keep what the present one does by default."""
@@ -204,10 +209,10 @@ def as_name(value: Any, key: str) -> str:
 
 def refuse_name(name: str, known: Iterable[str], *, lacking: Iterable[str] = ()) -> NoReturn:
     """`lacking` are the trainer's names for algorithms that have no entry."""
-    if name.casefold() in map(str.casefold, registry.names()):
-        raise ConfigError(f"The trainer has no {name}. For stepforge's, write {own_names.name_of(registry.get(name))}.")
     if name.casefold().startswith(tuple(lacking)):
         raise ConfigError(f"There is no optimizer {name!r} in stepforge, and no other is put in its place.")
+    if name.casefold() in map(str.casefold, registry.names()):
+        raise ConfigError(f"The trainer has no {name}. For stepforge's, write {own_names.name_of(registry.get(name))}.")
     raise ConfigError(f"There is no optimizer {name!r}. {nearest(name, known)}")
 
 

@@ -153,14 +153,14 @@ def _follow_accelerate(host: Host) -> None:
             call.arguments["values"] = host.run.with_step_sizes(call["values"])
         return call()
 
-    def init_trackers(call: Call) -> None:
-        call()
-        for tracker in call["self"].trackers:
+    def init_trackers(accelerator: Any, *values: Any, **keywords: Any) -> None:
+        stock(accelerator, *values, **keywords)
+        for tracker in accelerator.trackers:
             wrap(tracker, "log", "values", log)
 
     if host.averages_seam:
         wrap(Accelerator, "accumulate", "", accumulate)
-    wrap(Accelerator, "init_trackers", "self", init_trackers)
+    stock, Accelerator.init_trackers = Accelerator.init_trackers, init_trackers  # its decorator hides its signature
     host.follows_accelerate = True
 
 

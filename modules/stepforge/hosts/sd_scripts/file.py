@@ -123,8 +123,8 @@ class SdScriptsFile(ClassFile):
     def own_name(self, entry: Entry) -> tuple[str, dict[str, Any]]:
         return own_names.CLASS_PATH, {own_names.ENTRY: entry.name}
 
-    def wants_hook(self) -> bool:
-        return self.name().startswith("stepforge.") and self.keys.is_on(self.fused_key)
+    def needs_hook(self, name: str, settings: Mapping[str, Any]) -> bool:
+        return name.startswith("stepforge.") and bool(settings.get("fused_back_pass"))
 
     def calls_eval(self, name: str) -> bool:
         """Whether it has the optimizer swap its averaged weights in before saving, without being attached."""
