@@ -162,3 +162,18 @@ def test_onetrainers_resume_takes_no_more_of_the_card_than_the_state_that_lives_
     assert all(tensor.is_cpu for state in backup["state"].values() for tensor in state.values())
     assert {tensor.is_cpu for state in resumed.state.values() for tensor in state.values()} == {offloads}
     assert (seen["h2d_bytes"] < 1000) == offloads
+
+
+def test_the_offload_budget_holds_for_many_optimizers_together(device):
+    shapes, budget_mb = [(96, 64)] * 6, 0.11
+
+    def each_alone(**settings):
+        params = make_params(shapes, devices=(device,))
+        optimizers = [build("ADAMW", [param], **settings) for param in params]
+        run(None, params, 3, take_step=lambda _: [optimizer.step() for optimizer in optimizers])
+        return params, optimizers
+
+    params, optimizers = each_alone(offload_state=True, offload_budget_mb=budget_mb)
+    assert gap(params, each_alone()[0]) < 1e-5
+    offloaders = {optimizer._stepper.executor._offloaders[device] for optimizer in optimizers}
+    assert budget_mb * 2**19 < sum(each.nbytes for each in offloaders) <= budget_mb * 2**20

@@ -99,9 +99,8 @@ def test_kohya_gets_our_class_only_for_what_the_library_lacks(old, name, setting
 @pytest.mark.parametrize(
     ("content", "name", "settings"),
     [
-        (toolkit(optimizer="adamw8bit"), "ADAMW_8BIT", dict(kahan_sum=True)),
+        (toolkit(optimizer="adamw8bit"), "ADAMW_8BIT", dict(fused_back_pass=True)),
         (simple("adamw_schedulefree"), "SCHEDULE_FREE_ADAMW", dict(use_library=True, kahan_sum=True)),
-        (pipe("adamw_optimi"), "ADAMW", dict(master_weights=True)),
         (filled("ADAMW_8BIT", block_wise=True), "ADAMW_8BIT", dict(stochastic_rounding=True)),
         (filled("SOAP"), "SOAP", dict(ema_decay=0.9)),
     ],
@@ -133,7 +132,7 @@ def test_kahan_sum_picks_diffusion_pipes_class(old, on, new, tmp_path):
         (toolkit(), "clip_grad_norm", "max_grad_norm"),
         (pipe("adamw"), "clip_grad_norm", "gradient_clipping"),
         (onetrainer(), "clip_grad_norm", "top-level clip_grad_norm"),
-        (simple("torch-adamw"), "ema_decay", "use_ema"),
+        (simple("torch-adamw", use_ema=True), "ema_decay", "use_ema"),
         (kohya("AdamW", network_args=["loraplus_unet_lr_ratio=4"]), "loraplus_ratio", "loraplus_unet_lr_ratio"),
         (gui(unet_lr=1e-4, loraplus_lr_ratio=4), "loraplus_ratio", "loraplus_lr_ratio"),
         (easy("", "[network_args.args.network_args]\nloraplus_lr_ratio = 4"), "loraplus_ratio", "loraplus_lr_ratio"),
@@ -159,9 +158,9 @@ def test_a_job_that_the_trainer_does_not_do_goes_to_our_class(content, setting, 
     assert ("stepforge.AdamW" in data.values(), f"{setting}=0.5" in data["optimizer_args"], said) == (True, True, "")
 
 
-def test_sd_scripts_is_said_never_to_save_our_average(tmp_path):
+def test_sd_scripts_is_said_to_need_attaching_for_our_average(tmp_path):
     data, said = after_export(kohya("AdamW8bit"), "ADAMW_8BIT", dict(ema_decay=0.5), tmp_path)
-    assert data["optimizer_type"] == "stepforge.AdamW8bit" and "reaches no saved model" in said
+    assert data["optimizer_type"] == "stepforge.AdamW8bit" and "until you run `stepforge attach sd-scripts`" in said
 
 
 ON = {"use_ema": True, "ema_decay": 0.9}

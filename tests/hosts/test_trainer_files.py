@@ -264,7 +264,7 @@ def test_a_config_file_is_found_where_the_script_goes_and_only_a_network_has_une
     write_back(read_preset(script, ["lr=2e-6"]), script)
     assert script.read_text().endswith("sd-scripts.toml --learning_rate 2e-06)\n")
     with pytest.raises(ConfigError, match=r"fused_backward_pass in sd-scripts\.toml needs its own Adafactor"):
-        write_back(read_preset(script, ["optimizer=ADAMW_8BIT"]), script)
+        write_back(read_preset(script, ["optimizer=RADAM"]), script)
 
 
 def test_show_names_the_trainer_and_each_values_source(tmp_path, capsys):

@@ -83,7 +83,7 @@ def edits(draw):
 
 # Why a trainer cannot run a config. Any other refusal is a fault of the writer's.
 LIMITS = (
-    "has no optimizer|(eps=1e-06|relative_step=false) .set by|cannot hold|needs|learning_rate=.* and not 0.0,|Switch"
+    "OneTrainer has no optimizer|cannot hold|needs|learning_rate=.* and not 0.0,|Switch|will not start"
     "|so ema_decay would average others"  # the file has an EMA of its own
 )
 
@@ -248,13 +248,14 @@ ALIASED = "config:\n  process:\n  - train:\n      lr: &rate 1e-4\n    other: *ra
 @pytest.mark.parametrize(
     ("content", "config", "message"),
     [
-        (toolkit(), OptimizerConfig("ADAMW", eps=1e-8), r"eps=1e-06 \(set by ai-toolkit\)"),
+        (kohya("AdamW", mixed_precision="fp16"), OptimizerConfig("ADAMW", fused_back_pass=True), "other than fp16"),
+        (kohya("AdamW"), OptimizerConfig("MUON", muon_hidden_layers="=a"), "cannot hold ="),
+        (simple("soap", optimizer_cpu_offload_method="torchao"), OptimizerConfig("MARS"), "whose job offload_state"),
         (
             toolkit(optimizer="prodigy"),
             OptimizerConfig("PRODIGY", learning_rate=0.05),
             "would run with learning_rate=1",
         ),
-        (toolkit(), OptimizerConfig("SOAP"), "ai-toolkit has no optimizer"),
         (onetrainer(), OptimizerConfig("RADAM"), "OneTrainer has no optimizer"),
         (kohya("AdamW", block_lr="1e-3,1e-4"), OptimizerConfig("PRODIGY"), "block_lr"),
         (ALIASED, OptimizerConfig("ADAMW", learning_rate=1e-3), "its layout"),
@@ -306,12 +307,16 @@ def test_a_switch_keeps_how_the_run_is_done_and_what_the_file_remembers(tmp_path
     assert load_preset(path).settings() == kept.settings()
 
 
-def test_kohyas_fused_backward_pass_goes_with_its_adafactor(tmp_path):
+def test_kohyas_fused_backward_pass_stays_on_our_core_and_goes_with_a_library(tmp_path, caplog):
     path = sample("sd-scripts.toml", tmp_path)
-    with pytest.warns(StepforgeWarning, match="no fused back pass for this optimizer"):
-        export_kohya(OptimizerConfig("ADAMW_8BIT"), path, edits_only=True)
+    export_kohya(OptimizerConfig("ADAMW_8BIT"), path, edits_only=True)
     section = tomlkit.parse(path.read_text())["optimizer_arguments"]
-    assert (section["optimizer_type"], section["fused_backward_pass"]) == ("AdamW8bit", False)
+    assert (section["optimizer_type"], section["fused_backward_pass"]) == ("stepforge.AdamW8bit", True)
+    assert "`stepforge attach sd-scripts`" in caplog.text
+    with pytest.warns(StepforgeWarning, match="no fused back pass for this optimizer"):
+        export_kohya(OptimizerConfig("RADAM"), path)
+    section = tomlkit.parse(path.read_text())["optimizer_arguments"]
+    assert (section["optimizer_type"], section["fused_backward_pass"]) == ("torch.optim.RAdam", False)
     assert "# the usual" in path.read_text()
 
 

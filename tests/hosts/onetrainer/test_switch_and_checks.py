@@ -1,44 +1,12 @@
 """`stepforge onetrainer enable`, `disable` and `status`, in an environment of their own."""
 
-import os
-import site
-import subprocess
 import sysconfig
-import venv
-from pathlib import Path
 
 import pytest
 
 import miniature_onetrainer
-import stepforge
+from environment import Environment
 from stepforge.cli import main
-
-
-class Environment:
-    """OneTrainer's venv, which sees the packages of this one and runs none of its .pth files."""
-
-    def __init__(self, root):
-        self.root = root
-        venv.create(root / "venv", symlinks=os.name != "nt")
-        paths = sysconfig.get_paths(
-            "venv" if "venv" in sysconfig.get_scheme_names() else sysconfig.get_default_scheme(),
-            {"base": root / "venv"},
-        )
-        self.packages, self.executable = Path(paths["purelib"]), Path(paths["scripts"]) / "python"
-        seen = [str(Path(stepforge.__file__).parents[1]), *site.getsitepackages()]
-        (self.packages / "seen.pth").write_text("\n".join(seen))
-
-    def python(self, *arguments):
-        variables = {**os.environ, "PYTHONPATH": ""}
-        done = subprocess.run(
-            [self.executable, *arguments], cwd=self.root, env=variables, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        return done
-
-    def run(self, *arguments):
-        lines = self.python("-m", "stepforge", "onetrainer", *arguments).stdout.splitlines()
-        return [" ".join(line.split()) for line in lines]
 
 
 @pytest.fixture
