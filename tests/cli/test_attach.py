@@ -1,5 +1,7 @@
 """`stepforge attach`, `detach` and `status`."""
 
+import subprocess
+import sys
 import sysconfig
 
 import pytest
@@ -51,6 +53,11 @@ def test_all_trainers_share_one_file_and_leave_none(packages, capsys):
 def test_a_wrong_argument_changes_nothing(arguments, cause, packages, capsys):
     assert main(arguments) == 2 and cause in capsys.readouterr().err
     assert not list(packages.iterdir())
+
+
+def test_no_adapter_imports_torch_before_its_trainer_does():
+    script = f"import sys, {switch.__package__}.trainers as t; [each.adapter for each in t.TRAINERS.values()]"
+    assert subprocess.run([sys.executable, "-c", f"{script}; sys.exit('torch' in sys.modules)"]).returncode == 0
 
 
 @pytest.mark.slow

@@ -64,7 +64,6 @@ class BaseSDTrainProcess:
         "simpletuner/helpers/training/optimizer_param.py": """
 import torch
 optimizer_choices = {"torch-adamw": {"class": torch.optim.AdamW, "default_settings": {"betas": (0.9, 0.999)}}}
-def is_lr_schedulefree(optimizer): return optimizer_choices[optimizer].get("is_schedulefree", False)
 def optimizer_parameters(optimizer, args):
     row = optimizer_choices[optimizer]
     pairs = [item.split("=") for item in (args.optimizer_config or "").split(",") if item]
@@ -72,6 +71,12 @@ def optimizer_parameters(optimizer, args):
 def determine_optimizer_class_with_config(args, use_deepspeed_optimizer):
     kind, details = optimizer_parameters(args.optimizer, args)
     return details["default_settings"], kind
+""",
+        "simpletuner/helpers/training/trainer.py": """
+class Trainer:
+    def __init__(self, config, optimizer): self.config, self.optimizer = config, optimizer
+    def mark_optimizer_train(self): pass
+    def mark_optimizer_eval(self): pass
 """,
     },
     "diffusion-pipe": {

@@ -103,7 +103,7 @@ def test_its_own_adamw_is_taken_over_only_on_request(host, attached, tmp_path):
     ("host", "edit"),
     [
         ("ai-toolkit", ("setup_ema", "start_average")),
-        ("simpletuner", ("is_lr_schedulefree", "has_modes")),
+        ("simpletuner", ("use_deepspeed_optimizer", "by_deepspeed")),
         ("diffusion-pipe", ("client_optimizer", "factory")),
     ],
 )
@@ -185,10 +185,19 @@ def test_ai_toolkit_stops_when_its_state_does_not_load(damaged, cause, attached,
     ],
 )
 def test_simpletuner_is_not_left_to_skip_or_replace_ours(keys, deepspeed, cause, attached):
-    trainer = attached("simpletuner")
-    assert trainer.is_lr_schedulefree("stepforge-lora-plus-ema") and not trainer.is_lr_schedulefree("torch-adamw")
     with pytest.raises(ConfigError, match=cause):
-        in_simpletuner(trainer, [], simple("stepforge-adamw", **keys), deepspeed)
+        in_simpletuner(attached("simpletuner"), [], simple("stepforge-adamw", **keys), deepspeed)
+
+
+def test_simpletuner_is_given_the_average_where_it_marks_evaluation(attached):
+    host, params = attached("simpletuner"), make_params()
+    data = simple("stepforge-schedule_free_adamw", learning_rate=0.01)
+    trainer = host.Trainer(Namespace(**data), in_simpletuner(host, params, data))
+    for start, steps in ((0, 3), (3, 2)):
+        trainer.mark_optimizer_train()
+        run(trainer.optimizer, params, steps, start)
+        trainer.mark_optimizer_eval()
+        assert_same(params, averages_after(start + steps))
 
 
 def test_diffusion_pipe_evaluates_and_saves_the_average(attached):

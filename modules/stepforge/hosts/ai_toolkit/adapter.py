@@ -31,8 +31,8 @@ class Host(Attachment):
 
     def optimizers_of(self, process: Any) -> list[Any]:
         """The process has it inside accelerate's wrapper."""
-        held = process.optimizer
-        return [self.optimizer] if held is not None and self.optimizer in (held, vars(held).get("optimizer")) else []
+        held = (process.optimizer, getattr(process.optimizer, "optimizer", None))
+        return [self.optimizer] if self.optimizer is not None and self.optimizer in held else []
 
 
 def _replace_factory(host: Host, module: Any) -> None:
@@ -90,8 +90,9 @@ def _switch_averages(host: Host, module: Any) -> None:
         with averaged(host.optimizers_of(call["self"])):
             return call()
 
-    for method in ("save", "sample"):
-        wrap(module.BaseSDTrainProcess, method, "self", with_averages)
+    process = module.BaseSDTrainProcess
+    for method in ("save", "sample", *["validate"] * hasattr(process, "validate")):
+        wrap(process, method, "self", with_averages)
 
 
 def _guard_resume(host: Host, module: Any) -> None:

@@ -69,11 +69,12 @@ def _configure(host: Host, call: Call, script: dict[str, Any], name: str, fixed:
     from stepforge.hosts.diffusion_pipe import habits
 
     releases = bool(script["config"]["optimizer"].get(RELEASE))
+    resets = getattr(script.get("args"), "reset_optimizer_params", False)
     hosting, host.optimizers = Hosting(RELEASE, fuses=releases, builds_many=releases), []
 
     def build(params: Any, **arguments: Any) -> Any:
         optimizer = Optimizer(params, **{**fixed, **arguments})
-        habits.suit(optimizer, releases=releases, keeps_settings=script["args"].reset_optimizer_params)
+        habits.suit(optimizer, releases=releases, keeps_settings=resets)
         host.optimizers.append(optimizer)
         return optimizer
 

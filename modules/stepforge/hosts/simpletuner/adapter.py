@@ -1,76 +1,95 @@
 """Attaches to SimpleTuner (commit bc8e6ab), whose table of optimizers gets a row for each entry and preset."""
 
 import copy
+from functools import partial
 from typing import Any
 
 from stepforge import registry
 from stepforge.errors import ConfigError
+from stepforge.hosts.attaching.averages import has_average
 from stepforge.hosts.attaching.seams import Attachment, BaseSeam, Place
 from stepforge.hosts.attaching.takeover import taken_over
-from stepforge.hosts.attaching.wrapping import Call, parameters_of, wrap
+from stepforge.hosts.attaching.wrapping import Call, wrap
 from stepforge.hosts.common import own_names
 from stepforge.hosts.sd_scripts import optimizer_args
 from stepforge.hosts.simpletuner.file import clash
 from stepforge.hosts.simpletuner.names import rows
 from stepforge.presets.locating import shipped_presets
 
-_MODULE = "simpletuner.helpers.training.optimizer_param"
+_TRAINING = "simpletuner.helpers.training"
 _TAKEN = ("torch-adamw", "torch-adam", "bnb-adamw8bit", "bnb-adam8bit", "bnb-lion8bit")
 
 
 class Seam(BaseSeam):
     FACTORY = "stepforge builds no optimizer"
+    AVERAGES = "averaged weights reach no sample or saved model"
 
 
 Host = Attachment
 
 
-def _build(params: Any, **arguments: Any) -> Any:
-    from stepforge.hosted import Hosting, Optimizer
-
-    with Hosting(fused_by="hooks that SimpleTuner has only for optimi").applied():
-        return Optimizer(params, **arguments)
-
-
 def _add_rows(host: Host, module: Any) -> None:
     """The rows come last, so that a SimpleTuner which has changed does not know our names at all."""
-    parameters_of(module.is_lr_schedulefree, "optimizer")
+
+    def build(params: Any, **arguments: Any) -> Any:
+        from stepforge.hosted import Hosting, Optimizer
+
+        with Hosting(fused_by="hooks that SimpleTuner has only for optimi").applied():
+            optimizer = Optimizer(params, **arguments)
+        if has_average(optimizer):
+            host.require(Seam.AVERAGES)
+        return optimizer
 
     def optimizer_parameters(call: Call) -> Any:
         name, args = call["optimizer"], call["args"]
-        if name in ours:
-            if fault := _clash(args):
-                raise ConfigError(f"{name} cannot run with {fault}. Switch that off.")
-            call.arguments["args"] = bare = copy.copy(args)
-            bare.optimizer_config = None  # its own reader fails on a path and on a list
-            kind, details = call()
-            arguments = {**optimizer_args.parse(args.optimizer_config), **details["default_settings"]}
-            return kind, {**details, "default_settings": own_names.with_selector(name, arguments)}
-        return call()
+        if not own_names.is_ours(name):
+            return call()
+        if fault := _clash(args):
+            raise ConfigError(f"{name} cannot run with {fault}. Switch that off.")
+        call.arguments["args"] = bare = copy.copy(args)
+        bare.optimizer_config = None  # its own reader fails on a path and on a list
+        kind, details = call()
+        arguments = {**optimizer_args.parse(args.optimizer_config), **details["default_settings"]}
+        return kind, {**details, "default_settings": own_names.with_selector(name, arguments)}
 
     def determine_class(call: Call) -> Any:
-        name, args = call["args"].optimizer, call["args"]
-        if name in ours and call["use_deepspeed_optimizer"]:
-            raise ConfigError(f"DeepSpeed would build an optimizer of its own in place of {name}. Remove one of them.")
+        args, by_deepspeed = call["args"], call["use_deepspeed_optimizer"]
+        if by_deepspeed and own_names.is_ours(args.optimizer):
+            raise ConfigError(f"DeepSpeed would build its own optimizer in place of {args.optimizer}. Choose one.")
         arguments, kind = call()
-        name = args.optimizer  # it may have fallen back on another
-        if host.takes_all and name in _TAKEN and not (call["use_deepspeed_optimizer"] or _clash(args)):
+        if host.takes_all and args.optimizer in _TAKEN and not (by_deepspeed or host.faults or _clash(args)):
             rate = {"lr": arguments["lr"]} if "lr" in arguments else {}
-            if taken := taken_over(name, rows()[name], arguments):
-                return {**taken, **rate}, _build
+            if taken := taken_over(args.optimizer, rows()[args.optimizer], arguments):
+                return {**taken, **rate}, build
         return arguments, kind
 
     wrap(module, "determine_optimizer_class_with_config", "args use_deepspeed_optimizer", determine_class)
-    named = (own_names.PREFIX + name.casefold() for name in (*shipped_presets(), *registry.names()))
-    ours = {own_names.PLAIN: None, own_names.CLASS_PATH: None, **dict.fromkeys(named)}
     wrap(module, "optimizer_parameters", "optimizer args", optimizer_parameters)
-    # is_schedulefree has it call eval() and train(), which any preset may need. It leaves the schedule on.
-    row = {"precision": "any", "is_schedulefree": True, "class": _build}
-    module.optimizer_choices.update({name: {**row, "default_settings": {}} for name in ours})
+    named = [own_names.PREFIX + name.casefold() for name in (*shipped_presets(), *registry.names())]
+    for name in (own_names.PLAIN, own_names.CLASS_PATH, *named):
+        module.optimizer_choices[name] = {"precision": "any", "default_settings": {}, "class": build}
 
 
 def _clash(args: Any) -> str:
     return clash(lambda key: getattr(args, key, None))
 
 
-PLACES = (Place(Seam.FACTORY, _MODULE, "optimizer_choices", _add_rows),)
+def _switch_averages(host: Host, module: Any) -> None:
+    """A row's is_schedulefree would do it, but a resumed run would then ignore a new learning rate."""
+
+    def switch(mode: str, call: Call) -> None:
+        call()
+        config = call["self"].config
+        side_name = getattr(config, "lyrics_embedder_optimizer", None) or config.optimizer
+        for name, held in ((config.optimizer, "optimizer"), (side_name, "sidecar_optimizer")):
+            if own_names.is_ours(name) and has_average(optimizer := getattr(call["self"], held, None)):
+                getattr(optimizer, mode)()
+
+    for mode in ("train", "eval"):
+        wrap(module.Trainer, f"mark_optimizer_{mode}", "self", partial(switch, mode))
+
+
+PLACES = (
+    Place(Seam.FACTORY, f"{_TRAINING}.optimizer_param", "optimizer_choices", _add_rows),
+    Place(Seam.AVERAGES, f"{_TRAINING}.trainer", "Trainer", _switch_averages),
+)
