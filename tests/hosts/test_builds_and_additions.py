@@ -195,3 +195,10 @@ def test_automagic_goes_into_a_job_with_its_own_start_and_comes_out_without_it(t
     export(OptimizerConfig("ADAMW"), path)
     assert load_preset(path).learning_rate == OptimizerConfig("ADAMW").settings()["learning_rate"]
     assert SAMPLES["ai-toolkit.yaml"].text.partition("ema_config")[2] in path.read_text()
+
+
+def test_a_run_without_a_scheduler_stays_so_until_its_optimizer_is_switched(tmp_path):
+    data, said = after_export(kohya("AdamWScheduleFree"), "SCHEDULE_FREE_ADAMW", dict(orthograd=True), tmp_path)
+    assert (data["optimizer_type"], data["optimizer_args"][-1]) == ("stepforge.Optimizer", "no_schedule=True")
+    assert "no_schedule is now on" in said
+    assert "no_schedule=True" not in after_export(data, "ADAMW", {}, tmp_path)[0]["optimizer_args"]

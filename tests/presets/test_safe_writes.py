@@ -85,6 +85,7 @@ def edits(draw):
 LIMITS = (
     "OneTrainer has no optimizer|cannot hold|needs|learning_rate=.* and not 0.0,|Switch|will not start"
     "|so ema_decay would average others"  # the file has an EMA of its own
+    "|run with (wd_ban_list|muon_hidden_layers)=|variables are not expanded"  # a text that its arguments cannot hold
 )
 
 

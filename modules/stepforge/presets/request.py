@@ -37,7 +37,7 @@ def request_for(
 def carried_over(before: Reading, entry: Entry) -> dict[str, Any]:
     """The file's settings that mean the same under another optimizer. The old one's defaults are no choice."""
     old, usual = before.config.entry, defaults_of(before.config.entry)
-    chosen = before.in_file - {RATE}
+    chosen = before.in_file - {RATE, "no_schedule"}  # it goes with an optimizer that needs none
     return {
         name: value
         for name, value in dotted(before.config.settings()).items()

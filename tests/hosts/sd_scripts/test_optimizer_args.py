@@ -57,3 +57,10 @@ def test_kohya_builds_the_same_optimizer_from_the_exported_arguments(entry, caps
     assert "prodigy" not in path.lower() or type(optimizer.param_groups[0]["d"]) is float
     expected = run(create_optimizer(ours, OptimizerConfig(entry.name, weight_decay=0.2)), ours, 3)
     assert_same(run(optimizer, theirs, 3), expected)
+
+
+@pytest.mark.parametrize("value", ["[ab],(c|d)\\.e", "C:\\my presets\\a-1.json", ["bias"], ["a", "b"], []])
+def test_a_text_is_written_and_read_as_python_reads_it(value):
+    (token,) = optimizer_args.tokens(optimizer_args.edited(optimizer_args.edited(None, {"key": value}), {}))
+    assert optimizer_args.parse([token]) == {"key": value}
+    assert ast.literal_eval(token.partition("=")[2]) == (value if isinstance(value, str) else tuple(value))

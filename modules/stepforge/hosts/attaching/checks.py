@@ -56,15 +56,17 @@ def _probe(trainer: Trainer, root: Path | None) -> dict[str, Any] | str:
 def _environment(trainer: Trainer, root: Path | None, report: dict[str, Any] | str) -> Finding:
     subject, title = "Environment", trainer.title
     if root is None and is_installed(trainer.needs):
-        return Finding(subject, f"has {title}'s packages. To check its seams, run this in its folder.")
+        return Finding(subject, f"has {trainer.possessive} packages. To check its seams, run this in its folder.")
     if root is None:
-        fault = f"is not {title}'s, so the plugin will not reach it. Install stepforge in its venv."
+        fault = f"is not {trainer.possessive}, so the plugin will not reach it. Install stepforge in its venv."
         return Finding(subject, fault, failed=True)
     if not isinstance(report, str) and "import_error" in report:
         return Finding(subject, f"cannot run the {title} in {root}. {report['import_error']}", failed=True)
     own = [root / name for name in _OWN_ENVIRONMENTS if trainer is ONETRAINER and (root / name).is_dir()]
     if own and not any(folder.samefile(sys.prefix) for folder in own):
-        return Finding(subject, f"is not the one that {title}'s scripts start. Install stepforge in {own[0]}.", True)
+        return Finding(
+            subject, f"is not the one that {trainer.possessive} scripts start. Install stepforge in {own[0]}.", True
+        )
     return Finding(subject, f"runs the {title} in {root}.")
 
 

@@ -65,7 +65,7 @@ def _store(trainers: Mapping[str, bool], changed: Trainer) -> None:
         hook_file().with_name(_EARLIER_NAME).unlink(missing_ok=True)
     except OSError as error:
         raise ConfigError(
-            f"{hook_file()} cannot be written: {error.strerror}. Use {changed.title}'s own environment."
+            f"{hook_file()} cannot be written: {error.strerror}. Use {changed.possessive} own environment."
         ) from None
 
 

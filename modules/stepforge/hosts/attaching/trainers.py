@@ -26,6 +26,10 @@ class Trainer(NamedTuple):
         """It has `Seam`, `PLACES` and `Host`, and imports no torch."""
         return import_module(f"stepforge.hosts.{self.name.replace('-', '_')}.{self.adapter_module}")
 
+    @property
+    def possessive(self) -> str:
+        return self.title + ("'" if self.title.endswith("s") else "'s")
+
     def is_in(self, folder: Path) -> bool:
         return any((folder / mark).is_file() for mark in self.marks)
 
@@ -40,7 +44,7 @@ class Trainer(NamedTuple):
             nearby = [given.resolve()]
         found = next(filter(self.is_in, (folder / inner for folder in nearby for inner in _INNER_FOLDERS)), None)
         if given is not None and found is None:
-            raise ConfigError(f"{given} is not {self.title}'s folder, which has {self.marks[0]}.")
+            raise ConfigError(f"{given} is not {self.possessive} folder, which has {self.marks[0]}.")
         return found
 
 

@@ -208,6 +208,17 @@ class SdScriptsFile(ClassFile):
         can_fuse = self._is_their_adafactor(name) or name.startswith("stepforge.")
         return setting == "fused_back_pass" and bool(self.fused_key) and can_fuse
 
+    def write_optimizer(self, request: Request) -> list[str]:
+        """A class whose name stops the scheduler may give way to one whose name does not."""
+        if request.is_switch or "no_schedule" in request.changed or not _has_no_scheduler(self.name()):
+            return super().write_optimizer(request)
+        lost = super().write_optimizer(request)
+        if self.is_ours:
+            self.set_arguments({"no_schedule": True})
+            self.derived |= {"no_schedule"}
+            self.warnings.append(f"no_schedule is now on, since {self.title} had no scheduler for the old class.")
+        return lost
+
     def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
         is_theirs, was_fused = self._is_their_adafactor(self.name()), self.keys.is_on(self.fused_key)
         wanted = bool(request.settings.get("fused_back_pass", was_fused))

@@ -15,7 +15,7 @@ _WRAPPING = " \t\r\n,\"'"
 
 def parse(arguments: Any) -> dict[str, Any]:
     """From a text, a list of texts or a table. Each value stays text, for its option to convert, or is None."""
-    return {key: _value(_unquoted(text)) for key, text in _texts(arguments).items()}
+    return {key: _quoted_text(text) or _value(text.strip(_WRAPPING)) for key, text in _texts(arguments).items()}
 
 
 def edited(arguments: Any, changes: Mapping[str, Any], *, brackets: bool = True) -> dict[str, str]:
@@ -64,9 +64,11 @@ def _texts(arguments: Any) -> dict[str, str]:
     return texts
 
 
-def _unquoted(text: str) -> str:
-    """Inside quotes, Python reads two backslashes as one."""
-    return (text.replace("\\\\", "\\") if text.startswith(("'", '"')) else text).strip(_WRAPPING)
+def _quoted_text(text: str) -> str | None:
+    """Numbers in quotes are not meant as text. Python reads two backslashes as one."""
+    quoted = re.fullmatch(r"""(['"])(.*)\1""", text)
+    is_text = quoted and not re.fullmatch(r"([\d\s.,()\[\]e+-]|none|null)*", quoted[2], re.IGNORECASE)
+    return quoted[2].replace("\\\\", "\\") if quoted and is_text else None
 
 
 def _value(text: str) -> Any:
