@@ -1,6 +1,7 @@
 """ai-toolkit, SimpleTuner and diffusion-pipe, attached: from what `export` writes to the optimizer that they build."""
 
 import json
+import logging
 from argparse import Namespace
 
 import pytest
@@ -107,9 +108,9 @@ def test_its_own_adamw_is_taken_over_only_on_request(host, attached, tmp_path):
         ("diffusion-pipe", ("client_optimizer", "factory")),
     ],
 )
-def test_an_unknown_version_runs_its_own_optimizers_and_none_of_ours(host, edit, attached, tmp_path, caplog):
+def test_an_unknown_version_runs_its_own_optimizers_and_none_of_ours(host, edit, attached, tmp_path, caplog, capsys):
     trainer, (content, build) = attached(f"{host}:all", edit), HOSTS[host]
-    assert caplog.text.count("Until stepforge is upgraded") == 1
+    assert (caplog.text + capsys.readouterr().err).count("Until stepforge is upgraded") == 1
     assert not isinstance(build(trainer, make_params(), data_in(written(content, tmp_path))), CoreOptimizer)
     with pytest.raises((ConfigError, KeyError, AttributeError), match=r"stepforge-tiger|This run is refused"):
         build(trainer, make_params(), data_in(written(with_name(host, "stepforge-tiger"), tmp_path)))
@@ -146,6 +147,19 @@ def test_ai_toolkit_is_not_left_to_match_our_entry_by_its_start(attached):
     assert trainer.get_optimizer([], "prodigy") == "its own Prodigy"
     optimizer = trainer.get_optimizer(make_params(), "stepforge-prodigy_adv", 0.5, {"d0": 0.1})
     assert optimizer.get_learning_rates() == [0.05]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_ai_toolkit_cannot_silence_us(attached, capsys):
+    trainer = attached("ai-toolkit")
+    logging.disable(logging.WARNING)
+    try:
+        for _ in range(2):
+            trainer.get_optimizer(make_params(), "stepforge-lora-prodigy", 1e-4, {})
+    finally:
+        logging.disable(logging.NOTSET)
+    said = capsys.readouterr().err
+    assert (said.count("is implausible"), said.count("The rate is the trainer's")) == (1, 2)
 
 
 def averages_after(steps):

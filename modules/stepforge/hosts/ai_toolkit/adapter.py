@@ -12,7 +12,7 @@ from stepforge.hosts.attaching.seams import Attachment, BaseSeam, Place
 from stepforge.hosts.attaching.takeover import taken_over
 from stepforge.hosts.attaching.wrapping import Call, wrap
 from stepforge.hosts.common import own_names
-from stepforge.notices import warn
+from stepforge.notices import print_directly, warn
 
 _TAKEN = ("adamw", "adam", "adamw8bit", "adam8bit", "ademamix8bit", "lion", "lion8bit", "prodigy")
 _KNOWN_PARAMETERS = ("params", "optimizer_type", "learning_rate", "optimizer_params")
@@ -36,6 +36,8 @@ class Host(Attachment):
 
 
 def _replace_factory(host: Host, module: Any) -> None:
+    print_directly()  # every job imports its captioners, which silence the process
+
     def get_optimizer(call: Call) -> Any:
         name, rate = call["optimizer_type"].casefold(), float(call["learning_rate"])
         arguments: Any = dict(call["optimizer_params"] or {})

@@ -1,15 +1,14 @@
 """Turns a call to one of a trainer's own optimizers into the arguments with which our core does the same."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from stepforge.config import OptimizerConfig
-from stepforge.errors import ConfigError, StepforgeWarning
+from stepforge.errors import ConfigError
 from stepforge.hosts.common.optimizer_class import OptimizerClass
 from stepforge.hosts.common.own_names import ENTRY
 from stepforge.hosts.common.trainer_file import RATE, USE_LIBRARY, ask_for_library, defaults_of
-from stepforge.notices import note
+from stepforge.notices import collected_warnings, note
 
 
 def taken_over(name: str, built: OptimizerClass, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -17,14 +16,15 @@ def taken_over(name: str, built: OptimizerClass, arguments: Mapping[str, Any]) -
     entry, settings = built.entry, built.bare_settings()
     listed = {key: list(value) if isinstance(value, tuple) else value for key, value in arguments.items()}
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", StepforgeWarning)
+        with collected_warnings() as lacking:
             settings |= {setting: value for setting, (value, _) in built.read(listed, name).items()}
+        if lacking:
+            return left_to_trainer(name, f"On the core, it would differ: {lacking[0]}")
         if built.is_library:
             ask_for_library(entry, settings, {})
         usual = defaults_of(entry)
         config = OptimizerConfig.from_dotted(entry.name, {k: v for k, v in settings.items() if v != usual[k]})
-    except (ConfigError, StepforgeWarning) as fault:
+    except ConfigError as fault:
         return left_to_trainer(name, str(fault))
     if config.settings().get(USE_LIBRARY):
         return left_to_trainer(name, "Only its library has one of these settings.")
