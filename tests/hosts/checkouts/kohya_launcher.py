@@ -1,0 +1,55 @@
+"""Runs in the trainer's environment: `kohya_launcher.py HOST CHECKOUT`, with one job on each line of its input.
+
+Importing torch and diffusers takes longer than a run, so that happens once and each job is a fork. Neither stepforge
+nor the trainer is imported before the fork. The job's exit code is the answer.
+"""
+
+import json
+import multiprocessing
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import kohya_models
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+HOST, CHECKOUT = sys.argv[1], Path(sys.argv[2])
+
+
+def scalars(folder):
+    found = {}
+    for path in folder.rglob("events.out.*"):
+        events = EventAccumulator(str(path)).Reload()
+        found |= {tag: [event.value for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    return found
+
+
+def work(script, arguments, attach, folder):
+    with Path(folder, "log.txt").open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if attach:
+        import stepforge_hook
+
+        stepforge_hook.attach(attach)
+    sys.path[:0] = [str(CHECKOUT), str(CHECKOUT / "src")]
+    name = HOST.replace("-", "_")
+    getattr(kohya_models, f"shrink_{name}")()
+    if script == "models":
+        torch.manual_seed(0)
+        getattr(kohya_models, f"write_{name}")(Path.cwd())
+    else:
+        sys.argv = [str(CHECKOUT / script), *arguments]
+        runpy.run_path(sys.argv[0], run_name="__main__")
+        Path(folder, "scalars.json").write_text(json.dumps(scalars(Path(folder))))
+
+
+if __name__ == "__main__":
+    sys.dont_write_bytecode = True  # the checkout stays as it is
+    for line in sys.stdin:
+        job = multiprocessing.get_context("fork").Process(target=work, kwargs=json.loads(line))
+        job.start()
+        job.join()
+        print(job.exitcode, flush=True)
