@@ -1,0 +1,97 @@
+"""What the three launchers share. Each runs in its trainer's environment and folder: `inside_NAME.py [HOST[:all]]`.
+
+Importing a trainer takes far longer than a tiny job, so a launcher imports it once and forks for each job it is sent.
+"""
+
+import gc
+import json
+import multiprocessing
+import os
+import runpy
+import sys
+from pathlib import Path
+
+DENOISERS = ("UNet2DConditionModel", "StandInBlock")
+
+
+def attach():
+    """In this process only."""
+    sys.path.insert(0, str(Path.cwd()))
+    if sys.argv[1:]:
+        import stepforge_hook
+
+        stepforge_hook.attach(sys.argv.pop())
+
+
+def serve(train):
+    """Calls `train` in a new process for each job, and reports its exit code."""
+
+    def one(folder, arguments, environment):
+        with Path(folder, "log.txt").open("w") as log:
+            for stream in (1, 2):
+                os.dup2(log.fileno(), stream)
+        os.environ.update(environment)
+        if "BNB_ON_CPU" in environment:
+            runpy.run_path(Path(__file__).parents[1] / "onetrainer/inside.py")["give_bitsandbytes_a_cpu_step"]()
+            sys.modules["torch"].compiler.set_stance("force_eager")
+        sys.argv[1:] = arguments
+        train(Path(folder))
+
+    gc.freeze()  # the trainers collect often
+    for line in sys.stdin:
+        process = multiprocessing.get_context("fork").Process(target=one, kwargs=json.loads(line))
+        process.start()
+        process.join()
+        print(f"\nexit code {process.exitcode}", flush=True)
+
+
+def copies(tensors):
+    return [None if tensor is None else tensor.detach().clone() for tensor in tensors]
+
+
+def run_watched(script, folder):
+    """Runs the script, noting each step, and the trained weights whenever the denoiser is used without gradients."""
+    import torch
+    from torch.nn.modules.module import register_module_forward_pre_hook
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+    steps, used, first, last, inside = [], {}, {}, {}, []
+
+    def before(optimizer, *_):
+        inside.append(optimizer)
+        if len(inside) == 1:  # a wrapper's step calls another
+            groups = optimizer.param_groups
+            params = [param for group in groups for param in group["params"]]
+            first.update({param: param.detach().clone() for param in params if param not in first})
+            step = dict(before=copies(params), grads=copies(param.grad for param in params))
+            step["groups"] = [
+                {key: float(group[key]) for key in ("lr", "d", "weight_decay") if group.get(key) is not None}
+                | {"size": len(group["params"])}
+                for group in groups
+            ]
+            step["classes"] = [f"{cls.__module__}.{cls.__name__}" for cls in type(optimizer).__mro__]
+            steps.append(step)
+
+    def after(optimizer, *_):
+        inside.pop()
+        if not inside:
+            params = [param for group in optimizer.param_groups for param in group["params"]]
+            steps[-1]["after"] = copies(params)
+            last.update(zip(params, steps[-1]["after"], strict=True))
+            steps[-1]["d"] = float(optimizer.param_groups[0].get("d", 1.0))
+
+    def forward(module, _):
+        if steps and not torch.is_grad_enabled() and type(module).__name__.endswith(DENOISERS):
+            weights = copies(first)
+            seen = used.setdefault(len(steps), [])
+            if not seen or not all(map(torch.equal, seen[-1], weights)):
+                seen.append(weights)
+
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
+    register_module_forward_pre_hook(forward)
+    sys.argv[0] = script
+    try:
+        runpy.run_path(script, run_name="__main__")
+    finally:
+        torch.save(dict(steps=steps, used=used, first=[*first.values()], last=[*last.values()]), folder / "trace.pt")
