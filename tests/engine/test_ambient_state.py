@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from cases import CASES, REPEATS, build
 from stepforge import AdamW_adv
-from stepforge.engine.ambient import exact_products
+from stepforge.engine.ambient import PRECISION_BY_BACKEND, exact_products
 from stepforge.engine.backends import compiler, inductor
 from stepforge.engine.ir.trace import trace
 from support import assert_same, make_params, run, set_grads, snapshot, step_each, through_file
@@ -45,8 +45,15 @@ def loose_products(loosen=lambda: torch.set_float32_matmul_precision("medium")):
         yield
     finally:
         torch.set_float32_matmul_precision("highest")
-        for backend in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
-            backend.fp32_precision = "none"
+        if PRECISION_BY_BACKEND:
+            for backend in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+                backend.fp32_precision = "none"
+
+
+def is_exact(backend):
+    if PRECISION_BY_BACKEND:
+        return backend.matmul.fp32_precision == "ieee"
+    return torch.get_float32_matmul_precision() == "highest" and not torch.backends.cuda.matmul.allow_tf32
 
 
 HOSTS = {
@@ -140,23 +147,28 @@ def test_matrix_products_are_asked_for_in_full_precision(case):
     class Products(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             if function.__name__ in ("matmul", "baddbmm", "linalg_qr", "linalg_eigh"):
-                seen.add(torch.backends.mkldnn.matmul.fp32_precision)
+                seen.add(is_exact(torch.backends.mkldnn))
             return function(*args, **(kwargs or {}))
 
     params = make_params(SHAPES)
     with loose_products(), Products():
         run(build(case, params), params, 4)
         assert torch.get_float32_matmul_precision() == "medium"
-    assert seen == {"ieee"}
+    assert seen == {True}
 
 
 def test_the_hosts_tf32_comes_back_as_it_was_set():
     matmul = torch.backends.cuda.matmul
     with loose_products(lambda: setattr(matmul, "allow_tf32", True)):
         with pytest.raises(KeyboardInterrupt), exact_products(torch.device("cuda")):
-            assert matmul.fp32_precision == "ieee"
+            assert is_exact(torch.backends.cuda)
             raise KeyboardInterrupt
         assert matmul.allow_tf32
+
+
+@pytest.mark.skipif(not PRECISION_BY_BACKEND, reason="fp32_precision needs torch 2.9")
+def test_products_follow_torchs_general_precision_again_afterwards():
+    matmul = torch.backends.cuda.matmul
     with loose_products(lambda: setattr(torch.backends, "fp32_precision", "tf32")):
         with exact_products(torch.device("cuda")):
             assert matmul.fp32_precision == "ieee"

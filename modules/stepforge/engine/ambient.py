@@ -1,12 +1,14 @@
 """Shields against the settings that a host leaves on torch, none of which may change a step."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+# Since torch 2.9. There the single, older setting cannot be read once a host has used these.
+PRECISION_BY_BACKEND = hasattr(torch.backends, "fp32_precision")
 _EXACT = ("none", "ieee")
 
 
@@ -22,9 +24,23 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-@contextmanager
-def exact_products(device: torch.device) -> Iterator[None]:
+def exact_products(device: torch.device) -> AbstractContextManager[None]:
     """Multiply fp32 matrices in fp32, where the host has allowed TF32 or bf16 for its model's."""
+    return _exact_on(device) if PRECISION_BY_BACKEND else _exact_everywhere()
+
+
+@contextmanager
+def _exact_everywhere() -> Iterator[None]:
+    allowed = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(allowed)
+
+
+@contextmanager
+def _exact_on(device: torch.device) -> Iterator[None]:
     backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     allowed = backend.matmul.fp32_precision
     if allowed in _EXACT:
