@@ -13,7 +13,7 @@ from stepforge.engine.backends.compiler import Compiler
 from stepforge.engine.backends.generated import cuda
 from stepforge.engine.backends.generated.cache import cached
 from stepforge.engine.backends.generated.frame import Frame
-from stepforge.engine.backends.generated.nvrtc import Nvrtc
+from stepforge.engine.backends.generated.nvrtc import Nvrtc, file_names
 from stepforge.engine.backends.generated.target import ToolchainError
 from stepforge.engine.ir.trace import trace
 from support import SHAPES, make_params, run
@@ -70,9 +70,11 @@ def assert_ptx(image, frame):
 
 @each_of([*HEADLINES, *FORMATS, *TABLE])
 def test_every_kernel_builds(variant, nvrtc):
+    # The NVRTC of torch 2.6 is older than sm_120, which then gets PTX.
+    cards = [card for card in CARDS if card < (10, 0) or nvrtc.version >= "NVRTC 12.8"]
     for frame in frames_of(variant):
-        drawn = CARDS[zlib.crc32(cuda.source(frame).encode()) % len(CARDS)]  # the same in each case that shares it
-        for card in CARDS if EVERYTHING or variant in HEADLINES else [drawn]:
+        drawn = cards[zlib.crc32(cuda.source(frame).encode()) % len(cards)]  # the same in each case that shares it
+        for card in cards if EVERYTHING or variant in HEADLINES else [drawn]:
             assert_machine_code(built(nvrtc, frame, card), frame, card)
 
 
@@ -101,6 +103,19 @@ def test_a_card_older_than_nvrtc_is_refused(nvrtc):
 def test_a_failed_build_names_its_first_error(nvrtc):
     with pytest.raises(ToolchainError, match=r'NVRTC .* failed: kernel\.cu\(1\).*"absent" is undefined'):
         nvrtc.compile("__global__ void kernel() { absent(); }", nvrtc.options(CARDS[0]))
+
+
+@pytest.mark.parametrize(
+    ("major", "platform", "name"),
+    [
+        ("11", "linux", "libnvrtc.so.11.2"),
+        ("11", "win32", "nvrtc64_112_0.dll"),
+        ("12", "linux", "libnvrtc.so.12"),
+        ("12", "win32", "nvrtc64_120_0.dll"),
+    ],
+)
+def test_nvrtc_is_sought_under_the_name_that_it_has_in_nvidias_wheels(major, platform, name):
+    assert file_names(major, platform)[0] == name
 
 
 def test_a_missing_nvrtc_names_the_file_and_the_cure(monkeypatch):

@@ -15,14 +15,17 @@ _CURE = "Install a CUDA build of torch from pytorch.org, which carries NVRTC."
 _OPTIONS = ("--std=c++17", "--fmad=false", "--diag-suppress=177,550")
 
 
+def file_names(major: str, platform: str) -> tuple[str, str]:
+    """NVRTC's name in that release of CUDA, and a pattern for its library of built-ins."""
+    # CUDA 11.8, for which torch 2.6 and 2.7 are also built, keeps the names of 11.2.
+    if platform == "win32":
+        return f"nvrtc64_{'112' if major == '11' else major + '0'}_0.dll", "nvrtc-builtins64_*.dll"
+    return f"libnvrtc.so.{'11.2' if major == '11' else major}", "libnvrtc-builtins.so.*"
+
+
 def _load() -> ctypes.CDLL:
     """From torch's own folder on Windows, from NVIDIA's wheels on Linux, or else wherever the system looks."""
-    major = (torch.version.cuda or "*").partition(".")[0]
-    name, builtins = (
-        (f"nvrtc64_{major}0_0.dll", "nvrtc-builtins64_*.dll")
-        if sys.platform == "win32"
-        else (f"libnvrtc.so.{major}", "libnvrtc-builtins.so.*")
-    )
+    name, builtins = file_names((torch.version.cuda or "*").partition(".")[0], sys.platform)
     folders = [
         Path(torch.__file__).with_name("lib"),
         *(lib for at in sys.path for lib in Path(at).glob("nvidia/*/lib")),
