@@ -95,7 +95,7 @@ def test_more_configurations_than_dynamos_limit_from_other_threads_change_no_set
     thread = threading.Thread(target=work)
     thread.start()
     thread.join()
-    assert len(graphs) == 10 > torch._dynamo.config.recompile_limit
+    assert len(graphs) == 10 > torch._dynamo.config.cache_size_limit
     assert all(graphs)
     assert settings()[:2] == before[:2]
 
@@ -135,6 +135,18 @@ def test_the_failure_of_both_warns_once_and_gives_the_eager_result(case, backend
     assert [each.category for each in caught].count(CompileFallbackWarning) == 1
     assert_same(fallen, run(build(case, eager), eager, 3))
     assert list(optimizer.compile_failures) == ["cpu"]
+
+
+@pytest.mark.parametrize(("version", "is_told"), [("2.6.0+cu124", True), ("2.9.1", True), ("2.13.0+cpu", False)])
+def test_a_failure_of_torch_compile_on_an_older_torch_names_the_version_to_get(version, is_told, monkeypatch):
+    params = make_params()
+    optimizer = AdamW_adv(params, compiled_optimizer=True, compile_backend="inductor")
+    monkeypatch.setattr(inductor, "build", _raises)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    with pytest.warns(CompileFallbackWarning) as caught:
+        run(optimizer, params, 1)
+    told = f"This is torch {version}, and torch.compile may need torch 2.13"
+    assert (told in str(caught.pop(CompileFallbackWarning).message)) == is_told
 
 
 def test_an_unknown_failure_still_names_its_cause():

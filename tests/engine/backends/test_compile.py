@@ -44,6 +44,8 @@ def train(optimizer, params, start, stop, take_step=lambda optimizer: optimizer.
     ],
 )
 def test_compiled_follows_eager_skips_a_bad_gradient_and_resumes(backend, case, monkeypatch):
+    if backend == "inductor" and case.endswith("-factored") and torch.__version__ < "2.7":
+        pytest.skip("the Inductor of torch 2.6 cannot build the packing of signs for a CPU")
     if backend == "inductor" and case not in THROUGH_INDUCTOR and not EVERYTHING:
         monkeypatch.setattr(compiler, "_audited", {})
         monkeypatch.setattr(inductor, "compile_graph", lambda graph, inputs: graph.forward)

@@ -56,7 +56,8 @@ class Compiler:
                 try:
                     runner = _built(backend, kernel, numbers)
                 except Exception as error:
-                    self._refusals[backend, kind] = f"{_TITLES[backend]} failed. {_explain(backend, error)}"
+                    advice = inductor.version_advice() if backend == "inductor" else ""
+                    self._refusals[backend, kind] = f"{_TITLES[backend]} failed. {_explain(backend, error)}{advice}"
                 else:
                     if isinstance(runner, GeneratedKernel):
                         reasons.append(f"They are built by {runner.toolchain}, and agree with eager code.")

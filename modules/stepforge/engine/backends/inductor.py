@@ -5,6 +5,7 @@ directly. So the code does not depend on which tensor came first, and no shape, 
 another graph.
 """
 
+import itertools
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +27,8 @@ _TRACED_SHAPE = (3, 521, 509)
 _OPTIONS = {
     "compile_threads": 1,  # errors surface here, and no worker pool starts inside the host
     "deterministic": True,  # a reduction tuned by timing could sum in another order after a resume
+    "dynamic_scale_rblock": False,  # likewise, for a torch that lacks the option above
+    "joint_graph_constant_folding": False,  # in torch 2.6 it fixes any length that is used as a number
     "max_autotune": False,
     "max_autotune_pointwise": False,
     "coordinate_descent_tuning": False,
@@ -37,6 +40,8 @@ _OPTIONS = {
     # Only decides which loops are shared out. Planned for one thread, and cached, a tensor would never get two.
     "cpp.threads": 2,
 }
+_TESTED_TORCH = "2.13"
+_serial = itertools.count()
 
 
 def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -65,8 +70,10 @@ def build(kernel: Kernel, numbers: Numbers) -> Runner:
     tensors = example_inputs(kernel, numbers.device, *_TRACED_SHAPE, fewer_samples=2)
     for tensor in tensors.values():
         torch._dynamo.mark_dynamic(tensor, [dim for dim, size in enumerate(tensor.shape) if size > 1])
-    # Dynamo's recompile limit is per code object, so each kernel gets its own.
-    own = types.FunctionType(step.__code__.replace(), step.__globals__, closure=step.__closure__)
+    # Dynamo's recompile limit is per code object, so each kernel gets its own. It also needs a name of its own, or
+    # torch 2.6 turns the constants in which two kernels differ into arguments.
+    code = step.__code__.replace(co_name=f"step_{next(_serial)}")
+    own = types.FunctionType(code, step.__globals__, closure=step.__closure__)
     results = torch.compile(own, backend=backend, fullgraph=True, dynamic=False)(tensors, numbers.vector)
     if not calls:
         raise RuntimeError("torch.compile is switched off in this process, so it made no graph.")
@@ -94,6 +101,13 @@ def explain(error: BaseException) -> str:
     else:
         cure = "Run `stepforge doctor`, or switch compile off."
     return f"Cause: {cause[:400]} Cure: {cure}"
+
+
+def version_advice() -> str:
+    """What to add to a cure. The Inductor of torch 2.6, for one, cannot build the packing of signs for a CPU."""
+    if torch.__version__ >= _TESTED_TORCH:
+        return ""
+    return f" This is torch {torch.__version__}, and torch.compile may need torch {_TESTED_TORCH} for this kernel."
 
 
 def _direct_call(
