@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from simulated import simdev
+
 
 @pytest.mark.slow
+@pytest.mark.skipif(not simdev.AVAILABLE, reason="a device that is written in Python needs a torch after 2.9")
 def test_placement_on_the_simulated_device():
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).parents[1] / "device"],

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import card_only_group
 from cases import CASES, build, config_for, tolerance
+from simulated import simdev
 from stepforge import (
     ConfigError,
     Muon_adv,
@@ -28,7 +29,7 @@ from stepforge import (
     create_optimizer,
     install_fused_back_pass,
 )
-from stepforge.core.sharding import is_dtensor
+from stepforge.core.sharding import is_dtensor, own_part
 from stepforge.engine import plans
 from stepforge.stages import newton_schulz
 from support import assert_same, clones, gap, gradient, make_params, run, step_each, through_file
@@ -48,9 +49,7 @@ RESUMED = ["ADAMW_ADV-kourkoutas", "PRODIGY_ADV", "MUON_ADV-auxiliary"]
 
 def sharded(params, mesh):
     placements = [Replicate()] * (mesh.ndim - 1) + [Shard(0)]
-    return [
-        torch.nn.Parameter(distribute_tensor(p.detach().clone(), mesh, placements, src_data_rank=None)) for p in params
-    ]
+    return [torch.nn.Parameter(own_part(p.detach().clone(), mesh, placements)) for p in params]
 
 
 def whole(params):
@@ -60,11 +59,7 @@ def whole(params):
 def give_gradients(params, step):
     for index, (param, values) in enumerate(zip(params, whole(params), strict=True)):
         grad = gradient(values, index, step)
-        param.grad = (
-            distribute_tensor(grad, param.device_mesh, param.placements, src_data_rank=None)
-            if is_dtensor(param)
-            else grad
-        )
+        param.grad = own_part(grad, param.device_mesh, param.placements) if is_dtensor(param) else grad
 
 
 def train(optimizer, params, steps=STEPS, start=0, take_step=lambda optimizer: optimizer.step()):
@@ -334,7 +329,8 @@ def checks(world, folder=None):
             named[f"try_step {fault}"] = lambda mesh, fault=fault: failed_try_step(mesh, fault)
         named["try_step replicated"] = lambda mesh: failed_try_step(mesh, "gradient", replicated=True)
         named["gathered"] = gathered_into_plain_parameters
-        named["only the card"] = on_a_group_that_serves_only_the_card  # last, as it installs a device
+        if simdev.AVAILABLE:
+            named["only the card"] = on_a_group_that_serves_only_the_card  # last, as it installs a device
     return named
 
 

@@ -188,6 +188,13 @@ def gathered(values: Any) -> Tensor:
     return whole.to(values.device)
 
 
+def own_part(whole: Tensor, mesh: Any, placements: Any) -> Tensor:
+    """A DTensor of what every rank already has. In torch 2.6, `distribute_tensor` always sends rank 0's."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim).redistribute(mesh, placements)
+
+
 def local_state(state: State, member: Member, stride: int) -> State:
     """This rank's part of saved state, which may be DTensors, whole tensors, or already local."""
     if member.shard is None and not any(map(is_dtensor, state.values())):

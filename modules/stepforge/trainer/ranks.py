@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from stepforge.core.sharding import gathered, is_dtensor
+from stepforge.core.sharding import gathered, is_dtensor, own_part
 from stepforge.errors import StepforgeError
 from stepforge.notices import logger, warn
 from stepforge.utils.devices import choose_device
@@ -80,11 +80,7 @@ class Ranks:
 
 
 def copy_into(weight: Any, whole: Tensor) -> None:
-    if is_dtensor(weight):
-        from torch.distributed.tensor import distribute_tensor
-
-        whole = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
-    weight.copy_(whole)
+    weight.copy_(own_part(whole, weight.device_mesh, weight.placements) if is_dtensor(weight) else whole)
 
 
 @contextmanager
