@@ -307,8 +307,8 @@ def test_a_change_of_dtype_mid_run_converts_the_state():
 
 def test_fp32_gradients_on_bf16_weights_keep_their_precision():
     (param,) = make_params([(8, 8)], torch.bfloat16)
-    param.grad_dtype = None
-    param.grad = torch.full((8, 8), 1.001)
+    param.grad = torch.zeros_like(param)
+    param.grad.data = torch.full((8, 8), 1.001)  # which works on a torch without grad_dtype too
     optimizer = AdamW_adv([param], betas=(0.0, 0.0), nnmf_factor=True)
     optimizer.step()
     assert optimizer.state[param]["exp_avg_sq_row"][0].item() == pytest.approx(8 * 1.001**2)

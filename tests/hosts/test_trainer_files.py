@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 
 import pytest
+import torch
 from hypothesis import given, settings, strategies as st
 
 from stepforge import ConfigError, OptimizerConfig, load_preset
@@ -303,6 +304,8 @@ def test_reading_imports_no_torch(tmp_path):
 def test_the_table_of_classes_is_true_to_their_signatures(path):
     if not find_spec(path.partition(".")[0]) or path.startswith("timm") or path == "adv_optm.SinkSGD_adv":
         pytest.skip("it is not installed")
+    if path == "torch.optim.Muon" and not hasattr(torch.optim, "Muon"):
+        pytest.skip("torch.optim.Muon needs torch 2.9")
     built, signature = libraries.get(path), inspect.signature(resolve_name(path).__init__).parameters
     defaults = {name: each.default for name, each in signature.items() if each.default is not each.empty}
     # bitsandbytes has dropped two arguments, and pytorch_optimizer takes some as **kwargs.

@@ -177,5 +177,12 @@ def test_torchs_checkpoint_continues(name):
     optimizer = getattr(stepforge, name)(ours)
     optimizer.load_state_dict(through_file(reference.state_dict()))
     assert gap(run(optimizer, ours, 4, 4), run(reference, theirs, 4, 4), start) < 1e-4
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch's Adam saves its kind of decay since 2.7")
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_torchs_checkpoint_with_the_other_kind_of_decay_is_refused(name):
+    reference = getattr(torch.optim, name)(ours := make_params(), weight_decay=0.2, amsgrad=True)
+    run(reference, ours, 4)
     with pytest.raises(stepforge.StateError, match="coupled"):
         getattr(stepforge, "AdamW" if name == "Adam" else "Adam")(ours).load_state_dict(reference.state_dict())

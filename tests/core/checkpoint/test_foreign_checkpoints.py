@@ -15,6 +15,8 @@ from support import MATRICES, assert_same, clones, gap, make_params, run, snapsh
 RELEASED = load_checkpoint(FIXTURES / "library-checkpoints-1.pt")
 NESTED = "__bnb_optimizer_quant_state__"
 
+with_torchs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch.optim.Muon needs torch 2.9")
+
 
 def switch(optimizer, mode):
     getattr(optimizer, mode, lambda: None)()
@@ -48,6 +50,7 @@ def test_a_run_continues_with_the_checkpoints_settings(case, before):
     assert continued(library(case, theirs), theirs, build, before=before, mode=mode) < bound
 
 
+@with_torchs_muon
 def test_torchs_muon_continues():
     theirs = make_params([shape for shape in MATRICES if len(shape) == 2])
     assert continued(torch.optim.Muon(theirs, lr=0.01, momentum=0.99), theirs, stepforge.Muon) < 0.03
@@ -127,7 +130,12 @@ def assert_refused(optimizer, params, saved, message):
         (pytorch_optimizer.Prodigy, "Prodigy", "unknown algorithm"),
         (torch.optim.Adafactor, "Adafactor", "unknown algorithm"),
         (torch.optim.RAdam, "AdamW8bit", "unknown algorithm"),
-        (lambda p: torch.optim.Muon(p, adjust_lr_fn="match_rms_adamw"), "Muon", "adjust_lr_fn"),
+        pytest.param(
+            lambda p: torch.optim.Muon(p, adjust_lr_fn="match_rms_adamw"),
+            "Muon",
+            "adjust_lr_fn",
+            marks=with_torchs_muon,
+        ),
     ],
 )
 def test_another_algorithm_is_refused(theirs, name, message):

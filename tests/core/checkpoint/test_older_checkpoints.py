@@ -126,8 +126,9 @@ def early_torch(name, params, dropped=("maximize", "foreach", "capturable", "dif
     torch.optim.lr_scheduler.ConstantLR(reference, factor=0.5)
     run(reference, params, 4)
     saved = through_file(reference.state_dict())
-    for key in (*dropped, "decoupled_weight_decay"):
+    for key in dropped:
         del saved["param_groups"][0][key]
+    saved["param_groups"][0].pop("decoupled_weight_decay", None)  # since torch 2.7
     for state in saved["state"].values():
         state["step"] = int(state["step"])
     return reference, saved
