@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import sharded_worker
-from stepforge import load_checkpoint
+from stepforge import ConfigError, load_checkpoint
 from stepforge.cli import main
+from stepforge.trainer.ranks import join_ranks
 from support import gap
 
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -38,6 +39,14 @@ def test_every_check_passes_on_two_three_and_four_ranks(tmp_path):
             sharded_worker.through_dcp(None, case, tmp_path, saving=False)
 
 
+def test_several_cpu_processes_on_torch_2_6_are_refused_with_the_version_to_get(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0+cu124"))
+    with pytest.raises(ConfigError, match=r"needs torch 2\.7, and this is torch 2\.6\.0"), join_ranks("cpu"):
+        pass
+
+
+@pytest.mark.skipif(not sharded_worker.FSDP_ON_CPU, reason="FSDP2 on a CPU needs torch 2.7")
 def test_torchrun_trains_saves_and_resumes_as_one_process_that_accumulates(tmp_path, monkeypatch):
     def torchrun(*arguments):
         launch = ["--standalone", "--local-addr=127.0.0.1", "--rdzv-endpoint=127.0.0.1:0", "--nproc-per-node=2"]

@@ -44,6 +44,7 @@ REFUSED = [
     or case.partition("-")[2] in ("factored", "int8", "normed", "spectral", "geometric", "weighted")
 ]
 SHARDABLE = [case for case in CASES if case not in REFUSED]
+FSDP_ON_CPU = torch.__version__ >= "2.7"
 RESUMED = ["ADAMW_ADV-kourkoutas", "PRODIGY_ADV", "MUON_ADV-auxiliary"]
 
 
@@ -299,7 +300,7 @@ def checks(world, folder=None):
     if world == 4:
         return {
             **{f"hybrid {case}": lambda mesh, case=case: as_one_process(mesh, case) for case in RESUMED},
-            "hybrid fully_shard": lambda mesh: real_model(mesh, "fsdp"),
+            **({"hybrid fully_shard": lambda mesh: real_model(mesh, "fsdp")} if FSDP_ON_CPU else {}),
             "hybrid try_step": lambda mesh: failed_try_step(mesh, "memory"),
         }
     cases = [case for case in SHARDABLE if world == 2 or "-" not in case or case in RESUMED]
@@ -311,7 +312,7 @@ def checks(world, folder=None):
             mesh, case, torch.bfloat16, master_weights="24bit"
         )
         named[f"dcp {case}"] = lambda mesh, case=case: through_dcp(mesh, case, folder, saving=world == 2)
-    for kind in ("fsdp", "hooks", "ddp"):
+    for kind in ("fsdp", "hooks", "ddp") if FSDP_ON_CPU else ("ddp",):
         named[f"model {kind}"] = lambda mesh, kind=kind: real_model(mesh, kind)
     others = (
         in_pieces,

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from stepforge.core.sharding import gathered, is_dtensor, own_part
-from stepforge.errors import StepforgeError
+from stepforge.errors import ConfigError, StepforgeError
 from stepforge.notices import logger, warn
 from stepforge.utils.devices import choose_device
 
@@ -89,6 +89,8 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
     if world == 1:
         yield Ranks(device)
         return
+    if device.type == "cpu" and torch.__version__ < "2.7":  # its FSDP2 fails in the first forward pass
+        raise ConfigError(f"Training on several CPU processes needs torch 2.7, and this is torch {torch.__version__}.")
     if device.type == "cuda":
         if ":" in device_name:
             warn(f"Under torchrun each rank takes the card of its number, and not {device_name}.")
