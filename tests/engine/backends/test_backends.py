@@ -137,7 +137,7 @@ def test_the_failure_of_both_warns_once_and_gives_the_eager_result(case, backend
     assert list(optimizer.compile_failures) == ["cpu"]
 
 
-@pytest.mark.parametrize(("version", "is_told"), [("2.6.0+cu124", True), ("2.9.1", True), ("2.13.0+cpu", False)])
+@pytest.mark.parametrize(("version", "is_told"), [("2.6.0+cu124", True), ("2.7.1", False), ("2.13.0+cpu", False)])
 def test_a_failure_of_torch_compile_on_an_older_torch_names_the_version_to_get(version, is_told, monkeypatch):
     params = make_params()
     optimizer = AdamW_adv(params, compiled_optimizer=True, compile_backend="inductor")
@@ -145,7 +145,7 @@ def test_a_failure_of_torch_compile_on_an_older_torch_names_the_version_to_get(v
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
     with pytest.warns(CompileFallbackWarning) as caught:
         run(optimizer, params, 1)
-    told = f"This is torch {version}, and torch.compile may need torch 2.13"
+    told = f"This is torch {version}, and torch.compile may need torch 2.7"
     assert (told in str(caught.pop(CompileFallbackWarning).message)) == is_told
 
 

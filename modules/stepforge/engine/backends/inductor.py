@@ -40,7 +40,6 @@ _OPTIONS = {
     # Only decides which loops are shared out. Planned for one thread, and cached, a tensor would never get two.
     "cpp.threads": 2,
 }
-_TESTED_TORCH = "2.13"
 _serial = itertools.count()
 
 
@@ -104,10 +103,10 @@ def explain(error: BaseException) -> str:
 
 
 def version_advice() -> str:
-    """What to add to a cure. The Inductor of torch 2.6, for one, cannot build the packing of signs for a CPU."""
-    if torch.__version__ >= _TESTED_TORCH:
+    """What to add to a cure. The Inductor of torch 2.6 cannot build the packing of signs for a CPU."""
+    if torch.__version__ >= "2.7":
         return ""
-    return f" This is torch {torch.__version__}, and torch.compile may need torch {_TESTED_TORCH} for this kernel."
+    return f" This is torch {torch.__version__}, and torch.compile may need torch 2.7 for this kernel."
 
 
 def _direct_call(
