@@ -19,7 +19,7 @@ _printed_warnings: set[str] | None = None  # once everything is printed directly
 
 
 def print_directly() -> None:
-    """For a trainer that switches off all logging and all warnings in its process."""
+    """For a trainer that switches off logging or warnings in all of its process."""
     global _printed_warnings
     _printed_warnings = set()
 

@@ -73,6 +73,7 @@ def determine_optimizer_class_with_config(args, use_deepspeed_optimizer):
     return details["default_settings"], kind
 """,
         "simpletuner/helpers/training/trainer.py": """
+def get_peft_model_state_dict(params): return [p.detach().clone() for p in params]
 class Trainer:
     def __init__(self, config, optimizer): self.config, self.optimizer = config, optimizer
     def mark_optimizer_train(self): pass

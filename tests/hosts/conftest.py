@@ -26,7 +26,7 @@ def attached(tmp_path, monkeypatch):
     """Makes a miniature trainer, and afterwards undoes what attaching did to this process."""
     from accelerate import Accelerator
 
-    for method in ("accumulate", "init_trackers"):
+    for method in ("accumulate", "init_trackers", "load_state"):
         monkeypatch.setattr(Accelerator, method, getattr(Accelerator, method))
     monkeypatch.setattr("stepforge.notices._printed_warnings", None)
     monkeypatch.setattr(torch.nn.modules.module, "_global_forward_pre_hooks", OrderedDict())

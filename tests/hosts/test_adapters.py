@@ -212,6 +212,8 @@ def test_simpletuner_is_given_the_average_where_it_marks_evaluation(attached):
         run(trainer.optimizer, params, steps, start)
         trainer.mark_optimizer_eval()
         assert_same(params, averages_after(start + steps))
+    trainer.mark_optimizer_train()
+    assert_same(host.get_peft_model_state_dict(params), averages_after(5))
 
 
 def test_diffusion_pipe_evaluates_and_saves_the_average(attached):

@@ -15,7 +15,7 @@ from stepforge.utils.files import user_path
 _AFTER_DETACHING = """{title} is as it was from its next start. What was made meanwhile:
 - Models and LoRAs are unaffected.
 - A config that needs stepforge to be attached stops with an error or a warning. No other optimizer takes its place.
-- Optimizer state that our core saved, also under --all, needs stepforge. Do not resume it with the trainer's own."""
+- The trainer's own optimizers cannot be relied on to read state that our core saved, as it does under --all."""
 
 
 def add_commands(commands: Any) -> None:

@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 import stepforge
 from cases import config_for, every_entry, tolerance
-from stepforge import ConfigError, StepforgeWarning
+from stepforge import ConfigError, StateError, StepforgeWarning
 from stepforge.hosts.common.own_names import OwnClass
 from stepforge.hosts.sd_scripts.optimizer_args import edited, tokens
 from stepforge.optimizers import CoreOptimizer
-from support import assert_same, clones, gap, quietly
+from support import assert_same, clones, gap, make_params, quietly, set_grads
 
 both = pytest.mark.parametrize("host", ["sd-scripts", "musubi-tuner"])
 
@@ -140,6 +140,31 @@ def test_averages_come_in_only_for_a_sample_or_a_save(arguments, use, asks, atta
         switch_back()
         assert_same(script.params, training)
     assert_same(script.train(2), later)
+
+
+def test_every_blocks_optimizer_is_resumed_though_the_script_loads_only_the_first(attached, tmp_path):
+    trainer, usual = attached("sd-scripts"), dict(fused_backward_pass=False, fused_optimizer_groups=2)
+
+    def train(steps, params, resumes=False):
+        args = Namespace(**usual, optimizer_type="stepforge.AdamWScheduleFree", optimizer_args=None, learning_rate=0.1)
+        blocks = [trainer.get_optimizer(args, [param])[2] for param in params]
+        schedules = [torch.optim.lr_scheduler.LambdaLR(block, lambda step: 0.9**step) for block in blocks]
+        (accelerator := Accelerator(cpu=True)).prepare(blocks[0], schedules[0])
+        if resumes:
+            accelerator.load_state(tmp_path / "state")
+        accelerator.prepare(blocks[1], schedules[1])
+        for step in steps:
+            with accelerator.accumulate():
+                set_grads(params, step)
+                [each.step() for each in (*blocks, *schedules)]
+        accelerator.save_state(tmp_path / "state")
+        return clones(params)
+
+    whole = train(range(5), make_params([(4, 4)] * 2))
+    assert_same(train(range(2, 5), train(range(2), make_params([(4, 4)] * 2)), resumes=True), whole)
+    (tmp_path / "state/optimizer_1.bin").unlink()
+    with pytest.raises(StateError, match=r"optimizer_1\.bin is missing"):
+        train(range(1), whole, resumes=True)
 
 
 def test_a_bare_sd_scripts_is_said_to_lose_the_average(attached):

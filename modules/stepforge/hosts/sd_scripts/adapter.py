@@ -1,8 +1,7 @@
 """Attaches to sd-scripts (commit 48d368f), and with the same functions to musubi-tuner."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -118,6 +117,7 @@ def _taken_over(host: Host, name: str, args: Any) -> dict[str, Any] | None:
 
 def _start_run(host: Host, args: Any) -> None:
     from stepforge.hosted import Hosting
+    from stepforge.hosts.sd_scripts.accelerator import follow
     from stepforge.hosts.sd_scripts.run import Run
 
     if is_fused := getattr(args, FUSED, False):
@@ -125,7 +125,9 @@ def _start_run(host: Host, args: Any) -> None:
         if why := _against_fusing(args):
             raise ConfigError(f"--{FUSED} cannot run {why}.")
     by_block = any(getattr(args, flag, None) for flag in ("blockwise_fused_optimizers", "fused_optimizer_groups"))
-    _follow_accelerate(host)
+    if not host.follows_accelerate:
+        follow(lambda: host.run, switches_averages=host.averages_seam is not None)
+        host.follows_accelerate = True
     host.run = Run(args, Hosting(f"--{FUSED}", fuses=is_fused or by_block, builds_many=by_block))
 
 
@@ -135,33 +137,6 @@ def _against_fusing(args: Any) -> str:
     if args.mixed_precision == "fp16":
         return "with fp16 mixed precision, as the trainer's hooks leave the gradients scaled. Use bf16"
     return ""
-
-
-def _follow_accelerate(host: Host) -> None:
-    """Every script has a loop and logs of its own, but all of them pass through these two methods."""
-    if host.follows_accelerate:
-        return
-    from accelerate import Accelerator
-
-    @contextmanager
-    def accumulate(call: Call) -> Iterator[None]:
-        with host.run.averages.set_aside() if host.run else nullcontext(), call():
-            yield
-
-    def log(call: Call) -> Any:
-        if host.run:
-            call.arguments["values"] = host.run.with_step_sizes(call["values"])
-        return call()
-
-    def init_trackers(accelerator: Any, *values: Any, **keywords: Any) -> None:
-        stock(accelerator, *values, **keywords)
-        for tracker in accelerator.trackers:
-            wrap(tracker, "log", "values", log)
-
-    if host.averages_seam:
-        wrap(Accelerator, "accumulate", "", accumulate)
-    stock, Accelerator.init_trackers = Accelerator.init_trackers, init_trackers  # its decorator hides its signature
-    host.follows_accelerate = True
 
 
 PLACES = (

@@ -20,6 +20,7 @@ class Run:
         self.args, self.hosting = args, hosting
         self.optimizers: list[Any] = []
         self.averages = LazyAverages()
+        self.resumes_from: Path | None = None  # until every block's state has been loaded
         self._awaits_hooks = bool(getattr(args, FUSED, False))
 
     def admit(self, optimizer: Any) -> None:

@@ -1,6 +1,7 @@
 """Attaches to SimpleTuner (commit bc8e6ab), whose table of optimizers gets a row for each entry and preset."""
 
 import copy
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from stepforge.hosts.common import own_names
 from stepforge.hosts.sd_scripts import optimizer_args
 from stepforge.hosts.simpletuner.file import clash
 from stepforge.hosts.simpletuner.names import rows
+from stepforge.notices import print_directly
 from stepforge.presets.locating import shipped_presets
 
 _TRAINING = "simpletuner.helpers.training"
@@ -25,11 +27,14 @@ class Seam(BaseSeam):
     AVERAGES = "averaged weights reach no sample or saved model"
 
 
-Host = Attachment
+@dataclass
+class Host(Attachment):
+    trainer: Any = None  # the latest to have switched modes
 
 
 def _add_rows(host: Host, module: Any) -> None:
     """The rows come last, so that a SimpleTuner which has changed does not know our names at all."""
+    print_directly()  # it switches all warnings off
 
     def build(params: Any, **arguments: Any) -> Any:
         from stepforge.hosted import Hosting, Optimizer
@@ -79,14 +84,26 @@ def _switch_averages(host: Host, module: Any) -> None:
 
     def switch(mode: str, call: Call) -> None:
         call()
-        config = call["self"].config
-        side_name = getattr(config, "lyrics_embedder_optimizer", None) or config.optimizer
-        for name, held in ((config.optimizer, "optimizer"), (side_name, "sidecar_optimizer")):
-            if own_names.is_ours(name) and has_average(optimizer := getattr(call["self"], held, None)):
-                getattr(optimizer, mode)()
+        host.trainer = call["self"]
+        _set_mode(host.trainer, mode)
 
+    def final_lora(call: Call) -> Any:
+        """It copies the weights of the finished LoRA before it marks evaluation."""
+        if host.trainer is not None:
+            _set_mode(host.trainer, "eval")
+        return call()
+
+    wrap(module, "get_peft_model_state_dict", "", final_lora)
     for mode in ("train", "eval"):
         wrap(module.Trainer, f"mark_optimizer_{mode}", "self", partial(switch, mode))
+
+
+def _set_mode(trainer: Any, mode: str) -> None:
+    main_name = trainer.config.optimizer
+    side_name = getattr(trainer.config, "lyrics_embedder_optimizer", None) or main_name
+    for name, held in ((main_name, "optimizer"), (side_name, "sidecar_optimizer")):
+        if own_names.is_ours(name) and has_average(optimizer := getattr(trainer, held, None)):
+            getattr(optimizer, mode)()
 
 
 PLACES = (
