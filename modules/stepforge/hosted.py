@@ -12,6 +12,7 @@ import torch
 
 from stepforge.config import OptimizerConfig
 from stepforge.config.resolving import Resolution
+from stepforge.core.param_index import UNNAMED
 from stepforge.factory import build
 from stepforge.factory.models import models_of
 from stepforge.factory.parameters import Inventory, Parameters, take_inventory
@@ -120,6 +121,11 @@ def _build(inventory: Inventory, resolution: Resolution) -> torch.optim.Optimize
     uses_names = settings.get("MuonWithAuxAdam") or settings["wd_ban_list"] or settings.get("loraplus_ratio", 1) != 1
     for model in models_of(inventory.params) if uses_names and not inventory.is_named else ():
         inventory.learn_names(model)
+    for param in inventory.params if inventory.owners else ():
+        inventory.names[id(param)] = inventory.names[id(param)] or [UNNAMED]  # one loose tensor must not lose them all
+    for group in inventory.groups if "muon_adam_config" in settings else ():
+        if group.get("weight_decay") == 0:  # the trainer means its vectors too
+            group.setdefault("adam_weight_decay", 0.0)
     optimizer = build(inventory, resolution)
     holds_rate = settings["no_schedule"] and not resolution.entry.holds_rate
     if holds_rate or [len(group["params"]) for group in optimizer.param_groups] != list(map(len, given)):

@@ -96,13 +96,15 @@ class Saver:
         "pipe_train.py": """
 import types, torch, pytorch_optimizer, utils.saver
 from deepspeed.runtime.engine import DeepSpeedEngine
+model = types.SimpleNamespace(get_param_groups=lambda params: [{"params": params}])
 def evaluate(params): return [p.detach().clone() for p in params]
 def get_optimizer(params):
     given = dict(config["optimizer"])
     name, releases = given.pop("type"), given.pop("gradient_release", False)
     kind = torch.optim.AdamW if name == "adamw" else getattr(pytorch_optimizer, name)
     if not releases: return kind([{"params": params}], **given)
-    each = {p: kind([p], **given) for p in params}
+    (group,) = model.get_param_groups(params)
+    each = {p: kind([p], **{**given, "lr": group["lr"]}) for p in params}
     def hook(p): each[p].step(); each[p].zero_grad()
     for p in params: p.register_post_accumulate_grad_hook(hook)
     return list(each.values())

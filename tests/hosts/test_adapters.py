@@ -135,6 +135,28 @@ def test_a_file_that_names_a_preset_keeps_it_through_an_edit_and_drops_it_on_a_s
     assert load_preset(path).optimizer == "ADAMW" and "preset" not in path.read_text().replace(str(tmp_path), "")
 
 
+def test_what_a_files_preset_sets_is_kept_and_named_as_its_own_settings_are(tmp_path, caplog):
+    path = written(toolkit(optimizer="stepforge-lora-plus-ema", lr=1e-4), tmp_path)
+    for config in (load_preset("lora-adamw"), OptimizerConfig("LION_ADV")):
+        caplog.clear()
+        export(config, path)
+        assert load_preset(path).loraplus_ratio == 4 and "loraplus_ratio=4" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "clips"),
+    [
+        (toolkit(optimizer="adafactor", lr=1e-4), "ADAFACTOR", True),
+        (toolkit(optimizer="prodigy", lr=1e-4), "PRODIGY", False),
+        (simple("prodigy", learning_rate=1e-4), "PRODIGY_PLUS_SCHEDULE_FREE", True),
+    ],
+)
+def test_what_a_trainer_did_for_its_own_name_is_kept_or_told(content, name, clips, tmp_path):
+    before = settings_in(path := written(content, tmp_path))
+    said = " ".join(quietly(export, OptimizerConfig(name, compile=True), path))
+    assert settings_in(path) == {**before, "compile": True} and ("now clips gradients" in said) == clips
+
+
 def test_a_file_that_is_its_own_preset_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="leads back to the same file"):
         load_preset(written(pipe("stepforge", f"preset = '{tmp_path / 'config'}'"), tmp_path))

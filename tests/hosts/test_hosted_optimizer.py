@@ -66,6 +66,41 @@ def test_the_trainer_sees_its_own_groups_and_resumes_bit_for_bit(arguments):
     assert_same(scheduled(second, resumed, 3, start=2), list(whole.parameters()))
 
 
+def part_rates(optimizer):
+    return [part["lr"] for part in innermost(optimizer).param_groups]
+
+
+@pytest.mark.parametrize("restores", [False, True])
+def test_a_run_that_resumes_at_another_rate_has_the_checkpoints_rates_or_the_configs(restores):
+    def start(rate):
+        optimizer = stepforge.Optimizer(model.parameters(), rate, "lora-muon", compile=False)
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.5)
+
+    model = network()
+    (first, _), (second, _) = start(1e-2), start(1e-3)
+    second.load_state_dict(first.state_dict())
+    if restores:  # as ai-toolkit does
+        second.param_groups[0].update(lr=1e-3, initial_lr=1e-3)
+    else:
+        second.param_groups[0]["lr"] = 1e-2
+    assert part_rates(second) == pytest.approx([1e-3 if restores else 1e-2, 1e-4])
+
+
+def test_a_groups_own_rate_and_decay_hold_for_muons_adamw_too():
+    model = network()
+    groups = [{"params": model["hidden"].parameters(), "lr": 0}, {"params": [model["last"].bias], "weight_decay": 0}]
+    optimizer = stepforge.Optimizer(groups, optimizer="MUON_ADV", muon_adam_lr=0.5, adam_weight_decay=0.1)
+    assert part_rates(optimizer) == [0, 0, 0.5] and optimizer.param_groups[1].copy()["adam_weight_decay"] == 0
+
+
+def test_a_scheduled_decay_never_reaches_the_exempt_part():
+    model = network()
+    optimizer = stepforge.Optimizer(model.parameters(), preset="lora-adamw", wd_ban_list=["bias"])
+    for decay in (0.0, 0.2):
+        optimizer.param_groups[0]["weight_decay"] = decay
+    assert [part["weight_decay"] for part in innermost(optimizer).param_groups] == [0.2, 0.0]
+
+
 def test_a_scaler_reaches_every_part_of_a_split_group():
     model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=4.0)
     optimizer = stepforge.Optimizer(model.parameters(), optimizer="MUON_ADV")
@@ -137,7 +172,8 @@ def test_a_block_has_the_names_of_the_whole_model():
     assert roles == ["adamw", "adamw", "muon", "adamw"]
 
 
-def test_models_are_found_only_if_they_hold_every_tensor():
+def test_a_tensor_in_no_model_leaves_the_others_their_names():
     one, other = network(), nn.Linear(2, 2)
     assert models_of([other.bias, one["hidden"].weight, one["last"].bias]) == [one, other]
-    assert models_of([other.bias, nn.Parameter(torch.ones(2))]) == []
+    optimizer = stepforge.Optimizer([*one.parameters(), loose := nn.Parameter(torch.ones(2, 2))], optimizer="MUON")
+    assert [innermost(optimizer).role_of(param) for param in (one["embed"].weight, loose)] == ["adamw", "muon"]

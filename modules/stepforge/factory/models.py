@@ -10,11 +10,11 @@ _last_found: list[weakref.ref[nn.Module]] = []  # a trainer may ask once for eac
 
 
 def models_of(params: Iterable[Tensor]) -> list[nn.Module]:
-    """The fewest outermost modules that hold them, chosen alike in every run. Empty if any is in no module."""
+    """The fewest outermost modules that hold all of them that any holds, chosen alike in every run."""
     wanted = {id(param) for param in params}
-    models = _cover([model for each in _last_found if (model := each()) is not None], wanted)
-    if not models:
-        models = _cover(_outermost_modules(), wanted)
+    models, left = _cover([model for each in _last_found if (model := each()) is not None], wanted)
+    if left:
+        models, _ = _cover(_outermost_modules(), wanted)
         _last_found[:] = map(weakref.ref, models)
     return models
 
@@ -27,7 +27,7 @@ def _outermost_modules() -> list[nn.Module]:
     return [module for module in modules if id(module) not in inner]
 
 
-def _cover(models: Sequence[nn.Module], wanted: set[int]) -> list[nn.Module]:
+def _cover(models: Sequence[nn.Module], wanted: set[int]) -> tuple[list[nn.Module], set[int]]:
     held = [
         (model, {id(param): name for name, param in nn.Module.named_parameters(model) if id(param) in wanted})
         for model in models
@@ -37,4 +37,4 @@ def _cover(models: Sequence[nn.Module], wanted: set[int]) -> list[nn.Module]:
         if not left.isdisjoint(names):
             chosen.append(model)
             left -= names.keys()
-    return [] if left else chosen
+    return chosen, left

@@ -53,6 +53,8 @@ def split_for_muon(inventory: Inventory, settings: Mapping[str, Any]) -> list[di
 
 
 def _adam_rates(group: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, float]:
+    if group.get("lr") == 0 and not group.get("initial_lr"):  # the group is frozen
+        return {}
     own = [settings[key] for name, key in _TEXT_ENCODER_RATES.items() if name.fullmatch(str(group.get("name")))]
     rate = next((rate for rate in [*own, settings["muon_adam_lr"]] if rate is not None), settings["learning_rate"])
     return {key: rate for key in ("lr", "initial_lr") if key == "lr" or key in group}

@@ -12,7 +12,7 @@ from stepforge.documents import Document, new_document, read_document
 from stepforge.documents.changes import changes_between, shown
 from stepforge.errors import ConfigError
 from stepforge.hosts.common.libraries import path_of
-from stepforge.hosts.common.trainer_file import RATE, Reading, Request, TrainerFile, defaults_of
+from stepforge.hosts.common.trainer_file import FROM_PRESET, RATE, Reading, Request, TrainerFile, defaults_of
 from stepforge.notices import note, silenced, warn
 from stepforge.presets.formats import trainer_file
 from stepforge.presets.request import request_for
@@ -72,7 +72,8 @@ def rewritten(
         lost = [name for name in lost if name != "fused_back_pass"]
     named, usual = config.to_dotted(), defaults_of(request.entry)
     others = [f"{name}={shown(after[name])}" for name in usual if name not in named and after[name] != usual[name]]
-    if others and request.is_switch and (file.document.data or request.entry.library):
+    hides_some = before is not None and FROM_PRESET in before.sources.values()
+    if others and (hides_some or (request.is_switch and (file.document.data or request.entry.library))):
         note(f"The config does not name these, so they are the file's or its trainer's: {', '.join(others)}.")
     sentences = [f"{file.title} has no place for these, so they are left out: {', '.join(lost)}."] if lost else []
     return edited, sentences + file.warnings

@@ -24,7 +24,10 @@ class GivenGroup(MutableMapping[str, Any]):
         self._optimizer, self._params, self._holds_rate = optimizer, tuple(params), holds_rate
         ids, groups = set(map(id, params)), optimizer.param_groups
         self._places = [place for place, part in enumerate(groups) if not ids.isdisjoint(map(id, part["params"]))]
-        self._ratios = [part["lr"] / self["lr"] if self["lr"] else 1.0 for part in self._parts]
+        self._configured = [part["lr"] for part in self._parts]
+        self._split_for = [
+            {key for key in part if key != "params" and part[key] != self.get(key)} for part in self._parts
+        ]
         self.refused_rate: float | None = None
 
     @property
@@ -43,14 +46,22 @@ class GivenGroup(MutableMapping[str, Any]):
         if self._holds_rate and key == "lr":
             self.refused_rate = value
             return
-        first = self.get(key)
-        for part, ratio in zip(self._parts, self._ratios, strict=True):
-            if key in _RATES:
-                part[key] = value * ratio
-            elif part.get(key) == first:  # the others were split off for this setting
-                part[key] = value
-            if self._holds_rate and key == "initial_lr":
-                part["lr"] = part[key]
+        if key not in _RATES:
+            for part, split_for in zip(self._parts, self._split_for, strict=True):
+                if key not in split_for:
+                    part[key] = value
+            return
+        # After a load, some trainers put the configured rate back. The other parts' come back with it.
+        restores = key == "initial_lr" and value == self._configured[0]
+        rates = self._configured if restores else [part.get("initial_lr", part["lr"]) for part in self._parts]
+        rates = rates if rates[0] else self._configured
+        now = value if self._holds_rate and key == "initial_lr" else self["lr"]
+        for part, rate in zip(self._parts, rates, strict=True):
+            ratio = rate / rates[0] if rates[0] else 1.0
+            part.update({"lr": now * ratio, key: value * ratio})
+
+    def copy(self) -> Group:
+        return dict(self)
 
     def __delitem__(self, key: str) -> None:
         for part in self._parts:

@@ -67,7 +67,7 @@ TRAINERS = {
             "musubi-tuner",
             "musubi-tuner",
             ("musubi_tuner/hv_train_network.py", "musubi_tuner/training/trainer_base.py"),
-            "voluptuous",
+            "easydict",
         ),
         Trainer(
             "ai-toolkit",

@@ -1,5 +1,6 @@
 """A config that names an optimizer class and gives it arguments, as every trainer's but OneTrainer's does."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, MutableMapping
 from contextlib import suppress
@@ -13,6 +14,7 @@ from stepforge.hosts.common import own_names
 from stepforge.hosts.common.optimizer_class import OptimizerClass
 from stepforge.hosts.common.own_names import OwnClass
 from stepforge.hosts.common.trainer_file import (
+    FROM_PRESET,
     RATE,
     USE_LIBRARY,
     Reading,
@@ -102,7 +104,7 @@ class ClassFile(TrainerFile):
             note(f"{name} is read as {built.entry_name}. {built.remark}")
         settings, sources = built.bare_settings(), dict.fromkeys([*built.takes, *built.defaults], self.by_default)
         if self.is_ours:
-            sources = dict.fromkeys(built.takes, "default") | dict.fromkeys(built.defaults, "the preset")
+            sources = dict.fromkeys(built.takes, "default") | dict.fromkeys(built.defaults, FROM_PRESET)
             if settings.get(own_names.FUSED):
                 settings[own_names.FUSED], sources[own_names.FUSED] = False, f"left to {self.title}"
         sources |= dict.fromkeys(built.forced, f"set by {self.title}")
@@ -119,7 +121,13 @@ class ClassFile(TrainerFile):
         return self.reading(built.entry, settings, sources)
 
     def write(self, request: Request) -> list[str]:
+        clipped = self.counterparts()["clip_grad_norm"].is_on
         lost = super().write(request)
+        if (clipping := self.counterparts()["clip_grad_norm"]).is_on and not clipped:
+            self.warnings.append(f"{self.title} now clips gradients by its {clipping.key}, which it did not before.")
+        rate, entry = request.settings[RATE], request.entry
+        if self.is_ours and entry.learning_rate_free and not math.isclose(self.rates().effective, rate):
+            self.rates().write(rate, finds_own=True, rescales=True)  # the trainer raised it only for its own
         if set(request.changed) - {RATE} and self.needs_hook(self.name(), {**request.settings, **dict.fromkeys(lost)}):
             note(f"{self.title} needs stepforge in its environment for this, and `stepforge attach {self.host}`.")
         return lost

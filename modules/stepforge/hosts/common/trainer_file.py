@@ -19,6 +19,7 @@ Format = Literal["stepforge", "onetrainer", "kohya", "ai-toolkit", "simpletuner"
 LoadPreset = Callable[[str], OptimizerConfig]  # for a config that names one
 RATE = "learning_rate"
 IN_FILE = "the file"
+FROM_PRESET = f"{IN_FILE}: its preset"
 USE_LIBRARY = "use_library"
 
 

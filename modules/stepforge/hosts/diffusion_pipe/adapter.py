@@ -68,7 +68,8 @@ def _configure(host: Host, call: Call, script: dict[str, Any], name: str, fixed:
     from stepforge.hosted import Hosting, Optimizer
     from stepforge.hosts.diffusion_pipe import habits
 
-    releases = bool(script["config"]["optimizer"].get(RELEASE))
+    table = script["config"]["optimizer"]
+    releases = bool(table.get(RELEASE))
     resets = getattr(script.get("args"), "reset_optimizer_params", False)
     hosting, host.optimizers = Hosting(RELEASE, fuses=releases, builds_many=releases), []
 
@@ -78,6 +79,12 @@ def _configure(host: Host, call: Call, script: dict[str, Any], name: str, fixed:
         host.optimizers.append(optimizer)
         return optimizer
 
+    def with_rates(call: Call) -> list[Any]:
+        """Gradient release takes each group's rate for granted, and most of its models give none."""
+        return [{"lr": table.get("lr"), **group} if isinstance(group, dict) else group for group in call()]
+
+    if releases and "model" in script:
+        wrap(script["model"], "get_param_groups", "", with_rates)
     setattr(pytorch_optimizer, name, build)
     with hosting.applied():
         result = call()

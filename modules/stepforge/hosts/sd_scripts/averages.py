@@ -33,7 +33,7 @@ class LazyAverages:
         self._optimizers.append(optimizer)
         params = {id(param): param for group in optimizer.param_groups for param in group["params"]}
         models = models_of(params.values())
-        self._sees_saves &= bool(models)
+        self._sees_saves &= params.keys() <= {id(param) for model in models for param in model.parameters()}
         for module in (module for model in models for module in model.modules()):
             if not params.keys().isdisjoint(map(id, module.parameters(recurse=False))):
                 module.register_state_dict_pre_hook(lambda *_: self._show())  # a copy of a method would copy us

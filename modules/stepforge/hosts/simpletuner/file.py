@@ -23,6 +23,7 @@ from stepforge.registry import Entry
 
 _OWN_KEYS = {"model_family", "model_flavour", "data_backend_config", "optimizer_config"}
 _BETAS = ("optimizer_beta1", "optimizer_beta2")
+_UNCLIPPED = ("optimi-stableadamw", "prodigy")
 _RELEASE = "optimizer_release_gradients"
 # Settings that a key of their own gives, and the start of the names that it does so for.
 _KEYS = {
@@ -139,8 +140,9 @@ class SimpleTunerFile(ClassFile):
 
     def counterparts(self) -> Mapping[str, Counterpart]:
         """It clips by value unless told otherwise, and its average has a schedule of its own."""
+        is_off = is_alike(self.keys.get("max_grad_norm"), 0) or self.keys.get("optimizer") in _UNCLIPPED
         return {
-            "clip_grad_norm": Counterpart("max_grad_norm", not is_alike(self.keys.get("max_grad_norm"), 0)),
+            "clip_grad_norm": Counterpart("max_grad_norm", not is_off),
             "ema_decay": Counterpart("use_ema", is_alike(self.keys.get("use_ema"), True)),
         }
 
