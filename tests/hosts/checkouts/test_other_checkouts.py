@@ -11,6 +11,7 @@ import re
 import pytest
 import torch
 from other_trainers import AiToolkit, DiffusionPipe, SimpleTuner
+from safetensors.torch import load_file
 from schedulefree import AdamWScheduleFree
 
 from support import assert_same, clones, flat, gap
@@ -114,7 +115,7 @@ def test_an_exported_preset_runs_as_its_name_does(trainer):
         ("lora-plus-ema", {}, 1e-3),
         ("lora-schedule-free", {"warmup_steps": 2}, 1e-3),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=["prodigy", "muon", "8-bit", "mars", "ema", "schedule-free"],
 )
 def test_a_resumed_run_is_the_unbroken_one(trainer, name, arguments, rate):
     whole = trainer.train("whole", f"stepforge-{name}", arguments, rate=rate)
@@ -202,6 +203,18 @@ def test_ai_toolkit_resumes_the_training_weights_from_an_average_that_it_saved_i
 
 
 @on(AiToolkit)
+def test_ai_toolkits_groups_schedule_and_own_average_act_as_with_its_adamw(trainer):
+    job = dict(train_text_encoder=True, ema_config=dict(use_ema=True, ema_decay=0.5))
+    job |= dict(lr_scheduler="constant_with_warmup", lr_scheduler_params=dict(num_warmup_steps=4))
+    stock = trainer.train("stock", "adamw", **job)
+    ours = trainer.train("ours", "stepforge-adamw", dict(eps=1e-6, weight_decay=0.01), **job)
+    assert [step["groups"] for step in ours.steps] == [step["groups"] for step in stock.steps]
+    assert [group["lr"] for group in ours.steps[2]["groups"]] == [5e-4, 5e-4]
+    expected = in_order_of(stock.last, trainer.saved(stock))
+    assert gap(in_order_of(expected, trainer.saved(ours)), expected, stock.first) < 1e-3
+
+
+@on(AiToolkit)
 def test_ai_toolkit_stops_when_its_optimizer_file_does_not_load(trainer):
     path = trainer.train("run", "stepforge-lora-muon", steps=3).folder / "tiny/optimizer.pt"
     whole = path.read_bytes()
@@ -226,6 +239,14 @@ def test_ai_toolkit_logs_prodigys_real_rate(trainer):
     run = trainer.train("run", "stepforge-prodigy_adv", dict(d0=1e-4, d_coef=20), rate=0.5)
     expected = {f"{0.5 * step['d']:.1e}" for step in run.steps}
     assert set(re.findall(r"lr: (\S+) loss", run.log)) == expected and len(expected) > 1
+
+
+@on(SimpleTuner)
+def test_simpletuners_fine_tuned_model_holds_the_average(trainer):
+    run = trainer.train("run", "stepforge-adamw", dict(ema_decay=0.75), steps=3, model_type="full")
+    *_, average = moving_average(run)
+    saved = load_file(run.folder / "output/pipeline/unet/diffusion_pytorch_model.safetensors")
+    assert gap(in_order_of(average, saved), average, run.first) < 1e-3 < gap(run.last, average, run.first)
 
 
 @on(SimpleTuner)
@@ -282,6 +303,16 @@ def test_reset_optimizer_params_does_what_it_does_for_torchs_adamw(trainer, flag
     stock, ours = runs
     assert {step["groups"][0]["lr"] for step in ours.steps} == {5e-3 if flags else 1e-3}
     assert gap(ours.last, stock.last, stock.first) < 1e-3
+
+
+@on(DiffusionPipe)
+def test_reset_optimizer_params_reaches_both_parts_of_muon(trainer):
+    trainer.train("run", "stepforge-lora-muon", steps=3)
+    still = dict(muon_adam_lr=1e-12, weight_decay=0.0)
+    run = trainer.train("run", "stepforge-lora-muon", still, rate=5e-3, flags=["--reset_optimizer_params"])
+    moved = [bool((after - before).abs().max() > 1e-7) for before, after in zip(run.first, run.last, strict=True)]
+    assert moved == [False, True, True, False] + [False] * 4  # Muon has the two inner matrices
+    assert {step["groups"][0]["lr"] for step in run.steps} == {5e-3}
 
 
 @on(DiffusionPipe)
