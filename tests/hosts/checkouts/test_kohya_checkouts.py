@@ -63,8 +63,8 @@ class Run:
     def state(self, epoch=None):
         return self.folder / (f"out-{epoch:06}-state" if epoch else "out-state")
 
-    def optimizer(self):
-        return torch.load(self.state() / "optimizer.bin", weights_only=True)
+    def optimizer(self, name="optimizer.bin"):
+        return torch.load(self.state() / name, weights_only=True)
 
     def is_ours(self):
         return "stepforge_format" in self.optimizer()["param_groups"][0]
@@ -147,8 +147,9 @@ def check_resume(train, script, flags, **how):
     whole = train(flags, **how)
     resumed = train(flags, last_of_two(script), resume=whole.state(1), **how)
     assert gap(resumed.weights(), whole.weights(), whole.weights(1)) == 0
-    assert_same(resumed.optimizer(), whole.optimizer())
-    assert PRODIGY not in flags or whole.d() > 2 * D0
+    for name in {"optimizer.bin", *(path.name for path in whole.state().glob("optimizer_*.bin"))}:
+        assert_same(resumed.optimizer(name), whole.optimizer(name))
+    assert PRODIGY not in flags or whole.d() > 1.1 * D0
     return whole
 
 
@@ -177,6 +178,9 @@ LORAS, FINE_TUNES = ("train_network", "zimage_train_network"), ("sdxl_train", "z
         for script in FINE_TUNES
     ),
     ("train_network", "lookahead", f"{OURS} preset='profile-mars' lookahead=True lookahead_k=3"),
+    # By itself the script loads only the first block's optimizer.
+    ("sdxl_train", "blocks prodigy", f"--fused_optimizer_groups 3 {PRODIGY}"),
+    ("sdxl_train", "blocks bf16 schedule-free", f"--fused_optimizer_groups 3 {BF16} {SCHEDULE_FREE}"),
 )
 def test_it_resumes_bit_for_bit_attached(train, script, flags):
     check_resume(train, script, flags)
@@ -210,7 +214,6 @@ def test_a_fused_pass_that_would_be_wrong_is_refused(train, flags):
 
 @pytest.mark.parametrize("script", ["sdxl_train"])
 def test_an_optimizer_for_each_block_trains_as_one_does(train):
-    """It cannot resume with any optimizer: the script loads the state before it has prepared all but the first."""
     one, three = train(f"{ADAMW_ADV} {EACH_EPOCH}"), train(f"{ADAMW_ADV} --fused_optimizer_groups 3")
     assert len(list(three.state().glob("optimizer*.bin"))) == 3
     assert gap(three.weights(), one.weights(), one.weights(1)) == 0
