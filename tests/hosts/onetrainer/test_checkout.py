@@ -197,6 +197,8 @@ def bound(case):
         return 0.15
     if case == "AdEMAMix optim_bits" or ("8BIT" in case and not case.startswith("ADAM_")):
         return 0.1
+    if case == "ADAMUON_ADV rms_rescaling":  # steps shrink, so 12 steps' bf16 rounding is set against 6 short ones
+        return 0.05
     return 0.03 if "MUON" in case else 0.01 if "PLUS" in case else 1e-3
 
 
