@@ -51,8 +51,7 @@ def _attach(arguments: argparse.Namespace) -> int:
     trainer = trainer_named(arguments.host)
     root = trainer.find(arguments.folder)  # its error comes before anything is changed
     attach_to(trainer, takes_all=arguments.all)
-    print(switch.describe(trainer), flush=True)
-    return int(show_checks(trainer, root))
+    return _report(trainer, root)
 
 
 def _detach(arguments: argparse.Namespace) -> None:
@@ -69,6 +68,9 @@ def _status(arguments: argparse.Namespace) -> int:
             print(f"{trainer.name + ':':16} {switch.describe(trainer)}")
         return 0
     trainer = trainer_named(arguments.host)
-    root = trainer.find(arguments.folder)
+    return _report(trainer, trainer.find(arguments.folder))
+
+
+def _report(trainer: Trainer, root: Path | None) -> int:
     print(switch.describe(trainer), flush=True)
     return int(show_checks(trainer, root))

@@ -27,7 +27,7 @@ def read_named(source: str, named_by: Sequence[Path] = ()) -> Preset:
         if path.resolve() in map(Path.resolve, named_by):
             raise ConfigError(f"its preset, {source}, leads back to the same file.")
         return read(path, named_by)
-    if source.casefold() not in map(str.casefold, registry.names()):
+    if not registry.has(source):
         raise ConfigError(
             f"There is no preset, file or optimizer {source!r}. {nearest(source, [*presets, *registry.names()])}"
         )

@@ -38,6 +38,11 @@ def get(name: str) -> Entry:
     return entry
 
 
+def has(name: str) -> bool:
+    """Whether an entry is called `name`, in any letter case."""
+    return name.casefold() in _BUILT_IN or name.casefold() in _plugged_in()
+
+
 def entries() -> list[Entry]:
     return [*_BUILT_IN.values(), *_plugged_in().values()]
 

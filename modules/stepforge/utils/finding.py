@@ -1,4 +1,4 @@
-"""One line of what `stepforge doctor` and `stepforge onetrainer status` report."""
+"""One line of what `stepforge doctor` and `stepforge status` report."""
 
 from dataclasses import dataclass
 

@@ -58,7 +58,7 @@ def _replace_factory(host: Host, module: Any) -> None:
 
 def _refuse_bare_entry(name: str) -> None:
     """ai-toolkit would build its Prodigy for any name that starts so."""
-    if name not in classes() and name in map(str.casefold, registry.names()):
+    if name not in classes() and registry.has(name):
         raise ConfigError(f"ai-toolkit has no {name}. For stepforge's, write {own_names.name_of(registry.get(name))}.")
 
 

@@ -100,8 +100,7 @@ class AiToolkitFile(ClassFile):
             return libraries.get("dadaptation.DAdaptLion").but(remark)
         prefix = next((prefix for prefix in ("prodigy8bit", "prodigy") if folded.startswith(prefix)), folded)
         if prefix != folded:
-            is_entry = folded in map(str.casefold, registry.names())
-            cure = f" For stepforge's, write {own_names.PREFIX}{folded}." * is_entry
+            cure = f" For stepforge's, write {own_names.PREFIX}{folded}." * registry.has(folded)
             warn(f"ai-toolkit looks only at the start of {name}, and builds {prefix} for it.{cure}")
         return classes().get(prefix) or refuse_name(name, classes(), lacking=("automagic",))
 

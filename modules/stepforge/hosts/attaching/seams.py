@@ -66,11 +66,11 @@ def attach_in(folders: Sequence[str], name: str, *, takes_all: bool) -> tuple[At
             missing[seam] = f"{trainer.title} no longer has {places[0].name}"
         for module, place in found:
             by_module.setdefault(module, []).append(place)
-    give_up(host, missing)
+    _give_up(host, missing)
     return host, {module: partial(_attach, host, places) for module, places in by_module.items()}
 
 
-def give_up(host: Attachment, faults: dict[BaseSeam, str]) -> None:
+def _give_up(host: Attachment, faults: dict[BaseSeam, str]) -> None:
     host.faults |= faults
     if faults:
         causes, losses = "; ".join(dict.fromkeys(faults.values())), "; ".join(seam.value for seam in faults)
@@ -106,4 +106,4 @@ def _attach(host: Attachment, places: Sequence[Place], module: Any) -> None:
             faults[place.seam] = f"{module.__name__} has changed ({type(error).__name__}: {error})"
         else:
             host.held.add(place.seam)
-    give_up(host, faults)
+    _give_up(host, faults)

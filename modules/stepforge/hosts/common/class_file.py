@@ -219,7 +219,7 @@ def refuse_name(name: str, known: Iterable[str], *, lacking: Iterable[str] = ())
     """`lacking` are the trainer's names for algorithms that have no entry."""
     if name.casefold().startswith(tuple(lacking)):
         raise ConfigError(f"There is no optimizer {name!r} in stepforge, and no other is put in its place.")
-    if name.casefold() in map(str.casefold, registry.names()):
+    if registry.has(name):
         raise ConfigError(f"The trainer has no {name}. For stepforge's, write {own_names.name_of(registry.get(name))}.")
     raise ConfigError(f"There is no optimizer {name!r}. {nearest(name, known)}")
 

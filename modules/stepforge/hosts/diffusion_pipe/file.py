@@ -95,8 +95,9 @@ class DiffusionPipeFile(ClassFile):
         return f"optimizer.{argument}"
 
     def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
-        options = self.built().entry.options
-        if "lr" not in self.table and self.built().rate is None:
+        built = self.built()
+        options = built.entry.options
+        if "lr" not in self.table and built.rate is None:
             raise ConfigError(f"optimizer.lr is missing, and {self.name()} has no default for it.")
         if self.name().casefold() == "automagic":
             limit_start(self.rates().effective, settings, sources, self.title)

@@ -21,10 +21,6 @@ def is_enabled() -> bool:
     return ONETRAINER.name in switch.attached()
 
 
-def takes_all() -> bool:
-    return switch.attached().get(ONETRAINER.name, False)
-
-
 def describe() -> str:
     return switch.describe(ONETRAINER, ("Enabled", "Disabled"))
 

@@ -81,7 +81,7 @@ def _our_arguments(host: Host, args: Any) -> Any:
     """A copy with which the trainer builds ours, and does not insist on its Adafactor. None leaves it alone."""
     ours, name = copy.copy(args), args.optimizer_type or ""
     setattr(ours, FUSED, False)
-    if name.startswith("stepforge."):
+    if names.is_our_class(name):
         return ours
     old_switches = [switch for switch in names.OLD_SWITCHES if getattr(args, switch, False)]
     if not host.takes_all or len(old_switches) + bool(name) > 1:

@@ -124,7 +124,7 @@ class SdScriptsFile(ClassFile):
         return own_names.CLASS_PATH, {own_names.ENTRY: entry.name}
 
     def needs_hook(self, name: str, settings: Mapping[str, Any]) -> bool:
-        return name.startswith("stepforge.") and bool(settings.get("fused_back_pass"))
+        return names.is_our_class(name) and bool(settings.get("fused_back_pass"))
 
     def calls_eval(self, name: str) -> bool:
         """Whether it has the optimizer swap its averaged weights in before saving, without being attached."""
@@ -205,15 +205,14 @@ class SdScriptsFile(ClassFile):
     def carries_elsewhere(self, name: str, setting: str) -> bool:
         if setting == "no_schedule":
             return _has_no_scheduler(name)
-        can_fuse = self._is_their_adafactor(name) or name.startswith("stepforge.")
+        can_fuse = self._is_their_adafactor(name) or names.is_our_class(name)
         return setting == "fused_back_pass" and bool(self.fused_key) and can_fuse
 
     def write_optimizer(self, request: Request) -> list[str]:
         """A class whose name stops the scheduler may give way to one whose name does not."""
-        if request.is_switch or "no_schedule" in request.changed or not _has_no_scheduler(self.name()):
-            return super().write_optimizer(request)
+        holds_rate = not (request.is_switch or "no_schedule" in request.changed) and _has_no_scheduler(self.name())
         lost = super().write_optimizer(request)
-        if self.is_ours:
+        if holds_rate and self.is_ours:
             self.set_arguments({"no_schedule": True})
             self.derived |= {"no_schedule"}
             self.warnings.append(f"no_schedule is now on, since {self.title} had no scheduler for the old class.")
@@ -252,11 +251,11 @@ class SdScriptsFile(ClassFile):
         return Rates(base, own, others, shares_base=follows and trains_unet, by_block=by_block)
 
     def _can_fuse(self, name: str, entry: Entry, settings: Mapping[str, Any]) -> bool:
-        return self._is_their_adafactor(name) or (name.startswith("stepforge.") and entry.builder(settings).on_core)
+        return self._is_their_adafactor(name) or (names.is_our_class(name) and entry.builder(settings).on_core)
 
     def _advice_on_average(self, settings: Mapping[str, Any]) -> str | None:
         name = self.name()
-        if not (name.startswith("stepforge.") and self.entry().keeps_average(settings)) or self.calls_eval(name):
+        if not (names.is_our_class(name) and self.entry().keeps_average(settings)) or self.calls_eval(name):
             return None
         return f"The averaged weights of {name} reach no saved model until you run `stepforge attach {self.host}`."
 

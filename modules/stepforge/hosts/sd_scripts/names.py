@@ -43,10 +43,14 @@ def find(name: str) -> OptimizerClass:
     )
 
 
+def is_our_class(name: str) -> bool:
+    return name.startswith("stepforge.")
+
+
 def is_theirs_alone(name: str) -> bool:
     """Whether it is a class that is known, and not also an entry's name."""
     folded = name.strip().casefold()
-    return folded not in map(str.casefold, registry.names()) and (folded in _bare_names() or bool(libraries.find(name)))
+    return not registry.has(folded) and (folded in _bare_names() or bool(libraries.find(name)))
 
 
 @cache

@@ -91,8 +91,11 @@ class SimpleTunerFile(ClassFile):
         return [name for name, built in rows().items() if built.entry is entry]
 
     def arguments(self) -> dict[str, Any]:
-        given = {key: None if text.casefold() == "none" else text for key, text in self._texts().items() if key != "lr"}
-        given = optimizer_args.parse({key: self._texts()[key] for key in given}) if self.is_ours else given
+        texts = {key: text for key, text in self._texts().items() if key != "lr"}
+        if self.is_ours:
+            given = optimizer_args.parse(texts)
+        else:
+            given = {key: None if text.casefold() == "none" else text for key, text in texts.items()}
         betas = [self.keys.get(key) for key in _BETAS]
         return given | ({} if None in betas else {"betas": betas})
 
