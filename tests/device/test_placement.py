@@ -8,7 +8,8 @@ from hypothesis.stateful import run_state_machine_as_test
 
 import interleaving
 from cases import CASES, REPEATS, build, every_entry, tolerance
-from miniature_onetrainer import Miniature, forget
+from miniature_onetrainer import Miniature
+from stand_ins import forget
 from stepforge import AdamW_adv, SkippedStepWarning, install_fused_back_pass
 from stepforge.bench import accuracy
 from stepforge.core.nonfinite import POLL_INTERVAL

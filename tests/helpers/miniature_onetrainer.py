@@ -1,9 +1,9 @@
 """A stand-in for OneTrainer that has its seams and nothing else, so that tests can edit them as an update might."""
 
-import sys
 from importlib import import_module
 from types import SimpleNamespace
 
+from stand_ins import import_from, write_sources
 from stepforge import OptimizerConfig, registry
 from stepforge.hosts.onetrainer.block import block_of
 from stepforge.hosts.onetrainer.keys import BLANKS, STOCK, stock_settings, their_name
@@ -116,12 +116,7 @@ class BaseMuonAdamWindowView:
 
 
 def write(folder, *edits):
-    """An edit replaces a text in every file and in the files' names."""
-    for name, source in SOURCES.items():
-        for old, new in edits:
-            name, source = name.replace(old, new), source.replace(old, new)
-        (path := folder / "modules" / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(source)
+    write_sources(SOURCES, folder / "modules", *edits)
     (folder / "modules/__init__.py").touch()
 
 
@@ -129,12 +124,8 @@ class Miniature:
     """Imported into this process, through the real hook."""
 
     def __init__(self, folder, monkeypatch, *edits, takes_all=False):
-        assert all(any(old in name + source for name, source in SOURCES.items()) for old, _ in edits)
         write(folder, *edits)
-        forget()
-        monkeypatch.syspath_prepend(folder)
-        monkeypatch.setattr(sys, "meta_path", [each for each in sys.meta_path if not hasattr(each, "takes_all")])
-        monkeypatch.setattr(sys, "dont_write_bytecode", True)
+        import_from(folder, monkeypatch)
         finder = import_module("stepforge_onetrainer_hook").finder  # as a released .pth file does
         finder.takes_all, self._classes = takes_all, {}
         import_module("modules.util")
@@ -163,14 +154,6 @@ class Miniature:
 
     def create(self, name, params, backup=None, data=None, **block):
         return self.start(self.config(name, data, **block), params, backup)
-
-
-_IMPORTED = ("modules", "stepforge_hook", "stepforge_onetrainer_hook")
-
-
-def forget():
-    for name in [name for name in sys.modules if name.partition(".")[0] in _IMPORTED]:
-        del sys.modules[name]
 
 
 def backup_of(optimizer, name):

@@ -1,9 +1,8 @@
 """Stand-ins with the seams and habits of five trainers. They are imported into this process, through the real hook."""
 
-import sys
 from importlib import import_module
 
-from stepforge_hook import PACKAGES
+from stand_ins import import_from, write_sources
 
 _KOHYAS_FACTORY = """
     assert not (args.fused_backward_pass and INSISTS) or args.optimizer_type == "Adafactor"
@@ -116,29 +115,18 @@ def start(params, resets=False, **table):
 """,
     },
 }
-_IMPORTED = {"stepforge_hook", "deepspeed", "pipe_train", *(name for names in PACKAGES.values() for name in names)}
 
 
 def write(name, folder, *edits):
-    """An edit replaces a text in every file and in the files' names."""
-    assert all(any(old in file + source for file, source in SOURCES[name].items()) for old, _ in edits)
-    for file, source in SOURCES[name].items():
-        for old, new in edits:
-            file, source = file.replace(old, new), source.replace(old, new)
-        (path := folder / file).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(source)
-        yield file
+    return write_sources(SOURCES[name], folder, *edits)
 
 
 class Miniature:
     """Has all that its modules define. `spec` is as in the hook's line, such as "sd-scripts:all"."""
 
     def __init__(self, spec, folder, monkeypatch, *edits, attached=True):
-        files = list(write(spec.partition(":")[0], folder, *edits))
-        forget()
-        monkeypatch.syspath_prepend(folder)
-        monkeypatch.setattr(sys, "meta_path", [each for each in sys.meta_path if not hasattr(each, "takes_all")])
-        monkeypatch.setattr(sys, "dont_write_bytecode", True)
+        files = write(spec.partition(":")[0], folder, *edits)
+        import_from(folder, monkeypatch)
         import_module("stepforge_hook").attach(spec * attached)
         self.modules = [
             import_module(file.removesuffix(".py").replace("/", "."))
@@ -148,8 +136,3 @@ class Miniature:
 
     def __getattr__(self, name):
         return next(vars(module)[name] for module in self.modules if name in vars(module))
-
-
-def forget():
-    for name in [name for name in sys.modules if name.partition(".")[0] in _IMPORTED]:
-        del sys.modules[name]

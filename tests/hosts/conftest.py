@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import miniature_trainers
+from stand_ins import forget
 from stepforge import load_preset
 
 
@@ -31,7 +32,7 @@ def attached(tmp_path, monkeypatch):
     monkeypatch.setattr("stepforge.notices._printed_warnings", None)
     monkeypatch.setattr(torch.nn.modules.module, "_global_forward_pre_hooks", OrderedDict())
     yield lambda spec, *edits, **more: miniature_trainers.Miniature(spec, tmp_path, monkeypatch, *edits, **more)
-    miniature_trainers.forget()
+    forget()
     for name in [name for name in dir(sys.modules.get("pytorch_optimizer")) if name.startswith("stepforge")]:
         delattr(sys.modules["pytorch_optimizer"], name)
 

@@ -5,7 +5,8 @@ import logging
 
 import pytest
 
-from miniature_onetrainer import Miniature, forget
+from miniature_onetrainer import Miniature
+from stand_ins import forget
 
 
 @pytest.fixture
