@@ -122,11 +122,10 @@ def test_a_spike_is_not_saved_and_the_run_may_recover(monkeypatch, capsys):
 
 
 def test_compare_marks_only_the_config_that_diverged(capsys, monkeypatch):
-    monkeypatch.setattr(compare, "_DRAWS", 2)
-    assert main(["compare", "SGD+lr=1e30", "ADAMW", *JOB]) == 0
+    assert main(["compare", "SGD+lr=1e30", "ADAMW", *JOB, "--draws", "2"]) == 0
     assert ["diverged" in line for line in capsys.readouterr().out.splitlines()[2:]] == [True, False]
     monkeypatch.setattr(compare, "save_plot", lambda *_: None)
-    assert main(["compare", "SGD", "ADAMW", *JOB, "steps=1", "lr=1e30"]) == 2
+    assert main(["compare", "SGD", "ADAMW", *JOB, "steps=1", "lr=1e30", "--draws", "2"]) == 2
 
 
 @pytest.mark.parametrize("steps", [1, 3])
@@ -190,7 +189,7 @@ def test_a_finished_run_gets_only_what_it_lacks_or_is_asked_for():
 
 
 def test_a_base_model_may_move():
-    assert main(["train", "ADAMW", *JOB]) == 0
+    assert main(["train", "ADAMW", *JOB, "--draws", "2"]) == 0
     Path("base").rename("moved")
     assert main(["train", "resume=latest", "model=moved", "samples=1"]) == 0
     assert Path("runs/run-002/samples.png").exists()

@@ -1,64 +1,173 @@
-"""`stepforge compare`."""
+"""`stepforge compare` and `stepforge sweep`."""
 
 import argparse
 import os
 import re
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
+from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
 from stepforge.cli.describe import read_named
-from stepforge.documents.json_text import to_json
+from stepforge.cli.value_lists import combinations, key_of, values_of
 from stepforge.errors import ConfigError
 from stepforge.notices import note
-from stepforge.utils.files import write_text
-from stepforge.utils.tables import table
+from stepforge.options.training import TrainSettings
+from stepforge.presets import Preset
+
+if TYPE_CHECKING:
+    from stepforge.trainer.study import Study
 
 _OWN_OVERRIDE = re.compile(r"\+(?=[A-Za-z_][\w.]*=)")
+# Each flag's type, least value, default and help.
+_FLAGS: dict[str, tuple[type, float, Any, str]] = {
+    "seeds": (int, 1, 1, "how many seeds each one runs on"),
+    "checks": (int, 1, 8, "how often in a run the held-out loss is taken"),
+    "draws": (int, 1, 512, "how many noisy images make one held-out loss"),
+    "factor": (float, 1.2, 3, "the ratio of neighbouring rates in a search"),
+    "most_rates": (int, 1, 12, "the most rates that a search tries for one config"),
+}
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser(
+    compare = commands.add_parser(
         "compare",
         help="train several presets on the same data and noise",
-        description="Example: stepforge compare lora-adamw lora-adamw+lr=1e-3 lora-muon steps=300",
+        description="Examples: stepforge compare lora-adamw lr=1e-4,1e-3 weight_decay=0,0.1 steps=300, or "
+        "stepforge compare lora-adamw lora-muon --best-rate. To continue one: stepforge compare resume=latest",
     )
-    parser.add_argument(
+    compare.add_argument(
         "words",
         nargs="+",
         metavar="CONFIG|key=value",
         help="presets, files or optimizers, each with any +key=value of its own, and overrides for all",
     )
-    parser.add_argument("--seeds", type=int, default=1, help="how many seeds each one runs on (default: 1)")
-    parser.set_defaults(run=_compare)
+    compare.add_argument("--best-rate", action="store_true", help="first find each one's best rate, on the first seed")
+    compare.set_defaults(run=_compare)
+    sweep = commands.add_parser(
+        "sweep",
+        help="find a preset's best learning rate",
+        description="It starts from the config's rate, or from a list such as lr=1e-4,1e-3, and goes further until "
+        "the best has a worse rate on either side. To continue one: stepforge sweep resume=latest",
+    )
+    add_config_arguments(sweep, f"a preset's name, a file, or an optimizer's name (default: {DEFAULT_PRESET})")
+    sweep.set_defaults(run=_sweep, best_rate=False)
+    for parser in (compare, sweep):
+        for name, (kind, _, default, help) in _FLAGS.items():
+            parser.add_argument(_flag(name), type=kind, metavar="N", help=f"{help} (default: {default})")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
+    for name, value in given.items():
+        if not _FLAGS[name][1] <= value < float("inf"):
+            raise ConfigError(f"{_flag(name)} must be at least {_FLAGS[name][1]}, not {value}.")
+    return given
 
 
 def _compare(arguments: argparse.Namespace) -> int:
+    if any(word.startswith("resume=") for word in arguments.words):
+        return _run(_resumed(arguments.words, arguments))
     split = {word: _OWN_OVERRIDE.split(word) for word in arguments.words}
     shared = [word for word, (first, *_) in split.items() if "=" in first and not os.path.isfile(first)]  # noqa: PTH113
-    presets = {word: read_named(first, [*shared, *own]) for word, (first, *own) in split.items() if word not in shared}
+    configs = [parts for word, parts in split.items() if word not in shared]
+    presets = {}
+    for first, *own in configs:
+        overridden = set(map(key_of, own))
+        common = [word for word in shared if key_of(word) not in overridden or len(values_of(word)) == 1]
+        for chosen in combinations([*common, *own]):
+            presets["+".join([first, *(word for word in chosen if word in own or word not in common)])] = _read(
+                first, chosen
+            )
     if len(presets) < 2:
-        raise ConfigError("At least two different configs are needed.")
-    if arguments.seeds < 1:
-        raise ConfigError(f"--seeds must be at least 1, not {arguments.seeds}.")
+        raise ConfigError("At least two different configs are needed, or a list of values such as lr=1e-4,1e-3.")
+    overrides = [*shared, *(word for _, *own in configs for word in own)]
+    varied = {key_of(word) for word in overrides if len(values_of(word)) > 1}
+    return _run(_started(presets, arguments, varied=varied))
 
-    from stepforge.trainer import compare  # isort: skip (it says what is missing)
-    from tqdm import tqdm
 
-    from stepforge.trainer.runs import new_run
+def _sweep(arguments: argparse.Namespace) -> int:
+    source, overrides = split_config_arguments(arguments)
+    if any(word.startswith("resume=") for word in overrides):
+        return _run(_resumed([source, *overrides] if source else overrides, arguments))
+    name = source or DEFAULT_PRESET
+    presets = [_read(name, chosen) for chosen in combinations(overrides)]
 
-    compare.check_comparable(presets)
-    settings = next(iter(presets.values())).train_settings
-    run, trials = None, []
-    with tqdm(total=settings.steps * len(presets) * arguments.seeds, unit="step") as bar:
-        for seed in range(settings.seed, settings.seed + arguments.seeds):
-            for name, preset in presets.items():
-                trials.append(compare.run_trial(name, preset, seed, bar.update))
-                run = run or new_run(settings.output_dir)
-                write_text(run.comparison, to_json([asdict(trial) for trial in trials]))
-    assert run is not None
-    text = table(compare.summary(trials))
-    print(text)  # first, as the files may not fit on the disk
-    write_text(run.path / "compare.md", text + "\n")
-    compare.save_plot(trials, run.path / "compare.png")
-    note(f"The plot, the table and the curves are in {run.path}.")
+    from stepforge.trainer.rate_search import rate_key
+
+    key = rate_key(presets[0].optimizer)
+    if others := [word for word in overrides if len(values_of(word)) > 1 and key_of(word) != key]:
+        raise ConfigError(f"This sweep varies {key} alone. For {others[0]}, use stepforge compare --best-rate.")
+    rates = [preset.optimizer.settings()[rate_key(preset.optimizer)] for preset in presets]
+    return _run(_started({name: presets[0]}, arguments, first_rates=rates))
+
+
+def _read(source: str, overrides: Sequence[str]) -> Preset:
+    preset = read_named(source, list(overrides))
+    if origin := preset.origin:
+        note(f"{source} is a {origin.form} for {origin.trainer}. Only its optimizer and rate are taken.")
+    return preset
+
+
+def _started(
+    presets: dict[str, Preset],
+    arguments: argparse.Namespace,
+    *,
+    varied: set[str] | None = None,
+    first_rates: Sequence[float] = (),
+) -> "Study":
+    from stepforge.trainer.held_out import Measure
+    from stepforge.trainer.plan import Plan, Search, check_comparable
+    from stepforge.trainer.rate_search import rate_key
+    from stepforge.trainer.study import Study
+
+    given = _given_flags(arguments)
+    flags = {name: default for name, (_, _, default, _) in _FLAGS.items()} | given
+    search = None
+    if first_rates or arguments.best_rate:
+        search = Search(flags["factor"], flags["most_rates"], bool(first_rates), first_rates)
+        if listed := {rate_key(preset.optimizer) for preset in presets.values()}.intersection(varied or ()):
+            raise ConfigError(f"--best-rate searches {listed.pop()}, so give that one value to start from.")
+    elif idle := given.keys() & {"factor", "most_rates"}:
+        raise ConfigError(f"{_flag(min(idle))} goes with --best-rate.")
+    check_comparable(presets, varied or ())
+    batch_size = min(preset.train_settings.batch_size for preset in presets.values())
+    return Study.start(Plan(presets, flags["seeds"], Measure(flags["checks"], flags["draws"], batch_size), search))
+
+
+def _resumed(words: Sequence[str], arguments: argparse.Namespace) -> "Study":
+    from stepforge.trainer.plan import Plan
+    from stepforge.trainer.runs import find_study
+    from stepforge.trainer.study import Study
+
+    given = _given_flags(arguments)
+    values = {key: value for key, _, value in (word.partition("=") for word in words)}
+    refused = [key for key in values if key not in ("resume", "output_dir")]
+    refused += [_flag(name) for name in given if name not in ("seeds", "most_rates")]
+    if refused:
+        raise ConfigError(f"A resumed run keeps its own settings, so leave out {refused[0]}.")
+    folder = find_study(values["resume"], values.get("output_dir", TrainSettings().output_dir))
+    plan = Plan.load(folder.plan)
+    if plan.search:
+        plan = replace(plan, search=replace(plan.search, most_rates=given.get("most_rates", plan.search.most_rates)))
+    elif arguments.best_rate or "most_rates" in given:
+        raise ConfigError(f"{folder.path} searches no rates. Start a new comparison with --best-rate.")
+    return Study.resume(replace(plan, seeds=given.get("seeds", plan.seeds)), folder)
+
+
+def _run(study: "Study") -> int:
+    from stepforge.trainer.outcome import publish
+
+    again = f'stepforge {"sweep" if study.plan.is_sweep else "compare"} "resume={study.folder.path}"'
+    note(f"The results go to {study.folder.path}. After an interruption, continue with: {again}")
+    try:
+        trials = study.run()
+    except KeyboardInterrupt:
+        note(f"Stopped and saved. To continue: {again}")
+        return 130
+    publish(study, trials)
     return 2 if all(trial.diverged for trial in trials) else 0

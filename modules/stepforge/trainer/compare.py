@@ -1,120 +1,63 @@
-"""Several presets on the same data, first weights and noise."""
+"""The tables and plots of a comparison or a sweep."""
 
 import math
 import statistics
-import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from matplotlib.figure import Figure
 
-from stepforge.errors import ConfigError, DivergedError, NonFiniteGradientError
-from stepforge.factory.memory import state_bytes
-from stepforge.notices import note, silenced
-from stepforge.presets import Preset
-from stepforge.trainer.data import Images, generator_for
-from stepforge.trainer.session import Session
+from stepforge.trainer.held_out import Trial, run_trial
+from stepforge.trainer.plan import check_comparable
 from stepforge.utils.files import atomic_writer
 
-_HELD_OUT_SHARE = 0.1
-_CHECKS = 8
-_DRAWS = 512  # noisy images in one held-out loss
-_OWN_SETTINGS = ("precision", "output_dir", "save_every", "samples", "sample_steps")
+__all__ = [
+    "Trial",
+    "check_comparable",
+    "rate_summary",
+    "run_trial",
+    "save_plot",
+    "save_rate_plot",
+    "summary",
+    "verdict",
+]
 
 
-@dataclass
-class Trial:
-    name: str
-    seed: int
-    steps: list[int] = field(default_factory=list)
-    seconds: list[float] = field(default_factory=list)
-    held_out_losses: list[float] = field(default_factory=list)
-    step_ms: float = 0.0
-    state_bytes_per_weight: float = 0.0
-
-    @property
-    def diverged(self) -> bool:
-        return not math.isfinite(self.held_out_losses[-1])
+def _grouped(trials: Sequence[Trial], field: str = "name") -> dict[Any, list[Trial]]:
+    groups: dict[Any, list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault(getattr(trial, field), []).append(trial)
+    return groups
 
 
-def check_comparable(presets: Mapping[str, Preset]) -> None:
-    (first, reference), *others = ((name, asdict(each.train_settings)) for name, each in presets.items())
-    for name, settings in others:
-        for key, value in settings.items():
-            if key not in _OWN_SETTINGS and value != reference[key]:
-                raise ConfigError(
-                    f"{key} is {reference[key]} in {first} and {value} in {name}. Set it for all: {key}=..."
-                )
-    for preset in presets.values():  # one that cannot be built should not wait for the others to train
-        with silenced():
-            Session(preset)
+def _mean_loss(group: Sequence[Trial]) -> float:
+    return math.inf if any(each.diverged for each in group) else statistics.fmean(each.loss for each in group)
 
 
-def run_trial(name: str, preset: Preset, seed: int, on_step: Callable[[], object]) -> Trial:
-    session = Session(replace(preset, training={**preset.training, "seed": seed}))
-    session.images, held_out = session.images.split(_HELD_OUT_SHARE)
-    trial, times, steps = Trial(name, seed), [], session.settings.steps
-    checks = {round(steps * (number + 1) / _CHECKS) for number in range(_CHECKS)}
-    try:
-        for step in range(1, steps + 1):
-            start = time.perf_counter()
-            session.step()
-            times.append(time.perf_counter() - start)
-            on_step()
-            if step == steps:
-                session.check_weights()
-            if step in checks:
-                trial.steps.append(step)
-                trial.seconds.append(sum(times[1:]))  # the first step compiles
-                trial.held_out_losses.append(_held_out_loss(session, held_out))
-    except (DivergedError, NonFiniteGradientError) as error:
-        note(f"{name}, seed {seed}: {error}")
-        for step in sorted(checks - {0, *trial.steps}):
-            trial.steps.append(step)
-            trial.seconds.append(sum(times[1:]))
-            trial.held_out_losses.append(math.nan)
-        for _ in range(len(times), steps):
-            on_step()
-    trial.step_ms = statistics.median(times[1:] or times or [math.nan]) * 1e3
-    weights = sum(weight.numel() for weight in session.model.trained_weights().values())
-    trial.state_bytes_per_weight = state_bytes(session.optimizer) / weights
-    return trial
-
-
-@torch.no_grad()
-def _held_out_loss(session: Session, images: Images) -> float:
-    model, size = session.model, session.settings.batch_size
-    model.unet.eval()
-    with session.evaluating():
-        losses = [
-            model.loss(*images.draw(0, start, size), generator_for(0, "held-out noise", start))
-            for start in range(0, _DRAWS, size)
-        ]
-    model.unet.train()
-    return torch.stack(losses).mean().item()
-
-
-def _by_name(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
-    return {name: [each for each in trials if each.name == name] for name in dict.fromkeys(t.name for t in trials)}
+def _loss_cells(group: Sequence[Trial]) -> dict[str, str | None]:
+    losses, mean = [each.loss for each in group], _mean_loss(group)
+    has_spread = len(group) > 1 and math.isfinite(mean)
+    return {
+        "held-out loss": f"{mean:#.4g}" if math.isfinite(mean) else "diverged",
+        "lowest to highest": f"{min(losses):#.4g} to {max(losses):#.4g}" if has_spread else None,
+    }
 
 
 def summary(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     """A row a preset. Each seed's loss is compared with the first preset's on that seed."""
-    groups = _by_name(trials)
-    baseline = {each.seed: each.held_out_losses[-1] for each in next(iter(groups.values()))}
+    groups = _grouped(trials)
+    baseline = {each.seed: each.loss for each in next(iter(groups.values()))}
     rows = []
     for name, group in groups.items():
-        excess = [100 * (each.held_out_losses[-1] / baseline[each.seed] - 1) for each in group]
-        diverged = any(each.diverged for each in group)
+        excess = [100 * (each.loss / baseline[each.seed] - 1) for each in group]
         is_finite = all(map(math.isfinite, excess))
-        loss = statistics.fmean(each.held_out_losses[-1] for each in group)
         rows.append(
             {
                 "preset": name,
-                "held-out loss": "diverged" if diverged else f"{loss:.4f}",
+                "best rate": group[0].rate and f"{group[0].rate:g}",
+                **_loss_cells(group),
                 "against the first": f"{statistics.fmean(excess):+.1f}%" if is_finite else None,
                 "over seeds": f"{min(excess):+.1f}% to {max(excess):+.1f}%" if len(group) > 1 and is_finite else None,
                 "step ms": statistics.median(each.step_ms for each in group),
@@ -124,20 +67,65 @@ def summary(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     return rows
 
 
+def rate_summary(trials: Sequence[Trial], key: str) -> list[dict[str, Any]]:
+    """A row a rate, for the trials of one config."""
+    rows = []
+    for rate, group in sorted(_grouped(trials, "rate").items()):
+        change = _mean_loss(group) / statistics.fmean(each.first_loss for each in group) - 1
+        shown = f"{change:+.1%}" if math.isfinite(change) else None
+        rows.append({key: f"{rate:g}", **_loss_cells(group), "against no training": shown})
+    return rows
+
+
+def verdict(trials: Sequence[Trial]) -> tuple[str | None, list[str]]:
+    """The config with the lowest mean loss, unless all diverged, and the others that beat it on some seed."""
+    groups = _grouped(trials)
+    winner = min(groups, key=lambda name: _mean_loss(groups[name]))
+    if math.isinf(_mean_loss(groups[winner])):
+        return None, []
+    to_beat = {each.seed: each.loss for each in groups[winner]}
+    return winner, [name for name, group in groups.items() if any(each.loss < to_beat[each.seed] for each in group)]
+
+
 def save_plot(trials: Sequence[Trial], path: Path) -> None:
-    groups = _by_name(trials)
-    figure = Figure(figsize=(11, 4.2 + 0.11 * len(groups)), layout="constrained")
+    """The held-out loss against steps and time."""
+    groups = _grouped(trials)
+    figure = _figure(len(groups), width=11)
     panels = figure.subplots(1, 2, sharey=True)
-    for name, group in groups.items():
+    for group in groups.values():
         losses = torch.tensor([each.held_out_losses for each in group])
         for axes, along in zip(panels, ("steps", "seconds"), strict=True):
             places = torch.tensor([getattr(each, along) for each in group]).float().mean(0)
-            (line,) = axes.plot(places, losses.mean(0), marker=".", label=name)
+            (line,) = axes.plot(places, losses.mean(0), marker=".")
             axes.fill_between(places, losses.amin(0), losses.amax(0), color=line.get_color(), alpha=0.15, linewidth=0)
             axes.set(xlabel=along)
     panels[0].set(ylabel="held-out loss (mean and range over seeds)")
-    figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, fontsize=8, frameon=False
-    )
+    _save(figure, list(groups), path)
+
+
+def save_rate_plot(trials: Sequence[Trial], path: Path) -> None:
+    """The final loss against the rate. Rates that did harm run off the top."""
+    groups = _grouped(trials)
+    figure = _figure(len(groups), width=7)
+    axes = figure.subplots()
+    for group in groups.values():
+        by_rate = sorted(_grouped(group, "rate").items())
+        axes.plot([rate for rate, _ in by_rate], [_mean_loss(each) for _, each in by_rate], marker="o")
+    first = statistics.fmean(trial.first_loss for trial in trials)
+    axes.axhline(first, color="gray", linestyle=":")
+    least = min([first, *(trial.loss for trial in trials if not trial.diverged)])
+    margin = max(first - least, first / 100) / 10
+    axes.set(xscale="log", xlabel="rate", ylabel="held-out loss", ylim=(least - margin, first + 2 * margin))
+    _save(figure, [*groups, "no training"], path)
+
+
+def _figure(lines: int, width: float) -> Figure:
+    return Figure(figsize=(width, 4.2 + 0.11 * lines), layout="constrained")
+
+
+def _save(figure: Figure, labels: Sequence[str], path: Path) -> None:
+    legend = figure.legend(figure.axes[0].lines, labels, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # a file's name may hold dollar signs
     with atomic_writer(path) as stream:
         figure.savefig(stream, format="png", dpi=90)

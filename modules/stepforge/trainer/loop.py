@@ -1,9 +1,5 @@
 """A whole run: progress, checkpoints, Ctrl-C and the final files."""
 
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -20,6 +16,7 @@ from stepforge.trainer.keeper import Keeper
 from stepforge.trainer.ranks import Ranks, join_ranks
 from stepforge.trainer.runs import RunFolder, new_run
 from stepforge.trainer.session import Session, check_format
+from stepforge.trainer.stopping import stop_requests
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class Outcome:
 
 def train(preset: Preset, resume: RunFolder | None = None) -> Outcome:
     """Run to the end, or to a checkpoint after Ctrl-C. A resumed run stays in its folder."""
-    _warn_of_idle_settings(preset)
+    warn_of_idle_settings(preset)
     with join_ranks(preset.train_settings.device) as ranks:
         session, is_saved = _resumed(preset, ranks, resume) if resume else (Session(preset, ranks), False)
         run = ranks.on_leader(lambda: _open_run(session, resume))
@@ -91,7 +88,7 @@ def _take_steps(session: Session, keeper: Keeper, *, resumed: bool) -> None:
 
     bar = tqdm(total=settings.steps, initial=session.steps_done, unit="step", disable=not ranks.leads)
     try:
-        with _stop_requests() as stop, bar:
+        with stop_requests() as stop, bar:
             bar.clear()  # the first step says which back end it takes
             while session.steps_done < settings.steps and not ranks.mean(stop.is_set()):
                 bar.set_postfix(loss=f"{session.step():.4f}", refresh=False)
@@ -149,7 +146,7 @@ def _write_results(session: Session, keeper: Keeper, *, is_finished: bool) -> No
         write_preset(resuming.resolved(session.preset), run.config)
 
 
-def _warn_of_idle_settings(preset: Preset) -> None:
+def warn_of_idle_settings(preset: Preset) -> None:
     values, defaults = asdict(preset.train_settings), asdict(TrainSettings())
     for name in ("schedule", "warmup_steps"):
         if preset.optimizer.settings()["no_schedule"] and values[name] not in (defaults[name], "constant", 0):
@@ -161,26 +158,3 @@ def _warn_of_idle_settings(preset: Preset) -> None:
     for name, option in TRAIN_OPTIONS.items():
         if values[name] != defaults[name] and not option.is_active(values):
             warn(f"{name} has no effect without {option.needs}.")
-
-
-@contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM lets the step finish. The second acts as usual."""
-    stop = threading.Event()
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    earlier = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
-
-    def restore() -> None:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
-
-    def request(*_: object) -> None:
-        stop.set()
-        restore()
-
-    for number in earlier:
-        signal.signal(number, request)
-    try:
-        yield stop
-    finally:
-        restore()

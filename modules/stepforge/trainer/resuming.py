@@ -32,11 +32,14 @@ _SHAPING_STATE = (
 
 def resolved(preset: Preset) -> Preset:
     """With every setting, and absolute paths, so that the run resumes from any directory."""
-    training = asdict(preset.train_settings)
-    for key in _PATHS:
-        if training[key] and user_path(training[key]).exists():
-            training[key] = str(user_path(training[key]).resolve())
-    return replace(preset, optimizer=preset.optimizer.resolved(), training=training)
+    return anchored(replace(preset, optimizer=preset.optimizer.resolved(), training=asdict(preset.train_settings)))
+
+
+def anchored(preset: Preset) -> Preset:
+    """With absolute paths to its model and images."""
+    paths = {key: user_path(preset.training[key]) for key in _PATHS if preset.training.get(key)}
+    found = {key: str(path.resolve()) for key, path in paths.items() if path.exists()}
+    return replace(preset, training={**preset.training, **found})
 
 
 def settings_of(preset: Preset) -> dict[str, Any]:

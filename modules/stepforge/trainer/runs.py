@@ -32,6 +32,11 @@ class RunFolder:
         return self.path / "compare.json"
 
     @property
+    def plan(self) -> Path:
+        """What a comparison or a sweep is to run."""
+        return self.path / "plan.json"
+
+    @property
     def results(self) -> list[Path]:
         """What it holds of the things that only a finished run writes."""
         return [path for path in (self.path / "model", self.path / "lora", self.samples) if path.exists()]
@@ -67,9 +72,27 @@ def find_run(name: str, output_dir: str) -> RunFolder:
     return run
 
 
+def find_study(name: str, output_dir: str) -> RunFolder:
+    """`name` is the folder of a comparison or a sweep, a file in it, or "latest"."""
+    if name == "latest":
+        studies = [run for run in _runs_in(output_dir) if run.comparison.exists()]
+        if not studies:
+            raise ConfigError(f"resume: {output_dir!r} holds no comparison or sweep.")
+        name = str(studies[-1].path)
+    path = user_path(name)
+    run = RunFolder(path.parent if path.is_file() else path)
+    if not run.plan.is_file():
+        raise ConfigError(f"resume: {name!r} has no plan.json, so it is no comparison or sweep that can be continued.")
+    return run
+
+
+def _runs_in(output_dir: str) -> list[RunFolder]:
+    return [RunFolder(path) for _, path in sorted(_numbered(user_path(output_dir)).items()) if path.is_dir()]
+
+
 def _latest(output_dir: str) -> RunFolder:
     """The newest run, and never an older one in its place. A comparison is no run to continue."""
-    folders = [RunFolder(path) for _, path in sorted(_numbered(user_path(output_dir)).items()) if path.is_dir()]
+    folders = _runs_in(output_dir)
     runs = [run for run in folders if not run.comparison.exists()]
     if not runs:
         raise ConfigError(f"resume: no run in {output_dir!r} has a checkpoint.")
@@ -79,8 +102,8 @@ def _latest(output_dir: str) -> RunFolder:
         raise ConfigError(f"resume: the latest run, {run.path}, has no checkpoint. {again} another run's folder.")
     if run != folders[-1] and run.results:
         raise ConfigError(
-            f"resume: {folders[-1].path} is a comparison, which cannot be resumed, and the run before it has finished. "
-            f'To extend that one, give "resume={run.path}".'
+            f"resume: {folders[-1].path} is a comparison or a sweep, which its own command resumes, and the run "
+            f'before it has finished. To extend that one, give "resume={run.path}".'
         )
     return run
 
