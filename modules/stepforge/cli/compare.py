@@ -135,7 +135,8 @@ def _started(
     elif idle := given.keys() & {"factor", "most_rates"}:
         raise ConfigError(f"{_flag(min(idle))} goes with --best-rate.")
     check_comparable(presets, varied or ())
-    batch_size = min(preset.train_settings.batch_size for preset in presets.values())
+    # Without a backward pass, a larger batch takes no more memory.
+    batch_size = 4 * min(preset.train_settings.batch_size for preset in presets.values())
     return Study.start(Plan(presets, flags["seeds"], Measure(flags["checks"], flags["draws"], batch_size), search))
 
 

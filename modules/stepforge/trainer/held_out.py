@@ -126,16 +126,17 @@ class TrialRun:
 
     @torch.no_grad()
     def _held_out_loss(self) -> float:
-        session = self.session
+        session, draws = self.session, self._measure.draws
         model, size = session.model, self._measure.batch_size or session.settings.batch_size
         model.unet.eval()
+        total = 0.0
         with session.evaluating():
-            losses = [
-                model.loss(*self._held_out.draw(0, start, size), generator_for(0, "held-out noise", start))
-                for start in range(0, self._measure.draws, size)
-            ]
+            for start in range(0, draws, size):
+                count = min(size, draws - start)
+                noise = generator_for(0, "held-out noise", start)
+                total += count * model.loss(*self._held_out.draw(0, start, count), noise).item()
         model.unet.train()
-        return torch.stack(losses).mean().item()
+        return total / draws
 
 
 def run_trial(name: str, preset: Preset, seed: int, on_step: Callable[[], object]) -> Trial:

@@ -1,6 +1,7 @@
 """Runs a comparison or a sweep. Its course follows from the finished trials alone, so resuming is running it again."""
 
 import json
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -98,7 +99,9 @@ class Study:
             if (known.name, known.seed, known.rate) == (name, seed, rate):
                 return known
         preset = self.preset_of(name, rate)
-        run = TrialRun(Trial(name, seed, rate=rate), preset, self.plan.measure)
+        run = TrialRun(
+            Trial(name, seed, rate=rate, first_loss=self._known_first_loss(name, seed)), preset, self.plan.measure
+        )
         if self.trials:
             run.require_images_of(self.trials[0])
         if self._unfinished.exists():
@@ -111,6 +114,16 @@ class Study:
         trial = self._finish(run, label)
         note(f"{label}: {'diverged' if trial.diverged else f'held-out loss {trial.loss:#.4g}'}.")
         return trial
+
+    def _known_first_loss(self, name: str, seed: int) -> float:
+        """NaN, unless an earlier trial began with the same model. A new LoRA changes no output."""
+
+        def start(name: str, seed: int) -> tuple[object, ...]:
+            settings = self.plan.presets[name].train_settings
+            return settings.precision, settings.model or seed
+
+        same = (each.first_loss for each in self.trials if start(each.name, each.seed) == start(name, seed))
+        return next(same, math.nan)
 
     def _finish(self, run: TrialRun, label: str) -> Trial:
         session, settings = run.session, run.session.settings
