@@ -21,7 +21,7 @@ LAYERS = [
     "documents factory",
     "config wrappers optimizers",
     "core",
-    "registry engine",
+    "registry engine diagnostics",
     "options stages",
     "storage utils",
     "notices",

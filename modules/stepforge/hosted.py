@@ -14,12 +14,12 @@ from stepforge.config import OptimizerConfig
 from stepforge.config.resolving import Resolution
 from stepforge.core.param_index import UNNAMED
 from stepforge.factory import build
-from stepforge.factory.models import models_of
 from stepforge.factory.parameters import Inventory, Parameters, take_inventory
 from stepforge.hosts.common.own_names import PRESET, OwnClass, selected
 from stepforge.hosts.common.trainer_file import RATE
 from stepforge.notices import note, silenced, warn
 from stepforge.presets.formats import read_named
+from stepforge.utils.models import models_of
 from stepforge.wrappers.given_groups import GivenGroups
 
 

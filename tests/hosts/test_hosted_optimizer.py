@@ -9,7 +9,7 @@ from torch import nn
 
 import stepforge
 from stepforge import ConfigError, OptimizerConfig, StepforgeWarning, create_optimizer, list_presets, load_preset
-from stepforge.factory.models import models_of
+from stepforge.utils.models import models_of
 from stepforge.wrappers import innermost
 from support import assert_same, quietly, run, through_file
 

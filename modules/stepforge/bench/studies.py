@@ -9,6 +9,7 @@ import torch
 from stepforge.bench import cases, meters
 from stepforge.bench.accuracy import accuracy
 from stepforge.bench.contenders import Contender
+from stepforge.bench.diagnostics import diagnostics
 from stepforge.bench.race import race
 from stepforge.bench.sharded import sharding
 from stepforge.core.fused import install_fused_back_pass
@@ -105,4 +106,5 @@ STUDIES: dict[str, Callable[[Sequence[str], torch.device, int], Rows]] = {
     "sharding": sharding,
     "lora-training": lora_training,
     "8bit-accuracy": accuracy,
+    "diagnostics": diagnostics,
 }

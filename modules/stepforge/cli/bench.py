@@ -29,7 +29,8 @@ def add_commands(commands: Any) -> None:
         help=f"of {', '.join(cases.CONTENDERS)} (default: those installed, without {cases.OURS_INDUCTOR})",
     )
     lists.add_argument(
-        "--studies", help="of fused-back-pass, scaling, sharding, lora-training, 8bit-accuracy; alone, no workload runs"
+        "--studies",
+        help="of fused-back-pass, scaling, sharding, lora-training, 8bit-accuracy, diagnostics; alone, no workload runs",
     )
     lists.add_argument(
         "--targets",

@@ -291,6 +291,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             for group, saved in zip(self.param_groups, loaded.groups, strict=True):
                 self._stepper.stalls.follow_load(group, saved["lr"])
             checkpoint.install(self._core_groups, loaded)
+            self._stepper.recorder.forget_count()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 

@@ -16,6 +16,7 @@ from stepforge.engine.plans import ShapePlanner
 from stepforge.notices import warn
 
 if TYPE_CHECKING:
+    from stepforge.core.diagnostics import Recording
     from stepforge.core.groups import Groups
 
 NUMBER = "stepforge_sibling"  # in the groups of all but the first, so a checkpoint keeps it
@@ -29,6 +30,7 @@ _NOT_SHARED = {
 @dataclass
 class Family:
     shapes: ShapePlanner  # with the kernels, and what has been said of them
+    recording: "Recording"
     told: set[str] = field(default_factory=set)
     size: int = 0
     numbered: int = 0
@@ -58,11 +60,11 @@ class Siblings(Tracker):
     def __init__(self, groups: "Groups") -> None:
         self.has_joined = False
 
-    def join(self, groups: "Groups", shapes: ShapePlanner) -> Family:
-        """Call it inside the backward pass."""
+    def join(self, groups: "Groups", own: Family) -> Family:
+        """Call it inside the backward pass. The first to come founds the family."""
         self.has_joined = True
         with _Gathering.lock:
-            gathering = _Gathering.running() or _Gathering(Family(shapes))
+            gathering = _Gathering.running() or _Gathering(own)
             gathering.watch()
             family = gathering.family
             family.size += 1

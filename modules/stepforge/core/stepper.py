@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from stepforge.core.backward import is_in_backward
+from stepforge.core.diagnostics import Recorder
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.held import HeldGradients
 from stepforge.core.nonfinite import SkipCounter, require_good_gradients
 from stepforge.core.results import StepResults
+from stepforge.core.siblings import Family
 from stepforge.engine.batch import Member, State
 from stepforge.engine.executor import Executor
 from stepforge.engine.planner import BatchStep, Planner
@@ -34,16 +36,18 @@ class Stepper:
         self.stalls = type(groups.optimizer).stall_watch()
         self.planner = Planner(groups.index, skips.counter)
         self.executor = Executor(groups.supply, groups.sharding.collectives)
+        self.recorder = Recorder(groups, skips, self.executor)
         self.groups, self._index, self._sharding = groups, groups.index, groups.sharding
         self._rests_at_rate_zero = groups.optimizer.rests_at_rate_zero
 
     def step(self) -> None:
         with self.lock, torch.no_grad():
             if not self.groups.siblings.has_joined and is_in_backward():
-                family = self.groups.siblings.join(self.groups, self.planner.shapes)
+                family = self.groups.siblings.join(self.groups, Family(self.planner.shapes, self.recorder.recording))
+                self.recorder.recording = family.recording
                 self.planner.shapes, self.stalls.told = family.shapes, family.told
             try:
-                self._commit(self.planner.plan(*self._prepare({}, strict=False)))
+                self._commit(self._plan(*self._prepare({}, strict=False)))
             finally:
                 self._sharding.release()
 
@@ -60,7 +64,7 @@ class Stepper:
             try:
                 with self._sharding.together(self._index.members[0].param.device, graded):
                     due = self._prepare(checked_rates(), strict=True)
-                    batch_steps = self.planner.plan(*due)
+                    batch_steps = self._plan(*due)
                     for rehearsed in self.planner.plan(*due, rehearsal=True):
                         self.executor.run(rehearsed, rehearsal=True)
             except BaseException as error:
@@ -92,10 +96,13 @@ class Stepper:
             try:
                 if plan.execution.on_nonfinite == "raise":
                     self._require_good_gradients([member])
-                batch_step = self.planner.plan_single(local, plan, self._sharding.states(groups.state_in_step))
+                states = self._sharding.states(groups.state_in_step)
+                batch_step = self.planner.plan_single(local, plan, states)
                 if plan.execution.clip_grad_norm:
                     self._held.hold(param, grad, plan)
                 elif not self._rests(plan):
+                    if self.recorder.is_due:
+                        self.recorder.measure_single(local, plan, states)
                     results.entries.append((batch_step.batch, self.executor.run(batch_step)))
             finally:
                 self._sharding.release()
@@ -118,12 +125,12 @@ class Stepper:
         closed = StepResults()
         closed.entries, self.results.entries = self.results.entries, []
         self.results.turns.clear()
-        if not closed.entries:
-            return
-        with torch.no_grad():
-            for tracker in self.groups.trackers:
-                tracker.end_step(self.groups, closed)
-            self.skips.close_step(self._index.members)
+        if closed.entries:
+            with torch.no_grad():
+                for tracker in self.groups.trackers:
+                    tracker.end_step(self.groups, closed)
+                self.skips.close_step(self._index.members)
+        self.recorder.close_step(has_stepped=bool(closed.entries))
 
     def follow_groups(self) -> None:
         """Catch up with edits to which parameters the groups hold."""
@@ -155,6 +162,7 @@ class Stepper:
         for tracker in groups.trackers:
             tracker.begin_step(groups)
         self.stalls.look(groups.optimizer.param_groups, groups.settings_of)
+        self.recorder.begin_step()
 
     def _prepare(
         self, rates: Mapping[str, Any], *, strict: bool
@@ -193,6 +201,14 @@ class Stepper:
                 params.clear()
         return pending, plans, states
 
+    def _plan(
+        self, params: Sequence[Sequence[Tensor]], plans: Sequence[GroupPlan], states: Mapping[Tensor, State]
+    ) -> list[BatchStep]:
+        batch_steps = self.planner.plan(params, plans, states)
+        if self.recorder.is_due:
+            self.recorder.measure(params, plans, states)
+        return batch_steps
+
     def _commit(self, batch_steps: list[BatchStep]) -> None:
         try:
             for each in batch_steps:
@@ -218,9 +234,7 @@ class Stepper:
                 if not measured:
                     self._measure(list(due.values()))
                 due = {plan: params for plan, params in due.items() if not self._rests(plan)}
-                for each in self.planner.plan(
-                    list(due.values()), list(due), self._sharding.states(self.groups.state_in_step)
-                ):
+                for each in self._plan(list(due.values()), list(due), self._sharding.states(self.groups.state_in_step)):
                     self.results.entries.append((each.batch, self.executor.run(each)))
             finally:
                 self._sharding.release()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepforge.engine import dry
 from stepforge.engine.ambient import version_of
 from stepforge.engine.backends.audit import Runner
 from stepforge.engine.backends.generated.built import GeneratedKernel, lies_plainly
@@ -31,7 +32,8 @@ Tensors = dict[str, Tensor]
 Rows = Mapping[str, Sequence[Tensor]]  # for each key, the members' own tensors
 Supplier = Callable[[str, Batch, Callable[[], Tensor]], Tensor]  # a wanted name, the batch, and its step counts
 
-_OF_THE_WHOLE = ("ok", "grad_sq", "y_share")  # every piece reports these alike, and the other tallies add up
+# Every piece reports these alike, and the other tallies add up.
+_OF_THE_WHOLE = ("ok", "grad_sq", "y_share", dry.GRAD_SQ)
 
 
 class Executor:
@@ -161,13 +163,13 @@ class Executor:
             results = self._run_passes(batch, numbers, {**changing, "grad": grad, "skips": skips, **extra})
             if rehearsal:
                 _require_finite(batch, changing)
-            else:
+            elif not batch.recipe.is_dry:
                 batch.skips.index_copy_(0, batch.index, skips.view(count))
                 for key, stack in stacks.items():
                     if stack is not rows[key][0] and key not in batch.recipe.constant_keys:
                         torch._foreach_copy_(list(rows[key]), list(stack.unbind()))
             if offloader:
-                offloader.take_back(write_back=not rehearsal)
+                offloader.take_back(write_back=not (rehearsal or batch.recipe.is_dry))
         except BaseException:
             if offloader:  # the state follows the weights, which cannot be put back
                 offloader.take_back(write_back=version_of(rows["weight"][0]) != version)

@@ -1,6 +1,6 @@
 """Decode, stages, encode: the one function that a step runs, compiled or not."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepforge.engine import dry
 from stepforge.engine.ambient import exact_products
 from stepforge.stages.context import StepContext
 from stepforge.stages.maths import total
@@ -43,6 +44,8 @@ class Kernel:
 
     The first pass reads the gradient and decides, as `ok`, which tensors take the step. The last writes the
     weights and counts the step, or the skip. Between passes only `ok` and `update` travel.
+
+    A dry kernel writes nothing, and tallies what the step would do.
     """
 
     stages: tuple[Stage, ...]
@@ -55,6 +58,7 @@ class Kernel:
     update_out: torch.dtype | None  # None in the last pass
     dithers_weight: bool
     flat: bool  # tensors arrive as one row
+    is_dry: bool = False
 
     @property
     def multiplies_matrices(self) -> bool:
@@ -97,17 +101,24 @@ class Kernel:
         ok = self._read_input(step, tensors)
         # Masking needs the old values, and costs eager code a pass a tensor. On the CPU, looking is free.
         mask = None if ok.is_cpu and bool(ok.all()) else ok
-        self._decode(step, tensors, numbers, copy=mask is not None)
+        self._decode(step, tensors, numbers, copy=mask is not None or self.is_dry)
+        before = step.weight.to(step.weight.dtype, copy=True) if self.is_dry and self.update_out is None else None
 
         with exact_products(tensors["weight"].device) if self.multiplies_matrices else nullcontext():
             for stage in self.stages:
                 stage.apply(step)
+        if self.is_dry:
+            dry.tally_beta(step)
+        if before is not None:
+            dry.tally_update(step, before, self._rounding(step, tensors))
 
         results = {name: value if mask is None else torch.where(mask, value, 0.0) for name, value in step.tally.items()}
         if self.grad_dtype is not None:
             results["ok"] = ok
         if self.update_out is not None:
             results["update"] = step.update.to(self.update_out, copy=not self.multiplies_matrices)
+        if self.is_dry:
+            return results
         step.release_temporaries()
         self._encode(step, tensors, mask)
         if self.update_out is None:
@@ -125,7 +136,20 @@ class Kernel:
         grad_sq = tensors["whole_grad_sq"] if "whole_grad_sq" in tensors else total(grad * grad)
         if any(stage.tallies_gradient for stage in self.stages):
             step.tally["grad_sq"] = grad_sq
+        if self.is_dry:
+            step.tally[dry.GRAD_SQ] = grad_sq
         return grad_sq < GRAD_SQ_LIMIT
+
+    def _rounding(self, step: StepContext, tensors: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor] | None:
+        """What storing does to the new weights. None where they are kept with more than 16 bits."""
+        if self.dtype not in rounding.DROPPED_BITS or "master" in step.state:
+            return None
+        if not self.dithers_weight:
+            return lambda values: rounding.round_to_nearest(values, self.dtype)
+        bits = noise.random_bits(tensors["key"], tensors["step"], *tensors["weight"].shape[1:])
+        return lambda values: rounding.round_stochastically(
+            values, rounding.weight_dither(bits, self.dtype), self.dtype
+        )
 
     def _decode(
         self, step: StepContext, tensors: Mapping[str, Tensor], numbers: Mapping[str, Tensor], *, copy: bool

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +66,9 @@ class Execution(TypedValues):
     ema_decay: float
     ema_offload: bool
     clip_grad_norm: float
+    diagnostics: bool
+    diagnostics_every: int
+    diagnostics_dir: str | None
 
     def homes(self, device: torch.device) -> Homes:
         """For the state of a parameter on `device`."""
@@ -84,10 +88,17 @@ class ShapePlan(NamedTuple):
 class GroupPlan:
     """One group's settings as they stand, and the shapes' plans that have been worked out from them so far."""
 
-    def __init__(self, settings: Settings, execution: Execution, rule: Callable[[Any, Shape], Rule]) -> None:
-        self.settings, self.execution, self.rule = settings, execution, rule
+    def __init__(
+        self, settings: Settings, execution: Execution, rule: Callable[[Any, Shape], Rule], *, is_dry: bool = False
+    ) -> None:
+        self.settings, self.execution, self.rule, self.is_dry = settings, execution, rule, is_dry
         self.shapes: dict[ShapeKey, ShapePlan] = {}
         self.numbers: dict[Any, Numbers] = {}
+
+    @cached_property
+    def dry(self) -> "GroupPlan":
+        """The plan of a step that is measured, and not taken."""
+        return GroupPlan(self.settings, self.execution, self.rule, is_dry=True)
 
     def rule_for(self, shape: Shape, tags: Tags) -> Rule:
         return self.rule(self.settings.for_tensor(shape, tags), shape)
@@ -109,7 +120,7 @@ class ShapePlanner:
         shape, dtype, device, grad_dtype, shard, tags = shape_key
         execution, whole = group.execution, shard.shape if shard else shape
         rule = group.rule_for(whole, tags)
-        recipe, values = fit(rule, whole, dtype, grad_dtype, shard)
+        recipe, values = fit(rule, whole, dtype, grad_dtype, shard, is_dry=group.is_dry)
         homes, most, compiles = execution.homes(device), MOST_ELEMENTS, execution.compiled_optimizer
         if homes != Homes(device):
             sized = fit(rule, whole, dtype, grad_dtype)[0]  # the same on every rank

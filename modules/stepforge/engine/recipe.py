@@ -41,6 +41,10 @@ class Recipe:
     def dtype(self) -> torch.dtype:
         return self.storage.dtype
 
+    @property
+    def is_dry(self) -> bool:
+        return self.passes[0][0].is_dry
+
     @cached_property
     def constant_keys(self) -> frozenset[str]:
         """The stored tensors that a step only reads."""
@@ -53,7 +57,13 @@ class Recipe:
 
 
 def fit(
-    rule: Rule, shape: Shape, dtype: torch.dtype, grad_dtype: torch.dtype, shard: Shard | None = None
+    rule: Rule,
+    shape: Shape,
+    dtype: torch.dtype,
+    grad_dtype: torch.dtype,
+    shard: Shard | None = None,
+    *,
+    is_dry: bool = False,
 ) -> tuple[Recipe, tuple[float, ...]]:
     """The recipe, and the values of its kernels' numbers."""
     settings = rule.settings.storage
@@ -78,6 +88,7 @@ def fit(
         grad_dtype,
         dither=settings.stochastic_rounding and dtype in DROPPED_BITS and not storage.master,
         first_sample=first_sample,
+        is_dry=is_dry,
     )
     return recipe, tuple(numbers.values())
 
@@ -92,6 +103,7 @@ def _recipe(
     *,
     dither: bool,
     first_sample: int,
+    is_dry: bool,
 ) -> Recipe:
     stages = tuple(stage.without_numbers() for stage in stages)
     names = [slot.name for stage in stages for slot in stage.slots]
@@ -120,6 +132,7 @@ def _recipe(
             update_out=update_out,
             dithers_weight=dither and update_out is None,
             flat=matrix is None,
+            is_dry=is_dry,
         )
         passes.append((kernel, matrix or (1, math.prod(shape))))
         formats |= {slot: (format, passes[-1][1]) for slot, format in own.items()}

@@ -153,6 +153,24 @@ class Execution:
 
 
 @dataclass(kw_only=True)
+class Diagnostics:
+    """Diagnostics"""
+
+    diagnostics: bool | None = option(
+        "Diagnostics", "Records what the steps do to each layer, for `stepforge report`. It changes no result."
+    )
+    diagnostics_every: int | None = option(
+        "Diagnostics interval", "Steps between records.", AT_LEAST_ONE, needs="diagnostics"
+    )
+    diagnostics_dir: str | None = option(
+        "Diagnostics folder",
+        "Each run gets a new file in here. null is stepforge-diagnostics, in the folder that the trainer starts in.",
+        needs="diagnostics",
+        optional=True,
+    )
+
+
+@dataclass(kw_only=True)
 class UpdateShaping:
     """Update shaping"""
 
@@ -447,6 +465,7 @@ class Options(
     SlowMomentum,
     UpdateShaping,
     Decay,
+    Diagnostics,
     Execution,
     WeightAverage,
     Memory,

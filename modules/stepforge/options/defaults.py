@@ -12,6 +12,8 @@ ADDITION_DEFAULTS: dict[str, Any] = {
     "ema_offload": False,
 }
 
+DIAGNOSTICS_DEFAULTS: dict[str, Any] = {"diagnostics": False, "diagnostics_every": 100, "diagnostics_dir": None}
+
 # Every class on our core takes these by keyword.
 EXECUTION_DEFAULTS: dict[str, Any] = {
     "master_weights": False,
@@ -22,6 +24,7 @@ EXECUTION_DEFAULTS: dict[str, Any] = {
     "fused_back_pass": False,
     "compile_backend": "auto",
     **ADDITION_DEFAULTS,
+    **DIAGNOSTICS_DEFAULTS,
 }
 
 # `create_optimizer` splits the parameters between Muon and AdamW by these, so the entries have them and no class does.
@@ -47,4 +50,12 @@ UNIVERSAL_DEFAULTS: dict[str, Any] = {
 }
 
 # Any optimizer can go without these, so switching one off is no error where it is not on offer.
-ABILITIES = ("compile", "fused_back_pass", "offload_state", "stochastic_rounding", "master_weights", "kahan_sum")
+ABILITIES = (
+    "compile",
+    "fused_back_pass",
+    "offload_state",
+    "stochastic_rounding",
+    "master_weights",
+    "kahan_sum",
+    "diagnostics",
+)

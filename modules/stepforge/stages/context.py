@@ -7,7 +7,7 @@ from torch import Tensor
 from stepforge.stages.slots import Slot
 
 _FIELDS = """weight grad update root steps_done lr state numbers given tally as_stored normal uniform gain root_bias
-variance decay_scale decay_along rate_factor active"""
+variance decay_scale decay_along rate_factor active adapted_rate"""
 
 
 class StepContext:
@@ -42,6 +42,7 @@ class StepContext:
         self.decay_along: dict[str, Tensor] = {}  # what decay subtracts, in place of the "weight" or its "drift"
         self.rate_factor: Tensor | None = None  # what the group's rate has been multiplied by for this tensor
         self.active: Tensor | None = None  # false in a step that only fills the averages
+        self.adapted_rate: Tensor | None = None  # 1 - beta2, where Kourkoutas-beta sets it
         self.tally = {}
 
     def __getitem__(self, slot: Slot) -> Tensor:

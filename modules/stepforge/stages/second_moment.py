@@ -61,7 +61,7 @@ class SecondMoment(Stage):
         rate = step.numbers[f"{self.slot.name}_rate"]
         if self.kourkoutas:
             spikes = self.lines.next_spikes(step) if self.lines else step.given["spike"]
-            rate = rate + step.numbers["beta2_span"] * spikes
+            step.adapted_rate = rate = rate + step.numbers["beta2_span"] * spikes
         return step[self.slot].lerp_(step.update * step.update, rate * (step.steps_done > 0) if self.waits else rate)
 
     def apply(self, step: StepContext) -> None:

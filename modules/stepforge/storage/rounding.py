@@ -36,6 +36,12 @@ def from_ordinals(bits: Tensor, dtype: torch.dtype) -> Tensor:
     return _lowered(values.abs()).copysign_(values) if dtype is torch.float16 else values
 
 
+def round_to_nearest(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """In fp32, from its bits: Inductor may drop a cast there and back."""
+    unit = 1 << DROPPED_BITS[dtype]
+    return from_ordinals((ordinals(values, dtype) + unit // 2).bitwise_and_(-unit), dtype)
+
+
 def round_stochastically(values: Tensor, dither: Tensor, dtype: torch.dtype) -> Tensor:
     """Round to one of the two neighbours in `dtype`, the nearer with the higher chance. May overwrite `values`."""
     mask = -(1 << DROPPED_BITS[dtype])

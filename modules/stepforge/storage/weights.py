@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stepforge.storage.addressing import places
-from stepforge.storage.rounding import DROPPED_BITS, from_ordinals, ordinals, round_stochastically
+from stepforge.storage.rounding import DROPPED_BITS, from_ordinals, ordinals, round_stochastically, round_to_nearest
 from stepforge.storage.specs import Extent, Format, TensorSpec
 
 
@@ -94,8 +94,7 @@ class Compensated(Format):
         return exact_weights(weight.float() + stored[f"{self.name}_compensation"].float(), weight)
 
     def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
-        unit = 1 << DROPPED_BITS[self.dtype]
-        nearest = from_ordinals((ordinals(values, self.dtype) + unit // 2).bitwise_and_(-unit), self.dtype)
+        nearest = round_to_nearest(values, self.dtype)
         short = values - nearest
         if dither is not None:  # or an update below the compensation's own last digit would be lost in turn
             short = round_stochastically(short, dither, torch.bfloat16)

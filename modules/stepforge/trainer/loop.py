@@ -6,6 +6,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from stepforge.core.checkpoint.files import load_checkpoint
+from stepforge.diagnostics.journal import IN_RUN
 from stepforge.errors import ConfigError, DivergedError, NonFiniteGradientError, one_line
 from stepforge.notices import note, silenced, warn
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
@@ -33,6 +34,7 @@ def train(preset: Preset, resume: RunFolder | None = None) -> Outcome:
     with join_ranks(preset.train_settings.device) as ranks:
         session, is_saved = _resumed(preset, ranks, resume) if resume else (Session(preset, ranks), False)
         run = ranks.on_leader(lambda: _open_run(session, resume))
+        session.keep_diagnostics_in(run.path / IN_RUN)
         keeper = Keeper(run, resuming.resolved(session.preset), resumed=resume is not None)
         if not is_saved:
             _take_steps(session, keeper, resumed=resume is not None)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,6 +61,12 @@ class Session:
             install_fused_back_pass(self.optimizer, settings.accumulation)
         self.losses: list[float] = []
         self._switch_mode("train")
+
+    def keep_diagnostics_in(self, folder: Path) -> None:
+        """Unless the config names a folder of its own."""
+        for group in self.optimizer.param_groups:
+            if group.get("diagnostics") and not group["diagnostics_dir"]:
+                group["diagnostics_dir"] = str(folder)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

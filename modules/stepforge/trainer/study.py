@@ -9,6 +9,7 @@ from dataclasses import asdict
 from tqdm import tqdm
 
 from stepforge.core.checkpoint.files import load_checkpoint, save_checkpoint
+from stepforge.diagnostics.journal import IN_RUN
 from stepforge.documents.json_text import to_json
 from stepforge.errors import ConfigError, naming
 from stepforge.notices import note, warn
@@ -102,6 +103,7 @@ class Study:
         run = TrialRun(
             Trial(name, seed, rate=rate, first_loss=self._known_first_loss(name, seed)), preset, self.plan.measure
         )
+        run.session.keep_diagnostics_in(self.folder.path / f"{IN_RUN}-{len(self.trials) + 1}")
         if self.trials:
             run.require_images_of(self.trials[0])
         if self._unfinished.exists():

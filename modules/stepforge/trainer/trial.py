@@ -19,6 +19,7 @@ def _report(**event: object) -> None:
 
 def run(preset_path: Path) -> None:
     session = Session(read_preset(preset_path))
+    session.keep_diagnostics_in(preset_path.parent)
     steps, model = session.settings.steps, session.model
     while session.steps_done < steps:
         _report(loss=session.step())

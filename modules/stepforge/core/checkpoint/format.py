@@ -23,7 +23,7 @@ from stepforge.engine.state import conformed
 from stepforge.engine.state_keys import eight_bit_keys, own_keys
 from stepforge.errors import ConfigError, StateError
 from stepforge.notices import note
-from stepforge.options.defaults import ADDITION_DEFAULTS
+from stepforge.options.defaults import ADDITION_DEFAULTS, DIAGNOSTICS_DEFAULTS
 from stepforge.registry.algorithm import Algorithm
 from stepforge.stages.additions import WEIGHT_AVERAGE
 
@@ -32,7 +32,7 @@ _LABELS = ("stepforge_format", "stepforge_algorithm", "stepforge_shapes", "stepf
 # saved, newer options only when they are on, Prodigy's shares are part of a label, and the base rate is saved under
 # this name unless the host uses it.
 _SAVED_BASE_RATE = "base_lr"
-_NEVER_SAVED = ("params", "compile_backend", "ema_offload")
+_NEVER_SAVED = ("params", "compile_backend", "ema_offload", *DIAGNOSTICS_DEFAULTS)
 _NEWER_SWITCHES = "polar_express scaled_wd spectral_scaling k_gradual_warmup adam_k_gradual_warmup factor_matrices_only"
 _SAVED_WHEN_ON = {**ADDITION_DEFAULTS, **dict.fromkeys(_NEWER_SWITCHES.split(), False)}
 # How a run is executed belongs to the machine that it runs on, so a checkpoint does not bring these along.
@@ -45,6 +45,7 @@ _LOCAL = (
     "offload_budget_mb",
     "fused_back_pass",
     "on_nonfinite",
+    *DIAGNOSTICS_DEFAULTS,
 )
 _EIGHT_BIT_FORMAT = 3  # a release that reads only the earlier ones would not see this state, and start afresh
 

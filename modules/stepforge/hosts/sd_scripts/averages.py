@@ -10,8 +10,8 @@ from typing import Any
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from stepforge.factory.models import models_of
 from stepforge.hosts.attaching.averages import has_average, train
+from stepforge.utils.models import models_of
 
 
 class LazyAverages:

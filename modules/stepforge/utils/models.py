@@ -19,6 +19,19 @@ def models_of(params: Iterable[Tensor]) -> list[nn.Module]:
     return models
 
 
+def names_of(params: Sequence[Tensor]) -> dict[int, str]:
+    """By a tensor's id, for those that a module holds.
+
+    OneTrainer's LoRA layers belong to no model, and have a `prefix`. diffusion-pipe leaves real names on its tensors.
+    """
+    names = {}
+    for model in models_of(params):
+        prefix = vars(model).get("prefix")
+        for name, param in nn.Module.named_parameters(model):
+            names[id(param)] = getattr(param, "original_name", prefix + name if isinstance(prefix, str) else name)
+    return names
+
+
 def _outermost_modules() -> list[nn.Module]:
     gc.collect()  # a wrapper that is no longer in use would put its prefix on the names
     # By type, as isinstance would wake the lazy proxies that libraries keep.

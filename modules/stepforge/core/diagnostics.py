@@ -1,0 +1,225 @@
+"""Measures every Nth step for `stepforge report`. In between, it only counts."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stepforge.core.backward import BackwardEnd, is_in_backward
+from stepforge.core.group_reader import Group
+from stepforge.core.groups import Groups
+from stepforge.core.nonfinite import SkipCounter
+from stepforge.core.results import StepResults
+from stepforge.diagnostics.journal import Journal
+from stepforge.engine import dry
+from stepforge.engine.batch import Member, State
+from stepforge.engine.executor import Executor
+from stepforge.engine.planner import BatchStep, Planner
+from stepforge.engine.plans import Execution, GroupPlan, ShapePlanner
+from stepforge.notices import note, silenced
+from stepforge.stages.tags import tags_of
+from stepforge.utils.models import names_of
+
+_ADAPTER = re.compile(r"(^|[._])(lora|lokr|hada|oft)[._]", re.IGNORECASE)
+_FOR_CURES = ("d0", "d_coef", "max_lr")
+
+
+class Recording:
+    """What optimizers that each step a part of one model share: the file, and the dry kernels.
+
+    Those have a compiler of their own, so that one which fails to build cannot change the real steps' back end.
+    """
+
+    def __init__(self) -> None:
+        self.shapes = ShapePlanner()
+        self.parts = 0
+        self.has_told_of_eager = False
+        self._journals: dict[str | None, Journal] = {}
+
+    def journal(self, folder: str | None) -> Journal:
+        if folder not in self._journals:
+            self._journals[folder] = Journal(
+                folder, dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+            )
+        return self._journals[folder]
+
+
+class Recorder:
+    """The first step that it sees is recorded, and then each whose number is a multiple of the interval."""
+
+    def __init__(self, groups: Groups, skips: SkipCounter, executor: Executor) -> None:
+        self.recording = Recording()
+        self.is_due = False
+        self._groups, self._skips, self._executor = groups, skips, executor
+        self._planner = Planner(groups.index, skips.counter)
+        self._results = StepResults()
+        self._open: Execution | None = None  # the settings of the open step, if diagnostics are on
+        self._rates: list[dict[str, Any]] = []  # as it began
+        self._steps_done: int | None = None
+        self._has_stepped = False
+        self._part: int | None = None
+        self._described: tuple[Any, ...] = ()
+        self._listed: list[Member] = []
+        self._members: list[Member] = []
+
+    def forget_count(self) -> None:
+        self._steps_done = None
+
+    def begin_step(self) -> None:
+        groups, self._results = self._groups, StepResults()
+        self._open, self.is_due = None, False
+        switched_on = (groups.plan_of(group).execution for group in groups if group.get("diagnostics"))
+        self._open = next((execution for execution in switched_on if execution.diagnostics), None)
+        if self._open is None:
+            self._steps_done = None
+            return
+        self.is_due = self._steps_done is None or (self._steps_done + 1) % self._open.diagnostics_every == 0
+        if self._steps_done is None:
+            self._steps_done = _steps_taken(groups)
+        if self.is_due:
+            self._rates = [self._rates_of(group) for group in groups]
+
+    def measure(
+        self, params: Sequence[Sequence[Tensor]], plans: Sequence[GroupPlan], states: Mapping[Tensor, State]
+    ) -> None:
+        watched = [own if plan.execution.diagnostics else [] for own, plan in zip(params, plans, strict=True)]
+        self._run_dry(lambda: self._planner.plan(watched, [plan.dry for plan in plans], states))
+
+    def measure_single(self, param: Tensor, plan: GroupPlan, states: Mapping[Tensor, State]) -> None:
+        if plan.execution.diagnostics:
+            self._run_dry(lambda: [self._planner.plan_single(param, plan.dry, states)])
+
+    def close_step(self, *, has_stepped: bool) -> None:
+        """Hosts also call `step()` after their hooks have done the work. So an empty step counts only in a run that
+        has never had another, whose user most needs to hear of it."""
+        settings, self._open = self._open, None
+        is_due, self.is_due = self.is_due, False
+        if settings is None or self._steps_done is None or (self._has_stepped and not has_stepped):
+            return
+        self._has_stepped |= has_stepped
+        self._steps_done += 1
+        if is_due:
+            self._record(self.recording.journal(settings.diagnostics_dir), self._steps_done)
+
+    def _run_dry(self, plan: Callable[[], list[BatchStep]]) -> None:
+        recording = self.recording
+        self._planner.shapes = recording.shapes
+        try:
+            with silenced():  # the real step has said it all
+                batch_steps = plan()
+            for each in batch_steps:
+                self._results.entries.append((each.batch, self._executor.run(each)))
+        except torch.OutOfMemoryError:
+            if self._groups.sharding.group is not None:  # the other ranks are waiting for this one
+                raise
+            self.is_due = False
+            note("There is too little memory for diagnostics, so this step is not recorded.")
+        if recording.shapes.compiler.failures and not recording.has_told_of_eager:
+            recording.has_told_of_eager = True
+            note("Diagnostics could not be compiled, so recorded steps are slow. Raise diagnostics_every if need be.")
+
+    def _rates_of(self, group: Group) -> dict[str, Any]:
+        groups = self._groups
+        settings = groups.settings_of(group)
+        rates = {"lr": settings.lr, **{key: float(group[key]) for key in _FOR_CURES if key in groups.defaults}}
+        return rates | ({"d": float(getattr(settings, "rate_d", settings.d))} if "d" in groups.extra_keys else {})
+
+    def _record(self, journal: Journal, step: int) -> None:
+        groups, results = self._groups, self._results
+        self._results = StepResults()
+        members = self._describe(journal)
+        count = len(groups.index.members)
+        names = ("ok", *dry.TALLIES)
+        tables = results.tables(names, count).tolist() if results.entries else [[0.0] * count] * len(names)
+        self._skips.poll(groups.index.members)
+        rows = [_row(member, *(table[member.index] for table in tables)) for member in members]
+        columns = dict(zip(("grad", "weight", "update", "lost", "beta2"), zip(*rows, strict=True), strict=False))
+        states, skips = groups.state_in_step, self._skips.counts
+        journal.record(
+            {
+                "part": self._part,
+                "step": step,
+                "groups": self._rates,
+                **{name: column for name, column in columns.items() if column.count(None) < len(column)},
+                "skipped": [[place, skips[each.index]] for place, each in enumerate(members) if each.index in skips],
+                "unreached": [
+                    place
+                    for place, each in enumerate(members)
+                    if each.owner.requires_grad and "step" not in states.get(each.owner, ())
+                ],
+            }
+        )
+        if groups.siblings.has_joined and is_in_backward():
+            BackwardEnd(journal.end_step).watch()
+        else:
+            journal.end_step()
+
+    def _describe(self, journal: Journal) -> list[Member]:
+        """The members that are recorded. The journal is told of them again whenever they change."""
+        groups, index = self._groups, self._groups.index
+        if self._part is None:
+            self._part, self.recording.parts = self.recording.parts, self.recording.parts + 1
+        switches = [groups.plan_of(group).execution.diagnostics for group in groups]
+        described = (journal, id(index.members), len(index.members), switches)
+        if described != self._described:
+            self._listed = index.members  # kept, so that no other list gets its id
+            self._described = described
+            listed = [
+                (number, group, param, name)
+                for number, group in enumerate(groups)
+                if switches[number]
+                for param, name in zip(
+                    group["params"], group.get("param_names") or [""] * len(group["params"]), strict=True
+                )
+            ]
+            listed = list({id(row[2]): row for row in listed if row[2].numel()}.values())
+            found = names_of(unnamed) if (unnamed := [param for _, _, param, name in listed if not name]) else {}
+            self._members = [index.member_of(param) for _, _, param, _ in listed]
+            layers = [
+                _layer(number, group, param, name or found.get(id(param), "")) for number, group, param, name in listed
+            ]
+            labels = [" ".join(str(group[key]) for key in ("name", "optim_type") if group.get(key)) for group in groups]
+            journal.describe(
+                {"part": self._part, "algorithm": groups.optimizer.algorithm, "groups": labels, "layers": layers}
+            )
+        return self._members
+
+
+def _steps_taken(groups: Groups) -> int:
+    """By a resumed run. It costs a read from each device."""
+    counts: dict[torch.device, list[Tensor]] = {}
+    for state in groups.optimizer.state.values():
+        if isinstance(state, dict) and isinstance(count := state.get("step"), Tensor) and count.numel() == 1:
+            counts.setdefault(count.device, []).append(count.reshape(()))
+    return max((int(max(torch.stack(each).tolist())) for each in counts.values()), default=0)
+
+
+def _layer(number: int, group: Group, param: Tensor, name: str) -> dict[str, Any]:
+    return {
+        "name": str(name),
+        "shape": list(param.shape),
+        "dtype": str(param.dtype).removeprefix("torch."),
+        "group": number,
+        "is_stochastic": bool(group.get("stochastic_rounding")),
+        "is_adapter": tags_of(param).is_offset or bool(_ADAPTER.search(str(name))),
+    }
+
+
+def _row(
+    member: Member, ok: float, grad_sq: float, weight_sq: float, update_sq: float, lost: float, beta_rate: float
+) -> tuple[float | None, ...]:
+    """Four digits are all that a plot shows, and halve the file."""
+    count = member.param.numel()
+    if not (ok and count and math.isfinite(weight_sq + update_sq + lost)):
+        return (None,) * 5
+    return (
+        float(f"{math.sqrt(grad_sq):.4g}"),
+        float(f"{math.sqrt(weight_sq / count):.4g}"),
+        float(f"{math.sqrt(update_sq / count):.4g}"),
+        round(lost / update_sq, 4) if lost and update_sq else 0,
+        round(1 - beta_rate / count, 6) if beta_rate else None,
+    )

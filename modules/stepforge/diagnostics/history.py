@@ -1,0 +1,200 @@
+"""Reads diagnostics files into one table of layers by steps."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stepforge.diagnostics.journal import DEFAULT_FOLDER, FORMAT_KEY, FORMAT_VERSION, IN_RUN, RANK_MARK, SUFFIX
+from stepforge.errors import ConfigError, naming
+
+FIGURES = ("grad", "weight", "update", "lost", "beta2")
+_SWITCH_ON = "Train with diagnostics=true, which records from the first step."
+
+
+@dataclass(eq=False)
+class Group:
+    name: str
+    rates: dict[int, dict[str, float]] = field(default_factory=dict)  # by step: lr, and any d with its settings
+
+    def series(self, key: str) -> dict[int, float]:
+        return {step: rates[key] for step, rates in self.rates.items() if key in rates}
+
+
+@dataclass(eq=False)
+class Layer:
+    """Each figure is by step, and lacks the steps in which the layer had no good gradient."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    is_adapter: bool
+    group: Group
+    is_stochastic: bool = False  # its rounding
+    grad: dict[int, float] = field(default_factory=dict)  # the norm
+    weight: dict[int, float] = field(default_factory=dict)  # the RMS, before the step
+    update: dict[int, float] = field(default_factory=dict)  # the RMS, before rounding
+    lost: dict[int, float] = field(default_factory=dict)
+    beta2: dict[int, float] = field(default_factory=dict)
+    skipped: dict[int, float] = field(default_factory=dict)  # so far
+    unreached: dict[int, bool] = field(default_factory=dict)  # the steps by which it had never had a gradient
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ratio(self) -> dict[int, float]:
+        return {step: self.update[step] / weight for step, weight in self.weight.items() if weight}
+
+
+@dataclass
+class History:
+    files: list[Path] = field(default_factory=list)
+    algorithm: str = ""
+    steps: list[int] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # about the files
+
+    @property
+    def groups(self) -> list[Group]:
+        return list(dict.fromkeys(layer.group for layer in self.layers))
+
+
+def read_history(run: Path) -> History:
+    """`run` is a file, a folder of them, of which the newest is read, or a folder of `stepforge train`."""
+    history = History()
+    history.files = _files_of(run, history.remarks)
+    reader = _Reader(history)
+    for path in history.files:
+        with naming(path):
+            reader.read(path)
+    if not history.steps:
+        cause = " ".join(history.remarks) or "The run may have ended before its first step."
+        raise ConfigError(f"{history.files[-1]} holds no whole record. {cause}")
+    return history
+
+
+def _files_of(run: Path, remarks: list[str]) -> list[Path]:
+    if run.is_file():
+        return [run]
+    if not run.is_dir():
+        raise ConfigError(f"There is no file or folder {str(run)!r}. {_SWITCH_ON}")
+    for folder in (run / IN_RUN, run, run / DEFAULT_FOLDER):
+        found = sorted(folder.glob(f"[0-9]*{SUFFIX}"))
+        leading = [path for path in found if RANK_MARK not in path.name] or found
+        if leading and folder.name == IN_RUN and (folder.parent / "config.json").is_file():
+            return leading  # one for each time that the run was resumed
+        if len(found) > 1:
+            remarks.append(f"{folder} holds {len(found)} files. This is the newest. Name another to see that.")
+        if leading:
+            return leading[-1:]
+    raise ConfigError(f"{run} holds no diagnostics. {_SWITCH_ON}")
+
+
+class _Reader:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._layers: dict[tuple[Any, ...], Layer] = {}
+        self._groups: dict[tuple[Any, ...], Group] = {}
+        self._parts: dict[Any, tuple[list[Group], list[Layer]]] = {}
+        self._latest: dict[Any, int] = {}  # each part's last step
+
+    def read(self, path: Path) -> None:
+        self._parts.clear()
+        damaged, has_header = [], False
+        with path.open(encoding="utf-8-sig", errors="replace") as stream:
+            for number, line in enumerate(stream, 1):
+                try:
+                    has_header |= bool(line.strip()) and self._take(json.loads(line))
+                except ConfigError:
+                    raise
+                except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+                    damaged.append(number)
+        if damaged and not (has_header or self._parts):
+            if len(self._history.files) == 1:
+                raise ConfigError("it is not a diagnostics file, or it is cut off within its first line.")
+            self._history.remarks.append(f"{path.name} is not a diagnostics file, and was left out.")
+        elif damaged:
+            more = f" and {len(damaged) - 1} more" if len(damaged) > 1 else ""
+            self._history.remarks.append(
+                f"Line {damaged[0]}{more} of {path.name} is cut off or damaged, and was left out."
+            )
+
+    def _take(self, entry: dict[str, Any]) -> bool:
+        """Whether it is the file's header."""
+        if FORMAT_KEY in entry:
+            if entry[FORMAT_KEY] != FORMAT_VERSION:
+                raise ConfigError(f"it has format {entry[FORMAT_KEY]!r}, which needs a newer stepforge.")
+        elif "layers" in entry:
+            self._describe(entry)
+        else:
+            self._record(entry)
+        return FORMAT_KEY in entry
+
+    def _describe(self, entry: dict[str, Any]) -> None:
+        """Parts that each step a piece of one model have their groups in common."""
+        part = entry["part"]
+        self._parts.pop(part, None)  # if this line is damaged, its records must not go to the layers of the last
+        names = [str(name) or f"group {number}" for number, name in enumerate(entry["groups"])]
+        groups = [self._groups.setdefault((number, name), Group(name)) for number, name in enumerate(names)]
+        layers, seen = [], Counter[str]()
+        for place, each in enumerate(entry["layers"]):
+            shape, group = tuple(map(int, each["shape"])), groups[each["group"]]
+            name = str(each["name"]) or f"tensor {f'{part}.' if part else ''}{place} of {group.name}"
+            seen[name] += 1
+            key = (part, name, seen[name], shape)
+            if key not in self._layers:
+                self._layers[key] = Layer(name, shape, str(each["dtype"]), bool(each["is_adapter"]), group)
+                self._history.layers.append(self._layers[key])
+            self._layers[key].is_stochastic = bool(each["is_stochastic"])
+            layers.append(self._layers[key])
+        self._history.algorithm, self._parts[part] = str(entry["algorithm"]), (groups, layers)
+
+    def _record(self, entry: dict[str, Any]) -> None:
+        """All of it is checked before any is taken."""
+        part, step = entry["part"], int(entry["step"])
+        groups, layers = self._parts[part]
+        rates = [{str(key): _number(value) for key, value in each.items()} for each in entry["groups"]]
+        rated = list(zip(groups, rates, strict=True))
+        columns = {name: _column(entry[name], layers) for name in FIGURES if name in entry}
+        if len({frozenset(columns.get(name, ())) for name in FIGURES[:4]}) > 1 or any(
+            "lr" not in each for each in rates
+        ):
+            raise ValueError
+        columns["skipped"] = {layers[place]: _number(count) for place, count in entry["skipped"]}
+        columns["unreached"] = {layers[place]: True for place in entry["unreached"]}
+        if step <= self._latest.get(part, 0):
+            self._rewind(step)
+        self._latest[part] = step
+        if step not in self._history.steps[-1:]:
+            self._history.steps = sorted({*self._history.steps, step})
+        for group, values in rated:
+            group.rates[step] = values
+        for name, column in columns.items():
+            for layer, value in column.items():
+                getattr(layer, name)[step] = value
+
+    def _rewind(self, step: int) -> None:
+        """The run went back to a checkpoint, so what followed that no longer happened."""
+        history = self._history
+        tables = [getattr(layer, name) for layer in history.layers for name in (*FIGURES, "skipped", "unreached")]
+        undone = [each for each in history.steps if each >= step]
+        for table in (*tables, *(group.rates for group in self._groups.values())):
+            for each in undone:
+                table.pop(each, None)
+        history.steps = [each for each in history.steps if each < step]
+        self._latest.clear()
+
+
+def _column(values: Sequence[Any], layers: Sequence[Layer]) -> dict[Layer, float]:
+    return {layer: _number(value) for layer, value in zip(layers, values, strict=True) if value is not None}
+
+
+def _number(value: Any) -> float:
+    if not abs(value) < 1e40:  # beyond fp32, and NaN
+        raise ValueError(value)
+    return float(value)

@@ -1,0 +1,66 @@
+"""Writes a run's diagnostics, as a line of JSON for each record. A kill can cut off only the last line."""
+
+import json
+import time
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from stepforge.diagnostics.board import Board
+from stepforge.errors import one_line
+from stepforge.notices import logger, note
+from stepforge.utils.files import user_path
+
+FORMAT_KEY, FORMAT_VERSION = "stepforge_diagnostics", 1
+DEFAULT_FOLDER, IN_RUN = "stepforge-diagnostics", "diagnostics"  # the second is in a folder of `stepforge train`
+SUFFIX, RANK_MARK = ".jsonl", "-rank"
+
+
+class Journal:
+    """The file is a new one, and is open only while a line is added. A failure to write never stops the run."""
+
+    def __init__(self, folder: str | None, rank: int) -> None:
+        self._folder, self._rank = user_path(folder or DEFAULT_FOLDER).absolute(), rank
+        self._path: Path | None = None
+        self._board: Board | None = None
+        self._unwritten = [{FORMAT_KEY: FORMAT_VERSION}]  # later lines cannot be read without these
+        self._has_failed = False
+
+    def describe(self, layers: dict[str, Any]) -> None:
+        """Name the layers of a part's later records."""
+        self._unwritten.append(layers)
+
+    def record(self, record: dict[str, Any]) -> None:
+        lines = "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in (*self._unwritten, record))
+        try:
+            if self._path is None:
+                self._path = self._new_file()
+                self._board = Board(self._path.with_suffix(""))
+                note(f'Diagnostics go to {self._path}. To see them: stepforge report "{self._folder}"')
+            with self._path.open("a", encoding="utf-8") as stream:
+                stream.write("\n" * self._has_failed + lines)  # half a line may have been written
+        except (OSError, ValueError) as error:
+            if not self._has_failed:  # logged, as a host may have made warnings into errors
+                logger.warning(f"Diagnostics cannot be written, and training goes on. {one_line(error)}")
+            self._has_failed = True
+            return
+        self._unwritten, self._has_failed = [], False
+        if self._board is not None:
+            self._board.add(record)
+
+    def end_step(self) -> None:
+        """Every part has been recorded."""
+        if self._board is not None:
+            self._board.publish()
+
+    def _new_file(self) -> Path:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        started, rank = time.strftime("%Y%m%d-%H%M%S", time.gmtime()), f"{RANK_MARK}{self._rank}" * bool(self._rank)
+        for number in count():
+            path = self._folder / f"{started}{f'_{number:03}' * bool(number)}{rank}{SUFFIX}"
+            try:
+                path.touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            break
+        return path
