@@ -30,7 +30,8 @@ def add_commands(commands: Any) -> None:
     )
     lists.add_argument(
         "--studies",
-        help="of fused-back-pass, scaling, sharding, lora-training, 8bit-accuracy, diagnostics; alone, no workload runs",
+        help="of fused-back-pass, scaling, sharding, lora-training, 8bit-accuracy, diagnostics; "
+        "alone, no workload runs",
     )
     lists.add_argument(
         "--targets",

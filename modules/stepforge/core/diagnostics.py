@@ -210,16 +210,16 @@ def _layer(number: int, group: Group, param: Tensor, name: str) -> dict[str, Any
 
 
 def _row(
-    member: Member, ok: float, grad_sq: float, weight_sq: float, update_sq: float, lost: float, beta_rate: float
+    member: Member, ok: float, grad_sq: float, weight_sq: float, update_sq: float, kept: float, beta_rate: float
 ) -> tuple[float | None, ...]:
     """Four digits are all that a plot shows, and halve the file."""
     count = member.param.numel()
-    if not (ok and count and math.isfinite(weight_sq + update_sq + lost)):
+    if not (ok and count and math.isfinite(weight_sq + update_sq + kept)):
         return (None,) * 5
     return (
         float(f"{math.sqrt(grad_sq):.4g}"),
         float(f"{math.sqrt(weight_sq / count):.4g}"),
         float(f"{math.sqrt(update_sq / count):.4g}"),
-        round(lost / update_sq, 4) if lost and update_sq else 0,
+        0 if kept == update_sq or not update_sq else round(1 - kept / update_sq, 4),
         round(1 - beta_rate / count, 6) if beta_rate else None,
     )

@@ -8,17 +8,15 @@ from stepforge.stages.context import StepContext
 from stepforge.stages.maths import local_total
 
 # The first is of the whole gradient as it arrived. The others are sums over this rank's elements.
-TALLIES = ("dry_grad_sq", "dry_weight_sq", "dry_update_sq", "dry_lost", "dry_beta_rate")
-GRAD_SQ, WEIGHT_SQ, UPDATE_SQ, LOST, BETA_RATE = TALLIES
+TALLIES = ("dry_grad_sq", "dry_weight_sq", "dry_update_sq", "dry_kept", "dry_beta_rate")
+GRAD_SQ, WEIGHT_SQ, UPDATE_SQ, KEPT, BETA_RATE = TALLIES
 
 
 def tally_update(step: StepContext, before: Tensor, rounded: Callable[[Tensor], Tensor] | None) -> None:
-    """The lost part is the rounding error's component against the update, so errors that cancel count for nothing."""
+    """What is kept is the stored change's product with the update, so rounding errors that cancel lose nothing."""
     update = step.weight - before
     step.tally[WEIGHT_SQ], step.tally[UPDATE_SQ] = local_total(before * before), local_total(update * update)
-    if rounded is not None:
-        kept = rounded(step.weight) - before
-        step.tally[LOST] = local_total((update - kept) * update)
+    step.tally[KEPT] = local_total((update if rounded is None else rounded(step.weight) - before) * update)
 
 
 def tally_beta(step: StepContext) -> None:

@@ -12,7 +12,7 @@ ADDITION_DEFAULTS: dict[str, Any] = {
     "ema_offload": False,
 }
 
-DIAGNOSTICS_DEFAULTS: dict[str, Any] = {"diagnostics": False, "diagnostics_every": 100, "diagnostics_dir": None}
+DIAGNOSTICS_DEFAULTS: dict[str, Any] = {"diagnostics": False, "diagnostics_every": 50, "diagnostics_dir": None}
 
 # Every class on our core takes these by keyword.
 EXECUTION_DEFAULTS: dict[str, Any] = {
