@@ -13,7 +13,7 @@ LAYERS = [
     "cli",
     "doctor",
     "bench",
-    "trainer",
+    "trainer sizing",
     "adapters",
     "hosted",
     "presets",

@@ -1,17 +1,11 @@
 """The panel's logic, with no window."""
 
-from collections import Counter
-
 import pytest
-import torch
 from hypothesis import given
 
-from cases import CASES, config_for
-from stepforge import ConfigError, OptimizerConfig, create_optimizer, load_preset, registry
-from stepforge.factory.memory import estimate_state_bytes, state_bytes
+from stepforge import ConfigError, OptimizerConfig, load_preset, registry
 from stepforge_ui.model import PanelModel
 from strategies import SEEDED, configs
-from support import SHAPES, make_params, run
 
 
 @pytest.mark.slow
@@ -88,13 +82,3 @@ def test_edits_survive_switching_and_nothing_survives_loading():
     assert model.view() == shown and not model.is_dirty
     model.choose(second.optimizer)
     assert model.config() == OptimizerConfig()
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("case", [*CASES, "wrapped"])
-def test_the_memory_estimate_is_the_real_state(case, dtype):
-    name, settings = CASES.get(case, ("ADAMW", dict(trac=True, lookahead=True)))
-    config, params = config_for(name, **settings), make_params(dtype=dtype)
-    optimizer = create_optimizer(params, config)
-    run(optimizer, params, 2)
-    assert estimate_state_bytes(config, Counter(SHAPES), dtype) == state_bytes(optimizer)

@@ -7,9 +7,12 @@ from tkinter import filedialog, messagebox
 
 import customtkinter as ctk
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from stepforge import ConfigError, OptimizerConfig, load_preset, registry
 from stepforge_ui import OptimizerPanel
+from stepforge_ui.background import MODEL_SIZES
 from stepforge_ui.window import Window
 from support import quietly
 from trainer_files import SAMPLES, sample
@@ -120,7 +123,7 @@ def test_the_wheel_scrolls(window):
     assert canvas.yview()[0] == 0
 
 
-def test_an_embedded_panel_reports_valid_changes_and_the_doctors_verdict(window):
+def test_an_embedded_panel_reports_valid_changes_the_doctors_verdict_and_memory(window, tmp_path, monkeypatch):
     seen, top = [], ctk.CTkToplevel(window)
     panel = OptimizerPanel(top, OptimizerConfig("LION"), seen.append)
     panel.pack(fill="both", expand=True)
@@ -130,6 +133,10 @@ def test_an_embedded_panel_reports_valid_changes_and_the_doctors_verdict(window)
     assert seen == [OptimizerConfig("LION", beta2=0.5), OptimizerConfig("LION", beta2=0.5, compile=True)]
     wait_for(window, lambda: "Compiled step on" in panel._verdict_note.cget("text"))
     wait_for(window, lambda: "2.00 bytes a weight" in panel.memory.cget("text"))
+    save_file({"blocks.0.weight": torch.zeros(1024, 1024)}, path := tmp_path / "tiny.safetensors")
+    monkeypatch.setattr("tkinter.filedialog.askopenfilename", lambda **_: str(path))
+    panel.size_menu.build_menu().invoke(len(MODEL_SIZES))
+    wait_for(window, lambda: "Gradients 2.00 MB, weights 2.00 MB" in panel.memory.cget("text"))
     top.destroy()
 
 

@@ -114,15 +114,16 @@ class Estimator:
         self._asked = ""
         self._answer: str | None = ""
 
-    def poll(self, config: OptimizerConfig, model_size: str, dtype: str) -> str | None:
-        """The answer for these arguments, once there is one."""
+    def poll(self, config: OptimizerConfig, model_size: str | tuple[str, int], dtype: str) -> str | None:
+        """The answer for one of `MODEL_SIZES`, or for a model's path and a LoRA's rank, once there is one."""
         lines, status = self._child.poll()
         if status is not None:
             return "It could not be worked out."
         for line in lines:
             if line.startswith('{"answer"'):
                 self._answer = json.loads(line)["answer"]
-        question = json.dumps([config.to_dict(), MODEL_SIZES[model_size], dtype])
+        workload = MODEL_SIZES[model_size] if isinstance(model_size, str) else model_size
+        question = json.dumps([config.to_dict(), workload, dtype])
         if self._answer is not None and question != self._asked:
             self._asked, self._answer = question, None
             self._child.tell(question)

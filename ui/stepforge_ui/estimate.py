@@ -1,33 +1,41 @@
-"""Answers each line of JSON on standard input with the size of that config's state.
+"""Answers each line of JSON on standard input with what that config takes in memory, as `stepforge memory` does.
 
 It runs apart from the window, which would otherwise wait for torch to load.
 """
 
 import json
+import math
 import sys
-from collections import Counter
+from pathlib import Path
 
 import torch
 
 from stepforge import OptimizerConfig, StepforgeError
 from stepforge.bench.cases import workloads
-from stepforge.factory.memory import estimate_state_bytes
+from stepforge.factory.memory import footprint
+from stepforge.presets import Preset
+from stepforge.sizing.headers import read_model
+from stepforge.sizing.job import Job, chosen_parts, tensors_of
+from stepforge.utils.tables import amount
 
 
-def _offloads_average(config: OptimizerConfig) -> bool:
-    return bool(config.ema_decay and config.ema_offload)
-
-
-def describe(config: OptimizerConfig, workload: str, dtype: str) -> str:
-    shapes = Counter(workloads()[workload])
-    size = estimate_state_bytes(config, shapes, {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype])
-    if size is None:
-        return "Not known for another library's optimizer."
-    weights = sum(torch.Size(shape).numel() * count for shape, count in shapes.items())
-    amount = f"{size / 2**30:.2f} GB" if size >= 2**30 else f"{size / 2**20:.1f} MB"
-    is_offloaded = config.offload_state or config.extra.get("is_paged")
-    place = " of host memory" if is_offloaded else ", with the EMA in host memory" * _offloads_average(config)
-    return f"{amount}{place}: {size / weights:.2f} bytes a weight."
+def describe(config: OptimizerConfig, workload: str | tuple[str, int], dtype: str) -> str:
+    """`workload` is a name, or a model's path and a LoRA's rank, which is 0 for a full fine-tune."""
+    if isinstance(workload, str):
+        shapes = workloads()[workload]
+        size = footprint(config, shapes, {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype])
+    else:
+        parts = read_model(Path(workload[0]))
+        job = Job(
+            tensors_of(parts, chosen_parts(parts)), Preset(config, {"lora_rank": workload[1], "precision": dtype})
+        )
+        shapes, size = list(job.trained.values()), job.footprint()
+    rest = f"Gradients {amount(size.gradients)}, weights {amount(size.weights)}. Activations are not counted."
+    if size.state is None:
+        return f"State is not known for another library's optimizer. {rest}"
+    state = size.state + size.offloaded
+    place = f", with {amount(size.offloaded)} of it in host memory" if size.offloaded else ""
+    return f"State {amount(state)}{place}: {state / sum(map(math.prod, shapes)):.2f} bytes a weight. {rest}"
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from tkinter import filedialog
 from typing import Any
 
 import customtkinter as ctk
@@ -14,6 +16,11 @@ from stepforge_ui.widgets import ERROR, GOOD, WARNING, Dropdown, MenuItem, Note,
 
 _OPEN_AT_FIRST = ("Common", "Execution")
 _POLL_MS = 150
+_OWN_MODEL = {
+    "Your model, in full\u2026": 0,
+    **{f"Your model, LoRA of rank {rank}\u2026": rank for rank in (16, 32, 64)},
+}
+_MODEL_FILES = [("Models", "*.safetensors"), ("diffusers folders", "model_index.json")]
 
 
 class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
@@ -41,6 +48,7 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
         self._verdict_note: Note | None = None
         self._estimator = Estimator()
         self._model_size, self._dtype = next(iter(MODEL_SIZES)), "bf16"
+        self._own_model: tuple[str, int] | None = None
         self.grid_columnconfigure(0, weight=1)
         self.grid_rowconfigure(1, weight=1)
         self._build_header()
@@ -93,8 +101,9 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
         footer = ctk.CTkFrame(self, fg_color="transparent")
         footer.grid(row=2, column=0, sticky="ew", padx=12, pady=8)
         sizes = [(size, "", partial(self._estimate_for, size, None)) for size in MODEL_SIZES]
+        sizes += [(label, "", partial(self._estimate_own, rank)) for label, rank in _OWN_MODEL.items()]
         dtypes = [(dtype, "", partial(self._estimate_for, None, dtype)) for dtype in ("bf16", "fp32")]
-        ctk.CTkLabel(footer, text="Optimizer state for").pack(side="left")
+        ctk.CTkLabel(footer, text="Memory for").pack(side="left")
         self.size_menu = Dropdown(footer, self._model_size, lambda: list(sizes), width=170)
         self.dtype_menu = Dropdown(footer, self._dtype, lambda: list(dtypes), width=70)
         self.memory = Note(footer)
@@ -166,15 +175,23 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
         self._verdict_note.show(text, GOOD if works else WARNING)
 
     def _estimate_for(self, size: str | None, dtype: str | None) -> None:
+        self._own_model = None if size else self._own_model
         self._model_size, self._dtype = size or self._model_size, dtype or self._dtype
         self.size_menu.show(self._model_size)
         self.dtype_menu.show(self._dtype)
+
+    def _estimate_own(self, rank: int) -> None:
+        if chosen := filedialog.askopenfilename(parent=self, filetypes=_MODEL_FILES):
+            name = Path(chosen).parent.name if chosen.endswith(".json") else Path(chosen).stem
+            self._estimate_for(f"{name[:16]}, {f'rank {rank}' if rank else 'in full'}", None)
+            self._own_model = (chosen, rank)
 
     def _poll(self) -> None:
         if self._doctor is not None and self._verdict is None:
             self._verdict = self._doctor.poll()
             self._show_verdict()
-        text = self._estimator.poll(self.view.config, self._model_size, self._dtype) if self.view.config else ""
+        model = self._own_model or self._model_size
+        text = self._estimator.poll(self.view.config, model, self._dtype) if self.view.config else ""
         self.memory.show("Working it out\u2026" if text is None else text)
         self._timer = self.after(_POLL_MS, self._poll)
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
-from stepforge.cli import attach, bench, compare, describe, doctor, export, gui, onetrainer, report, train
+from stepforge.cli import attach, bench, compare, describe, doctor, export, gui, memory, onetrainer, report, train
 from stepforge.errors import StepforgeError, StepforgeWarning, nearest, one_line
 from stepforge.notices import logger
 
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="stepforge", description="The optimizer layer for diffusion trainers.")
     parser.add_argument("--version", action="version", version=f"stepforge {metadata.version('stepforge')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (describe, export, train, report, compare, bench, doctor, gui, attach, onetrainer):
+    for module in (describe, export, train, report, compare, memory, bench, doctor, gui, attach, onetrainer):
         module.add_commands(commands)
     if not argv or argv[0].startswith("-"):
         parser.parse_args(argv)

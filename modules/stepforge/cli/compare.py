@@ -1,15 +1,12 @@
 """`stepforge compare` and `stepforge sweep`."""
 
 import argparse
-import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
-from stepforge.cli.describe import read_named
-from stepforge.cli.value_lists import combinations, key_of, values_of
+from stepforge.cli.configs import combinations, key_of, read_config, read_configs, values_of
 from stepforge.errors import ConfigError
 from stepforge.notices import note
 from stepforge.options.training import TrainSettings
@@ -18,7 +15,6 @@ from stepforge.presets import Preset
 if TYPE_CHECKING:
     from stepforge.trainer.study import Study
 
-_OWN_OVERRIDE = re.compile(r"\+(?=[A-Za-z_][\w.]*=)")
 # Each flag's type, least value, default and help.
 _FLAGS: dict[str, tuple[type, float, Any, str]] = {
     "seeds": (int, 1, 1, "how many seeds each one runs on"),
@@ -72,21 +68,9 @@ def _given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
 def _compare(arguments: argparse.Namespace) -> int:
     if any(word.startswith("resume=") for word in arguments.words):
         return _run(_resumed(arguments.words, arguments))
-    split = {word: _OWN_OVERRIDE.split(word) for word in arguments.words}
-    shared = [word for word, (first, *_) in split.items() if "=" in first and not os.path.isfile(first)]  # noqa: PTH113
-    configs = [parts for word, parts in split.items() if word not in shared]
-    presets = {}
-    for first, *own in configs:
-        overridden = set(map(key_of, own))
-        common = [word for word in shared if key_of(word) not in overridden or len(values_of(word)) == 1]
-        for chosen in combinations([*common, *own]):
-            presets["+".join([first, *(word for word in chosen if word in own or word not in common)])] = _read(
-                first, chosen
-            )
+    presets, varied = read_configs(arguments.words)
     if len(presets) < 2:
         raise ConfigError("At least two different configs are needed, or a list of values such as lr=1e-4,1e-3.")
-    overrides = [*shared, *(word for _, *own in configs for word in own)]
-    varied = {key_of(word) for word in overrides if len(values_of(word)) > 1}
     return _run(_started(presets, arguments, varied=varied))
 
 
@@ -95,7 +79,7 @@ def _sweep(arguments: argparse.Namespace) -> int:
     if any(word.startswith("resume=") for word in overrides):
         return _run(_resumed([source, *overrides] if source else overrides, arguments))
     name = source or DEFAULT_PRESET
-    presets = [_read(name, chosen) for chosen in combinations(overrides)]
+    presets = [read_config(name, chosen) for chosen in combinations(overrides)]
 
     from stepforge.trainer.rate_search import rate_key
 
@@ -104,13 +88,6 @@ def _sweep(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"This sweep varies {key} alone. For {others[0]}, use stepforge compare --best-rate.")
     rates = [preset.optimizer.settings()[rate_key(preset.optimizer)] for preset in presets]
     return _run(_started({name: presets[0]}, arguments, first_rates=rates))
-
-
-def _read(source: str, overrides: Sequence[str]) -> Preset:
-    preset = read_named(source, list(overrides))
-    if origin := preset.origin:
-        note(f"{source} is a {origin.form} for {origin.trainer}. Only its optimizer and rate are taken.")
-    return preset
 
 
 def _started(

@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
-from stepforge.cli.describe import read_named
+from stepforge.cli.configs import read_config
 from stepforge.errors import ConfigError
 from stepforge.notices import note
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
@@ -62,9 +62,7 @@ def _train(arguments: argparse.Namespace) -> int:
             )
         preset = _with_overrides(run, overrides)
     else:
-        preset = read_named(source or DEFAULT_PRESET, overrides)
-        if origin := preset.origin:
-            note(f"{source} is a {origin.form} for {origin.trainer}. Only its optimizer and rate are taken.")
+        preset = read_config(source or DEFAULT_PRESET, overrides)
 
     from stepforge.trainer.loop import train
 

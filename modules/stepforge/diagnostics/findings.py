@@ -78,7 +78,7 @@ def _too_fast(pace: Pace, history: History) -> Iterator[Finding]:
     if estimates and (pace.is_too_fast or _is_running_away(estimates)):
         (first, low), (last, high) = min(estimates.items()), max(estimates.items())
         lr = max(pace.group.series("lr").values())
-        overrides = ("learning_rate=1",) if lr > 1 else (f"d_coef={rate / 4:.1g}",)
+        overrides = ("learning_rate=1",) if lr > 1 else (f"d_coef={min(1, rate / 4):.1g}",)
         yield Finding(
             "d-runaway",
             "Prodigy's d is running away",
@@ -92,7 +92,7 @@ def _too_fast(pace: Pace, history: History) -> Iterator[Finding]:
         yield Finding(
             "rate-high",
             "The learning rate is too high",
-            f"{moved}. Steps of over {pace.limits.most:.1%} wipe out what such layers have learnt.",
+            f"{moved}. Steps of over {pace.limits.most:.1%} tend to wipe out what such layers have learnt.",
             f"Start again with {key} at about {lower:.1g}, in place of {rate:.2g}. {_SWEEP}",
             (f"{key}={lower:.1g}",),
         )

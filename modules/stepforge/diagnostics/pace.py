@@ -20,8 +20,8 @@ class Limits:
 
 
 # AdamW's steps have about a quarter of its rate as their RMS, and matrices have an RMS of about 0.03.
-ADAPTER = Limits(most=0.15, least=5e-6, least_in_all=4e-3, usual=5e-5)
-PRETRAINED = Limits(most=0.005, least=5e-6, least_in_all=0.01, usual=1e-4)
+ADAPTER = Limits(most=0.25, least=5e-6, least_in_all=4e-3, usual=5e-5)
+PRETRAINED = Limits(most=0.002, least=5e-6, least_in_all=0.01, usual=1e-4)
 NEW_OR_UNKNOWN = Limits(most=0.05, least=5e-6, least_in_all=0.01, usual=1e-3)
 
 

@@ -1,7 +1,9 @@
 """The built-in trainer's settings. They sit beside `optimizer` in a preset, so presets must know them too."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stepforge.errors import ConfigError
 from stepforge.options.option import AT_LEAST_ONE, NON_NEGATIVE, POSITIVE, Range, declared, option
 
 
@@ -65,6 +67,16 @@ class TrainSettings:
         optional=True,
     )
     sample_steps: int = option("Sampling steps", "Denoising steps a sample.", Range(1, 1001), default=40)
+
+    def lora_layers(self, names: Sequence[str]) -> list[str]:
+        """Those of a model's linear and convolutional layers that `lora_targets` picks."""
+        picked = []
+        for target in [target.strip() for target in self.lora_targets.split(",") if target.strip()] or [""]:
+            if not (found := [name for name in names if name == target or name.endswith(f".{target}")]):
+                endings = sorted({name.rpartition(".")[2] for name in names if not name[-1:].isdigit()})
+                raise ConfigError(f"lora_targets: no layer's name ends in {target!r}. Endings: {', '.join(endings)}.")
+            picked += found
+        return picked
 
 
 TRAIN_OPTIONS = declared(TrainSettings, "Training")

@@ -159,9 +159,6 @@ def _adapt(unet: Any, settings: TrainSettings) -> Any:
 
     targets = [target.strip() for target in settings.lora_targets.split(",") if target.strip()]
     layers = [name for name, module in unet.named_modules() if isinstance(module, torch.nn.Linear | torch.nn.Conv2d)]
-    for target in targets or [""]:
-        if not any(name == target or name.endswith(f".{target}") for name in layers):
-            endings = sorted({name.rpartition(".")[2] for name in layers if not name[-1].isdigit()})
-            raise ConfigError(f"lora_targets: no layer's name ends in {target!r}. Endings: {', '.join(endings)}.")
+    settings.lora_layers(layers)  # for its error
     alpha = settings.lora_alpha or settings.lora_rank
     return get_peft_model(unet, LoraConfig(r=settings.lora_rank, lora_alpha=alpha, target_modules=targets))

@@ -14,6 +14,7 @@ from stepforge.hosts.onetrainer.keys import LABELS, OWNERS, can_take_over
 from stepforge.hosts.onetrainer.run import Backup, Run, is_ours
 from stepforge.notices import note, warn
 from stepforge.optimizers import CoreOptimizer
+from stepforge.utils.tables import amount
 
 _BACK_ENDS = {"generated": "compiled to generated kernels", "inductor": "compiled by torch.compile", "eager": "eager"}
 
@@ -31,10 +32,9 @@ def build(run: Run, groups: list[dict[str, Any]], unique_names: Sequence[str], b
         _resume(optimizer, run, backup, unique_names)
     settings = config.settings()
     size = sum(optimizer.planned_state_bytes(param) for group in groups for param in group["params"])
-    amount = f"{size / 2**30:.2f} GB" if size >= 2**30 else f"{size / 2**20:.2f} MB"
     place = " in host memory" if settings["offload_state"] or settings.get("is_paged") else ""
     back_end = _BACK_ENDS[optimizer.backend_on(run.data.get("train_device") or groups[0]["params"][0].device)]
-    note(f"{run.name} was built by stepforge, {back_end}, with {amount} of state{place}.")
+    note(f"{run.name} was built by stepforge, {back_end}, with {amount(size)} of state{place}.")
     if can_take_over(run.entry) and settings["fused_back_pass"] and "fused_back_pass" in run.host.our_keys(run.entry):
         note(f"fused_back_pass is on. OneTrainer's own {run.name} has none, and would ignore that.")
     return optimizer

@@ -1,0 +1,1 @@
+"""What training a model will take in memory, worked out from the headers of its files."""
