@@ -1,6 +1,7 @@
 """The result does not depend on where tensors are."""
 
 import logging
+import sys
 
 import pytest
 import torch
@@ -13,8 +14,9 @@ from stand_ins import forget
 from stepforge import AdamW_adv, SkippedStepWarning, install_fused_back_pass
 from stepforge.bench import accuracy
 from stepforge.core.nonfinite import POLL_INTERVAL
+from stepforge.diagnostics.history import read_history
 from stepforge.utils.packages import is_installed
-from support import SHAPES, assert_same, clones, gap, make_params, run, set_grads, step_each, through_file
+from support import SHAPES, assert_same, clones, gap, make_params, run, set_grads, snapshot, step_each, through_file
 
 STEPS = 4
 
@@ -88,6 +90,26 @@ def test_a_steady_step_reads_nothing_back_but_prodigys_tallies(case, by_hooks, d
     reads = int("d" in optimizer.param_groups[0])
     size = 4 * len(params) * (4 if "effective_lr" in optimizer.param_groups[0] else 3)
     assert (seen["item"], seen["sync"], seen["d2h"], seen["d2h_bytes"]) == (0, reads, reads, size * reads)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("case", ["ADAMW_ADV-kourkoutas", "ADAMW_8BIT", "PRODIGY", "MUON_ADV", "ADAFACTOR"])
+def test_diagnostics_read_back_only_as_they_record(case, offload, compiled, device, count, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    reads, results = {}, []
+    for on in (False, True):
+        params = make_params(dtype=torch.bfloat16, devices=(device,))
+        settings = dict(diagnostics=True, diagnostics_every=4, diagnostics_dir=str(tmp_path)) if on else {}
+        optimizer = build(case, params, compile=compiled, offload_state=offload, **settings)
+        for step in range(1, 6):
+            set_grads(params, step)
+            with count() as seen:
+                optimizer.step()
+            reads[on, step] = (seen["item"], seen["sync"], seen["d2h"])
+        results.append(snapshot(optimizer, params))
+    assert_same(*results)
+    assert [reads[True, step] == reads[False, step] for step in range(2, 6)] == [True, True, False, True]
+    assert all(layer.update[4] > 0 for layer in read_history(tmp_path).layers)
 
 
 def test_skips_are_reported_at_the_next_poll(device):

@@ -30,6 +30,7 @@ from stepforge import (
     install_fused_back_pass,
 )
 from stepforge.core.sharding import is_dtensor, own_part
+from stepforge.diagnostics.history import read_history
 from stepforge.engine import plans
 from stepforge.stages import newton_schulz
 from support import assert_same, clones, gap, gradient, make_params, run, step_each, through_file
@@ -90,6 +91,19 @@ def in_pieces(mesh):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plans, "_CPU_BATCH", 50)
         as_one_process(mesh, "PRODIGY_ADV-kourkoutas")
+
+
+def diagnosed(mesh, case, folder):
+    """Each rank's file has the whole gradient's norm, and the weights of its own rows."""
+    plain, params = (sharded(make_params(SHAPES), mesh) for _ in range(2))
+    optimizer = build(case, params, diagnostics=True, diagnostics_every=2, diagnostics_dir=str(folder))
+    assert_same(train(optimizer, params, 2), train(build(case, plain), plain, 2))
+    norm, rank = params[0].grad.full_tensor().norm().item(), dist.get_rank()
+    (path,) = (each for each in folder.glob("*.jsonl") if each.stem.partition("-rank")[2] == str(rank or ""))
+    first = read_history(path).layers[0]
+    assert first.grad[2] == pytest.approx(norm, rel=1e-3)
+    rows = make_params(SHAPES)[0].chunk(mesh.size())[rank]
+    assert first.weight[1] == pytest.approx(rows.square().mean().sqrt().item(), rel=1e-3)
 
 
 def refusals(mesh):
@@ -326,6 +340,7 @@ def checks(world, folder=None):
     if world == 2:  # the slowest checks, and two ranks already give them uneven and empty shards
         for case in ("PRODIGY_ADV", "MUON_ADV"):
             named[f"compiled {case}"] = lambda mesh, case=case: compiled(mesh, case)
+            named[f"diagnostics {case}"] = lambda mesh, case=case: diagnosed(mesh, case, folder / case)
         for fault in ("gradient", "memory", "missing"):
             named[f"try_step {fault}"] = lambda mesh, fault=fault: failed_try_step(mesh, fault)
         named["try_step replicated"] = lambda mesh: failed_try_step(mesh, "gradient", replicated=True)
@@ -337,6 +352,7 @@ def checks(world, folder=None):
 
 def main(rank, world, folder):
     warnings.simplefilter("error", StepforgeWarning)
+    sys.modules["tensorboard"] = None
     store = dist.FileStore(str(folder / f"store-{world}"), world)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=180))
     hybrid = dict(mesh_shape=(2, 2), mesh_dim_names=("replicate", "shard"))

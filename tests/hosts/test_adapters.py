@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from argparse import Namespace
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 import stepforge
 from stepforge import ConfigError, OptimizerConfig, StateError, StepforgeWarning, list_presets, load_preset, registry
 from stepforge.config import dotted
+from stepforge.diagnostics.history import read_history
 from stepforge.optimizers import CoreOptimizer
 from stepforge.presets.export import export
 from stepforge.wrappers import innermost
@@ -70,6 +72,17 @@ def test_every_preset_that_is_exported_is_what_the_trainer_then_builds(host, att
         built = quietly(build, trainer, make_params(), data_in(path))
         reference = quietly(stepforge.create_optimizer, make_params(), config)
         assert (type(innermost(built)), built.defaults) == (type(innermost(reference)), reference.defaults), preset
+
+
+@pytest.mark.parametrize("host", [*HOSTS, "sd-scripts"])
+def test_diagnostics_that_are_exported_into_a_trainers_file_are_recorded(host, attached, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    trainer, build = attached(host), HOSTS[host][1] if host in HOSTS else in_kohya
+    path, folder = written(HOSTS[host][0] if host in HOSTS else kohya("AdamW8bit", learning_rate=1e-4), tmp_path), tmp_path / "my records"
+    quietly(export, quietly(load_preset, path, ["diagnostics=true", f"diagnostics_dir={folder}"]), path)
+    params = make_params()
+    run(quietly(build, trainer, params, data_in(path)), params, 1)
+    assert len(read_history(folder).layers) == len(params)
 
 
 @each_host

@@ -189,7 +189,7 @@ def test_a_finished_run_gets_only_what_it_lacks_or_is_asked_for():
 
 
 def test_a_base_model_may_move():
-    assert main(["train", "ADAMW", *JOB, "--draws", "2"]) == 0
+    assert main(["train", "ADAMW", *JOB]) == 0
     Path("base").rename("moved")
     assert main(["train", "resume=latest", "model=moved", "samples=1"]) == 0
     assert Path("runs/run-002/samples.png").exists()

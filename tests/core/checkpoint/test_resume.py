@@ -191,6 +191,7 @@ def test_a_failed_save_leaves_the_earlier_file(tmp_path):
 def test_how_a_run_is_executed_never_comes_from_a_checkpoint():
     here = dict(on_nonfinite="raise", offload_state=True, offload_budget_mb=8.0, fused_back_pass=True)
     here |= dict(compiled_optimizer=True, compile_backend="generated", ema_offload=True, ema_decay=0.9)
+    here |= dict(diagnostics=True, diagnostics_every=7, diagnostics_dir="records")
     change_the_result = {"master_weights", "noise_seed", "kahan_sum", "clip_grad_norm", "loraplus_ratio", "ema_warmup"}
     assert EXECUTION_DEFAULTS.keys() - here.keys() == change_the_result
     optimizer = AdamW(make_params(), **here)
