@@ -78,7 +78,10 @@ def test_every_preset_that_is_exported_is_what_the_trainer_then_builds(host, att
 def test_diagnostics_that_are_exported_into_a_trainers_file_are_recorded(host, attached, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     trainer, build = attached(host), HOSTS[host][1] if host in HOSTS else in_kohya
-    path, folder = written(HOSTS[host][0] if host in HOSTS else kohya("AdamW8bit", learning_rate=1e-4), tmp_path), tmp_path / "my records"
+    path, folder = (
+        written(HOSTS[host][0] if host in HOSTS else kohya("AdamW8bit", learning_rate=1e-4), tmp_path),
+        tmp_path / "my records",
+    )
     quietly(export, quietly(load_preset, path, ["diagnostics=true", f"diagnostics_dir={folder}"]), path)
     params = make_params()
     run(quietly(build, trainer, params, data_in(path)), params, 1)

@@ -13,6 +13,12 @@ const FIGURES = [
 ].filter((figure) => figure.log || isNonZero(figure.key));
 const CONFIG = { responsive: true, displayModeBar: false };
 const BLUE = "#1f5fbf";
+// Beside its own tiny size, any step of a matrix that starts at zero is large. One median would mix the two kinds.
+const startsAtZero = (layer) => layer.shape.length > 1 && layer.weight?.[0] === 0;
+const KINDS = [
+  { name: "others", color: BLUE, layers: run.layers.filter((layer) => !startsAtZero(layer)) },
+  { name: "from zero (LoRA B)", color: "#b45309", layers: run.layers.filter(startsAtZero) },
+].filter((kind) => kind.layers.length);
 const view = { among: null, sortBy: null, descending: true, layers: [] };
 
 function add(parent, tag, text, className) {
@@ -24,7 +30,8 @@ function add(parent, tag, text, className) {
 
 // Plotly reads tags in a label, and %{...} in a hover text.
 const literal = (text) => text.replace(/[&<>%]/g, (sign) => `&#${sign.charCodeAt(0)};`);
-const shown = (value) => (value === null ? "" : value === 0 || Math.abs(value) >= 1e-3 ? String(+value.toPrecision(4)) : value.toExponential(2));
+const shown = (value) =>
+  value === null ? "" : value === 0 || Math.abs(value) >= 1e-3 ? String(+value.toPrecision(4)) : value.toExponential(2);
 
 function quantile(values, share) {
   const sorted = values.filter((value) => value != null).sort((a, b) => a - b);
@@ -33,13 +40,21 @@ function quantile(values, share) {
 
 function chart(parent, figure, traces) {
   const log = figure.log && traces.some((trace) => trace.y.some(Boolean));
+  const drawn = traces.flatMap((trace) => trace.y).filter(Boolean);
+  const decades = Math.log10(quantile(drawn, 1) / quantile(drawn, 0));
   const layout = {
-    title: { text: figure.label, font: { size: 14 }, x: 0.02 },
-    margin: { l: 58, r: 10, t: 30, b: 36 },
+    title: { text: figure.label, font: { size: 14 }, x: 0.02, y: 0.98 },
+    margin: { l: 64, r: 10, t: 46, b: 36 },
     xaxis: { title: { text: "step", standoff: 4 } },
-    yaxis: { type: log ? "log" : "linear", exponentformat: "e", nticks: 6, ...(figure.range && { range: [-0.05, 1.05] }) },
+    yaxis: {
+      type: log ? "log" : "linear",
+      tickformat: log || quantile(drawn, 1) < 0.01 ? ".2~e" : ".4~g",
+      nticks: 5,
+      ...(log && decades > 0.5 && decades < 2.5 && { dtick: "D2" }), // or it labels every digit
+      ...(figure.range && { range: [-0.05, 1.05] }),
+    },
     showlegend: traces.filter((trace) => trace.name).length > 1,
-    legend: { font: { size: 11 }, bgcolor: "#ffffffb0", x: 1, xanchor: "right" },
+    legend: { font: { size: 10 }, orientation: "h", traceorder: "normal", x: 0, y: 1, yanchor: "bottom" },
   };
   const mode = run.steps.length > 30 ? "lines" : "lines+markers";
   const plain = { x: run.steps, mode, marker: { size: 4 }, hoverinfo: "x+y" };
@@ -76,26 +91,51 @@ function showFindings() {
   if (!run.findings.length) {
     const card = add(list, "div", "", "finding none");
     add(card, "h3", "No findings");
-    add(card, "p", "The steps show none of the faults that this report looks for. It does not see the loss or the images.");
+    add(
+      card,
+      "p",
+      "The steps show none of the faults that this report looks for. It does not see the loss or the images.",
+    );
   }
   for (const remark of run.remarks) add(list, "p", remark, "quiet");
+}
+
+function spread({ name, color, layers }, figure) {
+  const columns = run.steps.map((_, at) => layers.map((layer) => layer[figure.key]?.[at]));
+  const drawable = figure.log ? columns.map((column) => column.filter(Boolean)) : columns;
+  const at = (share) => drawable.map((column) => quantile(column, share));
+  const edge = { mode: "lines", line: { width: 0 }, hoverinfo: "skip", showlegend: false };
+  return [
+    { ...edge, y: at(0.1) },
+    { ...edge, y: at(0.9), fill: "tonexty", fillcolor: `${color}28` },
+    { y: at(0.5), line: { color }, name },
+  ];
 }
 
 function showOverview() {
   const parent = byId("overview");
   drawCharts(parent, () => {
     for (const figure of FIGURES) {
-      const columns = run.steps.map((_, at) => run.layers.map((layer) => layer[figure.key]?.[at]));
-      const drawable = figure.log ? columns.map((column) => column.filter(Boolean)) : columns;
-      const at = (share) => drawable.map((column) => quantile(column, share));
-      const edge = { mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
-      chart(parent, figure, [
-        { ...edge, y: at(0.1) },
-        { ...edge, y: at(0.9), fill: "tonexty", fillcolor: `${BLUE}28` },
-        { y: at(0.5), line: { color: BLUE } },
-      ]);
+      if (figure.key === "skipped") {
+        const most = run.steps.map((_, at) =>
+          quantile(
+            run.layers.map((layer) => layer.skipped?.[at] ?? 0),
+            1,
+          ),
+        );
+        chart(parent, { label: "Most skipped steps of any layer" }, [{ y: most, line: { color: BLUE } }]);
+      } else {
+        chart(
+          parent,
+          figure,
+          KINDS.flatMap((kind) => spread(kind, figure)),
+        );
+      }
     }
-    for (const [key, label] of [["lr", "Learning rate"], ["d", "Prodigy's d"]]) {
+    for (const [key, label] of [
+      ["lr", "Learning rate"],
+      ["d", "Prodigy's d"],
+    ]) {
       const groups = run.groups.filter((group) => group[key].some((value) => value !== null));
       const traces = groups.map((group) => ({ y: group[key], name: literal(group.name) }));
       if (traces.length) chart(parent, { label, log: key === "d" }, traces);
@@ -109,7 +149,10 @@ function showLayer(layer) {
   heading.textContent = `${layer.name} (${layer.shape.join(" x ")}, ${layer.dtype}, ${layer.group})`;
   const parent = byId("detail");
   drawCharts(parent, () => {
-    for (const figure of FIGURES) chart(parent, figure, [{ y: layer[figure.key] ?? [], line: { color: BLUE } }]);
+    for (const figure of FIGURES)
+      chart(parent, figure, [
+        { y: layer[figure.key] ?? run.steps.map(() => (figure.key === "skipped" ? 0 : null)), line: { color: BLUE } },
+      ]);
   });
   parent.scrollIntoView({ block: "nearest" });
 }
@@ -120,7 +163,8 @@ function showMap() {
   const z = figure.log ? rows.map((row) => row.map((value) => (value ? Math.log10(value) : null))) : rows;
   const sample = z.flat().filter((_, place, all) => place % Math.ceil(all.length / 20011) === 0);
   const [zmin, zmax] = figure.range ?? [quantile(sample, 0.01), quantile(sample, 0.99)];
-  const stride = Math.ceil(view.layers.length / 20);
+  const height = Math.max(380, view.layers.length); // with under a pixel each, some layers would not be drawn
+  const stride = Math.ceil((view.layers.length * 19) / height);
   const tickvals = view.layers.map((_, place) => place).filter((place) => place % stride === 0);
   const ending = (name) => literal(name.length > 44 ? `…${name.slice(-43)}` : name);
   const trace = {
@@ -133,10 +177,18 @@ function showMap() {
     hovertemplate: "%{text}<br>step %{x}: %{customdata:.3~g}<extra></extra>",
     hoverongaps: false,
     colorscale: "Viridis",
-    colorbar: { thickness: 14, title: { text: figure.log ? "log10" : "" } },
+    colorbar: {
+      thickness: 14,
+      lenmode: "pixels",
+      len: 360,
+      y: 1,
+      yanchor: "top",
+      title: { text: figure.log ? "log10" : "" },
+    },
   };
   const layout = {
-    margin: { r: 10, t: 10, b: 40 },
+    height: height + 60,
+    margin: { r: 10, t: 20, b: 40 },
     xaxis: { title: { text: "step", standoff: 4 }, showgrid: false, zeroline: false },
     yaxis: {
       autorange: "reversed",
@@ -148,19 +200,22 @@ function showMap() {
       tickfont: { size: 11 },
     },
   };
+  byId("map").style.height = `${layout.height}px`;
   Plotly.react("map", [trace], layout, CONFIG);
 }
 
 function showTable() {
   const rows = [...view.layers];
   const value = (layer) => layer.medians[view.sortBy] ?? -Infinity;
-  if (view.sortBy !== null) rows.sort((a, b) => (value(a) > value(b) ? 1 : value(a) < value(b) ? -1 : 0) * (view.descending ? -1 : 1));
+  if (view.sortBy !== null)
+    rows.sort((a, b) => (value(a) > value(b) ? 1 : value(a) < value(b) ? -1 : 0) * (view.descending ? -1 : 1));
   document.querySelector("tbody").replaceChildren(...rows.map((layer) => layer.row));
 }
 
 function showLayers() {
   const wanted = byId("filter").value.toLowerCase();
   view.layers = (view.among ?? run.layers).filter((layer) => layer.name.toLowerCase().includes(wanted));
+  view.layers.sort((a, b) => startsAtZero(a) - startsAtZero(b));
   byId("count").textContent = `${view.layers.length} of ${run.layers.length} layers`;
   byId("all").hidden = !view.among;
   showMap();

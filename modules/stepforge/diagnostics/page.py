@@ -11,7 +11,7 @@ from stepforge.diagnostics.history import History, Layer
 from stepforge.utils.packages import require
 
 MARK = '<meta name="generator" content="stepforge report">'
-_MOST_STEPS = 200  # about what a screen can show, and a page of 1,500 layers stays small
+_MOST_STEPS = 120  # so that a page of 1,500 layers stays small
 _FIGURES = ("ratio", "grad", "weight", "lost", "beta2", "skipped")
 
 
@@ -43,5 +43,6 @@ def render(title: str, summary: str, history: History, findings: Sequence[Findin
 def _layer(layer: Layer, steps: Sequence[int]) -> dict[str, Any]:
     series = {name: getattr(layer, name) for name in _FIGURES}
     series["ratio"] = {step: float(f"{value:.3g}") for step, value in series["ratio"].items()}
+    series["lost"] = {step: min(max(value, 0), 1) for step, value in layer.lost.items()}  # rounding also overshoots
     figures = {name: list(map(values.get, steps)) for name, values in series.items() if values}
     return {"name": layer.name, "shape": layer.shape, "dtype": layer.dtype, "group": layer.group.name, **figures}

@@ -23,6 +23,7 @@ from safetensors.torch import load_file
 
 from cases import CORE
 from stepforge import registry
+from stepforge.diagnostics.history import read_history
 from support import assert_same, flat, gap
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hasattr(os, "fork"), reason="the launcher forks")]
@@ -279,3 +280,21 @@ def test_adamw_goes_from_us_to_stock_and_back(train):
         run = train(flags, epochs=1, resume=state, attach=attach)
         state = run.state()
     assert gap(run.weights(), stock.weights(), stock.weights(2)) < 1e-3
+
+
+@table(
+    ("train_network", "lora", PRODIGY),
+    ("sdxl_train", "fused", f"{FUSED} {BF16} {OURS} optimizer='ADAFACTOR'"),
+    ("sdxl_train", "blocks", f"--fused_optimizer_groups 3 {OURS} optimizer='ADAMW'"),
+    ("zimage_train_network", "lora", PRODIGY),
+)
+def test_diagnostics_name_its_layers_and_change_nothing(train, flags):
+    plain, watched = (
+        train(flags),
+        train(f"{flags} diagnostics=True diagnostics_every=2 diagnostics_dir='{{out}}/records'"),
+    )
+    assert_same(watched.weights(), plain.weights())
+    history = read_history(watched.folder / "records")
+    assert (history.steps, history.remarks) == ([1, 2, 4], [])
+    assert all(layer.name.endswith(("weight", "bias")) for layer in history.layers)
+    assert {layer.is_adapter for layer in history.layers} == {PRODIGY in flags}

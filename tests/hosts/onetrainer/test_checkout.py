@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 from screen import virtual_screen
 from stepforge import OptimizerConfig, export_onetrainer, load_checkpoint, load_preset, registry
+from stepforge.diagnostics.history import read_history
 from stepforge.hosts.onetrainer.keys import ADDED, BLANKS, OTHER_DEFAULTS, STOCK, stock_settings, their_name
 from support import gap, quietly
 
@@ -285,3 +286,14 @@ def test_its_window_shows_checks_loads_and_saves_our_settings(host, toolkit):
     assert (remembered["SOAP"]["shampoo_beta"], remembered["ADAMW"]["use_stepforge"]) == (0.5, "on")
     assert (remembered["ADAMW_ADV"]["beta2_min"], remembered["ADAMW_ADV"]["master_weights"]) == (0.8, "24bit")
     assert not remembered["ADAMW_ADV"]["offload_state"]
+
+
+def test_diagnostics_name_its_loras_layers(host):
+    host.switch("enable")
+    folder = host.folder / "records"
+    host.train(
+        "diagnosed", OptimizerConfig("ADAMW", diagnostics=True, diagnostics_every=2, diagnostics_dir=str(folder))
+    )
+    history = read_history(folder)
+    assert history.steps == [1, 2, 4]
+    assert len({layer.name for layer in history.layers if layer.is_adapter}) == len(history.layers)
