@@ -78,9 +78,11 @@ FAULTS = {
     "a full fine-tune at a tiny rate": ("rate-low", "full-bf16 lr=1e-8", dict(steps=60)),
     "AdamW at Prodigy's rate": ("rate-high", "lora-adamw lr=1", dict(rank=4)),
     "a full fine-tune at a high rate": ("rate-high", "full-bf16 lr=3e-3", dict(steps=60)),
+    "a LoRA ruined before the second record": ("rate-high", "lora-adamw lr=0.1 diagnostics_every=50", dict(rank=4)),
+    "Prodigy started too high": ("d-runaway", "lora-prodigy d0=0.2", dict(rank=4)),
     "Prodigy at AdamW's rate": ("d-stuck", "lora-prodigy lr=1e-4", dict(rank=4)),
     "Prodigy held down": ("d-stuck", "lora-prodigy d_coef=1e-4", dict(rank=4)),
-    "Prodigy let loose": ("d-runaway", "lora-prodigy d_coef=30", dict(rank=4)),
+    "Prodigy let loose": ("d-runaway", "lora-prodigy d_coef=1000", dict(rank=4)),
     "bf16 to the nearest": ("lost", "full-bf16 stochastic_rounding=false", dict(dtype=torch.bfloat16, steps=60)),
 }
 
@@ -100,6 +102,30 @@ def test_prodigy_that_rounding_holds_at_d0_is_told_to_cure_that():
     ]
 
 
+def test_one_groups_fault_gives_no_setting_that_would_change_another():
+    (finding,) = fine_tune("lora-adamw", rank=4, steps=40, prepare=lambda model: at_rate(model, 0.5))
+    assert (finding.kind, finding.overrides) == ("rate-high", ())
+    assert "1.lora_down.weight" in finding.evidence
+
+
+def test_an_optimizer_whose_rate_is_not_learning_rate_is_told_what_is():
+    adafactor = ["optimizer=ADAFACTOR", "relative_step=true", "scale_parameter=true", "warmup_init=true"]
+    (finding,) = fine_tune("lora-adamw", *adafactor, rank=4, steps=40)
+    assert fine_tune("lora-adamw", *adafactor, *finding.overrides, rank=4, steps=40) == []
+    (finding,) = fine_tune("lora-automagic", "lr_bump=1e-9", rank=4, steps=40)
+    assert ("lr_bump" in finding.cure, finding.overrides) == (True, ())
+
+
+def test_an_embedding_at_its_usual_rate_has_no_findings():
+    def one_token(model):
+        model.requires_grad_(False)
+        token = nn.Parameter(0.014 * torch.randn(1, WIDTH))
+        model.register_forward_pre_hook(lambda _, inputs: inputs[0] + token)
+        return [("concept", token)]
+
+    assert fine_tune("lora-adamw", "lr=5e-3", steps=40, prepare=one_token) == []
+
+
 def unused(model):
     model[1].spare = nn.Parameter(torch.ones(3, 3))
 
@@ -108,11 +134,11 @@ def switched_off(model):
     model[1].scale = 0.0
 
 
-def at_rate_zero(model):
+def at_rate(model, rate=0.0):
     groups = [
         [each for each in block.named_parameters(f"{place}") if "lora" in each[0]] for place, block in enumerate(model)
     ]
-    return [{"params": groups[0] + groups[2]}, {"params": groups[1], "lr": 0.0}]
+    return [{"params": groups[0] + groups[2]}, {"params": groups[1], "lr": rate}]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +146,7 @@ def at_rate_zero(model):
     [
         (unused, ["1.spare"], "never got a gradient"),
         (switched_off, ["1.lora_down.weight", "1.lora_up.weight"], "exactly zero"),
-        (at_rate_zero, ["1.lora_down.weight", "1.lora_up.weight"], "rate of 0"),
+        (at_rate, ["1.lora_down.weight", "1.lora_up.weight"], "rate of 0"),
     ],
 )
 def test_a_layer_that_never_moves_is_named_with_its_cause(prepare, names, cause):
@@ -143,6 +169,9 @@ def test_only_repeated_bad_gradients_are_a_finding(bad, kinds):
     assert all("up to 3 steps, the first by step 20" in each.evidence for each in findings)
 
 
-def test_a_run_that_is_still_warming_up_is_not_called_slow():
-    assert fine_tune("lora-adamw", rank=4, steps=40, warm_up=10_000) == []
+@pytest.mark.parametrize(
+    ("config", "warm_up"), [("lora-adamw", 10_000), ("lora-schedule-free optimizer.warmup_steps=10000", 1)]
+)
+def test_a_run_that_is_still_warming_up_is_not_called_slow(config, warm_up):
+    assert fine_tune(*config.split(), rank=4, steps=40, warm_up=warm_up) == []
     assert "still rising" in caveats_of(read_history(Path()))[0]

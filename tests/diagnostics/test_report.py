@@ -165,6 +165,9 @@ def test_the_newest_file_of_a_folder_is_taken():
         run(AdamW([("a", params[0])], diagnostics=True, diagnostics_every=2), params, steps)
     history = read_history(Path("stepforge-diagnostics"))
     assert (history.steps, "holds 2 files" in history.remarks[0]) == ([1, 2], True)
+    Path("stepforge-diagnostics").rename("diagnostics-3")
+    with pytest.raises(ConfigError, match="Name one, such as diagnostics-3"):
+        read_history(Path())
 
 
 @pytest.mark.slow

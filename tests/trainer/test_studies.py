@@ -155,6 +155,8 @@ def test_a_finished_comparison_takes_more_seeds_but_no_other_change(job, images,
     assert (len(trials()), (RUN / "best.json.bak").read_text()) == (4, "edited")
     assert main(["compare", f"resume={RUN}", "steps=9"]) == 2
     assert "leave out steps" in capsys.readouterr().err
+    assert main(["compare", f"resume={RUN}", "--seeds", "1"]) == 2
+    assert "can only be raised" in capsys.readouterr().err
     images += 1
     assert main(["compare", f"resume={RUN}", "--seeds", "3"]) == 2
     assert "images have changed" in capsys.readouterr().err

@@ -130,6 +130,9 @@ def _resumed(words: Sequence[str], arguments: argparse.Namespace) -> "Study":
         raise ConfigError(f"A resumed run keeps its own settings, so leave out {refused[0]}.")
     folder = find_study(values["resume"], values.get("output_dir", TrainSettings().output_dir))
     plan = Plan.load(folder.plan)
+    for name, earlier in (("seeds", plan.seeds), ("most_rates", plan.search.most_rates if plan.search else 0)):
+        if given.get(name, earlier) < earlier:
+            raise ConfigError(f"{_flag(name)} was {earlier}, and can only be raised.")
     if plan.search:
         plan = replace(plan, search=replace(plan.search, most_rates=given.get("most_rates", plan.search.most_rates)))
     elif arguments.best_rate or "most_rates" in given:

@@ -70,6 +70,8 @@ def _memory(arguments: argparse.Namespace) -> None:
         print(f"\nOn a card of {arguments.card:g} GB, with {reserve:g} GB left for activations:")
         for name, job in jobs.items():
             print(f"  {name} {_verdict(job, sizes[name], int((arguments.card - reserve) * _GB))}")
+    if not any("lora_rank" in preset.training for preset in presets.values()):
+        note("These figures are for a full fine-tune. For a LoRA, add lora_rank=16, or your own rank.")
     if any(job.rank and "lora_targets" not in job.preset.training for job in jobs.values()):
         note("The LoRA is taken to adapt every linear layer in the model's blocks. lora_targets=... names others.")
 

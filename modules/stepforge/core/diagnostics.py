@@ -25,7 +25,7 @@ from stepforge.stages.tags import tags_of
 from stepforge.utils.models import names_of
 
 _ADAPTER = re.compile(r"(^|[._])(lora|lokr|hada|oft)[._]", re.IGNORECASE)
-_FOR_CURES = ("d0", "d_coef", "max_lr")
+_FOR_FINDINGS = ("d0", "d_coef", "lr_bump", "relative_step", "warmup_steps")
 
 
 class Recording:
@@ -125,7 +125,10 @@ class Recorder:
     def _rates_of(self, group: Group) -> dict[str, Any]:
         groups = self._groups
         settings = groups.settings_of(group)
-        rates = {"lr": settings.lr, **{key: float(group[key]) for key in _FOR_CURES if key in groups.defaults}}
+        rates = {
+            "lr": settings.lr,
+            **{key: float(group[key]) for key in _FOR_FINDINGS if key in groups.defaults and group.get(key)},
+        }
         return rates | ({"d": float(getattr(settings, "rate_d", settings.d))} if "d" in groups.extra_keys else {})
 
     def _record(self, journal: Journal, step: int) -> None:

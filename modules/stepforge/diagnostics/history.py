@@ -23,6 +23,10 @@ class Group:
     def series(self, key: str) -> dict[int, float]:
         return {step: rates[key] for step, rates in self.rates.items() if key in rates}
 
+    def highest(self, key: str) -> float:
+        """0 for a setting that it lacks."""
+        return max(self.series(key).values(), default=0.0)
+
 
 @dataclass(eq=False)
 class Layer:
@@ -92,6 +96,8 @@ def _files_of(run: Path, remarks: list[str]) -> list[Path]:
             remarks.append(f"{folder} holds {len(found)} files. This is the newest. Name another to see that.")
         if leading:
             return leading[-1:]
+    if inner := sorted({path.parent for depth in ("*", "*/*") for path in run.glob(f"{depth}/[0-9]*{SUFFIX}")}):
+        raise ConfigError(f"{run} holds the diagnostics of other runs. Name one, such as {inner[-1]}.")
     raise ConfigError(f"{run} holds no diagnostics. {_SWITCH_ON}")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from stepforge.diagnostics.findings import Finding
+from stepforge.diagnostics.finding import Finding
 from stepforge.diagnostics.history import History, Layer
 from stepforge.utils.packages import require
 

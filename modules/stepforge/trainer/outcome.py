@@ -47,5 +47,8 @@ def _save_winner(study: Study, chosen: Sequence[Trial]) -> None:
         note(f"The earlier {path.name} is now {back_up(path).name}.")
     write_text(path, to_json(preset.to_data()))
     note(f"The best is {title}. It is saved as the preset {path}.")
+    own = [trial for trial in chosen if trial.name == name]
+    if not study.plan.search and sum(trial.loss - trial.first_loss for trial in own) >= 0:  # a search has said so
+        note("Even that is no better than the model before training. Try other rates, with --best-rate.")
     if rivals:
         note(f"The lead may be chance: {' and '.join(rivals)} did better on some seed.")

@@ -91,9 +91,7 @@ class Study:
             self.preset_of(name, rate)
         except ConfigError as error:
             return str(error)
-        return (
-            f"It has tried {count} rates. Resume it with a higher --most-rates." if count >= search.most_rates else None
-        )
+        return f"Resume it with a --most-rates above {count}." if count >= search.most_rates else None
 
     def _trial(self, name: str, seed: int, rate: float | None) -> Trial:
         for known in self.trials:

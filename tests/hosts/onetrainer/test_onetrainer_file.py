@@ -6,6 +6,7 @@ import logging
 import pytest
 
 from stepforge import OptimizerConfig, StepforgeWarning, export_onetrainer, load_preset, registry
+from stepforge.cli import main
 from stepforge.hosts.onetrainer.keys import BLANKS, STOCK
 from support import quietly
 from trainer_files import filled
@@ -98,3 +99,17 @@ def test_a_file_of_the_onetrainer_with_adv_optm_2_5_keeps_its_words(tmp_path, ca
     for mode, word in ((True, "flattened"), ("iterative", "iterative")):
         quietly(export_onetrainer, OptimizerConfig("ADAMW_ADV", orthogonal_gradient=mode), path)
         assert json.loads(path.read_text())["optimizer"]["orthogonal_gradient"] == word
+
+
+@pytest.mark.parametrize(
+    "data", [{"optimizer": {**BLANKS, "optimizer": "ADAMW_8BIT"}}, {"optimizer": "LION", "epochs": 1}]
+)
+def test_asking_for_diagnostics_has_stepforge_run_the_optimizer_unless_it_is_switched_off(data, tmp_path, capsys):
+    (path := tmp_path / "config.json").write_text(json.dumps({"training_method": "LORA", **data}))
+    assert main(["show", str(path), "diagnostics=true", "--save", str(path)]) == 0
+    assert "use_stepforge is now on" in capsys.readouterr().err
+    settings = load_preset(path).settings()
+    assert [settings[key] for key in ("diagnostics", "compile", "stochastic_rounding")] == [True] * 3
+    path.write_text(json.dumps({"optimizer": {"optimizer": "LION", "use_stepforge": "off"}}))
+    assert main(["show", str(path), "diagnostics=true", "--save", str(path)]) == 0
+    assert "left out: diagnostics" in capsys.readouterr().err

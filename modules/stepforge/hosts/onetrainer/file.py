@@ -145,8 +145,18 @@ class OneTrainerFile(TrainerFile):
         follows = "k_warmup_steps" not in request.required or "k_warmup_steps" not in request.changed
         named = {name: value for name, value in settings.items() if not (name == "k_warmup_steps" and follows)}
         whole = block_of(OptimizerConfig.from_dotted(entry.name, named))
-        gained = takeover_settings(entry) if self._is_taken_over(entry) else {}
-        whole |= block_on_core(entry, settings) if gained else {}
+        # Its own builds cannot record, and it is the run that people want to see, whoever steps it.
+        takes_over = "diagnostics" in request.changed and settings["diagnostics"] and self._awaits_switch(entry)
+        if takes_over:
+            self.derived |= {*lacking_in_library(entry), *entry.for_library}
+            self.warnings.append(
+                f"diagnostics needs stepforge's {entry.name}, so {SWITCH} is now on, and the step is compiled and "
+                "rounded as docs/onetrainer.md says. That works only after `stepforge onetrainer enable`."
+            )
+        gained = takeover_settings(entry) if takes_over or self._is_taken_over(entry) else {}
+        # A new takeover gets only what was asked for, as the rest are the values of OneTrainer's own build.
+        kept = [key for key, name in gained.items() if not takes_over or name in request.changed]
+        whole |= {key: value for key, value in block_on_core(entry, settings).items() if key in kept} if kept else {}
         placed = {*stock_settings(entry), *plugin_settings(entry), *gained.values()}
         wanted = [name for name in settings if name in request.changed and name not in (RATE, USE_LIBRARY)]
         lost = [name for name in wanted if not _has_place(entry, name, placed)]
@@ -156,7 +166,7 @@ class OneTrainerFile(TrainerFile):
                 self.data[WARM_UP] = settings["warmup_steps"]
         edits = [name for name in wanted if _has_place(entry, name, placed)]
         if edits:
-            self._write_blocks(request, whole, edits)
+            self._write_blocks(request, whole, edits, takes_over=takes_over)
         changed = [name for name in edits if settings[name] != usual[name]]
         if need_plugin := _needing_plugin(request, changed):
             self.warnings.append(f"These work only after `stepforge onetrainer enable`: {', '.join(need_plugin)}.")
@@ -166,14 +176,20 @@ class OneTrainerFile(TrainerFile):
 
     def _is_taken_over(self, entry: Entry) -> bool:
         """By the file itself. What `enable --all` makes the default belongs to an environment."""
+        return can_take_over(entry) and bool(self._switch(entry))
+
+    def _awaits_switch(self, entry: Entry) -> bool:
+        return can_take_over(entry) and self._switch(entry) is None
+
+    def _switch(self, entry: Entry) -> bool | None:
         block = self._block()
         is_chosen = str(block.get("optimizer", "ADAMW")).strip().casefold() == entry.name.casefold()
-        return can_take_over(entry) and bool(switched(self._saved(entry) | (block if is_chosen else {})))
+        return switched(self._saved(entry) | (block if is_chosen else {}))
 
     def _lacking(self, entry: Entry) -> dict[str, Any]:
         return {} if self._is_taken_over(entry) else lacking_in_library(entry)
 
-    def _write_blocks(self, request: Request, whole: dict[str, Any], edits: list[str]) -> None:
+    def _write_blocks(self, request: Request, whole: dict[str, Any], edits: list[str], *, takes_over: bool) -> None:
         entry, block = request.entry, self._block()
         if not self.data:
             self.data["__version"] = CONFIG_VERSION
@@ -187,6 +203,7 @@ class OneTrainerFile(TrainerFile):
             }
             _clear_for(entry, block, whole)
             block |= whole | fused
+        block |= {SWITCH: "on"} if takes_over else {}
         blocks = [block] if self.is_flat else [block, saved]
         if request.is_switch or not saved:
             _clear_for(entry, saved, whole)

@@ -1,0 +1,112 @@
+"""The findings about the size of the steps: a rate, or Prodigy's d, that is too high or too low."""
+
+from collections.abc import Sequence
+
+from stepforge.diagnostics.finding import Finding
+from stepforge.diagnostics.pace import Pace
+
+Cure = tuple[str, tuple[str, ...]]  # in words, and as settings
+
+_STEPS_FOR_D = 100  # d leaves d0 within a few dozen steps
+_LEAST_D_GROWTH = 4
+_LEAST_PRODIGY_RATE = _LEAST_D_COEF = 0.1
+_RUNAWAY_GROWTH, _HIGH_D = 10, 3e-3
+_USUAL_D0 = 1e-6
+
+
+def too_fast(pace: Pace, paces: Sequence[Pace]) -> Finding | None:
+    where, estimates, excess = _where(pace, paces), pace.group.series("d"), 1.0
+    if (step := pace.too_large_step) is not None:
+        excess = pace.relative[step] / pace.limits.most
+        evidence = f"Step {step} changed the median layer{where} by {pace.relative[step]:.1%} of its size at the start."
+    elif (step := pace.too_grown_by) is not None:
+        evidence = f"By step {step}, the median layer{where} had grown to {pace.growth[step]:.3g} times its size."
+    elif _is_running_away(estimates):
+        evidence = "It was still growing fast in the second half of the run."
+    else:
+        return None
+    if not estimates:
+        cure = _scaled_rate(pace, paces, pace.group.highest("lr") / (30 * excess), "Start again, and lower")
+        evidence += " That tends to wipe out what the model has learnt."
+        return Finding("rate-high", "The learning rate is too high", evidence, *cure)
+    (last, d), d0 = max(estimates.items()), pace.group.highest("d0")
+    evidence = f"d began at {d0:.2g}, and is {d:.2g} at step {last}. {evidence}"
+    again = "d never falls, so start again"
+    if pace.group.highest("lr") > 1:
+        cure = f"{again} with a rate of 1.", ("learning_rate=1",)
+    elif d0 > max(d / 100, 100 * _USUAL_D0):
+        cure = f"{again} from a lower d0.", (f"d0={_USUAL_D0:g}",)
+    else:
+        aids = "A warm-up inflates d unless safeguard_warmup is on, and prodigy_steps freezes d after so many steps."
+        cure = f"{again} with a lower d_coef. {aids}", (f"d_coef={min(1, pace.group.highest('d_coef') / 4):.1g}",)
+    return Finding("d-runaway", "Prodigy's d is running away", evidence, *cure)
+
+
+def too_slow(paces: Sequence[Pace], *, is_rounded_away: bool) -> Finding | None:
+    """Only if no group keeps pace: a low rate for one of them, such as a text encoder's, is usually meant."""
+    if not paces:
+        return None
+    pace = max(paces, key=lambda each: max(each.sizes.values()) / each.limits.least)
+    step, peak = max(pace.sizes.items(), key=lambda pair: pair[1])
+    size, usual = f"{peak:.1g} {'a weight' if pace.is_adapter else 'of its size'}", pace.limits.usual
+    where = _where(pace, paces)
+    evidence = f"No recorded step changed the median layer{where} by more than {size}, where {usual:.1g} is usual."
+    if not (estimates := pace.group.series("d")):
+        if not pace.is_too_slow:
+            return None
+        rate = pace.group.series("lr").get(step, 0) * usual / peak if peak > 1e-30 else 0
+        cure = _scaled_rate(pace, paces, rate or _adams_rate(pace), "Raise")
+        return Finding("rate-low", "The learning rate is too low", evidence, *cure)
+    (last, d), d0 = max(estimates.items()), pace.group.highest("d0")
+    has_stayed = d < _LEAST_D_GROWTH * d0 and peak < usual / 5 and not pace.is_warming_up
+    if last < _STEPS_FOR_D or not (has_stayed or pace.is_too_slow):
+        return None
+    if (rate := pace.group.highest("lr")) < _LEAST_PRODIGY_RATE:
+        cure = f"Prodigy multiplies d by the rate, which is {rate:.2g}. Set every rate to 1.", ("learning_rate=1",)
+    elif is_rounded_away:
+        cure = "d grows only as the weights move, so first cure the rounding.", ("stochastic_rounding=true",)
+    elif pace.group.highest("d_coef") < _LEAST_D_COEF:
+        cure = "d_coef holds d down. Put it back to 1.", ("d_coef=1",)
+    elif has_stayed:
+        cure = "Start d higher. If prodigy_steps or growth_rate is set, raise that too.", (f"d0={10 * d:.1g}",)
+    else:  # it has grown freely, and found that there is little to learn
+        return None
+    evidence = f"d began at {d0:.2g}, and is {d:.2g} at step {last}. {evidence}"
+    return Finding("d-stuck", "Prodigy's d is stuck", evidence, *cure)
+
+
+def _is_running_away(estimates: dict[int, float]) -> bool:
+    """A healthy d has settled by the second half of a run."""
+    if not estimates:
+        return False
+    last, high = max(estimates.items())
+    later = [d for step, d in estimates.items() if step >= max(2 * _STEPS_FOR_D, last / 2)]
+    return high > _HIGH_D and high > _RUNAWAY_GROWTH * min(later, default=high)
+
+
+def _where(pace: Pace, paces: Sequence[Pace]) -> str:
+    return f" of {pace.group.name} (which has {pace.layers[0].name})" if len(paces) > 1 else ""
+
+
+def _adams_rate(pace: Pace) -> float:
+    return 2e-4 if pace.is_adapter else 1e-5
+
+
+def _scaled_rate(pace: Pace, paces: Sequence[Pace], rate: float, verb: str) -> Cure:
+    if pace.group.highest("relative_step"):
+        fixed = ("relative_step=false", "warmup_init=false", "scale_parameter=false")
+        return "With relative_step, Adafactor takes no rate. Give it one.", (
+            *fixed,
+            f"learning_rate={_adams_rate(pace):g}",
+        )
+    if pace.group.highest("lr_bump"):
+        return f"{verb} lr_bump, by which each weight's rate moves in a step, with learning_rate and max_lr.", ()
+    if _is_auxiliary(pace):
+        return f"{verb} the rate of Muon's auxiliary AdamW to about {rate:.1g}.", (f"muon_adam_lr={rate:.1g}",)
+    if len({each.group.highest("lr") for each in paces if not _is_auxiliary(each)}) > 1:
+        return f"The groups have rates of their own. {verb} this group's to about {rate:.1g}, in your trainer.", ()
+    return f"{verb} the rate to about {rate:.1g}. `stepforge sweep` can tune it.", (f"learning_rate={rate:.1g}",)
+
+
+def _is_auxiliary(pace: Pace) -> bool:
+    return pace.group.name.split()[-1:] == ["adam"]
