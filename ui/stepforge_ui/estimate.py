@@ -30,7 +30,8 @@ def describe(config: OptimizerConfig, workload: str | tuple[str, int], dtype: st
             tensors_of(parts, chosen_parts(parts)), Preset(config, {"lora_rank": workload[1], "precision": dtype})
         )
         shapes, size = list(job.trained.values()), job.footprint()
-    rest = f"Gradients {amount(size.gradients)}, weights {amount(size.weights)}. Activations are not counted."
+    weights = "trained weights" if isinstance(workload, str) else "weights"
+    rest = f"Gradients {amount(size.gradients)}, {weights} {amount(size.weights)}. Activations are not counted."
     if size.state is None:
         return f"State is not known for another library's optimizer. {rest}"
     state = size.state + size.offloaded

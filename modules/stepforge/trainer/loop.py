@@ -30,7 +30,7 @@ class Outcome:
 
 def train(preset: Preset, resume: RunFolder | None = None) -> Outcome:
     """Run to the end, or to a checkpoint after Ctrl-C. A resumed run stays in its folder."""
-    warn_of_idle_settings(preset)
+    _warn_of_idle_settings(preset)
     with join_ranks(preset.train_settings.device) as ranks:
         session, is_saved = _resumed(preset, ranks, resume) if resume else (Session(preset, ranks), False)
         run = ranks.on_leader(lambda: _open_run(session, resume))
@@ -148,7 +148,7 @@ def _write_results(session: Session, keeper: Keeper, *, is_finished: bool) -> No
         write_preset(resuming.resolved(session.preset), run.config)
 
 
-def warn_of_idle_settings(preset: Preset) -> None:
+def _warn_of_idle_settings(preset: Preset) -> None:
     values, defaults = asdict(preset.train_settings), asdict(TrainSettings())
     for name in ("schedule", "warmup_steps"):
         if preset.optimizer.settings()["no_schedule"] and values[name] not in (defaults[name], "constant", 0):
