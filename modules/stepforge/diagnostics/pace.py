@@ -22,7 +22,7 @@ class Limits:
 
 # AdamW's steps have about a quarter of its rate as their RMS, and matrices have an RMS of about 0.03.
 ADAPTER = Limits(most=1, most_growth=6, least=5e-6, least_in_all=4e-3, usual=5e-5)
-PRETRAINED = Limits(most=0.004, most_growth=1.1, least=5e-6, least_in_all=0.01, usual=1e-4)
+PRETRAINED = Limits(most=0.003, most_growth=1.1, least=5e-6, least_in_all=0.01, usual=1e-4)
 NEW_OR_UNKNOWN = Limits(most=0.05, most_growth=6, least=5e-6, least_in_all=0.01, usual=1e-3)
 EMBEDDINGS = Limits(most=5, most_growth=100, least=5e-6, least_in_all=0.01, usual=1e-2)
 

@@ -172,10 +172,9 @@ function showMap() {
     x: run.steps,
     z,
     ...(zmin < zmax && { zmin, zmax }),
-    customdata: rows,
+    customdata: rows.map((row) => row.map((value) => value ?? "no value")),
     text: view.layers.map((layer) => Array(run.steps.length).fill(literal(layer.name))),
-    hovertemplate: "%{text}<br>step %{x}: %{customdata:.3~g}<extra></extra>",
-    hoverongaps: false,
+    hovertemplate: "%{text}<br>step %{x}: %{customdata}<extra></extra>",
     colorscale: "Viridis",
     colorbar: {
       thickness: 14,
