@@ -7,7 +7,7 @@ import pytest
 
 from stepforge import OptimizerConfig, StepforgeWarning, export_onetrainer, load_preset, registry
 from stepforge.cli import main
-from stepforge.hosts.onetrainer.keys import BLANKS, STOCK
+from stepforge.hosts.onetrainer.keys import BLANKS, STOCK, can_take_over
 from support import quietly
 from trainer_files import filled
 
@@ -101,15 +101,20 @@ def test_a_file_of_the_onetrainer_with_adv_optm_2_5_keeps_its_words(tmp_path, ca
         assert json.loads(path.read_text())["optimizer"]["orthogonal_gradient"] == word
 
 
-@pytest.mark.parametrize(
-    "data", [{"optimizer": {**BLANKS, "optimizer": "ADAMW_8BIT"}}, {"optimizer": "LION", "epochs": 1}]
-)
-def test_asking_for_diagnostics_has_stepforge_run_the_optimizer_unless_it_is_switched_off(data, tmp_path, capsys):
-    (path := tmp_path / "config.json").write_text(json.dumps({"training_method": "LORA", **data}))
+@pytest.mark.parametrize("is_flat", [False, True])
+@pytest.mark.parametrize("name", [entry.name for entry in registry.entries() if can_take_over(entry)])
+def test_asking_for_diagnostics_has_stepforge_run_the_optimizer(name, is_flat, tmp_path, capsys):
+    block = name if is_flat else {**BLANKS, "optimizer": name}
+    (path := tmp_path / "config.json").write_text(json.dumps({"training_method": "LORA", "optimizer": block}))
     assert main(["show", str(path), "diagnostics=true", "--save", str(path)]) == 0
     assert "use_stepforge is now on" in capsys.readouterr().err
-    settings = load_preset(path).settings()
-    assert [settings[key] for key in ("diagnostics", "compile", "stochastic_rounding")] == [True] * 3
-    path.write_text(json.dumps({"optimizer": {"optimizer": "LION", "use_stepforge": "off"}}))
+    config = quietly(load_preset, path)
+    assert (config.diagnostics, config.compile) == (True, True)
+
+
+def test_diagnostics_do_not_overrule_a_switch_that_is_off(tmp_path, capsys):
+    (path := tmp_path / "config.json").write_text(
+        json.dumps({"optimizer": {"optimizer": "LION", "use_stepforge": "off"}})
+    )
     assert main(["show", str(path), "diagnostics=true", "--save", str(path)]) == 0
     assert "left out: diagnostics" in capsys.readouterr().err

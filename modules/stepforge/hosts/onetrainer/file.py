@@ -64,6 +64,7 @@ from stepforge.registry import Entry
 
 _FLAT, _REMEMBERED = "optimizer_", "optimizer_defaults"
 _DEFAULT_WARM_UP = 200
+_FOLLOW_PLUGIN = ("compile", "stochastic_rounding", "state_precision", "factor_matrices_only")
 _OWN_KEYS = {"training_method", "base_model_name", _REMEMBERED, "learning_rate_scaler", "learning_rate_scheduler"}
 _COMMON_KEYS = {"epochs", ACCUMULATION}
 
@@ -148,10 +149,10 @@ class OneTrainerFile(TrainerFile):
         # Its own builds cannot record, and it is the run that people want to see, whoever steps it.
         takes_over = "diagnostics" in request.changed and settings["diagnostics"] and self._awaits_switch(entry)
         if takes_over:
-            self.derived |= {*lacking_in_library(entry), *entry.for_library}
+            self.derived |= {*_FOLLOW_PLUGIN, *entry.for_library} - set(request.changed)
             self.warnings.append(
-                f"diagnostics needs stepforge's {entry.name}, so {SWITCH} is now on, and the step is compiled and "
-                "rounded as docs/onetrainer.md says. That works only after `stepforge onetrainer enable`."
+                f"diagnostics needs stepforge's {entry.name}, so {SWITCH} is now on. That works only after `stepforge "
+                f"onetrainer enable`. Unless set, these then have the plugin's values: {', '.join(_FOLLOW_PLUGIN)}."
             )
         gained = takeover_settings(entry) if takes_over or self._is_taken_over(entry) else {}
         # A new takeover gets only what was asked for, as the rest are the values of OneTrainer's own build.
