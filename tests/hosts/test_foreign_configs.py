@@ -84,6 +84,8 @@ def test_another_trainers_unknown_key_is_a_warning(content, read):
 def test_a_new_file_reads_back_equal_but_for_what_the_export_said(config, target, tmp_path_factory):
     assume(not ("onetrainer" in target and is_absent(config.entry)))
     assume(target != "kohya.json" or config.settings()["learning_rate"] != 0)  # its GUI passes on no 0: refused
+    # Refused too, because kohya's lists are split at commas.
+    assume("kohya" not in target or "," not in "".join(config.settings()["wd_ban_list"]))
     (path := tmp_path_factory.getbasetemp() / target).unlink(missing_ok=True)
     export = export_onetrainer if "onetrainer" in target else export_kohya
     said = " ".join(quietly(export, config, path))
