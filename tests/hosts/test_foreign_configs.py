@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 from hypothesis import assume, given, strategies as st
@@ -16,7 +17,7 @@ from stepforge import (
     save_preset,
 )
 from stepforge.hosts.onetrainer.keys import is_absent
-from strategies import SEEDED, configs
+from strategies import SEEDED, UNWRITABLE_TEXT, configs
 from support import quietly
 from trainer_files import filled
 
@@ -84,11 +85,13 @@ def test_another_trainers_unknown_key_is_a_warning(content, read):
 def test_a_new_file_reads_back_equal_but_for_what_the_export_said(config, target, tmp_path_factory):
     assume(not ("onetrainer" in target and is_absent(config.entry)))
     assume(target != "kohya.json" or config.settings()["learning_rate"] != 0)  # its GUI passes on no 0: refused
-    # Refused too, because kohya's lists are split at commas.
-    assume("kohya" not in target or "," not in "".join(config.settings()["wd_ban_list"]))
     (path := tmp_path_factory.getbasetemp() / target).unlink(missing_ok=True)
     export = export_onetrainer if "onetrainer" in target else export_kohya
-    said = " ".join(quietly(export, config, path))
+    try:
+        said = " ".join(quietly(export, config, path))
+    except ConfigError as error:
+        assert "kohya" in target and re.search(UNWRITABLE_TEXT, str(error)) and not path.exists()
+        return
     back = quietly(load_preset, path)
     assert back.optimizer == config.optimizer or (config.optimizer, back.optimizer) == ("CAME_8BIT", "CAME")
     theirs = ["MuonWithAuxAdam", "warmup_steps", "k_warmup_steps"]
@@ -96,6 +99,7 @@ def test_a_new_file_reads_back_equal_but_for_what_the_export_said(config, target
     for name, value in config.settings().items():
         # A library's class reads as the entry.
         is_the_trainers = name == "use_library" or (name in theirs and name not in config.to_dotted())
+        is_the_trainers |= name == "no_schedule" and "ScheduleFree" in path.read_text()  # kohya gives it no scheduler
         assert back.settings()[name] == value or name in said or is_the_trainers, name
 
 

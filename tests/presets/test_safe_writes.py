@@ -11,7 +11,7 @@ from stepforge import ConfigError, OptimizerConfig, StepforgeWarning, export_koh
 from stepforge.config import dotted
 from stepforge.presets import Preset, read_preset, write_back
 from stepforge.presets.export import export
-from strategies import SEEDED, configs, values_of
+from strategies import SEEDED, UNWRITABLE_TEXT, configs, values_of
 from support import quietly
 from trainer_files import (
     SAMPLES,
@@ -85,7 +85,7 @@ def edits(draw):
 LIMITS = (
     "OneTrainer has no optimizer|cannot hold|needs|learning_rate=.* and not 0.0,|Switch|will not start"
     "|so ema_decay would average others"  # the file has an EMA of its own
-    "|run with (wd_ban_list|muon_hidden_layers)=|variables are not expanded"  # a text that its arguments cannot hold
+    f"|{UNWRITABLE_TEXT}"
 )
 
 
@@ -105,12 +105,22 @@ def test_reading_back_gives_what_was_written(edit, tmp_path_factory):
     after, wanted, named = settings_in(path), dotted(config.settings()), config.to_dotted()
     assert "keep-me" in path.read_text()
     assert quietly(load_preset, path).optimizer in (config.optimizer, config.optimizer.removesuffix("_8BIT"))
-    for key in named.keys() - {"use_library"}:  # a library's class reads as the entry
+    implied = {"use_library"}  # a library's class reads as the entry
+    implied |= {"no_schedule"} if "ScheduleFree" in path.read_text() else set()  # kohya gives these no scheduler
+    for key in named.keys() - implied:
         expected = pytest.approx(wanted[key], rel=1e-9, abs=0) if isinstance(wanted[key], float) else wanted[key]
         assert after[key] == expected or key in said, key
     if config.optimizer == SAMPLES[name].optimizer and not config.advice():
         moved = {key for key in after if after[key] != before[key]} - {*named, "use_library"}
         assert moved <= {"k_warmup_steps"} or all(key in said for key in moved), moved
+
+
+@pytest.mark.parametrize("folder", ["C:/Users/José/logs", "2026-12-31", "𠮷田/ログ"])
+@pytest.mark.parametrize("name", [*SAMPLES, "new.toml", "new.json"])
+def test_every_format_holds_an_ordinary_folder(name, folder, tmp_path):
+    path, write = (sample(name, tmp_path), export) if name in SAMPLES else (tmp_path / name, export_kohya)
+    quietly(write, OptimizerConfig("ADAMW", diagnostics=True, diagnostics_dir=folder), path)
+    assert settings_in(path)["diagnostics_dir"] == folder
 
 
 def exported(config, content, folder):

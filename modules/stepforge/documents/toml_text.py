@@ -31,7 +31,8 @@ def parse(text: str, _repeats: list[str]) -> Any:
 
 def to_toml(data: Mapping[str, Any]) -> str:
     if not any(isinstance(value, dict) for value in data.values()):  # a new kohya config needs no extra
-        return "".join(f"{key} = {json.dumps(value)}\n" for key, value in data.items())
+        # JSON would escape a character above U+FFFF as two halves, which TOML refuses.
+        return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in data.items())
     require("Writing TOML", {"tomlkit": "tomlkit"})
     import tomlkit
 
