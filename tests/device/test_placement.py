@@ -92,9 +92,8 @@ def test_a_steady_step_reads_nothing_back_but_prodigys_tallies(case, by_hooks, d
     assert (seen["item"], seen["sync"], seen["d2h"], seen["d2h_bytes"]) == (0, reads, reads, size * reads)
 
 
-@pytest.mark.parametrize(
-    ("case", "offload"), [("ADAMW_ADV-kourkoutas", False), ("ADAMW_8BIT", True), ("PRODIGY", False), ("MUON_ADV", True)]
-)
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("case", ["ADAMW_ADV-kourkoutas", "ADAMW_8BIT", "PRODIGY", "MUON_ADV", "ADAFACTOR"])
 def test_diagnostics_read_back_only_as_they_record(case, offload, compiled, device, count, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     reads, results = {}, []

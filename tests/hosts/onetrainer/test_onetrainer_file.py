@@ -110,6 +110,9 @@ def test_asking_for_diagnostics_has_stepforge_run_the_optimizer(name, is_flat, t
     assert "use_stepforge is now on" in capsys.readouterr().err
     config = quietly(load_preset, path)
     assert (config.diagnostics, config.compile) == (True, True)
+    # A flat file names no rounding, and OneTrainer's window shows it off for these.
+    is_off = is_flat and name in ("ADAMW", "ADAM", "CAME", "CAME_8BIT")
+    assert config.settings()["stochastic_rounding"] is not is_off
 
 
 def test_diagnostics_do_not_overrule_a_switch_that_is_off(tmp_path, capsys):
