@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,13 +13,16 @@ import torch
 from stepforge.config import OptimizerConfig
 from stepforge.config.resolving import Resolution
 from stepforge.core.param_index import UNNAMED
+from stepforge.errors import ConfigError
 from stepforge.factory import build
+from stepforge.factory.following import follow_config
 from stepforge.factory.parameters import Inventory, Parameters, take_inventory
 from stepforge.hosts.common.own_names import PRESET, OwnClass, selected
 from stepforge.hosts.common.trainer_file import RATE
-from stepforge.notices import note, silenced, warn
+from stepforge.notices import building, note, silenced, warn
 from stepforge.presets.formats import read_named
 from stepforge.utils.models import models_of
+from stepforge.wrappers import innermost
 from stepforge.wrappers.given_groups import GivenGroups
 
 
@@ -52,21 +55,24 @@ class Optimizer(torch.optim.Optimizer):
     Muon's auxiliary AdamW. `lr` replaces the preset's rate.
 
     The result has the groups that were given, in their order. Where a setting needs the parameters' names, they are
-    looked up in the modules that hold them.
+    looked up in the modules that hold them. A resumed run takes up the settings and rates that have been edited.
     """
 
     def __new__(  # type: ignore[misc]
         cls, params: Parameters, lr: float | None = None, preset: str | os.PathLike[str] | None = None, **overrides: Any
     ) -> torch.optim.Optimizer:
         hosting = _HOSTING.get() or Hosting()
-        with silenced() if hosting.built else nullcontext():
-            resolution = _config({PRESET: preset, **overrides}, lr).resolution()
-            inventory = take_inventory(_with_lists(params))
-            for sentence in (*resolution.advice(), *_advice(resolution, inventory, hosting)):
-                warn(sentence)
-        hosting.built += 1
-        with silenced() if hosting.builds_many else nullcontext():  # one part's split says nothing of the model's
-            return _build(inventory, resolution)
+        with building():
+            with silenced() if hosting.built else nullcontext():
+                config = _config({PRESET: preset, **overrides}, lr)
+                inventory = take_inventory(_with_lists(params))
+                resolution = _with_usable_rates(config, inventory)
+                _refuse_unsaved_average(resolution)
+                for sentence in (*resolution.advice(), *_advice(resolution, hosting)):
+                    warn(sentence)
+            hosting.built += 1
+            with silenced() if hosting.builds_many else nullcontext():  # one part's split says nothing of the model's
+                return _build(inventory, resolution)
 
     def __init__(
         self,
@@ -101,19 +107,30 @@ def _with_lists(params: Any) -> Any:
     return params
 
 
-def _advice(resolution: Resolution, inventory: Inventory, hosting: Hosting) -> Iterator[str]:
+def _with_usable_rates(config: OptimizerConfig, inventory: Inventory) -> Resolution:
+    """Where every group has a rate of its own, a trainer's base rate may still be its default, and is not judged."""
+    resolution = config.resolution()
+    rates = [group.get("lr", resolution.settings[RATE]) for group in inventory.groups if group["params"]]
+    resolution.refuse_idle_rates(rates)
+    if resolution.settings[RATE] < config.entry.plausible_rates[0] <= max(rates) and config.entry.learning_rate_free:
+        return replace(config, learning_rate=float(max(rates))).resolution()
+    return resolution
+
+
+def _advice(resolution: Resolution, hosting: Hosting) -> Iterator[str]:
     entry, settings = resolution.entry, resolution.settings
     if settings.get("fused_back_pass") and not hosting.fuses:
         yield f"fused_back_pass saves no memory here: the trainer must step during backward, with {hosting.fused_by}."
-    if entry.learning_rate_free:
-        rates = {group["lr"] for group in inventory.groups if group.get("lr")} - {settings[RATE]}
-        if rates and min(rates) < entry.plausible_rates[0]:
-            yield f"A group has a rate of {min(rates):g}, which is implausible for {entry.name}. Set every rate to 1."
-        if hosting.builds_many and not entry.builder(settings).on_core:  # our core says so itself
-            yield f"The model is split among several optimizers, and they do not share the d of {entry.name}."
+    if entry.learning_rate_free and hosting.builds_many and not entry.builder(settings).on_core:  # ours says so itself
+        yield f"The model is split among several optimizers, and they do not share the d of {entry.name}."
+
+
+def _refuse_unsaved_average(resolution: Resolution) -> None:
     is_bare_kohya = "library.train_util" in sys.modules and _HOSTING.get() is None
-    if is_bare_kohya and entry.keeps_average(settings):
-        yield "sd-scripts will sample and save without the averaged weights. Run `stepforge attach sd-scripts`."
+    if is_bare_kohya and resolution.entry.keeps_average(resolution.settings):
+        raise ConfigError(
+            "sd-scripts would sample and save without the averaged weights. Run `stepforge attach sd-scripts`."
+        )
 
 
 def _build(inventory: Inventory, resolution: Resolution) -> torch.optim.Optimizer:
@@ -127,6 +144,7 @@ def _build(inventory: Inventory, resolution: Resolution) -> torch.optim.Optimize
         if group.get("weight_decay") == 0:  # the trainer means its vectors too
             group.setdefault("adam_weight_decay", 0.0)
     optimizer = build(inventory, resolution)
+    follow_config(innermost(optimizer), resolution, inventory.following)
     holds_rate = settings["no_schedule"] and not resolution.entry.holds_rate
     if holds_rate or [len(group["params"]) for group in optimizer.param_groups] != list(map(len, given)):
         return GivenGroups(optimizer, given, holds_rate=holds_rate)

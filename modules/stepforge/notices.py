@@ -3,9 +3,11 @@
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from stepforge.errors import StepforgeWarning
 
@@ -14,14 +16,40 @@ if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 
 _SILENCED = ContextVar("silenced", default=False)
+_BUILDING = ContextVar("building", default=False)
 _COLLECTED = ContextVar[list[str] | None]("collected", default=None)
-_printed_warnings: set[str] | None = None  # once everything is printed directly
+_prints_directly = False
+_said: dict[Any, Any] = {}  # in this run. Python's warnings keep their record here too
+_unstepped: Callable[[], object] = lambda: None  # noqa: E731  # the latest optimizer, until one has stepped
 
 
 def print_directly() -> None:
     """For a trainer that switches off logging or warnings in all of its process."""
-    global _printed_warnings
-    _printed_warnings = set()
+    global _prints_directly
+    _prints_directly = True
+
+
+def start_run() -> None:
+    """What is said only once is said again from now on."""
+    _said.clear()
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """A new optimizer begins a new run, unless it joins others that are still waiting for their first step."""
+    if _unstepped() is None and not _BUILDING.get():
+        start_run()
+    token = _BUILDING.set(True)
+    try:
+        yield
+    finally:
+        _BUILDING.reset(token)
+
+
+def await_first_step(optimizer: object | None) -> None:
+    """With None, an optimizer has stepped."""
+    global _unstepped
+    _unstepped = (lambda: None) if optimizer is None else weakref.ref(optimizer)
 
 
 @contextmanager
@@ -48,10 +76,17 @@ def note(message: str) -> None:
     """Log a line, or print it to standard error in a program that has set up no logging."""
     if _SILENCED.get():
         return
-    if logger.hasHandlers() and _printed_warnings is None:
+    if logger.hasHandlers() and not _prints_directly:
         logger.info(message)
-    elif _printed_warnings is not None or logger.isEnabledFor(logging.INFO):
+    elif _prints_directly or logger.isEnabledFor(logging.INFO):
         print(f"stepforge: {message}", file=sys.stderr)
+
+
+def note_once(message: str) -> None:
+    """Once a run, however many optimizers it has."""
+    if not _SILENCED.get() and message not in _said:
+        _said[message] = True
+        note(message)
 
 
 def warn(message: str, category: type[StepforgeWarning] = StepforgeWarning) -> None:
@@ -59,8 +94,10 @@ def warn(message: str, category: type[StepforgeWarning] = StepforgeWarning) -> N
         return
     if (collected := _COLLECTED.get()) is not None:
         collected.append(message)
-    elif _printed_warnings is None:
-        warnings.warn(message, category, stacklevel=3)
-    elif message not in _printed_warnings:
-        _printed_warnings.add(message)
+    elif not _prints_directly:
+        caller = sys._getframe(1).f_back or sys._getframe(1)
+        module = caller.f_globals.get("__name__", "<unknown>")
+        warnings.warn_explicit(message, category, caller.f_code.co_filename, caller.f_lineno, module, _said)
+    elif message not in _said:
+        _said[message] = True
         print(f"stepforge: warning: {message}", file=sys.stderr)

@@ -11,7 +11,7 @@ DEFAULT_PRESET = "quickstart"
 
 def add_config_arguments(parser: argparse.ArgumentParser, config_help: str) -> None:
     parser.add_argument("config", nargs="?", metavar="CONFIG", help=config_help)
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as steps=20 optimizer.compile=true")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as steps=20 optimizer.beta2=0.99")
 
 
 def split_config_arguments(arguments: argparse.Namespace) -> tuple[str | None, list[str]]:

@@ -67,17 +67,17 @@ def _given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _compare(arguments: argparse.Namespace) -> int:
     if any(word.startswith("resume=") for word in arguments.words):
-        return _run(_resumed(arguments.words, arguments))
+        return _resume(arguments.words, arguments)
     presets, varied = read_configs(arguments.words)
     if len(presets) < 2:
         raise ConfigError("At least two different configs are needed, or a list of values such as lr=1e-4,1e-3.")
-    return _run(_started(presets, arguments, varied=varied))
+    return _start(presets, arguments, varied=varied)
 
 
 def _sweep(arguments: argparse.Namespace) -> int:
     source, overrides = split_config_arguments(arguments)
     if any(word.startswith("resume=") for word in overrides):
-        return _run(_resumed([source, *overrides] if source else overrides, arguments))
+        return _resume([source, *overrides] if source else overrides, arguments)
     name = source or DEFAULT_PRESET
     presets = [read_config(name, chosen) for chosen in combinations(overrides)]
 
@@ -87,19 +87,20 @@ def _sweep(arguments: argparse.Namespace) -> int:
     if others := [word for word in overrides if len(values_of(word)) > 1 and key_of(word) != key]:
         raise ConfigError(f"This sweep varies {key} alone. For {others[0]}, use stepforge compare --best-rate.")
     rates = [preset.optimizer.settings()[rate_key(preset.optimizer)] for preset in presets]
-    return _run(_started({name: presets[0]}, arguments, first_rates=rates))
+    return _start({name: presets[0]}, arguments, first_rates=rates)
 
 
-def _started(
+def _start(
     presets: dict[str, Preset],
     arguments: argparse.Namespace,
     *,
     varied: set[str] | None = None,
     first_rates: Sequence[float] = (),
-) -> "Study":
+) -> int:
     from stepforge.trainer.held_out import Measure
     from stepforge.trainer.plan import Plan, Search, check_comparable
     from stepforge.trainer.rate_search import rate_key
+    from stepforge.trainer.runs import claimed
     from stepforge.trainer.study import Study
 
     given = _given_flags(arguments)
@@ -114,12 +115,14 @@ def _started(
     check_comparable(presets, varied or ())
     # Without a backward pass, a larger batch takes no more memory.
     batch_size = 4 * min(preset.train_settings.batch_size for preset in presets.values())
-    return Study.start(Plan(presets, flags["seeds"], Measure(flags["checks"], flags["draws"], batch_size), search))
+    study = Study.start(Plan(presets, flags["seeds"], Measure(flags["checks"], flags["draws"], batch_size), search))
+    with claimed(study.folder):
+        return _run(study)
 
 
-def _resumed(words: Sequence[str], arguments: argparse.Namespace) -> "Study":
+def _resume(words: Sequence[str], arguments: argparse.Namespace) -> int:
     from stepforge.trainer.plan import Plan
-    from stepforge.trainer.runs import find_study
+    from stepforge.trainer.runs import claimed, find_study
     from stepforge.trainer.study import Study
 
     given = _given_flags(arguments)
@@ -137,7 +140,8 @@ def _resumed(words: Sequence[str], arguments: argparse.Namespace) -> "Study":
         plan = replace(plan, search=replace(plan.search, most_rates=given.get("most_rates", plan.search.most_rates)))
     elif arguments.best_rate or "most_rates" in given:
         raise ConfigError(f"{folder.path} searches no rates. Start a new comparison with --best-rate.")
-    return Study.resume(replace(plan, seeds=given.get("seeds", plan.seeds)), folder)
+    with claimed(folder):
+        return _run(Study.resume(replace(plan, seeds=given.get("seeds", plan.seeds)), folder))
 
 
 def _run(study: "Study") -> int:

@@ -74,5 +74,5 @@ def _train(arguments: argparse.Namespace) -> int:
         return 130
     last = outcome.losses[-50:]
     print(f"Trained {len(outcome.losses)} steps. Mean loss of the last {len(last)}: {sum(last) / len(last):.4f}")
-    print(f"Results are in {outcome.folder}: {', '.join(sorted(path.name for path in outcome.folder.iterdir()))}")
+    print(f"Results are in {outcome.folder}: {', '.join(sorted(path.name for path in outcome.folder.glob('[!.]*')))}")
     return 0

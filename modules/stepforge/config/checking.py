@@ -8,6 +8,7 @@ from stepforge.config.reading import NESTED
 from stepforge.errors import ConfigError, nearest
 from stepforge.options import OPTIONS
 from stepforge.options.defaults import ABILITIES
+from stepforge.options.option import AUTO
 
 
 def check(entry: registry.Entry, fields: Mapping[str, Any], extra: Any) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def check(entry: registry.Entry, fields: Mapping[str, Any], extra: Any) -> dict[
             raise ConfigError(f"{entry.name} has no extra setting {name!r}. {nearest(name, options)}")
     chosen = {**fields, **extra}
     for name in ABILITIES:
-        if name in chosen and name not in options and not (chosen[name] and OPTIONS[name].check(chosen[name])):
+        if name in chosen and name not in options and OPTIONS[name].check(chosen[name] or False) in (False, AUTO):
             del chosen[name]
     for name, value in chosen.items():
         if name not in options:

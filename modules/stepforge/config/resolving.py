@@ -1,6 +1,6 @@
 """The third pass: from checked values to every setting that the optimizer gets, and what the user should be told."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from stepforge.config.reading import NESTED
@@ -8,6 +8,7 @@ from stepforge.options import OPTIONS, Option
 from stepforge.options.arguments import AUXILIARY
 from stepforge.options.constraints import check_together, check_wrappers, overruled
 from stepforge.options.defaults import ABILITIES
+from stepforge.options.option import AUTO
 from stepforge.registry import Entry
 
 
@@ -15,6 +16,7 @@ class Resolution(NamedTuple):
     entry: Entry
     settings: dict[str, Any]  # a value for each of the entry's options
     clashes: list[str]  # a sentence for each setting that gave way to another
+    named: frozenset[str]  # the settings that the config gives a value
 
     def advice(self) -> list[str]:
         """What is allowed, but will not do what it seems to."""
@@ -40,6 +42,9 @@ class Resolution(NamedTuple):
             advice += _idle({name: OPTIONS[name] for name in defaults}, settings[NESTED], defaults, f"{NESTED}.")
         return advice
 
+    def refuse_idle_rates(self, rates: Iterable[float]) -> None:
+        self.entry.refuse_idle_rates(rates, self.settings)
+
 
 def resolve(entry: Entry, chosen: Mapping[str, Any]) -> Resolution:
     """Fill in the defaults, settle clashes, and raise `ConfigError` for settings that cannot go together."""
@@ -52,7 +57,8 @@ def resolve(entry: Entry, chosen: Mapping[str, Any]) -> Resolution:
             settings[NESTED][switch.removeprefix(AUXILIARY)] = value
     check_together(_flattened(settings))
     check_wrappers(settings, schedule_free=entry.schedule_free)
-    return Resolution(entry, settings, [sentence for _, sentence in losers.values()])
+    named = frozenset(name for name, value in chosen.items() if value is not None)
+    return Resolution(entry, settings, [sentence for _, sentence in losers.values()], named)
 
 
 def _library_choice(entry: Entry, chosen: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, tuple[Any, str]]:
@@ -60,7 +66,8 @@ def _library_choice(entry: Entry, chosen: Mapping[str, Any], settings: dict[str,
     asking = [name for name in entry.library_only if settings[name] != entry.defaults[name]]
     if entry.library is None or not (asking or settings["use_library"]):
         return {}
-    settings |= {name: False for name in ABILITIES if name not in entry.library.defaults and chosen.get(name) is None}
+    lacking = [name for name in ABILITIES if name in settings and name not in entry.library.defaults]
+    settings |= {name: False for name in lacking if chosen.get(name) in (None, AUTO)}
     if settings["use_library"]:
         return {}
     return {"use_library": (True, f"Only the library's own {entry.name} has {asking[0]}, so use_library is on.")}
@@ -90,7 +97,7 @@ def _idle(
     sentences = []
     for name, option in options.items():
         default = list(defaults[name]) if isinstance(defaults[name], tuple) else defaults[name]
-        is_rounding_off = name == "stochastic_rounding" and not settings[name]  # which is what its switches do too
-        if settings[name] != default and not is_rounding_off and (cause := option.idle_because(settings)):
+        is_off = name in ABILITIES and not settings[name]  # which is what its switches do too
+        if settings[name] != default and not is_off and (cause := option.idle_because(settings)):
             sentences.append(f"{prefix}{name} has no effect while {cause}.")
     return sentences

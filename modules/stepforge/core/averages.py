@@ -1,6 +1,6 @@
 """Puts averaged weights into the model for sampling and saving, and the training weights back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from stepforge.core.tracker import Tracker
 from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.batch import State
+from stepforge.engine.freed import require_storage
 from stepforge.engine.kernel import working_dtype
 from stepforge.engine.state import master_in
 from stepforge.engine.state_keys import own_keys
@@ -36,6 +37,7 @@ class Averages(Tracker):
     def show(self, groups: "Groups") -> None:
         self.hide(groups)
         averaged = [(param, state) for param, state in _stepped(groups) if _has_average(state)]
+        _require_storage(averaged)
         self.are_shown = bool(averaged)
         self._tell_mode(groups, False)
         with lasting_tensors():
@@ -46,11 +48,12 @@ class Averages(Tracker):
 
     def hide(self, groups: "Groups") -> None:
         if self.are_shown:
-            for param, state in _stepped(groups):
-                if SET_ASIDE in state:
-                    param.copy_(_training_weights(param, state, _taken_as_average))
-                    del state[SET_ASIDE]
-                    state.pop(_SHOWN, None)
+            swapped = [(param, state) for param, state in _stepped(groups) if SET_ASIDE in state]
+            _require_storage(swapped)
+            for param, state in swapped:
+                param.copy_(_training_weights(param, state, _taken_as_average))
+                del state[SET_ASIDE]
+                state.pop(_SHOWN, None)
             self.are_shown = False
         self._tell_mode(groups, True)
 
@@ -59,6 +62,7 @@ class Averages(Tracker):
         for owner, state in groups.optimizer.state.items() if self.are_shown else ():
             if isinstance(state, dict) and SET_ASIDE in state and SET_ASIDE not in incoming.get(owner, ()):
                 param = groups.sharding.local(owner, with_grad=False).detach()
+                _require_storage([(param, state)])
                 param.copy_(_training_weights(param, state, lambda loaded, _: loaded))
 
     def begin_step(self, groups: "Groups") -> None:
@@ -86,14 +90,18 @@ class Averages(Tracker):
                 group[TRAIN_MODE] = is_training
 
 
+def holds_average(keys: Collection[str]) -> bool:
+    return WEIGHT_AVERAGE.name in keys or ITERATE.name in keys
+
+
 def checked_set_aside(param: Tensor, saved: Any) -> Tensor:
-    """A copy of a checkpoint's training weights."""
+    """A checkpoint's training weights, in host memory. They are only ever read."""
     is_weights = isinstance(saved, Tensor) and saved.is_floating_point() and saved.shape == param.shape
     if not (is_weights or (isinstance(saved, Tensor) and saved.dtype is torch.bool)):
         raise StateError(f"its {SET_ASIDE!r} does not hold weights of that shape")
     with lasting_tensors():
-        copied: Tensor = saved.detach().to("cpu", copy=True)
-    return copied
+        on_host: Tensor = saved.detach().cpu()
+    return on_host
 
 
 def average_to_remember(saved: State, fitted: State) -> State:
@@ -106,6 +114,11 @@ def average_to_remember(saved: State, fitted: State) -> State:
         return {}
     with lasting_tensors():
         return {_SHOWN: _average(saved, kept.device).to("cpu", kept.dtype, copy=True)}
+
+
+def _require_storage(stepped: list[tuple[Tensor, State]]) -> None:
+    for param, state in stepped:
+        require_storage(f"a parameter of shape {tuple(param.shape)}", {"weight": param, **state})
 
 
 def _own_tensors(state: State) -> Iterator[tuple[str, Tensor]]:

@@ -23,6 +23,7 @@ class Call(NamedTuple):
     defaults: Group  # checked, as torch wants them
     functions: dict[str, Any]  # the arguments that a checkpoint cannot hold
     notes: list[str]
+    named: set[str]
 
 
 def signature_of(record: Algorithm) -> Signature:
@@ -88,9 +89,8 @@ def read_call(
     for name, function in functions.items():
         if not (function is None or callable(function)):
             raise ConfigError(f"{name} must be {FUNCTIONS[name][0]}, not {function!r}.")
-    return Call(
-        params, defaults | GroupReader(defaults, record, defaults, is_new=True).plain_values(), functions, notes
-    )
+    checked = GroupReader(defaults, record, defaults, is_new=True).plain_values()
+    return Call(params, defaults | checked, functions, notes, set(arguments))
 
 
 def _by_name(name: str, positions: list[str], values: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:

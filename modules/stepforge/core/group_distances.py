@@ -136,8 +136,8 @@ class GroupDistances(Shares):
         started = [group for group in groups if "k" in group]
         for group in started:
             if (stepped := next((place for place in places[id(group)] if oks[place]), None)) is not None:
-                share = shares[stepped] if groups.settings_of(group).use_schedulefree else 1.0
-                group["effective_lr"] = float(group["lr"]) * share
+                settings = groups.settings_of(group)
+                group["effective_lr"] = settings.lr * (shares[stepped] if settings.use_schedulefree else 1.0)
         if groups.first.get("split_groups") and groups.first.get("split_groups_mean"):
             mean = harmonic_mean([group["d"] for group in started])
             for group in started:

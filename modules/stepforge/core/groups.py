@@ -43,6 +43,7 @@ class Groups:
         self.trackers = [self.averages, self.global_norm, self.siblings, LoraMatrices(self), *own]
         self.extra_keys = tuple(key for tracker in self.trackers for key in tracker.group_keys)
         self._suppliers = {tracker.supplies: tracker for tracker in self.trackers}
+        self.unchosen: set[str] = set()  # those of `NEW_DEFAULTS` that the user has left alone
         self._plans: dict[int, tuple[GroupReader, GroupPlan]] = {}
 
     def serve(self, optimizer: "CoreOptimizer") -> None:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
+from stepforge.engine.freed import require_storage
 from stepforge.engine.plans import GroupPlan
 
 
@@ -17,6 +18,7 @@ class HeldGradients:
 
     def hold(self, param: Tensor, grad: Tensor, plan: GroupPlan) -> None:
         """A copy, since the host may now zero its own."""
+        require_storage(f"a parameter of shape {tuple(param.shape)}", {"grad": grad})
         self._held.append((param, grad.detach().clone(), plan))
 
     @contextmanager

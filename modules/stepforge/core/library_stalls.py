@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stepforge.core.group_reader import Group
-from stepforge.core.stalls import StallWatch, sample, sample_rms
+from stepforge.core.stalls import HOPELESS, StallWatch, sample, sample_rms
 
 _FP16_ZERO = 2**-25
 
@@ -24,12 +24,21 @@ class LibraryWatch(StallWatch[Group]):
     def __init__(self, optimizer: Optimizer, name: str, *, estimates: bool) -> None:
         super().__init__()
         self._name, self._is_self_tuning = name, estimates
+        self._is_new: bool | None = None
         self._has_wide_state = type(optimizer).__module__.startswith("bitsandbytes")
         for group in optimizer.param_groups:
             self.admit(group)
 
     def before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._is_new is None:
+            self._is_new = not any(_has_stepped(state) for state in optimizer.state.values())
         self.look(optimizer.param_groups, lambda group: group)
+        self._is_new = False
+
+    def refuses(self, fault: str) -> bool:
+        """Only at a new run's first step, where nothing is lost. One gradient says too little of SGD's steps."""
+        is_certain = fault == "underflow" or (fault == HOPELESS and self._name not in _FOLLOW_GRADIENTS)
+        return is_certain and bool(self._is_new)
 
     def keeps_steps(self, param: Tensor, settings: Group) -> bool:
         return bool(settings.get("stochastic_rounding")) and param.dtype is torch.bfloat16  # prodigy-plus's
@@ -62,6 +71,11 @@ class LibraryWatch(StallWatch[Group]):
                 "into NaN or stand still. Use a core entry such as ADAMW_ADV, or train fp32 weights."
             )
             yield "underflow", message
+
+
+def _has_stepped(state: Any) -> bool:
+    """Some classes make their state as they are built."""
+    return bool(state.get("step", len(state))) if isinstance(state, dict) else False
 
 
 _WATCHES: WeakKeyDictionary[Optimizer, LibraryWatch] = WeakKeyDictionary()

@@ -11,11 +11,12 @@ from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.backends.generated.built import lies_plainly
 from stepforge.engine.batch import Member
 from stepforge.engine.freed import require_memory
-from stepforge.engine.kernel import GRAD_SQ_LIMIT, working_dtype
+from stepforge.engine.kernel import GRAD_SQ_LIMIT, STREAK_UNIT, working_dtype
 from stepforge.errors import NonFiniteGradientError, SkippedStepWarning
 from stepforge.notices import warn
 
 POLL_INTERVAL = 100  # steps between looks at an accelerator's counts
+LONGEST_STREAK = 100  # of one tensor's skipped steps
 _PIECE = 2**19
 _FAULT = "NaN, Inf or values too large to square"
 
@@ -64,7 +65,14 @@ def _listed(members: Sequence[Member]) -> str:
 
 
 class SkipCounter:
-    """Counts stay on their device until a poll. Warnings come at the first skip, and then as the total doubles."""
+    """Counts stay on their device until a poll. Warnings come at the first skip, and then as the total doubles.
+
+    Kernels keep two counts in one number: the skips since the last poll, and above them the skips in a row.
+    """
+
+    # Here, as a pickle may lack them.
+    _next_poll = POLL_INTERVAL
+    _stuck: Sequence[int] = ()
 
     def __init__(self) -> None:
         self.counts: Counter[int] = Counter()
@@ -82,8 +90,10 @@ class SkipCounter:
 
     def close_step(self, members: Sequence[Member]) -> None:
         self._steps += 1
+        if is_due := self._steps >= self._next_poll:
+            self._next_poll = self._steps + POLL_INTERVAL
         for unread in self._unread.values():
-            if unread.any() if unread.is_cpu else self._steps % POLL_INTERVAL == 0:
+            if unread.any() if unread.is_cpu else is_due:
                 self._read(unread)
         self._tell(members)
 
@@ -92,16 +102,49 @@ class SkipCounter:
             self._read(unread)
         self._tell(members)
 
-    def renumber(self, moves: Mapping[int, int]) -> None:
-        """Give each count its parameter's new place. Those of parameters that have left are dropped."""
+    def refuse_long_streaks(self, members: Sequence[Member]) -> None:
+        """Once for each streak, so that a program which has mended the cause can go on."""
+        if stuck := [members[index] for index in self._stuck]:
+            self.end_streaks()
+            raise NonFiniteGradientError(
+                f"The gradient of {_listed(stuck)} has held {_FAULT} for {LONGEST_STREAK} steps in a row, so nothing "
+                "was learned there, and the run is stopped. The usual causes are fp16 overflowing in the model or its "
+                "VAE (use bf16), a damaged model or cached latent, a learning rate that is far too high, and a loss "
+                "with no finite slope, such as a root of 0."
+            )
+
+    def end_streaks(self) -> None:
+        self._stuck = ()
         for unread in self._unread.values():
-            self._read(unread)
-        self.counts = Counter({moves[index]: count for index, count in self.counts.items() if index in moves})
+            unread.bitwise_and_(STREAK_UNIT - 1)
+
+    def renumber(self, moves: Mapping[int, int], count: int) -> None:
+        """Give each count its parameter's new place. Those of parameters that have left are dropped."""
+        streaks: dict[torch.device, dict[int, int]] = {}
+        for unread in self._unread.values():
+            found = self._read(unread)
+            streaks.setdefault(unread.device, {}).update(
+                {moves[old]: found[old] for old in found.keys() & moves.keys()}
+            )
+            unread.zero_()
+        for device, found in streaks.items():
+            if found:
+                values = [found.get(index, 0) * STREAK_UNIT for index in range(count)]
+                self.counter(device, count).copy_(torch.tensor(values, dtype=torch.int32, device="cpu"))
+        self.counts = Counter({moves[index]: total for index, total in self.counts.items() if index in moves})
+        self._stuck = [moves[index] for index in self._stuck if index in moves]
         self._told = min(self._told, self.counts.total())
 
-    def _read(self, unread: Tensor) -> None:
-        self.counts.update({index: count for index, count in enumerate(unread.tolist()) if count})
-        unread.zero_()
+    def _read(self, unread: Tensor) -> dict[int, int]:
+        """Gives the streaks that are under way. The next poll comes no later than the longest could reach the limit."""
+        found = {index: divmod(both, STREAK_UNIT) for index, both in enumerate(unread.tolist()) if both}
+        unread.bitwise_and_(-STREAK_UNIT)
+        self.counts.update({index: skips for index, (_, skips) in found.items() if skips})
+        growing = {index: streak for index, (streak, skips) in found.items() if skips and streak}
+        self._stuck = sorted({*self._stuck, *(index for index in growing if growing[index] >= LONGEST_STREAK)})
+        if growing:
+            self._next_poll = min(self._next_poll, self._steps + max(1, LONGEST_STREAK - max(growing.values())))
+        return {index: streak for index, (streak, _) in found.items() if streak}
 
     def _tell(self, members: Sequence[Member]) -> None:
         skips = self.counts.total()
@@ -109,6 +152,7 @@ class SkipCounter:
             self._told = skips
             warn(
                 f"The gradient of {_listed([members[index] for index, _ in self.counts.most_common()])} held {_FAULT}, "
-                f"so its step was skipped and nothing was lost. Skips so far: {skips}. See optimizer.skipped_steps.",
+                f"so its step was skipped. Skips so far: {skips}, which optimizer.skipped_steps lists. "
+                f"{LONGEST_STREAK} in a row stop the run.",
                 SkippedStepWarning,
             )

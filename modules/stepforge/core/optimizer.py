@@ -2,14 +2,14 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from stepforge.core.checkpoint import format as checkpoint, records
+from stepforge.core.checkpoint import borrowed, format as checkpoint, records
 from stepforge.core.constructor import read_call, refuse_unread, signature_of
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
@@ -20,12 +20,14 @@ from stepforge.core.stalls import CoreWatch
 from stepforge.core.stepper import Stepper
 from stepforge.core.tracker import Tracker
 from stepforge.engine.backends.compiler import BackendChoice
+from stepforge.engine.freed import require_storage
 from stepforge.engine.plans import DTYPES
 from stepforge.engine.state import decoded
 from stepforge.errors import ConfigError
-from stepforge.notices import note
+from stepforge.notices import await_first_step, building, note
 from stepforge.options import OPTIONS
 from stepforge.options.arguments import FUNCTIONS
+from stepforge.options.defaults import NEW_DEFAULTS
 from stepforge.registry.algorithm import Algorithm
 from stepforge.stages.rule import Rule
 from stepforge.stages.settings import Settings
@@ -82,12 +84,19 @@ class CoreOptimizer(torch.optim.Optimizer):
     def __init__(self, *values: Any, **keywords: Any) -> None:
         if not hasattr(self, "algorithm_record"):
             raise TypeError(f"{type(self).__name__} needs a record. docs/adding-an-algorithm.md shows how to give one.")
-        call = read_call(self.algorithm_record, values, keywords, self.complete_arguments)
-        vars(self).update(call.functions)
-        self._assemble(SkipCounter())
-        super().__init__(call.params, call.defaults)
+        with building():
+            call = read_call(self.algorithm_record, values, keywords, self.complete_arguments)
+            vars(self).update(call.functions)
+            self._assemble(SkipCounter())
+            super().__init__(call.params, call.defaults)
+        self.mark_chosen(call.named)
+        await_first_step(self)
         for sentence in call.notes:
             note(sentence)
+
+    def mark_chosen(self, names: Collection[str]) -> None:
+        """Say which settings the user gave. A default that has changed since a run was saved is no edit of theirs."""
+        self._core_groups.unchosen = {name for name in NEW_DEFAULTS if name not in names}
 
     @classmethod
     def complete_arguments(cls, arguments: dict[str, Any]) -> None:
@@ -251,8 +260,10 @@ class CoreOptimizer(torch.optim.Optimizer):
         """Decoded copies of this rank's state for `param`, such as its averages and "master". Empty before its step."""
         with self._stepper.lock, torch.no_grad():
             self.follow_groups()
-            recipe = self._core_groups.recipe_of(self._core_groups.index.member_of(param))
-            return decoded(self._core_groups.sharding.local(param, with_grad=False), self.state.get(param, {}), recipe)
+            groups, state = self._core_groups, self.state.get(param, {})
+            member, local = groups.index.member_of(param), groups.sharding.local(param, with_grad=False)
+            require_storage(member.label, {"weight": local, **state})
+            return decoded(local, state, groups.recipe_of(member))
 
     def planned_state_bytes(self, param: Tensor) -> int:
         """How much state this rank will keep for `param` with the present settings."""
@@ -264,6 +275,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         with self._stepper.lock:
             self._stepper.close_step()
             for state in (each for each in self.state.values() if isinstance(each, dict)):  # not a host's own entry
+                require_storage("a parameter", state)
                 state.update({key: value.to(device) for key, value in state.items() if isinstance(value, Tensor)})
 
     # Saving and loading
@@ -273,13 +285,18 @@ class CoreOptimizer(torch.optim.Optimizer):
 
         Sharded state comes as DTensors, and every rank must ask for it.
         """
+        if borrowed.is_accelerate_placing():
+            return borrowed.in_place()
         return self._after_saving(checkpoint.distributed(self._core_groups, self._local_state_dict()))
 
     def load_state_dict(self, state_dict: dict[str, Any], *, keep_settings: bool = False) -> None:
         """Continue from our own checkpoint or a known library's, or raise `StateError` and change nothing.
 
-        As in torch, the saved settings replace the current ones, unless `keep_settings` is set.
+        As in torch, the saved settings replace the current ones, unless `keep_settings` is set. Under
+        `stepforge.Optimizer`, what has been edited in the trainer's config applies.
         """
+        if borrowed.is_in_place(state_dict):
+            return
         state_dict = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
@@ -288,12 +305,17 @@ class CoreOptimizer(torch.optim.Optimizer):
             self.follow_groups()
             loaded = checkpoint.read(self._core_groups, state_dict, keep_settings=keep_settings)
             self.finish_step()
+            self._stepper.borrowed.take(self, loaded.shared)
             for group, saved in zip(self.param_groups, loaded.groups, strict=True):
                 self._stepper.stalls.follow_load(group, saved["lr"])
             checkpoint.install(self._core_groups, loaded)
-            self._stepper.recorder.forget_count()
+            self._stepper.follow_load(loaded.edits)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
+
+    def mend_schedulers(self) -> None:
+        """Give a reloaded scheduler the rate that was edited in the config. The next step or save does so by itself."""
+        self._stepper.edits.mend_schedulers()
 
     def local_record(self) -> dict[str, Any]:
         """This rank's state as plain tensors, for `load_local_record`. It needs no other rank."""
@@ -306,6 +328,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         self.load_state_dict({key: record[key] for key in ("state", "param_groups")})
 
     def _local_state_dict(self) -> dict[str, Any]:
+        self.mend_schedulers()  # they are saved next
         self._core_groups.tidy()
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)

@@ -48,7 +48,7 @@ class Sharding:
 
     def member(self, param: Any, index: int, label: str) -> Member:
         if not is_dtensor(param):
-            if type(param.data) is not Tensor:
+            if param.requires_grad and type(param.data) is not Tensor:  # a quantised model's frozen weights may be
                 raise ConfigError(f"{label} is a {type(param.data).__name__}, which is not supported.")
             return Member(param, param, None, index, label)
         if id(param) not in self._members:

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from stepforge.core.group_reader import Group
 from stepforge.core.sharding import is_dtensor
-from stepforge.notices import warn
+from stepforge.engine.freed import is_cut_short
+from stepforge.errors import StepError
+from stepforge.notices import await_first_step, warn
 from stepforge.stages.maths import matrix_shape
 from stepforge.stages.settings import Settings, ShapingSettings
 from stepforge.storage.rounding import DROPPED_BITS, spacing
@@ -22,6 +24,8 @@ _SAMPLES = 256  # from each tensor
 _USUAL_STEP = 0.5  # of the rate, as noisy gradients shorten a normalised step
 _MOST_STUCK = 0.25  # the share of the weights that may lose their steps
 _MOST_STUCK_AT_FIRST = 0.95  # where the step is estimated, since it grows for as long as a few weights move
+_HOPELESS_SHARE = 0.75
+HOPELESS = "hopeless"  # the fault of a group that has so many stuck weights
 _SHORT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -50,9 +54,13 @@ class StallWatch(Generic[S]):
 
     def look(self, groups: Sequence[Group], settings_of: Callable[[Group], S]) -> None:
         """Call it before each step."""
+        await_first_step(None)
         due = [group for group in groups if self._is_due(group)]
         if due:
             for fault, message in self._faults([(group, settings_of(group)) for group in due]):
+                if self.refuses(fault):
+                    self._judged.clear()
+                    raise StepError(message)
                 if fault not in self.told:
                     self.told.add(fault)
                     warn(message)
@@ -81,7 +89,7 @@ class StallWatch(Generic[S]):
                     f"{size}, a step is too small to change about {share:.0%} of the {_SHORT_NAMES[first.dtype]} "
                     f"weights, which are rounded to the nearest. {result}. {self.cure(settings)}"
                 )
-                yield "rounding", message
+                yield HOPELESS if share > _HOPELESS_SHARE and not estimates else "rounding", message
 
     def _highest_rate(self, group: Group, settings: S) -> float | None:
         """None while a warm-up that began at 0, and has no scheduler to name its end, is still rising."""
@@ -117,6 +125,10 @@ class StallWatch(Generic[S]):
 
     def cure(self, settings: S) -> str:
         raise NotImplementedError
+
+    def refuses(self, fault: str) -> bool:
+        """If not, the fault is warned of. On our core, the user has switched the cure off."""
+        return False
 
     def own_rate(self, settings: S) -> float | None:
         """Its highest rate, if it does not follow the group's."""
@@ -161,7 +173,7 @@ def steady_step(rms: float) -> float:
 def sample(tensor: Any) -> Tensor:
     """In fp32 on the CPU. Empty for a tensor whose values are not at hand."""
     values: Tensor = (tensor.to_local() if is_dtensor(tensor) else tensor).detach()
-    if values.layout is not torch.strided or not values.data_ptr():
+    if values.layout is not torch.strided or not values.data_ptr() or is_cut_short(values):
         return torch.empty(0, dtype=torch.float32, device="cpu")
     return values.flatten()[:: values.numel() // _SAMPLES | 1].cpu().float()
 

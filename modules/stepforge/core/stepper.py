@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from stepforge.core.backward import is_in_backward
+from stepforge.core.checkpoint.borrowed import BorrowedState
+from stepforge.core.config_edits import ConfigEdits
 from stepforge.core.diagnostics import Recorder
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
@@ -32,6 +34,7 @@ class Stepper:
         self.lock = threading.RLock()  # autograd has a thread for each device
         self.skips = skips
         self.results = StepResults()
+        self.borrowed, self.edits = BorrowedState(), ConfigEdits()
         self._held = HeldGradients()
         self.stalls = type(groups.optimizer).stall_watch()
         self.planner = Planner(groups.index, skips.counter)
@@ -58,6 +61,7 @@ class Stepper:
         """
         with self.lock, torch.no_grad():
             self.follow_groups()
+            self.borrowed.settle()  # or the line below would keep the checkpoint's tensors alive
             optimizer = self.groups.optimizer
             earlier = {key: copy(state) for key, state in optimizer.state.items()}  # preparing writes to no tensor
             graded = "".join("01"[member.owner.grad is not None] for member in self._index.members)
@@ -143,13 +147,18 @@ class Stepper:
             index.list_again(groups)
             kept = [each for each in earlier if index.holds(each.owner)]
             moves = {each.index: index.member_of(each.owner).index for each in reversed(kept)}
-            self.skips.renumber(moves)
+            self.skips.renumber(moves, len(index.members))
             for tracker in self.groups.trackers:
                 tracker.renumber(moves, len(index.members))
 
     def catch_up(self) -> None:
         self.close_step()
         self.follow_groups()
+
+    def follow_load(self, edits: ConfigEdits) -> None:
+        self.edits = edits.after(self.edits)
+        self.skips.end_streaks()
+        self.recorder.forget_count()
 
     def pickled(self) -> dict[str, Any]:
         held = {name: value for tracker in self.groups.trackers for name, value in tracker.pickled().items()}
@@ -158,6 +167,9 @@ class Stepper:
     def _begin_step(self) -> None:
         """Catch up with edits to the groups' settings."""
         groups = self.groups
+        self.skips.refuse_long_streaks(self._index.members)
+        self.borrowed.settle()
+        self.edits.mend_schedulers()
         groups.tidy()
         for tracker in groups.trackers:
             tracker.begin_step(groups)

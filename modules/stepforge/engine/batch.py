@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepforge.engine.freed import require_storage
 from stepforge.engine.numbers import to_device
 from stepforge.engine.plans import Placement, ShapeKey
 from stepforge.engine.recipe import Recipe
 from stepforge.engine.shards import Shard
-from stepforge.engine.state import conformed, fits, install
+from stepforge.engine.state import conformed, fits, install, replacements
 from stepforge.errors import StateError
 from stepforge.storage.noise import moved_on, parameter_key
 
@@ -61,6 +62,12 @@ class Batch:
         self.noise_keys = to_device(torch.tensor(keys, dtype=torch.int32, device="cpu"), self.device).view(-1, 1, 1)
         self._footprint: list[tuple[Any, ...]] = []
 
+    def follow(self, states: Sequence[State]) -> int:
+        """Make the state ready. Gives the count of `replacements` for which that holds."""
+        if not self.is_current(states):
+            self.adopt(states)
+        return replacements()
+
     def is_current(self, states: Sequence[State]) -> bool:
         """Whether the state is still as `adopt` left it."""
         try:
@@ -73,6 +80,7 @@ class Batch:
         """Create, convert and move the members' state as needed."""
         self._footprint = []
         for item, state in zip(self.items, states, strict=True):
+            require_storage(item.member.label, {"weight": item.member.param, **state})
             try:
                 if not fits(state, item.recipe, item.placement.homes):
                     install(state, conformed(item.member.param, state, item.recipe, item.placement.homes))

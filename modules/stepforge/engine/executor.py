@@ -22,6 +22,7 @@ from stepforge.engine.numbers import Numbers
 from stepforge.engine.offload import Offloader, shared_offloader
 from stepforge.engine.planner import BatchStep
 from stepforge.engine.shards import Collectives
+from stepforge.engine.state import replacements
 from stepforge.errors import StepError
 from stepforge.notices import warn
 from stepforge.stages.maths import SHARD_SUMS, ShardSums
@@ -48,7 +49,9 @@ class Executor:
 
     def run(self, batch_step: BatchStep, *, rehearsal: bool = False) -> Tensors:
         """Returns `ok` and the tallies, with one value a member."""
-        batch, numbers, states = batch_step
+        batch, numbers, states, checked_at = batch_step
+        if checked_at != replacements():  # a dry run or a rehearsal has been planned since
+            batch.follow(states)
         if isinstance(batch, MultiTensorBatch):
             given = {
                 name: self._supplier(name, batch, lambda: torch.stack([state["step"] for state in states]))

@@ -1,23 +1,38 @@
-"""Refuses a tensor whose storage has been resized to nothing, as FSDP does. Reading it would end the process."""
+"""Refuses a tensor whose storage has been cut short, as FSDP does. Using it would end the process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from stepforge.engine.batch import Member
 from stepforge.errors import StepError
 
 _LARGEST_STORAGE = 2**40
 
 
-def require_memory(key: str, tensors: Sequence[Tensor], addresses: Sequence[int], members: Sequence[Member]) -> None:
-    """Such a tensor's address is only its offset from 0, so most lists are cleared by their lowest address."""
+def require_memory(key: str, tensors: Sequence[Tensor], addresses: Sequence[int], members: Sequence[Any]) -> None:
+    """Quick enough for every step. A freed tensor's address is only its offset, so the lowest clears most lists."""
     if min(addresses) >= _LARGEST_STORAGE or (0 not in addresses and not any(map(Tensor.storage_offset, tensors))):
         return
-    for tensor, address, member in zip(tensors, addresses, members, strict=True):
-        if address == tensor.storage_offset() * tensor.itemsize and _needs_memory(tensor):
-            raise StepError(f"The memory of the {key} of {member.label} has been freed.")
+    for tensor, member in zip(tensors, members, strict=True):
+        require_storage(member.label, {key: tensor})
+
+
+def require_storage(label: str, tensors: Mapping[str, Any]) -> None:
+    """Values that are no tensors are passed over."""
+    for key, tensor in tensors.items():
+        if isinstance(tensor, Tensor) and is_cut_short(tensor):
+            raise StepError(f"The memory of the {key} of {label} has been freed.")
+
+
+def is_cut_short(tensor: Tensor) -> bool:
+    if not _needs_memory(tensor):
+        return False
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.untyped_storage().nbytes() <= (tensor.storage_offset() + last) * tensor.itemsize
 
 
 def _needs_memory(tensor: Tensor) -> bool:
-    return tensor.numel() > 0 and not tensor.is_meta and not tensor._is_zerotensor()  # autograd's zero takes none
+    is_dense = tensor.layout is torch.strided and type(tensor.data) is Tensor
+    return is_dense and tensor.numel() > 0 and not tensor.is_meta and not tensor._is_zerotensor()  # autograd's zero

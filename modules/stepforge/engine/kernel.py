@@ -24,6 +24,7 @@ GRAD_SQ_LIMIT = 1e36
 
 STEP = TensorSpec("step", Extent.SCALAR, torch.int32)
 SKIPS = TensorSpec("skips", Extent.SCALAR, torch.int32)
+STREAK_UNIT = 2**16  # "skips" counts all skips below this, and in multiples of it those since the last good step
 
 _MOST_UNROLLED = 32  # each neighbour has code of its own
 
@@ -123,7 +124,8 @@ class Kernel:
         self._encode(step, tensors, mask)
         if self.update_out is None:
             tensors["step"].add_(ok)
-            tensors["skips"].add_(~ok)
+            skips = tensors["skips"]
+            skips.copy_(torch.where(ok, skips & (STREAK_UNIT - 1), skips + (STREAK_UNIT + 1)))
         return results
 
     def _read_input(self, step: StepContext, tensors: Mapping[str, Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ from stepforge.engine.backends.generated.built import MOST_ELEMENTS, GeneratedKe
 from stepforge.engine.backends.generated.frame import Sizes
 from stepforge.engine.backends.generated.table import Table
 from stepforge.engine.batch import Batch, BatchItem, State
-from stepforge.engine.freed import require_memory
+from stepforge.engine.freed import require_memory, require_storage
 from stepforge.engine.ir.trace import RESULT
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.recipe import Recipe
@@ -93,6 +93,9 @@ class MultiTensorBatch(Batch):
         if addresses == self._addresses.get(key):
             return
         require_memory(key, tensors, addresses, self.members)
+        if key == "weight" and key in self._addresses:  # it has moved since the planner looked
+            for member in self.members:
+                require_storage(member.label, {key: member.param})
         while 0 in addresses:  # autograd has a zero that takes no memory
             place = addresses.index(0)
             tensors[place] = tensors[place].clone()
@@ -104,7 +107,6 @@ class MultiTensorBatch(Batch):
         for key in self.keys:
             spec, held = self._specs[key], [state[key] for state in states]
             addresses = list(map(Tensor.data_ptr, held))
-            require_memory(key, held, addresses, self.members)
             for tensor, sizes in zip(held, self._sizes, strict=True):
                 self.kernel.require(spec, tensor, sizes.of(spec))
             self._table.point(key, addresses)

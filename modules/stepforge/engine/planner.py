@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stepforge.engine.backends.generated.built import lies_plainly
 from stepforge.engine.batch import Batch, BatchItem, Member, StackedBatch, State
+from stepforge.engine.freed import require_storage
 from stepforge.engine.multi_tensor import MultiTensorBatch, can_step_in_place, split_by_scratch
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.plans import DTYPES, GroupPlan, ShapeKey, ShapePlanner
@@ -33,6 +34,7 @@ class BatchStep(NamedTuple):
     batch: Batch
     numbers: Numbers
     states: list[State]
+    checked_at: int  # the count of `replacements` when the state was checked
 
 
 class _StepPlan:
@@ -153,9 +155,7 @@ class Planner:
 
 def _batch_step(batch: Batch, numbers: Numbers, state: Mapping[Tensor, State]) -> BatchStep:
     states = [state[param] for param in batch.params]
-    if not batch.is_current(states):
-        batch.adopt(states)
-    return BatchStep(batch, numbers, states)
+    return BatchStep(batch, numbers, states, batch.follow(states))
 
 
 def _signature(p: Tensor) -> tuple[Any, ...]:
@@ -170,6 +170,8 @@ def _checked_gradient(member: Member) -> Tensor:
     """The gradient, if this is a kind of tensor that can be stepped."""
     param, grad, label = member.param, member.param.grad, member.label
     assert grad is not None
+    if type(param.data) is not Tensor:
+        raise StepError(f"{label} is a {type(param.data).__name__}, which cannot be trained. Keep it frozen.")
     if grad.layout is not torch.strided:
         raise StepError(f"{label} has a sparse gradient. Make it dense, as with nn.Embedding(sparse=False).")
     if param.dtype not in DTYPES or grad.dtype not in DTYPES:
@@ -177,6 +179,7 @@ def _checked_gradient(member: Member) -> Tensor:
         raise StepError(f"{label} is {param.dtype}. Only fp64, fp32, bf16 and fp16 can be trained.{cure}")
     if grad.shape != param.shape:
         raise StepError(f"{label} has a gradient of shape {tuple(grad.shape)}.")
+    require_storage(label, {"weight": param, "grad": grad})
     return grad
 
 

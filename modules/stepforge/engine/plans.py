@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stepforge.engine.backends.audit import Runner
-from stepforge.engine.backends.compiler import Compiler
+from stepforge.engine.backends.compiler import UNASKED, Compiler
 from stepforge.engine.backends.generated.built import MOST_ELEMENTS, GeneratedKernel
 from stepforge.engine.kernel import working_dtype
 from stepforge.engine.numbers import Numbers
@@ -19,6 +19,7 @@ from stepforge.engine.shards import Shard
 from stepforge.engine.state import CPU, Homes
 from stepforge.errors import StepError
 from stepforge.notices import note
+from stepforge.options.option import AUTO
 from stepforge.stages.additions import WEIGHT_AVERAGE
 from stepforge.stages.rule import Rule
 from stepforge.stages.settings import Settings, TypedValues
@@ -56,7 +57,7 @@ class Placement:
 class Execution(TypedValues):
     """The settings that say where and how a group's step runs. No rule sees them."""
 
-    compiled_optimizer: bool
+    compiled_optimizer: bool | str
     compile_backend: str
     offload_state: bool
     is_paged: bool = False
@@ -69,6 +70,12 @@ class Execution(TypedValues):
     diagnostics: bool
     diagnostics_every: int
     diagnostics_dir: str | None
+
+    @property
+    def backends(self) -> str:
+        """The choice that the compiler is given."""
+        is_unasked = self.compiled_optimizer == self.compile_backend == AUTO
+        return UNASKED if is_unasked else self.compile_backend
 
     def homes(self, device: torch.device) -> Homes:
         """For the state of a parameter on `device`."""
@@ -121,7 +128,7 @@ class ShapePlanner:
         execution, whole = group.execution, shard.shape if shard else shape
         rule = group.rule_for(whole, tags)
         recipe, values = fit(rule, whole, dtype, grad_dtype, shard, is_dry=group.is_dry)
-        homes, most, compiles = execution.homes(device), MOST_ELEMENTS, execution.compiled_optimizer
+        homes, most, compiles = execution.homes(device), MOST_ELEMENTS, bool(execution.compiled_optimizer)
         if homes != Homes(device):
             sized = fit(rule, whole, dtype, grad_dtype)[0]  # the same on every rank
             most = min(most, _elements_within(execution.offload_budget_mb, sized, homes))
@@ -132,10 +139,10 @@ class ShapePlanner:
         numbers = group.numbers.get(key) or group.numbers.setdefault(key, Numbers(*key))
         compiles = compiles and (recipe.divisible or shape.numel() <= MOST_ELEMENTS)
         compiles = compiles and shape.numel() > 0 and all(each.nbytes for each in recipe.stored.values())
-        choice = (recipe, device, compiles and execution.compile_backend, shard is None)
+        choice = (recipe, device, compiles and execution.backends, shard is None)
         if choice not in self._runners:  # a recipe is far quicker to look up than its kernels
             self._runners[choice] = tuple(
-                self.compiler.runner(kernel, numbers, execution.compile_backend)
+                self.compiler.runner(kernel, numbers, execution.backends)
                 if compiles and kernel.traces and (shard is None or kernel.elementwise)
                 else None
                 for kernel, _ in recipe.passes

@@ -26,6 +26,8 @@ CPU = torch.device("cpu")
 _PIECE = 2**19  # weights that are encoded at a time; a whole number of any format's blocks
 _FROM_WEIGHTS = (Kind.ANCHOR, Kind.WEIGHTS, Kind.MASTER)
 
+_replacements = 0
+
 
 class Homes(NamedTuple):
     """The devices that keep a parameter's state."""
@@ -105,7 +107,14 @@ def set_weights(param: Tensor, state: Mapping[str, Any], values: Tensor) -> None
             state[key].copy_(format.encode_beside(values, param.detach())[key])
 
 
+def replacements() -> int:
+    """How often `install` has replaced state. An address that was checked at another count may have been freed."""
+    return _replacements
+
+
 def install(state: dict[str, Any], fitted: Mapping[str, Tensor]) -> None:
+    global _replacements
+    _replacements += 1
     for key in own_keys().intersection(state).difference(fitted):
         del state[key]
     state.update(fitted)

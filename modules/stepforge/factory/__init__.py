@@ -5,11 +5,12 @@ from torch.optim import Optimizer
 from stepforge.config import OptimizerConfig
 from stepforge.config.resolving import Resolution
 from stepforge.core.library_stalls import watch_library
+from stepforge.core.optimizer import CoreOptimizer
 from stepforge.errors import ConfigError
 from stepforge.factory.decay_ban import split_off_banned
 from stepforge.factory.parameters import Inventory, Parameters, take_inventory
 from stepforge.factory.routing import split_for_muon
-from stepforge.notices import warn
+from stepforge.notices import await_first_step, building, warn
 from stepforge.registry.library_factory import LibraryFactory
 from stepforge.registry.library_state import refuse_core_checkpoints
 from stepforge.wrappers import wrap
@@ -22,10 +23,11 @@ def create_optimizer(parameters: Parameters, config: OptimizerConfig) -> Optimiz
     """
     if not isinstance(config, OptimizerConfig):
         raise ConfigError(f"An OptimizerConfig is needed, not {type(config).__name__}. load_preset reads one by name.")
-    resolution = config.resolution()
-    for sentence in resolution.advice():
-        warn(sentence)
-    return build(take_inventory(parameters), resolution)
+    with building():
+        resolution = config.resolution()
+        for sentence in resolution.advice():
+            warn(sentence)
+        return build(take_inventory(parameters), resolution)
 
 
 def build(inventory: Inventory, resolution: Resolution) -> Optimizer:
@@ -38,6 +40,9 @@ def build(inventory: Inventory, resolution: Resolution) -> Optimizer:
     # Not every library takes named parameters.
     groups = inventory.named_groups() if builder.on_core else inventory.groups
     optimizer = entry.build(groups, settings)
+    await_first_step(optimizer)
+    if isinstance(optimizer, CoreOptimizer):
+        optimizer.mark_chosen(resolution.named)
     if isinstance(builder.factory, LibraryFactory):  # our own classes watch themselves
         watch_library(optimizer, entry.name, estimates=entry.learning_rate_free)
     if builder is not entry:

@@ -22,6 +22,7 @@ class Inventory:
     names: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))  # tied weights have several
     owners: dict[int, list[nn.Module]] = field(default_factory=lambda: defaultdict(list))
     in_order: list[tuple[str, Tensor]] = field(default_factory=list)
+    following: set[int] = field(default_factory=set)  # AdamW's tensors, where their rate follows Muon's
 
     @property
     def params(self) -> list[Tensor]:

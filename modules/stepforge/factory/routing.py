@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from stepforge.errors import ConfigError
 from stepforge.factory.parameters import Inventory
 from stepforge.notices import note, warn
-from stepforge.optimizers.muon import is_matrix
+from stepforge.optimizers.muon import following_share, is_matrix
 
 _LOOKUP_OR_NORM = re.compile(r"embed|norm|(^|[._])(emb|wte|wpe|bias)(\.|$)", re.IGNORECASE)
 # Inside a numbered block the same names are hidden layers.
@@ -35,7 +35,7 @@ def split_for_muon(inventory: Inventory, settings: Mapping[str, Any]) -> list[di
     else:
         is_hidden = _by_structure(inventory)
 
-    groups = []
+    groups, for_adam = list[dict[str, Any]](), list[dict[str, Any]]()
     for group in inventory.groups:
         if group.get("use_muon") is not None or "optim_type" in group:
             groups.append(group)
@@ -46,18 +46,32 @@ def split_for_muon(inventory: Inventory, settings: Mapping[str, Any]) -> list[di
             ("adam", [param for param in group["params"] if id(param) not in hidden]),
         ):
             if params:
-                rates = _adam_rates(group, settings) if role == "adam" and auxiliary else {}
-                groups.append({**group, "params": params, "optim_type": role, **rates})
-    _report(groups, settings["learning_rate"])
+                groups.append({**group, "params": params, "optim_type": role})
+                for_adam += groups[-1:] * (role == "adam")
+    share = following_share(settings, [param.shape for group in groups for param in _for_muon(group)])
+    for group in for_adam:
+        rate = _given_rate(group, settings) if auxiliary else None
+        if rate is None:
+            group.setdefault("lr", settings["learning_rate"])
+            inventory.following.update(map(id, group["params"]))
+        group |= {key: group[key] * share if rate is None else rate for key in ("lr", "initial_lr") if key in group}
+        group.setdefault("lr", rate)
+    has_matrices = any(is_matrix(param.shape) and not _is_embedding(inventory, param) for param in inventory.params)
+    _report(groups, settings["learning_rate"], has_matrices=has_matrices)
     return groups
 
 
-def _adam_rates(group: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, float]:
+def _for_muon(group: Mapping[str, Any]) -> list[Tensor]:
+    is_muons = group["optim_type"] == "muon" if group.get("use_muon") is None else group["use_muon"]
+    return [param for param in group["params"] if is_muons and is_matrix(param.shape)]
+
+
+def _given_rate(group: Mapping[str, Any], settings: Mapping[str, Any]) -> float | None:
+    """None has AdamW follow the group's own rate."""
     if group.get("lr") == 0 and not group.get("initial_lr"):  # the group is frozen
-        return {}
+        return None
     own = [settings[key] for name, key in _TEXT_ENCODER_RATES.items() if name.fullmatch(str(group.get("name")))]
-    rate = next((rate for rate in [*own, settings["muon_adam_lr"]] if rate is not None), settings["learning_rate"])
-    return {key: rate for key in ("lr", "initial_lr") if key == "lr" or key in group}
+    return next((rate for rate in [*own, settings["muon_adam_lr"]] if rate is not None), None)
 
 
 def _by_patterns(inventory: Inventory, text: str, *, regex: bool) -> Callable[[Tensor], bool]:
@@ -105,14 +119,12 @@ def _by_structure(inventory: Inventory) -> Callable[[Tensor], bool]:
     return is_hidden
 
 
-def _report(groups: list[dict[str, Any]], learning_rate: float) -> None:
+def _report(groups: list[dict[str, Any]], learning_rate: float, *, has_matrices: bool) -> None:
     shares: dict[str, list[tuple[Tensor, float]]] = {"Muon": [], "AdamW": []}
     for group in groups:
-        to_muon = group["optim_type"] == "muon" if group.get("use_muon") is None else group["use_muon"]
+        to_muon = set(map(id, _for_muon(group)))
         for param in group["params"]:
-            shares["Muon" if to_muon and is_matrix(param.shape) else "AdamW"].append(
-                (param, group.get("lr", learning_rate))
-            )
+            shares["Muon" if id(param) in to_muon else "AdamW"].append((param, group.get("lr", learning_rate)))
     parts = []
     for role, share in shares.items():
         rates = ", ".join(f"{rate:g}" for rate in sorted({float(rate) for _, rate in share}))
@@ -120,4 +132,7 @@ def _report(groups: list[dict[str, Any]], learning_rate: float) -> None:
         parts.append(f"{role} gets {len(share)} tensors" + (f" ({weights:,} weights) at rate {rates}" if share else ""))
     note("; ".join(parts) + ".")
     if not shares["Muon"]:
-        warn("No tensor goes to Muon, so all of them train with AdamW. Name the hidden matrices in muon_hidden_layers.")
+        cure = (
+            "Name the hidden matrices in muon_hidden_layers." if has_matrices else "Muon takes only layers' matrices."
+        )
+        warn(f"No tensor goes to Muon, so all of them train with AdamW. {cure}")

@@ -13,8 +13,9 @@ efficient and scalable", arXiv 2510.05491.
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
+from statistics import geometric_mean
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
@@ -23,6 +24,7 @@ from typing_extensions import Self
 from stepforge import moved
 from stepforge.core.base_rate import BaseRate, DecayRate
 from stepforge.core.checkpoint import foreign
+from stepforge.core.checkpoint.newer_keys import ADAM_SHARE
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.kourkoutas import Kourkoutas
@@ -31,7 +33,6 @@ from stepforge.core.stalls import CoreWatch, steady_step
 from stepforge.core.tracker import Tracker
 from stepforge.engine.batch import Member
 from stepforge.errors import ConfigError
-from stepforge.notices import warn
 from stepforge.optimizers.adamw import AdamSettings, adamw
 from stepforge.options.arguments import AUXILIARY
 from stepforge.registry import advanced, classic
@@ -76,6 +77,27 @@ def is_matrix(shape: Shape) -> bool:
     return len(shape) >= 2 and min(matrix_shape(shape)) > 1
 
 
+def following_share(settings: Mapping[str, Any], matrices: Iterable[Shape]) -> float:
+    """AdamW's rate over Muon's, at which its steps are about as large as Muon's on these matrices.
+
+    A step of AdamW has an RMS of 0.2 to 1 times its rate. `rms_rescaling` is made for equal rates.
+    """
+    sizes = [_step_rms(settings, shape) for shape in matrices]
+    return 1.0 if settings.get("rms_rescaling") or not sizes else float(f"{2 * geometric_mean(sizes):.2g}")
+
+
+def _step_rms(settings: Mapping[str, Any], shape: Shape) -> float:
+    """At a rate of 1, without `rms_rescaling`."""
+    rows, columns = matrix_shape(shape)
+    orthogonal = 1 / math.sqrt(max(rows, columns))
+    if settings.get("spectral_normalization") or settings.get("spectral_scaling"):
+        return math.sqrt(rows / columns) * orthogonal
+    if "ns_steps" not in settings:
+        return aspect_scale(*shape[-2:]) * orthogonal
+    is_normalised = settings["normuon_variant"] or "beta2" in settings
+    return aspect_scale(rows, columns) * (1.0 if is_normalised else orthogonal)
+
+
 class SplitSettings(ShapingSettings):
     """Which tensors go to Muon, and the settings of the AdamW that takes the rest."""
 
@@ -95,6 +117,7 @@ class SplitSettings(ShapingSettings):
     def read(cls, values: Mapping[str, Any]) -> Self:
         auxiliary = {key.removeprefix(AUXILIARY): value for key, value in values.items() if key.startswith(AUXILIARY)}
         auxiliary |= {key: values[key] for key in _SHARED_WITH_ADAM if key in values}
+        auxiliary["lr"] *= values.get(ADAM_SHARE) or 1.0
         return super().read({**values, "auxiliary": AdamSettings.read(auxiliary)})
 
     def for_tensor(self, shape: Shape, tags: Tags) -> Self:
@@ -247,9 +270,9 @@ def muon(settings: MuonSettings, shape: Shape) -> Rule:
 
 
 class _OptimType(Tracker):
-    """OneTrainer's label for a group."""
+    """OneTrainer's label for a group, and the share of its rate that AdamW takes."""
 
-    group_keys = ("optim_type",)
+    group_keys = ("optim_type", ADAM_SHARE)
 
     def admit(self, groups: Groups, group: Group) -> None:
         if group.get("optim_type") not in (None, "muon", "adam"):
@@ -306,7 +329,8 @@ class Muon(MuonWithAdamW, record=classic.MUON):
     """Keller Jordan's Muon with its auxiliary AdamW. It uses Nesterov momentum and five iterations.
 
     Its scale is sqrt(max(1, a / b)), where a and b are the tensor's last two sizes. For a convolution, those are the
-    height and width of its kernel.
+    height and width of its kernel. Muon's rate is far too high for AdamW, so that takes a share of it which suits the
+    matrices' widths. To choose its rate, put its tensors in a group with an lr of their own.
 
     State: a matrix keeps m, which takes 4 bytes a weight in fp32 and 2 in bf16. AdamW's tensors take twice that.
     """
@@ -315,16 +339,38 @@ class Muon(MuonWithAdamW, record=classic.MUON):
     continues = (foreign.TORCH_MUON.name, foreign.JORDAN_MUON.name)
     matrix_rule = jordan_muon
 
+    def __init__(self, *values: Any, **keywords: Any) -> None:
+        self._joined: list[tuple[Group, bool]] = []  # until all have come, as AdamW's group may be the first
+        super().__init__(*values, **keywords)
+        for group, has_rate in vars(self).pop("_joined"):
+            self._share_rate(group, has_rate=has_rate)
+
     def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict) and param_group.get("use_muon") is False:
-            if "weight_decay" in param_group:
-                param_group.setdefault("adam_weight_decay", param_group["weight_decay"])
-            if "lr" not in param_group and self.defaults["lr"] == self.algorithm_record.defaults["lr"]:
-                warn(
-                    f"A group with use_muon=False has no lr, so AdamW takes Muon's {self.defaults['lr']}. "
-                    "In muon-optimizer it would take 0.0003. Give the group an lr."
-                )
+        if isinstance(param_group, dict) and param_group.get("use_muon") is False and "weight_decay" in param_group:
+            param_group.setdefault("adam_weight_decay", param_group["weight_decay"])
+        has_rate = isinstance(param_group, dict) and "lr" in param_group
         super().add_param_group(param_group)
+        if "_joined" in vars(self):
+            self._joined.append((param_group, has_rate))
+        else:
+            self._share_rate(param_group, has_rate=has_rate)
+
+    def _share_rate(self, group: Group, *, has_rate: bool) -> None:
+        own = self._matrices_in(group)
+        if len(own) == len(group["params"]) or (has_rate and not own):
+            return
+        share = following_share(
+            self.defaults, own or [each for g in self.param_groups for each in self._matrices_in(g)]
+        )
+        if own:
+            group[ADAM_SHARE] = share
+        elif share != 1:
+            group["lr"] = group["lr"] * share
+            self._stepper.stalls.admit(group)
+
+    def _matrices_in(self, group: Group) -> list[Shape]:
+        settings: SplitSettings = self._core_groups.settings_of(group)
+        return [param.shape for param in group["params"] if settings.goes_to_muon(param.shape)]
 
 
 class Muon_adv(MuonWithAdamW, record=advanced.MUON_ADV):

@@ -30,6 +30,7 @@ from stepforge.core.group_distances import GroupDistances, GroupDistanceSettings
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.optimizer import CoreOptimizer
+from stepforge.core.peak_rate import PeakRate
 from stepforge.core.tracker import Tracker
 from stepforge.optimizers.prodigy import DistanceWatch
 from stepforge.registry import scheduleless
@@ -68,6 +69,7 @@ class ProdigyPlusSettings(GroupDistanceSettings):
     use_adopt: bool
     use_orthograd: bool
     use_focus: bool
+    warmup_only: bool = False  # `PeakRate` acts on it
 
     @property
     def moved(self) -> Slot | None:
@@ -192,5 +194,5 @@ class ProdigyPlusScheduleFree(CoreOptimizer, record=scheduleless.PRODIGY_PLUS):
     settings_type = ProdigyPlusSettings
     rule = prodigy_plus
     continues = (foreign.PRODIGY_PLUS.name,)
-    trackers = (Blending, GroupDistances, _Sampling)
+    trackers = (Blending, PeakRate, GroupDistances, _Sampling)
     stall_watch = DistanceWatch

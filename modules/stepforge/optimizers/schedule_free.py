@@ -16,6 +16,7 @@ Learning Rate and Beyond", arXiv 1908.03265.
 from stepforge.core.blending import Blending
 from stepforge.core.checkpoint import foreign
 from stepforge.core.optimizer import CoreOptimizer
+from stepforge.core.peak_rate import PeakRate
 from stepforge.registry import scheduleless
 from stepforge.stages.bias import Rectify, SecondMomentBias
 from stepforge.stages.rule import Rule
@@ -30,6 +31,7 @@ class AveragingSettings(Settings):
     r: float
     weight_lr_power: float
     warmup_steps: int = 0
+    warmup_only: bool = False  # `PeakRate` acts on it
 
 
 class AveragedSGDSettings(AveragingSettings):
@@ -75,7 +77,7 @@ class AdamWScheduleFree(CoreOptimizer, record=scheduleless.SCHEDULE_FREE_ADAMW):
     settings_type = AveragedAdamSettings
     rule = averaged_adamw
     continues = (foreign.FREE_ADAMW.name,)
-    trackers = (Blending,)
+    trackers = (Blending, PeakRate)
 
 
 class SGDScheduleFree(CoreOptimizer, record=scheduleless.SCHEDULE_FREE_SGD):
@@ -87,7 +89,7 @@ class SGDScheduleFree(CoreOptimizer, record=scheduleless.SCHEDULE_FREE_SGD):
     settings_type = AveragedSGDSettings
     rule = averaged_sgd
     continues = (foreign.FREE_SGD.name,)
-    trackers = (Blending,)
+    trackers = (Blending, PeakRate)
 
 
 class RAdamScheduleFree(CoreOptimizer, record=scheduleless.SCHEDULE_FREE_RADAM):
@@ -99,4 +101,4 @@ class RAdamScheduleFree(CoreOptimizer, record=scheduleless.SCHEDULE_FREE_RADAM):
     settings_type = AveragedAdamSettings
     rule = averaged_radam
     continues = (foreign.FREE_RADAM.name,)
-    trackers = (Blending,)
+    trackers = (Blending, PeakRate)

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepforge.errors import ConfigError
 from stepforge.options.catalog import OPTIONS
-from stepforge.options.option import UP_TO_ONE, Option
+from stepforge.options.option import AUTO, UP_TO_ONE, Option
 
 AUXILIARY = "adam_"
 ARGUMENT_NAMES = {"learning_rate": "lr", "compile": "compiled_optimizer"}
@@ -48,7 +48,7 @@ def check_argument(name: str, value: Any, find_option: Callable[[str], Option | 
     if hasattr(value, "item") and getattr(value, "size", None) is not None:  # a tensor or an array of one number
         value = value.item()
     if value is None and option.type is bool and not option.optional:
-        value = False
+        value = option.aliases.get(AUTO, False)
     return {name: option.check(value, name)}
 
 

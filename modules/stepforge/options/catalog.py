@@ -6,6 +6,7 @@ from typing import Any
 
 from stepforge.options.option import (
     AT_LEAST_ONE,
+    AUTO,
     BELOW_ONE,
     NON_NEGATIVE,
     POSITIVE,
@@ -42,6 +43,11 @@ class Common:
     )
     no_schedule: bool | None = option(
         "Constant rate", "Asks the trainer to hold the rate, with no warm-up or schedule."
+    )
+    warmup_only: bool | None = option(
+        "Warm-up only",
+        "Follows a schedule's warm-up, and then holds the highest rate. The average takes the place of a decay.",
+        needs="use_schedulefree",
     )
 
 
@@ -121,14 +127,15 @@ class WeightAverage:
 class Execution:
     """Execution"""
 
-    compile: bool | None = option(
+    compile: bool | str | None = option(
         "Compile",
-        "Runs the step on generated kernels, which need a C compiler on the CPU and nothing beyond torch on NVIDIA "
-        "cards. Failing that it uses torch.compile, and failing that it runs eagerly.",
+        "auto runs the step on generated kernels where they can be built, and otherwise eagerly. They need a C "
+        "compiler on the CPU and nothing beyond torch on NVIDIA cards. on tries torch.compile before it gives up.",
+        aliases={AUTO: AUTO, "on": True, "off": False},
     )
     compile_backend: str | None = option(
         "Compile back end",
-        "auto tries generated kernels, then torch.compile (inductor). One that is picked runs eagerly if it fails.",
+        "Picks generated kernels or torch.compile (inductor), and runs eagerly if that fails. auto follows compile.",
         choices=("auto", "generated", "inductor"),
         needs="compile",
     )
@@ -354,7 +361,7 @@ class AuxiliaryAdam:
     )
     muon_adam_lr: float | None = option(
         "AdamW rate",
-        "The auxiliary AdamW's learning rate. null is Muon's.",
+        "The auxiliary AdamW's learning rate. null follows Muon's, so that the steps of both are of one size.",
         NON_NEGATIVE,
         needs="MuonWithAuxAdam",
         optional=True,

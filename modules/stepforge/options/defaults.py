@@ -32,7 +32,7 @@ ROUTING_DEFAULTS: dict[str, Any] = {
     "MuonWithAuxAdam": True,
     "muon_hidden_layers": None,
     "muon_adam_regex": False,
-    "muon_adam_lr": 1e-6,
+    "muon_adam_lr": None,
     "muon_te1_adam_lr": None,
     "muon_te2_adam_lr": None,
 }
@@ -49,6 +49,9 @@ UNIVERSAL_DEFAULTS: dict[str, Any] = {
     "lookahead_alpha": 0.5,
 }
 
+# Defaults that were off before 0.2. A saved run keeps its own value of these, unless the user chooses one.
+NEW_DEFAULTS = ("stochastic_rounding", "warmup_only")
+
 # Any optimizer can go without these, so switching one off is no error where it is not on offer.
 ABILITIES = (
     "compile",
@@ -58,4 +61,5 @@ ABILITIES = (
     "master_weights",
     "kahan_sum",
     "diagnostics",
+    "warmup_only",
 )

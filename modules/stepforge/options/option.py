@@ -25,6 +25,7 @@ class _Unset(str):
 
 
 UNSET: Any = _Unset("???")
+AUTO = "auto"  # the third value of a switch that stepforge may set by itself
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 

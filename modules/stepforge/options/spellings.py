@@ -19,7 +19,7 @@ BACK_ENDS: dict[str, Any] = {
     "quant_block_size": 2048,
 }
 _INSTEAD = {
-    **dict.fromkeys(("foreach", "fused", "use_triton"), "compiled_optimizer=True gives a fused step."),
+    **dict.fromkeys(("foreach", "fused", "use_triton"), "The step is fused by default, as compiled_optimizer says."),
     **dict.fromkeys(("optim_bits", "min_8bit_size", "quant_block_size"), "state_precision chooses the state's format."),
     "is_paged": "offload_state=True keeps the state in host memory.",
     "capturable": "The step cannot be captured in a CUDA graph.",

@@ -1,7 +1,11 @@
-"""The records of the classes that stand for adv_optm's. Positions and defaults are those of adv_optm 2.2.3."""
+"""The records of the classes that stand for adv_optm's.
+
+Positions and defaults are those of adv_optm 2.2.3, except that the step is compiled unasked.
+"""
 
 import math
 
+from stepforge.options.option import AUTO
 from stepforge.registry.algorithm import AS_ONETRAINER, FOR_FINE_TUNING, Algorithm, EntrySpec
 from stepforge.registry.entry import SELF_TUNING, off, redefine
 
@@ -18,7 +22,7 @@ _SLOW_MOMENTUM = {"use_AdEMAMix": False, "beta3_ema": 0.9999, "alpha": 5.0}
 _SUMMED_MOMENTUM = {"Simplified_AdEMAMix": False, "alpha_grad": 100.0}
 _SPIKES = {"kourkoutas_beta": False, "beta2_min": 0.9, "ema_alpha": 0.95, "tiny_spike": 1e-9, "k_warmup_steps": 0}
 _KOURKOUTAS = {**_SPIKES, "k_logging": 0, "layer_key_fn": None}
-_FACTORS = off("nnmf_factor", "vector_reshape", "compiled_optimizer")
+_FACTORS = {**off("nnmf_factor", "vector_reshape"), "compiled_optimizer": AUTO}
 _NESTEROV = {"nesterov": False, "nesterov_coef": None}
 _CENTRED = {"centered_wd": 0.0, "centered_wd_mode": "float8"}
 _SCALED = {"scaled_wd": False}
@@ -68,7 +72,8 @@ _MUON_TAIL = {
     "approx_mars": False,
     "mars_gamma": 0.025,
     "n_layers": 1,
-    **off("spectral_normalization", "compiled_optimizer"),
+    "spectral_normalization": False,
+    "compiled_optimizer": AUTO,
     **{f"adam_{name}": value for name, value in _AUXILIARY_ADAM.items()},
 }
 _NEWER_MUON = {

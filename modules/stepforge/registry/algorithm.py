@@ -20,6 +20,7 @@ from stepforge.options.arguments import (
 )
 from stepforge.options.defaults import EXECUTION_DEFAULTS, ROUTING_DEFAULTS
 from stepforge.options.families import FAMILY_OPTIONS
+from stepforge.options.option import AUTO
 from stepforge.options.spellings import Spellings
 from stepforge.registry.entry import Entry
 
@@ -31,7 +32,7 @@ _EVERY_CLASS = {
     "weight_decay": 0.0,
     "state_precision": "auto",
     "stochastic_rounding": True,
-    "compiled_optimizer": False,
+    "compiled_optimizer": AUTO,
 }
 
 # The usual reasons for an entry to differ from its class.

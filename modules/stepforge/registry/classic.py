@@ -21,7 +21,7 @@ ADAMW = Algorithm(
     module="adamw",
     family="Adam",
     positional={**_ADAM, "weight_decay": 0.01, "amsgrad": False},
-    keywords=off("maximize", "stochastic_rounding"),
+    keywords=off("maximize"),
     spellings=Spellings(
         usual={"differentiable": False, "decoupled_weight_decay": True},
         back_ends=_TORCH_BACK_ENDS,
@@ -37,7 +37,7 @@ ADAM = Algorithm(
     module="adamw",
     family="Adam",
     positional={**_ADAM, "weight_decay": 0.0, "amsgrad": False},
-    keywords=off("maximize", "stochastic_rounding"),
+    keywords=off("maximize"),
     spellings=Spellings(
         usual={"differentiable": False, "decoupled_weight_decay": False},
         back_ends=_TORCH_BACK_ENDS,
@@ -218,8 +218,7 @@ MUON = Algorithm(
         EntrySpec(
             "MUON",
             "Keller Jordan's Muon, on our core. Wants a rate far above AdamW's.",
-            {AS_ONETRAINER: {"muon_adam_lr": 3e-4}},
-            {"null_means": {"MuonWithAuxAdam": False}},
+            details={"null_means": {"MuonWithAuxAdam": False}},
         ),
     ),
 )
@@ -258,7 +257,7 @@ ADAFACTOR = Algorithm(
     ),
 )
 
-_CAME_IN_ONETRAINER = {AS_ONETRAINER: {"weight_decay": 0.01, "stochastic_rounding": False}}
+_CAME_IN_ONETRAINER = {AS_ONETRAINER: {"weight_decay": 0.01}}
 CAME = Algorithm(
     name="CAME",
     module="came",

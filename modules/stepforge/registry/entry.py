@@ -1,6 +1,6 @@
 """The record that describes one optimizer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pkgutil import resolve_name
@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 
 Factory = Callable[[list[dict[str, Any]], dict[str, Any]], "Optimizer"]
 
-# The fields of an entry that finds its own step size.
-SELF_TUNING: dict[str, Any] = {"learning_rate_free": True, "plausible_rates": (0.01, 10.0)}
+_LEAST_MULTIPLIER, _USUAL_D0 = 0.01, 1e-6
+# The fields of an entry whose rate only multiplies a step size that it finds itself, and of one that calls that d.
+RATE_NEAR_ONE: dict[str, Any] = {"plausible_rates": (_LEAST_MULTIPLIER, 10.0)}
+SELF_TUNING: dict[str, Any] = {"learning_rate_free": True, **RATE_NEAR_ONE}
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,16 @@ class Entry:
             for name, value, cause in faults
             if settings[name] != value
         ]
+
+    def refuse_idle_rates(self, rates: Iterable[float], settings: Mapping[str, Any]) -> None:
+        """For the rates of a trainer's groups. Its default suits AdamW, and keeps d from growing."""
+        lowest = min(filter(None, map(float, rates)), default=1.0)  # a rate of 0 freezes a group
+        gain = max(1.0, settings.get("d_coef", 1.0), settings.get("d0", 0.0) / _USUAL_D0)
+        if self.plausible_rates[0] >= _LEAST_MULTIPLIER > lowest * gain:
+            raise ConfigError(
+                f"{self.name} finds its own step size, and would learn next to nothing at a learning rate of "
+                f"{lowest:g}. Set every learning rate in the trainer's config to 1."
+            )
 
     def build(self, groups: list[dict[str, Any]], settings: dict[str, Any]) -> "Optimizer":
         if objections := self.objections(settings):

@@ -9,7 +9,7 @@ from stepforge.options import OPTIONS
 from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.options.option import UP_TO_ONE
 from stepforge.registry import library_faults as faults
-from stepforge.registry.entry import SELF_TUNING, Entry, Package, off, redefine
+from stepforge.registry.entry import RATE_NEAR_ONE, SELF_TUNING, Entry, Package, off, redefine
 from stepforge.registry.library_factory import LibraryFactory
 
 _REQUIREMENTS = {"prodigyplus": "prodigy-plus-schedule-free"}
@@ -269,7 +269,7 @@ ENTRIES = (
         "Adadelta",
         "Scales each gradient by the RMS of past updates over that of past gradients.",
         {"learning_rate": 1.0, "rho": 0.9, "eps": 1e-6},
-        **_SGD_RATES,
+        **RATE_NEAR_ONE,
     ),
     _torch(
         "ASGD",

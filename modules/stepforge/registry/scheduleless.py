@@ -8,8 +8,10 @@ from stepforge.registry.entry import SELF_TUNING, off, redefine
 
 _ADAM = {"lr": 0.0025, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
 _WEIGHTING = {"r": 0.0, "weight_lr_power": 2.0}
+_FOLLOWS_SCHEDULE = {"warmup_only": False}
 _FOREACH = ("foreach",)
-_LOWER_RATE = {FOR_FINE_TUNING: {"learning_rate": 1e-4}}
+_HOLDS_PEAK = {"as a trainer's schedule usually decays": {"warmup_only": True}}
+_LOWER_RATE: dict[str, Any] = {FOR_FINE_TUNING: {"learning_rate": 1e-4}, **_HOLDS_PEAK}
 _DECAYS = {**_LOWER_RATE, AS_ONETRAINER: {"weight_decay": 0.01}}
 _AVERAGES: dict[str, Any] = {"schedule_free": True}
 _BLEND = {"help": "The average's share of the weights at which gradients are taken. It must be above 0."}
@@ -35,6 +37,7 @@ PRODIGY_PLUS = Algorithm(
         **dict.fromkeys(("split_groups", "factored", "factored_fp32", "use_stableadamw", "use_schedulefree"), True),
         **off("split_groups_mean", "use_bias_correction", "use_speed"),
         **off("use_cautious", "use_grams", "use_adopt", "use_orthograd", "use_focus"),
+        **_FOLLOWS_SCHEDULE,
     },
     without=("state_precision",),
     shardable=False,
@@ -47,7 +50,8 @@ PRODIGY_PLUS = Algorithm(
         EntrySpec(
             "PRODIGY_PLUS_SCHEDULE_FREE",
             "Prodigy that needs no schedule either. Leave the rate at 1.",
-            details={**_AVERAGES, **SELF_TUNING},
+            _HOLDS_PEAK,
+            {**_AVERAGES, **SELF_TUNING},
         ),
     ),
 )
@@ -57,6 +61,7 @@ SCHEDULE_FREE_ADAMW = Algorithm(
     module="schedule_free",
     family="Schedule-free",
     positional={**_ADAM, "warmup_steps": 0, **_WEIGHTING},
+    keywords=_FOLLOWS_SCHEDULE,
     redefined=redefine(beta1=_BLEND),
     spellings=Spellings(back_ends=_FOREACH, positions="foreach"),
     entries=(
@@ -69,6 +74,7 @@ SCHEDULE_FREE_SGD = Algorithm(
     module="schedule_free",
     family="Schedule-free",
     positional={"lr": 1.0, "momentum": 0.9, "weight_decay": 0.0, "warmup_steps": 0, **_WEIGHTING},
+    keywords=_FOLLOWS_SCHEDULE,
     without=("state_precision",),
     redefined=redefine(momentum=_BLEND),
     spellings=Spellings(back_ends=_FOREACH, positions="foreach"),
@@ -87,7 +93,7 @@ SCHEDULE_FREE_RADAM = Algorithm(
     module="schedule_free",
     family="Schedule-free",
     positional={**_ADAM, **_WEIGHTING},
-    keywords={"silent_sgd_phase": True},
+    keywords={"silent_sgd_phase": True, **_FOLLOWS_SCHEDULE},
     redefined=redefine(beta1=_BLEND),
     spellings=Spellings(back_ends=_FOREACH, positions="foreach silent_sgd_phase"),
     entries=(

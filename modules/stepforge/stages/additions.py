@@ -13,7 +13,7 @@ from stepforge.stages.stage import Number, Stage
 
 WEIGHT_AVERAGE = Slot("weight_average", Kind.WEIGHTS)
 GLOBAL_NORM, IS_LORA_B = "global_norm", "is_lora_b"  # what trackers supply
-_NORM_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+NORM_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 RuleMaker = Callable[[Any, Shape], Rule]
 
@@ -27,7 +27,7 @@ class ClipByGlobalNorm(Stage):
     global_limit: Number
 
     def apply(self, step: StepContext) -> None:
-        factor = (step.numbers["global_limit"] / (step.given[GLOBAL_NORM] + _NORM_EPS)).clamp(max=1)
+        factor = (step.numbers["global_limit"] / (step.given[GLOBAL_NORM] + NORM_EPS)).clamp(max=1)
         step.grad = step.update = step.grad * factor
         if "grad_sq" in step.tally:
             step.tally["grad_sq"] = step.tally["grad_sq"] * factor * factor

@@ -50,8 +50,9 @@ class ClipGradient(WholeTensorStage):
             step.grad = step.update
 
 
-def orthogonal_part(weight: Tensor, grad: Tensor, least_share: float = 0.0) -> Tensor:
-    """g - w (w.g) / (w.w), scaled back to g's norm. Zero if no more than `least_share` of g is left."""
+def orthogonal_part(weight: Tensor, grad: Tensor) -> Tensor:
+    """g - w (w.g) / (w.w), scaled back to g's norm. Zero if only rounding error is left, as of a single weight's."""
+    least_share = 4 * torch.finfo(grad.dtype).eps
     along = total(weight * grad) / (total(weight * weight) + 1e-30)
     across = torch.addcmul(grad, weight, -along)
     length, whole = norm(across), norm(grad)

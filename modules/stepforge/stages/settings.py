@@ -70,7 +70,7 @@ class Settings(TypedValues):
     cautious_wd: bool = False
     centered_wd: float = 0.0
     maximize: bool = False
-    compiled_optimizer: bool
+    compiled_optimizer: bool | str
     storage: StorageSettings
 
     @property

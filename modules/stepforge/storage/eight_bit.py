@@ -66,7 +66,8 @@ class Squares(EightBit):
         depth, gain = (_bits(high) - _bits(values)).float().sqrt_(), 255 / span.clamp(min=1).sqrt()
         # The low bits, as a momentum that is stored over these squares must be rounded independently of them.
         fraction = torch.full_like(depth, 0.5) if dither is None else (dither & 0xFFFF).float().mul_(2**-16)
-        return self._named(fraction.addcmul_(depth, gain).clamp_(max=255).floor_(), (high, span * (1 / _OCTAVE)))
+        codes = torch.addcmul(fraction, depth, gain).clamp_(max=255).floor_()
+        return self._named(codes, (high, span * (1 / _OCTAVE)))
 
 
 @dataclass(frozen=True)

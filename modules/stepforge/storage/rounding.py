@@ -39,7 +39,13 @@ def from_ordinals(bits: Tensor, dtype: torch.dtype) -> Tensor:
 def round_to_nearest(values: Tensor, dtype: torch.dtype) -> Tensor:
     """In fp32, from its bits: Inductor may drop a cast there and back."""
     unit = 1 << DROPPED_BITS[dtype]
-    return from_ordinals((ordinals(values, dtype) + unit // 2).bitwise_and_(-unit), dtype)
+    nearest = from_ordinals((ordinals(values, dtype) + unit // 2).bitwise_and_(-unit), dtype)
+    return keeping_nan(values, nearest)
+
+
+def keeping_nan(values: Tensor, rounded: Tensor) -> Tensor:
+    """Every bit of CUDA's NaN but its sign is set, so adding to those bits would make it -0."""
+    return torch.where(values == values, rounded, values)
 
 
 def round_stochastically(values: Tensor, dither: Tensor, dtype: torch.dtype) -> Tensor:
@@ -47,7 +53,10 @@ def round_stochastically(values: Tensor, dither: Tensor, dtype: torch.dtype) -> 
     mask = -(1 << DROPPED_BITS[dtype])
 
     def rounded(exact: Tensor) -> Tensor:
-        return exact.view(torch.int32).add_(dither).bitwise_and_(mask).view(torch.float32)
+        bits = exact.view(torch.int32)
+        return (
+            torch.where(exact == exact, bits + dither, bits).bitwise_and_(mask).view(torch.float32)
+        )  # see keeping_nan
 
     if dtype is not torch.float16:
         return rounded(values)

@@ -1,5 +1,6 @@
 """Formats that hold weights: exact copies of the current ones, and compact copies of the first ones."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -7,7 +8,14 @@ import torch
 from torch import Tensor
 
 from stepforge.storage.addressing import places
-from stepforge.storage.rounding import DROPPED_BITS, from_ordinals, ordinals, round_stochastically, round_to_nearest
+from stepforge.storage.rounding import (
+    DROPPED_BITS,
+    from_ordinals,
+    keeping_nan,
+    ordinals,
+    round_stochastically,
+    round_to_nearest,
+)
 from stepforge.storage.specs import Extent, Format, TensorSpec
 
 
@@ -59,6 +67,7 @@ class Remainder(Format):
         weight = stored["weight"].float()
         bits = ordinals(weight, self.dtype) + stored[f"{self.name}_remainder"].int() * (1 << self._shift)
         values = from_ordinals(bits, self.dtype)
+        values = torch.where(weight.abs() < math.inf, values, weight)  # just below Inf lies a finite value
         # Below a bf16 zero that the host has written lies NaN. fp16 needs a zero's remainder, which reaches 3e-8.
         return torch.where(weight == 0, weight, values) if self.dtype is torch.bfloat16 else values
 
@@ -67,7 +76,7 @@ class Remainder(Format):
         bits = ordinals(values, self.dtype) + (unit // 2 if dither is None else dither & (unit - 1))
         nearest = (bits + 128 * unit).bitwise_and_(-256 * unit)
         remainder = bits.sub_(nearest) >> self._shift
-        return {"weight": from_ordinals(nearest, self.dtype), f"{self.name}_remainder": remainder}
+        return {"weight": keeping_nan(values, from_ordinals(nearest, self.dtype)), f"{self.name}_remainder": remainder}
 
     def encode_beside(self, values: Tensor, weight: Tensor) -> dict[str, Tensor]:
         excess = ordinals(values, self.dtype) - ordinals(weight.float(), self.dtype)

@@ -1,6 +1,5 @@
 """Saves a run's checkpoints, and keeps its config and results true to the newest one."""
 
-import shutil
 from typing import Any
 
 from stepforge.core.checkpoint.files import save_checkpoint
@@ -17,7 +16,6 @@ class Keeper:
         self.run, self._preset, self._is_recorded = run, preset, not resumed
 
     def save(self, content: dict[str, Any]) -> None:
-        self.clear_leftovers()
         if self._is_recorded:
             save_checkpoint(content, self.run.checkpoint)
             return
@@ -41,11 +39,3 @@ class Keeper:
         self._is_recorded = True
         if moved:
             note(f"The run's earlier results are now {' and '.join(backup.name for backup in moved.values())}.")
-
-    def clear_leftovers(self) -> None:
-        """From a run that was killed while it wrote."""
-        for leftover in self.run.path.glob(".*.partial"):
-            if leftover.is_dir():
-                shutil.rmtree(leftover)
-            else:
-                leftover.unlink()

@@ -1,5 +1,6 @@
 """A whole run: progress, checkpoints, Ctrl-C and the final files."""
 
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,9 +14,10 @@ from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
 from stepforge.presets import Preset, read_preset, write_preset
 from stepforge.trainer import diffusion, pictures, resuming
 from stepforge.trainer.data import generator_for
+from stepforge.trainer.earlier_defaults import with_earlier_defaults
 from stepforge.trainer.keeper import Keeper
 from stepforge.trainer.ranks import Ranks, join_ranks
-from stepforge.trainer.runs import RunFolder, new_run
+from stepforge.trainer.runs import RunFolder, claimed, new_run
 from stepforge.trainer.session import Session, check_format
 from stepforge.trainer.stopping import stop_requests
 
@@ -31,9 +33,11 @@ class Outcome:
 def train(preset: Preset, resume: RunFolder | None = None) -> Outcome:
     """Run to the end, or to a checkpoint after Ctrl-C. A resumed run stays in its folder."""
     _warn_of_idle_settings(preset)
-    with join_ranks(preset.train_settings.device) as ranks:
+    with join_ranks(preset.train_settings.device) as ranks, ExitStack() as claims:
+        if resume:
+            ranks.on_leader(lambda: claims.enter_context(claimed(resume)))
         session, is_saved = _resumed(preset, ranks, resume) if resume else (Session(preset, ranks), False)
-        run = ranks.on_leader(lambda: _open_run(session, resume))
+        run = ranks.on_leader(lambda: _open_run(session, resume, claims))
         session.keep_diagnostics_in(run.path / IN_RUN)
         keeper = Keeper(run, resuming.resolved(session.preset), resumed=resume is not None)
         if not is_saved:
@@ -52,16 +56,21 @@ def _resumed(preset: Preset, ranks: Ranks, run: RunFolder) -> tuple[Session, boo
     if not earlier:  # from an earlier release
         preset = resuming.without_idle_settings(preset)
         with silenced():
-            earlier = resuming.settings_of(resuming.without_idle_settings(read_preset(run.config)))
+            earlier = resuming.settings_of(
+                with_earlier_defaults(resuming.without_idle_settings(read_preset(run.config)))
+            )
+    if saved["stepforge_format"] == 1:
+        preset, earlier = with_earlier_defaults(preset), {"warmup_only": False, **earlier}
     resuming.check_changes(earlier, preset, steps_done=len(saved["losses"]))
     session = Session(preset, ranks)
     session.load_state_dict(saved)
     return session, session.steps_done == session.settings.steps == earlier["steps"]
 
 
-def _open_run(session: Session, resume: RunFolder | None) -> RunFolder:
+def _open_run(session: Session, resume: RunFolder | None, claims: ExitStack) -> RunFolder:
     preset, run = session.preset, resume or new_run(session.settings.output_dir)
     if not resume:
+        claims.enter_context(claimed(run))
         write_preset(resuming.resolved(preset), run.config)
     if session.steps_done == session.settings.steps:
         note(f"{run.path} has taken all its steps. Raise steps to train on.")
@@ -72,8 +81,6 @@ def _open_run(session: Session, resume: RunFolder | None) -> RunFolder:
         f"Training {weights:,} weights on {len(session.images.pixels):,} images with {preset.optimizer.optimizer}, "
         f"on {where}, in {run.path}."
     )
-    if preset.optimizer.compile:
-        note("The first step compiles the optimizer, which takes about a second, or longer on torch.compile.")
     return run
 
 
@@ -126,7 +133,6 @@ def _write_results(session: Session, keeper: Keeper, *, is_finished: bool) -> No
     weights = ranks.whole(model.trained_weights()) if is_finished else {}
     if not ranks.leads:  # no rank waits for the leader after this
         return
-    keeper.clear_leftovers()
     if is_finished and ranks.world > 1:
         model = diffusion.build(settings, ranks.device)
         model.unet.load_state_dict(weights, strict=False)
@@ -153,10 +159,6 @@ def _warn_of_idle_settings(preset: Preset) -> None:
     for name in ("schedule", "warmup_steps"):
         if preset.optimizer.settings()["no_schedule"] and values[name] not in (defaults[name], "constant", 0):
             warn(f"{name} has no effect while no_schedule is on.")
-    settings = preset.optimizer.settings()
-    is_averaged = preset.optimizer.entry.schedule_free and settings.get("use_schedulefree", True)
-    if is_averaged and not settings["no_schedule"] and values["schedule"] != "constant":
-        note(f"The rate follows a {values['schedule']} schedule, which this optimizer does not need. See no_schedule.")
     for name, option in TRAIN_OPTIONS.items():
         if values[name] != defaults[name] and not option.is_active(values):
             warn(f"{name} has no effect without {option.needs}.")

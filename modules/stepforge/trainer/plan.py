@@ -11,12 +11,13 @@ from stepforge.notices import silenced
 from stepforge.options.training import TrainSettings
 from stepforge.presets import Preset
 from stepforge.presets.native import FORMAT_KEY, from_data
+from stepforge.trainer.earlier_defaults import with_earlier_defaults
 from stepforge.trainer.held_out import Measure
 from stepforge.trainer.resuming import anchored
 from stepforge.trainer.session import Session
 from stepforge.utils.files import write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a plan in format 1 goes on with the defaults of release 0.1
 
 _OWN_SETTINGS = ("precision", "output_dir", "save_every", "samples", "sample_steps")
 _THE_JOB = ("model", "data", "resolution", "seed")  # these change what the loss is taken on
@@ -36,6 +37,7 @@ class Plan:
     seeds: int = 1
     measure: Measure = field(default_factory=Measure)
     search: Search | None = None
+    format: int = FORMAT_VERSION
 
     @property
     def settings(self) -> TrainSettings:
@@ -48,18 +50,20 @@ class Plan:
     def save(self, path: Path) -> None:
         presets = {name: anchored(preset).to_data() for name, preset in self.presets.items()}
         rest = {"seeds": self.seeds, "measure": asdict(self.measure), "search": self.search and asdict(self.search)}
-        write_text(path, to_json({FORMAT_KEY: FORMAT_VERSION, "presets": presets, **rest}))
+        write_text(path, to_json({FORMAT_KEY: self.format, "presets": presets, **rest}))
 
     @classmethod
     def load(cls, path: Path) -> "Plan":
         with naming(path):
             try:
                 data = json.loads(path.read_bytes())
-                if data[FORMAT_KEY] != FORMAT_VERSION:
-                    raise ConfigError(f"it has format {data[FORMAT_KEY]!r}, which needs a newer stepforge.")
+                if (format := data[FORMAT_KEY]) not in (1, FORMAT_VERSION):
+                    raise ConfigError(f"it has format {format!r}, which needs a newer stepforge.")
                 presets = {name: from_data(each) for name, each in data["presets"].items()}
+                if format == 1:
+                    presets = {name: with_earlier_defaults(each) for name, each in presets.items()}
                 search = data["search"] and Search(**data["search"])
-                return cls(presets, int(data["seeds"]), Measure(**data["measure"]), search)
+                return cls(presets, int(data["seeds"]), Measure(**data["measure"]), search, format)
             except ConfigError:
                 raise
             except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -10,24 +10,17 @@ from torch.optim import Optimizer
 from stepforge import registry
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, StateError
+from stepforge.factory.following import FIRST_VALUES, SHAPING_STATE, library_settings
 from stepforge.notices import note, warn
 from stepforge.presets import Preset
-from stepforge.registry.library_factory import LibraryFactory
 from stepforge.registry.library_faults import ONLY_FOR_8_BITS
 from stepforge.utils.files import user_path
 
 # These leave the weights as they would be without them.
 _INCIDENTAL = ("device", "output_dir", "save_every", "samples", "sample_steps")
 _PATHS = ("model", "data")
-_FIRST_VALUES = ("d0", "initial_accumulator", "initial_accumulator_value")
 _GROUPING = ("wd_ban_list", "MuonWithAuxAdam", "muon_hidden_layers", "muon_adam_regex")
-_ALWAYS_FIXED = ("optimizer", *_FIRST_VALUES, *_GROUPING)
-# Libraries read these as they make their state. Later, a change is ignored or finds some state missing.
-_SHAPING_STATE = (
-    *("amsgrad", "ams_bound", "adanorm"),
-    *("optim_bits", "min_8bit_size", "block_wise", "percentile_clipping", "is_paged"),
-    *("factored", "factored_fp32", "prodigy_steps", "split_groups", "use_schedulefree", "use_speed"),
-)
+_ALWAYS_FIXED = ("optimizer", *FIRST_VALUES, *_GROUPING)
 
 
 def resolved(preset: Preset) -> Preset:
@@ -103,7 +96,7 @@ def _is_fixed(key: str, entry: registry.Entry, earlier: Mapping[str, Any]) -> bo
         return bool(earlier[key])  # their state would be lost
     if key == "max_unorm":
         return not earlier[key]  # it has no state
-    return key in _SHAPING_STATE or (entry.name, key) == ("RPROP", "learning_rate")  # that is only its first step
+    return key in SHAPING_STATE or (entry.name, key) == ("RPROP", "learning_rate")  # that is only its first step
 
 
 def load_optimizer(optimizer: Optimizer, saved: Any, config: OptimizerConfig) -> list[dict[str, Any]]:
@@ -113,9 +106,7 @@ def load_optimizer(optimizer: Optimizer, saved: Any, config: OptimizerConfig) ->
     if builder.on_core:
         optimizer.load_state_dict(saved, keep_settings=True)  # type: ignore[call-arg]
         return []
-    factory, settings = builder.factory, {name: settings[name] for name in builder.defaults}
-    # A library's groups mix its arguments with its progress, such as d. bitsandbytes keeps momentum in its betas.
-    names = {*(factory.arguments(settings) if isinstance(factory, LibraryFactory) else settings), "betas"} - {"lr"}
+    names = library_settings(builder, settings)
     wanted = [{key: group[key] for key in names & group.keys()} for group in optimizer.param_groups]
     try:
         optimizer.load_state_dict(saved)

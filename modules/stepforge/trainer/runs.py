@@ -1,9 +1,14 @@
 """A training run's folder."""
 
 import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from stepforge.errors import ConfigError
 from stepforge.utils.files import user_path
@@ -40,6 +45,25 @@ class RunFolder:
     def results(self) -> list[Path]:
         """What it holds of the things that only a finished run writes."""
         return [path for path in (self.path / "model", self.path / "lora", self.samples) if path.exists()]
+
+
+@contextmanager
+def claimed(run: RunFolder) -> Iterator[None]:
+    """Keeps other processes out of the folder. The system frees the lock however this one ends."""
+    lock = FileLock(run.path / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ConfigError(f"{run.path} is in use by another process. Stop that one, or copy the folder.") from None
+    try:
+        for leftover in run.path.glob(".*.partial"):  # from a run that was killed while it wrote
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
+        yield
+    finally:
+        lock.release()
 
 
 def new_run(output_dir: str) -> RunFolder:

@@ -20,7 +20,7 @@ from stepforge.trainer import data, diffusion, resuming
 from stepforge.trainer.ranks import Ranks, copy_into
 from stepforge.utils.devices import choose_device
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a run in format 1 began with the defaults of release 0.1
 
 # Multiples of an untrained model's loss. Runs at a high rate come back from 60, and are then worth saving again.
 _WORTH_KEEPING = 10
@@ -55,12 +55,21 @@ class Session:
         self.images = data.load_folder(settings.data, *shape) if settings.data else data.load_digits(*shape)
         self.optimizer = create_optimizer(self.model.unet, preset.optimizer)
         self._base_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._adam_at_muons_rate = False
         groups = self.optimizer.param_groups
         self._unbounded = {key for group in groups for key in group if key != "params" and not _is_finite(group[key])}
         if self._fused:
             install_fused_back_pass(self.optimizer, settings.accumulation)
         self.losses: list[float] = []
         self._switch_mode("train")
+
+    def keep_adam_at_muons_rate(self) -> None:
+        """In release 0.1, Muon's auxiliary AdamW took Muon's own rate where it had none."""
+        self._adam_at_muons_rate, settings = True, self.preset.optimizer.settings()
+        has_own_rate = settings.get("MuonWithAuxAdam") and settings["muon_adam_lr"] is not None
+        for place, group in enumerate(self.optimizer.param_groups):
+            if group.get("optim_type") == "adam" and not has_own_rate:
+                self._base_rates[place] = settings["learning_rate"]
 
     def keep_diagnostics_in(self, folder: Path) -> None:
         """Unless the config names a folder of its own."""
@@ -87,6 +96,8 @@ class Session:
         settings, step = self.settings, self.steps_done
         for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
             group["lr"] = rate * rate_factor(settings, step) if self._scheduled else rate
+            if group.get("warmup_only"):  # so that the rate which it holds follows an edit
+                group["initial_lr"] = rate
         losses = []
         for each in self._losses():
             (each / settings.accumulation).backward()
@@ -144,6 +155,7 @@ class Session:
             "losses": self.losses,
             "images": self.images.fingerprint,
             "settings": resuming.settings_of(self.preset),
+            "adam_at_muons_rate": self._adam_at_muons_rate,
         }
 
     def load_state_dict(self, saved: Any) -> None:
@@ -164,13 +176,15 @@ class Session:
             with self.evaluating():  # where a schedule-free optimizer trains depends on its momentum
                 for group, edit in zip(self.optimizer.param_groups, edits, strict=True):
                     group.update(edit)
+        if saved.get("adam_at_muons_rate", True):
+            self.keep_adam_at_muons_rate()
         self.losses = list(saved["losses"])
         if saved["images"] != self.images.fingerprint:
             note("The images have changed since the checkpoint was saved.")
 
 
 def check_format(saved: Any) -> None:
-    if not isinstance(saved, dict) or saved.get("stepforge_format") != FORMAT_VERSION:
+    if not isinstance(saved, dict) or saved.get("stepforge_format") not in (1, FORMAT_VERSION):
         raise StateError("This is not a training checkpoint that this release of stepforge can read.")
 
 

@@ -101,6 +101,8 @@ class Study:
         run = TrialRun(
             Trial(name, seed, rate=rate, first_loss=self._known_first_loss(name, seed)), preset, self.plan.measure
         )
+        if self.plan.format == 1:
+            run.session.keep_adam_at_muons_rate()
         run.session.keep_diagnostics_in(self.folder.path / f"{IN_RUN}-{len(self.trials) + 1}")
         if self.trials:
             run.require_images_of(self.trials[0])

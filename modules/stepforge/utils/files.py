@@ -1,13 +1,17 @@
 """Atomic file writing."""
 
+import glob
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
+
+_STALE_AFTER = 3600  # seconds
 
 
 @contextmanager
@@ -17,6 +21,7 @@ def replacing(path: str | os.PathLike[str], *, mode_of: Path | None = None) -> I
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         try:
+            _clear_stale(target)
             yield partial
             if (model := mode_of or target).exists():
                 shutil.copymode(model, partial)
@@ -27,6 +32,14 @@ def replacing(path: str | os.PathLike[str], *, mode_of: Path | None = None) -> I
         if error.errno and error.filename in (None, str(partial)):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         raise
+
+
+def _clear_stale(target: Path) -> None:
+    """What a killed writer left. A newer one may be another process's, which is still at work."""
+    for partial in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError):
+            if time.time() - partial.stat().st_mtime > _STALE_AFTER:
+                partial.unlink()
 
 
 @contextmanager

@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from stepforge.core.checkpoint import borrowed
 from stepforge.core.checkpoint.pairing import in_own_order
 from stepforge.core.fused import can_step_alone
 from stepforge.core.group_reader import Group
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.core.places import Place, Places
 from stepforge.core.sharding import is_dtensor
+from stepforge.engine.freed import require_storage
 from stepforge.engine.state import master_in, set_weights
 from stepforge.errors import ConfigError, StateError, StepError
 
@@ -43,6 +45,7 @@ class Wrapper(Optimizer):
 
     prefix: ClassVar[str]
     _own_keys: ClassVar[tuple[str, ...]] = ()  # of a parameter's state, which always has the first
+    _touches_tensors: ClassVar[bool] = True
 
     param_groups = _inner("param_groups")
     state = _inner("state")
@@ -89,6 +92,11 @@ class Wrapper(Optimizer):
         if not isinstance(self.optimizer, CoreOptimizer):
             return {}
         return dict(self.optimizer.state.get(param, {}))
+
+    def _unwaited_state(self, param: Tensor) -> Mapping[str, Any]:
+        """Without the wait for offloaded state, so only for a look at its sizes."""
+        state: Mapping[str, Any] = vars(innermost(self)).get("state", {}).get(param, {})
+        return state
 
     def _shared(self) -> dict[str, Any]:
         """The state that belongs to no parameter."""
@@ -157,6 +165,9 @@ class Wrapper(Optimizer):
             raise
 
     def _around(self, params: list[Tensor], inner_step: Callable[[], object]) -> None:
+        for param in params if self._touches_tensors else ():
+            held = {"weight": param, "grad": param.grad, **self.own.get(param, {}), **self._unwaited_state(param)}
+            require_storage(f"a parameter of shape {tuple(param.shape)}", held)
         with torch.no_grad():
             prepared = self._before(params)
             try:
@@ -182,6 +193,8 @@ class Wrapper(Optimizer):
         return torch.device("cpu") if offloads else param.device
 
     def state_dict(self) -> dict[str, Any]:
+        if isinstance(innermost(self), CoreOptimizer) and borrowed.is_accelerate_placing():
+            return borrowed.in_place()
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
         packed = self.optimizer.state_dict()
@@ -198,6 +211,8 @@ class Wrapper(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any], **options: Any) -> None:
         """From a checkpoint without this wrapper, it starts afresh. Its own settings are never loaded."""
+        if borrowed.is_in_place(state_dict):
+            return
         state_dict = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = _either(pre_hook(self, state_dict), state_dict)
@@ -249,14 +264,14 @@ class Wrapper(Optimizer):
         return {key: rest.pop(self.prefix + key) for key in keys if self.prefix + key in rest}, rest
 
     def _checked_own(self, param: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """Copies of a parameter's saved tensors."""
+        """A parameter's saved tensors in their home. Nothing writes to them, so they need no copy."""
         for key in (self._own_keys[0], *saved):
             value = saved.get(key)
             if not (isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())):
                 raise ValueError(f"{self.prefix + key!r} is missing, or does not hold weights.")
             if value.shape != param.shape:
                 raise ValueError(f"{key!r} has shape {tuple(value.shape)} for a parameter of {tuple(param.shape)}.")
-        return {key: value.detach().to(self._home(param), copy=True) for key, value in saved.items()}
+        return {key: value.detach().to(self._home(param)) for key, value in saved.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_") and key != "step"}

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stepforge.core.checkpoint.newer_keys import CONFIGURED
 from stepforge.core.group_reader import Group
 from stepforge.errors import ConfigError
 from stepforge.notices import warn
@@ -24,7 +25,7 @@ class GivenGroup(MutableMapping[str, Any]):
         self._optimizer, self._params, self._holds_rate = optimizer, tuple(params), holds_rate
         ids, groups = set(map(id, params)), optimizer.param_groups
         self._places = [place for place, part in enumerate(groups) if not ids.isdisjoint(map(id, part["params"]))]
-        self._configured = [part["lr"] for part in self._parts]
+        self._built_with = [part["lr"] for part in self._parts]
         self._split_for = [
             {key for key in part if key != "params" and part[key] != self.get(key)} for part in self._parts
         ]
@@ -33,6 +34,12 @@ class GivenGroup(MutableMapping[str, Any]):
     @property
     def _parts(self) -> list[Group]:
         return [self._optimizer.param_groups[place] for place in self._places]  # a load may replace them
+
+    @property
+    def _configured(self) -> list[float]:
+        """A resumed run may have kept a rate that had another default when it began."""
+        pairs = zip(self._parts, self._built_with, strict=True)
+        return [part[CONFIGURED]["lr"] if part.get(CONFIGURED) else rate for part, rate in pairs]
 
     def __getitem__(self, key: str) -> Any:
         return self._params if key == "params" else self._parts[0][key]
@@ -78,6 +85,7 @@ class GivenGroups(Wrapper):
     """Its checkpoints are the inner optimizer's own. With `holds_rate`, no schedule moves a rate."""
 
     prefix = ""
+    _touches_tensors = False
 
     def __init__(self, optimizer: Optimizer, given: Sequence[Sequence[Tensor]], *, holds_rate: bool) -> None:
         super().__init__(optimizer)

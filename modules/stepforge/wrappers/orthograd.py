@@ -18,4 +18,4 @@ class OrthoGrad(Wrapper):
             grad, dtype = param.grad, working_dtype(param.dtype)
             if grad is not None and grad.layout is torch.strided and grad.is_floating_point():
                 weight, values = (each.to(grad.device, dtype).reshape(1, 1, -1) for each in (param, grad))
-                grad.copy_(orthogonal_part(weight, values, 4 * torch.finfo(dtype).eps).view(grad.shape))
+                grad.copy_(orthogonal_part(weight, values).view(grad.shape))

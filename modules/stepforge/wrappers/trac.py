@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from stepforge.engine.kernel import GRAD_SQ_LIMIT, working_dtype
 from stepforge.options import OPTIONS
+from stepforge.stages.additions import NORM_EPS
 from stepforge.storage.rounding import DROPPED_BITS
 from stepforge.storage.weights import exact_weights
 from stepforge.wrappers.base import Wrapper
@@ -19,7 +20,7 @@ _DISCOUNTS = (0.9, 0.99, 0.999, 0.9999, 0.99999, 0.999999)
 _TINY = 1e-8  # the first scale, and the guard of each division
 _LARGEST_ARGUMENT = 9.0  # beyond this, erfi leaves fp32
 
-_Earlier = tuple[list[tuple[Tensor, Tensor | None]], float]
+_Earlier = tuple[list[tuple[Tensor, Tensor | None]], dict[Tensor, float]]
 
 
 @cache
@@ -101,7 +102,7 @@ class TRAC(Wrapper):
         for param in edited:
             self._keep(param, self._path(param).through(self._weights(param)))
         slopes |= self._survey(edited)[0]
-        return [(param.detach().clone(), self._master(param)) for param in params], self._carried * sum(slopes.values())
+        return [(param.detach().clone(), self._master(param)) for param in params], slopes
 
     def _survey(self, params: list[Tensor]) -> tuple[dict[Tensor, float], list[Tensor]]:
         """Each gradient's product with D, and the parameters that are not at w0 + s D. One read from each device."""
@@ -129,9 +130,9 @@ class TRAC(Wrapper):
     def _after(self, params: list[Tensor], prepared: _Earlier) -> None:
         if not params:
             return
-        earlier, slope = prepared
+        earlier, slopes = prepared
         carried = self._carried
-        self.scale = self._next_scale(slope)
+        self.scale = self._next_scale(carried * self._as_stepped(slopes))
         for param, (before, master_before) in zip(params, earlier, strict=True):
             (start, direction, _), master = self._path(param), self._master(param)
             after = param.to(direction.dtype) if master is None else master
@@ -139,6 +140,17 @@ class TRAC(Wrapper):
             path = _Path(start, direction, max(self.scale, 0.0))
             self.own[param].update(direction=direction.to(self._home(param)), scale=path.scale)
             super().write_weights(param, path.weights())
+
+    def _as_stepped(self, slopes: dict[Tensor, float]) -> float:
+        """Their sum for the gradients that the inner optimizer used, which it may have clipped or negated."""
+        groups, norm = self.optimizer.param_groups, getattr(self.optimizer, "grad_norm", None)
+        limits = [0.0 if norm is None else group.get("clip_grad_norm") for group in groups]
+        size = float(norm) + NORM_EPS if norm is not None and any(limits) else 1.0
+        factors = [
+            (min(1.0, limit / size) if limit else 1.0) * (-1 if group.get("maximize") else 1)
+            for group, limit in zip(groups, limits, strict=True)
+        ]
+        return sum(slope * factors[self._place(param).group] for param, slope in slopes.items())
 
     def _undo(self, params: list[Tensor], prepared: _Earlier) -> None:
         """The inner step has not been scaled, so it must not stay in the weights."""

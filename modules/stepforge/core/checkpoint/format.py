@@ -4,25 +4,28 @@ Labels live in the groups because hosts that re-map a checkpoint keep only group
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from stepforge.core import sharding
-from stepforge.core.averages import SET_ASIDE, average_to_remember, checked_set_aside
+from stepforge.core.averages import SET_ASIDE, average_to_remember, checked_set_aside, holds_average
 from stepforge.core.base_rate import BASE_RATE, DECAY_RATE
-from stepforge.core.checkpoint import foreign, legacy
+from stepforge.core.checkpoint import foreign, legacy, newer_keys
 from stepforge.core.checkpoint.foreign.layout import Layout
-from stepforge.core.checkpoint.pairing import in_own_order
+from stepforge.core.checkpoint.newer_keys import CONFIGURED
+from stepforge.core.checkpoint.pairing import in_own_order, is_named
+from stepforge.core.config_edits import ConfigEdits
 from stepforge.core.group_reader import Group, detached
 from stepforge.core.groups import Groups
 from stepforge.engine.batch import State
+from stepforge.engine.freed import is_cut_short
 from stepforge.engine.plans import DTYPES, GroupPlan
 from stepforge.engine.state import conformed
 from stepforge.engine.state_keys import eight_bit_keys, own_keys
 from stepforge.errors import ConfigError, StateError
-from stepforge.notices import note
+from stepforge.notices import note, note_once
 from stepforge.options.defaults import ADDITION_DEFAULTS, DIAGNOSTICS_DEFAULTS
 from stepforge.registry.algorithm import Algorithm
 from stepforge.stages.additions import WEIGHT_AVERAGE
@@ -55,6 +58,8 @@ class Loaded:
     groups: list[Group]
     state: dict[Any, Any]
     tracked: list[dict[Tensor, Any]]  # for each tracker, what it read
+    shared: list[tuple[Tensor, State, str]] = field(default_factory=list)  # state that is the checkpoint's own tensors
+    edits: ConfigEdits = field(default_factory=ConfigEdits)
 
 
 def write(groups: Groups) -> dict[str, Any]:
@@ -82,7 +87,7 @@ def write(groups: Groups) -> dict[str, Any]:
         saved["stepforge_keys"] = [
             _keys_label(groups, param, state.get(key, ())) for key, param in zip(keys, group["params"], strict=True)
         ]
-        saved_groups.append(saved)
+        saved_groups.append(newer_keys.packed(saved))
     return {"state": state, "param_groups": saved_groups}
 
 
@@ -103,10 +108,11 @@ def read(groups: Groups, state_dict: Any, *, keep_settings: bool) -> Loaded:
     hosts_own = {key: value for key, value in saved_state.items() if key not in indexed}
     loaded = Loaded([], hosts_own, [{} for _ in groups.trackers])
     for number, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
+        saved = newer_keys.unpacked(saved, group)
         as_saved, layout = saved, _check_origin(groups, saved, saved_state)
         saved = legacy.completed(saved, saved_state, group) if layout is None else _ours(groups, layout, saved, group)
         try:
-            merged = _merged_group(groups, group, saved, keep_settings=keep_settings)
+            merged = _merged_group(groups, group, saved, loaded.edits, keep_settings=keep_settings)
             plan = groups.plan_of_saved(merged)
         except ConfigError as error:
             raise StateError(f"Group {number} of the checkpoint cannot be used: {error}") from None
@@ -115,7 +121,8 @@ def read(groups: Groups, state_dict: Any, *, keep_settings: bool) -> Loaded:
             try:
                 state, remark = _checked_against_labels(param, saved_state.get(key), saved, place)
                 state = state if layout is None else layout.state(state, as_saved, tuple(param.shape))
-                state = _fitted(groups, param, state, plan, is_adv_optms=not (layout or "stepforge_format" in saved))
+                is_adv_optms = not (layout or "stepforge_format" in saved)
+                state, shared = _fitted(groups, param, state, plan, is_adv_optms=is_adv_optms)
                 for tracker, found in zip(groups.trackers, loaded.tracked, strict=True):
                     found[param] = tracker.read(state, remark)
             except StateError as error:
@@ -123,7 +130,9 @@ def read(groups: Groups, state_dict: Any, *, keep_settings: bool) -> Loaded:
                 raise StateError(f"The saved state of {label} does not fit: {error}.") from None
             if state:
                 loaded.state[param] = state
-    _report_replaced(groups, loaded.groups)
+                loaded.shared += [(param, state, name) for name in shared if name in state]
+    loaded.edits.tell()
+    _report_replaced(groups, loaded.groups, keep_settings=keep_settings)
     return loaded
 
 
@@ -191,7 +200,7 @@ def _check_origin(groups: Groups, saved: Group, states: Mapping[Any, Any]) -> La
             f"The checkpoint is from {algorithm or 'an unknown algorithm'}, "
             f"and this optimizer is {optimizer.algorithm}."
         )
-    version, newest = saved.get("stepforge_format", 1), max(optimizer.format_version, _EIGHT_BIT_FORMAT)
+    version, newest = saved.get("stepforge_format", 1), max(optimizer.format_version, newer_keys.FORMAT)
     if not isinstance(version, int) or version > newest:
         raise StateError(
             f"The checkpoint has format {version!r}, which is newer than this release's {newest}. Upgrade stepforge."
@@ -213,17 +222,25 @@ def _ours(groups: Groups, layout: Layout, saved: Group, group: Group) -> Group:
     return saved
 
 
-def _merged_group(groups: Groups, group: Group, saved: Group, *, keep_settings: bool) -> Group:
+def _merged_group(groups: Groups, group: Group, saved: Group, edits: ConfigEdits, *, keep_settings: bool) -> Group:
     if "stepforge_format" not in saved:
         saved = legacy.translate_group(saved, group, decoupled=groups.optimizer.algorithm != "Adam")
     else:
         _rename_base_rate(groups, saved := dict(saved))
-    merged = dict(group)
-    for key, value in saved.items():
-        stays = key in _LOCAL or (keep_settings and (key in (BASE_RATE, DECAY_RATE) or _is_setting(groups.record, key)))
-        if not (stays or key in _LABELS or key in ("params", "param_names")):
-            merged[key] = detached(value)
-    return merged
+    settings = [key for key in group if _is_setting(groups.record, key) and key not in _LOCAL]
+    chosen = [key for key in settings if key not in groups.unchosen]
+    stay = {*_LOCAL, *_LABELS, "params", "param_names", CONFIGURED}
+    stay |= {BASE_RATE, DECAY_RATE, *chosen} if keep_settings else set()
+    merged = group | {key: detached(value) for key, value in saved.items() if key not in stay}
+    if "param_names" not in group and is_named(saved, len(group["params"])):
+        merged["param_names"] = list(saved["param_names"])
+    if not group.get(CONFIGURED) or keep_settings:
+        return merged
+    as_saved = {key: off for key, off in _SAVED_WHEN_ON.items() if key in settings and key not in saved}
+    edited = edits.applied(group, {**merged, **as_saved, CONFIGURED: saved.get(CONFIGURED)}, settings)
+    if edited["lr"] != merged["lr"]:  # what is relative to the rate follows it
+        edited |= {key: group[key] for key in (BASE_RATE, DECAY_RATE) if key in group}
+    return edited
 
 
 def _is_setting(record: Algorithm, key: str) -> bool:
@@ -240,33 +257,37 @@ def _checked_against_labels(param: Tensor, state: Any, saved: Group, place: int)
         raise StateError(f"it is a {type(state).__name__}")
     promised, _, remark = saved["stepforge_keys"][place].partition(" ") if "stepforge_keys" in saved else ("", "", "")
     missing = [key for key in promised.split(",") if key and key not in state]
-    if missing:
+    is_dropped = not (state or param.requires_grad)  # by torch.distributed.checkpoint, for being frozen
+    if missing and (not is_dropped or holds_average(missing)):
         cure = ", as it was saved after eval(). Call that before loading" if missing == [SET_ASIDE] else ""
+        cure = ", and with it its average. Let it require a gradient while you load" if is_dropped else cure
         raise StateError(f"its {missing[0]!r} is missing{cure}")
     return dict(state), remark
 
 
-def _fitted(groups: Groups, param: Tensor, state: State, plan: GroupPlan, *, is_adv_optms: bool) -> State:
+def _fitted(
+    groups: Groups, param: Tensor, state: State, plan: GroupPlan, *, is_adv_optms: bool
+) -> tuple[State, list[str]]:
+    """The state, and the keys whose tensors are still the checkpoint's."""
     if not param.numel() or param.dtype not in DTYPES:
-        return {}
+        return {}, []
     member = groups.index.member_of(param)
     recipe, param = groups.recipe_of(member, plan), groups.sharding.local(param, with_grad=False)
     state = sharding.local_state(state, member, recipe.storage.stride)
     state = legacy.with_whole_start(legacy.translate_state(state, recipe) if is_adv_optms else state, recipe)
     if own_keys().isdisjoint(state):
-        return state
+        return state, []
+    if any(isinstance(value, Tensor) and is_cut_short(value) for value in (param, *state.values())):
+        raise StateError("its memory, or that of its weights, has been freed")
     aside = {SET_ASIDE: checked_set_aside(param, state[SET_ASIDE])} if SET_ASIDE in state else {}
     trained = aside[SET_ASIDE].to(param.dtype) if aside and aside[SET_ASIDE].is_floating_point() else param
     originals = {value.data_ptr() for value in state.values() if isinstance(value, Tensor)}
     fitted = conformed(trained, state, recipe, plan.execution.homes(param.device))
     if WEIGHT_AVERAGE.name not in state:  # it starts at the first step, when the model has surely been loaded too
         fitted.pop(WEIGHT_AVERAGE.name, None)
-    return {
-        **aside,
-        **average_to_remember(state, fitted | aside),
-        **{key: value for key, value in state.items() if key not in own_keys()},
-        **{key: value.clone() if value.data_ptr() in originals else value for key, value in fitted.items()},
-    }
+    hosts_own = {key: value for key, value in state.items() if key not in own_keys()}
+    shared = [key for key, value in fitted.items() if value.data_ptr() in originals]
+    return {**aside, **average_to_remember(state, fitted | aside), **hosts_own, **fitted}, shared
 
 
 def differences(record: Algorithm, before: Group, after: Group) -> set[str]:
@@ -281,10 +302,18 @@ def differences(record: Algorithm, before: Group, after: Group) -> set[str]:
     return {f"{key} {before[key]!r} -> {after[key]!r}" for key in keys if plain(before[key]) != plain(after[key])}
 
 
-def _report_replaced(groups: Groups, loaded: list[Group]) -> None:
-    pairs = zip(groups, loaded, strict=True)
-    changes = {change for group, merged in pairs for change in differences(groups.record, group, merged)}
-    if changes:
+def _report_replaced(groups: Groups, loaded: list[Group], *, keep_settings: bool) -> None:
+    pairs = list(zip(groups, loaded, strict=True))
+    kept = {key for key in groups.unchosen for group, merged in pairs if group.get(key) and not merged.get(key)}
+    for key in sorted(kept):
+        cure = f"{key}=True" if keep_settings or groups.first.get(CONFIGURED) else f"{key}=True and keep_settings=True"
+        note_once(f"The run was saved without {key}, and goes on so. To switch it on, give {cure}.")
+    changes = {
+        change
+        for group, merged in pairs
+        for change in differences(groups.record, group, {key: merged[key] for key in merged.keys() - kept})
+    }
+    if changes and not groups.first.get(CONFIGURED):
         note(
             f"The checkpoint's settings replace the optimizer's: {', '.join(sorted(changes))}. "
             "load_state_dict(..., keep_settings=True) keeps the optimizer's."

@@ -24,7 +24,7 @@ def in_own_order(state_dict: Any, param_groups: Sequence[Mapping[str, Any]]) -> 
     if not isinstance(groups, list | tuple) or len(groups) != len(param_groups):
         return state_dict
     sizes = [len(own["params"]) for own in param_groups]
-    named = [n for n, size in enumerate(sizes) if _is_named(groups[n], size) and _is_named(param_groups[n], size)]
+    named = [n for n, size in enumerate(sizes) if is_named(groups[n], size) and is_named(param_groups[n], size)]
     spellings = zip(_spellings([groups[n] for n in named]), _spellings([param_groups[n] for n in named]), strict=True)
     saved_names, own_names = max(spellings, key=lambda both: (_counted(both[0]) & _counted(both[1])).total())
     left = _counted([_beyond(saved, own) for saved, own in zip(saved_names, own_names, strict=True)])
@@ -70,7 +70,7 @@ def _is_keyed_by_name(group: Mapping[str, Any]) -> bool:
     return all(isinstance(key, str) for key in group["params"])
 
 
-def _is_named(group: Any, size: int) -> bool:
+def is_named(group: Any, size: int) -> bool:
     return (
         isinstance(group, Mapping)
         and "params" in group

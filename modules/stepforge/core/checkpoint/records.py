@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from stepforge.core.averages import SET_ASIDE
-from stepforge.core.checkpoint import format as checkpoint
+from stepforge.core.checkpoint import format as checkpoint, newer_keys
 from stepforge.core.group_reader import detached
 from stepforge.core.groups import Groups
 from stepforge.engine.batch import Member
@@ -79,6 +79,8 @@ def _check_labels(groups: Groups, record: Mapping[str, Any]) -> None:
     _require_equal("number of groups", len(saved_groups), len(own_groups))
     for number, (saved, group) in enumerate(zip(saved_groups, own_groups, strict=True)):
         for key in ["algorithm", *saved]:  # a setting that a later release added has no say
+            if key in groups.unchosen and not saved[key]:  # nor has a default that it changed
+                continue
             _require_equal(f"numerical configuration: {key} of group {number}", saved[key], group.get(key))
     _require_equal("placement", record["placement"], _placement(groups))
     _require_equal("number of parameters", len(record["parameters"]), len(groups.index.members))
@@ -91,7 +93,8 @@ def _check_payload(groups: Groups, member: Member, state: Mapping[str, Any], sav
     keys = own_keys().intersection(state) - {SET_ASIDE}
     if not keys:
         return
-    group = {**groups.index.group_of(member.owner), **saved_group}
+    own = groups.index.group_of(member.owner)
+    group = {**own, **newer_keys.unpacked(saved_group, own)}
     stored = groups.recipe_of(member, groups.plan_of_saved(group)).stored
     role = groups.optimizer.role_of(member.owner)
     for key in sorted(keys - stored.keys() - sampled_keys()):  # Prodigy drops these one step after it freezes

@@ -18,7 +18,9 @@ from stepforge.engine.numbers import Numbers
 from stepforge.errors import CompileFallbackWarning
 from stepforge.notices import note, warn
 
-_TITLES = {"generated": "Generated kernels", "inductor": "torch.compile"}  # in the order in which they are tried
+_TITLES = {"generated": "Generated kernels", "inductor": "torch.compile"}
+UNASKED = "unasked"  # torch.compile takes minutes to start, so only a user's own choice brings it in
+_TRIED = {UNASKED: ("generated",), "auto": ("generated", "inductor")}
 
 _lock = threading.RLock()
 _audited: dict[tuple[str, Kernel, torch.device], Runner] = {}
@@ -51,7 +53,7 @@ class Compiler:
 
     def _first_that_works(self, kernel: Kernel, numbers: Numbers, wanted: str) -> Runner | None:
         kind, reasons = numbers.device.type, []
-        for backend in _TITLES if wanted == "auto" else (wanted,):
+        for backend in _TRIED.get(wanted, (wanted,)):
             if (backend, kind) not in self._refusals:
                 try:
                     runner = _built(backend, kernel, numbers)
@@ -66,7 +68,9 @@ class Compiler:
             reasons.append(self._refusals[backend, kind])
         first, why = not self.failures, " ".join(reasons)
         self.failures[kind], self.choices[kind] = why, BackendChoice("eager", why)
-        if first:
+        if first and wanted == UNASKED:
+            note(f"Steps on {kind} run eagerly, which is right but slower. {why}")
+        elif first:
             message = f"Compiling failed on {numbers.device}, so the optimizer runs eagerly: right, but slower."
             warn(f"{message} {why}", CompileFallbackWarning)
         return None

@@ -35,7 +35,7 @@ def classes() -> dict[str, OptimizerClass]:
         usual={"decouple": True},
         remark="ai-toolkit's own 8-bit build decouples its decay under both of its names.",
     )
-    own_prodigy = get("prodigyopt.Prodigy").without(["slice_p"])
+    own_prodigy = get("prodigyopt.Prodigy").without(["slice_p"]).but(stochastic_rounding=True)
     given_eps = {
         "adamw": get("torch.optim.AdamW"),
         "adam": get("torch.optim.Adam"),

@@ -14,6 +14,7 @@ from stepforge.notices import collected_warnings, note
 def taken_over(name: str, built: OptimizerClass, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
     """None, with a note, if the core would have to leave out or change anything."""
     entry, settings = built.entry, built.bare_settings()
+    settings["stochastic_rounding"] = True  # nobody chose to lose small updates
     listed = {key: list(value) if isinstance(value, tuple) else value for key, value in arguments.items()}
     try:
         with collected_warnings() as lacking:
@@ -29,7 +30,7 @@ def taken_over(name: str, built: OptimizerClass, arguments: Mapping[str, Any]) -
     if config.settings().get(USE_LIBRARY):
         return left_to_trainer(name, "Only its library has one of these settings.")
     note(f"{name} runs on stepforge's core, as {entry.name}.")
-    return {ENTRY: entry.name, **{k: v for k, v in config.to_dotted().items() if k != RATE}, "compile": True}
+    return {ENTRY: entry.name, **{k: v for k, v in config.to_dotted().items() if k != RATE}}
 
 
 def left_to_trainer(name: str, why: str) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ _HIGHEST_START, _FALLBACK = 1e-3, 1e-6
 
 AUTOMAGIC = OptimizerClass(
     **taking("AUTOMAGIC", "min_lr max_lr lr_bump eps clip_threshold beta2 weight_decay"),
+    defaults={"stochastic_rounding": True},
     usual={"do_paramiter_swapping": False, "paramiter_swapping_factor": 0.1},
     unused=("eps2",),
     rate=1e-6,

@@ -145,6 +145,7 @@ class ClassFile(TrainerFile):
             self.set_arguments({**dict.fromkeys(own_names.SELECTORS, ABSENT), **choice.selectors})
         old_arguments = {key: value for key, value in old_arguments.items() if key not in own_names.SELECTORS}
         settings, bare = self.write_elsewhere(request), built.bare_settings()
+        self.derived |= _eager_anyway(built, request)
         is_new_class = not choice.is_present
         touched = {*settings} if is_new_class else {*request.changed} & {*built.takes}
         moves_to_ours = isinstance(built, OwnClass) and not (request.is_switch or choice.is_present)
@@ -201,12 +202,17 @@ class ClassFile(TrainerFile):
         return [
             setting
             for setting, value in request.settings.items()
-            if setting not in (RATE, USE_LIBRARY, *replaced)
+            if setting not in (RATE, USE_LIBRARY, *replaced, *_eager_anyway(built, request))
             and (setting in (*request.required, _SPLIT) or not request.is_switch)
             and value != bare[setting]
             and not (built.carries(setting, value) or self.carries_elsewhere(name, setting))
             and (setting in request.changed or not choice.is_present)
         ]
+
+
+def _eager_anyway(built: OptimizerClass, request: Request) -> set[str]:
+    """A class that has no switch for compiling already does as `compile=false` asks."""
+    return {"compile"} if request.settings.get("compile") is False and "compile" not in built.takes else set()
 
 
 def as_name(value: Any, key: str) -> str:

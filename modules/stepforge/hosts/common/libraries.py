@@ -66,7 +66,8 @@ def _class_of(entry: Entry) -> OptimizerClass:
     if "MuonWithAuxAdam" in entry.defaults:  # trainers pass no names to tell the hidden matrices by
         defaults = {**defaults, "MuonWithAuxAdam": False}
     unused = AUTOMAGIC.unused if entry.name == AUTOMAGIC.entry_name else ()
-    return OptimizerClass(entry.name, arguments, defaults, usual=usual, rate=_RATES.get(entry.name), unused=unused)
+    rate, is_ours = _RATES.get(entry.name), isinstance(entry.factory, CoreFactory)
+    return OptimizerClass(entry.name, arguments, defaults, usual=usual, rate=rate, unused=unused, is_ours=is_ours)
 
 
 def find(path: str) -> OptimizerClass | None:
@@ -105,11 +106,12 @@ def _by_package_and_name() -> dict[tuple[str, str], OptimizerClass]:
 
 
 def _adv_optm(entry: Entry) -> OptimizerClass:
+    theirs = replace(own_class(entry.name), is_ours=False).but(compile=False)
     if entry.name == "SINKSGD_ADV":  # which 2.2.3 does not have
-        return own_class(entry.name).without(EXECUTION_DEFAULTS)
-    only_muons = [] if AUXILIARY + "eps" in own_class(entry.name).arguments else ["nesterov", "spectral_normalization"]
+        return theirs.without(EXECUTION_DEFAULTS)
+    only_muons = [] if AUXILIARY + "eps" in theirs.arguments else ["nesterov", "spectral_normalization"]
     unused = ["kappa_p"] if entry.name == "ADAMUON_ADV" else []
-    return own_class(entry.name).without([*EXECUTION_DEFAULTS, *_NEWER.split(), *only_muons, *unused])
+    return theirs.without([*EXECUTION_DEFAULTS, *_NEWER.split(), *only_muons, *unused])
 
 
 def _torch() -> dict[str, OptimizerClass]:
@@ -216,7 +218,7 @@ def _pytorch_optimizer() -> dict[str, OptimizerClass]:
         ),
         "ScheduleFreeAdamW": OptimizerClass(
             **taking("SCHEDULE_FREE_ADAMW", "betas weight_decay r weight_lr_power warmup_steps eps"),
-            defaults={"weight_decay": 0.0, "stochastic_rounding": False},
+            defaults={"weight_decay": 0.0},
             usual=unbounded,
             rate=2.5e-3,
             remark=own_build,

@@ -10,6 +10,8 @@ from stepforge.errors import ConfigError
 from stepforge.hosts.common.trainer_file import defaults_of, warn_of_unknown
 from stepforge.notices import note, warn
 from stepforge.options.arguments import AUXILIARY
+from stepforge.options.defaults import NEW_DEFAULTS
+from stepforge.options.option import AUTO
 from stepforge.registry import Entry
 
 _TUPLES = {
@@ -33,6 +35,7 @@ class OptimizerClass:
     remark: str = ""
     unused: tuple[str, ...] = ()  # settings that it takes and never looks at
     is_library: bool = False  # it is the class that `use_library` asks for
+    is_ours: bool = False
 
     @property
     def entry(self) -> Entry:
@@ -54,7 +57,9 @@ class OptimizerClass:
 
     def bare_settings(self) -> dict[str, Any]:
         """Those of an optimizer that is given no argument."""
-        return {**defaults_of(self.entry), **self.defaults, **self.forced}
+        usual = defaults_of(self.entry)
+        lacking = [name for name in NEW_DEFAULTS if name in usual and not (self.is_ours or name in self.arguments)]
+        return {**usual, **dict.fromkeys(lacking, False), **self.defaults, **self.forced}
 
     def settings_in(self, key: str) -> tuple[str, ...]:
         """A class of another version may take more, so any name for one of the entry's settings will do."""
@@ -103,7 +108,7 @@ class OptimizerClass:
         """Whether an argument can give it that value."""
         words = next((self.values[key] for key in self.values if self.arguments[key] == setting), None)
         is_named = words is None or isinstance(value, float) or value in words.values()
-        return setting in self.takes and is_named
+        return setting in self.takes and is_named and (self.is_ours or (setting, value) != ("compile", AUTO))
 
     def _split(self, key: str, value: Any) -> dict[str, Any]:
         names = self.settings_in(key)

@@ -55,9 +55,8 @@ class OwnClass(OptimizerClass):
         arguments: dict[str, str | tuple[str, ...]] = {"betas": paired} if paired else {}
         others = (RATE, *paired, FUSED)
         arguments |= {name.replace(f"{NESTED}.", AUXILIARY): name for name in settings if name not in others}
-        return cls(
-            config.optimizer, arguments, {name: settings[name] for name in config.to_dotted()}, rate=settings[RATE]
-        )
+        named = {name: settings[name] for name in config.to_dotted()}
+        return cls(config.optimizer, arguments, named, rate=settings[RATE], is_ours=True)
 
     def read(self, arguments: Mapping[Any, Any], name: str) -> dict[str, tuple[Any, str]]:
         self.configured(arguments)  # the class refuses what another library's might pass over

@@ -45,7 +45,7 @@ class Tables:
                 note(f"{key} is given twice. {self.where(key)} with {shown(values[-1])} wins over {shown(beaten[0])}.")
 
     def is_on(self, key: str) -> bool:
-        return bool(OPTIONS["compile"].check(self.get(key) or False, self.where(key)))
+        return bool(OPTIONS["no_schedule"].check(self.get(key) or False, self.where(key)))
 
     def set(self, key: str, value: Any) -> None:
         for table in self.holders(key) or [self.home]:

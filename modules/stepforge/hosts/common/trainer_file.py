@@ -185,8 +185,8 @@ def resolved(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def lacking_in_library(entry: Entry) -> dict[str, Any]:
-    """What our core does by default and the entry's library does not, switched off."""
-    offered = (entry.library or entry).defaults
+    """What our core does by default and the entry's library does not, switched off. Compiling changes no result."""
+    offered = {*(entry.library or entry).defaults, "compile"}
     return {name: False for name in ABILITIES if entry.defaults.get(name) and name not in offered}
 
 

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
+from stepforge.core.optimizer import CoreOptimizer
 from stepforge.errors import StateError
 from stepforge.hosts.attaching.wrapping import Call, wrap
 from stepforge.hosts.sd_scripts.run import Run
 from stepforge.notices import note
+from stepforge.wrappers import innermost
 
 
 def follow(current: Callable[[], Run | None], *, switches_averages: bool) -> None:
@@ -20,7 +22,10 @@ def follow(current: Callable[[], Run | None], *, switches_averages: bool) -> Non
 
     def load_state(call: Call) -> None:
         call()
-        if (run := current()) and run.optimizers[1:] and call["input_dir"]:
+        run = current()
+        if run and isinstance(first := innermost(run.optimizers[0]), CoreOptimizer):
+            first.mend_schedulers()  # under accumulation, the scripts log the rate before the first step
+        if run and run.optimizers[1:] and call["input_dir"]:
             run.resumes_from = Path(call["input_dir"]).expanduser()
 
     @contextmanager

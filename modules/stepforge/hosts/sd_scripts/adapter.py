@@ -111,8 +111,7 @@ def _taken_over(host: Host, name: str, args: Any) -> dict[str, Any] | None:
     given = optimizer_args.parse(args.optimizer_args)
     if given.get("relative_step") != "False" or given.get("warmup_init", "False") != "False":
         return left_to_trainer(name, "The scheduler of its relative step takes no other class.")
-    # Its state is fp32 beside any weights, and only the fused pass rounds them stochastically.
-    return taken_over(name, built.but(state_precision="fp32", stochastic_rounding=is_fused), given)
+    return taken_over(name, built.but(state_precision="fp32"), given)  # as its own is, beside any weights
 
 
 def _start_run(host: Host, args: Any) -> None:

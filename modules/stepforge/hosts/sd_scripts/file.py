@@ -168,6 +168,8 @@ class SdScriptsFile(ClassFile):
                 note(f"{self.title} switches relative_step on, because warmup_init is on.")
         if self.keys.is_on(self.fused_key) and "fused_back_pass" in settings:
             settings["fused_back_pass"], sources["fused_back_pass"] = True, in_file(self.keys.where(self.fused_key))
+            if self._is_their_adafactor(self.name()) and "stochastic_rounding" not in sources:  # only that pass has it
+                settings["stochastic_rounding"], sources["stochastic_rounding"] = True, f"set by {self.title}"
         decay = OPTIONS["ema_decay"].check(settings.get("ema_decay") or 0)
         if advice := self._advice_on_average({**settings, "ema_decay": decay}):
             note(advice)

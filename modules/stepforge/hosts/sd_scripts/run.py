@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from stepforge import registry
 from stepforge.core.fused import HostHookedPass
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.errors import ConfigError
@@ -12,6 +13,7 @@ from stepforge.hosts.attaching.averages import has_average
 from stepforge.hosts.sd_scripts.averages import LazyAverages
 from stepforge.hosts.sd_scripts.file import FUSED
 from stepforge.notices import warn
+from stepforge.registry import Entry
 from stepforge.wrappers import innermost
 
 
@@ -29,11 +31,17 @@ class Run:
                 kind = type(innermost(optimizer))
                 raise ConfigError(f"--{FUSED} needs an entry on stepforge's core, and {kind.__name__} is a library's.")
             optimizer.register_step_pre_hook(self._on_whole_step)
+        if (entry := _entry_of(optimizer)) is not None:  # `stepforge.Optimizer` has done this for its own
+            for group in optimizer.param_groups:
+                entry.refuse_idle_rates([group["lr"]], group)
         self.optimizers.append(optimizer)
         if "textual_inversion" not in Path(sys.argv[0]).name:
             self.averages.add(optimizer)
         elif has_average(optimizer):  # it reads the weights directly
-            warn("The textual inversion scripts sample and save the training weights, and not their average.")
+            raise ConfigError(
+                "The textual inversion scripts would sample and save the training weights, and not their average. "
+                "Use an optimizer that keeps none, such as the preset lora-adamw."
+            )
 
     def fuse(self, prepared: Any) -> None:
         """`prepared` is the optimizer inside accelerate's wrapper, on which the scripts' hooks call `step_param`."""
@@ -50,3 +58,8 @@ class Run:
         if self._awaits_hooks:
             self._awaits_hooks = False
             warn(f"This script takes --{FUSED} but has no such pass, so it saves no memory.")
+
+
+def _entry_of(optimizer: Any) -> Entry | None:
+    is_core = isinstance(optimizer, CoreOptimizer)
+    return registry.get(optimizer.algorithm_record.entries[0].name) if is_core else None

@@ -34,7 +34,7 @@ def _own() -> dict[str, OptimizerClass]:
         "adamw_schedulefree": schedule_free,
         "adamw_schedulefree+aggressive": schedule_free.but(weight_decay=1e-3, eps=1e-6),
         "adamw_schedulefree+no_kahan": schedule_free.without(["kahan_sum"]).but(
-            weight_decay=1e-3, eps=1e-6, kahan_sum=False, stochastic_rounding=False
+            weight_decay=1e-3, eps=1e-6, kahan_sum=False
         ),
         "soap": OptimizerClass(
             **taking("SOAP", soap, correct_bias="use_bias_correction", **renamed),

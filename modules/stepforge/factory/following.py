@@ -1,0 +1,70 @@
+"""Ties an optimizer to a trainer's config, so that a resumed run takes up the user's edits."""
+
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from stepforge.config.resolving import Resolution
+from stepforge.core.config_edits import ConfigEdits, record_config
+from stepforge.core.optimizer import CoreOptimizer
+from stepforge.errors import StateError
+from stepforge.options.defaults import NEW_DEFAULTS
+from stepforge.registry import Entry
+from stepforge.registry.library_factory import LibraryFactory
+
+FIRST_VALUES = ("d0", "initial_accumulator", "initial_accumulator_value")
+# Libraries read these as they make their state. Later, a change is ignored or finds some state missing.
+SHAPING_STATE = (
+    *("amsgrad", "ams_bound", "adanorm"),
+    *("optim_bits", "min_8bit_size", "block_wise", "percentile_clipping", "is_paged"),
+    *("factored", "factored_fp32", "prodigy_steps", "split_groups", "use_schedulefree", "use_speed"),
+)
+
+
+def library_settings(builder: Entry, settings: Mapping[str, Any]) -> set[str]:
+    """A library's groups mix these with its progress, such as d. bitsandbytes keeps momentum in its betas."""
+    factory, own = builder.factory, {name: settings[name] for name in builder.defaults}
+    return {*(factory.arguments(own) if isinstance(factory, LibraryFactory) else own), "betas"} - {"lr"}
+
+
+def follow_config(optimizer: Optimizer, resolution: Resolution, following_muon: Collection[int]) -> None:
+    """`following_muon` has the ids of the parameters whose rate follows Muon's."""
+    entry, settings = resolution.entry, resolution.settings
+    if isinstance(optimizer, CoreOptimizer):
+        unchosen = [name for name in NEW_DEFAULTS if name not in resolution.named]
+        keys = [
+            key for key in filter(optimizer.algorithm_record.has_setting, optimizer.defaults) if key not in unchosen
+        ]
+    else:
+        keys = ["lr", *sorted(library_settings(entry.builder(settings), settings))]
+        _edit_after_loads(optimizer, keys)
+    for group in optimizer.param_groups:
+        record_config(group, keys, follows_muon=any(id(param) in following_muon for param in group["params"][:1]))
+
+
+def _edit_after_loads(optimizer: Optimizer, keys: Collection[str]) -> None:
+    """For another library's class. bitsandbytes runs no hooks as it loads."""
+    held: Callable[[], Any] = weakref.ref(optimizer)
+    own_load, kind, edits = vars(optimizer).get("load_state_dict"), type(optimizer), ConfigEdits()
+
+    def load_state_dict(state_dict: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
+        nonlocal edits
+        groups, saved, found = held().param_groups, state_dict["param_groups"], ConfigEdits()
+        if len(groups) == len(saved):  # or the library refuses it
+            edited = [found.applied(*pair, keys) for pair in zip(groups, saved, strict=True)]
+            for change in found.changes:
+                if change.partition(" ")[0] in SHAPING_STATE:
+                    raise StateError(f"{kind.__name__} cannot take this change during a run: {change}. Undo it.")
+            state_dict = {**state_dict, "param_groups": edited}
+        if own_load is None:
+            kind.load_state_dict(held(), state_dict, *arguments, **keywords)
+        else:
+            own_load(state_dict, *arguments, **keywords)
+        edits = found.after(edits)
+        edits.tell()
+
+    vars(optimizer)["load_state_dict"] = load_state_dict
+    optimizer.register_step_pre_hook(lambda *_: edits.mend_schedulers())
+    optimizer.register_state_dict_pre_hook(lambda *_: edits.mend_schedulers())
