@@ -1,10 +1,12 @@
-"""What the whole suite shares: a kernel cache of its own, and the `--quick` tier.
+"""What the whole suite shares: a kernel cache of its own, a check of the default back end, and the `--quick` tier.
 
 `--quick` leaves out the tests that are marked `slow`, and shortens the tables. A parametrised test runs its first row
-for each core entry, and the first of its other rows. A row belongs to an entry if its `case` or `entry` is that entry,
-so a newly registered algorithm joins the tier by itself. The folders in `WHOLE_TABLES` run every row.
+for each core entry, and the first of its other rows on each back end. A row belongs to an entry if its `case` or
+`entry` is that entry, so a newly registered algorithm joins the tier by itself. The folders in `WHOLE_TABLES` run every
+row.
 """
 
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -49,4 +51,24 @@ def _sample_key(item, core):
         return item.nodeid
     row = item.callspec.params
     name = row["entry"].name if hasattr(row.get("entry"), "name") else row.get("case")
-    return item.parent.nodeid, item.originalname, name if isinstance(name, str) and name in core else None
+    is_entry = isinstance(name, str) and name in core and row.get("compiles") is not False
+    return item.parent.nodeid, item.originalname, name if is_entry else row.get("compiles") is False
+
+
+@pytest.fixture(autouse=True)
+def _default_takes_generated_kernels(request):
+    """A kernel that cannot be built leaves only a note, so a row for the default would pass on eager code."""
+    caplog = request.getfixturevalue("caplog") if "compiles" in request.fixturenames else None
+    yield
+    for record in caplog.get_records("call") if caplog else ():
+        assert "on cpu run eagerly" not in record.getMessage() or not _has_c_compiler()
+
+
+@functools.cache
+def _has_c_compiler():
+    from stepforge import AdamW
+    from support import make_params, run
+
+    params = make_params([(2,)])
+    run(optimizer := AdamW(params), params, 1)
+    return not optimizer.compile_failures

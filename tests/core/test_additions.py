@@ -4,15 +4,16 @@ import pytest
 import torch
 
 import stepforge
-from cases import CORE, build, config_for, every_entry, tolerance
+from cases import CORE, ENTRIES, build, config_for, tolerance
 from stepforge import create_optimizer
 from support import SHAPES, assert_same, clones, flat, gap, make_params, quietly, run, set_grads, step_each
+from variants import mostly_eager
 
 
-@every_entry
-def test_clipping_is_torchs_and_writes_no_gradient(case):
+@mostly_eager("case", ENTRIES)
+def test_clipping_is_torchs_and_writes_no_gradient(case, compiles):
     own, plain = make_params(), make_params()
-    clipping, reference = build(case, own, clip_grad_norm=8.0), build(case, plain)
+    clipping, reference = build(case, own, clip_grad_norm=8.0, compile=compiles), build(case, plain, compile=False)
     norms = []
     for step in range(8):
         set_grads(own, step), set_grads(plain, step)
@@ -47,14 +48,14 @@ def test_a_bad_gradient_is_left_out_of_the_norm():
     assert_same(clipping.grad_norm, reference.grad_norm)
 
 
-@pytest.mark.parametrize("case", [entry.name for entry in CORE if not entry.learning_rate_free])
 @pytest.mark.parametrize("names", [("lora_down.weight", "lora_up.weight"), None])
-def test_lora_plus_steps_b_as_a_higher_rate_would(case, names):
+@mostly_eager("case", [entry.name for entry in CORE if not entry.learning_rate_free])
+def test_lora_plus_steps_b_as_a_higher_rate_would(case, names, compiles):
     def moves(ratio):
         params = make_params([(4, 24), (24, 4)])
         start = clones(params)
         named = [(f"attn.{name}", param) for name, param in zip(names, params, strict=True)] if names else params
-        optimizer = create_optimizer(named, config_for(case, loraplus_ratio=ratio, weight_decay=0.0))
+        optimizer = create_optimizer(named, config_for(case, loraplus_ratio=ratio, weight_decay=0.0, compile=compiles))
         while all(map(torch.equal, params, start)):  # some rules first wait for their averages
             run(optimizer, params, 1)
         return [flat([param]) - flat([first]) for param, first in zip(params, start, strict=True)]
@@ -78,5 +79,5 @@ def test_kahan_summation_keeps_steps_that_rounding_would_lose():
         return [optimizer.local_state(param).get("master", param) for param in params]
 
     exact, start = after_300_steps(torch.float32), make_params(SHAPES, torch.bfloat16)
-    assert gap(after_300_steps(torch.bfloat16), exact, start) > 0.5
+    assert gap(after_300_steps(torch.bfloat16, stochastic_rounding=False), exact, start) > 0.5
     assert gap(after_300_steps(torch.bfloat16, kahan_sum=True), exact, start) < 0.01

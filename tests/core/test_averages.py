@@ -7,6 +7,7 @@ import stepforge
 from cases import CORE, build
 from stepforge import ConfigError, StepError
 from support import assert_same, clones, flat, make_params, run, set_grads, snapshot, step_each, through_file
+from variants import both_back_ends, mostly_eager
 
 AVERAGED = [(entry.name, {}) for entry in CORE if entry.schedule_free]
 AVERAGED += [
@@ -25,7 +26,9 @@ def started(case, settings, steps=7):
 
 
 @every_average
-def test_a_trip_through_eval_changes_no_bit_of_the_run(case, settings):
+@both_back_ends
+def test_a_trip_through_eval_changes_no_bit_of_the_run(case, settings, compiles):
+    settings = dict(settings, compile=compiles)
     optimizer, params = started(case, settings)
     before = snapshot(optimizer, params)
     optimizer.eval()
@@ -39,7 +42,9 @@ def test_a_trip_through_eval_changes_no_bit_of_the_run(case, settings):
 
 @every_average
 @pytest.mark.parametrize("weights_first", [False, True])
-def test_a_checkpoint_from_eval_mode_resumes_bit_for_bit(case, settings, weights_first):
+@both_back_ends
+def test_a_checkpoint_from_eval_mode_resumes_bit_for_bit(case, settings, weights_first, compiles):
+    settings = dict(settings, compile=compiles)
     optimizer, params = started(case, settings)
     with optimizer.averaged_weights():
         saved = snapshot(optimizer, params)
@@ -64,22 +69,23 @@ def test_a_step_in_eval_mode_raises_and_changes_nothing(case, settings, take_ste
     assert_same(run(optimizer, params, 2, start=7), started(case, settings, 9)[1])
 
 
-@pytest.mark.parametrize("entry", CORE, ids=lambda entry: entry.name)
-def test_the_ema_is_the_running_mean_of_the_weights_and_does_not_steer_them(entry):
+@mostly_eager("entry", CORE, ids=lambda value: getattr(value, "name", None))
+def test_the_ema_is_the_running_mean_of_the_weights_and_does_not_steer_them(entry, compiles):
     warms_up = entry.name != "ADAMW"
     params, plain = make_params(), make_params()
-    optimizer, mean = build(entry.name, params, ema_decay=0.6, ema_warmup=warms_up), flat(params)
+    optimizer, mean = build(entry.name, params, ema_decay=0.6, ema_warmup=warms_up, compile=compiles), flat(params)
     for step in range(1, 16):
         kept = min(0.6, (1 + step) / (10 + step)) if warms_up else 0.6
         mean = kept * mean + (1 - kept) * flat(run(optimizer, params, 1, start=step - 1))
-    assert_same(params, run(build(entry.name, plain), plain, 15))
+    assert_same(params, run(build(entry.name, plain, compile=compiles), plain, 15))
     optimizer.eval()
     torch.testing.assert_close(flat(params), mean, rtol=0, atol=1e-6)
 
 
-def test_a_slow_ema_of_bf16_weights_keeps_moving():
+@both_back_ends
+def test_a_slow_ema_of_bf16_weights_keeps_moving(compiles):
     param = torch.nn.Parameter(torch.ones(4096, dtype=torch.bfloat16))
-    optimizer = stepforge.AdamW([param], lr=0.0, ema_decay=0.999)
+    optimizer = stepforge.AdamW([param], lr=0.0, ema_decay=0.999, compiled_optimizer=compiles)
     param.grad = torch.zeros_like(param)
     optimizer.step()
     param.data.fill_(1.5)  # a step of the average is a sixteenth of bf16's spacing

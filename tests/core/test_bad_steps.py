@@ -3,20 +3,30 @@
 import pytest
 import torch
 
-from cases import build, every_case, every_entry, tolerance
+from cases import ENTRIES, build, tolerance
 from stepforge import AdamW, AdamW_adv, ConfigError, Muon_adv, NonFiniteGradientError, SkippedStepWarning, StepError
-from stepforge.engine import plans
 from stepforge.stages import newton_schulz
-from support import assert_same, gap, make_params, quietly, run, set_grads, snapshot, step_each, stepped
+from support import (
+    DRIVES,
+    assert_same,
+    cut_into_pieces,
+    gap,
+    make_params,
+    quietly,
+    run,
+    set_grads,
+    snapshot,
+    stepped,
+)
+from variants import both_back_ends, rotated
 
 
-@every_case
-@pytest.mark.parametrize(("when", "poison"), [(0, torch.nan), (3, -torch.inf), (3, 1e30)])
-def test_a_bad_gradient_is_like_none(case, when, poison):
-    results = []
+@rotated(fault={"nan first": (0, torch.nan), "inf later": (3, -torch.inf), "huge later": (3, 1e30)})
+def test_a_bad_gradient_is_like_none(case, fault, compiles):
+    (when, poison), results = fault, []
     for poisoned in (True, False):
         params = make_params()
-        optimizer = build(case, params)
+        optimizer = build(case, params, compile=compiles)
         for step in range(7):
             set_grads(params, step)
             for index in (1, 3, 7) if step == when else ():
@@ -30,14 +40,12 @@ def test_a_bad_gradient_is_like_none(case, when, poison):
     assert gap(*results) < tolerance(case) / 10
 
 
-@every_case
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("in_pieces", [False, True])
-def test_a_step_of_only_bad_gradients_changes_nothing(case, dtype, in_pieces, monkeypatch):
+@rotated(rows=2, dtype=[torch.float32, torch.bfloat16], in_pieces={"whole": False, "in pieces": True})
+def test_a_step_of_only_bad_gradients_changes_nothing(case, dtype, in_pieces, monkeypatch, compiles):
     if in_pieces:
-        monkeypatch.setattr(plans, "_CPU_BATCH", 100)
+        cut_into_pieces(monkeypatch, 100)
     params = make_params(dtype=dtype)
-    optimizer = build(case, params)
+    optimizer = build(case, params, compile=compiles)
     run(optimizer, params, 3)
     before = snapshot(optimizer, params)
     for param in params:
@@ -47,9 +55,10 @@ def test_a_step_of_only_bad_gradients_changes_nothing(case, dtype, in_pieces, mo
     assert_same(snapshot(optimizer, params), before)
 
 
-def test_the_warning_names_the_parameter_and_does_not_flood():
+@both_back_ends
+def test_the_warning_names_the_parameter_and_does_not_flood(compiles):
     layer = torch.nn.Linear(2, 2)
-    optimizer = AdamW_adv(layer.named_parameters())
+    optimizer = AdamW_adv(layer.named_parameters(), compiled_optimizer=compiles)
     layer.bias.grad = torch.full((2,), torch.nan)
     with pytest.warns(SkippedStepWarning, match="parameter 'bias'") as caught:
         for _ in range(100):
@@ -58,11 +67,10 @@ def test_the_warning_names_the_parameter_and_does_not_flood():
     assert optimizer.skipped_steps == {"parameter 'bias' (2,)": 100}
 
 
-@every_entry
-@pytest.mark.parametrize("take_step", [lambda optimizer: optimizer.step(), step_each])
-def test_the_option_to_raise(case, take_step):
+@rotated(ENTRIES, take_step=DRIVES)
+def test_the_option_to_raise(case, take_step, compiles):
     params = make_params()
-    optimizer = build(case, params, on_nonfinite="raise")
+    optimizer = build(case, params, on_nonfinite="raise", compile=compiles)
     run(optimizer, params, 2)
     before = snapshot(optimizer, params)
     optimizer.param_groups[0]["params"][-1].grad.view(-1)[0] = torch.inf
@@ -71,12 +79,10 @@ def test_the_option_to_raise(case, take_step):
     assert_same(snapshot(optimizer, params), before)
 
 
-@every_case
-@pytest.mark.parametrize("steps_before", [0, 3])
-@pytest.mark.parametrize("fault", ["gradient", "memory", "overflow"])
-def test_a_failed_try_step_changes_nothing_and_a_retry_is_exact(case, steps_before, fault, monkeypatch):
+@rotated(rows=2, steps_before=[0, 3], fault=["gradient", "memory", "overflow"])
+def test_a_failed_try_step_changes_nothing_and_a_retry_is_exact(case, steps_before, fault, monkeypatch, compiles):
     params, plain = make_params(dtype=torch.bfloat16), make_params(dtype=torch.bfloat16)
-    optimizer = build(case, params)
+    optimizer = build(case, params, compile=compiles)
     run(optimizer, params, steps_before)
     set_grads(params, steps_before)
     last_weight = params[-1].detach().clone()
@@ -88,12 +94,14 @@ def test_a_failed_try_step_changes_nothing_and_a_retry_is_exact(case, steps_befo
 
     with monkeypatch.context() as patch:
         if fault == "memory":
-            real, calls = optimizer._stepper.executor.run, iter(range(3))
+            real = optimizer._stepper.executor.run
 
-            def runs_out(*args, **kwargs):
-                if next(calls) == 2:
+            def runs_out(batch_step, **options):
+                """After the other tensors' work, however few batches they make."""
+                results = real(batch_step, **options)
+                if any(param is params[-1] for param in batch_step.batch.params):
                     raise torch.OutOfMemoryError("out of memory")
-                return real(*args, **kwargs)
+                return results
 
             patch.setattr(optimizer._stepper.executor, "run", runs_out)
         with pytest.raises(
@@ -105,12 +113,13 @@ def test_a_failed_try_step_changes_nothing_and_a_retry_is_exact(case, steps_befo
 
     params[-1].data.copy_(last_weight)
     run(optimizer, params, 2, start=steps_before, take_step=lambda optimizer: optimizer.try_step())
-    assert_same(params, run(build(case, plain), plain, steps_before + 2))
+    assert_same(params, run(build(case, plain, compile=compiles), plain, steps_before + 2))
 
 
-def test_try_step_covers_a_failure_between_muons_passes(monkeypatch):
+@both_back_ends
+def test_try_step_covers_a_failure_between_muons_passes(monkeypatch, compiles):
     params = make_params()
-    optimizer = Muon_adv(params)
+    optimizer = Muon_adv(params, compiled_optimizer=compiles)
     run(optimizer, params, 2)
     before = snapshot(optimizer, params)
     monkeypatch.setattr(newton_schulz, "orthogonalise", lambda *_, **__: 1 / 0)
@@ -119,11 +128,21 @@ def test_try_step_covers_a_failure_between_muons_passes(monkeypatch):
     assert_same(snapshot(optimizer, params), before)
 
 
-def test_try_step_takes_separate_rates_for_one_step():
+@both_back_ends
+def test_try_step_takes_separate_rates_for_one_step(compiles):
     mixed, split = make_params(), make_params()
-    optimizer = Muon_adv(mixed, lr=1.0)
+    optimizer = Muon_adv(mixed, lr=1.0, compiled_optimizer=compiles)
     run(optimizer, mixed, 3, take_step=lambda optimizer: optimizer.try_step(muon_lr=0.02, adamw_lr=0.003))
-    assert_same(mixed, run(Muon_adv([{"params": split[:6], "lr": 0.02}, {"params": split[6:], "lr": 0.003}]), split, 3))
+    assert_same(
+        mixed,
+        run(
+            Muon_adv(
+                [{"params": split[:6], "lr": 0.02}, {"params": split[6:], "lr": 0.003}], compiled_optimizer=compiles
+            ),
+            split,
+            3,
+        ),
+    )
     assert optimizer.param_groups[0]["lr"] == 1.0
     with pytest.raises(ConfigError, match="muon_lr must be"):
         optimizer.try_step(muon_lr=-1)
@@ -131,9 +150,10 @@ def test_try_step_takes_separate_rates_for_one_step():
         AdamW_adv(mixed).try_step(muon_lr=0.1)
 
 
-def test_a_gradient_that_is_finite_and_too_large_also_raises_on_request():
+@both_back_ends
+def test_a_gradient_that_is_finite_and_too_large_also_raises_on_request(compiles):
     (param,) = make_params([(1,)])
-    optimizer = AdamW([param], on_nonfinite="raise")
+    optimizer = AdamW([param], on_nonfinite="raise", compiled_optimizer=compiles)
     stepped(optimizer, param, 9e17)
     with pytest.raises(NonFiniteGradientError):
         stepped(optimizer, param, 2e18)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from cases import build, every_entry
 from stepforge import SOAP, AdamW, AdamW_adv, Muon, Muon_adv, SkippedStepWarning, StateError, StepError
 from stepforge.options import OPTIONS
 from support import assert_same, clones, gap, make_params, quietly, run, set_grads, snapshot, step_each, through_file
+from variants import both_back_ends
 
 SHAPES = ((6, 4), (6, 4), (3, 5), (7,), (7,))
 NAMES = ("q", "k", "v", "bias", "gain")
@@ -90,9 +92,13 @@ def each_without_its_group(optimizer):
 
 @every_edit
 @pytest.mark.parametrize("take_step", [lambda optimizer: optimizer.step(), step_each, each_without_its_group])
-def test_an_edit_acts_as_in_torch(edit, take_step):
+@both_back_ends
+def test_an_edit_acts_as_in_torch(edit, take_step, compiles):
     results = []
-    for cls, drive in ((AdamW, take_step), (torch.optim.AdamW, lambda optimizer: optimizer.step())):
+    for cls, drive in (
+        (partial(AdamW, compiled_optimizer=compiles), take_step),
+        (torch.optim.AdamW, lambda optimizer: optimizer.step()),
+    ):
         params = make_params(SHAPES)
         optimizer = cls(in_two_groups(params))
         run(optimizer, params, 2, take_step=drive)
@@ -104,24 +110,35 @@ def test_an_edit_acts_as_in_torch(edit, take_step):
 @every_edit
 @pytest.mark.parametrize("case", ["ADAMW_ADV-kourkoutas", "PRODIGY_ADV-kourkoutas"])
 @every_driver
-def test_an_edited_run_resumes_bit_for_bit(edit, case, take_step):
+@both_back_ends
+def test_an_edited_run_resumes_bit_for_bit(edit, case, take_step, compiles):
     params = make_params(SHAPES, torch.bfloat16)
-    optimizer = build(case, in_two_groups(params))
+    optimizer = build(case, in_two_groups(params), compile=compiles)
     run(optimizer, params, 3, take_step=take_step)
     edit(optimizer, params)
     saved, later = through_file(optimizer.state_dict()), clones(params)
     twin = dict(zip(params, zip(NAMES, later, strict=True), strict=True))
-    resumed = build(case, [{"params": [twin[param] for param in group["params"]]} for group in optimizer.param_groups])
+    resumed = build(
+        case,
+        [{"params": [twin[param] for param in group["params"]]} for group in optimizer.param_groups],
+        compile=compiles,
+    )
     resumed.load_state_dict(saved)
     assert_same(run(resumed, later, 3, 3, take_step), run(optimizer, params, 3, 3, take_step))
 
 
 @pytest.mark.parametrize("edit", [EDITS["reverse"], EDITS["reverse the groups"], move_one])
-def test_kourkoutas_history_follows_its_parameter(edit):
+@both_back_ends
+def test_kourkoutas_history_follows_its_parameter(edit, compiles):
     results = []
     for edits in (True, False):
         params = make_params([(6, 4), (3, 5), (7,), (2, 2)])
-        optimizer = AdamW_adv([{"params": params[:2]}, {"params": params[2:]}], kourkoutas_beta=True, beta2_min=0.5)
+        optimizer = AdamW_adv(
+            [{"params": params[:2]}, {"params": params[2:]}],
+            kourkoutas_beta=True,
+            beta2_min=0.5,
+            compiled_optimizer=compiles,
+        )
         run(optimizer, params, 4)
         if edits:
             edit(optimizer, params)
@@ -142,9 +159,10 @@ def test_kourkoutas_switched_on_later_waits_out_its_warm_up():
     assert_same(params, plain)
 
 
-def test_skips_and_names_follow_their_parameters():
+@both_back_ends
+def test_skips_and_names_follow_their_parameters(compiles):
     params = make_params(SHAPES)
-    optimizer = AdamW(in_two_groups(params))
+    optimizer = AdamW(in_two_groups(params), compiled_optimizer=compiles)
     set_grads(params, 0)
     params[0].grad[0, 0] = params[3].grad[0] = torch.nan
     with pytest.warns(SkippedStepWarning):
@@ -225,10 +243,11 @@ def test_checkpoint_hooks_see_and_may_replace_the_whole_checkpoint():
 
 
 @pytest.mark.parametrize("edit", ["reorder", "reset"])
-def test_soap_finds_a_basis_when_it_is_due_whatever_was_edited(edit):
+@both_back_ends
+def test_soap_finds_a_basis_when_it_is_due_whatever_was_edited(edit, compiles):
     """A copy knows nothing of earlier calls, so it is the reference."""
     params = make_params([(4, 4)] * 2)
-    optimizer = SOAP(params, precondition_frequency=6)
+    optimizer = SOAP(params, precondition_frequency=6, compiled_optimizer=compiles)
     run(optimizer, params[:1], 3)
     run(optimizer, params, 2, start=3)
     if edit == "reset":
@@ -271,9 +290,10 @@ def test_lookahead_rounds_as_a_resumed_run_does_after_an_earlier_group_shrinks()
     assert_same(run(optimizer, params, 2, start=2), run(copied, copies, 2, start=2))
 
 
-def test_a_noise_seed_that_is_edited_acts_at_once():
+@both_back_ends
+def test_a_noise_seed_that_is_edited_acts_at_once(compiles):
     params = make_params([(32, 32)], torch.bfloat16)
-    optimizer = AdamW_adv(params)
+    optimizer = AdamW_adv(params, compiled_optimizer=compiles)
     run(optimizer, params, 2)
     optimizer.param_groups[0]["noise_seed"] = 1
     copied, copies = copy.deepcopy((optimizer, params))

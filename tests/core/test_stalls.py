@@ -42,6 +42,7 @@ def nearest(params, lr):
 def test_each_entry_tells_of_lost_steps_at_the_first_and_its_cures_work(entry):
     slow = {} if entry.learning_rate_free else dict(learning_rate=1e-5)  # Prodigy's rate stays 1
     slow |= dict.fromkeys({"muon_adam_lr", "lr_1d", "max_lr"} & entry.defaults.keys(), 1e-5)
+    slow["compile"] = False  # the warning comes before any kernel, and each cure would build its own
 
     def warnings_by_step(dtype=BF16, **settings):
         params = make_params([(12, 8), (36,)], dtype)

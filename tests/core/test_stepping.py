@@ -1,17 +1,19 @@
 """However a step is driven or cut up, each gradient is applied once and with the same result."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.optim import lr_scheduler
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from cases import UNCLIPPED, build, every_case, every_entry, tolerance
+from cases import ENTRIES, UNCLIPPED, build, tolerance
 from stepforge import AdamW, AdamW_adv, ConfigError, Prodigy_adv, StateError, StepError, install_fused_back_pass
-from stepforge.engine import plans
 from support import (
     assert_same,
     clones,
+    cut_into_pieces,
     flat,
     gap,
     gradient,
@@ -22,6 +24,7 @@ from support import (
     step_each,
     stepped,
 )
+from variants import both_back_ends, rotated
 
 
 def keeping_gradients(optimizer):
@@ -53,31 +56,29 @@ DRIVERS = {
 }
 
 
-@every_case
-@pytest.mark.parametrize("driver", DRIVERS)
-def test_every_driver_agrees_with_step(case, driver):
+@rotated(rows=3, driver=list(DRIVERS))
+def test_every_driver_agrees_with_step(case, driver, compiles):
     driven, plain = make_params(), make_params()
     # It never gets a gradient, so a step cannot be closed by counting.
     idle = make_params([(3, 3)]) if case in UNCLIPPED or driver != "hooks alone" else []
-    run(build(case, driven + idle), driven, 7, take_step=DRIVERS[driver])
-    assert gap(driven, run(build(case, plain + idle), plain, 7)) < tolerance(case) / 10
+    run(build(case, driven + idle, compile=compiles), driven, 7, take_step=DRIVERS[driver])
+    assert gap(driven, run(build(case, plain + idle, compile=compiles), plain, 7)) < tolerance(case) / 10
 
 
-@every_case
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_pieces_agree_with_the_whole(case, dtype, monkeypatch):
+@rotated(dtype=[torch.float32, torch.bfloat16])
+def test_pieces_agree_with_the_whole(case, dtype, monkeypatch, compiles):
     def trained():
         params = make_params(dtype=dtype)
         params[4].data = params[4].data.contiguous(memory_format=torch.channels_last)
-        return run(build(case, params), params, 6)
+        return run(build(case, params, compile=compiles), params, 6)
 
     whole = trained()
-    monkeypatch.setattr(plans, "_CPU_BATCH", 100)
+    cut_into_pieces(monkeypatch, 100)
     assert gap(trained(), whole) < (tolerance(case) if dtype is torch.float32 else 0.03)
 
 
 @pytest.mark.parametrize("case", UNCLIPPED)
-def test_operations_follow_the_batches_and_not_the_tensors(case):
+def test_eager_operations_follow_the_batches_and_not_the_tensors(case):
     class Counting(TorchDispatchMode):
         calls = 0
 
@@ -88,7 +89,7 @@ def test_operations_follow_the_batches_and_not_the_tensors(case):
     counts = []
     for tensors in (5, 50):
         params = make_params([(16, 8)] * tensors, torch.bfloat16)
-        optimizer = build(case, params)
+        optimizer = build(case, params, compile=False)
         run(optimizer, params, 2)
         with Counting() as counting:
             optimizer.step()
@@ -101,11 +102,10 @@ def backward(params, step, share=1.0, skip=()):
     (sum(terms) * share).backward()
 
 
-@every_entry
-@pytest.mark.parametrize("accumulation", [1, 3])
-def test_fused_back_pass_frees_gradients_and_agrees(case, accumulation):
+@rotated(ENTRIES, accumulation=[1, 3])
+def test_fused_back_pass_frees_gradients_and_agrees(case, accumulation, compiles):
     fused, plain = make_params(), make_params()
-    optimizers = build(case, fused), build(case, plain)
+    optimizers = build(case, fused, compile=compiles), build(case, plain, compile=compiles)
     with install_fused_back_pass(optimizers[0], accumulation):
         for number in range(5 * accumulation):
             for params in (fused, plain):
@@ -185,9 +185,10 @@ SCHEDULERS = [
 @pytest.mark.parametrize("tensor_rate", [False, True])
 @pytest.mark.parametrize("driver", [step, step_each])
 @pytest.mark.parametrize("schedule", SCHEDULERS)
-def test_schedulers_act_as_on_torchs_adamw(schedule, driver, tensor_rate):
+@both_back_ends
+def test_schedulers_act_as_on_torchs_adamw(schedule, driver, tensor_rate, compiles):
     results = []
-    for cls, drive in ((AdamW_adv, driver), (torch.optim.AdamW, step)):
+    for cls, drive in ((partial(AdamW_adv, compiled_optimizer=compiles), driver), (torch.optim.AdamW, step)):
         params = make_params()
         optimizer = cls(params, lr=torch.tensor(0.01) if tensor_rate else 0.01, weight_decay=0.1)
         scheduler = schedule(optimizer)
@@ -221,9 +222,10 @@ def test_grad_scaler_unscales_and_skips():
     assert_same(scaled, run(AdamW_adv(plain, eps=0.1), plain, 2))
 
 
-def test_parameters_that_gain_and_lose_gradients_follow_torch_and_hold_no_spare_memory():
+@both_back_ends
+def test_parameters_that_gain_and_lose_gradients_follow_torch_and_hold_no_spare_memory(compiles):
     results = []
-    for cls in (torch.optim.AdamW, AdamW_adv):
+    for cls in (torch.optim.AdamW, partial(AdamW_adv, compiled_optimizer=compiles)):
         params = make_params([(8, 8)] * 6)
         optimizer = cls(params, weight_decay=0.1)
         for number in range(12):
@@ -237,24 +239,26 @@ def test_parameters_that_gain_and_lose_gradients_follow_torch_and_hold_no_spare_
     assert state_bytes(optimizer) == 5 * (2 * 256 + 4)
 
 
-def test_a_tied_weight_steps_once():
+@both_back_ends
+def test_a_tied_weight_steps_once(compiles):
     tied, plain = make_params([(4, 4)]), make_params([(4, 4)])
     with pytest.warns(UserWarning, match="duplicate"):
-        optimizer = AdamW_adv(tied * 2)
-    assert_same(run(optimizer, tied, 3), run(AdamW_adv(plain), plain, 3))
+        optimizer = AdamW_adv(tied * 2, compiled_optimizer=compiles)
+    assert_same(run(optimizer, tied, 3), run(AdamW_adv(plain, compiled_optimizer=compiles), plain, 3))
 
 
-def test_parameters_that_share_memory_both_count():
+@both_back_ends
+def test_parameters_that_share_memory_both_count(compiles):
     results = []
-    for cls in (AdamW_adv, torch.optim.AdamW):
+    for cls in (partial(AdamW_adv, compiled_optimizer=compiles), torch.optim.AdamW):
         params = make_params([(4, 4), (4, 4)])
         params[1].data = params[0].data
         results.append(run(cls(params, weight_decay=0), params, 3))
     torch.testing.assert_close(flat(results[0]), flat(results[1]), rtol=1e-5, atol=1e-7)
 
 
-@every_entry
-def test_repointed_weights_and_replaced_state_are_followed(case):
+@rotated(ENTRIES)
+def test_repointed_weights_and_replaced_state_are_followed(case, compiles):
     def meddle(optimizer):
         optimizer.step()
         for number, (param, state) in enumerate(optimizer.state.items()):
@@ -267,22 +271,26 @@ def test_repointed_weights_and_replaced_state_are_followed(case):
                     value.data = value.data.clone()
 
     moved, plain = make_params(), make_params()
-    assert_same(run(build(case, moved), moved, 4, take_step=meddle), run(build(case, plain), plain, 4))
+    assert_same(
+        run(build(case, moved, compile=compiles), moved, 4, take_step=meddle),
+        run(build(case, plain, compile=compiles), plain, 4),
+    )
 
 
-@every_entry
-def test_a_state_dict_that_holds_a_hosts_own_keys(case):
+@rotated(ENTRIES)
+def test_a_state_dict_that_holds_a_hosts_own_keys(case, compiles):
     filled, plain = make_params(), make_params()
-    optimizer = build(case, filled)
+    optimizer = build(case, filled, compile=compiles)
     for param in filled:
         optimizer.state[param]["note"] = "the host's"
-    assert_same(run(optimizer, filled, 3), run(build(case, plain), plain, 3))
+    assert_same(run(optimizer, filled, 3), run(build(case, plain, compile=compiles), plain, 3))
     assert optimizer.state[filled[0]]["note"] == "the host's"
 
 
-def test_state_that_someone_filled_in_is_used_or_refused():
+@both_back_ends
+def test_state_that_someone_filled_in_is_used_or_refused(compiles):
     ours, theirs = make_params([(4, 4)] * 2), make_params([(4, 4)] * 2)
-    optimizers = AdamW_adv(ours), torch.optim.AdamW(theirs, weight_decay=0)
+    optimizers = AdamW_adv(ours, compiled_optimizer=compiles), torch.optim.AdamW(theirs, weight_decay=0)
     for optimizer, params in zip(optimizers, (ours, theirs), strict=True):
         optimizer.state[params[0]].update(step=torch.tensor(7.0), exp_avg=torch.ones(4, 4), exp_avg_sq=torch.ones(4, 4))
         run(optimizer, params, 2)
@@ -294,34 +302,40 @@ def test_state_that_someone_filled_in_is_used_or_refused():
     assert torch.equal(flat(ours), before)
 
 
-def test_a_change_of_dtype_mid_run_converts_the_state():
+@both_back_ends
+def test_a_change_of_dtype_mid_run_converts_the_state(compiles):
     params, plain = make_params(), make_params()
-    optimizer = AdamW_adv(params, lr=0.01)
+    optimizer = AdamW_adv(params, lr=0.01, compiled_optimizer=compiles)
     run(optimizer, params, 4)
     optimizer.zero_grad()
     for param in params:
         param.data = param.data.bfloat16()
-    assert gap(run(optimizer, params, 4, start=4), run(AdamW_adv(plain, lr=0.01), plain, 8)) < 0.03
+    assert (
+        gap(run(optimizer, params, 4, start=4), run(AdamW_adv(plain, lr=0.01, compiled_optimizer=compiles), plain, 8))
+        < 0.03
+    )
     assert optimizer.state[params[0]]["exp_avg"].dtype == torch.bfloat16
 
 
-def test_fp32_gradients_on_bf16_weights_keep_their_precision():
+@both_back_ends
+def test_fp32_gradients_on_bf16_weights_keep_their_precision(compiles):
     (param,) = make_params([(8, 8)], torch.bfloat16)
     param.grad = torch.zeros_like(param)
     param.grad.data = torch.full((8, 8), 1.001)  # which works on a torch without grad_dtype too
-    optimizer = AdamW_adv([param], betas=(0.0, 0.0), nnmf_factor=True)
+    optimizer = AdamW_adv([param], betas=(0.0, 0.0), nnmf_factor=True, compiled_optimizer=compiles)
     optimizer.step()
     assert optimizer.state[param]["exp_avg_sq_row"][0].item() == pytest.approx(8 * 1.001**2)
 
 
 @pytest.mark.parametrize("driver", [step, step_each])
 @pytest.mark.parametrize("kind", ["sparse", "complex"])
-def test_sparse_and_complex_gradients_are_refused_before_anything_moves(kind, driver):
+@both_back_ends
+def test_sparse_and_complex_gradients_are_refused_before_anything_moves(kind, driver, compiles):
     params = make_params()
     odd = torch.nn.Parameter(torch.ones(3, 3, dtype=torch.complex64 if kind == "complex" else torch.float32))
     odd.grad = torch.eye(3).to_sparse() if kind == "sparse" else torch.ones_like(odd)
     with pytest.raises(StepError, match=f"parameter 8 of group 0.*{kind}"):
-        run(AdamW_adv([*params, odd]), params, 1, take_step=driver)
+        run(AdamW_adv([*params, odd], compiled_optimizer=compiles), params, 1, take_step=driver)
     assert_same(params, make_params())
 
 
@@ -341,7 +355,8 @@ def test_closure_hooks_and_bad_edits():
 
 
 @pytest.mark.parametrize("case", ["MUON_ADV-sketched", "ADAMUON_ADV-spectral"])
-def test_the_hosts_autocast_and_default_dtype_do_not_reach_the_step(case):
+@both_back_ends
+def test_the_hosts_autocast_and_default_dtype_do_not_reach_the_step(case, compiles):
     def under_other_defaults(optimizer):
         torch.set_default_dtype(torch.float64)
         try:
@@ -351,12 +366,16 @@ def test_the_hosts_autocast_and_default_dtype_do_not_reach_the_step(case):
             torch.set_default_dtype(torch.float32)
 
     cast, plain = make_params(), make_params()
-    assert_same(run(build(case, cast), cast, 3, take_step=under_other_defaults), run(build(case, plain), plain, 3))
+    assert_same(
+        run(build(case, cast, compile=compiles), cast, 3, take_step=under_other_defaults),
+        run(build(case, plain, compile=compiles), plain, 3),
+    )
 
 
-def test_a_gradient_that_is_written_in_place_after_a_hook_is_a_new_one():
+@both_back_ends
+def test_a_gradient_that_is_written_in_place_after_a_hook_is_a_new_one(compiles):
     params, plain = make_params([(4, 4)]), make_params([(4, 4)])
-    optimizer = AdamW(params)
+    optimizer = AdamW(params, compiled_optimizer=compiles)
     params[0].grad = torch.ones(4, 4)
     optimizer.step_parameter(params[0])
     params[0].grad.fill_(2.0)
@@ -364,9 +383,10 @@ def test_a_gradient_that_is_written_in_place_after_a_hook_is_a_new_one():
     torch.testing.assert_close(params[0].detach(), stepped(torch.optim.AdamW(plain), plain[0], 1.0, 2.0))
 
 
-def test_averages_that_a_host_has_deleted_are_corrected_as_new_ones():
+@both_back_ends
+def test_averages_that_a_host_has_deleted_are_corrected_as_new_ones(compiles):
     params = make_params([(4, 4)])
-    optimizer = AdamW(params)
+    optimizer = AdamW(params, compiled_optimizer=compiles)
     fresh = clones(run(optimizer, params, 20))
     del optimizer.state[params[0]]["exp_avg"], optimizer.state[params[0]]["exp_avg_sq"]
-    assert_same(run(optimizer, params, 1, start=20), run(AdamW(fresh), fresh, 1, start=20))
+    assert_same(run(optimizer, params, 1, start=20), run(AdamW(fresh, compiled_optimizer=compiles), fresh, 1, start=20))

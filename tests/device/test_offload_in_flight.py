@@ -42,9 +42,9 @@ def late_copies(device, monkeypatch):
 
 
 def started(device, shapes=SMALL, case="ADAMW", **settings):
-    """After one step, and with the gradients of the next."""
+    """Eager, for its stacks and pieces. After one step, and with the gradients of the next."""
     params = make_params(shapes, devices=(device,))
-    optimizer = build(case, params, **settings)
+    optimizer = build(case, params, compile=False, **settings)
     run(optimizer, params, 1)
     set_grads(params, 1)
     return optimizer, params

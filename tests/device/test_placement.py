@@ -8,7 +8,7 @@ import torch
 from hypothesis.stateful import run_state_machine_as_test
 
 import interleaving
-from cases import CASES, REPEATS, build, every_entry, tolerance
+from cases import CASES, ENTRIES, REPEATS, build, tolerance
 from miniature_onetrainer import Miniature
 from stand_ins import forget
 from stepforge import AdamW_adv, SkippedStepWarning, install_fused_back_pass
@@ -17,27 +17,36 @@ from stepforge.core.nonfinite import POLL_INTERVAL
 from stepforge.diagnostics.history import read_history
 from stepforge.utils.packages import is_installed
 from support import SHAPES, assert_same, clones, gap, make_params, run, set_grads, snapshot, step_each, through_file
+from variants import EVERYTHING, both_back_ends
 
 STEPS = 4
+DISTINCT = [case for case in CASES if EVERYTHING or case not in REPEATS]
 
 
-def every_case_with(name, main, other, leave_out=()):
-    """The simulated device is slow, so `other` is tried on each entry's defaults alone."""
-    rows = [(case, main) for case in CASES if case not in leave_out]
-    rows += [(case, other) for case in CASES if "-" not in case]
-    return pytest.mark.parametrize(("case", name), rows)
+def every_case_with(name, values, cases=CASES):
+    """The simulated device is slow, so the values and the back ends take turns over the cases.
+
+    The default runs eagerly there, beside generated kernels for any tensors on the CPU.
+    """
+    mixes = [(value, compiles) for compiles in ("auto", False) for value in values]
+    rows = [
+        (case, *mix)
+        for place, case in enumerate(cases)
+        for mix in (dict.fromkeys(mixes) if EVERYTHING else [mixes[place % len(mixes)]])
+    ]
+    return pytest.mark.parametrize(("case", name, "compiles"), rows)
 
 
 def assert_as_on_the_cpu(case, params):
     plain = make_params()
-    assert gap(params, run(build(case, plain), plain, STEPS)) < tolerance(case)
+    assert gap(params, run(build(case, plain, compile=False), plain, STEPS)) < tolerance(case)
 
 
-@every_case_with("layout", "cpu first", "cpu last")
-def test_parameters_on_two_devices(case, layout, device):
+@every_case_with("layout", ("cpu first", "cpu last"))
+def test_parameters_on_two_devices(case, layout, device, compiles):
     """Alternating splits each shape, and so each Kourkoutas layer, across the devices."""
     params = make_params(devices=("cpu", device) if layout == "cpu first" else (device, "cpu"))
-    assert_as_on_the_cpu(case, run(build(case, params), params, STEPS))
+    assert_as_on_the_cpu(case, run(build(case, params, compile=compiles), params, STEPS))
 
 
 @pytest.mark.parametrize(
@@ -60,13 +69,13 @@ def test_weights_and_gradients_that_move_between_steps(case, offload, take_step,
     assert bool(optimizer.compiled_graphs) == compiled
 
 
-@every_case_with("offload", False, True, leave_out=REPEATS)
-def test_state_loaded_on_the_cpu_or_moved_by_the_host(case, offload, device):
+@every_case_with("offload", (False, True), DISTINCT)
+def test_state_loaded_on_the_cpu_or_moved_by_the_host(case, offload, device, compiles):
     params = make_params(dtype=torch.bfloat16, devices=(device,))
-    optimizer = build(case, params)
+    optimizer = build(case, params, compile=compiles)
     run(optimizer, params, 2)
     later = clones(params)
-    resumed = build(case, later, offload_state=offload)
+    resumed = build(case, later, offload_state=offload, compile=compiles)
     resumed.load_state_dict(through_file(optimizer.state_dict(), "cpu"))
     for step, place in enumerate(("cpu", device, "cpu"), start=2):
         for state in resumed.state_dict()["state"].values():
@@ -77,11 +86,11 @@ def test_state_loaded_on_the_cpu_or_moved_by_the_host(case, offload, device):
     assert all(value.is_cpu == offload for state in resumed.state.values() for value in state.values())
 
 
-@every_case_with("by_hooks", False, True)
-def test_a_steady_step_reads_nothing_back_but_prodigys_tallies(case, by_hooks, device, count):
+@every_case_with("by_hooks", (False, True))
+def test_a_steady_step_reads_nothing_back_but_prodigys_tallies(case, by_hooks, device, count, compiles):
     take_step = step_each if by_hooks else lambda optimizer: optimizer.step()
     params = make_params(dtype=torch.bfloat16, devices=(device,))
-    optimizer = build(case, params)
+    optimizer = build(case, params, compile=compiles)
     run(optimizer, params, 2, take_step=take_step)
     set_grads(params, 2)
     optimizer.param_groups[0]["lr"] *= 0.9
@@ -112,9 +121,10 @@ def test_diagnostics_read_back_only_as_they_record(case, offload, compiled, devi
     assert all(layer.update[4] > 0 for layer in read_history(tmp_path).layers)
 
 
-def test_skips_are_reported_at_the_next_poll(device):
+@both_back_ends
+def test_skips_are_reported_at_the_next_poll(device, compiles):
     params = make_params([(4, 4)] * 2, devices=(device,))
-    optimizer = AdamW_adv(params)
+    optimizer = AdamW_adv(params, compiled_optimizer=compiles)
     set_grads(params, 0)
     params[1].grad.fill_(torch.nan)
     optimizer.step()
@@ -124,10 +134,10 @@ def test_skips_are_reported_at_the_next_poll(device):
     assert list(optimizer.skipped_steps.values()) == [1]
 
 
-@every_entry
-def test_fused_back_pass_across_devices(case, device):
-    params = make_params(devices=("cpu", device))
-    with install_fused_back_pass(build(case, params)):
+@every_case_with("layout", ("cpu first", "cpu last"), ENTRIES)
+def test_fused_back_pass_across_devices(case, layout, device, compiles):
+    params = make_params(devices=("cpu", device) if layout == "cpu first" else (device, "cpu"))
+    with install_fused_back_pass(build(case, params, compile=compiles)):
         for step in range(STEPS):
             set_grads(params, step)
             grads = [param.grad for param in params]
@@ -137,18 +147,18 @@ def test_fused_back_pass_across_devices(case, device):
     assert_as_on_the_cpu(case, params)
 
 
-@every_case_with("budget_mb", 0.007, 256, leave_out=REPEATS)
-def test_offloading_keeps_its_budget_and_its_results(case, budget_mb, device, caplog):
+@every_case_with("budget_mb", (0.007, 0.007, 256), DISTINCT)
+def test_offloading_keeps_its_budget_and_its_results(case, budget_mb, device, caplog, compiles):
     shapes = (*SHAPES, (96, 64))
     offloaded = make_params(shapes, devices=(device,))
-    optimizer = build(case, offloaded, offload_state=True, offload_budget_mb=budget_mb)
+    optimizer = build(case, offloaded, offload_state=True, offload_budget_mb=budget_mb, compile=compiles)
     with caplog.at_level(logging.INFO, "stepforge"):
         run(optimizer, offloaded, 2)
         run(optimizer, offloaded, 1, start=2, take_step=step_each)
         run(optimizer, offloaded, 1, start=3, take_step=lambda optimizer: optimizer.try_step())
     # A tensor that has to step on the CPU gets the CPU's rounding.
     plain = make_params(shapes, devices=(device,))
-    assert gap(offloaded, run(build(case, plain), plain, 4)) < tolerance(case) / (
+    assert gap(offloaded, run(build(case, plain, compile=compiles), plain, 4)) < tolerance(case) / (
         1 if "on the CPU" in caplog.text else 10
     )
     assert all(value.is_cpu for state in optimizer.state.values() for value in state.values())

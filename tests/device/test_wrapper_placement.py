@@ -12,9 +12,11 @@ SMALL = ((6, 4), (5,))
 @pytest.mark.parametrize("offload", [False, True])
 def test_weights_that_move_and_are_edited_between_steps(offload, device):
     results = []
-    for places in (("cpu", device), ("cpu", "cpu")):
+    for places, compiles in ((("cpu", device), "auto"), (("cpu", "cpu"), False)):
         params = make_params(SMALL)
-        optimizer = build("ADAMW", params, trac=True, orthograd=True, lookahead=True, offload_state=offload)
+        optimizer = build(
+            "ADAMW", params, trac=True, orthograd=True, lookahead=True, offload_state=offload, compile=compiles
+        )
         for step in range(5):
             optimizer.zero_grad()
             for index, param in enumerate(params):

@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from cases import CASES, REPEATS, build, every_entry
+from cases import CASES, ENTRIES, REPEATS, build
 from full_disk import files_limited_to
 from stepforge import AdamW, AdamW_adv, Prodigy, SkippedStepWarning, install_fused_back_pass
 from stepforge.core import diagnostics
 from stepforge.diagnostics.history import read_history
 from stepforge.engine.executor import Executor
 from support import assert_same, clones, make_params, quietly, run, set_grads, snapshot, step_each, through_file
+from variants import both_back_ends, mostly_eager
 
 ON = dict(diagnostics=True, diagnostics_every=2)
 
@@ -62,14 +63,14 @@ def assert_unchanged_and_true(case, dtype, take_step, **settings):
             assert layer.lost[4] == 0
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in REPEATS])
-def test_records_are_true_and_change_nothing(case):
-    assert_unchanged_and_true(case, torch.float32, lambda optimizer: optimizer.step())
+@mostly_eager("case", [case for case in CASES if case not in REPEATS])
+def test_records_are_true_and_change_nothing(case, compiles):
+    assert_unchanged_and_true(case, torch.float32, lambda optimizer: optimizer.step(), compile=compiles)
 
 
-@every_entry
-def test_the_same_holds_in_bf16_from_gradient_hooks(case):
-    assert_unchanged_and_true(case, torch.bfloat16, step_each)
+@mostly_eager("case", ENTRIES)
+def test_the_same_holds_in_bf16_from_gradient_hooks(case, compiles):
+    assert_unchanged_and_true(case, torch.bfloat16, step_each, compile=compiles)
 
 
 @pytest.mark.slow
@@ -82,15 +83,16 @@ def test_the_same_holds_compiled(case, dtype, caplog):
     assert "could not be compiled" not in caplog.text
 
 
-def test_a_rehearsed_step_is_recorded_once():
-    assert_unchanged_and_true("MUON_ADV", torch.float32, lambda optimizer: optimizer.try_step())
+@both_back_ends
+def test_a_rehearsed_step_is_recorded_once(compiles):
+    assert_unchanged_and_true("MUON_ADV", torch.float32, lambda optimizer: optimizer.try_step(), compile=compiles)
 
 
 @pytest.mark.parametrize("case", ["ADAMW_8BIT", "ADAFACTOR"])
 def test_a_tensor_that_steps_in_pieces_is_measured_whole(case):
     (param,) = make_params([(1100, 512)])
     before = param.detach().clone()
-    run(build(case, [param], diagnostics=True), [param], 1)
+    run(build(case, [param], diagnostics=True, compile=False), [param], 1)
     (layer,) = recorded().layers
     expected = (param.grad.norm().item(), rms(before), rms(param - before))
     assert (layer.grad[1], layer.weight[1], layer.update[1]) == pytest.approx(expected, rel=1e-3)
@@ -125,9 +127,10 @@ def test_d_and_beta2_are_those_of_the_recorded_step():
     assert min(betas) < max(betas)
 
 
-def test_skips_between_records_are_counted():
+@both_back_ends
+def test_skips_between_records_are_counted(compiles):
     params = make_params()
-    optimizer = AdamW_adv(params, diagnostics=True, diagnostics_every=5)
+    optimizer = AdamW_adv(params, diagnostics=True, diagnostics_every=5, compiled_optimizer=compiles)
     with pytest.warns(SkippedStepWarning):
         for step in range(5):
             set_grads(params, step)

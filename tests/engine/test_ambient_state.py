@@ -13,6 +13,7 @@ from stepforge.engine.ambient import PRECISION_BY_BACKEND, exact_products
 from stepforge.engine.backends import compiler, inductor
 from stepforge.engine.ir.trace import trace
 from support import assert_same, make_params, run, set_grads, snapshot, step_each, through_file
+from variants import both_back_ends, rotated
 
 SHAPES = [(24, 16), (24, 16), (36,)]
 
@@ -85,10 +86,10 @@ def trained(case, host, **settings):
     return snapshot(optimizer, params)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in REPEATS])
-def test_an_eager_run_is_the_same(case):
-    runs = {name: trained(case, host) for name, host in HOSTS.items()}
-    assert_same(runs, dict.fromkeys(HOSTS, trained(case, nullcontext)))
+@rotated([case for case in CASES if case not in REPEATS])
+def test_a_run_is_the_same(case, compiles):
+    runs = {name: trained(case, host, compile=compiles) for name, host in HOSTS.items()}
+    assert_same(runs, dict.fromkeys(HOSTS, trained(case, nullcontext, compile=compiles)))
 
 
 @pytest.mark.parametrize("host", ["sampling", "loading"])
@@ -110,22 +111,24 @@ def test_so_is_a_graph_that_torch_compile_traced_under_them(monkeypatch):
 
 
 @pytest.mark.parametrize("take_step", [AdamW_adv.step, step_each])
-def test_weights_and_gradients_may_be_made_in_inference_mode(take_step):
+@both_back_ends
+def test_weights_and_gradients_may_be_made_in_inference_mode(take_step, compiles):
     def train():
         params = make_params(SHAPES, torch.bfloat16)
-        return run(build("ADAMW_ADV-int8", params), params, 2, take_step=take_step)
+        return run(build("ADAMW_ADV-int8", params, compile=compiles), params, 2, take_step=take_step)
 
     assert_same(torch.inference_mode()(train)(), train())
 
 
-def test_state_that_comes_back_to_its_address_in_inference_mode_steps_on():
+@both_back_ends
+def test_state_that_comes_back_to_its_address_in_inference_mode_steps_on(compiles):
     params, plain = make_params(SHAPES), make_params(SHAPES)
-    optimizer = AdamW_adv(params)
+    optimizer = AdamW_adv(params, compiled_optimizer=compiles)
     run(optimizer, params, 1)
     with torch.inference_mode():
         for state in optimizer.state.values():
             state.update({key: torch.from_dlpack(value) for key, value in state.items()})
-    assert_same(run(optimizer, params, 1, start=1), run(AdamW_adv(plain), plain, 2))
+    assert_same(run(optimizer, params, 1, start=1), run(AdamW_adv(plain, compiled_optimizer=compiles), plain, 2))
 
 
 def test_numbers_in_a_checkpoint_load_exactly():
@@ -140,7 +143,8 @@ def test_numbers_in_a_checkpoint_load_exactly():
 
 
 @pytest.mark.parametrize("case", ["SOAP", "MUON_ADV-sketched", "ADAMUON_ADV-spectral"])
-def test_matrix_products_are_asked_for_in_full_precision(case):
+@both_back_ends
+def test_matrix_products_are_asked_for_in_full_precision(case, compiles):
     """Most CPUs have nothing looser to offer, so the results alone would not show it."""
     seen = set()
 
@@ -152,7 +156,7 @@ def test_matrix_products_are_asked_for_in_full_precision(case):
 
     params = make_params(SHAPES)
     with loose_products(), Products():
-        run(build(case, params), params, 4)
+        run(build(case, params, compile=compiles), params, 4)
         assert torch.get_float32_matmul_precision() == "medium"
     assert seen == {True}
 

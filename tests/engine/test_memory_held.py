@@ -41,12 +41,12 @@ class Allocations(TorchDispatchMode):
     ],
 )
 def test_temporaries_are_small_beside_the_tensor_and_the_result_is_the_whole_tensors(case, backend, monkeypatch):
-    settings = dict(compile=True, compile_backend=backend) if backend else {}
+    settings = dict(compile=True, compile_backend=backend) if backend else dict(compile=False)
     if backend == "inductor":
         monkeypatch.setattr(compiler, "_audited", {})
         monkeypatch.setattr(inductor, "compile_graph", lambda graph, inputs: graph.forward)
     whole, params, warming = (make_params([(250, 512)]) for _ in range(3))
-    run(build(case, whole), whole, 2)
+    run(build(case, whole, compile=False), whole, 2)
     run(build(case, warming, **settings), warming, 1)
     monkeypatch.setattr(plans, "_CPU_BATCH", 2**13)
     monkeypatch.setattr("stepforge.engine.state._PIECE", 2**13)
@@ -63,9 +63,9 @@ def test_temporaries_are_small_beside_the_tensor_and_the_result_is_the_whole_ten
 def test_tiles_follow_the_whole_tensor_on_any_shape(case, monkeypatch):
     shapes = [(3, 1000), (1000, 3), (2310,), (70, 6, 3, 3), (67, 45)]
     whole, tiled = make_params(shapes), make_params(shapes)
-    run(build(case, whole), whole, 2)
+    run(build(case, whole, compile=False), whole, 2)
     monkeypatch.setattr(plans, "_CPU_BATCH", 900)
-    assert gap(run(build(case, tiled), tiled, 2), whole) < tolerance(case)
+    assert gap(run(build(case, tiled, compile=False), tiled, 2), whole) < tolerance(case)
 
 
 @every_entry

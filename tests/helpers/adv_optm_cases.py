@@ -120,11 +120,12 @@ def clear_of_faults(name, options):
     return options
 
 
-def construct(library, name, params, options):
+def construct(library, name, params, options, compiles=False):
+    """Eager unless `compiles` says otherwise, as most options need a kernel of their own."""
     if "Muon" in name:
         split = [([p for p in params if p.dim() > 1], True), ([p for p in params if p.dim() == 1], False)]
         params = [dict(params=part, use_muon=use_muon) for part, use_muon in split if part]
-    return quietly(getattr(library, name), params, **options)
+    return quietly(getattr(library, name), params, compiled_optimizer=compiles, **options)
 
 
 def assert_follows(name, ours, theirs, start):

@@ -5,6 +5,7 @@ import pytest
 from stepforge import OptimizerConfig, create_optimizer, registry
 
 CORE = [entry for entry in registry.entries() if entry.on_core]
+ENTRIES = [entry.name for entry in CORE]
 _MUONS = {entry.name for entry in CORE if entry.family == "Muon"}
 
 # Together with each entry's defaults, these reach every stage and every state format.
@@ -76,9 +77,6 @@ def config_for(name, **settings):
         lively |= dict(silent_sgd_phase=False, learning_rate=0.05, beta2=0.9)
     if name == "SCHEDULE_FREE_SGD":
         lively["learning_rate"] = 0.05
-    if "stochastic_rounding" in defaults:
-        is_exact = settings.get("master_weights") or settings.get("kahan_sum")
-        lively["stochastic_rounding"] = not is_exact or defaults["stochastic_rounding"]
     return OptimizerConfig.from_dict({"optimizer": name, **lively, **settings})
 
 
@@ -102,7 +100,7 @@ REPEATS = {
 UNCLIPPED = [case for case, (_, settings) in CASES.items() if "clip_grad_norm" not in settings]
 
 every_case = pytest.mark.parametrize("case", CASES)
-every_entry = pytest.mark.parametrize("case", [entry.name for entry in CORE])
+every_entry = pytest.mark.parametrize("case", ENTRIES)
 
 
 def build(case, params, **settings):

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from cases import CASES, tolerance
+from cases import tolerance
 from stepforge import SkippedStepWarning
 from support import gap, make_params, set_grads
 
+EAGER = dict(compile=False)
 GENERATED = dict(compile=True, compile_backend="generated")
 # Empty, tiny and prime sizes, whole vectors, rows on either side of a sign word, a convolution, and several tiles.
 SHAPES = [(33, 31), (0,), (3, 0), (), (1, 1), (101,), (1, 64), (65, 1), (32, 32), (5, 7, 3, 3), (2051,), (67, 70)]
@@ -25,7 +26,8 @@ def _assert_margin_is_whole(tensor):
 
 
 def train(variant, shapes=SHAPES, device="cpu", *, take_step=None, misaligned=False, steps=3, **settings):
-    """In two groups, with a bad gradient in the second step. Returns the weights and the optimizer."""
+    """In two groups, with a bad gradient in the second step. Eager without settings. Gives weights and optimizer."""
+    settings = settings or EAGER
     params = make_params(shapes, variant.dtype, (device,))
     misaligned &= variant.case != "SOAP"  # its matrix products read the gradient, and round by its alignment
     if misaligned:  # every third weight stays aligned, so that its gradient alone is not
@@ -47,7 +49,7 @@ def train(variant, shapes=SHAPES, device="cpu", *, take_step=None, misaligned=Fa
         assert sum(optimizer.skipped_steps.values()) == 1
     for param in params:
         _assert_margin_is_whole(param.detach())
-    assert bool(optimizer.compiled_graphs) == bool(settings)
+    assert bool(optimizer.compiled_graphs) == settings["compile"]
     return params, optimizer
 
 
@@ -56,7 +58,5 @@ def assert_follows_eager(variant, params, eager, least_limit=0):
     limit = max(tolerance(str(variant)), 0.03 if variant.dtype.itemsize == 2 else least_limit)
     start = make_params([param.shape for param in params], variant.dtype)
     for found, expected, first in zip(params, eager, start, strict=True):
-        if found.numel() == 1 and "orthogonal_gradient" in CASES[variant.case][1]:
-            continue  # OrthoGrad leaves only rounding error, and magnifies it
         if not torch.equal(found.cpu(), expected.cpu()):
             assert gap([found], [expected], [first]) < limit, found.shape

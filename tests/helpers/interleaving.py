@@ -1,7 +1,6 @@
 """State machines that mix drivers, bad gradients, edits, moves, saves and loads, beside an unbroken plain run."""
 
 import copy
-import os
 
 import numpy
 import torch
@@ -13,10 +12,10 @@ from cases import CASES, build, tolerance
 from stepforge import OptimizerConfig, create_optimizer, install_fused_back_pass, registry
 from stepforge.core.fused import can_step_alone
 from support import clones, flat, gradient, make_params, quietly, step_each, through_file
+from variants import EVERYTHING
 
 SHAPES = ((12, 8), (12, 8), (12, 8), (4, 3, 2, 2), (9,), (9,), (12, 8), (9,), (5, 16))
 AT_FIRST = 6  # the rest join later
-COMPILED = ("ADAMW_ADV-kourkoutas", "PRODIGY_ADV", "PRODIGY", "LION")
 WRAPPERS = [{}] * 5 + [dict(lookahead=True, lookahead_k=2), dict(orthograd=True), dict(trac=True)]
 LIBRARIES = [entry for entry in library_entries.LIBRARIES if entry.is_available]
 
@@ -30,7 +29,7 @@ def place_of(param, params):
 
 
 class Run(RuleBasedStateMachine):
-    """What every entry must bear. The plain run gets the same gradients and rates, and only ever calls `step()`."""
+    """What every entry must bear. The plain run gets the same gradients and rates, and only calls an eager `step()`."""
 
     devices = ("cpu",)
     wrappers = None
@@ -106,16 +105,21 @@ DRIVERS = {
 
 
 class OnTheCore(Run):
-    @initialize(case=st.sampled_from(sorted(CASES)), offload=st.booleans(), wrappers=st.sampled_from(WRAPPERS))
-    def start(self, case, offload, wrappers):
+    @initialize(
+        case=st.sampled_from(sorted(CASES)),
+        offload=st.booleans(),
+        compiles=st.booleans(),
+        wrappers=st.sampled_from(WRAPPERS),
+    )
+    def start(self, case, offload, compiles, wrappers):
         name, settings = CASES[case]
         is_averaged = registry.get(name).schedule_free or "ema_decay" in settings  # which some wrappers refuse
         self.case, self.wrappers = case, {} if is_averaged and "orthograd" not in wrappers else wrappers
-        self.begin(offload_state=offload)
+        self.begin(offload_state=offload, compiles=compiles)
         self.take_step("step", set(), set())  # most faults need some state
 
-    def built(self, params, **options):
-        return quietly(build, self.case, params, **self.wrappers, **options)
+    def built(self, params, compiles=False, **options):
+        return quietly(build, self.case, params, compile=compiles and "auto", **self.wrappers, **options)
 
     @rule(driver=st.sampled_from(sorted(DRIVERS)), missing=some_params, bad=some_params)
     def step(self, driver, missing, bad):
@@ -167,7 +171,7 @@ class OnTheCore(Run):
 
     @rule(offload=st.booleans(), compiles=st.booleans())
     def save_and_load(self, offload, compiles):
-        self.resume(offload_state=offload, compile=compiles and self.case in COMPILED and len(self.devices) == 1)
+        self.resume(offload_state=offload, compiles=compiles)
 
     @rule()
     def duplicate(self):
@@ -198,5 +202,5 @@ class InALibrary(Run):
 
 
 def seeded_runs(examples, steps):
-    examples *= 20 if os.environ.get("STEPFORGE_TEST_EVERYTHING") else 1
+    examples *= 20 if EVERYTHING else 1
     return settings(max_examples=examples, stateful_step_count=steps, derandomize=True, deadline=None, database=None)

@@ -12,11 +12,11 @@ from support import run, snapshot
 def continue_all(source, target):
     torch.manual_seed(12345)
     finished = {}
-    for (case, name), saved in load_checkpoint(source).items():
+    for (case, dtype, compiles), saved in load_checkpoint(source).items():
         params = [torch.nn.Parameter(weight) for weight in saved["weights"]]
-        optimizer = build(case, params, compile=name == "compiled")
+        optimizer = build(case, params, compile=compiles)
         optimizer.load_state_dict(saved["optimizer"])
-        finished[case, name] = snapshot(optimizer, run(optimizer, params, 4, start=3))
+        finished[case, dtype, compiles] = snapshot(optimizer, run(optimizer, params, 4, start=3))
     save_checkpoint(finished, target)
 
 

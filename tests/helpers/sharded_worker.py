@@ -5,6 +5,7 @@ import sys
 import traceback
 import warnings
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,7 @@ from stepforge.diagnostics.history import read_history
 from stepforge.engine import plans
 from stepforge.stages import newton_schulz
 from support import assert_same, clones, gap, gradient, make_params, run, step_each, through_file
+from variants import EVERYTHING
 
 # Even and uneven shards, an empty one on three ranks, and on two.
 SHAPES = ((24, 16), (24, 16), (24, 16), (13, 40), (2, 30), (7, 6, 3, 3), (35,), (1,))
@@ -71,20 +73,22 @@ def train(optimizer, params, steps=STEPS, start=0, take_step=lambda optimizer: o
     return whole(params)
 
 
-def as_one_process(mesh, case, dtype=torch.float32, take_step=lambda optimizer: optimizer.step(), **settings):
+def as_one_process(
+    mesh, case, dtype=torch.float32, take_step=lambda optimizer: optimizer.step(), compiles=False, **settings
+):
     plain = make_params(SHAPES, dtype)
     params = sharded(plain, mesh)
     params[1] = clones(plain)[1]  # FSDP may be told to leave a parameter alone
-    optimizer = build(case, params, **settings)
+    optimizer = build(case, params, compile=compiles, **settings)
     result = train(optimizer, params, take_step=take_step)
-    assert bool(optimizer.compiled_graphs) == settings.pop("compile", False)
-    assert gap(result, run(build(case, plain, **settings), plain, STEPS)) < max(
+    assert compiles == "auto" or bool(optimizer.compiled_graphs) == compiles
+    assert gap(result, run(build(case, plain, compile=False, **settings), plain, STEPS)) < max(
         tolerance(case), 0.02 * (dtype != torch.float32)
     )
 
 
 def compiled(mesh, case):
-    as_one_process(mesh, case, compile=True)
+    as_one_process(mesh, case, compiles=True)
 
 
 def in_pieces(mesh):
@@ -227,7 +231,7 @@ def through_dcp(mesh, case, folder, *, saving):
     (dcp.save if saving else dcp.load)(content, checkpoint_id=folder / case)
     if not saving:
         set_state_dict(model, optimizer, model_state_dict=content["model"], optim_state_dict=content["optimizer"])
-    assert gap(train(optimizer, list(model), 3, 3), run(build(case, plain), plain, 6)) < tolerance(case)
+    assert gap(train(optimizer, list(model), 3, 3), run(build(case, plain, compile=False), plain, 6)) < tolerance(case)
 
 
 def real_model(mesh, kind):
@@ -260,7 +264,7 @@ def summed_for_other_sharding(mesh):
     for step in range(8):
         own.grad = gradient(own, dist.get_rank(), step)
         optimizer.step()
-    run(reference := build("PRODIGY_ADV", plain), plain, 8)
+    run(reference := build("PRODIGY_ADV", plain, compile=False), plain, 8)
     assert optimizer.param_groups[0]["d"] == pytest.approx(reference.param_groups[0]["d"], rel=1e-4)
 
 
@@ -294,8 +298,8 @@ def on_a_group_that_serves_only_the_card(mesh):
         for place, offload in (("cpu", False), ("sim", True)):
             reference = sharded(make_params(SHAPES[2:]), mesh)
             params = [torch.nn.Parameter(kept_on(place, param)) for param in clones(reference)]
-            unbroken = build(case, reference)
-            first, second = (build(case, params, offload_state=offload) for _ in range(2))
+            unbroken = build(case, reference, compile=False)
+            first, second = (build(case, params, compile=False, offload_state=offload) for _ in range(2))
             train(first, reference, 2, take_step=take_step)
             saved = first.state_dict()
             assert all(value.is_cpu for state in saved["state"].values() for value in state.values())
@@ -317,14 +321,19 @@ def checks(world, folder=None):
             **({"hybrid fully_shard": lambda mesh: real_model(mesh, "fsdp")} if FSDP_ON_CPU else {}),
             "hybrid try_step": lambda mesh: failed_try_step(mesh, "memory"),
         }
-    cases = [case for case in SHARDABLE if world == 2 or "-" not in case or case in RESUMED]
-    named = {case: lambda mesh, case=case: as_one_process(mesh, case) for case in cases}
+    # The cases take turns on two ranks and on three, and on the back ends.
+    mixes = [(2, False), (3, "auto"), (2, False), (3, False), (2, "auto")]
+    named = {
+        f"{case} compile={compiles}": partial(as_one_process, case=case, compiles=compiles)
+        for place, case in enumerate(SHARDABLE)
+        for ranks, compiles in (dict.fromkeys(mixes) if EVERYTHING else [mixes[place % len(mixes)]])
+        if ranks == world
+    }
     for case in RESUMED:
-        named[f"hooks {case}"] = lambda mesh, case=case: as_one_process(mesh, case, take_step=step_each)
-        named[f"bf16 {case}"] = lambda mesh, case=case: as_one_process(mesh, case, torch.bfloat16)
-        named[f"24bit {case}"] = lambda mesh, case=case: as_one_process(
-            mesh, case, torch.bfloat16, master_weights="24bit"
-        )
+        check = partial(as_one_process, case=case, compiles="auto" if world == 2 else False)
+        named[f"hooks {case}"] = partial(check, take_step=step_each)
+        named[f"bf16 {case}"] = partial(check, dtype=torch.bfloat16)
+        named[f"24bit {case}"] = partial(check, dtype=torch.bfloat16, master_weights="24bit")
         named[f"dcp {case}"] = lambda mesh, case=case: through_dcp(mesh, case, folder, saving=world == 2)
     for kind in ("fsdp", "hooks", "ddp") if FSDP_ON_CPU else ("ddp",):
         named[f"model {kind}"] = lambda mesh, kind=kind: real_model(mesh, kind)

@@ -6,6 +6,7 @@ import warnings
 import torch
 
 import stepforge
+from stepforge.engine import plans
 
 SHAPES = ((24, 16), (24, 16), (24, 16), (12, 40), (8, 6, 3, 3), (8, 6, 3, 3), (36,), (36,))
 MATRICES = tuple(shape for shape in SHAPES if len(shape) > 1)
@@ -63,6 +64,15 @@ def run(optimizer, params, steps, start=0, take_step=lambda optimizer: optimizer
         set_grads(params, step)
         take_step(optimizer)
     return params
+
+
+def cut_into_pieces(monkeypatch, elements):
+    """From now on, tensors that are larger step in pieces on either back end."""
+    monkeypatch.setattr(plans, "_CPU_BATCH", elements)
+    monkeypatch.setattr(plans, "MOST_ELEMENTS", elements)
+
+
+DRIVES = {"step": lambda optimizer: optimizer.step(), "hooks": step_each}
 
 
 def flat(params):

@@ -11,13 +11,14 @@ import torch
 import stepforge
 from adv_optm_cases import OPTIONS, assert_follows, clear_of_faults, construct, label
 from support import MATRICES, SHAPES, clones, flat, gap, make_params, run, set_grads, step_each, through_file
+from variants import both_back_ends, mostly_eager
 
 STEPS = 16
 
 
-def compare(name, options, shapes=SHAPES, take_step=lambda optimizer: optimizer.step()):
+def compare(name, options, shapes=SHAPES, take_step=lambda optimizer: optimizer.step(), compiles=False):
     ours, theirs = make_params(shapes), make_params(shapes)
-    run(construct(stepforge, name, ours, options), ours, STEPS, take_step=take_step)
+    run(construct(stepforge, name, ours, options, compiles), ours, STEPS, take_step=take_step)
     run(construct(adv_optm, name, theirs, options), theirs, STEPS)
     assert_follows(name, ours, theirs, make_params(shapes))
 
@@ -26,7 +27,7 @@ def compare(name, options, shapes=SHAPES, take_step=lambda optimizer: optimizer.
 def test_signature_has_the_same_order_and_defaults(name):
     ours, theirs = (inspect.signature(getattr(library, name)).parameters for library in (stepforge, adv_optm))
     assert list(ours)[: len(theirs)] == list(theirs)
-    for argument in theirs.keys() - {"clip_lambda", "cns_a_bound"}:
+    for argument in theirs.keys() - {"clip_lambda", "cns_a_bound", "compiled_optimizer"}:
         assert ours[argument].default == theirs[argument].default, argument
 
 
@@ -39,9 +40,9 @@ def test_the_table_covers_every_argument(name):
     assert inspect.signature(getattr(adv_optm, name)).parameters.keys() - covered <= elsewhere
 
 
-@pytest.mark.parametrize(("name", "options"), [(n, o) for n, table in OPTIONS.items() for o in [{}, *table]], ids=label)
-def test_each_option_alone(name, options):
-    compare(name, clear_of_faults(name, options))
+@mostly_eager("name options", [(n, o) for n, table in OPTIONS.items() for o in [{}, *table]], one_in=9, ids=label)
+def test_each_option_alone(name, options, compiles):
+    compare(name, clear_of_faults(name, options), compiles=compiles)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -52,8 +53,9 @@ def test_seeded_mixes(name, seed):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_step_parameter(name):
-    compare(name, clear_of_faults(name, {}), take_step=step_each)
+@both_back_ends
+def test_step_parameter(name, compiles):
+    compare(name, clear_of_faults(name, {}), take_step=step_each, compiles=compiles)
 
 
 @pytest.mark.parametrize("normuon", [False, True])
@@ -87,9 +89,10 @@ def test_random_options_with_the_same_draws(name, options, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("weight_decay", [0, 0.5])
-def test_adamw_is_torchs(weight_decay, dtype):
+@both_back_ends
+def test_adamw_is_torchs(weight_decay, dtype, compiles):
     ours, theirs = make_params(dtype=dtype), make_params(dtype=dtype)
-    run(stepforge.AdamW_adv(ours, weight_decay=weight_decay), ours, 40)
+    run(stepforge.AdamW_adv(ours, weight_decay=weight_decay, compiled_optimizer=compiles), ours, 40)
     run(torch.optim.AdamW(theirs, weight_decay=weight_decay), theirs, 40)
     assert gap(ours, theirs) < (1e-5 if dtype is torch.float32 else 1e-8)
 

@@ -13,6 +13,7 @@ from adv_optm_cases import assert_follows, label
 from stepforge.optimizers.muon import is_matrix
 from stepforge.storage import noise
 from support import SHAPES, TAGGED_SHAPES, gap, make_params, make_tagged, quietly, run, seeded
+from variants import mostly_eager
 
 pytestmark = pytest.mark.slow
 
@@ -83,6 +84,7 @@ BASES = {
 
 
 def both(newest, name, options, shapes=SHAPES, steps=STEPS, make=make_params, ours_alone=None):
+    """Eager unless `ours_alone` says otherwise. Some tests replace the noise, which a kernel would keep."""
     results = []
     for library in (stepforge, newest):
         params = groups = make(shapes)
@@ -95,10 +97,10 @@ def both(newest, name, options, shapes=SHAPES, steps=STEPS, make=make_params, ou
         shared = {
             key: ours[key].default
             for key in ours.keys() & theirs.keys()
-            if "ortho" not in key and key not in ("params", "clip_lambda")
+            if "ortho" not in key and key not in ("params", "clip_lambda", "compiled_optimizer")
         }
         plain_sign = dict(auto_kappa_p=False) if name == "SignSGD_adv" else {}
-        own = {**plain_sign, **(ours_alone or {})} if library is stepforge else {}
+        own = {"compiled_optimizer": False, **plain_sign, **(ours_alone or {})} if library is stepforge else {}
         results.append(
             run(
                 quietly(cls, groups, **{**shared, **BASES.get(name, dict(lr=3e-3)), **options, **own}),
@@ -115,18 +117,18 @@ def test_every_new_argument_is_there_with_its_default(newest, name):
 
     ours, theirs = (inspect.signature(getattr(library, name)).parameters for library in (stepforge, newest))
     old = inspect.signature(getattr(adv_optm, name)).parameters if hasattr(adv_optm, name) else {}
-    assert {key: ours[key].default for key in theirs if key not in old} == {
-        key: each.default for key, each in theirs.items() if key not in old
-    }
+    new = theirs.keys() - {*old, "compiled_optimizer"}  # ours compiles unasked
+    assert {key: ours[key].default for key in new} == {key: theirs[key].default for key in new}
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
+@mostly_eager(
+    "name options",
     [(name, options) for name, table in OPTIONS.items() for options in table],
+    one_in=9,
     ids=lambda value: ",".join(value) if isinstance(value, dict) else value,
 )
-def test_each_option(newest, name, options):
-    assert_follows(name, *both(newest, name, options), make_params())
+def test_each_option(newest, name, options, compiles):
+    assert_follows(name, *both(newest, name, options, ours_alone=dict(compiled_optimizer=compiles)), make_params())
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIONS if "Muon" not in name])

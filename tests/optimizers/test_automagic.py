@@ -6,6 +6,7 @@ import torch
 import stepforge
 from stepforge import ConfigError, StepforgeWarning
 from support import assert_same, gap, gradient, make_params, run, stepped
+from variants import both_back_ends
 
 RATES = dict(lr=2e-3, min_lr=1e-3, max_lr=5e-3, lr_bump=5e-4)
 
@@ -26,18 +27,20 @@ def by_the_rule(weight, index, steps, decay):
     return weight, rate
 
 
-def test_it_follows_its_rule_and_reports_its_mean_rate():
+@both_back_ends
+def test_it_follows_its_rule_and_reports_its_mean_rate(compiles):
     params = make_params(dtype=torch.float64)
     expected, rates = zip(*(by_the_rule(p.detach(), n, 20, 0.3) for n, p in enumerate(params)), strict=True)
-    optimizer = stepforge.Automagic(params, eps=(1e-30, 1e-3), weight_decay=0.3, **RATES)
+    optimizer = stepforge.Automagic(params, eps=(1e-30, 1e-3), weight_decay=0.3, compiled_optimizer=compiles, **RATES)
     assert optimizer.get_learning_rates() == [RATES["lr"]]
     assert gap(run(optimizer, params, 20), expected) < 1e-6
     assert optimizer.get_avg_learning_rate() == pytest.approx(sum(rate.mean() for rate in rates) / len(rates))
 
 
-def test_bumps_below_the_spacing_of_bf16_add_up():
+@both_back_ends
+def test_bumps_below_the_spacing_of_bf16_add_up(compiles):
     param = torch.nn.Parameter(torch.zeros(64, 64, dtype=torch.bfloat16))
-    optimizer = stepforge.Automagic([param], lr=6e-4)
+    optimizer = stepforge.Automagic([param], lr=6e-4, compiled_optimizer=compiles)
     stepped(optimizer, param, *[-1.0] * 100)
     assert optimizer.get_avg_learning_rate() == pytest.approx(7e-4, rel=0.01)
 

@@ -10,6 +10,7 @@ import transformers
 
 import stepforge
 from support import SHAPES, clones, flat, gap, make_params, run, through_file
+from variants import mostly_eager
 
 STEPS = 25
 RATE = 3e-3
@@ -119,16 +120,17 @@ REFERENCES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("name", "reference", "options"),
+@mostly_eager(
+    "name reference options",
     [(name, reference, options) for name, reference, table in REFERENCES for options in table],
+    one_in=3,
     ids=lambda value: ",".join(value) if isinstance(value, dict) else value if isinstance(value, str) else "",
 )
-def test_it_follows_its_reference(name, reference, options):
+def test_it_follows_its_reference(name, reference, options, compiles):
     shapes = [*SHAPES, (5, 4, 6)] if name in ("Adafactor", "CAME") else SHAPES
     shapes = [shape for shape in shapes if len(shape) < 4] if name == "Muon" else shapes  # it cannot step those
     options, ours, theirs = {"lr": RATE, **options}, make_params(shapes), make_params(shapes)
-    run(getattr(stepforge, name)(ours, **options), ours, STEPS)
+    run(getattr(stepforge, name)(ours, compiled_optimizer=compiles, **options), ours, STEPS)
     run(reference(theirs, **options), theirs, STEPS)
     orthogonalises = name == "Muon" or options.get("mars_type") == "shampoo"
     for one, other, start in zip(ours, theirs, make_params(shapes), strict=True):

@@ -3,16 +3,16 @@
 import copy
 import pickle
 
-import pytest
 import torch
 
-from cases import CASES, build, every_case, tolerance
+from cases import CASES, build, tolerance
 from stepforge import registry
-from support import SHAPES, assert_same, flat, gap, make_params, run, set_grads, step_each
+from support import DRIVES, SHAPES, assert_same, flat, gap, make_params, run, set_grads
+from variants import rotated
 
 
-@every_case
-def test_any_layout_gives_the_contiguous_result(case):
+@rotated()
+def test_any_layout_gives_the_contiguous_result(case, compiles):
     plain = make_params()
     odd = [
         torch.nn.Parameter(
@@ -23,36 +23,36 @@ def test_any_layout_gives_the_contiguous_result(case):
         for p in make_params()
     ]
     strides = [param.stride() for param in odd]
-    run(build(case, odd), odd, 4)
-    assert_same(odd, run(build(case, plain), plain, 4))
+    run(build(case, odd, compile=compiles), odd, 4)
+    assert_same(odd, run(build(case, plain, compile=compiles), plain, 4))
     assert [param.stride() for param in odd] == strides
 
 
-@every_case
-def test_empty_scalar_and_prime_sized_tensors(case):
+@rotated()
+def test_empty_scalar_and_prime_sized_tensors(case, compiles):
     shapes = [(0,), (4, 0), (), (1,), (101,), (2, 53), (5, 7)]
     params = make_params(shapes)
-    run(build(case, params), params, 4)
+    run(build(case, params, compile=compiles), params, 4)
     assert flat(params).isfinite().all()
     assert all(not torch.equal(p, start) for p, start in zip(params[4:], make_params(shapes)[4:], strict=True))
 
 
-@every_case
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_16_bit_parameters_follow_the_fp32_run(case, dtype):
+@rotated(dtype=[torch.float16, torch.bfloat16])
+def test_16_bit_parameters_follow_the_fp32_run(case, dtype, compiles):
     low, full = make_params(dtype=dtype), make_params()
-    error = flat(run(build(case, low), low, 12)) - flat(run(build(case, full), full, 12))
+    error = flat(run(build(case, low, compile=compiles), low, 12)) - flat(
+        run(build(case, full, compile=compiles), full, 12)
+    )
     # Each step's rounding adds at most half a unit in the last place, at random.
     rounding = 12**0.5 * torch.finfo(dtype).eps / 2 * flat(full).norm()
     share = 0.25 if case.endswith("speed") else 0.15  # the rounding of w0 decides whether d grows one step sooner
     assert error.norm() < rounding + share * (flat(full) - flat(make_params())).norm()
 
 
-@every_case
-@pytest.mark.parametrize("take_step", [lambda optimizer: optimizer.step(), step_each])
-def test_gradients_are_left_untouched(case, take_step):
+@rotated(take_step=DRIVES)
+def test_gradients_are_left_untouched(case, take_step, compiles):
     params = make_params()
-    optimizer = build(case, params)
+    optimizer = build(case, params, compile=compiles)
     for step in range(2):
         set_grads(params, step)
         grads = [param.grad for param in params]
@@ -61,19 +61,18 @@ def test_gradients_are_left_untouched(case, take_step):
         assert_same(grads, before)
 
 
-@every_case
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_rate_of_0_moves_nothing(case, dtype):
+@rotated(dtype=[torch.float32, torch.bfloat16])
+def test_a_rate_of_0_moves_nothing(case, dtype, compiles):
     params = make_params(dtype=dtype)
     rates = {"learning_rate", "muon_adam_lr"} & registry.get(CASES[case][0]).defaults.keys()
-    optimizer = build(case, params, **dict.fromkeys(rates, 0))
+    optimizer = build(case, params, compile=compiles, **dict.fromkeys(rates, 0))
     assert_same(run(optimizer, params, 3), make_params(dtype=dtype))
 
 
-@every_case
-def test_zero_gradients_and_weights_stay_finite(case):
+@rotated()
+def test_zero_gradients_and_weights_stay_finite(case, compiles):
     params = [torch.nn.Parameter(torch.zeros(shape)) for shape in SHAPES]
-    optimizer = build(case, params)
+    optimizer = build(case, params, compile=compiles)
     for _ in range(3):
         for param in params:
             param.grad = torch.zeros_like(param)
@@ -81,11 +80,10 @@ def test_zero_gradients_and_weights_stay_finite(case):
     assert not flat(params).any() or optimizer.defaults["stochastic_sign"]  # which tosses a coin
 
 
-@every_case
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))])
-def test_a_copy_steps_like_the_original(case, duplicate):
+@rotated(duplicate={"deepcopy": copy.deepcopy, "pickle": lambda optimizer: pickle.loads(pickle.dumps(optimizer))})
+def test_a_copy_steps_like_the_original(case, duplicate, compiles):
     params = make_params()
-    optimizer = build(case, params)
+    optimizer = build(case, params, compile=compiles)
     run(optimizer, params, 3)
     twin = duplicate(optimizer)
     ordered = [[param for group in each.param_groups for param in group["params"]] for each in (twin, optimizer)]

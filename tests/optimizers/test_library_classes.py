@@ -30,7 +30,7 @@ def test_forty_steps_follow_the_library(case, compiled):
 def test_effective_lr_is_the_librarys_for_a_tensor_stepped_in_pieces(monkeypatch):
     monkeypatch.setattr(plans, "_CPU_BATCH", 100)
     theirs, own = make_params(SHAPES), make_params(SHAPES)
-    reference, optimizer = library("plus-flat-decay", theirs), ours("plus-flat-decay", own)
+    reference, optimizer = library("plus-flat-decay", theirs), ours("plus-flat-decay", own, compiled_optimizer=False)
     run(reference, theirs, 5), run(optimizer, own, 5)
     assert optimizer.param_groups[0]["effective_lr"] == pytest.approx(reference.param_groups[0]["effective_lr"], 1e-2)
 

@@ -10,6 +10,7 @@ import torch
 
 from stepforge import Lion_Prodigy_adv, Prodigy, Prodigy_adv, StateError, StepforgeWarning
 from support import assert_same, clones, gap, make_params, quietly, run, set_grads, snapshot, step_each, through_file
+from variants import both_back_ends
 
 every_class = pytest.mark.parametrize("cls", [Prodigy, Prodigy_adv, Lion_Prodigy_adv])
 every_driver = pytest.mark.parametrize("take_step", [lambda optimizer: optimizer.step(), step_each])
@@ -81,9 +82,10 @@ def edit_beta3(optimizer, params, sums):
 @every_driver
 @pytest.mark.parametrize("safeguard", [False, True])
 @pytest.mark.parametrize("event", [poison, withhold, rest, remove, reset, add, edit_beta3])
-def test_d_follows_the_papers_sums_through(event, cls, take_step, safeguard):
+@both_back_ends
+def test_d_follows_the_papers_sums_through(event, cls, take_step, safeguard, compiles):
     params, sums = make_params(SHAPES), PaperSums()
-    options = dict(d0=1e-4, slice_p=1, beta3=0.9, safeguard_warmup=safeguard)
+    options = dict(d0=1e-4, slice_p=1, beta3=0.9, safeguard_warmup=safeguard, compiled_optimizer=compiles)
     options |= {} if cls is Prodigy else dict(d_limiter=False)
     optimizer = cls([{"params": params[:2]}, {"params": params[2:], "lr": 0.7}], **options)
     found, expected = [], []

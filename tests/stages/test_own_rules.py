@@ -17,6 +17,7 @@ from stepforge.stages.settings import Settings
 from stepforge.stages.slots import Kind, Slot
 from stepforge.stages.stage import Number, Stage
 from support import assert_same, clones, flat, gap, make_params, run, set_grads, through_file
+from variants import both_back_ends
 
 ITERATE = Slot("test_iterate", Kind.WEIGHTS)
 AVERAGE = Slot("test_average", Kind.WEIGHTS)
@@ -81,10 +82,14 @@ def test_a_stage_after_the_descent_sees_the_new_weights(compiled):
     torch.testing.assert_close(flat(optimizer.state[p][AVERAGE.name] for p in params), expected, rtol=0, atol=1e-7)
 
 
-def test_a_stage_may_replace_weights_that_have_a_master():
+@both_back_ends
+def test_a_stage_may_replace_weights_that_have_a_master(compiles):
     short = make_params(dtype=torch.bfloat16)
     full = [torch.nn.Parameter(param.detach().float()) for param in short]
-    optimizers = ScheduleFree(short, master_weights=True), ScheduleFree(full)
+    optimizers = (
+        ScheduleFree(short, master_weights=True, compiled_optimizer=compiles),
+        ScheduleFree(full, compiled_optimizer=compiles),
+    )
     for step in range(4):
         set_grads(short, step)
         for one, other in zip(short, full, strict=True):

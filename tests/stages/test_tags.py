@@ -22,7 +22,7 @@ def trained(**settings):
 
 @pytest.mark.slow
 def test_generated_kernels_follow_eager_code():
-    assert gap(trained(compile=True, compile_backend="generated"), trained()) < 1e-4
+    assert gap(trained(compile=True, compile_backend="generated"), trained(compile=False)) < 1e-4
 
 
 @pytest.mark.parametrize("precision", ["auto", "int8_sr", "factored"])

@@ -8,6 +8,7 @@ import torch
 from cases import CORE, build
 from stepforge import AdamW_adv
 from support import assert_same, clones, flat, make_params, one_update, run, seeded, state_bytes, through_file
+from variants import both_back_ends
 
 
 @pytest.mark.parametrize(
@@ -19,9 +20,10 @@ from support import assert_same, clones, flat, make_params, one_update, run, see
         (dict(state_precision="int8_sr", master_weights="24bit"), 3.1),
     ],
 )
-def test_state_bytes_a_weight(options, most):
+@both_back_ends
+def test_state_bytes_a_weight(options, most, compiles):
     params = make_params([(1280, 320), (320, 160, 3, 3)], torch.bfloat16)
-    optimizer = AdamW_adv(params, **options)
+    optimizer = AdamW_adv(params, compiled_optimizer=compiles, **options)
     run(optimizer, params, 1)
     assert most - 0.1 < state_bytes(optimizer) / len(flat(params)) <= most
 
@@ -49,9 +51,10 @@ def test_slow_8_bit_averages_move_even_beside_a_steady_peak():
         assert state[name][:, 1:].mean().item() == pytest.approx((1 - 0.999**500) * kept + later * (1 - kept), rel=0.02)
 
 
-def test_a_tiny_second_moment_is_not_flushed_and_its_step_stays_bounded():
+@both_back_ends
+def test_a_tiny_second_moment_is_not_flushed_and_its_step_stays_bounded(compiles):
     grad = torch.logspace(0, -12, 256).repeat(4, 1)
-    param, optimizer = constant_run(grad, 50, state_precision="int8_sr", eps=0.0, lr=1.0)
+    param, optimizer = constant_run(grad, 50, state_precision="int8_sr", eps=0.0, lr=1.0, compiled_optimizer=compiles)
     assert (optimizer.local_state(param)["exp_avg_sq"] > 0).all()
     assert param.abs().max() < 50 * 2
     assert param[:, :64].mean().item() == pytest.approx(-50, rel=0.05)  # three decades of gradient
@@ -67,7 +70,7 @@ def test_master_weights_follow_fp32_and_the_weights_are_their_rounding(dtype, ma
     options = dict(lr=1e-4, start=1.0, state_precision="fp32")
     param, optimizer = constant_run(grad, 30, dtype, master_weights=master, compiled_optimizer=compiled, **options)
     exact = optimizer.local_state(param)["master"]
-    error = exact - constant_run(grad, 30, **options)[0]
+    error = exact - constant_run(grad, 30, compiled_optimizer=False, **options)[0]
     assert error.square().mean().sqrt() < bound
     assert abs(error.mean()) < bound / 10
     assert ((exact - param).abs() <= 2**-8).all()
@@ -77,9 +80,10 @@ def test_master_weights_follow_fp32_and_the_weights_are_their_rounding(dtype, ma
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("master", ["fp32", "24bit"])
 @pytest.mark.parametrize("written", [0.0, -3.0])
-def test_a_weight_that_the_host_overwrites_wins_over_its_master(dtype, master, written):
+@both_back_ends
+def test_a_weight_that_the_host_overwrites_wins_over_its_master(dtype, master, written, compiles):
     params = make_params(dtype=dtype)
-    optimizer = AdamW_adv(params, master_weights=master)
+    optimizer = AdamW_adv(params, master_weights=master, compiled_optimizer=compiles)
     run(optimizer, params, 3)
     params[0].data.fill_(written)
     run(optimizer, params, 1, start=3)
@@ -116,9 +120,10 @@ def test_moved_state_comes_back():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_slow_averages_in_16_bits_track_their_exact_values(dtype):
+@both_back_ends
+def test_slow_averages_in_16_bits_track_their_exact_values(dtype, compiles):
     param = torch.nn.Parameter(torch.zeros(2000, dtype=dtype))
-    optimizer = AdamW_adv([param], lr=0, use_AdEMAMix=True, stochastic_rounding=False)
+    optimizer = AdamW_adv([param], lr=0, use_AdEMAMix=True, stochastic_rounding=False, compiled_optimizer=compiles)
     second = slow = 0.0
     for step in range(2000):
         size = 1.0 if step < 500 else 0.125
@@ -138,20 +143,24 @@ def test_factoring_never_takes_more_memory(case, shape, dtype):
     sizes = []
     for factored in (False, True):
         params = make_params([shape, (8, 8)], dtype)
-        optimizer = build(case, params, nnmf_factor=factored, vector_reshape=factored)
+        optimizer = build(case, params, nnmf_factor=factored, vector_reshape=factored, compile=False)
         run(optimizer, params[:1], 1)
         sizes.append(state_bytes(optimizer))
     assert sizes[1] <= sizes[0] / (3 if shape == (64, 64) else 1)
 
 
-def test_fp16_trains_on_gradients_whose_squares_underflow():
+@both_back_ends
+def test_fp16_trains_on_gradients_whose_squares_underflow(compiles):
     grad = torch.full((64,), 1e-5, dtype=torch.float16)
-    torch.testing.assert_close(one_update(AdamW_adv, grad), torch.full_like(grad, 1e-3), rtol=0.01, atol=0)
+    torch.testing.assert_close(
+        one_update(AdamW_adv, grad, compiled_optimizer=compiles), torch.full_like(grad, 1e-3), rtol=0.01, atol=0
+    )
 
 
-def test_a_zero_that_the_host_writes_over_a_24_bit_weight_is_stepped_from():
+@both_back_ends
+def test_a_zero_that_the_host_writes_over_a_24_bit_weight_is_stepped_from(compiles):
     params = make_params([(32, 32)], torch.bfloat16)
-    optimizer = AdamW_adv(params, lr=1e-4, master_weights="24bit")
+    optimizer = AdamW_adv(params, lr=1e-4, master_weights="24bit", compiled_optimizer=compiles)
     run(optimizer, params, 3)
     assert (optimizer.state[params[0]]["master_remainder"] < 0).any()
     params[0].data.zero_()

@@ -8,6 +8,7 @@ from stepforge.storage import noise, rounding
 from stepforge.storage.formats import Factored, near_square
 from stepforge.storage.weights import Remainder
 from support import assert_same, make_params, quietly, run, seeded
+from variants import both_back_ends
 
 
 def bits(step, rows=1, columns=4096, index=0):
@@ -117,12 +118,13 @@ def test_updates_below_half_a_unit_add_up_only_with_stochastic_rounding(compiled
     assert means == [pytest.approx(0.98, abs=5e-4), 1.0]
 
 
-def test_equal_tensors_in_a_batch_round_differently_and_the_global_generator_is_unused():
+@both_back_ends
+def test_equal_tensors_in_a_batch_round_differently_and_the_global_generator_is_unused(compiles):
     params = [torch.nn.Parameter(torch.ones(512, dtype=torch.bfloat16)) for _ in range(2)]
     for param in params:
         param.grad = torch.ones_like(param)
     before = torch.get_rng_state()
-    AdamW_adv(params).step()
+    AdamW_adv(params, compiled_optimizer=compiles).step()
     assert not torch.equal(*params)
     assert_same(torch.get_rng_state(), before)
 

@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+from itertools import cycle, product
 from pathlib import Path
 
 import adv_optm
@@ -11,24 +12,24 @@ import torch
 
 import resume_worker
 import stepforge
-from cases import CASES, UNCLIPPED, build, every_case
+from cases import CASES, UNCLIPPED, build
 from stepforge import AdamW, AdamW_adv, StateError, load_checkpoint, save_checkpoint
 from stepforge.options.defaults import EXECUTION_DEFAULTS
 from support import SHAPES, assert_same, clones, gap, make_params, run, snapshot, step_each, through_file
+from variants import BACK_ENDS, EVERYTHING, both_back_ends, rotated
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @pytest.mark.slow
-def test_every_case_and_dtype_continues_bit_for_bit_in_a_new_process(tmp_path):
+def test_every_case_continues_bit_for_bit_in_a_new_process(tmp_path):
     halfway, finished = {}, {}
-    runs = [(case, str(dtype), dtype) for case in CASES for dtype in DTYPES]
-    runs += [(case, "compiled", torch.bfloat16) for case in ("ADAMW_ADV", "PRODIGY_ADV")]
-    for case, name, dtype in runs:
+    runs = [*zip(CASES, cycle(DTYPES), cycle([False])), *((case, torch.bfloat16, "auto") for case in CASES)]
+    for case, dtype, compiles in product(CASES, DTYPES, BACK_ENDS.values()) if EVERYTHING else runs:
         saving, unbroken = make_params(dtype=dtype), make_params(dtype=dtype)
         for results, params, steps in ((halfway, saving, 3), (finished, unbroken, 7)):
-            optimizer = build(case, params, compile=name == "compiled")
-            results[case, name] = snapshot(optimizer, run(optimizer, params, steps))
+            optimizer = build(case, params, compile=compiles)
+            results[case, str(dtype), compiles] = snapshot(optimizer, run(optimizer, params, steps))
     save_checkpoint(halfway, tmp_path / "in.pt")
     subprocess.run([sys.executable, resume_worker.__file__, tmp_path / "in.pt", tmp_path / "out.pt"], check=True)
     assert_same(load_checkpoint(tmp_path / "out.pt"), finished)
@@ -47,8 +48,8 @@ def as_onetrainer_would(saved, optimizer):
             value.data = value.data.clone()
 
 
-@pytest.mark.parametrize("case", UNCLIPPED)
-def test_resume_through_a_hosts_remapping_under_hooks_alone(case):
+@rotated(UNCLIPPED)
+def test_resume_through_a_hosts_remapping_under_hooks_alone(case, compiles):
     def named(params):
         return [
             {"params": params[:4], "name": "unet"},
@@ -56,30 +57,31 @@ def test_resume_through_a_hosts_remapping_under_hooks_alone(case):
         ]
 
     params = make_params(dtype=torch.bfloat16)
-    optimizer = build(case, named(params))
+    optimizer = build(case, named(params), compile=compiles)
     run(optimizer, params, 3, take_step=step_each)
     later = clones(params)
-    resumed = build(case, named(later))
+    resumed = build(case, named(later), compile=compiles)
     as_onetrainer_would(through_file(optimizer.state_dict()), resumed)
     assert_same(run(resumed, later, 4, 3, step_each), run(optimizer, params, 4, 3, step_each))
 
 
-@every_case
-def test_replicas_stay_equal_whatever_their_global_seeds(case):
+@rotated()
+def test_replicas_stay_equal_whatever_their_global_seeds(case, compiles):
     replicas = []
     for seed in (1, 2):
         torch.manual_seed(seed)
         params = make_params(dtype=torch.bfloat16)
-        replicas.append(run(build(case, params), params, 3))
+        replicas.append(run(build(case, params, compile=compiles), params, 3))
     assert_same(*replicas)
 
 
-def test_loading_does_not_share_memory_with_the_source():
+@both_back_ends
+def test_loading_does_not_share_memory_with_the_source(compiles):
     params = make_params()
-    optimizer = AdamW_adv(params)
+    optimizer = AdamW_adv(params, compiled_optimizer=compiles)
     run(optimizer, params, 2)
     before, later = snapshot(optimizer, params), clones(params)
-    other = AdamW_adv(later)
+    other = AdamW_adv(later, compiled_optimizer=compiles)
     other.load_state_dict(optimizer.state_dict())
     run(other, later, 2)
     assert_same(snapshot(optimizer, params), before)
@@ -108,7 +110,7 @@ MISFITS = {
     "unknown algorithm": lambda: saved_with(cls=torch.optim.SGD),
     "with lookahead on": lambda: saved_with(lambda saved: saved["param_groups"][0].update(lookahead_in_use=True)),
     "amsgrad": lambda: saved_with(cls=torch.optim.AdamW, amsgrad=True),
-    "format 4, which is newer": lambda: saved_with(lambda saved: saved["param_groups"][0].update(stepforge_format=4)),
+    "format 5, which is newer": lambda: saved_with(lambda saved: saved["param_groups"][0].update(stepforge_format=5)),
     "beta1 must be": lambda: saved_with(lambda saved: saved["param_groups"][0].update(betas=(2, 0.9))),
     "parameter 7 of group 0.*'exp_avg_sq' is missing": lambda: saved_with(
         lambda saved: saved["state"][7].pop("exp_avg_sq")

@@ -44,7 +44,7 @@ def test_generated_kernels_come_first_and_that_is_said_once(caplog):
 def test_without_a_c_compiler_torch_compile_takes_over(no_c_compiler, traced_only, caplog):
     params, eager = make_params(), make_params()
     optimizer = AdamW_adv(params, compiled_optimizer=True)
-    assert gap(run(optimizer, params, 2), run(AdamW_adv(eager), eager, 2)) < 1e-4
+    assert gap(run(optimizer, params, 2), run(AdamW_adv(eager, compiled_optimizer=False), eager, 2)) < 1e-4
     assert (optimizer.compile_backends["cpu"].name, optimizer.compile_failures) == ("inductor", {})
     assert "use torch.compile" in caplog.text
     assert "absent' cannot be run" in caplog.text
@@ -72,7 +72,7 @@ def test_a_faulty_generated_kernel_never_sees_a_weight(right, wrong, told, monke
     params, eager = make_params(), make_params()
     with pytest.warns(CompileFallbackWarning, match=told):
         run(AdamW_adv(params, compiled_optimizer=True, compile_backend="generated"), params, 2)
-    assert_same(params, run(AdamW_adv(eager), eager, 2))
+    assert_same(params, run(AdamW_adv(eager, compiled_optimizer=False), eager, 2))
 
 
 @pytest.mark.slow
@@ -133,7 +133,7 @@ def test_the_failure_of_both_warns_once_and_gives_the_eager_result(case, backend
     with pytest.warns(CompileFallbackWarning, match=told) as caught:
         run(optimizer, fallen, 3)
     assert [each.category for each in caught].count(CompileFallbackWarning) == 1
-    assert_same(fallen, run(build(case, eager), eager, 3))
+    assert_same(fallen, run(build(case, eager, compile=False), eager, 3))
     assert list(optimizer.compile_failures) == ["cpu"]
 
 

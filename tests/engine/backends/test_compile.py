@@ -1,7 +1,5 @@
 """The compiled step gives the eager result, and gives it bit for bit however it is driven."""
 
-import os
-
 import pytest
 import torch
 
@@ -9,12 +7,12 @@ from cases import CASES, REPEATS, build, tolerance
 from stepforge import AdaMuon_adv, AdamW_adv, Muon_adv, SkippedStepWarning
 from stepforge.engine.backends import compiler, inductor
 from support import SHAPES, assert_same, clones, flat, gap, make_params, run, seeded, set_grads, step_each, through_file
+from variants import EVERYTHING
 
 ODD_SHAPES = [(), (1,), (1, 1), (2, 2), (101,), (1, 64), (64, 1), (2, 53), (4, 1, 1, 1), (5, 3, 2), (520, 520)]
 ODD_SHAPES += [(3 + n, 70 - 3 * n) for n in range(20)] + [(2 + n, 3, 3, 3) for n in range(3)] + [(16, 16)] * 5
 
 
-EVERYTHING = bool(os.environ.get("STEPFORGE_TEST_EVERYTHING"))
 DISTINCT = [case for case in CASES if EVERYTHING or case not in REPEATS]
 # Inductor takes about twenty seconds a graph, so by default most cases stop after tracing.
 THROUGH_INDUCTOR = ("ADAMW_ADV-factored", "PRODIGY_ADV-kourkoutas")
@@ -36,7 +34,7 @@ def train(optimizer, params, start, stop, take_step=lambda optimizer: optimizer.
 @pytest.mark.parametrize(
     ("backend", "case"),
     [
-        *(("generated", case) for case in DISTINCT),
+        *(("generated", case) for case in CASES),
         *(
             pytest.param("inductor", case, marks=pytest.mark.slow)
             for case in (CASES if EVERYTHING else (*THROUGH_INDUCTOR, *TRACED))
@@ -56,7 +54,7 @@ def test_compiled_follows_eager_skips_a_bad_gradient_and_resumes(backend, case, 
     later = clones(fast)
     resumed = build(case, later, compile=True, compile_backend=backend)
     resumed.load_state_dict(through_file(optimizer.state_dict()))
-    assert gap(train(optimizer, fast, 4, 8), train(build(case, eager), eager, 0, 8)) < tolerance(case)
+    assert gap(train(optimizer, fast, 4, 8), train(build(case, eager, compile=False), eager, 0, 8)) < tolerance(case)
     assert_same(train(resumed, later, 4, 8), fast)
     assert list(optimizer.skipped_steps.values()) == [1, 1]
     assert optimizer.compiled_graphs > 0
@@ -97,7 +95,7 @@ def test_a_result_is_the_same_on_any_number_of_threads_and_from_hooks(case):
 )
 def test_compiled_rounds_as_eager_does_on_any_shape(case, dtype, settings):
     eager, fast = (make_params(ODD_SHAPES, dtype) for _ in range(2))
-    run(build(case, eager, **settings), eager, 3)
+    run(build(case, eager, compile=False, **settings), eager, 3)
     assert gap(run(build(case, fast, compile=True, **settings), fast, 3), eager) < 0.03
     if "MUON" not in case:
         assert torch.isclose(flat(fast), flat(eager), rtol=1e-6, atol=1e-9).double().mean() > 0.99
@@ -144,7 +142,10 @@ def test_a_step_inside_the_hosts_own_compiled_function():
     ours, plain = make_params(), make_params()
     optimizer = AdamW_adv(ours, compiled_optimizer=True)
     compiled_step = torch.compile(lambda optimizer: optimizer.step(), backend="eager")
-    assert gap(run(optimizer, ours, 3, take_step=compiled_step), run(AdamW_adv(plain), plain, 3)) < 1e-4
+    assert (
+        gap(run(optimizer, ours, 3, take_step=compiled_step), run(AdamW_adv(plain, compiled_optimizer=False), plain, 3))
+        < 1e-4
+    )
 
 
 def _hard_gradients():

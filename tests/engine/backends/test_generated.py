@@ -78,7 +78,7 @@ def test_narrower_vector_units_follow_eager(command, monkeypatch):
     monkeypatch.setattr(compiler, "_audited", {})
     fast, eager = (make_params([(70, 45), (3, 2100)], torch.bfloat16) for _ in range(2))
     run(build("ADAMW_ADV-factored", fast, compile=True), fast, 3)
-    assert gap(fast, run(build("ADAMW_ADV-factored", eager), eager, 3)) < 0.01
+    assert gap(fast, run(build("ADAMW_ADV-factored", eager, compile=False), eager, 3)) < 0.01
 
 
 @pytest.mark.parametrize("case", ["ADAMW_ADV", "ADAMW_ADV-factored", "ADAMW_ADV-int8", "PRODIGY_ADV"])

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from cases import REPEATS
 from stepforge.engine.backends.compiler import Compiler
 from stepforge.engine.backends.generated import cuda
 from stepforge.engine.backends.generated.cache import cached
@@ -68,13 +69,13 @@ def assert_ptx(image, frame):
     return ptx
 
 
-@each_of([*HEADLINES, *FORMATS, *TABLE])
+@each_of([*HEADLINES, *FORMATS, *(each for each in TABLE if EVERYTHING or each.case not in REPEATS)])
 def test_every_kernel_builds(variant, nvrtc):
     # The NVRTC of torch 2.6 is older than sm_120, which then gets PTX.
     cards = [card for card in CARDS if card < (10, 0) or nvrtc.version >= "NVRTC 12.8"]
     for frame in frames_of(variant):
         drawn = cards[zlib.crc32(cuda.source(frame).encode()) % len(cards)]  # the same in each case that shares it
-        for card in cards if EVERYTHING or variant in HEADLINES else [drawn]:
+        for card in cards if EVERYTHING or variant == HEADLINES[0] else [drawn]:
             assert_machine_code(built(nvrtc, frame, card), frame, card)
 
 

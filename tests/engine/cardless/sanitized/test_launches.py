@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cardless.sanitized.launches import ADAMW, SHAPES, STREAMS, fresh, steps_on_two_streams
-from generated_runs import GENERATED
+from generated_runs import EAGER, GENERATED
 from stepforge import CompileFallbackWarning
 from stepforge.engine.backends.generated import driver
 from stepforge.engine.backends.generated.target import ToolchainError
@@ -107,7 +107,7 @@ def test_an_unchanged_table_is_uploaded_once(card):
 def test_a_driver_error_at_load_falls_back_and_says_why(function, result, told, card, nothing_loaded):
     with card.failing(function, result), pytest.warns(CompileFallbackWarning, match=told):
         params = trained(**GENERATED)
-    assert_same(params, trained())
+    assert_same(params, trained(**EAGER))
     assert card.library.context_depth() == 0
 
 
@@ -115,7 +115,7 @@ def test_a_missing_driver_falls_back_and_says_why(nothing_loaded, monkeypatch, t
     monkeypatch.setattr(driver, "LIBRARY", str(tmp_path / "absent.so"))
     with pytest.warns(CompileFallbackWarning, match=r"driver cannot be loaded.*absent\.so"):
         params = trained(**GENERATED)
-    assert_same(params, trained())
+    assert_same(params, trained(**EAGER))
 
 
 def test_a_launch_that_fails_in_training_raises_and_restores_the_context(card):
