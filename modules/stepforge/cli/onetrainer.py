@@ -42,30 +42,30 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=_onetrainer)
 
 
-def _onetrainer(arguments: argparse.Namespace) -> None:
+def _onetrainer(arguments: argparse.Namespace) -> int | None:
     for name, (typed, actions) in _ARGUMENTS.items():
         if getattr(arguments, name) and arguments.action not in actions:
             raise ConfigError(f"{typed} is for {' and '.join(actions)}, and not for {arguments.action}.")
-    {"enable": _enable, "disable": _disable, "status": _status, "convert": _convert}[arguments.action](arguments)
+    return {"enable": _enable, "disable": _disable, "status": _status, "convert": _convert}[arguments.action](arguments)
 
 
-def _enable(arguments: argparse.Namespace) -> None:
+def _enable(arguments: argparse.Namespace) -> int:
     root = ONETRAINER.find(arguments.onetrainer)  # its error comes before anything is changed
     attach_to(ONETRAINER, takes_all=arguments.all)
-    _report(root)
+    return _report(root)
 
 
 def _disable(arguments: argparse.Namespace) -> None:
     print(f"Disabled. {switch.AFTER_DISABLING}" if switch.disable() else "It was not enabled.")
 
 
-def _status(arguments: argparse.Namespace) -> None:
-    _report(ONETRAINER.find(arguments.onetrainer))
+def _status(arguments: argparse.Namespace) -> int:
+    return _report(ONETRAINER.find(arguments.onetrainer))
 
 
-def _report(root: Path | None) -> None:
+def _report(root: Path | None) -> int:
     print(switch.describe(), flush=True)
-    show_checks(ONETRAINER, root)
+    return int(show_checks(ONETRAINER, root))
 
 
 def _convert(arguments: argparse.Namespace) -> None:
