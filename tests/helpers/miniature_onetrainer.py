@@ -6,12 +6,13 @@ from types import SimpleNamespace
 from stand_ins import import_from, write_sources
 from stepforge import OptimizerConfig, registry
 from stepforge.hosts.onetrainer.block import block_of
-from stepforge.hosts.onetrainer.keys import BLANKS, STOCK, stock_settings, their_name
+from stepforge.hosts.onetrainer.keys import BLANKS, OTHER_DEFAULTS, STOCK, stock_settings, their_name
 from support import through_file
 
 
 def _window(entry):
     block = block_of(OptimizerConfig(entry.name))
+    block |= {key: value for key, value in OTHER_DEFAULTS.get(entry.name, {}).items() if key != "momentum"}
     return {key: block[key] for key in (their_name(entry, name) for name in stock_settings(entry))}
 
 
@@ -78,11 +79,30 @@ def init_model_parameters(model, parameters, train_device):
     "util/create.py": """
 from types import SimpleNamespace
 def split_parameters_for_muon(parameters, layer_key_fn, config):
-    return [{**group, "optim_type": role} for group, role in zip(parameters, ("muon", "adam"))], True
+    rate = config.optimizer.muon_adam_lr or config.rest["learning_rate"]
+    adam = dict(parameters[1], optim_type="adam", lr=rate, initial_lr=rate)
+    return [dict(parameters[0], optim_type="muon"), adam], True
 def create_optimizer(parameter_group_collection, state_dict, config, layer_key_fn=None):
     return SimpleNamespace(stock=config.optimizer.optimizer.name, backup=state_dict, state_dict=lambda: {"state": {}})
 def create_lr_scheduler(config, optimizer, warmup_steps, num_epochs, approximate_epoch_length,
                         gradient_accumulation_steps): pass
+""",
+    "module/EMAModule.py": """
+class EMAModuleWrapper:
+    def __init__(self, parameters, decay, update_step_interval=1, device=None):
+        self.ema_parameters = [each.detach().to(device, copy=True) for each in parameters]
+        self.decay, self.update_step_interval, self.temp_stored_parameters = decay, update_step_interval, None
+    def get_current_decay(self, optimization_step): return self.decay
+    def step(self, parameters, optimization_step):
+        for mean, each in zip(self.ema_parameters, parameters):
+            mean += (1 - self.decay) * (each.detach() - mean)
+    def copy_ema_to(self, parameters, store_temp=True):
+        if store_temp: self.temp_stored_parameters = [each.data.cpu() for each in parameters]
+        for mean, each in zip(self.ema_parameters, parameters): each.data.copy_(mean)
+    def copy_temp_to(self, parameters):
+        for kept, each in zip(self.temp_stored_parameters, parameters): each.data.copy_(kept)
+    def state_dict(self): return {"ema_parameters": self.ema_parameters}
+    def load_state_dict(self, state_dict): self.ema_parameters = state_dict["ema_parameters"]
 """,
     "util/LayerOffloadConductor.py": """
 class LayerOffloadConductor:
@@ -141,12 +161,10 @@ class Miniature:
         block = {**WINDOWS.get(name, {}), "optimizer": name, **block}
         return self.TrainConfig().from_dict({"learning_rate": rate, **(data or {}), "optimizer": block})
 
-    def start(self, config, params, backup=None, parts=("te", "unet")):
+    def start(self, config, params, backup=None, parts=("te", "unet"), rates=None):
         """Returns the optimizer."""
-        rate, halves = config.rest["learning_rate"], (params[:3], params[3:])
-        groups = [
-            dict(name=part, params=half, lr=rate, initial_lr=rate) for part, half in zip(parts, halves, strict=True)
-        ]
+        each = zip(parts, (params[:3], params[3:]), rates or [config.rest["learning_rate"]] * 2, strict=True)
+        groups = [dict(name=part, params=half, lr=rate, initial_lr=rate) for part, half, rate in each]
         collection = SimpleNamespace(parameters_for_optimizer=lambda _: groups, unique_name_mapping=list(parts))
         model = SimpleNamespace(train_config=config, optimizer_state_dict=backup)
         self.GenericTrainer(config).start(model, collection)

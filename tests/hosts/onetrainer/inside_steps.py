@@ -182,6 +182,31 @@ def presets():
     return found
 
 
+def ema():
+    """How far its average of a bf16 run ends from an exact one, over the distance that the exact one has moved."""
+    found = {}
+    for mode in ("CPU", "GPU"):
+        config = config_with("ADAMW", {"use_stepforge": "on"})
+        config.from_dict({"__version": version(), "ema": mode, "learning_rate": 1e-4, "ema_update_step_interval": 1})
+        params = make_params(SHAPES.values(), torch.bfloat16)
+        HOST.running, start = None, clones(params)
+        averages = {"stock": create.create_ema(params, None, config)}
+        optimizer = built(config, params, ours=True)
+        averages["ours"], exact = create.create_ema(params, None, config), [each.detach().double() for each in params]
+        for step in range(200):
+            if step == 100:
+                for label, running in (("resumed", "ADAMW"), ("continued without us", None)):
+                    HOST.running = running
+                    averages[label] = create.create_ema(params, through_file(averages["ours"].state_dict()), config)
+            stepped(config, optimizer, params, 1, step)
+            for average in averages.values():
+                average.step(params, 10_000 + step)  # when its decay has warmed up
+            for mean, param in zip(exact, params, strict=True):
+                mean.lerp_(param.detach().double(), 1 - config.ema_decay)
+        found[mode] = {label: gap(average.ema_parameters, exact, start) for label, average in averages.items()}
+    return found
+
+
 if __name__ == "__main__":
     give_bitsandbytes_a_cpu_step()
     Path(sys.argv[2]).write_text(json.dumps(globals()[sys.argv[1]]()))

@@ -41,6 +41,12 @@ class Tk:
         own = [widget.cget("text")] if isinstance(widget, CTkLabel) and widget.winfo_manager() else []
         return own + [text for child in widget.winfo_children() for text in self.labels(child)]
 
+    def is_shown(self, widget):
+        return bool(widget.winfo_manager())
+
+    def is_on(self, widget):
+        return bool(widget.get())
+
     def click(self, widget):
         widget.toggle()
 
@@ -100,6 +106,12 @@ class Qt:
 
         return [label.text() for label in (widget or self.window).findChildren(QLabel) if label.isVisible()]
 
+    def is_shown(self, widget):
+        return widget.isVisible()
+
+    def is_on(self, widget):
+        return widget.isChecked()
+
     def click(self, widget):
         widget.click()
 
@@ -152,12 +164,19 @@ def use(ui):
         ui.wait()
         return " | ".join(ui.labels())
 
+    def rounding():
+        """The key of the one switch that is to be seen, and whether it is on."""
+        assert shown().casefold().count("stochastic rounding") == 1
+        (key,) = [key for key in ("stochastic_rounding", "stepforge_rounding") if ui.is_shown(field(key))]
+        return key, ui.is_on(field(key))
+
     for name, label in {"MARS": "MARS gamma", "LION_PRODIGY_ADV": "First d", "SINKSGD_ADV": "Master weights"}.items():
         select(name)
         assert label in shown(), name
     select("YOGI")
     assert "stepforge" not in shown()
     select("MUON_ADV")
+    assert config.optimizer.muon_adam_lr is None
     seen = []
     ui.in_auxiliary_window(seen.extend)
     assert "AMSGrad" not in seen and "Grams" in seen and "Lowest beta 2" not in seen, seen
@@ -165,7 +184,16 @@ def use(ui):
     select("ADAMW")
     assert "Run on stepforge" in shown() and "Offload state" not in shown()
     ui.picture("off")
+    assert rounding() == ("stochastic_rounding", False)
+    ui.click(field("stochastic_rounding"))
+    assert config.optimizer.stochastic_rounding is config.optimizer_defaults["ADAMW"].stochastic_rounding is True
+    ui.click(field("stochastic_rounding"))
     ui.click(field("use_stepforge"))
+    assert rounding() == ("stepforge_rounding", True) and config.optimizer.stepforge_rounding == "default"
+    ui.picture("on")
+    for word in ("off", "on", "off"):
+        ui.click(field("stepforge_rounding"))
+        assert (config.optimizer.stepforge_rounding, config.optimizer.stochastic_rounding) == (word, False)
     assert "Execution | " in shown() + " | " and "Offload state" in shown() and "Offload budget" not in shown()
     ui.click(field("offload_state"))
     assert "Offload budget" in shown()

@@ -12,13 +12,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from screen import virtual_screen
 from stepforge import OptimizerConfig, export_onetrainer, load_checkpoint, load_preset, registry
 from stepforge.diagnostics.history import read_history
 from stepforge.hosts.onetrainer.keys import ADDED, BLANKS, OTHER_DEFAULTS, STOCK, stock_settings, their_name
-from support import gap, quietly
+from support import flat, gap, quietly
 
 CHECKOUT = os.environ.get("STEPFORGE_ONETRAINER")
 PYTHON = os.environ.get("STEPFORGE_ONETRAINER_PYTHON", sys.executable)
@@ -241,13 +242,44 @@ def test_a_run_goes_from_stock_to_us_and_back(host, block):
     shutil.copytree(host.folder / name, host.folder / f"{name}-ours")
     host.train(f"{name}-ours", {**block, "use_stepforge": "on"}, epochs=4, **job)
     host.switch("disable")
-    assert "All of the optimizer's state is carried over" in host.switch("convert", last)
+    said = host.switch("convert", last)
+    assert ("to nearest" if name == "ADAMW" else "All of the optimizer's state is carried over") in said
     assert before == {path: path.read_bytes() for path in last.rglob("*") if path.is_file()}
     log, saved = host.train(name, block, epochs=4, **job)
     assert "stepforge" not in log.replace(str(host.folder), "") and f"{last.name}-stock" in log
     assert steps_of(saved) == {16} and "stepforge_format" not in saved["param_groups"][0]
     theirs, ours = (lora_in(max((host.folder / run / "backup").iterdir())) for run in (name, f"{name}-ours"))
     assert gap(theirs, ours, lora_in(last)) < (0.1 if "8BIT" in name else 1e-3)
+
+
+def test_its_ema_follows_an_fp32_average_of_bf16_weights(host):
+    host.switch("enable")
+    for case, gaps in host.report(STEPS, "ema").items():
+        assert max(gaps["ours"], gaps["resumed"], gaps["continued without us"]) < 1e-3 < 0.5 < gaps["stock"], case
+
+
+def test_a_bf16_run_keeps_its_rounding_and_its_ema_from_stock_to_us_and_back(host):
+    block = {"optimizer": "ADAMW", "stochastic_rounding": False}
+    job = dict(lora_weight_dtype="BFLOAT_16", train_dtype="BFLOAT_16", ema="CPU", ema_update_step_interval=1)
+
+    def train(epochs, **ours):
+        log, saved = host.train("ema", block | ours, epochs=epochs, learning_rate=1e-3, **job)
+        averages = load_checkpoint(max(host.folder.glob("ema/backup/*/ema/ema.pt")))["ema_parameters"]
+        assert steps_of(saved) == {4 * epochs}
+        return log, saved["param_groups"][0].get("stochastic_rounding"), averages
+
+    host.switch("enable")
+    assert train(1)[2][0].dtype is torch.bfloat16
+    log, rounds, averages = train(2, use_stepforge="on")
+    assert "goes on rounding to nearest" in log and not rounds and averages[0].dtype is torch.float32
+    log, rounds, averages = train(3, use_stepforge="on", stepforge_rounding="on")
+    assert "stochastic_rounding False -> True" in log and rounds
+    result = load_file(host.folder / "ema/result.safetensors")
+    weights = [each for name, each in result.items() if name.endswith(".weight")]
+    assert torch.equal(flat(weights).sort().values, flat([each.bfloat16() for each in averages]).sort().values)
+    host.switch("disable")
+    host.switch("convert", max((host.folder / "ema/backup").iterdir()))
+    assert train(4)[2][0].dtype is torch.float32
 
 
 @pytest.mark.skipif(not IS_NEWER, reason="it needs a checkout that has moved to adv_optm 2.5")
@@ -281,7 +313,8 @@ def test_its_window_shows_checks_loads_and_saves_our_settings(host, toolkit):
         log = host.python(WINDOW, toolkit, host.folder)
     assert "stepforge:" not in log and "Traceback" not in log
     saved = quietly(load_preset, host.folder / "saved.json")
-    assert (saved.optimizer, saved.compile, saved.offload_budget_mb, saved.beta1) == ("ADAMW", True, 64, 0.8)
+    assert (saved.optimizer, saved.offload_budget_mb, saved.beta1) == ("ADAMW", 64, 0.8)
+    assert (saved.settings()["compile"], saved.stochastic_rounding) == ("auto", False)
     remembered = json.loads((host.folder / "saved.json").read_text())["optimizer_defaults"]
     assert (remembered["SOAP"]["shampoo_beta"], remembered["ADAMW"]["use_stepforge"]) == (0.5, "on")
     assert (remembered["ADAMW_ADV"]["beta2_min"], remembered["ADAMW_ADV"]["master_weights"]) == (0.8, "24bit")

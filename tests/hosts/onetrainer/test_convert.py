@@ -95,7 +95,7 @@ def test_its_own_build_goes_on_as_ours_would_and_we_take_it_back(name, block, on
     before = through_file(backup)
     converted, lost = to_stock(backup, onetrainer.config(name, **block).optimizer.to_dict())
     assert_same(backup, before)
-    assert bool(lost) == ("state_precision" in block)
+    assert len(lost) == ("state_precision" in block) + (name in ("ADAM", "ADAMW", "CAME"))  # which round to nearest
 
     def gap_after(resumed, own):
         getattr(resumed, "train", lambda: None)()
@@ -162,6 +162,23 @@ def test_the_copy_differs_only_in_its_state_and_what_is_lost_is_named(saved, cap
     assert convert(folder, "--output", folder.parent / "mine") == 2 and "orders its backups" in capsys.readouterr().err
     (folder / "onetrainer_config/args.json").write_text("{")
     assert convert(folder, "--output", folder.parents[1] / "mine") == 2 and "args.json: " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "is_lost"),
+    [
+        ("ADAMW", {}, True),
+        ("CAME", {}, True),
+        ("ADAMW", dict(stochastic_rounding=True), False),
+        ("ADAMW", dict(stepforge_rounding="off"), False),
+        ("CAME_8BIT", {}, False),  # it takes its rounding from the saved group
+    ],
+)
+def test_it_says_when_its_own_build_would_go_back_to_nearest(name, block, is_lost, onetrainer):
+    config, params = onetrainer.config(name, **ON, **block), make_params(dtype=torch.bfloat16)
+    run(optimizer := onetrainer.start(config, params), params, 1)
+    _, lost = to_stock(backup_of(optimizer, name), config.optimizer.to_dict())
+    assert ["to nearest until you switch stochastic_rounding on" in each for each in lost] == [True] * is_lost
 
 
 def test_a_muon_without_its_adam_gets_the_names_that_onetrainer_looks_for(onetrainer):

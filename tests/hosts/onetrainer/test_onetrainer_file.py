@@ -74,7 +74,7 @@ def test_a_file_with_the_switch_on_is_read_and_edited_as_our_core_runs_it(tmp_pa
     path, block = tmp_path / "config.json", {**BLANKS, "optimizer": "ADAM_8BIT", "use_stepforge": "on"}
     path.write_text(json.dumps({"__version": 11, "optimizer": block}))
     settings = load_preset(path).settings()
-    assert [settings[key] for key in ("compile", "state_precision", "use_library")] == [True, "fp32", False]
+    assert [settings[key] for key in ("compile", "state_precision", "use_library")] == ["auto", "fp32", False]
     export_onetrainer(OptimizerConfig("ADAM_8BIT", compile=False, master_weights="24bit", fused_back_pass=True), path)
     data = json.loads(path.read_text())
     for each in (data["optimizer"], data["optimizer_defaults"]["ADAM_8BIT"]):
@@ -109,10 +109,7 @@ def test_asking_for_diagnostics_has_stepforge_run_the_optimizer(name, is_flat, t
     assert main(["show", str(path), "diagnostics=true", "--save", str(path)]) == 0
     assert "use_stepforge is now on" in capsys.readouterr().err
     config = quietly(load_preset, path)
-    assert (config.diagnostics, config.compile) == (True, True)
-    # A flat file names no rounding, and OneTrainer's window shows it off for these.
-    is_off = is_flat and name in ("ADAMW", "ADAM", "CAME", "CAME_8BIT")
-    assert config.settings()["stochastic_rounding"] is not is_off
+    assert [config.settings()[key] for key in ("diagnostics", "compile", "stochastic_rounding")] == [True, "auto", True]
 
 
 def test_diagnostics_do_not_overrule_a_switch_that_is_off(tmp_path, capsys):

@@ -23,11 +23,12 @@ ON_REQUEST = [name for name in STOCK if can_take_over(registry.get(name))]
 def test_an_entry_is_ours_keeps_its_groups_and_resumes_under_hooks(name, onetrainer, caplog):
     params, block = make_params(dtype=torch.bfloat16), ON if name in ON_REQUEST else {}
     optimizer = onetrainer.create(name, params, **block)
-    (line,) = [line for line in caplog.messages if " gets " not in line]
+    (line,) = [line for line in caplog.messages if not re.search(" gets |AdamW's steps|^Steps on", line)]
     assert [group["name"] for group in optimizer.param_groups] == ["te", "unet"]
     assert ("optim_type" in optimizer.param_groups[0]) == ("MUON" in name)
     run(optimizer, params, 3, take_step=step_each)
-    assert line == f"{name} was built by stepforge, eager, with {state_bytes(optimizer) / 2**20:.2f} MB of state."
+    back_end = "compiled to generated kernels" if name in ADDED else "eager"
+    assert line == f"{name} was built by stepforge, {back_end}, with {state_bytes(optimizer) / 2**20:.2f} MB of state."
     later = clones(params)
     resumed = onetrainer.create(name, later, backup_of(optimizer, name), **block)
     assert_same(run(resumed, later, 3, 3, step_each), run(optimizer, params, 3, 3, step_each))
@@ -252,7 +253,8 @@ def shown(onetrainer, name, **block):
 def test_the_form_has_each_section_once_and_stores_what_it_shows(name, onetrainer):
     offered, view = shown(onetrainer, name, use_stepforge="on")
     sections = [field.option.section for field in offered.values()]
-    assert sections == sorted(sections, key=sections.index) and offered.keys().isdisjoint(WINDOWS.get(name, ()))
+    assert sections == sorted(sections, key=sections.index) and view.active.isdisjoint(WINDOWS.get(name, ()))
+    assert offered.keys() & WINDOWS.get(name, {}).keys() == {*form.moved_keys(onetrainer.host, registry.get(name))}
     assert not view.remark and "offload_state" in view.active and "offload_budget_mb" not in view.active
     block = onetrainer.config(name, use_stepforge="on").optimizer.to_dict()
     stored = {key: field.stored(field.shown(block[key])) for key, field in offered.items()}
@@ -264,7 +266,7 @@ def test_the_form_has_each_section_once_and_stores_what_it_shows(name, onetraine
 
 
 def test_the_form_hides_what_does_not_act_and_names_what_is_wrong(onetrainer):
-    assert shown(onetrainer, "ADAMW")[1] == form.View({"use_stepforge"})
+    assert shown(onetrainer, "ADAMW")[1] == form.View({"use_stepforge", "stochastic_rounding"})
     assert "compile_backend" in shown(onetrainer, "ADAMW", use_stepforge="on")[1].active
     assert "compile_backend" not in shown(onetrainer, "ADAMW", **ON)[1].active
     assert "mars_gamma" in shown(onetrainer, "MARS")[1].active

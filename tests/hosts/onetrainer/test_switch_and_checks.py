@@ -17,7 +17,7 @@ def environment(tmp_path):
 def test_the_switch_and_what_it_costs_other_programs(environment, tmp_path):
     listing = ("-c", "import sys; print(*sys.modules)")
     before = set(environment.python(*listing).stdout.split())
-    first, place, hook = environment.run("enable")
+    first, place, hook = environment.stepforge("onetrainer", "enable", status=1)
     assert first.startswith("Enabled,") and first.endswith("and others on request.")
     assert place.startswith("FAIL Environment: is not OneTrainer's") and hook == "Hook: loads in a new process."
     assert set(environment.python(*listing).stdout.split()) - before == {"stepforge_hook"}
@@ -31,13 +31,13 @@ def test_the_switch_and_what_it_costs_other_programs(environment, tmp_path):
     assert broken.stdout == "not OneTrainer\n" and broken.stderr.count("the plugin could not be loaded") == 1
     (environment.packages / "zz_stepforge_onetrainer.pth").write_text("# damaged")
     (environment.packages / "zz_stepforge.pth").unlink()
-    assert environment.run("status")[2].startswith("FAIL Hook: does not load")
+    assert environment.stepforge("onetrainer", "status", status=1)[2].startswith("FAIL Hook: does not load")
     environment.run("disable")
     assert [path.name for path in environment.packages.glob("*.pth")] == ["seen.pth"]
 
 
 def test_a_line_that_an_uninstalled_release_left_is_harmless(environment):
-    environment.run("enable", "--all")
+    environment.stepforge("onetrainer", "enable", "--all", status=1)
     (environment.packages / "seen.pth").unlink()
     assert environment.python("-c", "pass").stderr == ""
 
@@ -45,21 +45,28 @@ def test_a_line_that_an_uninstalled_release_left_is_harmless(environment):
 @pytest.mark.slow
 def test_the_seams_are_checked_in_a_real_process(environment, tmp_path, capsys):
     miniature_onetrainer.write(tmp_path, ("num_epochs", "epochs"))
-    first, place, hook, held, broken = environment.run("enable", "--all")
+    first, place, hook, held, broken = environment.stepforge("onetrainer", "enable", "--all", status=1)
     assert (
         first.endswith("every optimizer that our core has.")
         and place == f"Environment: runs the OneTrainer in {tmp_path}."
     )
-    assert hook == "Hook: loads in a new process." and held.startswith("Seams that hold: 14 of 15")
+    assert hook == "Hook: loads in a new process." and held.startswith("Seams that hold: 15 of 16")
     assert broken.startswith("FAIL Seam: schedule:") and "no longer takes num_epochs" in broken
     assert (
         environment.python("-c", "import stepforge_onetrainer_hook as hook; print(hook.finder.takes_all)").stdout
         == "True\n"
     )
     (tmp_path / "modules/util/create.py").write_text("import a_package_that_it_lacks\ndef create_optimizer(): pass")
-    assert main(["onetrainer", "status", "--onetrainer", str(tmp_path)]) == 0
+    assert main(["onetrainer", "status", "--onetrainer", str(tmp_path)]) == 1
     said = capsys.readouterr().out
     assert "cannot run the OneTrainer in" in said and "a_package_that_it_lacks" in said and "Seams not reached" in said
+
+
+@pytest.mark.slow
+def test_where_every_check_holds_they_exit_with_0(environment, tmp_path):
+    miniature_onetrainer.write(tmp_path)
+    for action in ("enable", "status"):
+        assert not any(line.startswith("FAIL") for line in environment.run(action))
 
 
 @pytest.mark.parametrize(

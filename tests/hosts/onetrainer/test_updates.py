@@ -9,6 +9,7 @@ from stepforge import ConfigError
 from stepforge.hosts.onetrainer.host import Seam
 from support import make_params, run
 
+FINE_TUNE = {"training_method": "FINE_TUNE"}
 # The name, the rest of the config, the optimizer's settings, and whether it resumes a backup of ours.
 RUNS = {
     "taken over": ("ADAMW", {}, ON, False),
@@ -22,7 +23,11 @@ RUNS = {
     "offloaded resumed": ("ADAMW", {}, dict(ON, offload_state=True), True),
     "layers": ("ADAMW", OFFLOADED, dict(ON, fused_back_pass=True), False),
     "layers in order": ("ADAMW", {**OFFLOADED, "async_offloading": False}, dict(ON, fused_back_pass=True), False),
+    "averaged": ("ADAMW", {"ema": "CPU", "lora_weight_dtype": "BFLOAT_16"}, ON, False),
+    "averaged fine-tune": ("ADAMW", {**FINE_TUNE, "unet": {"weight_dtype": "BFLOAT_16"}, "ema": "GPU"}, ON, False),
+    "averaged in fp32": ("ADAMW", {"ema": "GPU", "unet": {"weight_dtype": "BFLOAT_16"}}, ON, False),
 }
+AVERAGED = ["averaged", "averaged fine-tune"]
 NEEDS_FACTORY = RUNS.keys() - {"plain adv"}
 FACTORY = "def create_optimizer(parameter_group_collection, state_dict, config, layer_key_fn=None"
 NEW_KEY = ("BLANKS = {", "BLANKS = {'glow': False, ")
@@ -61,6 +66,14 @@ UPDATES = {
     "the schedule changed": ([("num_epochs", "epochs")], "no longer takes num_epochs", ["share"], ()),
     "placement renamed": ([("optimizer_to_device_", "move_state")], "optimizer_to_device_", ["offloaded resumed"], ()),
     "streams renamed": ([("__layer_transfer_stream", "__copies")], "layer_transfer_stream", ["layers"], ()),
+    "the EMA renamed": ([("EMAModuleWrapper", "Average")], "no longer has EMAModuleWrapper", AVERAGED, ()),
+    "the EMA's tensors renamed": ([("ema_parameters", "means")], "has no ema_parameters", AVERAGED, ()),
+    "the EMA's step changed": (
+        [("parameters, optimization_step", "parameters, optimization_step, x=1")],
+        "takes x",
+        AVERAGED,
+        (),
+    ),
     "a method became a property": (
         [("    def supports_fused", "    @property\n    def supports_fused")],
         "fused back pass",

@@ -9,9 +9,8 @@ from stepforge.hosts.common.tables import table_at
 from stepforge.hosts.common.trainer_file import warn_of_unknown
 from stepforge.hosts.onetrainer.keys import (
     BLANKS,
-    COMPILE,
     ITERATIVE,
-    SWITCH,
+    REPLACED,
     SWITCH_BLANKS,
     WORD_BLANKS,
     plugin_settings,
@@ -22,6 +21,7 @@ from stepforge.hosts.onetrainer.keys import (
 from stepforge.notices import note, warn
 from stepforge.options import OPTIONS
 from stepforge.options.library import LIBRARY_OPTIONS
+from stepforge.options.option import AUTO
 from stepforge.registry import Entry
 
 _KNOWN = {*BLANKS, *OPTIONS, *LIBRARY_OPTIONS, *OLD_NAMES, "use_muon_pp"}  # the last is gone
@@ -57,9 +57,7 @@ def is_whole(entry: Entry, values: Mapping[str, Any]) -> bool:
 
 def settings_from(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
     """The entry's settings among all that OneTrainer stores."""
-    values = {
-        key: value for key, value in _without_switch_for_iterative(values).items() if key not in (SWITCH, COMPILE)
-    }
+    values = {key: value for key, value in _without_switch_for_iterative(values).items() if key not in SWITCH_BLANKS}
     read_there = {"learning_rate", *stock_settings(entry), *plugin_settings(entry)}
     unread = unread_settings(entry) - (set() if entry.library else {"compile"})
     # Only in a block that OneTrainer has filled up is a blank value nobody's choice.
@@ -90,13 +88,31 @@ def settings_from(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
     if idle or backends:
         keys = sorted(idle) + [f"{key} (another library's back end)" for key in sorted(backends)]
         note(f"These are set, but do not apply to {entry.name}: {', '.join(keys)}.")
-    return settings
+    return with_compile_as_meant(entry, settings) if plugin_settings(entry) else settings
+
+
+def compile_as_stored(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A switch cannot hold "auto". OneTrainer's own asks for torch.compile, so there the back end rules that out."""
+    is_unasked = entry.name in REPLACED and settings["compile"] == settings["compile_backend"] == AUTO
+    backend = "generated" if is_unasked else settings["compile_backend"]
+    return {"compile": bool(settings["compile"]), "compile_backend": backend}
+
+
+def with_compile_as_meant(entry: Entry, settings: dict[str, Any]) -> dict[str, Any]:
+    """The reverse. A switch that the plugin has added means "auto" while it is on."""
+    if settings.get("compile") is None or not OPTIONS["compile"].check(settings["compile"]):
+        return settings
+    if entry.name not in REPLACED:
+        return settings | {"compile": AUTO}
+    is_unasked = settings.get("compile_backend") == "generated"
+    return settings | ({"compile": AUTO, "compile_backend": AUTO} if is_unasked else {})
 
 
 def block_of(config: OptimizerConfig) -> dict[str, Any]:
     """Every key that the entry reads there. Its GUI would take a missing one as null or off."""
     entry, settings, plugin = config.entry, config.settings(), plugin_settings(config.entry)
     block = {"optimizer": entry.name}
+    settings |= compile_as_stored(entry, settings) if plugin else {}
     for name in (*stock_settings(entry), *plugin):
         words = entry.options[name].words_by_value if name in WORD_BLANKS else {}
         block[their_name(entry, name)] = words[settings[name]] if words else settings[name]

@@ -6,7 +6,7 @@ from stepforge import registry
 from stepforge.hosts.attaching.wrapping import Call, wrap
 from stepforge.hosts.onetrainer import fields
 from stepforge.hosts.onetrainer.host import Host, Seam
-from stepforge.hosts.onetrainer.keys import ADDED
+from stepforge.hosts.onetrainer.keys import ADDED, AUXILIARY_RATE, REPLACED
 from stepforge.notices import note
 
 _ADDED_BY = "which stepforge added; `stepforge onetrainer disable` removes it"
@@ -71,5 +71,9 @@ def add_defaults(host: Host, module: Any) -> None:
             del host.enum._member_map_[member.name], host.enum._value2member_map_[member.name]
             host.enum._member_names_.remove(member.name)
         raise
+    # Empty, it is the main rate, which suits their rescaled steps. A config that is loaded keeps its own value.
+    for member, window in windows.items():
+        if member.name in REPLACED and AUXILIARY_RATE in window and window.get("rms_rescaling"):
+            window[AUXILIARY_RATE] = None
     if unknown := host.unknown_settings():
         note(unknown)

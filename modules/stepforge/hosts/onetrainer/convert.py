@@ -20,6 +20,8 @@ from stepforge.hosts.onetrainer.keys import (
     LABELS,
     OWNERS,
     REPLACED,
+    ROUND_TO_NEAREST,
+    ROUNDING,
     needs_plain_kernels,
     plugin_settings,
     takeover_settings,
@@ -134,18 +136,21 @@ def _rewritten(name: str, group: Values, states: dict[Any, Any], block: Values, 
     if dropped:
         after = " and ".join(dict.fromkeys(filter(None, map(_CONSEQUENCES.get, dropped))))
         lost.append(f"OneTrainer's own {name} does without {', '.join(dropped)}{after and f', so {after}'}.")
+    settings = writer.settings(scalars)
+    rounds_there = settings.get("stochastic_rounding", block.get("stochastic_rounding"))
+    if name in ROUND_TO_NEAREST and group.get("stochastic_rounding") and not rounds_there:
+        lost.append(f"OneTrainer's own {name} rounds bf16 weights to nearest until you switch stochastic_rounding on.")
     if restarted:
         lost.append(f"Tensors of one row or column in {group.get('name')} go from AdamW to Muon, and start afresh.")
     if writer.counts_by_group and len({each["step"] for each in scalars}) > 1:
         lost.append(f"Its {name} counts steps by group, so all of {group.get('name')} takes the highest count.")
-    return {**{key: group[key] for key in _HOSTS_KEYS if key in group}, **writer.settings(scalars)}
+    return {**{key: group[key] for key in _HOSTS_KEYS if key in group}, **settings}
 
 
 def _own_settings_in_use(entry: registry.Entry, group: Values) -> list[str]:
     assert isinstance(entry.factory, CoreFactory)
-    names = [
-        name for name in (*plugin_settings(entry), *takeover_settings(entry).values()) if name not in _UNREMARKABLE
-    ]
+    gained = [name for key, name in takeover_settings(entry).items() if key != ROUNDING]
+    names = [name for name in (*plugin_settings(entry), *gained) if name not in _UNREMARKABLE]
     usual = {name: entry.defaults[name] for name in names} | dict(entry.factory.record.keywords)
     usual = {
         key: value

@@ -13,6 +13,8 @@ from stepforge.hosts.onetrainer.keys import (
     BLANKS,
     COMPILE,
     ITERATIVE,
+    REPLACED,
+    ROUNDING,
     SWITCH,
     SWITCH_BLANKS,
     UNSWITCHED,
@@ -48,7 +50,7 @@ def added(host: Host) -> dict[str, tuple[type, Any]]:
         for key, name in host.known_keys(entry).items():
             kind = option_of(entry, name).type
             blank = BLANKS.get(key, SWITCH_BLANKS.get(key, False) if kind is bool else None)
-            fields[key] = (str, WORD_BLANKS[key]) if key in WORD_BLANKS else (kind, blank)
+            fields[key] = (str, WORD_BLANKS.get(key, blank)) if key in (*WORD_BLANKS, ROUNDING) else (kind, blank)
     return {key: field for key, field in fields.items() if key not in host.blanks}
 
 
@@ -66,6 +68,8 @@ def chosen(host: Host, entry: Entry, block: Mapping[str, Any]) -> list[str]:
             continue
         with suppress(ConfigError):
             value = option_of(entry, name).check(value)
+        if entry.name in REPLACED and (key, value) == ("compile_backend", "generated"):  # as an export spells "auto"
+            continue
         if key in (COMPILE, "state_precision") or value != entry.defaults.get(name):
             keys.append(key)
     return keys

@@ -29,20 +29,26 @@ from stepforge.hosts.common.trainer_file import (
 )
 from stepforge.hosts.onetrainer.block import (
     block_of,
+    compile_as_stored,
     is_blank,
     is_newer,
     is_whole,
     settings_from,
+    with_compile_as_meant,
     with_word_for_orthograd,
 )
 from stepforge.hosts.onetrainer.keys import (
     ACCUMULATION,
     ADDED,
+    AUXILIARY_RATE,
     BLANKS,
     COMPILE,
     CONFIG_VERSION,
     ITERATIVE,
     OTHER_DEFAULTS,
+    REPLACED,
+    ROUND_TO_NEAREST,
+    ROUNDING,
     SWITCH,
     SWITCH_BLANKS,
     WARM_UP,
@@ -64,6 +70,7 @@ from stepforge.registry import Entry
 
 _FLAT, _REMEMBERED = "optimizer_", "optimizer_defaults"
 _DEFAULT_WARM_UP = 200
+_AUXILIARY_SHARE = 1 / 16  # of Muon's rate, as `following_share` gives it for matrices with 1,024 columns
 _FOLLOW_PLUGIN = ("compile", "stochastic_rounding", "state_precision", "factor_matrices_only")
 _OWN_KEYS = {"training_method", "base_model_name", _REMEMBERED, "learning_rate_scaler", "learning_rate_scheduler"}
 _COMMON_KEYS = {"epochs", ACCUMULATION}
@@ -109,9 +116,12 @@ class OneTrainerFile(TrainerFile):
         if (inner := settings.pop(RATE, None)) is not None:
             note(f"OneTrainer takes no rate from the optimizer's block, so its {inner} is left out.")
         sources.pop(RATE, None)
+        self._add_auxiliary_rate(entry, settings, sources)
         for name, value in (OTHER_DEFAULTS.get(entry.name, {}) | self._lacking(entry)).items():
-            if settings.get(name) is None:
+            if settings.get(name) is None and name != AUXILIARY_RATE:
                 settings[name], sources[name] = value, self.by_default
+        # No other optimizer is to inherit these.
+        sources |= dict.fromkeys(self._window_defaults(entry, settings), self.by_default)
         ask_for_library(entry, settings, sources)
         self._add_warm_up(entry, settings, sources)
         return self.reading(entry, settings, sources)
@@ -120,7 +130,8 @@ class OneTrainerFile(TrainerFile):
         with silenced(), suppress(ConfigError):
             settings, _ = self._settings(entry, {_REMEMBERED: self._saved(entry)})
             chosen, usual = resolved(entry, settings), defaults_of(entry)
-            return {name: value for name, value in chosen.items() if value != usual[name] and name != RATE}
+            nobodys = (RATE, *self._window_defaults(entry, chosen), *self._lacking(entry))
+            return {name: value for name, value in chosen.items() if value != usual[name] and name not in nobodys}
         return {}
 
     def faults(self, config: OptimizerConfig) -> list[str]:
@@ -138,6 +149,11 @@ class OneTrainerFile(TrainerFile):
             "clip_grad_norm": Counterpart("top-level clip_grad_norm", self.data.get("clip_grad_norm", 1) is not None),
             "ema_decay": Counterpart("ema", str(self.data.get("ema") or "OFF").upper() != "OFF"),
         }
+
+    def write(self, request: Request) -> list[str]:
+        if AUXILIARY_RATE not in request.changed and self._block().get(AUXILIARY_RATE) is None:
+            self.derived.add(AUXILIARY_RATE)  # an empty one moves with the rate
+        return super().write(request)
 
     def write_optimizer(self, request: Request) -> list[str]:
         entry, settings, usual = request.entry, request.settings, defaults_of(request.entry)
@@ -158,6 +174,12 @@ class OneTrainerFile(TrainerFile):
         # A new takeover gets only what was asked for, as the rest are the values of OneTrainer's own build.
         kept = [key for key, name in gained.items() if not takes_over or name in request.changed]
         whole |= {key: value for key, value in block_on_core(entry, settings).items() if key in kept} if kept else {}
+        if entry.name in ROUND_TO_NEAREST:
+            whole = self._with_rounding(request, whole)
+        if AUXILIARY_RATE in request.changed and settings[AUXILIARY_RATE] is None:
+            whole[AUXILIARY_RATE] = self._following_rate(settings)
+        if "compile" in gained.values() or plugin_settings(entry):
+            self._explain_compile(request)
         placed = {*stock_settings(entry), *plugin_settings(entry), *gained.values()}
         wanted = [name for name in settings if name in request.changed and name not in (RATE, USE_LIBRARY)]
         lost = [name for name in wanted if not _has_place(entry, name, placed)]
@@ -168,12 +190,54 @@ class OneTrainerFile(TrainerFile):
         edits = [name for name in wanted if _has_place(entry, name, placed)]
         if edits:
             self._write_blocks(request, whole, edits, takes_over=takes_over)
+        stay = [name for name in self._window_defaults(entry, settings) if name not in request.required]
+        if entry.name in REPLACED and stay:
+            better = " ".join(f"{name}={'null' if usual[name] is None else usual[name]}" for name in stay)
+            note(f"The file keeps OneTrainer's default for {' and '.join(stay)}. For stepforge's, add {better}.")
         changed = [name for name in edits if settings[name] != usual[name]]
         if need_plugin := _needing_plugin(request, changed):
             self.warnings.append(f"These work only after `stepforge onetrainer enable`: {', '.join(need_plugin)}.")
         runs = usual | {name: off for name, off in self._lacking(entry).items() if name in request.required}
         lost = [name for name in lost if not request.is_switch or settings[name] != runs[name]]
         return lost + [USE_LIBRARY] * (request.wants_library is bool(gained))
+
+    def _window_defaults(self, entry: Entry, settings: Mapping[str, Any]) -> list[str]:
+        """Its window saves a default as it would a choice. These are the ones for which the entry has a better one."""
+        others = ("momentum", *(takeover_settings(entry).values() if self._is_taken_over(entry) else ()))
+        theirs = OTHER_DEFAULTS.get(entry.name, {})
+        return [name for name, value in theirs.items() if name not in others and settings.get(name) == value]
+
+    def _with_rounding(self, request: Request, whole: dict[str, Any]) -> dict[str, Any]:
+        """Where `enable --all` decides who runs the file, a choice goes into both keys."""
+        name, others = "stochastic_rounding", {key: value for key, value in whole.items() if key != ROUNDING}
+        if name not in request.required or name not in request.changed or self._switch(request.entry) is False:
+            return others
+        if request.settings[name] and ROUNDING not in (*whole, *self._block(), *self._saved(request.entry)):
+            return others
+        return others | {ROUNDING: "on" if request.settings[name] else "off"}
+
+    def _following_rate(self, settings: Mapping[str, Any]) -> float | None:
+        """Empty where that gives Muon's own rate, as it then follows later edits too."""
+        rates, rescales = self.rates(), settings.get("rms_rescaling")
+        if rescales and rates.scale == 1 and rates.own is None:
+            return None
+        is_spectral = settings.get("spectral_normalization") or settings.get("spectral_scaling")
+        is_normalised = (settings.get("normuon_variant") or "beta2" in settings) and not is_spectral
+        rate = float(f"{settings[RATE] * (1 if rescales or is_normalised else _AUXILIARY_SHARE):.3g}")
+        self.derived.add(AUXILIARY_RATE)
+        self.warnings.append(
+            f"In this file {AUXILIARY_RATE} cannot follow Muon's rate, so it is {rate:g}. Change both together."
+        )
+        return rate
+
+    def _explain_compile(self, request: Request) -> None:
+        """A switch and a back end cannot hold every pair of values."""
+        meant = with_compile_as_meant(request.entry, compile_as_stored(request.entry, request.settings))
+        others = {name: value for name, value in meant.items() if value != request.settings[name]}
+        self.derived |= others.keys()
+        if others and not meant.keys().isdisjoint(request.changed):
+            pair = " and ".join(f"{name}={value}" for name, value in meant.items())
+            self.warnings.append(f"OneTrainer holds compile as a switch, so the file reads as {pair}.")
 
     def _is_taken_over(self, entry: Entry) -> bool:
         """By the file itself. What `enable --all` makes the default belongs to an environment."""
@@ -188,7 +252,11 @@ class OneTrainerFile(TrainerFile):
         return switched(self._saved(entry) | (block if is_chosen else {}))
 
     def _lacking(self, entry: Entry) -> dict[str, Any]:
-        return {} if self._is_taken_over(entry) else lacking_in_library(entry)
+        lacking = lacking_in_library(entry)
+        if "stochastic_rounding" in unread_settings(entry):
+            lacking["stochastic_rounding"] = False
+        gained = takeover_settings(entry).values() if self._is_taken_over(entry) else ()
+        return {name: off for name, off in lacking.items() if name not in gained}
 
     def _write_blocks(self, request: Request, whole: dict[str, Any], edits: list[str], *, takes_over: bool) -> None:
         entry, block = request.entry, self._block()
@@ -215,7 +283,7 @@ class OneTrainerFile(TrainerFile):
             for name in edits:
                 _copy_setting(entry, name, whole, each)
             each |= with_word_for_orthograd(each) if has_words else {}
-            if fused and needs_plain_kernels(request.settings):
+            if fused and needs_plain_kernels(each if takes_over or self._is_taken_over(entry) else request.settings):
                 each |= {key: False for key in ("fused", "foreach") if each.get(key)}  # it refuses to train otherwise
         if self.is_flat:
             others = {key: value for key, value in self.data.items() if key == _REMEMBERED or not key.startswith(_FLAT)}
@@ -238,12 +306,13 @@ class OneTrainerFile(TrainerFile):
     def _settings(self, entry: Entry, blocks: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, Any], dict[str, str]]:
         """The last block wins. A short one has the window's values for what it lacks, and a whole one blanks."""
         values, places = dict[str, Any](), dict[str, str]()
+        gained = takeover_settings(entry) if self._is_taken_over(entry) else {}
         for place, block in blocks.items():
             values |= _renamed(block)
             for key in _renamed(block):
-                places["compile" if key == COMPILE else entry.aliases.get(key, key)] = (
-                    _FLAT + key if self.is_flat else f"{place}.{key}"
-                )
+                if key in gained or key not in gained.values():  # a key of ours takes the place of its own
+                    name = gained.get(key) or entry.aliases.get(key, key)
+                    places[name] = _FLAT + key if self.is_flat else f"{place}.{key}"
         stock = stock_settings(entry)
         if is_whole(entry, values):
             values = {their_name(entry, name): BLANKS[their_name(entry, name)] for name in stock} | values
@@ -255,6 +324,18 @@ class OneTrainerFile(TrainerFile):
         # A null that it saved and one that stands for a missing key both come out as what its factory uses.
         nulls = {name: entry.null_means[name] for name in entry.null_means if name in found and name not in places}
         return settings | {name: value for name, value in nulls.items() if found[name] is None}, sources
+
+    def _add_auxiliary_rate(self, entry: Entry, settings: dict[str, Any], sources: dict[str, str]) -> None:
+        """Its null is the top-level rate, unscaled. Ours follows Muon's, which is the same only in the plain case."""
+        if AUXILIARY_RATE not in entry.options or settings.get(AUXILIARY_RATE) is not None:
+            return
+        if AUXILIARY_RATE not in settings:
+            settings[AUXILIARY_RATE] = OTHER_DEFAULTS[entry.name][AUXILIARY_RATE]
+            return
+        rates, rescales = self.rates(), settings.get("rms_rescaling")
+        rescales = entry.defaults.get("rms_rescaling") if rescales is None else OPTIONS["rms_rescaling"].check(rescales)
+        if not rescales or rates.effective != rates.base.value:
+            settings[AUXILIARY_RATE], sources[AUXILIARY_RATE] = rates.base.value, f"{RATE} in {self.title}"
 
     def _add_warm_up(self, entry: Entry, settings: dict[str, Any], sources: dict[str, str]) -> None:
         """It gives the schedule's warm-up to Kourkoutas-beta and to the schedule-free optimizers."""
@@ -308,6 +389,11 @@ def _clear_for(entry: Entry, block: dict[str, Any], whole: Mapping[str, Any]) ->
 
 def _copy_setting(entry: Entry, name: str, source: Mapping[str, Any], block: dict[str, Any]) -> None:
     key = COMPILE if name == "compile" and COMPILE in source else their_name(entry, name.partition(".")[0])
+    if name == "stochastic_rounding" and ROUNDING in source:
+        block[ROUNDING] = source[ROUNDING]
+    if name in ("compile", "compile_backend") and entry.name in REPLACED:  # together they spell one choice
+        pair = {"compile": source["compile"], "compile_backend": source["compile_backend"]}
+        block |= {each: value for each, value in pair.items() if each in block or not is_blank(each, value)}
     if "." in name:
         source, block[key] = source[key], dict(table_at(block, key))
         block, key = block[key], name.partition(".")[2]

@@ -10,7 +10,7 @@ from stepforge.config.reading import NESTED
 from stepforge.errors import ConfigError
 from stepforge.hosts.onetrainer import fields
 from stepforge.hosts.onetrainer.host import Host
-from stepforge.hosts.onetrainer.keys import COMPILE, ITERATIVE, SWITCH, UNSWITCHED, can_take_over
+from stepforge.hosts.onetrainer.keys import ITERATIVE, ROUNDING, SWITCH, UNSWITCHED, can_take_over
 from stepforge.hosts.onetrainer.run import Run
 from stepforge.hosts.onetrainer.takeover import SWITCH_OPTION
 from stepforge.notices import silenced
@@ -19,6 +19,8 @@ from stepforge.registry import Entry
 
 # With adv_optm 2.5, OneTrainer's own settings decide these.
 _DECIDED_WHEN_NEWER = (ITERATIVE, "k_gradual_warmup", "spectral_scaling", "n_layers")
+_ITS_ROUNDING = "stochastic_rounding"
+_COMPILE_HELP = "Runs the step on generated kernels where they can be built, and otherwise eagerly."
 
 
 class Field(NamedTuple):
@@ -26,21 +28,25 @@ class Field(NamedTuple):
 
     option: Option
     default: Any
+    is_worded: bool = False  # a switch that is stored as a word, so that it can be left unset
 
     @property
     def is_switch(self) -> bool:
         return self.option.type is bool and not self.option.words
 
+    def meant(self, value: Any) -> Any:
+        return self.option.check(self.default if value in (None, UNSWITCHED) else value)
+
     def shown(self, value: Any) -> str | bool:
         with suppress(ConfigError):
-            value = self.option.check(self.default if value in (None, UNSWITCHED) else value)
+            value = self.meant(value)
         if self.is_switch:
             return value is True
         return self.option.words_by_value.get(value) or ("" if value is None else str(value))
 
     def stored(self, shown: str | bool) -> str | bool:
         """For the config's variable. Raises `ConfigError` for a bad value."""
-        if self.option.name == SWITCH:
+        if self.is_worded:
             return "on" if shown else "off"
         if isinstance(shown, bool) or self.option.words or not shown.strip():
             return shown.strip() if isinstance(shown, str) else shown
@@ -53,21 +59,31 @@ class View(NamedTuple):
     is_error: bool = False
 
 
+def moved_keys(host: Host, entry: Entry) -> list[str]:
+    """OneTrainer's own that our form draws, so that it can hide them while one of ours is in force."""
+    return [_ITS_ROUNDING] if ROUNDING in host.our_keys(entry) and _ITS_ROUNDING in host.own_window(entry) else []
+
+
 def fields_of(host: Host, entry: Entry) -> dict[str, Field]:
     """In the order of their sections, after the switch if the entry has one."""
     keys = {key: name for key, name in host.our_keys(entry).items() if key != NESTED}
+    keys |= {key: key for key in moved_keys(host, entry)}
     if host.has_worded_orthograd:
         keys = {key: name for key, name in keys.items() if key not in _DECIDED_WHEN_NEWER}
     order = {name: place for place, name in enumerate(entry.options)}
     order[ITERATIVE] = order.get("orthogonal_gradient", 0)
-    found = {} if entry.name in host.added else {SWITCH: Field(SWITCH_OPTION, host.builds_by_default(entry))}
+    found = {} if entry.name in host.added else {SWITCH: Field(SWITCH_OPTION, host.builds_by_default(entry), True)}
     for key, name in sorted(keys.items(), key=lambda item: order[item[1]]):
         option, default = fields.option_of(entry, name), entry.defaults.get(name, False)
+        if name == "compile":
+            option, default = replace(fields.as_switch(option), help=_COMPILE_HELP), True
+        if key in moved_keys(host, entry):
+            option = replace(option, help=f"{option.help} This switch is for OneTrainer's own {entry.name}.")
         if key == "orthogonal_gradient" and not host.has_worded_orthograd:
             option = fields.as_switch(option)
         if key == "state_precision" and can_take_over(entry):
             option = replace(option, help="How averages are kept. auto follows OneTrainer's own build.")
-        found[key] = Field(option, {COMPILE: True, "k_warmup_steps": None}.get(key, default))
+        found[key] = Field(option, None if key == "k_warmup_steps" else default, key == ROUNDING)
     return found
 
 
@@ -89,11 +105,13 @@ def auxiliary_view(offered: Mapping[str, Field], block: Mapping[str, Any]) -> Vi
 
 
 def view_of(run: Run, offered: Mapping[str, Field]) -> View:
+    theirs = moved_keys(run.host, run.entry)
     try:
         if not run.is_wanted:
-            return View({SWITCH})
+            return View({SWITCH, *theirs})
     except ConfigError as error:
-        return View({SWITCH}, str(error), is_error=True)
+        return View({SWITCH, *theirs}, str(error), is_error=True)
+    offered = {key: field for key, field in offered.items() if key not in theirs}
     active = _acting(offered, run.block, run.entry.defaults)
     try:
         with silenced():
@@ -110,5 +128,5 @@ def _acting(offered: Mapping[str, Field], block: Mapping[str, Any], defaults: Ma
     settings = {name: block.get(name, default) for name, default in defaults.items()}
     for key, field in offered.items():
         with suppress(ConfigError):
-            settings[field.option.name] = field.option.check(field.default if block.get(key) is None else block[key])
+            settings[field.option.name] = field.meant(block.get(key))
     return {key for key, field in offered.items() if field.option.is_active(settings)}

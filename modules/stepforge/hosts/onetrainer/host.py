@@ -41,6 +41,7 @@ class Seam(BaseSeam):
     SCHEDULE = "Kourkoutas-beta cannot follow a warm-up that is a share of the run"
     STATE_PLACEMENT = "a run with offloaded state cannot be resumed"
     LAYER_OFFLOADING = "a fused back pass cannot run beside asynchronous layer offloading"
+    EMA = "the EMA of 16-bit weights cannot be kept in fp32, and would stall"
     WINDOW = "the window shows none of stepforge's settings"
     AUXILIARY_WINDOW = "the window of Muon's auxiliary Adam shows none of stepforge's settings"
     RUN_START = "a run that stepforge cannot build is refused only once the model has loaded"

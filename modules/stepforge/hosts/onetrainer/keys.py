@@ -49,7 +49,10 @@ ITERATIVE = "iterative_orthograd"
 SWITCH, UNSWITCHED = "use_stepforge", "default"
 # An entry that is taken over is compiled unless this is off. Its own `compile` is off in every existing file.
 COMPILE = "stepforge_compile"
-SWITCH_BLANKS = {SWITCH: UNSWITCHED, COMPILE: True}  # each entry has its own
+# Likewise its own `stochastic_rounding`, for these entries. Ours has three values, so that a default is no edit.
+ROUNDING, ROUND_TO_NEAREST = "stepforge_rounding", ("ADAM", "ADAMW", "CAME", "CAME_8BIT")
+SWITCH_BLANKS = {SWITCH: UNSWITCHED, COMPILE: True, ROUNDING: UNSWITCHED}  # each entry has its own
+AUXILIARY_RATE = "muon_adam_lr"
 
 # Keys of its config.
 WARM_UP, ACCUMULATION = "learning_rate_warmup_steps", "gradient_accumulation_steps"
@@ -76,9 +79,16 @@ _UNREAD = {
 }
 # It clips and averages by itself, and would never swap our average in before it saves.
 _ITS_OWN_JOBS = ("clip_grad_norm", "ema_decay", "ema_warmup", "ema_offload")
+_AS_ITS_OWN_BUILD = ("warmup_steps", "warmup_only", "factor_matrices_only")
 _SET_ELSEWHERE = ("learning_rate", *UNIVERSAL_DEFAULTS, *_ITS_OWN_JOBS)
-# Where its window and its factory have another default than the entry.
-OTHER_DEFAULTS: dict[str, dict[str, Any]] = {"SCHEDULE_FREE_SGD": {"momentum": 0.0}}
+# Where its window has another default than the entry.
+OTHER_DEFAULTS: dict[str, dict[str, Any]] = {
+    **{name: {"compile": False} for name in REPLACED},
+    **{name: {"compile": False, AUXILIARY_RATE: 1e-6} for name in ("MUON_ADV", "ADAMUON_ADV")},
+    **{name: {"stochastic_rounding": False} for name in ROUND_TO_NEAREST},
+    "MUON": {AUXILIARY_RATE: 3e-4},
+    "SCHEDULE_FREE_SGD": {"momentum": 0.0},
+}
 
 
 def is_absent(entry: Entry) -> bool:
@@ -125,10 +135,11 @@ def takeover_settings(entry: Entry) -> dict[str, str]:
     """
     if not can_take_over(entry):
         return {}
-    elsewhere = {*_SET_ELSEWHERE, *entry.for_library, *stock_settings(entry), "warmup_steps", "factor_matrices_only"}
+    elsewhere = {*_SET_ELSEWHERE, *entry.for_library, *stock_settings(entry), *_AS_ITS_OWN_BUILD}
     names = [name for name in entry.options if name not in elsewhere]
     free = [name for name in names if name in _CORE or their_name(entry, name) not in BLANKS]
-    return {COMPILE if name == "compile" else name: name for name in free}
+    keys = {COMPILE if name == "compile" else name: name for name in free}
+    return keys | ({ROUNDING: "stochastic_rounding"} if entry.name in ROUND_TO_NEAREST else {})
 
 
 def _unread(entry: Entry) -> set[str]:

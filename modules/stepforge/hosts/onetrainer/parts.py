@@ -40,6 +40,19 @@ def offloads_layers(data: dict[str, Any]) -> bool:
     return any(isinstance(share, int | float) and share > 0 for share in shares)
 
 
+def averages_16_bits(data: dict[str, Any]) -> bool:
+    """Whether its EMA is on, and follows weights that may be narrower than fp32."""
+    method, dtypes = str(data.get("training_method")).upper(), []
+    if method == "LORA":
+        dtypes.append(data.get("lora_weight_dtype"))
+    elif method != "EMBEDDING":
+        trained = ["vae"] if method == "FINE_TUNE_VAE" else [part for part in _parts(data) if _is_trained(data, part)]
+        dtypes += [table_at(data, part).get("weight_dtype") for part in trained]
+    if method == "EMBEDDING" or data.get("additional_embeddings"):
+        dtypes.append(data.get("embedding_weight_dtype"))
+    return str(data.get("ema") or "OFF").upper() != "OFF" and any(each not in (None, "FLOAT_32") for each in dtypes)
+
+
 def _parts(data: dict[str, Any]) -> list[str]:
     """The main one first. A file holds every model's parts, and most of them are on."""
     model = str(data.get("model_type") or "STABLE_DIFFUSION_15").upper()

@@ -21,6 +21,7 @@ _UNDER_MODULES = (
         "LayerOffloadConductor",
         training_patches.order_layer_transfers,
     ),
+    Place(Seam.EMA, "module.EMAModule", "EMAModuleWrapper", training_patches.widen_ema),
     Place(Seam.MODEL_SETUP, "util.optimizer_util", "init_model_parameters", training_patches.guard_setup),
     Place(Seam.RUN_START, "trainer.GenericTrainer", "GenericTrainer", training_patches.guard_start),
     Place(Seam.RUN_START, "trainer.MultiTrainer", "MultiTrainer", training_patches.guard_start),

@@ -11,8 +11,8 @@ from stepforge.errors import ConfigError
 from stepforge.hosts.onetrainer import fields
 from stepforge.hosts.onetrainer.block import is_newer, settings_from, with_newer_meanings
 from stepforge.hosts.onetrainer.host import Host, Seam
-from stepforge.hosts.onetrainer.keys import ACCUMULATION, BLANKS, OWNERS, SWITCH, WARM_UP, can_take_over
-from stepforge.hosts.onetrainer.parts import offloads_layers
+from stepforge.hosts.onetrainer.keys import ACCUMULATION, BLANKS, OWNERS, ROUNDING, SWITCH, WARM_UP, can_take_over
+from stepforge.hosts.onetrainer.parts import averages_16_bits, offloads_layers
 from stepforge.hosts.onetrainer.takeover import settings_on_core, switched
 from stepforge.notices import note, silenced
 from stepforge.registry import Entry
@@ -78,8 +78,17 @@ class Run:
         settings = settings_from(entry, values)
         return with_newer_meanings(entry, settings) if is_newer(self.block) else settings
 
-    def config(self) -> OptimizerConfig:
+    def keeps_nearest(self, backup: Backup | None) -> bool:
+        """Whether it has rounded to nearest so far, and nobody has asked for a change with either switch."""
+        has_ours = ROUNDING in self.host.our_keys(self.entry)
+        if not has_ours or switched(self.block, ROUNDING) is not None or self.block.get("stochastic_rounding"):
+            return False
+        return any(not group.get("stochastic_rounding") for group in self.saved_groups(backup))
+
+    def config(self, backup: Backup | None = None) -> OptimizerConfig:
         settings, warm_up = self.settings(), max(self.data.get(WARM_UP) or 0, 0)
+        if self.keeps_nearest(backup):
+            settings["stochastic_rounding"] = False
         if "k_warmup_steps" in self.entry.options and settings.get("k_warmup_steps") is None:
             adapts = settings.get("kourkoutas_beta") and warm_up > 1
             settings["k_warmup_steps"] = warm_up / (self.data.get(ACCUMULATION) or 1) if adapts else 0
@@ -102,6 +111,7 @@ class Run:
             Seam.MUON_SPLIT: NESTED in entry.defaults,
             Seam.FUSED_BACK_PASS: block.get("fused_back_pass") and "fused_back_pass" in host.our_keys(entry),
             Seam.SCHEDULE: self.follows_share,
+            Seam.EMA: Seam.EMA in host.faults and averages_16_bits(dict(self.data)),
             Seam.STATE_PLACEMENT: backup is not None and (block.get("offload_state") or block.get("is_paged")),
         }
         found = [f"{host.faults[seam]}, so {seam.value}" for seam in needed if needed[seam] and seam in host.faults]

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepforge.errors import ConfigError
-from stepforge.hosts.onetrainer.block import is_blank, settings_from
-from stepforge.hosts.onetrainer.keys import COMPILE, OTHER_DEFAULTS, SWITCH, UNSWITCHED, takeover_settings
+from stepforge.hosts.onetrainer.block import compile_as_stored, is_blank, settings_from, with_compile_as_meant
+from stepforge.hosts.onetrainer.keys import COMPILE, ROUNDING, SWITCH, UNSWITCHED, takeover_settings
 from stepforge.notices import note
 from stepforge.options import Option
 from stepforge.registry import Entry
@@ -32,23 +32,25 @@ def _is_usual_back_end(entry: Entry, key: str, value: Any) -> bool:
     return key in entry.backend_keys and key in USUAL_BACK_ENDS and value == USUAL_BACK_ENDS[key]
 
 
-def switched(block: Mapping[str, Any]) -> bool | None:
+def switched(block: Mapping[str, Any], key: str = SWITCH) -> bool | None:
     """None leaves it to the default."""
-    value = block.get(SWITCH)
+    value = block.get(key)
     if value is None or str(value).strip().casefold() in ("", UNSWITCHED):
         return None
     try:
         return bool(SWITCH_OPTION.check(value))
     except ConfigError:
-        raise ConfigError(f"{SWITCH} must be on, off or default, not {value!r}.") from None
+        raise ConfigError(f"{key} must be on, off or default, not {value!r}.") from None
 
 
 def block_on_core(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that the entry gains while it is taken over."""
-    return {
-        key: entry.options[name].words_by_value.get(settings[name], settings[name])
+    stored = {**settings, **compile_as_stored(entry, settings)}
+    block = {
+        key: stored[name] if key == COMPILE else entry.options[name].words_by_value.get(stored[name], stored[name])
         for key, name in takeover_settings(entry).items()
     }
+    return block | ({ROUNDING: "on" if block[ROUNDING] else "off"} if ROUNDING in block else {})
 
 
 def settings_on_core(entry: Entry, block: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,6 +59,10 @@ def settings_on_core(entry: Entry, block: Mapping[str, Any]) -> dict[str, Any]:
     for key, name in takeover_settings(entry).items():
         if not is_blank(key, value := values.pop(key, None)):
             settings[name] = value
+    if ROUNDING in takeover_settings(entry):
+        settings["stochastic_rounding"] = switched(block, ROUNDING) is not False
+    if "warmup_only" in entry.options:
+        settings["warmup_only"] = False
     if is_blank(COMPILE, block.get(COMPILE)):
         values.pop("compile", None)
     bits = values.pop("optim_bits", None)
@@ -73,8 +79,6 @@ def settings_on_core(entry: Entry, block: Mapping[str, Any]) -> dict[str, Any]:
     if changed := [key for key, value in idle.items() if value and not entry.defaults[key]]:
         note(f"These are set, but do not apply to {entry.name} on stepforge's core: {', '.join(changed)}.")
     own = settings_from(entry, values)
-    return (
-        own
-        | {key: value for key, value in OTHER_DEFAULTS.get(entry.name, {}).items() if own.get(key) is None}
-        | settings
-    )
+    if entry.name == "SCHEDULE_FREE_SGD" and own.get("momentum") is None:
+        own["momentum"] = 0.0
+    return own | with_compile_as_meant(entry, settings)

@@ -1,4 +1,4 @@
-"""What the plugin changes in how OneTrainer builds its optimizer, places its state and offloads layers."""
+"""What the plugin changes in how OneTrainer builds its optimizer, places its state, averages and offloads layers."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from stepforge.hosts.attaching.wrapping import Call, parameters_of, wrap
 from stepforge.hosts.onetrainer.host import Host, Seam
 from stepforge.hosts.onetrainer.loading import refuse_loss
 from stepforge.hosts.onetrainer.run import Backup, Run, is_ours
-from stepforge.notices import note
+from stepforge.notices import note, start_run
 
 _FOR_FACTORY = ("parameter_group_collection", "state_dict", "config", "layer_key_fn", "model")
 _FOR_SPLIT = ("parameters", "config", "layer_key_fn", "model")
@@ -123,6 +123,7 @@ def _read(host: Host, config: Any) -> Run | None:
 
 def guard_start(host: Host, module: Any) -> None:
     def start(call: Call) -> Any:
+        start_run()  # its window trains one run after another in the same process
         if hasattr(call["self"], "config") and (run := _read(host, call["self"].config)):
             run.check_early()
         return call()
@@ -154,6 +155,12 @@ def _guarded(host: Host, call: Call) -> Any:
 def keep_state_in_place(host: Host, module: Any) -> None:
     """Our core puts each tensor where it belongs, and offloaded state would not fit on the card."""
     wrap(module, "optimizer_to_device_", "optimizer", lambda call: None if call["optimizer"] in _ours else call())
+
+
+def widen_ema(host: Host, module: Any) -> None:
+    from stepforge.hosts.onetrainer import ema
+
+    ema.keep_in_fp32(host, module.EMAModuleWrapper)
 
 
 def order_layer_transfers(host: Host, module: Any) -> None:

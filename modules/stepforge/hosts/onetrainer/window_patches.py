@@ -77,15 +77,19 @@ def _can_draw(host: Host, seam: Seam) -> bool:
 
 def _draw(host: Host, module: Any, call: Call, parts: Callable[[], tuple[Any, ...]]) -> None:
     entry = windows = None
+    ours: list[str] = []  # the keys of its table that go into our sections
     with _standing_down(host, Seam.WINDOW):
         components, master, config, state, changed = parts()
         member = config.optimizer.optimizer
         entry = host.entry(member.name) if _can_draw(host, Seam.WINDOW) else None
-        windows = module.OPTIMIZER_DEFAULT_PARAMETERS if member.name in host.added and entry else None
-    if windows is None:
+        if entry is not None:
+            windows = module.OPTIMIZER_DEFAULT_PARAMETERS
+            ours = list(windows[member]) if member.name in host.added else form.moved_keys(host, entry)
+    if windows is None or not ours:
         call()
-    else:  # the whole of an added entry goes into our sections
-        whole, windows[member] = windows[member], {}
+    else:
+        whole = windows[member]
+        windows[member] = {key: value for key, value in whole.items() if key not in ours}
         try:
             call()
         finally:
@@ -98,7 +102,7 @@ def _draw(host: Host, module: Any, call: Call, parts: Callable[[], tuple[Any, ..
 
     with _standing_down(host, Seam.WINDOW):
         offered, watched = form.fields_of(host, entry), [key for key in host.own_window(entry) if key != NESTED]
-        watched = [key for key in watched if key in host.types]
+        watched = [key for key in watched if key in host.types and key not in offered]
         toolkit = toolkit_for(components, master, _BELOW_THEIRS)
         call["self"].stepforge = Form(toolkit, state, offered, config.optimizer.to_dict, view, watched, changed)
         if entry.name in config.optimizer_defaults:  # it has remembered the entry while its values were still changing
