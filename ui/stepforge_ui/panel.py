@@ -156,8 +156,8 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
         (self.remarks.grid if missing or view.remarks else self.remarks.grid_remove)()
         for title, fields in view.sections.items():
             self.sections[title].show(fields)
-        compiles = "compile" in view.fields and view.fields["compile"].shown != "off"
-        if self._checks_compile and self._doctor is None and compiles:
+        is_asked = "compile" in view.fields and view.fields["compile"].shown == "on"  # the doctor may try torch.compile
+        if self._checks_compile and self._doctor is None and is_asked:
             self._doctor = DoctorCheck()
         self._show_verdict()
         if self.on_refresh is not None:

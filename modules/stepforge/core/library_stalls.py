@@ -21,8 +21,9 @@ _FOLLOW_WEIGHTS = ("TORCH_ADAFACTOR", "LAMB")
 class LibraryWatch(StallWatch[Group]):
     """For the optimizer that an entry of this name has had another library build."""
 
-    def __init__(self, optimizer: Optimizer, name: str, *, estimates: bool) -> None:
+    def __init__(self, optimizer: Optimizer, name: str, *, estimates: bool, is_asked_for: bool) -> None:
         super().__init__()
+        self._is_asked_for = is_asked_for
         self._name, self._is_self_tuning = name, estimates
         self._is_new: bool | None = None
         self._has_wide_state = type(optimizer).__module__.startswith("bitsandbytes")
@@ -37,8 +38,8 @@ class LibraryWatch(StallWatch[Group]):
 
     def refuses(self, fault: str) -> bool:
         """Only at a new run's first step, where nothing is lost. One gradient says too little of SGD's steps."""
-        is_certain = fault == "underflow" or (fault == HOPELESS and self._name not in _FOLLOW_GRADIENTS)
-        return is_certain and bool(self._is_new)
+        stalls = fault == HOPELESS and not (self._is_asked_for or self._name in _FOLLOW_GRADIENTS)
+        return (stalls or fault == "underflow") and bool(self._is_new)
 
     def keeps_steps(self, param: Tensor, settings: Group) -> bool:
         return bool(settings.get("stochastic_rounding")) and param.dtype is torch.bfloat16  # prodigy-plus's
@@ -81,8 +82,9 @@ def _has_stepped(state: Any) -> bool:
 _WATCHES: WeakKeyDictionary[Optimizer, LibraryWatch] = WeakKeyDictionary()
 
 
-def watch_library(optimizer: Optimizer, name: str, *, estimates: bool) -> None:
-    _WATCHES[optimizer] = watch = LibraryWatch(optimizer, name, estimates=estimates)
+def watch_library(optimizer: Optimizer, name: str, *, estimates: bool, is_asked_for: bool) -> None:
+    """With `is_asked_for`, the user has chosen the library's build over our core, and so its rounding too."""
+    _WATCHES[optimizer] = watch = LibraryWatch(optimizer, name, estimates=estimates, is_asked_for=is_asked_for)
     optimizer.register_step_pre_hook(watch.before_step)
 
 

@@ -74,6 +74,8 @@ def try_compiled_step(device: torch.device) -> Finding:
     if not torch.allclose(stepped, torch.tensor(0.5), atol=0.01):  # Adam's first step is the rate
         cure = "Pick another compile_backend or switch compile off, and please report this."
         return Finding(subject, f"gave a wrong result with the {name} back end. {cure}", failed=True)
+    if name != "generated":
+        why = f"That needs compile=true. By default, steps run eagerly. {why}"
     return Finding(subject, _line(f"works with the {name} back end ({time.perf_counter() - start:.1f} s). {why}"))
 
 

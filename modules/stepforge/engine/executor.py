@@ -13,7 +13,7 @@ from stepforge.engine.ambient import version_of
 from stepforge.engine.backends.audit import Runner
 from stepforge.engine.backends.generated.built import GeneratedKernel, lies_plainly
 from stepforge.engine.batch import Batch, StackedBatch
-from stepforge.engine.freed import require_memory
+from stepforge.engine.freed import require_memory, require_storage
 from stepforge.engine.ir.interpreter import interpreter
 from stepforge.engine.ir.trace import trace
 from stepforge.engine.kernel import Kernel, without_autocast, working_dtype
@@ -101,6 +101,8 @@ class Executor:
         grads: list[Any] = [each.grad for each in batch.params]
         for key, own in (("weight", batch.params), ("grad", grads), *state.items()):
             require_memory(key, own, list(map(Tensor.data_ptr, own)), batch.members)
+        if len(grads) == 1:  # a hook's plan is not made again when its weight moves
+            require_storage(batch.members[0].label, {"weight": param})
         if batch.recipe.divisible and len(grads) == 1:
             needs_copy = rehearsal or not (_is_usable(param, batch.device) and _is_usable(grads[0], batch.device))
             most = placement.batch_elements if needs_copy else placement.piece_elements

@@ -44,7 +44,7 @@ def build(inventory: Inventory, resolution: Resolution) -> Optimizer:
     if isinstance(optimizer, CoreOptimizer):
         optimizer.mark_chosen(resolution.named)
     if isinstance(builder.factory, LibraryFactory):  # our own classes watch themselves
-        watch_library(optimizer, entry.name, estimates=entry.learning_rate_free)
+        watch_library(optimizer, entry.name, estimates=entry.learning_rate_free, is_asked_for=builder is not entry)
     if builder is not entry:
         refuse_core_checkpoints(optimizer, entry.name)
     return wrap(optimizer, settings)

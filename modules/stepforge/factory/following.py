@@ -7,6 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from stepforge.config.resolving import Resolution
+from stepforge.core.checkpoint.newer_keys import CONFIGURED
 from stepforge.core.config_edits import ConfigEdits, record_config
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.errors import StateError
@@ -41,30 +42,48 @@ def follow_config(optimizer: Optimizer, resolution: Resolution, following_muon: 
         keys = ["lr", *sorted(library_settings(entry.builder(settings), settings))]
         _edit_after_loads(optimizer, keys)
     for group in optimizer.param_groups:
-        record_config(group, keys, follows_muon=any(id(param) in following_muon for param in group["params"][:1]))
+        follows = any(id(param) in following_muon for param in group["params"][:1])
+        record_config(group, keys, "following" if follows else "start" if rate_is_a_start(entry) else "given")
+
+
+def rate_is_a_start(entry: Entry) -> bool:
+    """Whether each weight goes on from it with a rate of its own."""
+    return entry.holds_rate or entry.name == "RPROP"
 
 
 def _edit_after_loads(optimizer: Optimizer, keys: Collection[str]) -> None:
     """For another library's class. bitsandbytes runs no hooks as it loads."""
     held: Callable[[], Any] = weakref.ref(optimizer)
     own_load, kind, edits = vars(optimizer).get("load_state_dict"), type(optimizer), ConfigEdits()
+    is_under_way = False
+
+    def before_step(stepping: Optimizer, *_: Any) -> None:
+        nonlocal is_under_way
+        edits.mend_schedulers()
+        is_under_way = is_under_way or any(group["lr"] for group in stepping.param_groups)
+
+    def after_saving(_: Optimizer, packed: dict[str, Any]) -> None:
+        """torch.distributed.checkpoint asks a new optimizer for the keys to load, and earlier folders lack ours."""
+        for saved in () if is_under_way else packed["param_groups"]:
+            saved.pop(CONFIGURED, None)
 
     def load_state_dict(state_dict: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
-        nonlocal edits
+        nonlocal edits, is_under_way
         groups, saved, found = held().param_groups, state_dict["param_groups"], ConfigEdits()
         if len(groups) == len(saved):  # or the library refuses it
             edited = [found.applied(*pair, keys) for pair in zip(groups, saved, strict=True)]
-            for change in found.changes:
-                if change.partition(" ")[0] in SHAPING_STATE:
-                    raise StateError(f"{kind.__name__} cannot take this change during a run: {change}. Undo it.")
+            for key in found.changes.keys() & SHAPING_STATE:
+                change = min(found.changes[key])
+                raise StateError(f"{kind.__name__} cannot take this change during a run: {key} {change}. Undo it.")
             state_dict = {**state_dict, "param_groups": edited}
         if own_load is None:
             kind.load_state_dict(held(), state_dict, *arguments, **keywords)
         else:
             own_load(state_dict, *arguments, **keywords)
-        edits = found.after(edits)
+        edits, is_under_way = found.after(edits), is_under_way or any(CONFIGURED in group for group in saved)
         edits.tell()
 
     vars(optimizer)["load_state_dict"] = load_state_dict
-    optimizer.register_step_pre_hook(lambda *_: edits.mend_schedulers())
+    optimizer.register_step_pre_hook(before_step)
+    optimizer.register_state_dict_post_hook(after_saving)
     optimizer.register_state_dict_pre_hook(lambda *_: edits.mend_schedulers())

@@ -362,7 +362,7 @@ class Muon(MuonWithAdamW, record=classic.MUON):
         share = following_share(
             self.defaults, own or [each for g in self.param_groups for each in self._matrices_in(g)]
         )
-        if own:
+        if own or isinstance(group["lr"], Tensor):  # a tensor's owner goes on writing to it
             group[ADAM_SHARE] = share
         elif share != 1:
             group["lr"] = group["lr"] * share

@@ -1,5 +1,6 @@
 """Constructor arguments and parameter-group keys, in terms of the declared options."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -45,7 +46,7 @@ def check_argument(name: str, value: Any, find_option: Callable[[str], Option | 
     option = find_option(name)
     if option is None:
         return {name: value}
-    if hasattr(value, "item") and getattr(value, "size", None) is not None:  # a tensor or an array of one number
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1:  # a tensor or an array of one number
         value = value.item()
     if value is None and option.type is bool and not option.optional:
         value = option.aliases.get(AUTO, False)

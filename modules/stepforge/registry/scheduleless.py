@@ -82,7 +82,7 @@ SCHEDULE_FREE_SGD = Algorithm(
         EntrySpec(
             "SCHEDULE_FREE_SGD",
             "SGD that averages its weights in place of a schedule.",
-            _DECAYS,
+            {**_DECAYS, FOR_FINE_TUNING: {"learning_rate": 0.01}},
             {**_AVERAGES, "above_zero": ("momentum",), "plausible_rates": (1e-8, 10.0)},
         ),
     ),

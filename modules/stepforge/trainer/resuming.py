@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from stepforge import registry
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, StateError
-from stepforge.factory.following import FIRST_VALUES, SHAPING_STATE, library_settings
+from stepforge.factory.following import FIRST_VALUES, SHAPING_STATE, library_settings, rate_is_a_start
 from stepforge.notices import note, warn
 from stepforge.presets import Preset
 from stepforge.registry.library_faults import ONLY_FOR_8_BITS
@@ -88,15 +88,15 @@ def _is_fixed(key: str, entry: registry.Entry, earlier: Mapping[str, Any]) -> bo
     """The core checks for itself what state it can convert."""
     if key == "seed":
         return bool(earlier["lora_rank"] and not earlier["model"])  # it draws the frozen weights under the LoRA
-    if key == "learning_rate" and entry.holds_rate:
-        return True  # it is only where each weight's own rate starts
+    if key == "learning_rate" and rate_is_a_start(entry):
+        return True
     if entry.on_core or key in _ALWAYS_FIXED:
         return key in _ALWAYS_FIXED
     if key in ("trac", "lookahead"):
         return bool(earlier[key])  # their state would be lost
     if key == "max_unorm":
         return not earlier[key]  # it has no state
-    return key in SHAPING_STATE or (entry.name, key) == ("RPROP", "learning_rate")  # that is only its first step
+    return key in SHAPING_STATE
 
 
 def load_optimizer(optimizer: Optimizer, saved: Any, config: OptimizerConfig) -> list[dict[str, Any]]:

@@ -192,7 +192,7 @@ def _sections(groups: Groups, state_dict: Any) -> tuple[list[Group], Mapping[Any
 def _check_origin(groups: Groups, saved: Group, states: Mapping[Any, Any]) -> Layout | None:
     """Gives the layout of a library other than adv_optm and torch's Adam."""
     optimizer = groups.optimizer
-    algorithm = saved.get("stepforge_algorithm") or legacy.algorithm_of(saved)
+    algorithm = str(saved.get("stepforge_algorithm", "")).partition(" ")[0] or legacy.algorithm_of(saved)
     layout = None if algorithm else foreign.layout_of(saved, [states.get(key) for key in saved["params"]])
     algorithm = layout.name if layout else algorithm
     if algorithm not in (optimizer.algorithm, *optimizer.continues):

@@ -16,26 +16,27 @@ CONFIGURED = "stepforge_configured"  # the settings that a trainer's config gave
 PEAK = "stepforge_peak_lr"
 ADAM_SHARE = "stepforge_adam_share"  # of a Muon group's rate, for its vectors
 
-# Each with the value that means how a run went before it existed.
-ABSENT_MEANS: dict[str, Any] = {"warmup_only": False, CONFIGURED: None, PEAK: None, ADAM_SHARE: None}
+_TYPES = {"warmup_only": bool, CONFIGURED: dict, PEAK: list, ADAM_SHARE: float}
 
 
 def packed(saved: Mapping[str, Any]) -> dict[str, Any]:
-    group = {key: value for key, value in saved.items() if key not in ABSENT_MEANS}
-    if newer := {key: saved[key] for key in ABSENT_MEANS if saved.get(key)}:
+    group = {key: value for key, value in saved.items() if key not in _TYPES}
+    if newer := {key: saved[key] for key in _TYPES if saved.get(key)}:
         group["stepforge_format"] = FORMAT
         group["stepforge_algorithm"] += f" {json.dumps(newer)}"
     return group
 
 
 def unpacked(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """`own` is the optimizer's group. Another library's group is left as it is."""
-    if "stepforge_format" not in saved:
-        return dict(saved)
+    """`own` is the optimizer's group. Another library's group, or a later release's, is not unpacked."""
+    if not isinstance(saved.get("stepforge_format"), int) or saved["stepforge_format"] > FORMAT:
+        return {key: value for key, value in saved.items() if key != CONFIGURED}  # it has that library's names
     name, _, text = str(saved.get("stepforge_algorithm", "")).partition(" ")
     try:
         newer = dict(json.loads(text or "{}"))
-    except (ValueError, TypeError):
+        if not all(isinstance(value, _TYPES[key]) for key, value in newer.items()):
+            raise TypeError
+    except (ValueError, TypeError, KeyError):
         raise StateError("The checkpoint's stepforge_algorithm is damaged.") from None
-    absent = {key: value for key, value in ABSENT_MEANS.items() if key in own}
+    absent = {key: False if kind is bool else None for key, kind in _TYPES.items() if key in own}  # as before they came
     return {**absent, **saved, **newer, "stepforge_algorithm": name}

@@ -16,7 +16,7 @@ from stepforge.engine.backends.generated.target import ToolchainError
 from stepforge.engine.kernel import Kernel, without_autocast
 from stepforge.engine.numbers import Numbers
 from stepforge.errors import CompileFallbackWarning
-from stepforge.notices import note, warn
+from stepforge.notices import note_once, warn
 
 _TITLES = {"generated": "Generated kernels", "inductor": "torch.compile"}
 UNASKED = "unasked"  # torch.compile takes minutes to start, so only a user's own choice brings it in
@@ -69,7 +69,7 @@ class Compiler:
         first, why = not self.failures, " ".join(reasons)
         self.failures[kind], self.choices[kind] = why, BackendChoice("eager", why)
         if first and wanted == UNASKED:
-            note(f"Steps on {kind} run eagerly, which is right but slower. {why}")
+            note_once(f"Steps on {kind} run eagerly, which is right but slower. {why}")
         elif first:
             message = f"Compiling failed on {numbers.device}, so the optimizer runs eagerly: right, but slower."
             warn(f"{message} {why}", CompileFallbackWarning)
@@ -79,7 +79,7 @@ class Compiler:
         if self.choices.get(kind) != choice:
             self.choices[kind] = choice
             how = "generated kernels" if choice.name == "generated" else "torch.compile"
-            note(f"Steps on {kind} use {how}. {choice.why}")
+            note_once(f"Steps on {kind} use {how}. {choice.why}")
 
 
 def _built(backend: str, kernel: Kernel, numbers: Numbers) -> Runner | None:

@@ -27,6 +27,7 @@ from stepforge.notices import note, silenced
 from stepforge.options.spellings import BACK_ENDS
 from stepforge.registry import Entry
 
+_ROUNDING = "stochastic_rounding"
 _SPLIT = "MuonWithAuxAdam"  # without it Muon would train every matrix, which nobody means by its name alone
 
 
@@ -154,6 +155,9 @@ class ClassFile(TrainerFile):
             self.derived |= {"kahan_sum"}
         elif not request.is_switch and {"kahan_sum", "master_weights"} <= {*request.changed}:
             self.warnings += ["master_weights takes the place of kahan_sum."] * bool(settings["master_weights"])
+        if built.is_ours and is_new_class and not (settings.get(_ROUNDING, True) or _ROUNDING in request.required):
+            touched -= {_ROUNDING}  # the old class could not, which was nobody's choice
+            self.warnings.append(f"{_ROUNDING} is now on, as {name} has it and {old_name} did not.")
         # A library's own default for these may not be the entry's.
         stated = {*request.entry.for_library} & {*request.required} & {*BACK_ENDS}
         touched |= stated & {*built.takes} if request.wants_library else set()
@@ -198,7 +202,7 @@ class ClassFile(TrainerFile):
         name, built = choice.name, choice.built
         bare = built.bare_settings() | ({own_names.FUSED: False} if isinstance(built, OwnClass) else {})
         # Kahan summation takes the place of the rounding that a class has by default.
-        replaced = {"stochastic_rounding"} - {*request.required} if "kahan_sum" in request.changed else set()
+        replaced = {_ROUNDING} - {*request.required} if "kahan_sum" in request.changed else set()
         return [
             setting
             for setting, value in request.settings.items()
