@@ -68,4 +68,4 @@ def test_nothing_reaches_into_a_core_optimizer():
 
 def test_tests_mirror_the_source():
     folders = {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")}
-    assert {name for name in folders if not (ROOT / name).is_dir()} == {"ui", "device", "lowering"}
+    assert {name for name in folders if not (ROOT / name).is_dir()} == {"ui", "device", "defaults"}

@@ -17,7 +17,7 @@ def test_show_json_is_flat_resolved_and_loads_again(capsys, tmp_path):
     shown = json.loads(out)
     assert (shown["optimizer"], shown["compile"], shown["slice_p"], shown["growth_rate"]) == (
         "PRODIGY_ADV",
-        True,
+        "auto",
         11,
         "inf",
     )

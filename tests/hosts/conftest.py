@@ -29,7 +29,7 @@ def attached(tmp_path, monkeypatch):
 
     for method in ("accumulate", "init_trackers", "load_state"):
         monkeypatch.setattr(Accelerator, method, getattr(Accelerator, method))
-    monkeypatch.setattr("stepforge.notices._printed_warnings", None)
+    monkeypatch.setattr("stepforge.notices._prints_directly", False)
     monkeypatch.setattr(torch.nn.modules.module, "_global_forward_pre_hooks", OrderedDict())
     yield lambda spec, *edits, **more: miniature_trainers.Miniature(spec, tmp_path, monkeypatch, *edits, **more)
     forget()

@@ -13,6 +13,7 @@ import stepforge
 from stepforge import ConfigError, OptimizerConfig, StateError, StepforgeWarning, list_presets, load_preset, registry
 from stepforge.config import dotted
 from stepforge.diagnostics.history import read_history
+from stepforge.notices import start_run
 from stepforge.optimizers import CoreOptimizer
 from stepforge.presets.export import export
 from stepforge.wrappers import innermost
@@ -93,10 +94,11 @@ def test_every_entry_and_preset_can_be_named(host, attached, tmp_path):
     trainer = attached(host)
     for name in (*list_presets(), *(entry.name for entry in registry.entries() if entry.on_core)):
         expected = quietly(load_preset, name).entry if name in list_presets() else registry.get(name)
-        path = written(with_name(host, f"stepforge-{name.lower()}").replace("0.01", "0.0002"), tmp_path)
+        rate = 0.5 if expected.learning_rate_free else 2e-4
+        path = written(with_name(host, f"stepforge-{name.lower()}").replace("0.01", str(rate)), tmp_path)
         built = quietly(HOSTS[host][1], trainer, make_params(), data_in(path))
         assert quietly(load_preset, path).entry is expected
-        assert (innermost(built).algorithm, built.defaults["lr"]) == (expected.factory.class_name, 2e-4)
+        assert (innermost(built).algorithm, built.defaults["lr"]) == (expected.factory.class_name, rate)
 
 
 @each_host
@@ -170,7 +172,9 @@ def test_what_a_files_preset_sets_is_kept_and_named_as_its_own_settings_are(tmp_
 def test_what_a_trainer_did_for_its_own_name_is_kept_or_told(content, name, clips, tmp_path):
     before = settings_in(path := written(content, tmp_path))
     said = " ".join(quietly(export, OptimizerConfig(name, compile=True), path))
-    assert settings_in(path) == {**before, "compile": True} and ("now clips gradients" in said) == clips
+    assert settings_in(path) == {**before, "compile": True, "stochastic_rounding": True}
+    assert ("now clips gradients" in said) == clips
+    assert ("stochastic_rounding is now on" in said) != before["stochastic_rounding"]
 
 
 def test_a_file_that_is_its_own_preset_is_refused(tmp_path):
@@ -192,8 +196,9 @@ def test_ai_toolkit_cannot_silence_us(attached, capsys):
     trainer = attached("ai-toolkit")
     logging.disable(logging.WARNING)
     try:
+        start_run()
         for _ in range(2):
-            trainer.get_optimizer(make_params(), "stepforge-lora-prodigy", 1e-4, {})
+            trainer.get_optimizer(make_params(), "stepforge-lora-adamw", 0.5, {})
     finally:
         logging.disable(logging.NOTSET)
     said = capsys.readouterr().err

@@ -61,8 +61,8 @@ def test_a_file_reads_without_a_warning_and_needs_a_library_only_for_its_own_set
             "ADAMW_8BIT",
             dict(compile=True),
             "stepforge.AdamW8bit",
-            "is_paged=True stochastic_rounding=False compiled_optimizer=True",
-            "",
+            "is_paged=True compiled_optimizer=True",
+            "stochastic_rounding is now on",
         ),
         (
             kohya("stepforge.AdamW8bit", "eps=0.1 kahan_sum=True noise_seed=1"),
@@ -155,7 +155,8 @@ def test_a_job_that_the_trainer_does_is_left_to_it(content, setting, key, tmp_pa
 )
 def test_a_job_that_the_trainer_does_not_do_goes_to_our_class(content, setting, tmp_path):
     data, said = after_export(content, "ADAMW", {setting: 0.5}, tmp_path)
-    assert ("stepforge.AdamW" in data.values(), f"{setting}=0.5" in data["optimizer_args"], said) == (True, True, "")
+    assert ("stepforge.AdamW" in data.values(), f"{setting}=0.5" in data["optimizer_args"]) == (True, True)
+    assert said == "stochastic_rounding is now on, as stepforge.AdamW has it and AdamW did not."
 
 
 def test_sd_scripts_is_said_to_need_attaching_for_our_average(tmp_path):

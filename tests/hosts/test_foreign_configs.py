@@ -22,6 +22,7 @@ from support import quietly
 from trainer_files import filled
 
 PRODIGY = OptimizerConfig("PRODIGY", learning_rate=1, beta1=0.8, beta2=0.99, d_coef=2, growth_rate=math.inf, slice_p=1)
+PRODIGY.stochastic_rounding = False  # prodigyopt has none
 SETTINGS = {"beta1": 0.8, "beta2": "0.99", "d_coef": 2, "growth_rate": "inf", "slice_p": 1.0}
 ARGUMENTS = "d_coef=2 growth_rate=inf slice_p=1"
 SAME = {
@@ -95,7 +96,7 @@ def test_a_new_file_reads_back_equal_but_for_what_the_export_said(config, target
     back = quietly(load_preset, path)
     assert back.optimizer == config.optimizer or (config.optimizer, back.optimizer) == ("CAME_8BIT", "CAME")
     theirs = ["MuonWithAuxAdam", "warmup_steps", "k_warmup_steps"]
-    theirs += ["stochastic_rounding"] if config.entry.library else []
+    theirs += ["stochastic_rounding", "warmup_only"]  # a trainer's own class may have neither
     for name, value in config.settings().items():
         # A library's class reads as the entry.
         is_the_trainers = name == "use_library" or (name in theirs and name not in config.to_dotted())

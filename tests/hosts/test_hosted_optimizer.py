@@ -71,9 +71,9 @@ def part_rates(optimizer):
 
 
 @pytest.mark.parametrize("restores", [False, True])
-def test_a_run_that_resumes_at_another_rate_has_the_checkpoints_rates_or_the_configs(restores):
+def test_a_run_that_resumes_at_another_rate_leaves_a_rate_that_was_given_to_muons_adamw(restores):
     def start(rate):
-        optimizer = stepforge.Optimizer(model.parameters(), rate, "lora-muon", compile=False)
+        optimizer = stepforge.Optimizer(model.parameters(), rate, "lora-muon", muon_adam_lr=1e-4)
         return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.5)
 
     model = network()
@@ -81,9 +81,7 @@ def test_a_run_that_resumes_at_another_rate_has_the_checkpoints_rates_or_the_con
     second.load_state_dict(first.state_dict())
     if restores:  # as ai-toolkit does
         second.param_groups[0].update(lr=1e-3, initial_lr=1e-3)
-    else:
-        second.param_groups[0]["lr"] = 1e-2
-    assert part_rates(second) == pytest.approx([1e-3 if restores else 1e-2, 1e-4])
+    assert part_rates(second) == pytest.approx([1e-3, 1e-4] if restores else [5e-4, 5e-5])
 
 
 def test_a_groups_own_rate_and_decay_hold_for_muons_adamw_too():
@@ -144,13 +142,9 @@ def test_a_wrong_argument_is_named(arguments, cause):
         stepforge.Optimizer(network().parameters(), **arguments)
 
 
-@pytest.mark.parametrize(
-    ("groups", "preset", "words"),
-    [({}, "lowest-memory", "fused_back_pass saves no memory here"), ({"lr": 1e-4}, "lora-prodigy", "A group has")],
-)
-def test_what_will_not_work_as_it_seems_is_warned_of(groups, preset, words):
-    with pytest.warns(StepforgeWarning, match=words):
-        stepforge.Optimizer([{"params": network().parameters(), **groups}], preset=preset)
+def test_a_fused_back_pass_that_the_trainer_does_not_make_is_warned_of():
+    with pytest.warns(StepforgeWarning, match="fused_back_pass saves no memory here"):
+        stepforge.Optimizer(network().parameters(), preset="lowest-memory")
 
 
 def test_it_looks_like_an_optimizer_class_that_takes_any_argument():

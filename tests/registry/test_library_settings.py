@@ -173,9 +173,10 @@ def test_a_setting_that_another_keeps_from_acting_is_told(settings):
 @pytest.mark.filterwarnings("ignore:.*rounded to the nearest")
 def test_a_checkpoint_of_plain_data_resumes_the_same_run(entry, dtype):
     params = make_params(SHAPES, dtype)
-    optimizer = built(entry.name, params)
+    rate = {"learning_rate": max(entry.defaults["learning_rate"], 1e-2)}  # one that bf16 weights can follow
+    optimizer = built(entry.name, params, **rate)
     later = clones(run(optimizer, params, 7))
-    resumed = built(entry.name, later)
+    resumed = built(entry.name, later, **rate)
     resumed.load_state_dict(through_file(optimizer.state_dict()))
     ends = []
     for each, own in ((optimizer, params), (resumed, later)):

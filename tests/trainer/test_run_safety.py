@@ -151,7 +151,7 @@ def test_an_extended_run_sets_its_results_aside_and_continues_past_a_comparison(
     model = files(RUN / "model")
     after_step(monkeypatch, 3, lambda _: signal.raise_signal(signal.SIGINT))
     assert main([*RESUME, "steps=4"]) == 130
-    assert {path.name for path in RUN.iterdir()} == {"checkpoint.pt", "config.json", "model.bak", "samples.png.bak"}
+    assert {path.name for path in RUN.iterdir()} - {".lock"} == {"checkpoint.pt", "config.json", "model.bak", "samples.png.bak"}
     Path("runs/run-002").mkdir()
     Path("runs/run-002/compare.json").touch()
     assert main(["train", "resume=latest"]) == 0
@@ -258,7 +258,7 @@ def test_a_model_that_does_not_fit_on_the_disk_is_written_by_a_resume(lora, monk
         patch.setattr(diffusion.Diffusion, "save", save)
         assert main(["train", "ADAMW", *JOB, *lora]) == 2
     assert "cannot be written" in last_line(capsys)
-    assert {path.name for path in Path("runs/run-002").iterdir()} == {"checkpoint.pt", "config.json"}
+    assert {path.name for path in Path("runs/run-002").iterdir()} - {".lock"} == {"checkpoint.pt", "config.json"}
     assert main(["train", "resume=latest"]) == 0
     assert list(Path("runs/run-002").rglob("*.safetensors"))
 
@@ -283,7 +283,8 @@ def test_a_new_momentum_leaves_a_schedule_free_average_where_it_was():
 
 @pytest.mark.filterwarnings("ignore:At a rate of")
 def test_a_librarys_fp32_state_beside_bf16_weights_resumes_exactly():
-    first, second = (Session(Preset(OptimizerConfig("NADAM"), {"model": "base", "precision": "bf16"})) for _ in "ab")
+    config = OptimizerConfig("NADAM", learning_rate=0.01)
+    first, second = (Session(Preset(config, {"model": "base", "precision": "bf16"})) for _ in "ab")
     first.step()
     second.load_state_dict(through_file(first.state_dict()))
     assert_same(second.state_dict(), first.state_dict())

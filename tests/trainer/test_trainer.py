@@ -49,7 +49,7 @@ def test_the_default_job_learns_and_writes_its_files_beside_earlier_runs(tmp_pat
     before = (first / "checkpoint.pt").read_bytes()
     assert main(["train", *BRIEF]) == 0
     assert (first / "checkpoint.pt").read_bytes() == before
-    assert {path.name for path in first.iterdir()} == {
+    assert {path.name for path in first.iterdir()} - {".lock"} == {
         "checkpoint.pt",
         "config.json",
         "loss.png",

@@ -129,7 +129,7 @@ def test_an_embedded_panel_reports_valid_changes_the_doctors_verdict_and_memory(
     panel.pack(fill="both", expand=True)
     panel.row("beta2").variable.set("x")
     panel.row("beta2").variable.set("0.5")
-    panel.row("compile").control.toggle()
+    panel.row("compile").control.build_menu().invoke(1)  # "on"
     assert seen == [OptimizerConfig("LION", beta2=0.5), OptimizerConfig("LION", beta2=0.5, compile=True)]
     wait_for(window, lambda: "Compiled step on" in panel._verdict_note.cget("text"))
     wait_for(window, lambda: "2.00 bytes a weight" in panel.memory.cget("text"))

@@ -187,6 +187,19 @@ def test_it_resumes_bit_for_bit_attached(train, script, flags):
     check_resume(train, script, flags)
 
 
+@pytest.mark.parametrize("script", ["train_network", "zimage_train_network"])
+def test_a_rate_and_a_setting_that_are_edited_before_a_resume_act_and_are_logged(train, script):
+    flags = f"{EACH_EPOCH} --lr_scheduler constant_with_warmup --lr_warmup_steps 8 {OURS} optimizer='ADAMW'"
+    edited = f"{flags} weight_decay=0.5 --learning_rate 1e-4"
+    resumed, reference = train(edited, last_of_two(script), resume=train(flags).state(1)), train(edited)
+    assert "now apply: lr 0.001 -> 0.0001, weight_decay 0.01 -> 0.5" in " ".join(resumed.log.split())
+    found, expected = (run.optimizer()["param_groups"] for run in (resumed, reference))
+    assert [group["lr"] for group in found] == pytest.approx([group["lr"] for group in expected])
+    for name in (names := [name for name in reference.scalars() if name.startswith("lr/")]):
+        assert resumed.scalars()[name][-2:] == pytest.approx(reference.scalars()[name][-2:])
+    assert names
+
+
 @table(
     *((script, *entry) for script in FINE_TUNES for entry in ENTRIES.items()),
     *((script, "bf16", f"{BF16} {ADAMW_ADV}") for script in FINE_TUNES),

@@ -129,10 +129,10 @@ def test_a_resumed_run_is_the_unbroken_one(trainer, name, arguments, rate):
 
 @on(*TRAINERS)
 def test_our_warnings_reach_its_output(trainer):
-    assert "implausible" in trainer.train("run", "stepforge-prodigy_adv", rate=1e-4, steps=1).log
+    assert "implausible" in trainer.train("run", "stepforge-adamw_adv", rate=0.2, steps=1).log
 
 
-@on(AiToolkit, SimpleTuner)
+@on(*TRAINERS)
 def test_a_rate_that_is_edited_before_a_resume_acts(trainer):
     trainer.train("run", "stepforge-adamw", steps=3)
     assert [step["groups"][0]["lr"] for step in trainer.train("run", "stepforge-adamw", rate=5e-3).steps] == [5e-3] * 3
@@ -294,14 +294,14 @@ def test_each_tensors_optimizer_has_its_own_rounding_noise(trainer, rounds):
 
 
 @on(DiffusionPipe)
-@pytest.mark.parametrize("flags", [[], ["--reset_optimizer_params"]], ids=["kept", "reset"])
-def test_reset_optimizer_params_does_what_it_does_for_torchs_adamw(trainer, flags):
+@pytest.mark.parametrize("ours", [[], ["--reset_optimizer_params"]], ids=["unasked", "reset"])
+def test_edits_act_as_reset_optimizer_params_has_them_act_on_torchs_adamw(trainer, ours):
     runs = []
-    for name in ("adamw", "stepforge-adamw"):
+    for name, flags in (("adamw", ["--reset_optimizer_params"]), ("stepforge-adamw", ours)):
         trainer.train(name, name, dict(betas=[0.9, 0.99], weight_decay=0.0), steps=3)
         runs.append(trainer.train(name, name, dict(betas=[0.5, 0.9], weight_decay=0.5), rate=5e-3, flags=flags))
     stock, ours = runs
-    assert {step["groups"][0]["lr"] for step in ours.steps} == {5e-3 if flags else 1e-3}
+    assert {step["groups"][0]["lr"] for step in ours.steps} == {5e-3}
     assert gap(ours.last, stock.last, stock.first) < 1e-3
 
 

@@ -167,9 +167,45 @@ def test_every_blocks_optimizer_is_resumed_though_the_script_loads_only_the_firs
         train(range(1), whole, resumes=True)
 
 
-def test_a_bare_sd_scripts_is_said_to_lose_the_average(attached):
-    with pytest.warns(StepforgeWarning, match="stepforge attach sd-scripts"):
+def test_a_bare_sd_scripts_is_refused_for_losing_the_average(attached):
+    with pytest.raises(ConfigError, match="stepforge attach sd-scripts"):
         Script(attached("sd-scripts", attached=False), "stepforge.Optimizer", ["preset='lora-schedule-free'"])
+
+
+def test_textual_inversion_is_refused_for_losing_the_average(attached, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train_textual_inversion.py"])
+    with pytest.raises(ConfigError, match="not their average"):
+        Script(attached("sd-scripts"), "stepforge.Optimizer", ["preset='lora-plus-ema'"])
+
+
+@pytest.mark.parametrize("name", ["stepforge.Prodigy_adv", "Prodigy"])
+def test_prodigy_at_the_scripts_default_rate_is_refused(name, attached):
+    with pytest.raises(ConfigError, match="Set every learning rate"):
+        Script(attached("sd-scripts:all"), name, rate=2e-6)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Lion", "AdamW8bit", "AdamWScheduleFree"])
+def test_a_takeover_rounds_stochastically_and_keeps_its_schedule(name, attached):
+    trainer = attached("sd-scripts:all")
+    group, told = (
+        Script(trainer, name, given).built.param_groups[0] for given in (None, ["stochastic_rounding=False"])
+    )
+    assert (group["stochastic_rounding"], told["stochastic_rounding"]) == (True, False)
+    assert group["compiled_optimizer"] == "auto" and not group.get("warmup_only")
+
+
+@both
+def test_an_edited_rate_is_logged_from_the_moment_that_the_state_is_loaded(host, attached, tmp_path):
+    def start(rate):
+        script = Script(trainer, "stepforge.Optimizer", ["optimizer='ADAMW'"], rate)
+        script.accelerator.prepare(script.schedule)
+        return script
+
+    trainer = attached(host)
+    (first := start(0.01)).train(2)
+    first.accelerator.save_state(tmp_path / "state")
+    (second := start(0.001)).accelerator.load_state(tmp_path / "state")
+    assert second.schedule.get_last_lr() == pytest.approx([0.001 * 0.9**2] * 2)
 
 
 @both
