@@ -20,8 +20,9 @@ _TYPES = {"warmup_only": bool, CONFIGURED: dict, PEAK: list, ADAM_SHARE: float}
 
 
 def packed(saved: Mapping[str, Any]) -> dict[str, Any]:
-    group = {key: value for key, value in saved.items() if key not in _TYPES}
-    if newer := {key: saved[key] for key in _TYPES if saved.get(key)}:
+    ours = [key for key, kind in _TYPES.items() if isinstance(saved.get(key), kind | None)]  # a host may use a name too
+    group = {key: value for key, value in saved.items() if key not in ours}
+    if newer := {key: saved[key] for key in ours if saved.get(key)}:
         group["stepforge_format"] = FORMAT
         group["stepforge_algorithm"] += f" {json.dumps(newer)}"
     return group
