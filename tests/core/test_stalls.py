@@ -1,4 +1,4 @@
-"""A run learns, or a warning at its start says why not and names the cure."""
+"""A run learns, or a warning or a refusal at its start says why not and names the cure."""
 
 import warnings
 from contextlib import suppress
@@ -14,13 +14,15 @@ from stepforge import (
     CAME,
     AdamW,
     OptimizerConfig,
+    StepError,
     StepforgeWarning,
     create_optimizer,
     install_fused_back_pass,
     registry,
 )
 from stepforge.core import stalls
-from support import flat, gap, make_params, quietly, run, seeded, step_each
+from stepforge.core.library_stalls import LibraryWatch
+from support import assert_same, flat, gap, make_params, quietly, run, seeded, step_each
 
 SHAPES = [(80, 64), (36,)]
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -32,6 +34,25 @@ def told(function, *args, **kwargs):
         warnings.simplefilter("always", StepforgeWarning)
         function(*args, **kwargs)
     return [str(each.message) for each in seen if each.category is StepforgeWarning]
+
+
+def refusal(function, *args):
+    try:
+        told(function, *args)
+    except StepError as error:
+        return str(error)
+    return ""
+
+
+def only_warning(monkeypatch):
+    """Lets a library's run go on, to show what its refusal would have spared."""
+    monkeypatch.setattr(LibraryWatch, "refuses", lambda *_: False)
+
+
+def by_name(name, params, lr):
+    """Rounding to the nearest, as the libraries do."""
+    rounding = dict(stochastic_rounding=False) if registry.get(name).on_core else {}
+    return create_optimizer(params, OptimizerConfig(name, learning_rate=lr, **rounding))
 
 
 def nearest(params, lr):
@@ -76,7 +97,7 @@ def test_each_entry_tells_of_lost_steps_at_the_first_and_its_cures_work(entry):
         ("NADAM", BF16, dict(learning_rate=5e-4), True),
     ],
 )
-def test_it_warns_where_the_run_falls_behind_fp32_and_only_there(name, dtype, settings, learns):
+def test_it_warns_where_the_run_falls_behind_fp32_and_only_there(name, dtype, settings, learns, monkeypatch):
     start, offset = (torch.randn(2, 16, 256, generator=seeded(0)) * 0.02).to(dtype).float()
     settings = settings | (dict(stochastic_rounding=False) if registry.get(name).on_core else {})
     progress = []
@@ -90,8 +111,11 @@ def test_it_warns_where_the_run_falls_behind_fp32_and_only_there(name, dtype, se
         progress.append(((param.detach() - start) * offset).sum())
 
     assert told(train, torch.float32) == []
+    if not registry.get(name).on_core:
+        assert bool(refusal(train, dtype)) == (name == "TORCH_ADAFACTOR")  # one gradient says too little of SGD
+        only_warning(monkeypatch)
     assert len(told(train, dtype)) == (not learns)
-    assert (progress[1] > 0.7 * progress[0]) == learns
+    assert (progress[-1] > 0.7 * progress[0]) == learns
 
 
 WARM_UPS = {
@@ -106,9 +130,12 @@ WARM_UPS = {
 @pytest.mark.parametrize(("lr", "count"), [(1e-5, 1), (1e-2, 0)])
 def test_a_warm_up_is_judged_by_its_end(name, warm_up, lr, count):
     params = make_params(SHAPES, BF16)
-    optimizer = create_optimizer(params, OptimizerConfig(name, learning_rate=lr))
+    optimizer = by_name(name, params, lr)
     WARM_UPS[warm_up](optimizer, lr)
-    assert len(told(run, optimizer, params, 1)) == count
+    if name == "NADAM" and count:
+        assert "hardly learn" in refusal(run, optimizer, params, 1)
+    else:
+        assert len(told(run, optimizer, params, 1)) == count
 
 
 @pytest.mark.parametrize(("lr", "count"), [(1e-5, 1), (1e-2, 0)])
@@ -124,7 +151,7 @@ def test_a_rate_that_began_as_zero_is_judged_when_it_stops_rising(lr, count):
 @pytest.mark.parametrize("name", ["ADAMW", "NADAM"])
 def test_a_later_group_is_judged_and_steady_steps_look_at_no_weight(name, monkeypatch):
     params = make_params(SHAPES * 2, BF16)
-    optimizer = create_optimizer(params[:2], OptimizerConfig(name, learning_rate=1e-2))
+    optimizer = by_name(name, params[:2], 1e-2)
     run(optimizer, params, 1)
     with monkeypatch.context() as patch:
         patch.setattr(stalls, "sample", None)
@@ -152,10 +179,12 @@ def test_frozen_weights_and_a_few_large_ones_are_no_cause():
 
 
 @pytest.mark.parametrize("entry", LIBRARIES, ids=lambda entry: entry.name)
-def test_a_library_on_fp16_weights_is_warned_of_if_it_breaks_down(entry):
-    params = make_params([(8, 8)], FP16)
-    optimizer = create_optimizer(params, OptimizerConfig(entry.name, **library_entries.starting(entry)))
-    getattr(optimizer, "train", lambda: None)()
+def test_a_library_on_fp16_weights_is_refused_if_it_breaks_down(entry, monkeypatch):
+    def fresh():
+        params = make_params([(8, 8)], FP16)
+        optimizer = create_optimizer(params, OptimizerConfig(entry.name, **library_entries.starting(entry)))
+        getattr(optimizer, "train", lambda: None)()
+        return optimizer, params
 
     def train():
         for _ in range(8):
@@ -163,12 +192,17 @@ def test_a_library_on_fp16_weights_is_warned_of_if_it_breaks_down(entry):
             with suppress(ZeroDivisionError):  # DADAPT_SGD's own answer to its sums of 0
                 optimizer.step()
 
+    optimizer, params = fresh()
+    if refused := refusal(train):
+        assert_same(params, make_params([(8, 8)], FP16))
+    only_warning(monkeypatch)
+    optimizer, params = fresh()
     messages = told(train)
     assert all("core entry" in message and "fp32 weights" in message for message in messages)
     warned = any("NaN" in message for message in messages)
     broke = not flat(params).isfinite().all()
     stuck = entry.learning_rate_free and optimizer.param_groups[0]["d"] <= 1e-6
-    assert warned == (broke or stuck)
+    assert ("NaN" in refused) == warned == (broke or stuck)
 
 
 def test_came_without_momentum_blows_up_as_its_reference_does_and_says_so():

@@ -130,7 +130,10 @@ def test_it_follows_its_reference(name, reference, options, compiles):
     shapes = [*SHAPES, (5, 4, 6)] if name in ("Adafactor", "CAME") else SHAPES
     shapes = [shape for shape in shapes if len(shape) < 4] if name == "Muon" else shapes  # it cannot step those
     options, ours, theirs = {"lr": RATE, **options}, make_params(shapes), make_params(shapes)
-    run(getattr(stepforge, name)(ours, compiled_optimizer=compiles, **options), ours, STEPS)
+    groups = ours
+    if name == "Muon":  # AdamW is given its rate, as in the reference
+        groups = [dict(params=[p for p in ours if (p.dim() > 1) == wanted], lr=RATE) for wanted in (True, False)]
+    run(getattr(stepforge, name)(groups, compiled_optimizer=compiles, **options), ours, STEPS)
     run(reference(theirs, **options), theirs, STEPS)
     orthogonalises = name == "Muon" or options.get("mars_type") == "shampoo"
     for one, other, start in zip(ours, theirs, make_params(shapes), strict=True):

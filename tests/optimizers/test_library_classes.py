@@ -38,7 +38,7 @@ def test_effective_lr_is_the_librarys_for_a_tensor_stepped_in_pieces(monkeypatch
 @pytest.mark.parametrize("change", [dict(factored=False), dict(use_schedulefree=False), dict(use_speed=True)], ids=str)
 def test_prodigy_plus_takes_no_leap_when_a_setting_needs_other_state(change):
     params = make_params(SHAPES)
-    optimizer = ours("plus-adopt", params)
+    optimizer = ours("plus-adopt", params, compiled_optimizer=False)  # each change would build kernels
     before = flat(run(optimizer, params, 10))
     for group in optimizer.param_groups:
         group.update(change)

@@ -213,8 +213,8 @@ def test_muon_takes_the_groups_of_muon_with_aux_adam():
     run(muon.SingleDeviceMuonWithAuxAdam(groups(theirs)), theirs, STEPS)
     assert gap(ours[:2], theirs[:2]) < 0.03
     assert gap(ours[2:], theirs[2:], make_params(SHAPES)[2:]) < 1e-4
-    with pytest.warns(StepforgeWarning, match="Give the group an lr"):
-        stepforge.Muon([dict(params=ours, use_muon=False)])
+    without_a_rate = stepforge.Muon([dict(params=ours[:2], use_muon=True), dict(params=ours[2:], use_muon=False)])
+    assert 0 < without_a_rate.param_groups[1]["lr"] < without_a_rate.param_groups[0]["lr"]
 
 
 @pytest.mark.parametrize(("name", "reference"), REFERENCES[:-1])  # Adafactor has no momentum that they know

@@ -6,6 +6,7 @@ import torch
 from cases import CORE, config_for
 from stepforge import AdamW_adv, create_optimizer
 from support import assert_same, flat, gap, make_params, make_tagged, quietly, run, step_each, stepped, through_file
+from variants import mostly_eager
 
 ALL_THAT_READS_TAGS = dict(kourkoutas_beta=True, k_warmup_steps=3, k_gradual_warmup=True, spectral_normalization=True)
 ALL_THAT_READS_TAGS |= dict(scaled_wd=True, weight_decay=0.01, centered_wd=0.01, orthogonal_gradient="iterative")
@@ -25,14 +26,14 @@ def test_generated_kernels_follow_eager_code():
     assert gap(trained(compile=True, compile_backend="generated"), trained(compile=False)) < 1e-4
 
 
-@pytest.mark.parametrize("precision", ["auto", "int8_sr", "factored"])
-def test_a_run_resumes_under_hooks_bit_for_bit(precision):
+@mostly_eager("precision", ["auto", "int8_sr", "factored"])
+def test_a_run_resumes_under_hooks_bit_for_bit(precision, compiles):
     params, later = (make_tagged(dtype=torch.bfloat16) for _ in range(2))
-    optimizer = built(params, state_precision=precision)
+    optimizer = built(params, state_precision=precision, compile=compiles)
     run(optimizer, params, 3, take_step=step_each)
     for copy, param in zip(later, params, strict=True):
         copy.data.copy_(param)
-    resumed = create_optimizer(later, config_for("ADAMW_ADV", learning_rate=0.05))
+    resumed = create_optimizer(later, config_for("ADAMW_ADV", learning_rate=0.05, compile=compiles))
     resumed.load_state_dict(through_file(optimizer.state_dict()))
     assert_same(run(resumed, later, 3, 3, step_each), run(optimizer, params, 3, 3, step_each))
 

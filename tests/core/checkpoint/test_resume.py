@@ -12,7 +12,7 @@ import torch
 
 import resume_worker
 import stepforge
-from cases import CASES, UNCLIPPED, build
+from cases import CASES, REPEATS, UNCLIPPED, build
 from stepforge import AdamW, AdamW_adv, StateError, load_checkpoint, save_checkpoint
 from stepforge.options.defaults import EXECUTION_DEFAULTS
 from support import SHAPES, assert_same, clones, gap, make_params, run, snapshot, step_each, through_file
@@ -24,7 +24,8 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 @pytest.mark.slow
 def test_every_case_continues_bit_for_bit_in_a_new_process(tmp_path):
     halfway, finished = {}, {}
-    runs = [*zip(CASES, cycle(DTYPES), cycle([False])), *((case, torch.bfloat16, "auto") for case in CASES)]
+    runs = list(zip(CASES, cycle(DTYPES), cycle([False])))
+    runs += [(case, torch.bfloat16, "auto") for case in CASES if case not in REPEATS]
     for case, dtype, compiles in product(CASES, DTYPES, BACK_ENDS.values()) if EVERYTHING else runs:
         saving, unbroken = make_params(dtype=dtype), make_params(dtype=dtype)
         for results, params, steps in ((halfway, saving, 3), (finished, unbroken, 7)):
@@ -135,7 +136,7 @@ def test_saved_settings_win_and_say_so_unless_the_edits_are_kept(caplog):
     edited = dict(weight_decay=0.2, betas=(0.8, 0.9), use_AdEMAMix=True, kourkoutas_beta=False)
     optimizer = AdamW_adv(make_params(), offload_state=True, **edited)
     with caplog.at_level(logging.INFO, "stepforge"):
-        optimizer.load_state_dict(saved_with(), keep_settings=True)
+        optimizer.load_state_dict(saved_with(compiled_optimizer=False), keep_settings=True)
         assert {key: optimizer.param_groups[0][key] for key in edited} == edited
         assert not caplog.text
         optimizer.load_state_dict(saved_with())
