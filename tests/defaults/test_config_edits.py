@@ -22,6 +22,9 @@ SCHEDULES = {
     "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(
         optimizer, optimizer.defaults["lr"], 20, cycle_momentum=False
     ),
+    "cyclic": lambda optimizer: lr_scheduler.CyclicLR(
+        optimizer, optimizer.defaults["lr"], 4 * optimizer.defaults["lr"], 4, cycle_momentum=False
+    ),
 }
 BUILDS = {
     "core": dict(optimizer="ADAMW"),
@@ -34,6 +37,7 @@ BUILDS = {
 class Run:
     def __init__(self, rate, arguments, schedule=None):
         torch.manual_seed(0)
+        self.arguments = arguments
         self.model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
         self.optimizer = quietly(stepforge.Optimizer, self.model.parameters(), rate, **arguments)
         self.schedule = schedule and SCHEDULES[schedule](self.optimizer)
@@ -109,6 +113,13 @@ def saved_before_a_step(run, state):
     run.load(run.load(state).state())
 
 
+def scheduler_saved_first(run, state):
+    for _ in range(2):
+        other = Run(3e-4, run.arguments, "lambda").load(state)
+        state = [through_file(each.state_dict()) for each in (other.schedule, other.optimizer)][::-1]
+    run.load(state)
+
+
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 @pytest.mark.parametrize("build", BUILDS)
 @pytest.mark.parametrize(
@@ -121,6 +132,7 @@ def saved_before_a_step(run, state):
         scheduler_steps_first,
         loaded_twice,
         saved_before_a_step,
+        scheduler_saved_first,
     ],
 )
 def test_it_acts_once_however_the_trainer_resumes(resume, build):
@@ -128,6 +140,64 @@ def test_it_acts_once_however_the_trainer_resumes(resume, build):
     old.rates(3), reference.rates(3)
     resume(new, old.state())
     assert new.rates(3) == pytest.approx(reference.rates(3))
+
+
+@pytest.mark.parametrize("schedule", ["lambda", "chained"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ((2e-2, None), (2e-3, None)),
+        ((2e-2, None), (2e-2, 1e-5)),
+        ((2e-2, 1e-4), (2e-2, None)),
+        ((2e-2, 1e-4), (2e-3, 1e-4)),
+        ((2e-2, 1e-4), (2e-3, 3e-4)),
+    ],
+    ids=str,
+)
+def test_each_of_muons_two_rates_is_edited_by_itself(before, after, schedule):
+    """The first layer goes to AdamW, so the trainer's group does not begin with the part whose rate it shows."""
+    old, reference, new = (
+        Run(rate, dict(optimizer="MUON", muon_adam_lr=auxiliary, compile=False), schedule)
+        for rate, auxiliary in (before, after, after)
+    )
+    assert innermost(new.optimizer).role_of(new.model[0].weight) == "adamw"
+    old.rates(3), reference.rates(3)
+    assert new.load(old.state()).rates(3) == pytest.approx(reference.rates(3))
+
+
+@pytest.mark.parametrize("schedule", ["lambda", "chained"])
+def test_a_group_that_is_unfrozen_joins_the_schedule_where_it_stands(schedule):
+    def resumed(rate, state=()):
+        params = make_params([(2,), (3,)])
+        groups = [dict(params=params[:1], lr=rate), dict(params=params[1:])]
+        optimizer = stepforge.Optimizer(groups, 1e-3, optimizer="ADAMW", compile=False)
+        scheduler, rates = SCHEDULES[schedule](optimizer), []
+        for each, saved in zip((optimizer, scheduler), state, strict=False):
+            each.load_state_dict(saved)
+        for _ in range(3):
+            rates.append((run(optimizer, params, 1), optimizer.param_groups[0]["lr"])[1])
+            scheduler.step()
+        return rates, through_file([optimizer.state_dict(), scheduler.state_dict()])
+
+    assert resumed(5e-4, resumed(0.0)[1])[0] == pytest.approx([5e-4 * 0.9**step for step in (3, 4, 5)])
+
+
+def test_no_schedule_that_is_switched_on_holds_the_configs_rate(caplog):
+    (old := Run(1e-3, dict(optimizer="ADAMW"), "lambda")).rates(3)
+    new = Run(1e-3, dict(optimizer="ADAMW", no_schedule=True)).load(old.state())
+    assert new.rates(2) == [1e-3] * 2 and "now apply: no_schedule False -> True." in caplog.text
+
+
+def test_a_first_value_is_not_said_to_apply(caplog):
+    (old := Run(1.0, dict(optimizer="PRODIGY", compile=False))).rates(1)
+    new = Run(1.0, dict(optimizer="PRODIGY", compile=False, d0=1e-4)).load(old.state())
+    assert new.optimizer.param_groups[0]["d0"] == 1e-6
+    assert "now apply" not in caplog.text and "The new d0 has no effect" in caplog.text
+
+
+def test_an_edit_that_regroups_the_weights_is_named():
+    with pytest.raises(StateError, match="wd_ban_list"):
+        Run(1e-3, dict(optimizer="ADAMW", wd_ban_list="bias")).load(Run(1e-3, dict(optimizer="ADAMW")).state())
 
 
 @pytest.mark.parametrize("schedule", ["lambda", None])
@@ -184,6 +254,40 @@ def test_a_trainers_own_checkpoint_is_continued_with_the_edits():
     (ours := stepforge.Optimizer(params, 1e-4, optimizer="ADAMW")).load_state_dict(stock.state_dict())
     found = [ours.param_groups[0][key] for key in ("lr", "weight_decay", "stochastic_rounding")]
     assert found == pytest.approx([1e-4, 0.01, True])
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, patience=0),
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1e-2, 10),
+        lambda optimizer: lr_scheduler.CyclicLR(optimizer, 1e-4, 1e-2, 4),
+    ],
+    ids=["plateau", "one cycle", "cyclic"],
+)
+@pytest.mark.parametrize("is_built_first", [True, False])
+def test_nor_is_a_schedulers_work_an_edit_in_a_checkpoint_without_a_record(schedule, is_built_first, caplog):
+    params = make_params()
+    scheduler = schedule(stock := torch.optim.AdamW(params, 1e-3))
+    loss = [1.0] if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) else []
+    run(stock, params, 3, take_step=lambda optimizer: (optimizer.step(), scheduler.step(*loss)))
+    ours = stepforge.Optimizer(params, 1e-3, optimizer="ADAMW", stochastic_rounding=False)
+    if is_built_first:
+        schedule(ours)
+    ours.load_state_dict(stock.state_dict())
+    assert all(ours.param_groups[0][key] == stock.param_groups[0][key] for key in ("lr", "betas"))
+    assert ours.param_groups[0]["lr"] != 1e-3 and "now apply" not in caplog.text
+
+
+def test_a_rate_that_was_never_given_stays_as_the_run_began_with_it(caplog):
+    old = stepforge.SGDScheduleFree(params := make_params(), 1e-4)  # the default of release 0.1
+    run(old, params, 1)
+    kept, given = (stepforge.Optimizer(params, rate, optimizer="SCHEDULE_FREE_SGD") for rate in (None, 0.01))
+    kept.load_state_dict(old.state_dict())
+    kept.load_state_dict(through_file(kept.state_dict()))
+    given.load_state_dict(through_file(kept.state_dict()))
+    assert [each.param_groups[0]["lr"] for each in (kept, given)] == pytest.approx([1e-4, 0.01])
+    assert "began with a rate of 0.0001" in caplog.text
 
 
 def test_an_edit_that_a_library_cannot_take_is_refused():

@@ -92,7 +92,7 @@ def test_an_entry_follows_a_warm_up_and_then_holds_also_after_a_resume(entry, ca
     ours, held = make_params(), make_params()
     scheduled(free(entry, held, warmup_only=False), held, lambda step: min((step + 1) / 4, 1), 12)
     scheduled(first := free(entry, ours), ours, up_and_down, 8)
-    assert caplog.text.count("stays at its highest") == 1
+    assert caplog.text.count("the rate is held") == 1
     (second := free(entry, ours)).load_state_dict(through_file(first.state_dict()))
     assert_same(scheduled(second, ours, up_and_down, 4, start=8), held)
 

@@ -64,6 +64,13 @@ def test_a_rate_that_is_given_to_muons_adamw_later_acts():
     assert rates == pytest.approx([1e-6, 5e-4])
 
 
+def test_a_preset_that_held_its_rate_still_does_under_a_scheduler_that_is_built_later():
+    job = Job(name := "hosted lora-schedule-free", SAVED[name])
+    step = job.schedule.last_epoch
+    job.schedule = torch.optim.lr_scheduler.LambdaLR(job.optimizer, lambda step: 0.8**step, last_epoch=step - 1)
+    assert_as_released(name, job.train(6))
+
+
 @pytest.mark.parametrize("name", SAVED)
 def test_a_new_optimizer_has_no_key_that_an_earlier_distributed_checkpoint_lacks(name):
     pairs = zip(Job(name).state()["optimizer"]["param_groups"], SAVED[name]["optimizer"]["param_groups"], strict=True)
@@ -98,6 +105,18 @@ def test_a_run_folder_goes_on_as_it_did(name, folder):
     for steps in (5, 8):
         assert main(["train", f"resume={RUN}", f"steps={steps}"]) == 0
     assert load_checkpoint(RUN / "checkpoint.pt")["losses"] == pytest.approx(saved["losses"], rel=2e-3)
+
+
+@pytest.mark.slow
+def test_a_run_folder_that_gave_adamw_a_rate_can_have_it_follow_muons(folder):
+    RUN.rmdir()
+    assert main(["train", "MUON", "model=base", "steps=2", "samples=0", "muon_adam_lr=3e-4"]) == 0
+    saved = load_checkpoint(RUN / "checkpoint.pt")
+    del saved["adam_at_muons_rate"]
+    save_checkpoint(saved | {"stepforge_format": 1}, RUN / "checkpoint.pt")
+    assert main(["train", f"resume={RUN}", "steps=5", "muon_adam_lr=null"]) == 0
+    muon, adamw = (group["lr"] for group in load_checkpoint(RUN / "checkpoint.pt")["optimizer"]["param_groups"])
+    assert 0 < adamw < muon / 2
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ def test_the_checkpoints_tensors_serve_until_the_first_step_and_are_never_writte
     saved, later = through_file(first.state_dict()), clones(params)
     untouched = copy.deepcopy(saved)
     (second := build(case, later, compile=False)).load_state_dict(saved)
-    second.load_state_dict(second.state_dict())
+    second.load_state_dict(saved)
     assert addresses(second.state) <= addresses(saved["state"])
     assert_same(run(second, later, 2, start=2), run(first, params, 2, start=2))
     assert_same(saved, untouched)
@@ -63,6 +63,19 @@ def test_state_that_another_optimizer_still_steps_is_copied_at_once(kind):
     twins[1][0].load_state_dict(through_file(first.state_dict()))
     run(first, params, 2, start=2)
     assert_same(*(run(optimizer, own, 2, start=2) for optimizer, own in twins))
+
+
+@pytest.mark.parametrize(
+    "saved", [lambda optimizer: optimizer.state_dict(), lambda optimizer: optimizer.__getstate__()]
+)
+def test_what_is_saved_is_no_longer_mapped_from_the_file_that_it_may_replace(saved, tmp_path):
+    params = make_params()
+    run(first := stepforge.AdamW(params), params, 1)
+    torch.save(first.state_dict(), tmp_path / "state.pt")
+    mapped = torch.load(tmp_path / "state.pt", mmap=True, weights_only=True)
+    (second := stepforge.AdamW(params)).load_state_dict(mapped)
+    assert addresses(second.state) <= addresses(mapped["state"])
+    assert addresses(saved(second)["state"]).isdisjoint(addresses(mapped["state"]))
 
 
 def test_its_own_state_is_not_copied_at_all():

@@ -51,6 +51,31 @@ def test_only_a_good_step_ends_a_streak(is_bad, stop, take_step):
     assert steps_until_stopped(stepforge.AdamW(params), params, is_bad, take_step) == stop
 
 
+@pytest.mark.parametrize("settings", [{}, dict(lookahead=True)], ids=str)
+@pytest.mark.parametrize(
+    ("is_bad", "stop"), [(lambda step: step >= 3, 102), (lambda step: step % 100 != 99, None)], ids=["all", "most"]
+)
+def test_steps_that_a_gradient_scaler_withholds_count_too(is_bad, stop, settings):
+    params = make_params([(4, 4), (4, 5)])
+    optimizer, scaler = create_optimizer(params, OptimizerConfig("ADAMW", **settings)), torch.amp.GradScaler("cpu")
+    with pytest.raises(NonFiniteGradientError, match=r"100 steps in a row.*\(4, 5\)") if stop else nullcontext():
+        for step in range(stop + 1 if stop else 130):
+            optimizer.zero_grad()  # some trainers clear them twice
+            scaler.scale(params[0].sum() + params[1].sum() * (torch.nan if is_bad(step) else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    assert step == (stop or 129) and all(param.grad is None for param in params)
+
+
+def test_good_gradients_may_go_unused_for_long():
+    optimizer = stepforge.AdamW(params := make_params([(4, 4)]))
+    for step in range(400):
+        params[0].grad = torch.full((4, 4), torch.nan if step % 5 else 1.0)
+        optimizer.zero_grad()
+    assert not optimizer.skipped_steps and params[0].grad is None
+
+
 def test_a_streak_follows_its_parameter_and_the_stop_changes_nothing():
     params = make_params([(4, 4), (4, 5)])
     optimizer = stepforge.AdamW(params)

@@ -151,7 +151,12 @@ def test_an_extended_run_sets_its_results_aside_and_continues_past_a_comparison(
     model = files(RUN / "model")
     after_step(monkeypatch, 3, lambda _: signal.raise_signal(signal.SIGINT))
     assert main([*RESUME, "steps=4"]) == 130
-    assert {path.name for path in RUN.iterdir()} - {".lock"} == {"checkpoint.pt", "config.json", "model.bak", "samples.png.bak"}
+    assert {path.name for path in RUN.iterdir()} - {".lock"} == {
+        "checkpoint.pt",
+        "config.json",
+        "model.bak",
+        "samples.png.bak",
+    }
     Path("runs/run-002").mkdir()
     Path("runs/run-002/compare.json").touch()
     assert main(["train", "resume=latest"]) == 0

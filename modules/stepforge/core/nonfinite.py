@@ -17,11 +17,21 @@ from stepforge.notices import warn
 
 POLL_INTERVAL = 100  # steps between looks at an accelerator's counts
 LONGEST_STREAK = 100  # of one tensor's skipped steps
+_WITHHELD_LOOKS = 10  # each waits for the device, so only the end of such a streak is looked at
 _PIECE = 2**19
 _FAULT = "NaN, Inf or values too large to square"
+_CAUSES = (
+    "The usual causes are fp16 overflowing in the model or its VAE (use bf16), a damaged model or cached latent, a "
+    "learning rate that is far too high, and a loss with no finite slope, such as a root of 0."
+)
 
 
 def require_good_gradients(members: Sequence[Member]) -> None:
+    if bad := _with_bad_gradients(members):
+        raise NonFiniteGradientError(f"The gradient of {_listed(bad)} holds {_FAULT}. No step was taken.")
+
+
+def _with_bad_gradients(members: Sequence[Member]) -> list[Member]:
     """Costs one read from each device."""
     bad = [
         member
@@ -29,9 +39,7 @@ def require_good_gradients(members: Sequence[Member]) -> None:
         for member, norm in zip(measured, norms.tolist(), strict=True)
         if not norm * norm < GRAD_SQ_LIMIT
     ]
-    if bad:
-        bad.sort(key=lambda member: member.index)
-        raise NonFiniteGradientError(f"The gradient of {_listed(bad)} holds {_FAULT}. No step was taken.")
+    return sorted(bad, key=lambda member: member.index)
 
 
 def gradient_norms(members: Sequence[Member]) -> Iterator[tuple[list[Member], Tensor]]:
@@ -73,6 +81,7 @@ class SkipCounter:
     # Here, as a pickle may lack them.
     _next_poll = POLL_INTERVAL
     _stuck: Sequence[int] = ()
+    _withheld = _steps_when_cleared = 0
 
     def __init__(self) -> None:
         self.counts: Counter[int] = Counter()
@@ -108,13 +117,31 @@ class SkipCounter:
             self.end_streaks()
             raise NonFiniteGradientError(
                 f"The gradient of {_listed(stuck)} has held {_FAULT} for {LONGEST_STREAK} steps in a row, so nothing "
-                "was learned there, and the run is stopped. The usual causes are fp16 overflowing in the model or its "
-                "VAE (use bf16), a damaged model or cached latent, a learning rate that is far too high, and a loss "
-                "with no finite slope, such as a root of 0."
+                f"was learned there, and the run is stopped. {_CAUSES}"
+            )
+
+    def count_withheld(self, members: Sequence[Member]) -> bool:
+        """GradScaler calls no `step()` for bad gradients, so they are cleared unused. Says whether to judge them."""
+        if self._steps != self._steps_when_cleared:
+            self._steps_when_cleared, self._withheld = self._steps, 0
+        elif any(member.owner.grad is not None for member in members):
+            self._withheld += 1
+            return self._withheld > LONGEST_STREAK - _WITHHELD_LOOKS
+        return False
+
+    def judge_withheld(self, members: Sequence[Member]) -> None:
+        """A program may well leave good gradients unused."""
+        if not (bad := _with_bad_gradients(members)):
+            self._withheld = 0
+        elif self._withheld >= LONGEST_STREAK:
+            self._withheld = 0
+            raise NonFiniteGradientError(
+                f"The trainer has left out {LONGEST_STREAK} steps in a row, and the gradient of {_listed(bad)} still "
+                f"holds {_FAULT}. Nothing was learned, so the run is stopped. {_CAUSES}"
             )
 
     def end_streaks(self) -> None:
-        self._stuck = ()
+        self._stuck, self._withheld = (), 0
         for unread in self._unread.values():
             unread.bitwise_and_(STREAK_UNIT - 1)
 

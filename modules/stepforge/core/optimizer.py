@@ -172,7 +172,10 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.finish_step()
-        super().zero_grad(set_to_none)
+        try:
+            self._stepper.watch_withheld_steps()
+        finally:
+            super().zero_grad(set_to_none)
 
     def with_unused_gradients(self, params: Iterable[Tensor]) -> list[Tensor]:
         """Those of `params` whose present gradient `step_parameter` has not used."""
@@ -334,6 +337,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             hook(self)
         with self._stepper.lock:
             self._stepper.catch_up()
+            self._stepper.borrowed.settle()  # it may be mapped from the very file that is about to be written
             self._stepper.skips.poll(self._core_groups.index.members)
             return checkpoint.write(self._core_groups)
 
@@ -345,6 +349,7 @@ class CoreOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._core_groups.tidy()
         self._stepper.catch_up()
+        self._stepper.borrowed.settle()
         functions = {name: value for name, value in vars(self).items() if name in FUNCTIONS}
         return {**super().__getstate__(), **functions, **self._stepper.pickled()}
 

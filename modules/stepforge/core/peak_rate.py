@@ -34,8 +34,8 @@ class PeakRate(Tracker):
         self._reached = [(group, self._peak(group)) for group, _ in plans if _is_held(group)]
         if any(float(group["lr"]) < 0.999 * peak.rate for group, peak in self._reached):
             note_once(
-                "The schedule lowers the learning rate, but a schedule-free optimizer needs no decay, so it stays at "
-                "its highest. To follow the schedule, set warmup_only=False."
+                "The schedule lowers the learning rate, but a schedule-free optimizer needs no decay, so the rate "
+                "is held. To follow the schedule, set warmup_only=False."
             )
 
     def end_step(self, groups: Groups, results: StepResults) -> None:

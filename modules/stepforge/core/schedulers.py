@@ -6,11 +6,13 @@ that has put the new rate in by itself is left alone.
 
 import gc
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler
+
+from stepforge.core.group_reader import Group
 
 
 class RateEdit(NamedTuple):
@@ -25,25 +27,37 @@ class RateEdit(NamedTuple):
         return abs(rate - self.saved_rate) < abs(rate - self.moved(self.saved_rate))
 
 
-def mend_schedulers(edits: Mapping[int, RateEdit]) -> None:
-    """`edits` are by the id of a parameter, since a scheduler may see other groups through a wrapper."""
-    concerned = [
-        (scheduler, place, group, edits[id(group["params"][0])])
-        for scheduler in filter(None, (each() for each in _schedulers()))
-        for place, group in enumerate(scheduler.optimizer.param_groups[: len(scheduler._last_lr)])
-        if group["params"] and id(group["params"][0]) in edits
-    ]
-    mended = set()
-    for scheduler, place, group, edit in concerned:
-        if hasattr(scheduler, "base_lrs") and float(scheduler.base_lrs[place]) == edit.old_base:
+def mend_schedulers(edits: Mapping[tuple[int, float], RateEdit]) -> None:
+    """`edits` are by the id of a parameter and an old base, as a scheduler may see other groups through a wrapper."""
+    schedulers = list(filter(None, (each() for each in _schedulers())))
+    mended = {key for scheduler in schedulers if hasattr(scheduler, "base_lrs") for key in _mend(scheduler, edits)}
+    for scheduler in schedulers:  # also those that only run others, and have no base
+        for place, key, group in _groups_of(scheduler):
+            if key in mended:
+                scheduler._last_lr = _with(scheduler._last_lr, place, float(group["lr"]))
+
+
+def _mend(scheduler: Any, edits: Mapping[tuple[int, float], RateEdit]) -> Iterator[int]:
+    pairs = zip(scheduler._last_lr, scheduler.base_lrs, strict=False)
+    position = next((float(rate / base) for rate, base in pairs if base), 1.0)
+    for place, key, group in _groups_of(scheduler):
+        if edit := edits.get((key, float(scheduler.base_lrs[place]))):
             scheduler.base_lrs = _with(scheduler.base_lrs, place, edit.new_base)
-            mended.add(id(group["params"][0]))
+            if isinstance(scheduler, CyclicLR):
+                scheduler.max_lrs = _with(scheduler.max_lrs, place, edit.moved(scheduler.max_lrs[place]))
             rate = float(group["lr"])
-            if rate == float(scheduler._last_lr[place]) and edit.is_old(rate):  # it has stepped from the old base
+            if not edit.old_base:  # it was frozen, so only the other groups show where the schedule stands
+                group["lr"] = edit.new_base * position
+            elif rate == float(scheduler._last_lr[place]) and edit.is_old(rate):  # it has stepped from the old base
                 group["lr"] = edit.moved(rate)
-    for scheduler, place, group, _ in concerned:  # also those that only run others, and have no base
-        if id(group["params"][0]) in mended:
-            scheduler._last_lr = _with(scheduler._last_lr, place, float(group["lr"]))
+            yield key
+
+
+def _groups_of(scheduler: Any) -> Iterator[tuple[int, int, Group]]:
+    """Each with its place, and the id of a parameter that has the rate which it shows."""
+    for place, group in enumerate(scheduler.optimizer.param_groups[: len(scheduler._last_lr)]):
+        if params := getattr(group, "first_part", group)["params"]:
+            yield place, id(params[0]), group
 
 
 def forget_schedulers() -> None:

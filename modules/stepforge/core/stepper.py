@@ -121,6 +121,18 @@ class Stepper:
             self.catch_up()
             self.results.stepped_alone.clear()
 
+    def watch_withheld_steps(self) -> None:
+        """Call it before the gradients are cleared."""
+        members = self._index.members
+        with self.lock:
+            if self.skips.count_withheld(members):
+                try:
+                    for member in members:
+                        self._sharding.local(member.owner)
+                    self.skips.judge_withheld(members)
+                finally:
+                    self._sharding.release()
+
     def close_step(self) -> None:
         """Does nothing but wait for offloaded state, if none is open."""
         if self._held:
@@ -169,7 +181,7 @@ class Stepper:
         groups = self.groups
         self.skips.refuse_long_streaks(self._index.members)
         self.borrowed.settle()
-        self.edits.mend_schedulers()
+        self.edits.begin_step(groups)
         groups.tidy()
         for tracker in groups.trackers:
             tracker.begin_step(groups)

@@ -8,14 +8,13 @@ from torch.optim import Optimizer
 
 from stepforge.config.resolving import Resolution
 from stepforge.core.checkpoint.newer_keys import CONFIGURED
-from stepforge.core.config_edits import ConfigEdits, record_config
+from stepforge.core.config_edits import ConfigEdits, RateKind, record_config
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.errors import StateError
-from stepforge.options.defaults import NEW_DEFAULTS
+from stepforge.options.defaults import NEW_DEFAULTS, UNIVERSAL_DEFAULTS
 from stepforge.registry import Entry
 from stepforge.registry.library_factory import LibraryFactory
 
-FIRST_VALUES = ("d0", "initial_accumulator", "initial_accumulator_value")
 # Libraries read these as they make their state. Later, a change is ignored or finds some state missing.
 SHAPING_STATE = (
     *("amsgrad", "ams_bound", "adanorm"),
@@ -41,9 +40,13 @@ def follow_config(optimizer: Optimizer, resolution: Resolution, following_muon: 
     else:
         keys = ["lr", *sorted(library_settings(entry.builder(settings), settings))]
         _edit_after_loads(optimizer, keys)
+    outer = {name: settings[name] for name in UNIVERSAL_DEFAULTS}
+    unchosen_rate = None if "learning_rate" in resolution.named else settings["learning_rate"]
     for group in optimizer.param_groups:
         follows = any(id(param) in following_muon for param in group["params"][:1])
-        record_config(group, keys, "following" if follows else "start" if rate_is_a_start(entry) else "given")
+        is_default = follows or (unchosen_rate is not None and group["lr"] == unchosen_rate)
+        kind: RateKind = "start" if rate_is_a_start(entry) else "default" if is_default else "given"
+        record_config(group, keys, kind, outer)
 
 
 def rate_is_a_start(entry: Entry) -> bool:
@@ -59,7 +62,7 @@ def _edit_after_loads(optimizer: Optimizer, keys: Collection[str]) -> None:
 
     def before_step(stepping: Optimizer, *_: Any) -> None:
         nonlocal is_under_way
-        edits.mend_schedulers()
+        edits.begin_step(stepping.param_groups)
         is_under_way = is_under_way or any(group["lr"] for group in stepping.param_groups)
 
     def after_saving(_: Optimizer, packed: dict[str, Any]) -> None:

@@ -52,6 +52,9 @@ UNIVERSAL_DEFAULTS: dict[str, Any] = {
 # Defaults that were off before 0.2. A saved run keeps its own value of these, unless the user chooses one.
 NEW_DEFAULTS = ("stochastic_rounding", "warmup_only")
 
+# These only say where a run starts.
+FIRST_VALUES = ("d0", "initial_accumulator", "initial_accumulator_value")
+
 # Any optimizer can go without these, so switching one off is no error where it is not on offer.
 ABILITIES = (
     "compile",

@@ -63,7 +63,7 @@ def _resumed(preset: Preset, ranks: Ranks, run: RunFolder) -> tuple[Session, boo
         preset, earlier = with_earlier_defaults(preset), {"warmup_only": False, **earlier}
     resuming.check_changes(earlier, preset, steps_done=len(saved["losses"]))
     session = Session(preset, ranks)
-    session.load_state_dict(saved)
+    session.load_state_dict(saved | {"settings": earlier})
     return session, session.steps_done == session.settings.steps == earlier["steps"]
 
 

@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 from stepforge import registry
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, StateError
-from stepforge.factory.following import FIRST_VALUES, SHAPING_STATE, library_settings, rate_is_a_start
+from stepforge.factory.following import SHAPING_STATE, library_settings, rate_is_a_start
 from stepforge.notices import note, warn
+from stepforge.options.defaults import FIRST_VALUES
 from stepforge.presets import Preset
 from stepforge.registry.library_faults import ONLY_FOR_8_BITS
 from stepforge.utils.files import user_path

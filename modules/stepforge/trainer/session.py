@@ -1,7 +1,7 @@
 """A model, its data and its optimizer, one step at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from stepforge.core.fused import install_fused_back_pass
 from stepforge.errors import ConfigError, DivergedError, StateError
 from stepforge.factory import create_optimizer
-from stepforge.notices import note
+from stepforge.notices import note, note_once
 from stepforge.options.training import TrainSettings
 from stepforge.presets import Preset
 from stepforge.trainer import data, diffusion, resuming
@@ -65,11 +65,12 @@ class Session:
 
     def keep_adam_at_muons_rate(self) -> None:
         """In release 0.1, Muon's auxiliary AdamW took Muon's own rate where it had none."""
-        self._adam_at_muons_rate, settings = True, self.preset.optimizer.settings()
-        has_own_rate = settings.get("MuonWithAuxAdam") and settings["muon_adam_lr"] is not None
+        settings = self.preset.optimizer.settings()
+        self._adam_at_muons_rate = not _gives_adam_a_rate(settings)
         for place, group in enumerate(self.optimizer.param_groups):
-            if group.get("optim_type") == "adam" and not has_own_rate:
-                self._base_rates[place] = settings["learning_rate"]
+            if group.get("optim_type") == "adam" and self._adam_at_muons_rate:
+                self._base_rates[place] = rate = settings["learning_rate"]
+                note_once(f"This run began with AdamW at Muon's own rate, so AdamW goes on at {rate:g}.")
 
     def keep_diagnostics_in(self, folder: Path) -> None:
         """Unless the config names a folder of its own."""
@@ -176,11 +177,15 @@ class Session:
             with self.evaluating():  # where a schedule-free optimizer trains depends on its momentum
                 for group, edit in zip(self.optimizer.param_groups, edits, strict=True):
                     group.update(edit)
-        if saved.get("adam_at_muons_rate", True):
+        if saved.get("adam_at_muons_rate", not _gives_adam_a_rate(saved.get("settings", {}))):
             self.keep_adam_at_muons_rate()
         self.losses = list(saved["losses"])
         if saved["images"] != self.images.fingerprint:
             note("The images have changed since the checkpoint was saved.")
+
+
+def _gives_adam_a_rate(settings: Mapping[str, Any]) -> bool:
+    return bool(settings.get("MuonWithAuxAdam")) and settings["muon_adam_lr"] is not None
 
 
 def check_format(saved: Any) -> None:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from stepforge.core.checkpoint import borrowed
+from stepforge.core.checkpoint.format import REGROUPED
 from stepforge.core.checkpoint.pairing import in_own_order
 from stepforge.core.fused import can_step_alone
 from stepforge.core.group_reader import Group
@@ -242,7 +243,9 @@ class Wrapper(Optimizer):
             [len(group["params"]) for group in each] for each in (groups, self.optimizer.param_groups)
         )
         if saved_sizes != sizes:
-            raise ValueError(f"its groups hold {saved_sizes} parameters, and this optimizer's hold {sizes}.")
+            raise ValueError(
+                f"its groups hold {saved_sizes} parameters, and this optimizer's hold {sizes}. {REGROUPED}"
+            )
         own: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         for saved, group in zip(groups, self.optimizer.param_groups, strict=True):
             for index, param in zip(saved["params"], group["params"], strict=True):

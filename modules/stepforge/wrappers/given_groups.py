@@ -36,13 +36,17 @@ class GivenGroup(MutableMapping[str, Any]):
         return [self._optimizer.param_groups[place] for place in self._places]  # a load may replace them
 
     @property
+    def first_part(self) -> Group:
+        return self._optimizer.param_groups[self._places[0]]
+
+    @property
     def _configured(self) -> list[float]:
         """A resumed run may have kept a rate that had another default when it began."""
         pairs = zip(self._parts, self._built_with, strict=True)
         return [part[CONFIGURED]["lr"] if part.get(CONFIGURED) else rate for part, rate in pairs]
 
     def __getitem__(self, key: str) -> Any:
-        return self._params if key == "params" else self._parts[0][key]
+        return self._params if key == "params" else self.first_part[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "params":
@@ -75,7 +79,7 @@ class GivenGroup(MutableMapping[str, Any]):
             del part[key]
 
     def __iter__(self) -> Iterator[str]:
-        return (key for key in self._parts[0] if key != "param_names")
+        return (key for key in self.first_part if key != "param_names")
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -105,6 +109,11 @@ class GivenGroups(Wrapper):
         super().add_param_group(param_group)
         if params := param_group["params"]:
             self.given.append(GivenGroup(self.optimizer, params, holds_rate=self.holds_rate))
+
+    def load_state_dict(self, state_dict: dict[str, Any], **options: Any) -> None:
+        super().load_state_dict(state_dict, **options)
+        for part in self.optimizer.param_groups if self.holds_rate else ():  # it may have followed a schedule so far
+            part["lr"] = part.get("initial_lr", part["lr"])
 
     def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
         super().step_parameter(p)

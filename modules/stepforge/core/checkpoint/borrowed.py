@@ -16,7 +16,7 @@ IN_PLACE = "stepforge_in_place"  # marks a state dict that stands for the optimi
 
 
 class BorrowedState:
-    """A load uses the checkpoint's own tensors, until the first step replaces them by copies, one at a time.
+    """A load uses the checkpoint's own tensors, until the first step or save replaces them by copies, one at a time.
 
     By then a trainer has dropped the checkpoint, so each copy frees its original. One that is kept is never written to.
     """
@@ -41,7 +41,7 @@ class BorrowedState:
         self._borrowed = borrowed
 
     def settle(self) -> None:
-        """Call it before anything writes to the state."""
+        """Call it before anything writes to the state, or saves it."""
         _copy(self._borrowed)
 
 

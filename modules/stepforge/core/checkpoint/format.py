@@ -30,6 +30,8 @@ from stepforge.options.defaults import ADDITION_DEFAULTS, DIAGNOSTICS_DEFAULTS
 from stepforge.registry.algorithm import Algorithm
 from stepforge.stages.additions import WEIGHT_AVERAGE
 
+REGROUPED = "A run must keep its trained layers, its wd_ban_list and Muon's split."
+
 _LABELS = ("stepforge_format", "stepforge_algorithm", "stepforge_shapes", "stepforge_keys")
 # torch.distributed.checkpoint needs each of today's keys in an earlier release's folder. So "compile_backend" is not
 # saved, newer options only when they are on, Prodigy's shares are part of a label, and the base rate is saved under
@@ -185,7 +187,9 @@ def _sections(groups: Groups, state_dict: Any) -> tuple[list[Group], Mapping[Any
         raise StateError("This is not an optimizer checkpoint: it needs 'state' and 'param_groups'.")
     saved_sizes, sizes = ([len(group["params"]) for group in each] for each in (saved, list(groups)))
     if saved_sizes != sizes:
-        raise StateError(f"The checkpoint's groups hold {saved_sizes} parameters, and this optimizer's hold {sizes}.")
+        raise StateError(
+            f"The checkpoint's groups hold {saved_sizes} parameters, and this optimizer's hold {sizes}. {REGROUPED}"
+        )
     return list(saved), state_dict["state"]
 
 
