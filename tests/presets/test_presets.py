@@ -31,6 +31,22 @@ def test_a_shipped_preset_says_when_to_choose_it_and_steps(name):
     assert (flat(run(create_optimizer(named, config), params, 3)) != flat(make_params())).any()
 
 
+@pytest.mark.parametrize("suffix", [".json", ".yaml", ".toml"])
+@pytest.mark.parametrize("name", list_presets())
+def test_a_shipped_preset_can_be_saved_in_every_syntax(name, suffix, tmp_path):
+    save_preset(load_preset(name), path := tmp_path / f"mine{suffix}")
+    assert load_preset(path) == load_preset(name)
+
+
+def test_a_toml_preset_holds_null_as_a_word_but_free_text_stays_text(tmp_path):
+    config = OptimizerConfig("ADAMW_ADV", beta1=0.5, diagnostics=True, diagnostics_dir="none")
+    save_preset(config, path := tmp_path / "mine.toml")
+    config.beta1 = None
+    write_back(Preset(config), path)
+    assert 'beta1 = "none"' in path.read_text()
+    assert (load_preset(path).beta1, load_preset(path).diagnostics_dir) == (None, "none")
+
+
 def test_overrides():
     overrides = ["steps=010", "optimizer.compile=false", "lr=2e-3", "muon_adam_lr=null", "optimizer.ns_coeffs=[1,2,3]"]
     overrides += ["muon_adam_config={beta1: 0.5}", "muon_adam_config.eps=1e-6", "muon_adam_config={beta2: 0.7}"]

@@ -59,7 +59,7 @@ def test_the_default_job_learns_and_writes_its_files_beside_earlier_runs(tmp_pat
     losses = load_checkpoint(first / "checkpoint.pt")["losses"]
     assert sum(losses[-10:]) < 0.7 * sum(losses[:10])
     config = json.loads((first / "config.json").read_text())
-    assert (config["steps"], config["optimizer"]["compile"], config["optimizer"]["beta2"]) == (60, True, 0.99)
+    assert (config["steps"], config["optimizer"]["compile"], config["optimizer"]["beta2"]) == (60, "auto", 0.99)
     assert DDPMPipeline.from_pretrained(first / "model").unet.config.sample_size == 8
 
 

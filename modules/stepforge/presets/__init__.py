@@ -12,7 +12,7 @@ from stepforge.options import OPTIONS
 from stepforge.presets.export import export_kohya, export_onetrainer
 from stepforge.presets.formats import read, trainer_file
 from stepforge.presets.locating import Source, locate, shipped_presets
-from stepforge.presets.native import FORMAT_KEY, KEYS, Preset, edited_data, with_overrides
+from stepforge.presets.native import FORMAT_KEY, KEYS, Preset, edited_data, spelled_for, with_overrides
 from stepforge.presets.saving import Tell, document_at, replace_file, write_into
 from stepforge.utils.files import user_path, write_text
 
@@ -69,9 +69,10 @@ def read_preset(source: Source, overrides: Sequence[str] = ()) -> Preset:
 def write_preset(preset: Preset, path: Source) -> None:
     """Replace all of a preset's file. `write_back` edits it, and keeps a backup."""
     target = user_path(path)
+    syntax = new_document(target).syntax
     with naming(path, "written"):
         _require_replaceable(_document_to_save_over(target))
-        write_text(target, to_text(preset.to_data(), new_document(target).syntax))
+        write_text(target, to_text(spelled_for(syntax, preset.to_data()), syntax))
 
 
 def write_back(
@@ -89,7 +90,7 @@ def write_back(
             _require_replaceable(old)
             with silenced():
                 data = edited_data(old.data, preset) if old.data else preset.to_data()
-            replace_file(old, old.edited(data), dry_run=dry_run, tell=tell)
+            replace_file(old, old.edited(spelled_for(old.syntax, data)), dry_run=dry_run, tell=tell)
             return
         config, edits = preset.optimizer, None
         if opened is not None and opened.entry is config.entry:

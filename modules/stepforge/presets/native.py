@@ -18,6 +18,7 @@ from stepforge.presets.request import carried_over, needs_own_rate
 
 FORMAT_KEY = "stepforge_format"
 FORMAT_VERSION = 1
+_NULL_WORD = "none"  # TOML has no null
 
 _IN_EXTRA = (*LIBRARY_OPTIONS, *(name for record in registry.RECORDS.values() for name in record.options))
 _OPTIMIZER_KEYS = ("optimizer", "extra", *OPTIONS, *OLD_NAMES, *(key for key in _IN_EXTRA if key not in TRAIN_OPTIONS))
@@ -53,13 +54,25 @@ def from_data(data: Mapping[str, Any]) -> Preset:
     for key in data:
         if key not in KEYS:
             raise ConfigError(f"There is no setting {key!r}. {nearest(key, KEYS)}")
-    loose = {key: value for key, value in data.items() if key in _OPTIMIZER_KEYS}
+    loose = {key: _swapped(key, value, _NULL_WORD, None) for key, value in data.items() if key in _OPTIMIZER_KEYS}
     block = loose.pop("optimizer") if isinstance(loose.get("optimizer"), Mapping) else {}
     for key in loose.keys() & block.keys():
         if loose[key] != block[key]:
             raise ConfigError(f"{key} is given twice, as {loose[key]!r} and as {block[key]!r}.")
     training = {key: TRAIN_OPTIONS[key].check(value) for key, value in data.items() if key in TRAIN_OPTIONS}
     return Preset(OptimizerConfig.from_dict({**block, **loose}), training, str(data.get("description") or ""))
+
+
+def spelled_for(syntax: str, data: Mapping[str, Any]) -> dict[str, Any]:
+    keys = _OPTIMIZER_KEYS if syntax == "toml" else ()
+    return {key: _swapped(key, value, None, _NULL_WORD) if key in keys else value for key, value in data.items()}
+
+
+def _swapped(key: str, value: Any, old: str | None, new: str | None) -> Any:
+    if isinstance(value, Mapping):
+        return {inner: _swapped(inner, each, old, new) for inner, each in value.items()}
+    is_free_text = key in OPTIONS and OPTIONS[key].type in (str, list) and not OPTIONS[key].choices
+    return new if value == old and not is_free_text else value
 
 
 def edited_data(data: Mapping[str, Any], preset: Preset) -> dict[str, Any]:

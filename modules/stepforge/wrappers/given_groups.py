@@ -64,8 +64,8 @@ class GivenGroup(MutableMapping[str, Any]):
             return
         # After a load, some trainers put the configured rate back. The other parts' come back with it.
         restores = key == "initial_lr" and value == self._configured[0]
-        rates = self._configured if restores else [part.get("initial_lr", part["lr"]) for part in self._parts]
-        rates = rates if rates[0] else self._configured
+        bases: list[Any] = [part.get("initial_lr", part["lr"]) for part in self._parts]
+        rates = self._configured if restores or not bases[0] else bases
         now = value if self._holds_rate and key == "initial_lr" else self["lr"]
         for part, rate in zip(self._parts, rates, strict=True):
             ratio = rate / rates[0] if rates[0] else 1.0
