@@ -129,8 +129,8 @@ class Execution:
 
     compile: bool | str | None = option(
         "Compile",
-        "auto runs the step on generated kernels where they can be built, and otherwise eagerly. They need a C "
-        "compiler on the CPU and nothing beyond torch on NVIDIA cards. on tries torch.compile before it gives up.",
+        "With auto, the step runs on generated kernels, or eagerly if they cannot be built. They need a C compiler on "
+        "a CPU, and only torch on NVIDIA cards. With on, torch.compile is tried before eager code.",
         aliases={AUTO: AUTO, "on": True, "off": False},
     )
     compile_backend: str | None = option(
