@@ -47,6 +47,14 @@ def test_a_toml_preset_holds_null_as_a_word_but_free_text_stays_text(tmp_path):
     assert (load_preset(path).beta1, load_preset(path).diagnostics_dir) == (None, "none")
 
 
+@pytest.mark.parametrize("suffix", [".json", ".yaml"])
+def test_that_word_is_refused_where_the_syntax_has_a_null(suffix, tmp_path):
+    save_preset(OptimizerConfig("ADAMW", compile="auto"), path := tmp_path / f"mine{suffix}")
+    path.write_text(path.read_text().replace("auto", "none"))
+    with pytest.raises(ConfigError, match="compile must be"):
+        load_preset(path)
+
+
 def test_overrides():
     overrides = ["steps=010", "optimizer.compile=false", "lr=2e-3", "muon_adam_lr=null", "optimizer.ns_coeffs=[1,2,3]"]
     overrides += ["muon_adam_config={beta1: 0.5}", "muon_adam_config.eps=1e-6", "muon_adam_config={beta2: 0.7}"]

@@ -12,7 +12,7 @@ from stepforge.options import OPTIONS
 from stepforge.presets.export import export_kohya, export_onetrainer
 from stepforge.presets.formats import read, trainer_file
 from stepforge.presets.locating import Source, locate, shipped_presets
-from stepforge.presets.native import FORMAT_KEY, KEYS, Preset, edited_data, spelled_for, with_overrides
+from stepforge.presets.native import FORMAT_KEY, KEYS, Preset, data_of, edited_data, spelled_for, with_overrides
 from stepforge.presets.saving import Tell, document_at, replace_file, write_into
 from stepforge.utils.files import user_path, write_text
 
@@ -89,7 +89,7 @@ def write_back(
         if file is None:
             _require_replaceable(old)
             with silenced():
-                data = edited_data(old.data, preset) if old.data else preset.to_data()
+                data = edited_data(data_of(old), preset) if old.data else preset.to_data()
             replace_file(old, old.edited(spelled_for(old.syntax, data)), dry_run=dry_run, tell=tell)
             return
         config, edits = preset.optimizer, None

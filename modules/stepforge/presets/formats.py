@@ -49,7 +49,7 @@ def read(path: Path, named_by: Sequence[Path] = ()) -> Preset:
             is_near = len(unknown) < len(document.data) and document.syntax != "script"
             fault = f"There is no setting {unknown[0]!r}. {nearest(unknown[0], native.KEYS)} " if is_near else ""
             raise ConfigError(f"{fault}Nothing in it shows which trainer it is for. {WHAT_IS_READ}")
-        return native.from_data(document.data)
+        return native.from_data(native.data_of(document))
 
 
 def trainer_file(document: Document, named_by: Sequence[Path] = ()) -> TrainerFile | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepforge import registry
 from stepforge.config import OLD_NAMES, OptimizerConfig
-from stepforge.documents import yaml_text
+from stepforge.documents import Document, yaml_text
 from stepforge.documents.changes import ABSENT, changes_between, copied
 from stepforge.documents.limits import check_data
 from stepforge.errors import ConfigError, nearest
@@ -54,7 +54,7 @@ def from_data(data: Mapping[str, Any]) -> Preset:
     for key in data:
         if key not in KEYS:
             raise ConfigError(f"There is no setting {key!r}. {nearest(key, KEYS)}")
-    loose = {key: _swapped(key, value, _NULL_WORD, None) for key, value in data.items() if key in _OPTIMIZER_KEYS}
+    loose = {key: value for key, value in data.items() if key in _OPTIMIZER_KEYS}
     block = loose.pop("optimizer") if isinstance(loose.get("optimizer"), Mapping) else {}
     for key in loose.keys() & block.keys():
         if loose[key] != block[key]:
@@ -63,9 +63,17 @@ def from_data(data: Mapping[str, Any]) -> Preset:
     return Preset(OptimizerConfig.from_dict({**block, **loose}), training, str(data.get("description") or ""))
 
 
+def data_of(document: Document) -> dict[str, Any]:
+    return _respelled(document.syntax, document.data, _NULL_WORD, None)
+
+
 def spelled_for(syntax: str, data: Mapping[str, Any]) -> dict[str, Any]:
+    return _respelled(syntax, data, None, _NULL_WORD)
+
+
+def _respelled(syntax: str, data: Mapping[str, Any], old: str | None, new: str | None) -> dict[str, Any]:
     keys = _OPTIMIZER_KEYS if syntax == "toml" else ()
-    return {key: _swapped(key, value, None, _NULL_WORD) if key in keys else value for key, value in data.items()}
+    return {key: _swapped(key, value, old, new) if key in keys else value for key, value in data.items()}
 
 
 def _swapped(key: str, value: Any, old: str | None, new: str | None) -> Any:
