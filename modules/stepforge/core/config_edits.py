@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from stepforge.core.checkpoint.newer_keys import CONFIGURED, PEAK
 from stepforge.core.group_reader import Group
-from stepforge.core.schedulers import RateEdit, forget_schedulers, mend_schedulers
+from stepforge.core.schedulers import RATE_KEYS, RateEdit, forget_schedulers, mend_schedulers
 from stepforge.notices import note_once
 from stepforge.options.defaults import FIRST_VALUES
 
@@ -21,7 +21,6 @@ _KIND = "rate_kind"
 _KEPT = "kept"  # the kind of a default rate, in a run that began when the default was another
 _OUTER = "outer"  # settings that no group holds, such as a wrapper's
 _UNMENDED = "unmended"  # until the first step: the bases that a scheduler which is saved now may still have
-_RATES = ("lr", "initial_lr", "max_lr", "min_lr")  # as torch's schedulers write them
 
 
 def record_config(group: Group, keys: Iterable[str], rate_kind: RateKind, outer: Mapping[str, Any]) -> None:
@@ -94,7 +93,7 @@ class ConfigEdits:
                 self._remarks.add("The new rate has no effect, as it is only where each weight's own rate starts.")
             else:
                 self.changes.setdefault("lr", set()).add(f"{old:g} -> {new:g}")
-            keys = [key for key in _RATES if key in loaded and (key == "lr" or key not in settings)]
+            keys = [key for key in RATE_KEYS if key in loaded and (key == "lr" or key not in settings)]
             edited |= {key: loaded[key] / old * new if old else new for key in keys}
         if "initial_lr" not in loaded:
             return

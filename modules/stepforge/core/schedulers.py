@@ -14,6 +14,8 @@ from torch.optim.lr_scheduler import CyclicLR, LRScheduler
 
 from stepforge.core.group_reader import Group
 
+RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr")  # as torch's schedulers write them
+
 
 class RateEdit(NamedTuple):
     old_base: float

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from stepforge.core.checkpoint import borrowed
-from stepforge.core.checkpoint.format import REGROUPED
+from stepforge.core.checkpoint.format import size_mismatch
 from stepforge.core.checkpoint.pairing import in_own_order
 from stepforge.core.fused import can_step_alone
 from stepforge.core.group_reader import Group
@@ -239,13 +239,8 @@ class Wrapper(Optimizer):
     def _read(self, state_dict: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The attributes to set, and the inner optimizer's checkpoint."""
         groups, state = state_dict["param_groups"], dict(state_dict["state"])
-        saved_sizes, sizes = (
-            [len(group["params"]) for group in each] for each in (groups, self.optimizer.param_groups)
-        )
-        if saved_sizes != sizes:
-            raise ValueError(
-                f"its groups hold {saved_sizes} parameters, and this optimizer's hold {sizes}. {REGROUPED}"
-            )
+        if mismatch := size_mismatch(groups, self.optimizer.param_groups):
+            raise ValueError(f"its {mismatch}")
         own: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         for saved, group in zip(groups, self.optimizer.param_groups, strict=True):
             for index, param in zip(saved["params"], group["params"], strict=True):

@@ -11,11 +11,10 @@ from torch.optim import Optimizer
 
 from stepforge.core.checkpoint.newer_keys import CONFIGURED
 from stepforge.core.group_reader import Group
+from stepforge.core.schedulers import RATE_KEYS
 from stepforge.errors import ConfigError
 from stepforge.notices import warn
 from stepforge.wrappers.base import Wrapper
-
-_RATES = ("lr", "initial_lr", "max_lr", "min_lr")  # as torch's schedulers write them
 
 
 class GivenGroup(MutableMapping[str, Any]):
@@ -57,7 +56,7 @@ class GivenGroup(MutableMapping[str, Any]):
         if self._holds_rate and key == "lr":
             self.refused_rate = value
             return
-        if key not in _RATES:
+        if key not in RATE_KEYS:
             for part, split_for in zip(self._parts, self._split_for, strict=True):
                 if key not in split_for:
                     part[key] = value

@@ -3,7 +3,7 @@
 Labels live in the groups because hosts that re-map a checkpoint keep only groups and per-parameter state.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,8 +29,6 @@ from stepforge.notices import note, note_once
 from stepforge.options.defaults import ADDITION_DEFAULTS, DIAGNOSTICS_DEFAULTS
 from stepforge.registry.algorithm import Algorithm
 from stepforge.stages.additions import WEIGHT_AVERAGE
-
-REGROUPED = "A run must keep its trained layers, its wd_ban_list and Muon's split."
 
 _LABELS = ("stepforge_format", "stepforge_algorithm", "stepforge_shapes", "stepforge_keys")
 # torch.distributed.checkpoint needs each of today's keys in an earlier release's folder. So "compile_backend" is not
@@ -185,12 +183,19 @@ def _sections(groups: Groups, state_dict: Any) -> tuple[list[Group], Mapping[Any
         and all(isinstance(group, Mapping) and isinstance(group.get("params"), list | tuple) for group in saved)
     ):
         raise StateError("This is not an optimizer checkpoint: it needs 'state' and 'param_groups'.")
-    saved_sizes, sizes = ([len(group["params"]) for group in each] for each in (saved, list(groups)))
-    if saved_sizes != sizes:
-        raise StateError(
-            f"The checkpoint's groups hold {saved_sizes} parameters, and this optimizer's hold {sizes}. {REGROUPED}"
-        )
+    if mismatch := size_mismatch(saved, groups):
+        raise StateError(f"The checkpoint's {mismatch}")
     return list(saved), state_dict["state"]
+
+
+def size_mismatch(saved: Iterable[Group], own: Iterable[Group]) -> str | None:
+    saved_sizes, sizes = ([len(group["params"]) for group in each] for each in (saved, own))
+    if saved_sizes == sizes:
+        return None
+    return (
+        f"groups hold {saved_sizes} parameters, and this optimizer's hold {sizes}. A run must keep its trained layers, "
+        "its wd_ban_list and Muon's split."
+    )
 
 
 def _check_origin(groups: Groups, saved: Group, states: Mapping[Any, Any]) -> Layout | None:
