@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # for editors and type checkers only
         AdamW8bit as AdamW8bit,
         AdamW_adv as AdamW_adv,
     )
+    from stepforge.optimizers.adamw_bf16 import AdamWBF16 as AdamWBF16
     from stepforge.optimizers.ademamix import AdEMAMix as AdEMAMix, AdEMAMix8bit as AdEMAMix8bit
     from stepforge.optimizers.adopt import Adopt_adv as Adopt_adv
     from stepforge.optimizers.automagic import Automagic as Automagic

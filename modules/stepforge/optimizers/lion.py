@@ -28,6 +28,7 @@ from stepforge.stages.stage import Number, Stage
 
 _MOMENTUM = replace(EXP_AVG, keeps_sign=True)
 _USUAL_NORM = Slot("usual_norm", Kind.SCALAR)
+_LIONS = (foreign.BNB_LION.name, foreign.LION_PYTORCH.name, foreign.OPTIMI_LION.name)
 
 
 class LionSettings(SignSettings):
@@ -101,10 +102,7 @@ class Lion(CoreOptimizer, record=classic.LION):
 
     settings_type = LionSettings
     rule = lion
-    continues = (
-        foreign.BNB_LION.name,
-        foreign.LION_PYTORCH.name,
-    )
+    continues = _LIONS
 
 
 class Lion8bit(CoreOptimizer, record=eight_bit.LION_8BIT):
@@ -115,10 +113,7 @@ class Lion8bit(CoreOptimizer, record=eight_bit.LION_8BIT):
 
     settings_type = LionSettings
     rule = lion
-    continues = (
-        foreign.BNB_LION.name,
-        foreign.LION_PYTORCH.name,
-    )
+    continues = _LIONS
 
 
 class Lion_adv(CoreOptimizer, record=advanced.LION_ADV):
@@ -130,7 +125,4 @@ class Lion_adv(CoreOptimizer, record=advanced.LION_ADV):
     settings_type = LionSettings
     rule = lion
     trackers = (DecayRate,)
-    continues = (
-        foreign.BNB_LION.name,
-        foreign.LION_PYTORCH.name,
-    )
+    continues = _LIONS

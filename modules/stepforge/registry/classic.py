@@ -53,6 +53,21 @@ ADAM = Algorithm(
     ),
 )
 
+ADAMW_BF16 = Algorithm(
+    name="AdamWBF16",
+    module="adamw_bf16",
+    family="Adam",
+    positional={**_ADAM, "lr": 1e-4},
+    redefined=redefine(beta1={"help": "beta1 (1 - beta1) of the momentum is kept at each step, which is 0.09 at 0.9."}),
+    entries=(
+        EntrySpec(
+            "ADAMW_BF16",
+            "SimpleTuner's adamw_bf16, on our core. It has almost no momentum, and larger steps than AdamW.",
+            {"as in SimpleTuner": {"eps": 1e-6, "weight_decay": 0.01}},
+        ),
+    ),
+)
+
 ADEMAMIX = Algorithm(
     name="AdEMAMix",
     module="ademamix",

@@ -72,14 +72,14 @@ class SummedMomentum(Stage):
         return (self.slot, _SUM_OF_WEIGHTS) if self.corrected else (self.slot,)
 
     def numbers(self) -> dict[str, float]:
-        numbers = {"beta1": self.beta, "log_beta1": log_of(self.beta), "alpha_grad": self.alpha_grad}
+        numbers = {"beta1": self.beta, "log_sum_beta": log_of(self.beta), "alpha_grad": self.alpha_grad}
         if self.warms_up:
             numbers |= {"first_log_beta1": log_of(self.first_beta), "beta1_warmup": self.warmup_steps}
         return numbers
 
     def apply(self, step: StepContext) -> None:
         numbers, count = step.numbers, step.steps_done + 1
-        beta, log_beta = numbers["beta1"], numbers["log_beta1"]
+        beta, log_beta = numbers["beta1"], numbers["log_sum_beta"]
         if self.warms_up:
             progress = (count / numbers["beta1_warmup"]).clamp(max=1)
             log_beta = 1 / ((1 - progress) / numbers["first_log_beta1"] + progress / log_beta)

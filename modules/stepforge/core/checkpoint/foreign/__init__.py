@@ -9,6 +9,10 @@ from stepforge.core.checkpoint.foreign.bitsandbytes import (
     BNB_LION as BNB_LION,
 )
 from stepforge.core.checkpoint.foreign.came import ONETRAINER_CAME as ONETRAINER_CAME
+from stepforge.core.checkpoint.foreign.compensated import (
+    OPTIMI_LION as OPTIMI_LION,
+    SIMPLETUNER_BF16 as SIMPLETUNER_BF16,
+)
 from stepforge.core.checkpoint.foreign.layout import Layout
 from stepforge.core.checkpoint.foreign.schedule_free import (
     FREE_ADAMW as FREE_ADAMW,
@@ -27,7 +31,7 @@ from stepforge.core.checkpoint.foreign.simple import (
 # The first match holds, so those with the fewest keys come last.
 _LAYOUTS = (
     *(PRODIGY_PLUS, PRODIGYOPT, FREE_RADAM, FREE_ADAMW, FREE_SGD, TRANSFORMERS_ADAFACTOR, TORCH_MUON),
-    *(ONETRAINER_CAME, JORDAN_MUON, BNB_ADEMAMIX, BNB_LION, BNB_ADAM, LION_PYTORCH),
+    *(ONETRAINER_CAME, JORDAN_MUON, OPTIMI_LION, SIMPLETUNER_BF16, BNB_ADEMAMIX, BNB_LION, BNB_ADAM, LION_PYTORCH),
 )
 
 
