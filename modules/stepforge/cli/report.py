@@ -12,6 +12,7 @@ from stepforge.diagnostics.journal import DEFAULT_FOLDER
 from stepforge.errors import ConfigError
 from stepforge.notices import note
 from stepforge.utils.files import user_path, write_text
+from stepforge.utils.tables import printable
 
 
 def add_commands(commands: Any) -> None:
@@ -38,15 +39,13 @@ def _report(arguments: argparse.Namespace) -> None:
     default = run / "report.html" if is_own_run else history.files[-1].with_suffix(".html")
     target = user_path(arguments.out) if arguments.out else default
     findings, remarks, summary = findings_of(history), [*history.remarks, *caveats_of(history)], _summary(history)
-    print(_printable(summary))
+    print(printable(summary))
     for finding in findings:
         print(f"\n{finding.title}")
         setting = [f"Setting: {' '.join(finding.overrides)}"] if finding.overrides else []
         for text in (finding.evidence, f"Cure: {finding.cure}", *setting):
             print(
-                textwrap.fill(
-                    _printable(text), 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
-                )
+                textwrap.fill(printable(text), 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
             )
     if not findings:
         print("\nNo findings. The steps show none of the faults that this report looks for.")
@@ -66,11 +65,6 @@ def _summary(history: History) -> str:
         else f"one record, of step {steps[0]:,}"
     )
     return f"{history.algorithm} on {len(history.layers):,} layers with {weights:,} weights: {span}."
-
-
-def _printable(text: str) -> str:
-    """A name must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def _require_replaceable(path: Path) -> None:

@@ -11,7 +11,7 @@ from stepforge.trainer.rate_search import rate_key
 from stepforge.trainer.resuming import anchored
 from stepforge.trainer.study import Study
 from stepforge.utils.files import back_up, write_text
-from stepforge.utils.tables import table
+from stepforge.utils.tables import as_text, table
 
 
 def publish(study: Study, chosen: Sequence[Trial]) -> None:
@@ -25,7 +25,7 @@ def publish(study: Study, chosen: Sequence[Trial]) -> None:
     text = by_rate.popitem()[1] if plan.is_sweep else table(compare.summary(chosen))
     print(text)  # first, as the files may not fit on the disk
     _save_winner(study, chosen)
-    details = [f"{name}, on the first seed:\n\n{rows}" for name, rows in by_rate.items()]
+    details = [f"{as_text(name)}, on the first seed:\n\n{rows}" for name, rows in by_rate.items()]
     untrained = f"Before training, the held-out loss was {chosen[0].first_loss:#.4g}."
     write_text(folder / "compare.md", "\n\n".join([text, untrained, *details]) + "\n")
     curves = [replace(each, name=f"{each.rate:g}") for each in searched] if plan.is_sweep else chosen
