@@ -17,7 +17,6 @@ if logger.level == logging.NOTSET:
 
 _SILENCED = ContextVar("silenced", default=False)
 _BUILDING = ContextVar("building", default=False)
-_COLLECTED = ContextVar[list[str] | None]("collected", default=None)
 _prints_directly = False
 _said: dict[Any, Any] = {}  # in this run. Python's warnings keep their record here too
 _unstepped: Callable[[], object] = lambda: None  # noqa: E731  # the latest optimizer, until one has stepped
@@ -62,16 +61,6 @@ def silenced() -> Iterator[None]:
         _SILENCED.reset(token)
 
 
-@contextmanager
-def collected_warnings() -> Iterator[list[str]]:
-    """They go into the list, and are not shown."""
-    token = _COLLECTED.set(collected := list[str]())
-    try:
-        yield collected
-    finally:
-        _COLLECTED.reset(token)
-
-
 def note(message: str) -> None:
     """Log a line, or print it to standard error in a program that has set up no logging."""
     if _SILENCED.get():
@@ -92,9 +81,7 @@ def note_once(message: str) -> None:
 def warn(message: str, category: type[StepforgeWarning] = StepforgeWarning) -> None:
     if _SILENCED.get():
         return
-    if (collected := _COLLECTED.get()) is not None:
-        collected.append(message)
-    elif not _prints_directly:
+    if not _prints_directly:
         caller = sys._getframe(1).f_back or sys._getframe(1)
         module = caller.f_globals.get("__name__", "<unknown>")
         warnings.warn_explicit(message, category, caller.f_code.co_filename, caller.f_lineno, module, _said)

@@ -63,6 +63,8 @@ class BaseSDTrainProcess:
         "simpletuner/helpers/training/optimizer_param.py": """
 import torch
 optimizer_choices = {"torch-adamw": {"class": torch.optim.AdamW, "default_settings": {"betas": (0.9, 0.999)}}}
+optimizer_choices["adamw_bf16"] = {"class": object, "default_settings": {"weight_decay": 0.01, "eps": 1e-6}}
+optimizer_choices["optimi-lion"] = {"class": object, "default_settings": {"max_lr": None, "kahan_sum": True}}
 def optimizer_parameters(optimizer, args):
     row = optimizer_choices[optimizer]
     pairs = [item.split("=") for item in (args.optimizer_config or "").split(",") if item]

@@ -6,7 +6,7 @@ from stepforge import ConfigError, OptimizerConfig, registry
 
 SEEDED = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 # The refusal of a generated text that a trainer's arguments cannot hold.
-UNWRITABLE_TEXT = "run with (wd_ban_list|muon_hidden_layers|diagnostics_dir)=|variables are not expanded|cannot hold ="
+UNWRITABLE_TEXT = "run with (wd_ban_list|muon_hidden_layers|diagnostics_dir)="
 
 
 def values_of(option):

@@ -11,6 +11,8 @@ import torch
 import miniature_trainers
 from stand_ins import forget
 from stepforge import load_preset
+from stepforge.hosts.attaching import switch
+from stepforge.hosts.attaching.trainers import TRAINERS
 
 
 @pytest.fixture
@@ -35,6 +37,14 @@ def attached(tmp_path, monkeypatch):
     forget()
     for name in [name for name in dir(sys.modules.get("pytorch_optimizer")) if name.startswith("stepforge")]:
         delattr(sys.modules["pytorch_optimizer"], name)
+
+
+@pytest.fixture
+def attach(tmp_path, monkeypatch):
+    """Attaches a trainer, as far as the file tools can tell."""
+    (packages := tmp_path / "packages").mkdir()
+    monkeypatch.setattr(switch, "hook_file", lambda trainer=None: packages / "hook.pth")
+    return lambda name, takes_all=True: switch.attach(TRAINERS[name], takes_all=takes_all)
 
 
 @pytest.fixture(autouse=True)

@@ -119,6 +119,25 @@ def test_its_own_adamw_is_taken_over_only_on_request(host, attached, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("host", "content"),
+    [
+        ("simpletuner", simple("adamw_bf16", learning_rate=0.01, optimizer_config="eps=0.1")),
+        ("simpletuner", simple("optimi-lion", learning_rate=0.01)),
+        ("ai-toolkit", toolkit(optimizer="prodigy", lr=1.0, optimizer_params={"d_coef": 2})),
+        ("diffusion-pipe", pipe("adamw", "lr = 0.01\namsgrad = true")),
+        ("sd-scripts", kohya("Adafactor", ["relative_step=False"], learning_rate=0.01)),
+    ],
+)
+def test_a_takeover_builds_what_the_file_reads_as(host, content, attached, attach, tmp_path):
+    attach(host)
+    path, build = written(content, tmp_path), HOSTS[host][1] if host in HOSTS else in_kohya
+    built = build(attached(f"{host}:all"), params := make_params(), data_in(path))
+    reference = stepforge.create_optimizer(make_params(), load_preset(path))
+    assert (type(built), built.defaults) == (type(reference), reference.defaults)
+    assert params[0].dtype == (torch.bfloat16 if "adamw_bf16" in path.read_text() else torch.float32)  # as its own has
+
+
+@pytest.mark.parametrize(
     ("host", "edit"),
     [
         ("ai-toolkit", ("setup_ema", "start_average")),

@@ -33,7 +33,6 @@ def after_export(content, name, settings, folder):
         (toolkit(optimizer="automagic", optimizer_params={"eps": [1e-30, 1e-3]}), False),
         (toolkit(optimizer="adamw8bit", ema_config={"use_ema": True}), False),
         (simple("bnb-adamw8bit-paged"), False),
-        (simple("adamw_schedulefree"), False),
         (pipe("AdamW8bitKahan"), False),
         (filled("ADAMW_8BIT", block_wise=True, compile=True, fused_back_pass=True), False),
         (kohya("AdamW8bit", "percentile_clipping=5"), True),
@@ -100,7 +99,7 @@ def test_kohya_gets_our_class_only_for_what_the_library_lacks(old, name, setting
     ("content", "name", "settings"),
     [
         (toolkit(optimizer="adamw8bit"), "ADAMW_8BIT", dict(fused_back_pass=True)),
-        (simple("adamw_schedulefree"), "SCHEDULE_FREE_ADAMW", dict(use_library=True, kahan_sum=True)),
+        (kohya("AdamWScheduleFree"), "SCHEDULE_FREE_ADAMW", dict(kahan_sum=True, use_library=True)),
         (filled("ADAMW_8BIT", block_wise=True), "ADAMW_8BIT", dict(stochastic_rounding=True)),
         (filled("SOAP"), "SOAP", dict(ema_decay=0.9)),
     ],
@@ -117,11 +116,21 @@ def test_onetrainer_says_when_a_switch_loses_the_rounding_that_was_asked_for(tmp
 
 
 @pytest.mark.parametrize(
-    ("old", "on", "new"), [("adamw8bit", True, "AdamW8bitKahan"), ("AdamW8bitKahan", False, "adamw8bit")]
+    ("old", "decay", "on", "new"),
+    [
+        ("adamw8bit", 0, True, {"type": "AdamW8bitKahan"}),
+        (
+            "adamw8bit",
+            0.01,
+            True,
+            {"type": "stepforge-adamw_8bit", "kahan_sum": True, "weight_decay": 0.01, "lr": 1e-3},
+        ),
+        ("AdamW8bitKahan", 0.01, False, {"type": "adamw8bit", "weight_decay": 0}),
+    ],
 )
-def test_kahan_sum_picks_diffusion_pipes_class(old, on, new, tmp_path):
-    data, said = after_export(pipe(old), "ADAMW_8BIT", dict(kahan_sum=on), tmp_path)
-    assert (data["optimizer"], said) == ({"type": new, "lr": 1e-4}, "")
+def test_kahan_sum_picks_diffusion_pipes_class_and_the_decay_that_acts_stays(old, decay, on, new, tmp_path):
+    data, _ = after_export(pipe(old, f"weight_decay = {decay}"), "ADAMW_8BIT", dict(kahan_sum=on), tmp_path)
+    assert data["optimizer"] == new
 
 
 @pytest.mark.parametrize(
@@ -159,9 +168,9 @@ def test_a_job_that_the_trainer_does_not_do_goes_to_our_class(content, setting, 
     assert said == "stochastic_rounding is now on, as stepforge.AdamW has it and AdamW did not."
 
 
-def test_sd_scripts_is_said_to_need_attaching_for_our_average(tmp_path):
-    data, said = after_export(kohya("AdamW8bit"), "ADAMW_8BIT", dict(ema_decay=0.5), tmp_path)
-    assert data["optimizer_type"] == "stepforge.AdamW8bit" and "until you run `stepforge attach sd-scripts`" in said
+def test_sd_scripts_gets_a_class_that_refuses_to_lose_its_average(tmp_path, caplog):
+    data, _ = after_export(kohya("AdamW8bit"), "ADAMW_8BIT", dict(ema_decay=0.5), tmp_path)
+    assert data["optimizer_type"] == "stepforge.Optimizer" and "`stepforge attach sd-scripts`" in caplog.text
 
 
 ON = {"use_ema": True, "ema_decay": 0.9}

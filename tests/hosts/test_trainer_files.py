@@ -34,6 +34,7 @@ def rate(value):
 
 
 OLD_BLOCK = {"optimizer": "ADAMW_ADV", "momentum": None}
+FP32_BASE = dict(model_type="lora", base_model_precision="int8-quanto", base_model_default_dtype="fp32")
 SCALED = dict(batch_size=4, gradient_accumulation_steps=9)
 # The file, the entry, some settings, and words that the user must be told.
 READINGS = [
@@ -116,8 +117,6 @@ READINGS = [
     (onetrainer(optimizer={"optimizer": "SCHEDULE_FREE_ADAMW"}), "SCHEDULE_FREE_ADAMW", dict(warmup_steps=200), ""),
     (toolkit(), "ADAMW", dict(learning_rate=1e-6, eps=1e-6), ""),
     (toolkit(optimizer="PRODIGY_ADV", lr=1e-4), "PRODIGY", dict(learning_rate=1, eps=1e-6, slice_p=1), "start of"),
-    (toolkit(optimizer="prodigy8bit", lr=0.5), "PRODIGY", dict(learning_rate=0.5, state_precision="int8_sr"), ""),
-    (toolkit(optimizer="adam8"), "ADAMW", dict(weight_decay=0, state_precision="int8_sr"), "8-bit"),
     (toolkit(optimizer="lion8bit"), "LION_8BIT", dict(beta2=0.99), ""),
     (toolkit(optimizer="adafactor"), "ADAFACTOR", dict(relative_step=False, scale_parameter=False), ""),
     (toolkit(optimizer="dadaptation", lr=1), "DADAPT_ADAM", dict(eps=1e-6), ""),
@@ -125,7 +124,48 @@ READINGS = [
     (toolkit(optimizer_params={"eps": 1e-8}), "ADAMW", dict(eps=1e-6), "refuses another"),
     (toolkit(lr=1e-4, unet_lr=1e-3), "ADAMW", rate(1e-4), "ignores unet_lr"),
     (toolkit({"network": None, "embedding": {"tokens": 1}}, lr=1e-4, embedding_lr=1e-3), "ADAMW", rate(1e-3), ""),
-    ({"model_family": "flux"}, "ADAMW", dict(learning_rate=4e-7, eps=1e-6, stochastic_rounding=True), "adamw_bf16"),
+    ({"model_family": "flux"}, "ADAMW_BF16", dict(learning_rate=4e-7, eps=1e-6, beta1=0.9), "of its momentum"),
+    (simple("adamw_bf16", **FP32_BASE), "ADAMW", dict(beta2=0.99, weight_decay=0), "builds optimi-adamw"),
+    (simple("adamw_bf16", **FP32_BASE | {"base_model_precision": "nf4-bnb"}), "ADAMW_BF16", {}, ""),
+    (simple("prodigy", model_type="lora"), "PRODIGY_PLUS_SCHEDULE_FREE", {}, "without the averaged weights"),
+    (pipe("ScheduleFreeAdamW"), "SCHEDULE_FREE_ADAMW", {}, "name stepforge-schedule_free_adamw"),
+    (kohya("AdamWScheduleFree", pretrained_model_name_or_path="a"), "SCHEDULE_FREE_ADAMW", {}, "without the averaged"),
+    (pipe("AdamW8bitKahan", "weight_decay = 0.01"), "ADAMW_8BIT", dict(weight_decay=0), "does nothing with"),
+    (kohya("SGDNesterov8bit"), "SGD_8BIT", dict(nesterov=False, momentum=0.9), "nothing with nesterov"),
+    (kohya("LoraEasyCustomOptimizer.came.CAME"), "CAME", dict(stochastic_rounding=True, weight_decay=0), "vectors"),
+    (kohya("LoraEasyCustomOptimizer.rmsprop.RMSProp", ["betas=0.5"]), "ADAMW", dict(beta1=0, beta2=0.5), "momentum"),
+    # Values that the trainer reads otherwise than they look.
+    (kohya("Adafactor", ["relative_step=False,"]), "ADAFACTOR", dict(relative_step=True), "the comma after it"),
+    (gui(optimizer_args='"amsgrad=False", "eps=0.1"', unet_lr=1e-4), "ADAMW", dict(amsgrad=True), "the comma after"),
+    ("python train_db.py --optimizer_args amsgrad=False, eps=1", "ADAMW", dict(amsgrad=True), "the comma after it"),
+    (easy("", "[optimizer_args.args.optimizer_args]\namsgrad = 'False,'"), "ADAMW", dict(amsgrad=True), "the comma"),
+    (kohya("AdamW", ["amsgrad='False'"]), "ADAMW", dict(amsgrad=True), "being a text"),
+    (toolkit(optimizer_params={"amsgrad": "false"}), "ADAMW", dict(amsgrad=True), "being a text"),
+    (pipe("adamw", "amsgrad = 'false'"), "ADAMW", dict(amsgrad=True), "being a text"),
+    (simple("torch-adamw", optimizer_config="amsgrad=no"), "ADAMW", dict(amsgrad=True), "being a text"),
+    (
+        simple("adamw_bf16", optimizer_config="eps=0.1, weight_decay=0.5"),
+        "ADAMW_BF16",
+        dict(weight_decay=0.01),
+        "space",
+    ),
+    (pipe("stepforge-adamw", "amsgrad = 'false'"), "ADAMW", dict(amsgrad=False), ""),
+    (kohya("AdamW", ["weight_decay=0.1,"]), "ADAMW", dict(weight_decay=0.1), "makes a list of it"),
+    (kohya("AdamW", ["amsgrad=true"]), "ADAMW", dict(amsgrad=True), "not written as Python"),
+    (
+        kohya("stepforge.AdamW", ["diagnostics=True", "diagnostics_dir='C:\\new'"]),
+        "ADAMW",
+        dict(diagnostics_dir="C:\new"),
+        "two backslashes",
+    ),
+    # Keys that other trainers have too.
+    (kohya("adamw8bit", model_family="Klein", dit="a"), "ADAMW_8BIT", dict(eps=1e-8), ""),
+    (gui(optimizer="AdamW8bit", unet_lr=1e-4, model_family="a"), "ADAMW_8BIT", rate(1e-4), ""),
+    (onetrainer(optimizer={"optimizer": "LION"}, model_family="a"), "LION", {}, ""),
+    (simple("optimi-lion", network_dim=4, optimizer_type="AdamW"), "LION", {}, ""),
+    ({"optimizer": "ADAMW_BF16", "learning_rate": 1e-4}, "ADAMW_BF16", dict(kahan_sum=False), ""),  # a preset of ours
+    ({"optimizer": "adamw_bf16", "weight_decay": 0.5}, "ADAMW_BF16", dict(weight_decay=0.5), ""),
+    ('"\\ufeffnote" = ""\n\'größe\' = 1\noptimizer_type = "Lion"', "LION", {}, ""),
     (simple("prodigy", **rate(1e-4)), "PRODIGY_PLUS_SCHEDULE_FREE", dict(learning_rate=1, split_groups_mean=True), ""),
     (
         simple("prodigy", prodigy_steps=9, optimizer_config="lr=0.5"),
@@ -145,12 +185,6 @@ READINGS = [
     ),
     (simple("optimi-lion", optimizer_release_gradients=True), "LION", dict(fused_back_pass=True), ""),
     (
-        simple("adamw_schedulefree", lr_warmup_steps=5),
-        "SCHEDULE_FREE_ADAMW",
-        dict(warmup_steps=5, kahan_sum=True),
-        "own build",
-    ),
-    (
         simple("soap", optimizer_config="shampoo_beta=-1,max_precond_dim=9"),
         "SOAP",
         dict(shampoo_beta=None, max_precondition_dim=9),
@@ -167,7 +201,6 @@ READINGS = [
     (toolkit(ema_config={"ema_decay": 0.9}), "ADAMW", dict(ema_decay=0), ""),
     (toolkit(ema_config={"use_ema": True, "use_feedback": True}), "ADAMW", dict(ema_decay=0.999), "use_feedback"),
     (toolkit(optimizer="adagrad", ema_config={"use_ema": True}), "ADAGRAD", {}, "ema_config is left out"),
-    (simple("adamw_schedulefree+no_kahan"), "SCHEDULE_FREE_ADAMW", dict(kahan_sum=False, eps=1e-6), ""),
     (simple("soap", use_ema="true", ema_decay=0.9), "SOAP", dict(ema_decay=0), "applies use_ema itself"),
     (
         onetrainer(ema="CPU", ema_decay=0.9, clip_grad_norm=2),
@@ -221,7 +254,14 @@ def test_a_trainers_rule_is_followed_and_an_unedited_write_changes_nothing(
     ("content", "message"),
     [
         (kohya("LBFGS"), "'LBFGS' in stepforge"),
-        (easy("optimizer_type = 'RMSProp'"), "'RMSProp' in stepforge"),
+        (kohya("LoraEasyCustomOptimizer.compass.Compass"), "no optimizer that steps like.*amplified"),
+        (simple("optimi-lion", fsdp_enable=True), "FSDP2, SimpleTuner builds adamw_schedulefree"),
+        ({"nodes": [{"widgets_values": {"optimizer_type": "Lion"}}], "links": []}, "ComfyUI workflow.*does not read"),
+        ({"7": {"class_type": "OptimizerConfig", "inputs": kohya("Lion")}}, "ComfyUI workflow.*does not read"),
+        ({"cells": [], "nbformat": 4}, "notebook, which stepforge does not read"),
+        ("[[datasets]]\nresolution = 512", "stepforge does not read"),
+        ("import torch\ndef main(rate):\n    return {1: 2}\nx: y: z", "stepforge does not read"),
+        ("#!/bin/sh\necho hello", "script with no command.*does not read"),
         (toolkit(optimizer="automagic2"), "'automagic2' in stepforge"),
         (toolkit(optimizer="adamw8bt"), "'adamw8bit'"),
         (toolkit(lr="${RATE}"), r"lr must be .*\$\{RATE\}"),
@@ -234,8 +274,6 @@ def test_a_trainers_rule_is_followed_and_an_unedited_write_changes_nothing(
         (onetrainer(unet=rate(-1)), r"unet\.learning_rate must be"),
         ("python train_network.py --learning_rate=${LR:-1e-4}", r"--learning_rate .*\$\{LR:-1e-4\}"),
         ("@echo off\npython train_network.py --optimizer_type %OPT%", "%OPT%"),
-        ('A=(--optimizer_type Lion)\npython train_network.py --unet_lr 1 "${A[@]}"', r"\$\{A\[@\]\}"),
-        ('X="--unet_lr 1"\npython train_network.py --learning_rate 1e-4 --sdpa $X', r"\$X"),
         ("python train_db.py" + " --a" * 30_000, "over 20000 words"),
         ("python train_network.py --config_file absent", r"absent\.toml"),
         ("python train_dreambooth_lora.py --optimizer prodigy --learning_rate 1", "which trainer"),

@@ -84,6 +84,7 @@ def edits(draw):
 # Why a trainer cannot run a config. Any other refusal is a fault of the writer's.
 LIMITS = (
     "OneTrainer has no optimizer|cannot hold|needs|learning_rate=.* and not 0.0,|Switch|will not start"
+    "|would round their small updates away"
     "|so ema_decay would average others"  # the file has an EMA of its own
     f"|{UNWRITABLE_TEXT}"
 )
@@ -107,6 +108,8 @@ def test_reading_back_gives_what_was_written(edit, tmp_path_factory):
     assert quietly(load_preset, path).optimizer in (config.optimizer, config.optimizer.removesuffix("_8BIT"))
     implied = {"use_library"}  # a library's class reads as the entry
     implied |= {"no_schedule"} if "ScheduleFree" in path.read_text() else set()  # kohya gives these no scheduler
+    if wanted.get("compile") is False and "its own" in quietly(read_preset, path).origin.runner:
+        implied.add("compile")  # which is eager, and has no such setting
     for key in named.keys() - implied:
         expected = pytest.approx(wanted[key], rel=1e-9, abs=0) if isinstance(wanted[key], float) else wanted[key]
         assert after[key] == expected or key in said, key
@@ -227,7 +230,33 @@ PARTS = dict(learning_rate=1e-4, unet_lr=2e-4, text_encoder_lr=5e-5)
             OptimizerConfig("ADAMW", learning_rate=1e-3),
             dict(force_constant_lr=1e-3),
         ),
-        (pipe("automagic", "lr_bump = 1"), OptimizerConfig("LION"), dict(optimizer={"type": "Lion", "lr": 3e-5})),
+        (pipe("automagic", "lr_bump = 1"), OptimizerConfig("LION"), dict(optimizer={"type": "stepforge-lion"})),
+        (pipe("Prodigy", "d0 = 1"), OptimizerConfig("LION"), dict(optimizer={"type": "Lion", "lr": 3e-5})),
+        (
+            kohya("Adafactor", ["relative_step=False,", "weight_decay=0.02"]),
+            OptimizerConfig("ADAFACTOR", weight_decay=0.05),
+            dict(optimizer_args=["relative_step=False,", "weight_decay=0.05"]),
+        ),
+        (
+            gui(optimizer_args="amsgrad=False, eps=0.1", unet_lr=1e-4),
+            OptimizerConfig("ADAMW", eps=0.5),
+            dict(optimizer_args="amsgrad=False, eps=0.5"),
+        ),
+        (
+            kohya("Adafactor", ["relative_step=False,"], learning_rate=1e-4),
+            OptimizerConfig("ADAFACTOR", relative_step=False),
+            dict(optimizer_args=["relative_step=False"]),
+        ),
+        (
+            simple("adamw_bf16", optimizer_config="eps=0.1, weight_decay=0.5"),
+            OptimizerConfig("ADAMW_BF16", eps=0.2),
+            dict(optimizer_config="eps=0.2, weight_decay=0.5"),
+        ),
+        (
+            simple("adamw_bf16", optimizer_config="eps=0.1, weight_decay=0.5"),
+            OptimizerConfig("ADAMW_BF16", compile=True),
+            dict(optimizer="stepforge-adamw_bf16", optimizer_config="eps=0.1,kahan_sum=True,compile=True"),
+        ),
         (
             pipe("adamw", "betas = [0.25, 0.81]\ngradient_release = true", "gradient_accumulation_steps = 2"),
             OptimizerConfig("ADAMW", beta1=0.6),
@@ -260,7 +289,11 @@ ALIASED = "config:\n  process:\n  - train:\n      lr: &rate 1e-4\n    other: *ra
     ("content", "config", "message"),
     [
         (kohya("AdamW", mixed_precision="fp16"), OptimizerConfig("ADAMW", fused_back_pass=True), "other than fp16"),
-        (kohya("AdamW"), OptimizerConfig("MUON", muon_hidden_layers="=a"), "cannot hold ="),
+        (
+            kohya("pytorch_optimizer.Lion", ["weight_decouple=False"]),
+            OptimizerConfig("LION", compile=True),
+            "nothing like",
+        ),
         (simple("soap", optimizer_cpu_offload_method="torchao"), OptimizerConfig("MARS"), "whose job offload_state"),
         (
             toolkit(optimizer="prodigy"),

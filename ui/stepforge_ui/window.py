@@ -77,7 +77,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
             self._source = Path(source).name
             self.panel.set(self._preset.optimizer)
             origin = self._preset.origin
-            note(f"Opened {source}" + (f", a {origin.form} for {origin.trainer}." if origin else "."))
+            note(f"Opened {source}" + (f", a {origin.form} for {origin.trainer}. {origin.runner}" if origin else "."))
 
         return self._may_lose_edits() and self._attempt(read)
 

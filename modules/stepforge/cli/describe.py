@@ -94,6 +94,7 @@ def _print_readably(preset: Preset) -> None:
     sources = _sources(preset)
     if origin := preset.origin:
         print(f"Read as a {origin.form} for {origin.trainer}. Beside each value stands where it came from.")
+        print(origin.runner)
         print("* marks what the file or an override sets.")
         named = {name: None for name in named if name in origin.in_file or sources[name] == _OVERRIDE}
     else:

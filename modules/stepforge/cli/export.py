@@ -6,7 +6,9 @@ from typing import Any
 from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
 from stepforge.cli.describe import read_named
 from stepforge.notices import note, warn
+from stepforge.presets import format_at, write_back
 from stepforge.presets.export import export, kohya_command_line
+from stepforge.utils.files import user_path
 
 
 def add_commands(commands: Any) -> None:
@@ -26,11 +28,16 @@ def _export(arguments: argparse.Namespace) -> None:
     source, overrides = split_config_arguments(arguments)
     if source is None and arguments.into is None:
         note(f"No config is named, so the preset {DEFAULT_PRESET} is exported. To edit a file's own, use --into.")
-    config = read_named(source or arguments.into or DEFAULT_PRESET, overrides).optimizer
+    preset = read_named(source or arguments.into or DEFAULT_PRESET, overrides)
+    config = preset.optimizer
     for sentence in config.advice():
         warn(sentence)
     if arguments.kohya == "-":
         print(kohya_command_line(config))
         return
     format = next((name for name in ("onetrainer", "kohya") if getattr(arguments, name) is not None), None)
-    export(config, getattr(arguments, format or "into"), format, dry_run=arguments.dry_run, tell=print)
+    target = getattr(arguments, format or "into")
+    if preset.origin and preset.is_from(user_path(target)) and format in (None, format_at(target)):
+        write_back(preset, target, dry_run=arguments.dry_run, tell=print)  # which keeps what others save meanwhile
+    else:
+        export(config, target, format, dry_run=arguments.dry_run, tell=print)

@@ -14,10 +14,13 @@ from typing import Any
 from stepforge.documents import json_text, script, toml_text, yaml_text
 from stepforge.documents.changes import Change, changes_between
 from stepforge.documents.limits import MAX_BYTES, MAX_DEPTH, MAX_SLOW_TEXT, check_data
+from stepforge.documents.script import commands
+from stepforge.documents.script.commands import Script
+from stepforge.documents.script.words import Shell
 from stepforge.errors import ConfigError
 
-_SYNTAXES = {"json": json_text, "yaml": yaml_text, "toml": toml_text, "script": script}
-_TOML_LINE = re.compile(r"""\[\[?[\w."' -]+\]\]?\s*(#.*)?$|[\w."'-]+\s*=""")
+_SYNTAXES: dict[str, Any] = {"json": json_text, "yaml": yaml_text, "toml": toml_text, **script.SYNTAXES}
+_TOML_LINE = re.compile(r"""\[\[?[\w."' -]+\]\]?\s*(#.*)?$|(?:[\w.-]|"[^"]*"|'[^']*')+\s*=""")
 _YAML_LINE = re.compile(r"""---|["']?[\w.-]+["']?\s*:(\s|$)""")
 
 
@@ -33,6 +36,12 @@ class Document:
     encoding: str = "utf-8"
     newline: str = "\n"
     ending: str = ""  # DOS's end-of-file mark
+
+    @property
+    def script(self) -> Script | None:
+        """Its commands, if it is one."""
+        syntax = _SYNTAXES[self.syntax]
+        return commands.read(self.text, syntax.shell) if isinstance(syntax, script.Syntax) else None
 
     def to_bytes(self) -> bytes:
         try:
@@ -83,7 +92,7 @@ def read_document(path: Path) -> Document:
     newline = endings.pop() if len(endings) == 1 else "\n"
     body = whole.rstrip("\x1a")
     text, repeats = body.replace(newline, "\n"), list[str]()
-    syntax = _syntax_of(text)
+    syntax = _syntax_of(text, path)
     return Document(_parse(text, syntax, repeats), syntax, text, path, repeats, encoding, newline, whole[len(body) :])
 
 
@@ -116,26 +125,43 @@ def _parse(text: str, syntax: str, repeats: list[str]) -> dict[str, Any]:
     return data
 
 
-def _syntax_of(text: str) -> str:
+def _syntax_of(text: str, path: Path) -> str:
     lines = (line.strip() for line in text[:MAX_SLOW_TEXT].split("\n"))
     first = next((line for line in lines if line and not line.startswith("#")), "")
-    if text.startswith("#!/") or first.casefold().startswith(("@echo", "$")):
-        return "script"
-    if _TOML_LINE.match(first):
-        syntax = "toml"
-    elif first.startswith(("{", "//", "/*")):
+    if first.startswith(("{", "//", "/*")) and not text.startswith("#!/"):
         return "json"
-    elif _YAML_LINE.match(first):
+    if len(text) > MAX_SLOW_TEXT:
+        return "json" if first.startswith("[") else "yaml"
+    if first and _is_valid(text, "toml"):  # a script may start with NAME=value, but does not go on so
+        return "toml"
+    shell = script.shell_of(text, path)
+    if text.startswith("#!/") or first.casefold().startswith(("@echo", "$")):
+        return shell
+    if _YAML_LINE.match(first):
         return "yaml"
-    else:
-        syntax = "json" if first.startswith("[") else "yaml"
-    if len(text) > MAX_SLOW_TEXT or not re.search(r"\.py\b|--\w", text):
-        return syntax
-    if syntax == "toml":  # a script may start with NAME=value, and a TOML string may quote a command
-        with suppress(ConfigError):
-            _parse(text, syntax, [])
-            return syntax
-    return "script" if script.commands(text) else syntax
+    if path.suffix.casefold() in script.SUFFIXES or (re.search(r"\.py\b|--\w", text) and _has_command(text, shell)):
+        return shell
+    if _TOML_LINE.match(first):
+        return "toml"
+    if first.startswith("["):
+        return "json"
+    if first and not _is_valid(text, "yaml") and path.suffix.casefold() not in (".yaml", ".yml"):
+        raise ConfigError("it is a file that stepforge does not read: not JSON, YAML, TOML or a training command.")
+    return "yaml"
+
+
+def _has_command(text: str, shell: Shell) -> bool:
+    with suppress(RecursionError):
+        return bool(commands.read(text, shell).commands)
+    return False
+
+
+def _is_valid(text: str, syntax: str) -> bool:
+    try:
+        _parse(text, syntax, [])
+    except ConfigError:
+        return False
+    return True
 
 
 def _cannot_edit(changes: Sequence[Change]) -> str:

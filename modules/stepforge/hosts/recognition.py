@@ -1,8 +1,9 @@
 """Tells whose config a file is by its keys, and never by its name or version."""
 
 from stepforge.documents import Document
+from stepforge.errors import ConfigError
 from stepforge.hosts.ai_toolkit.file import AiToolkitFile
-from stepforge.hosts.common.trainer_file import LoadPreset, TrainerFile
+from stepforge.hosts.common.trainer_file import Surroundings, TrainerFile
 from stepforge.hosts.diffusion_pipe.file import DiffusionPipeFile
 from stepforge.hosts.easy_training_scripts.file import EasyFile
 from stepforge.hosts.kohya_command.file import CommandFile, MusubiCommandFile
@@ -30,6 +31,26 @@ WHAT_IS_READ = (
 )
 
 
-def recognise(document: Document, load_preset: LoadPreset) -> TrainerFile | None:
-    kinds = _SCRIPTS if document.syntax == "script" else _CONFIGS
-    return next((kind(document, load_preset) for kind in kinds if kind.recognises(document)), None)
+# Other files that people have beside their configs, by the keys that each has at its top.
+_NOT_READ = {
+    "nodes links": "a ComfyUI workflow",
+    "cells nbformat": "a notebook",
+    "compute_environment distributed_type": "a config of accelerate",
+    "_class_name _diffusers_version": "a model's config",
+}
+
+
+def recognise(document: Document, surroundings: Surroundings) -> TrainerFile | None:
+    if kind := _unread_kind(document):
+        raise ConfigError(f"it is {kind}, which stepforge does not read. {WHAT_IS_READ}")
+    kinds = _SCRIPTS if document.script else _CONFIGS
+    return next((kind(document, surroundings) for kind in kinds if kind.recognises(document)), None)
+
+
+def _unread_kind(document: Document) -> str | None:
+    """A workflow's nodes can hold kohya's keys, so this comes first. For its API, ComfyUI saves only the nodes."""
+    data = document.data
+    nodes = data.get("prompt") if isinstance(data.get("prompt"), dict) else data
+    if nodes and any(isinstance(node, dict) and node.keys() >= {"class_type", "inputs"} for node in nodes.values()):
+        return _NOT_READ["nodes links"]
+    return next((kind for keys, kind in _NOT_READ.items() if data.keys() >= {*keys.split()}), None)

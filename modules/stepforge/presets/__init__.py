@@ -10,11 +10,20 @@ from stepforge.hosts.common.trainer_file import Format
 from stepforge.notices import note, silenced, warn
 from stepforge.options import OPTIONS
 from stepforge.presets.export import export_kohya, export_onetrainer
-from stepforge.presets.formats import read, trainer_file
+from stepforge.presets.formats import preset_in, read, trainer_file
 from stepforge.presets.locating import Source, locate, shipped_presets
-from stepforge.presets.native import FORMAT_KEY, KEYS, Preset, data_of, edited_data, spelled_for, with_overrides
+from stepforge.presets.native import (
+    FORMAT_KEY,
+    KEYS,
+    Preset,
+    data_of,
+    edited_data,
+    spelled_for,
+    with_others_edits,
+    with_overrides,
+)
 from stepforge.presets.saving import Tell, document_at, replace_file, write_into
-from stepforge.utils.files import user_path, write_text
+from stepforge.utils.files import editing, user_path, write_text
 
 __all__ = [
     "Preset",
@@ -70,7 +79,7 @@ def write_preset(preset: Preset, path: Source) -> None:
     """Replace all of a preset's file. `write_back` edits it, and keeps a backup."""
     target = user_path(path)
     syntax = new_document(target).syntax
-    with naming(path, "written"):
+    with naming(path, "written"), editing(target):
         _require_replaceable(_document_to_save_over(target))
         write_text(target, to_text(spelled_for(syntax, preset.to_data()), syntax))
 
@@ -80,12 +89,18 @@ def write_back(
 ) -> None:
     """Save in the format that the file already has, and change only the keys that must change.
 
-    Given the config that was `opened` from a trainer's file, it writes only what has been edited since.
+    Given the config that was `opened` from a trainer's file, it writes only what has been edited since. What someone
+    else has saved in a preset's own file since it was read stays.
     """
     target = user_path(path)
-    with naming(path, "written"):
+    with naming(path, "written"), editing(target):
         old = _document_to_save_over(target)
         file = trainer_file(old)
+        if preset.as_read and preset.is_from(target) and old.data:
+            with silenced():
+                current = preset_in(old)
+            if current != preset.as_read[1]:
+                preset, opened = with_others_edits(preset, preset.as_read[1], current), opened and current.optimizer
         if file is None:
             _require_replaceable(old)
             with silenced():

@@ -5,18 +5,20 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from stepforge.config import OptimizerConfig
-from stepforge.documents import Document, script
+from stepforge.documents import Document
+from stepforge.documents.script.editing import quoted
 from stepforge.errors import ConfigError, naming
 from stepforge.hosts.common.trainer_file import TrainerFile
+from stepforge.hosts.kohya_command.file import for_any_shell
 from stepforge.hosts.kohya_gui.file import GuiFile
 from stepforge.hosts.onetrainer.file import OneTrainerFile
 from stepforge.hosts.recognition import WHAT_IS_READ
 from stepforge.hosts.sd_scripts.file import SdScriptsFile, keys_in
 from stepforge.notices import note, warn
-from stepforge.presets.formats import read_named, trainer_file
+from stepforge.presets.formats import surroundings, trainer_file
 from stepforge.presets.native import FORMAT_KEY
 from stepforge.presets.saving import Tell, document_at, rewritten, write_into
-from stepforge.utils.files import user_path
+from stepforge.utils.files import editing, user_path
 
 Target = str | os.PathLike[str]
 # What a new file becomes, by its syntax.
@@ -45,7 +47,7 @@ def export(
     config: OptimizerConfig, path: Target, format: str | None = None, *, dry_run: bool = False, tell: Tell = note
 ) -> list[str]:
     """Without a `format`, into an existing config of any trainer."""
-    with naming(path, "written"):
+    with naming(path, "written"), editing(user_path(path)):
         document = document_at(user_path(path))
         file = trainer_file(document)
         if file is not None and format not in (None, file.format):
@@ -55,15 +57,17 @@ def export(
 
 
 def kohya_command_line(config: OptimizerConfig) -> str:
-    """The flags that have kohya's scripts run the config."""
-    document, sentences = rewritten(config, SdScriptsFile(Document({}, "toml", "", Path()), _load), is_new=True)
+    """The flags that have kohya's scripts run the config. They mean the same to sh, cmd and PowerShell."""
+    document, sentences = rewritten(
+        config, SdScriptsFile(Document({}, "toml", "", Path()), surroundings()), is_new=True
+    )
     for sentence in sentences:
         warn(sentence)
     values, rate = document.data, config.settings()["learning_rate"]
     words = ["--optimizer_type", values["optimizer_type"], "--learning_rate", str(rate)]
     words += ["--fused_backward_pass"] * values.get("fused_backward_pass", False)
-    words += ["--optimizer_args", *values["optimizer_args"]] if "optimizer_args" in values else []
-    return " ".join(map(script.quoted, words))
+    words += ["--optimizer_args", *map(for_any_shell, values["optimizer_args"])] if "optimizer_args" in values else []
+    return " ".join(map(quoted, words))
 
 
 def _unclaimed(document: Document, format: str | None) -> TrainerFile:
@@ -83,8 +87,4 @@ def _unclaimed(document: Document, format: str | None) -> TrainerFile:
         may_be_theirs = False  # such as a dataset's file
     if FORMAT_KEY in document.data or document.syntax not in kinds or not may_be_theirs:
         raise ConfigError(f"it is no {format} config, so it was left as it is.")
-    return kinds[document.syntax](document, _load)
-
-
-def _load(source: str) -> OptimizerConfig:
-    return read_named(source).optimizer
+    return kinds[document.syntax](document, surroundings())

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from stepforge import registry
 from stepforge.config import OptimizerConfig
 from stepforge.documents import Document, read_document
 from stepforge.errors import ConfigError, naming, nearest
-from stepforge.hosts.common.trainer_file import TrainerFile
+from stepforge.hosts.attaching import switch
+from stepforge.hosts.common.trainer_file import Surroundings, TrainerFile
 from stepforge.hosts.recognition import WHAT_IS_READ, recognise
 from stepforge.notices import note, silenced
+from stepforge.options import OPTIONS
 from stepforge.presets import native
 from stepforge.presets.locating import locate, shipped_presets
 from stepforge.presets.native import Preset
@@ -36,28 +39,49 @@ def read_named(source: str, named_by: Sequence[Path] = ()) -> Preset:
 
 def read(path: Path, named_by: Sequence[Path] = ()) -> Preset:
     with naming(path):
-        document = read_document(path)
-        if file := trainer_file(document, named_by):
-            for sentence in document.repeats:
-                note(f"{sentence} The last one counts, as in {file.title}.")
-            reading = file.read()
-            return Preset(reading.config, origin=reading)
-        if document.repeats:
-            raise ConfigError(document.repeats[0])
-        unknown = [key for key in document.data if key not in native.KEYS]
-        if unknown and native.FORMAT_KEY not in document.data:
-            is_near = len(unknown) < len(document.data) and document.syntax != "script"
-            fault = f"There is no setting {unknown[0]!r}. {nearest(unknown[0], native.KEYS)} " if is_near else ""
-            raise ConfigError(f"{fault}Nothing in it shows which trainer it is for. {WHAT_IS_READ}")
-        return native.from_data(native.data_of(document))
+        preset = preset_in(read_document(path), named_by)
+    return replace(preset, as_read=(path.resolve(), preset))
+
+
+def preset_in(document: Document, named_by: Sequence[Path] = ()) -> Preset:
+    if file := trainer_file(document, named_by):
+        for sentence in document.repeats:
+            note(f"{sentence} The last one counts, as in {file.title}.")
+        reading = file.read()
+        return Preset(reading.config, origin=reading)
+    if document.repeats:
+        raise ConfigError(document.repeats[0])
+    unknown = [key for key in document.data if key not in native.KEYS]
+    if unknown and native.FORMAT_KEY not in document.data:
+        if len(unknown) < len(document.data) and not document.script:
+            fault = f"There is no setting {unknown[0]!r}. {nearest(unknown[0], native.KEYS)} If it is no preset, it"
+        else:
+            fault = "it"
+        raise ConfigError(
+            f"{fault} is a file that stepforge does not read. Nothing in it shows which trainer it is for. "
+            + WHAT_IS_READ
+        )
+    return native.from_data(native.data_of(document))
 
 
 def trainer_file(document: Document, named_by: Sequence[Path] = ()) -> TrainerFile | None:
     """None for a preset, and for a file in which nothing shows whose it is."""
     if native.FORMAT_KEY in document.data:
         return None
-    file = recognise(document, lambda source: read_named(source, [*named_by, document.path]).optimizer)
-    return None if file and file.format == "onetrainer" and _is_handwritten_preset(document) else file
+    file = recognise(document, surroundings([*named_by, document.path]))
+    is_ours = {"onetrainer": _is_handwritten_preset, "simpletuner": _is_flat_preset}
+    return None if file and file.format in is_ours and is_ours[file.format](document) else file
+
+
+def surroundings(named_by: Sequence[Path] = ()) -> Surroundings:
+    return Surroundings(lambda source: read_named(source, named_by).optimizer, switch.attached())
+
+
+def _is_flat_preset(document: Document) -> bool:
+    """SimpleTuner's default has the name of one of our entries, but only in lower case and without our settings."""
+    keys, name = document.data.keys(), str(document.data.get("optimizer"))
+    has_ours = not name.islower() or bool(keys & OPTIONS.keys() - _AMBIGUOUS)
+    return keys <= {*native.KEYS} and registry.has(name) and has_ours
 
 
 def _is_handwritten_preset(document: Document) -> bool:

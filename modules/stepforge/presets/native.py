@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from stepforge import registry
-from stepforge.config import OLD_NAMES, OptimizerConfig
+from stepforge.config import OLD_NAMES, OptimizerConfig, dotted
 from stepforge.documents import Document, yaml_text
 from stepforge.documents.changes import ABSENT, changes_between, copied
 from stepforge.documents.limits import check_data
@@ -28,16 +29,23 @@ ALSO_ONETRAINERS = ("batch_size", "resolution", "lora_rank", "lora_alpha", "samp
 
 @dataclass(frozen=True)
 class Preset:
-    """`training` holds only the trainer's settings that were given. `origin` is how a trainer's file was read."""
+    """`training` holds only the trainer's settings that were given. `origin` is how a trainer's file was read.
+
+    `as_read` is the file that it came from with what that held, so that saving can tell who has changed what.
+    """
 
     optimizer: OptimizerConfig
     training: Mapping[str, Any] = field(default_factory=dict)
     description: str = ""
     origin: Reading | None = field(default=None, compare=False, repr=False)
+    as_read: "tuple[Path, Preset] | None" = field(default=None, compare=False, repr=False)
 
     @property
     def train_settings(self) -> TrainSettings:
         return TrainSettings(**self.training)
+
+    def is_from(self, path: Path) -> bool:
+        return self.as_read is not None and self.as_read[0] == path.resolve()
 
     def to_data(self) -> dict[str, Any]:
         described = {"description": self.description} if self.description else {}
@@ -112,6 +120,23 @@ def edited_data(data: Mapping[str, Any], preset: Preset) -> dict[str, Any]:
         return preset.to_data()
 
 
+def with_others_edits(preset: Preset, opened: Preset, current: Preset) -> Preset:
+    """With what has changed in its file between `opened` and now, unless it has changed the same setting itself."""
+    if current.optimizer.entry is not opened.optimizer.entry and current.optimizer.entry is not preset.optimizer.entry:
+        raise ConfigError(f"its optimizer has become {current.optimizer.optimizer} since it was opened. Open it again.")
+    was, now, values = ({**each.optimizer.to_dotted(), **each.training} for each in (opened, current, preset))
+    offered = {*dotted(preset.optimizer.settings()), *TRAIN_OPTIONS}
+    for name in (name for name in was.keys() | now.keys() if name in offered):
+        if values.get(name, ABSENT) == was.get(name, ABSENT):
+            values = {
+                key: value for key, value in {**values, name: now.get(name, ABSENT)}.items() if value is not ABSENT
+            }
+    training = {name: values.pop(name) for name in [*values] if name in (*preset.training, *current.training)}
+    description = current.description if preset.description == opened.description else preset.description
+    config = OptimizerConfig.from_dotted(preset.optimizer.optimizer, values)
+    return replace(preset, optimizer=config, training=training, description=description)
+
+
 def _flattened(preset: Preset) -> dict[str, Any]:
     values = preset.optimizer.to_dict()
     described = {"description": preset.description} if preset.description else {}
@@ -145,7 +170,8 @@ def with_overrides(preset: Preset, overrides: Sequence[str]) -> Preset:
         if isinstance(value, dict) and isinstance(parent.get(path[-1]), dict):
             value = _merged(parent[path[-1]], value, override)
         parent[path[-1]] = value
-    return replace(from_data(data), description=preset.description, origin=preset.origin)
+    edited = from_data(data)
+    return replace(preset, optimizer=edited.optimizer, training=edited.training)
 
 
 def _switched(preset: Preset, overrides: Sequence[str]) -> Preset:

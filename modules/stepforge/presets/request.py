@@ -1,11 +1,12 @@
 """Works out what a trainer's file is to run once a config is written into it."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from stepforge.config import OptimizerConfig, dotted
 from stepforge.errors import ConfigError
-from stepforge.hosts.common.trainer_file import RATE, Reading, Request, TrainerFile, defaults_of, resolved
+from stepforge.hosts.common.trainer_file import KEEPING, RATE, Reading, Request, TrainerFile, defaults_of, resolved
 from stepforge.notices import note
 from stepforge.registry import Entry
 
@@ -14,9 +15,20 @@ _ANY_ALGORITHM = ("weight_decay", "fused_back_pass", "compile", "stochastic_roun
 
 
 def request_for(
-    config: OptimizerConfig, file: TrainerFile, before: Reading | None, edits: Collection[str] | None
+    config: OptimizerConfig, file: TrainerFile, before: Reading | None, edits: Collection[str] | None, *, is_new: bool
 ) -> Request:
     """What the config does not name stays as the file has it. `before` is None if that cannot be read."""
+    request, named = _request_for(config, file, before, edits), config.to_dotted()
+    waivers = KEEPING[:1] if request.is_switch else KEEPING  # the others are off unless they are asked for
+    is_waived = any(named.get(name) is False and name in request.changed for name in waivers)
+    # An optimizer that is unknown here may have kept them too.
+    kept = before.keeps_small_updates if before else not is_new and file.trains_16_bits
+    return replace(request, keeps_small_updates=kept and not is_waived)
+
+
+def _request_for(
+    config: OptimizerConfig, file: TrainerFile, before: Reading | None, edits: Collection[str] | None
+) -> Request:
     entry, given = config.entry, dotted(config.settings())
     named = {name: given[name] for name in config.to_dotted()}
     if before is not None and before.config.entry is entry:

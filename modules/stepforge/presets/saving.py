@@ -56,7 +56,7 @@ def rewritten(
     with silenced():
         file.rates()  # without them nothing can be written, so that error is the one to show
         before = None if is_new else _reading_before(config, file)
-    request = request_for(config, file, before, edits)
+    request = request_for(config, file, before, edits, is_new=is_new)
     if not request.changed:
         return file.document, []
     lost = file.write(request)
@@ -64,6 +64,8 @@ def rewritten(
     reading = _checked(edited, file, request, {*lost, *file.derived})
     if faults := [fault for fault in reading.faults if before is None or fault not in before.faults]:
         raise ConfigError(f"it was left as it is, because {file.title} would not run it after the change: {faults[0]}.")
+    if request.keeps_small_updates and file.trains_16_bits and not reading.keeps_small_updates:
+        raise ConfigError(f"it was left as it is, because {_about_lost_updates(file, request)}")
     after = dotted(reading.config.settings())
     was_fused = before is not None and before.config.settings().get("fused_back_pass")
     if was_fused and not after.get("fused_back_pass") and "fused_back_pass" not in config.to_dict():
@@ -91,10 +93,24 @@ def replace_file(old: Document, new: Document, *, dry_run: bool, tell: Tell) -> 
         tell(f"Nothing was written. {path} would {'change' if old.data else 'be created'}:{lines}")
         return
     content = new.to_bytes()
+    if document_at(path).text != old.text:
+        raise ConfigError("another program has just saved it, so it was left as it is. Try again.")
     backup = back_up(path) if old.data else None
     with atomic_writer(path) as stream:
         stream.write(content)
     tell(f"Changed {path}, and kept the old file as {backup.name}:{lines}" if backup else f"Created {path}.")
+
+
+def _about_lost_updates(file: TrainerFile, request: Request) -> str:
+    name = request.entry.name
+    cause = f"it trains 16-bit weights, and {name} in {file.title} would round their small updates away."
+    if not request.entry.on_core:
+        return f"{cause} Choose an optimizer on stepforge's core, such as ADAMW, or train fp32 weights."
+    if request.wants_library:
+        cure = "Leave use_library off"
+    else:
+        cure = "Set use_stepforge to on" if file.is_attached else f"Run `stepforge attach {file.host}` first"
+    return f"{cause} {cure}, or add stochastic_rounding=false to accept that."
 
 
 def _reading_before(config: OptimizerConfig, file: TrainerFile) -> Reading | None:

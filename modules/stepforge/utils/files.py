@@ -1,8 +1,10 @@
-"""Atomic file writing."""
+"""Atomic file writing, by one writer at a time."""
 
 import glob
+import hashlib
 import os
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
@@ -12,6 +14,16 @@ from pathlib import Path
 from typing import BinaryIO
 
 _STALE_AFTER = 3600  # seconds
+
+
+@contextmanager
+def editing(path: Path) -> Iterator[None]:
+    """Keeps this user's other writers out from reading a file to replacing it. The lock is not in the file's folder."""
+    from filelock import FileLock
+
+    name = hashlib.sha256(os.fsencode(os.path.normcase(f"{user_path('~')} {path.resolve()}"))).hexdigest()[:32]
+    with FileLock(Path(tempfile.gettempdir(), f"stepforge-{name}.lock")):
+        yield
 
 
 @contextmanager

@@ -192,6 +192,19 @@ def test_its_own_optimizers_are_taken_over_only_on_request(trainer, name, argume
     assert gap(ours.last, stock.last, stock.first) < most
 
 
+@on(SimpleTuner)
+@pytest.mark.parametrize("name", ["adamw_bf16", "optimi-lion"])
+def test_simpletuners_usual_optimizers_are_taken_over_in_the_middle_of_a_run(trainer, name):
+    job = dict(rate=1e-3, mixed_precision="bf16")
+    stock = trainer.train("stock", name, **job)
+    trainer.train("ours", name, steps=3, **job)
+    ours = trainer.train("ours", name, attach=":all", **job)
+    assert ours.is_ours and not stock.is_ours and len(ours.steps) == 3
+    assert {each.dtype for each in ours.last} == {each.dtype for each in stock.last} == {torch.bfloat16}
+    print(found := gap(ours.last, stock.last, stock.first))
+    assert found < 0.1
+
+
 @on(AiToolkit)
 @pytest.mark.parametrize(
     ("name", "arguments"), [("adamw", {"ema_decay": 0.75}), ("lora-schedule-free", {"warmup_steps": 2})]

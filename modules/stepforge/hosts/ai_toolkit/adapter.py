@@ -6,15 +6,15 @@ from typing import Any
 
 from stepforge import registry
 from stepforge.errors import ConfigError, StateError
-from stepforge.hosts.ai_toolkit.file import classes
+from stepforge.hosts.ai_toolkit.file import TAKEOVER, classes
 from stepforge.hosts.attaching.averages import averaged, has_average, train
 from stepforge.hosts.attaching.seams import Attachment, BaseSeam, Place
-from stepforge.hosts.attaching.takeover import taken_over
 from stepforge.hosts.attaching.wrapping import Call, wrap
 from stepforge.hosts.common import own_names
+from stepforge.hosts.common.optimizer_class import with_texts_marked
+from stepforge.hosts.common.trainer_file import RATE
 from stepforge.notices import print_directly, warn
 
-_TAKEN = ("adamw", "adam", "adamw8bit", "adam8bit", "ademamix8bit", "lion", "lion8bit", "prodigy")
 _KNOWN_PARAMETERS = ("params", "optimizer_type", "learning_rate", "optimizer_params")
 
 
@@ -47,9 +47,10 @@ def _replace_factory(host: Host, module: Any) -> None:
                 raise ConfigError(f"ai-toolkit now also gives its optimizers {unknown[0]}. Upgrade stepforge.")
             return _build(host, call["params"], rate, own_names.with_selector(name, arguments))
         _refuse_bare_entry(name)
-        is_raised = name == "prodigy" and rate < 0.1  # it then trains some groups at 1, and others at that rate
-        is_known = name in _TAKEN and not (unknown or host.faults or is_raised)
-        if host.takes_all and is_known and (ours := taken_over(name, classes()[name], arguments)):
+        is_taken = host.takes_all and TAKEOVER.has(name) and not (unknown or host.faults)
+        if is_taken and (
+            ours := TAKEOVER.our_arguments(name, classes()[name], with_texts_marked(arguments), {RATE: rate}.get)
+        ):
             return _build(host, call["params"], rate, ours)
         return call()
 

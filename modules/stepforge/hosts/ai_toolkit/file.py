@@ -10,10 +10,11 @@ from stepforge.documents import Document
 from stepforge.errors import ConfigError
 from stepforge.hosts.common import libraries, own_names
 from stepforge.hosts.common.automagic import AUTOMAGIC, limit_start
-from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name, refuse_name
-from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike, taking
+from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name, refuse_name, refuse_unlike
+from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike, with_texts_marked
 from stepforge.hosts.common.rates import Rates
 from stepforge.hosts.common.tables import one_table, table_at
+from stepforge.hosts.common.takeover import Keys, Takeover
 from stepforge.hosts.common.trainer_file import RATE, USE_LIBRARY, Counterpart, Reading, Request, in_file
 from stepforge.notices import note, warn
 from stepforge.registry import Entry
@@ -24,28 +25,28 @@ _IDLE_RATES = ("unet_lr", "text_encoder_lr")
 # Each of these acts only where the process has that part.
 _PART_RATES = {"embedding_lr": "embedding", "adapter_lr": "adapter"}
 _EMA, _DEFAULT_EMA_DECAY = "ema_config", 0.999
+_COARSE = "It rounds its averages to 127 steps of each tensor's largest value, which makes some steps far too large."
+_UNLIKE = {"adamw8": _COARSE, "adam8": _COARSE, "prodigy8bit": f"{_COARSE} Its step size soon runs away."}
+
+
+def _against_takeover(entry_name: str, settings: Mapping[str, Any], keys: Keys) -> str:
+    is_raised = entry_name == "PRODIGY" and settings[RATE] < _LEAST_SELF_TUNED_RATE
+    return "At this rate ai-toolkit trains some groups at 1, and others at that rate." if is_raised else ""
+
+
+TAKEOVER = Takeover("adamw adam adamw8bit adam8bit ademamix8bit lion lion8bit prodigy", _against_takeover)
 
 
 @cache
 def classes() -> dict[str, OptimizerClass]:
     get = libraries.get
-    own_adam = OptimizerClass(
-        **taking("ADAMW", "betas eps weight_decay"),
-        defaults={"weight_decay": 0.0, "state_precision": "int8_sr", "stochastic_rounding": True},
-        usual={"decouple": True},
-        remark="ai-toolkit's own 8-bit build decouples its decay under both of its names.",
-    )
-    own_prodigy = get("prodigyopt.Prodigy").without(["slice_p"]).but(stochastic_rounding=True)
     given_eps = {
         "adamw": get("torch.optim.AdamW"),
         "adam": get("torch.optim.Adam"),
         "adamw8bit": get("bitsandbytes.optim.AdamW8bit"),
         "adam8bit": get("bitsandbytes.optim.Adam8bit"),
         "ademamix8bit": get("bitsandbytes.optim.AdEMAMix8bit"),
-        "adamw8": own_adam,
-        "adam8": own_adam,
         "prodigy": get("prodigyopt.Prodigy"),
-        "prodigy8bit": own_prodigy.but("This is ai-toolkit's own 8-bit build.", state_precision="int8_sr"),
         "dadaptation": get("dadaptation.DAdaptAdam"),
     }
     adafactor = get("transformers.optimization.Adafactor").but(scale_parameter=False, relative_step=False)
@@ -57,6 +58,7 @@ def classes() -> dict[str, OptimizerClass]:
         "adafactor": replace(
             adafactor,
             arguments={**adafactor.arguments, "stochastic_rounding": "stochastic_rounding"},
+            values={"stochastic_rounding": {True: True}},  # without it, 16-bit weights never move at all
             usual={"do_paramiter_swapping": False, "paramiter_swapping_factor": 0.1, "stochastic_accumulation": True},
         ).forcing(relative_step=False),  # its class refuses that beside a rate, and it always gets one
     }
@@ -65,6 +67,7 @@ def classes() -> dict[str, OptimizerClass]:
 class AiToolkitFile(ClassFile):
     format = "ai-toolkit"
     title = host = "ai-toolkit"
+    takeover = TAKEOVER
 
     @classmethod
     def recognises(cls, document: Document) -> bool:
@@ -87,6 +90,11 @@ class AiToolkitFile(ClassFile):
     def train(self) -> dict[str, Any]:
         return self.processes[0] if self.is_old else table_at(self.processes[0], "train")
 
+    @property
+    def trains_16_bits(self) -> bool:
+        """It keeps a network in fp32."""
+        return not self.processes[0].get("network") and "16" in str(self.train.get("dtype"))
+
     def name(self) -> str:
         return as_name(self.train.get("optimizer", "adam" if self.is_old else "adamw"), "optimizer")
 
@@ -102,13 +110,15 @@ class AiToolkitFile(ClassFile):
         if prefix != folded:
             cure = f" For stepforge's, write {own_names.PREFIX}{folded}." * registry.has(folded)
             warn(f"ai-toolkit looks only at the start of {name}, and builds {prefix} for it.{cure}")
+        if prefix in _UNLIKE:
+            refuse_unlike(name, _UNLIKE[prefix])
         return classes().get(prefix) or refuse_name(name, classes(), lacking=("automagic",))
 
     def names_for(self, entry: Entry) -> list[str]:
         return [name for name, built in classes().items() if built.entry is entry]
 
     def arguments(self) -> dict[str, Any]:
-        return dict(table_at(self.train, "optimizer_params"))
+        return with_texts_marked(table_at(self.train, "optimizer_params"))
 
     def set_arguments(self, changes: Mapping[str, Any]) -> None:
         arguments = self.train["optimizer_params"] = table_at(self.train, "optimizer_params")
@@ -118,6 +128,9 @@ class AiToolkitFile(ClassFile):
 
     def where(self, argument: str) -> str:
         return f"optimizer_params.{argument}"
+
+    def key(self, name: str) -> Any:
+        return self.rates().effective if name == RATE else None
 
     def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
         rate = self.rates().effective
@@ -129,6 +142,8 @@ class AiToolkitFile(ClassFile):
             )
         if self.name().casefold() == "automagic":
             limit_start(rate, settings, sources, self.title)
+        if self.name().casefold() == "adafactor" and settings["stochastic_rounding"] is False and self.trains_16_bits:
+            warn("With stochastic_rounding off, the adafactor of ai-toolkit never moves 16-bit weights.")
         self._read_average(settings, sources)
         if idle := [key for key in _IDLE_RATES if self.train.get(key) is not None]:
             note(f"ai-toolkit trains the model and its text encoders at lr, and ignores {' and '.join(idle)}.")

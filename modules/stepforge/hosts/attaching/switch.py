@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stepforge.errors import ConfigError
 from stepforge.hosts.attaching.trainers import ONETRAINER, Trainer
-from stepforge.utils.files import write_text
+from stepforge.utils.files import editing, write_text
 from stepforge_hook import ALL
 
 # Python runs this line at every start. The name sorts after the file that puts an editable install on the path.
@@ -43,16 +43,18 @@ def describe(trainer: Trainer, words: tuple[str, str] = ("Attached", "Not attach
 
 
 def attach(trainer: Trainer, *, takes_all: bool = False) -> Path:
-    _store({**attached(), trainer.name: takes_all}, trainer)
+    with editing(hook_file()):
+        _store({**attached(), trainer.name: takes_all}, trainer)
     return hook_file()
 
 
 def detach(trainer: Trainer) -> bool:
     """Whether it was attached."""
-    others = attached()
-    was_attached = others.pop(trainer.name, None) is not None
-    if was_attached or not others:  # a damaged file names no trainer
-        _store(others, trainer)
+    with editing(hook_file()):
+        others = attached()
+        was_attached = others.pop(trainer.name, None) is not None
+        if was_attached or not others:  # a damaged file names no trainer
+            _store(others, trainer)
     return was_attached
 
 

@@ -14,6 +14,7 @@ AUTOMAGIC = OptimizerClass(
     usual={"do_paramiter_swapping": False, "paramiter_swapping_factor": 0.1},
     unused=("eps2",),
     rate=1e-6,
+    remark="It keeps the rates in 127 steps of each tensor's highest, so they stray from ours over a long run.",
 )
 
 

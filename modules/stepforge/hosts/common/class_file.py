@@ -4,42 +4,36 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, MutableMapping
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from stepforge import registry
 from stepforge.config import OptimizerConfig
 from stepforge.documents.changes import ABSENT
 from stepforge.errors import ConfigError, nearest
 from stepforge.hosts.common import own_names
+from stepforge.hosts.common.choosing import Choice, best_choice, eager_anyway
 from stepforge.hosts.common.optimizer_class import OptimizerClass
 from stepforge.hosts.common.own_names import OwnClass
+from stepforge.hosts.common.takeover import Takeover
 from stepforge.hosts.common.trainer_file import (
     FROM_PRESET,
     RATE,
-    USE_LIBRARY,
+    TAKEN_OVER,
     Reading,
     Request,
     TrainerFile,
     ask_for_library,
     in_file,
 )
-from stepforge.notices import note, silenced
+from stepforge.notices import note, silenced, warn
 from stepforge.options.spellings import BACK_ENDS
 from stepforge.registry import Entry
 
 _ROUNDING = "stochastic_rounding"
-_SPLIT = "MuonWithAuxAdam"  # without it Muon would train every matrix, which nobody means by its name alone
-
-
-class _Choice(NamedTuple):
-    name: str
-    built: OptimizerClass
-    is_present: bool = False
-    selectors: Mapping[str, Any] = {}
 
 
 class ClassFile(TrainerFile):
-    host: str  # as `stepforge attach` names it
+    takeover: ClassVar[Takeover]
 
     @abstractmethod
     def name(self) -> str:
@@ -66,6 +60,13 @@ class ClassFile(TrainerFile):
     @abstractmethod
     def where(self, argument: str) -> str: ...
 
+    def key(self, name: str) -> Any:
+        """The value of one of the trainer's keys, for a takeover to go by."""
+
+    def saves_average(self, name: str, built: OptimizerClass) -> bool:
+        """Whether the trainer has that class swap its average in before saving, or else refuses to run."""
+        return isinstance(built, OwnClass)
+
     def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
         """Do to the settings what the trainer does between the file and the class."""
 
@@ -90,14 +91,36 @@ class ClassFile(TrainerFile):
         return own_names.is_ours(self.name())
 
     def built(self) -> OptimizerClass:
-        """The class that the file names."""
-        if not self.is_ours:
-            return self.find(self.name())
-        arguments = own_names.with_selector(self.name(), self.arguments())
-        return OwnClass.of(own_names.selected(arguments, self.load_preset))
+        """The class that the file names, as the trainer runs it."""
+        name = self.name()
+        if self.is_ours:
+            return OwnClass.of(own_names.selected(own_names.with_selector(name, self.arguments()), self.load_preset))
+        built = self.find(name)
+        return self.takeover.on_core(built) if self._may_take_over(name) and not self._why_left(built) else built
 
     def entry(self) -> Entry:
         return self.built().entry
+
+    def runner(self) -> str:
+        name, built = self.name(), self.built()
+        if built.is_taken_over:
+            return f"{self.title} is attached here with --all, so it runs {name} on stepforge's core."
+        if not built.is_ours:
+            why = f" It is not taken over. {self._why_left(built)}" if self._may_take_over(name) else ""
+            return f"{self.title} runs its own {name}.{why}"
+        is_missing = self.is_ours and self.needs_hook(name, {}) and not self.is_attached
+        return f"{self.title} runs {name}" + (
+            f", once `stepforge attach {self.host}` has been run." if is_missing else "."
+        )
+
+    def compensates(self) -> bool:
+        return self.built().compensates
+
+    def _may_take_over(self, name: str) -> bool:
+        return self.takes_all and self.takeover.has(name)
+
+    def _why_left(self, built: OptimizerClass) -> str:
+        return self.takeover.against_arguments(self.name(), built, self.arguments(), self.key)
 
     def read(self) -> Reading:
         name, built = self.name(), self.built()
@@ -109,6 +132,10 @@ class ClassFile(TrainerFile):
             if settings.get(own_names.FUSED):
                 settings[own_names.FUSED], sources[own_names.FUSED] = False, f"left to {self.title}"
         sources |= dict.fromkeys(built.forced, f"set by {self.title}")
+        sources |= dict.fromkeys(built.ignored, f"{name} does not act on it")
+        if built.is_taken_over:
+            ours = ("compile", _ROUNDING, *self.takeover.keeps.get(built.entry_name, ()))
+            sources |= dict.fromkeys(ours, f"set by {TAKEN_OVER}")
         del settings[RATE]
         sources.pop(RATE, None)
         for setting, (value, argument) in built.read(self.arguments(), name).items():
@@ -119,7 +146,22 @@ class ClassFile(TrainerFile):
         if built.is_library:
             ask_for_library(built.entry, settings, sources)
         self.adjust(settings, sources)
-        return self.reading(built.entry, settings, sources)
+        reading = self.reading(built.entry, settings, sources)
+        if self._loses_average(name, built, reading.config.settings()):
+            self._tell_of_lost_average(name, built)
+        return reading
+
+    def _loses_average(self, name: str, built: OptimizerClass, settings: Mapping[str, Any]) -> bool:
+        own = {**settings, "ema_decay": 0} if self.carries_elsewhere(name, "ema_decay") else settings
+        return built.entry.keeps_average(own) and not self.saves_average(name, built)
+
+    def _tell_of_lost_average(self, name: str, built: OptimizerClass) -> None:
+        if not built.is_ours:
+            ours, arguments = self.own_name(built.entry)
+            cure = " with ".join([ours, *(f"{key}={value!r}" for key, value in arguments.items())])
+            warn(f"{self.title} saves this model without the averaged weights of {name}. Attach it, and name {cure}.")
+        elif not self.is_attached:
+            note(f"The averaged weights of {name} reach no saved model until you run `stepforge attach {self.host}`.")
 
     def write(self, request: Request) -> list[str]:
         clipped = self.counterparts()["clip_grad_norm"].is_on
@@ -127,9 +169,14 @@ class ClassFile(TrainerFile):
         if (clipping := self.counterparts()["clip_grad_norm"]).is_on and not clipped:
             self.warnings.append(f"{self.title} now clips gradients by its {clipping.key}, which it did not before.")
         rate, entry = request.settings[RATE], request.entry
-        if self.is_ours and entry.learning_rate_free and not math.isclose(self.rates().effective, rate):
-            self.rates().write(rate, finds_own=True, rescales=True)  # the trainer raised it only for its own
-        if set(request.changed) - {RATE} and self.needs_hook(self.name(), {**request.settings, **dict.fromkeys(lost)}):
+        rates = self.rates()
+        if entry.options[RATE].is_active(request.settings) and not math.isclose(rates.effective, rate):
+            if self.is_ours and entry.learning_rate_free:  # the trainer raised it only for its own
+                rates.write(rate, finds_own=True, rescales=True)
+            elif not rates.main.is_in_file:  # the old class had another default
+                rates.write(rate, finds_own=entry.learning_rate_free, rescales=False)
+        needs_hook = self.needs_hook(self.name(), {**request.settings, **dict.fromkeys(lost)}) and not self.is_attached
+        if set(request.changed) - {RATE} and needs_hook:
             note(f"{self.title} needs stepforge in its environment for this, and `stepforge attach {self.host}`.")
         return lost
 
@@ -140,17 +187,19 @@ class ClassFile(TrainerFile):
         with silenced():
             choice, missing = self._choose(request, None if request.is_switch else old_name)
         name, built = choice.name, choice.built
+        if not (request.is_switch or choice.is_present):
+            self._refuse_to_drop_arguments(name)
         if name != old_name or not self.document.data:
             self.set_name(name)
         if not choice.is_present and (choice.selectors or not old_arguments.keys().isdisjoint(own_names.SELECTORS)):
             self.set_arguments({**dict.fromkeys(own_names.SELECTORS, ABSENT), **choice.selectors})
         old_arguments = {key: value for key, value in old_arguments.items() if key not in own_names.SELECTORS}
         settings, bare = self.write_elsewhere(request), built.bare_settings()
-        self.derived |= _eager_anyway(built, request)
+        self.derived |= eager_anyway(built, request)
         is_new_class = not choice.is_present
         touched = {*settings} if is_new_class else {*request.changed} & {*built.takes}
-        moves_to_ours = isinstance(built, OwnClass) and not (request.is_switch or choice.is_present)
-        if ("kahan_sum" not in request.required and not moves_to_ours) or "master_weights" in missing:
+        is_moved = not (request.is_switch or choice.is_present)
+        if ("kahan_sum" not in request.required and not is_moved) or "master_weights" in missing:
             touched -= {"kahan_sum"}  # a class that keeps small updates by default goes on so
             self.derived |= {"kahan_sum"}
         elif not request.is_switch and {"kahan_sum", "master_weights"} <= {*request.changed}:
@@ -179,44 +228,44 @@ class ClassFile(TrainerFile):
             self.set_arguments(changes)
         return [setting for setting in missing if setting not in built.forced]
 
-    def _choose(self, request: Request, present: str | None) -> tuple[_Choice, list[str]]:
-        """The earliest class that leaves out the least, and what it leaves out. Ours needs no other, so it is last."""
-        choices = [_Choice(present, self.built(), is_present=True)] if present else []
-        choices += [_Choice(name, self.find(name)) for name in self.names_for(request.entry)]
-        own_name, selectors = self.own_name(request.entry)
-        choices += [_Choice(own_name, OwnClass.of(OptimizerConfig(request.entry.name)), selectors=selectors)]
-        if objections := request.entry.objections(request.settings):  # a library's class just goes without these
-            choices = [each for each in choices if not isinstance(each.built, OwnClass)]
-        if not choices:
-            raise ConfigError(f"it was left as it is, because {objections[0]}")
-        wanted = request.wants_library
-        fitting = [e for e in choices if isinstance(e.built, OwnClass) or wanted in (None, e.built.is_library)]
-        scored = [(each, self._missing(each, request) + [USE_LIBRARY] * (not fitting)) for each in fitting or choices]
-        return min(scored, key=lambda pair: (len(pair[1]), self._adds_hook(pair[0], request)))
+    def _refuse_to_drop_arguments(self, new_name: str) -> None:
+        if lacking := self.built().interpret(self.arguments(), self.name()).lacking:
+            raise ConfigError(
+                f"it was left as it is, because this edit needs {new_name}, which would not run as {self.name()} "
+                f"does. {lacking[0].strip()} Remove that argument first."
+            )
 
-    def _adds_hook(self, choice: _Choice, request: Request) -> bool:
-        return not choice.is_present and self.needs_hook(choice.name, request.settings)
-
-    def _missing(self, choice: _Choice, request: Request) -> list[str]:
-        """Another class of the same algorithm must also keep what the present one does by default."""
-        name, built = choice.name, choice.built
-        bare = built.bare_settings() | ({own_names.FUSED: False} if isinstance(built, OwnClass) else {})
-        # Kahan summation takes the place of the rounding that a class has by default.
-        replaced = {_ROUNDING} - {*request.required} if "kahan_sum" in request.changed else set()
-        return [
-            setting
-            for setting, value in request.settings.items()
-            if setting not in (RATE, USE_LIBRARY, *replaced, *_eager_anyway(built, request))
-            and (setting in (*request.required, _SPLIT) or not request.is_switch)
-            and value != bare[setting]
-            and not (built.carries(setting, value) or self.carries_elsewhere(name, setting))
-            and (setting in request.changed or not choice.is_present)
+    def _choose(self, request: Request, present: str | None) -> tuple[Choice, list[str]]:
+        """Ours needs no other library, so it comes last."""
+        choices = [self._choice(present, self.built(), request, is_present=True)] if present else []
+        found = ((name, self.find(name)) for name in self.names_for(request.entry))
+        choices += [self._choice(name, built, request) for name, built in found if built.is_faithful]
+        name, selectors = self.own_name(request.entry)
+        if not (objections := request.entry.objections(request.settings)):  # a library's class goes without these
+            own = self._choice(name, OwnClass.of(OptimizerConfig(request.entry.name)), request)
+            choices.append(own._replace(selectors=selectors))
+        if present and self.built().is_taken_over and not request.wants_library:  # an edit keeps it on the core
+            choices = [each for each in choices if each.built.is_ours or each.built.is_taken_over]
+        keeps_its_average = {"ema_decay", "use_schedulefree"}.isdisjoint(request.changed)
+        usable = [
+            each
+            for each in choices
+            if not (objections and isinstance(each.built, OwnClass))
+            and ((each.is_present and keeps_its_average) or not self._loses_average(*each[:2], each.settings(request)))
         ]
+        if not usable:
+            raise ConfigError(f"it was left as it is, because {objections[0]}")
+        return best_choice(usable, request, self.carries_elsewhere)
 
-
-def _eager_anyway(built: OptimizerClass, request: Request) -> set[str]:
-    """A class that has no switch for compiling already does as `compile=false` asks."""
-    return {"compile"} if request.settings.get("compile") is False and "compile" not in built.takes else set()
+    def _choice(self, name: str, built: OptimizerClass, request: Request, *, is_present: bool = False) -> Choice:
+        """The new settings decide whether it is taken over."""
+        if self._may_take_over(name):
+            plain = self.find(name)
+            settings = {**Choice(name, plain).settings(request), RATE: request.settings[RATE]}
+            is_lacking = is_present and plain.interpret(self.arguments(), name).lacking
+            is_left = is_lacking or self.takeover.against_settings(plain, settings, self.key)
+            built = plain if is_left else self.takeover.on_core(plain)
+        return Choice(name, built, is_present, adds_hook=not is_present and self.needs_hook(name, request.settings))
 
 
 def as_name(value: Any, key: str) -> str:
@@ -232,6 +281,14 @@ def refuse_name(name: str, known: Iterable[str], *, lacking: Iterable[str] = ())
     if registry.has(name):
         raise ConfigError(f"The trainer has no {name}. For stepforge's, write {own_names.name_of(registry.get(name))}.")
     raise ConfigError(f"There is no optimizer {name!r}. {nearest(name, known)}")
+
+
+def refuse_unlike(name: str, why: str) -> NoReturn:
+    """For a trainer's class that has the name of an algorithm of ours, and steps otherwise."""
+    raise ConfigError(
+        f"stepforge has no optimizer that steps like {name}, and puts no other in its place. {why} "
+        "To replace it, export another optimizer into this file."
+    )
 
 
 def apply_changes(table: MutableMapping[str, Any], changes: Mapping[str, Any]) -> None:

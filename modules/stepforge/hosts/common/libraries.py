@@ -148,7 +148,8 @@ def _bitsandbytes() -> dict[str, OptimizerClass]:
             usual={**full["usual"], "t_alpha": None, "t_beta3": None},
         ),
     }
-    found = {"SGD": OptimizerClass(**taking("SGD", "momentum dampening weight_decay nesterov"), **full)}
+    sgd = taking("SGD", "momentum dampening weight_decay nesterov")
+    found = {"SGD": OptimizerClass(**sgd, **full, ignored={"dampening": 0.0, "nesterov": False})}
     for name, each in on_core.items():
         paged = each.but(f"{each.remark} Paging is left out: offload_state does that job here.".strip())
         eight_bit = library_class(f"{name}_8BIT").without(["is_paged"]).forcing(is_paged=True)
@@ -167,7 +168,6 @@ def _pytorch_optimizer() -> dict[str, OptimizerClass]:
     soap = """betas shampoo_beta weight_decay precondition_frequency max_precondition_dim merge_dims precondition_1d
     normalize_gradient eps"""
     distance = "betas d0 growth_rate weight_decay eps"
-    own_build = "This is pytorch_optimizer's build of the algorithm, whose steps may differ in detail."
     corrected: dict[str, Any] = {"weight_decouple": "decouple", "bias_correction": "use_bias_correction"}
     return {
         "CAME": OptimizerClass(
@@ -196,15 +196,12 @@ def _pytorch_optimizer() -> dict[str, OptimizerClass]:
             rate=1e-3,
         ),
         "Prodigy": OptimizerClass(
-            **taking("PRODIGY", f"{distance} beta3 d_coef safeguard_warmup", **corrected),
+            **taking("PRODIGY", f"{distance} beta3 d_coef safeguard_warmup", bias_correction="use_bias_correction"),
             defaults={"slice_p": 1},
-            usual=plain,
+            usual=decoupled,  # before 4.1.2, its coupled decay does not act
             rate=1.0,
-            remark=own_build,
         ),
-        "DAdaptAdam": OptimizerClass(
-            **taking("DADAPT_ADAM", distance, **corrected), usual=plain, rate=1.0, remark=own_build
-        ),
+        "DAdaptAdam": OptimizerClass(**taking("DADAPT_ADAM", distance, **corrected), usual=plain, rate=1.0),
         "AdaBelief": OptimizerClass(
             **taking(
                 "ADABELIEF",
@@ -214,14 +211,14 @@ def _pytorch_optimizer() -> dict[str, OptimizerClass]:
             ),
             defaults={"rectify": False},
             rate=1e-3,
-            remark=own_build,
         ),
         "ScheduleFreeAdamW": OptimizerClass(
             **taking("SCHEDULE_FREE_ADAMW", "betas weight_decay r weight_lr_power warmup_steps eps"),
             defaults={"weight_decay": 0.0},
             usual=unbounded,
             rate=2.5e-3,
-            remark=own_build,
+            remark="It adds eps before it corrects the bias, which shortens its first steps on gradients near eps.",
+            is_faithful=False,
         ),
     }
 
@@ -242,6 +239,18 @@ def _others() -> dict[str, OptimizerClass]:
         "came_pytorch.CAME": OptimizerClass(
             **taking("CAME", "clip_threshold weight_decay", betas=("beta1", "beta2", "beta3"), eps=("eps", "eps2")),
             defaults={"weight_decay": 0.0},
+        ),
+        "LoraEasyCustomOptimizer.came.CAME": replace(
+            _pytorch_optimizer()["CAME"].but(stochastic_rounding=True),
+            remark="On biases and other vectors, it keeps no momentum and steps by only 1 - beta1 of the update.",
+            is_faithful=False,
+        ),
+        "LoraEasyCustomOptimizer.rmsprop.RMSProp": OptimizerClass(
+            **taking("ADAMW", "eps weight_decay", betas="beta2"),
+            defaults={"beta1": 0.0, "weight_decay": 0.0, "stochastic_rounding": True},
+            usual={"centralization": 0},
+            remark="It corrects its bias and decouples its decay, which makes it AdamW without momentum.",
+            is_faithful=False,
         ),
         "optimi.Adam": _optimi("ADAM", "betas eps", {"beta2": 0.99, "eps": 1e-6}, decouple_wd=False),
         "optimi.AdamW": _optimi("ADAMW", "betas eps", {"beta2": 0.99, "eps": 1e-6}),

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepforge import registry
 from stepforge.config import OLD_NAMES
 from stepforge.errors import ConfigError
-from stepforge.hosts.common.trainer_file import defaults_of, warn_of_unknown
+from stepforge.hosts.common.trainer_file import about_unknown, defaults_of
 from stepforge.notices import note, warn
 from stepforge.options.arguments import AUXILIARY
 from stepforge.options.defaults import NEW_DEFAULTS
@@ -23,6 +23,22 @@ _TUPLES = {
 _BACK_ENDS = ("foreach", "fused", "triton", "use_triton", "capturable", "differentiable")
 
 
+class LooksOff(NamedTuple):
+    """A value such as "false" in quotes, which Python takes for true. `written` is how the file has it."""
+
+    meant: str
+    written: str
+
+
+class Given(NamedTuple):
+    """What a file's arguments come to."""
+
+    settings: dict[str, tuple[Any, str]]  # each with the argument that gives it
+    lacking: list[str]  # a sentence for each argument that the entry cannot follow
+    slips: list[str]  # and for each that does not do what it seems to
+    notes: list[str]
+
+
 @dataclass(frozen=True)
 class OptimizerClass:
     entry_name: str
@@ -34,8 +50,12 @@ class OptimizerClass:
     rate: float | None = None  # its default, where it has one
     remark: str = ""
     unused: tuple[str, ...] = ()  # settings that it takes and never looks at
+    ignored: Mapping[str, Any] = field(default_factory=dict)  # settings that act as this, whatever it is given
     is_library: bool = False  # it is the class that `use_library` asks for
     is_ours: bool = False
+    is_taken_over: bool = False  # `attach --all` has our core run it
+    is_faithful: bool = True  # if not, `remark` says where it strays from its entry, and no export brings it in
+    compensates: bool = False  # it keeps small updates in a way that its entry has no setting for
 
     @property
     def entry(self) -> Entry:
@@ -43,7 +63,8 @@ class OptimizerClass:
 
     @property
     def takes(self) -> list[str]:
-        return [name for key in self.arguments for name in self.settings_in(key) if name not in self.forced]
+        fixed = {*self.forced, *self.ignored}
+        return [name for key in self.arguments for name in self.settings_in(key) if name not in fixed]
 
     def but(self, remark: str = "", **defaults: Any) -> "OptimizerClass":
         return replace(self, defaults={**self.defaults, **defaults}, remark=remark or self.remark)
@@ -59,7 +80,7 @@ class OptimizerClass:
         """Those of an optimizer that is given no argument."""
         usual = defaults_of(self.entry)
         lacking = [name for name in NEW_DEFAULTS if name in usual and not (self.is_ours or name in self.arguments)]
-        return {**usual, **dict.fromkeys(lacking, False), **self.defaults, **self.forced}
+        return {**usual, **dict.fromkeys(lacking, False), **self.defaults, **self.forced, **self.ignored}
 
     def settings_in(self, key: str) -> tuple[str, ...]:
         """A class of another version may take more, so any name for one of the entry's settings will do."""
@@ -74,27 +95,50 @@ class OptimizerClass:
         return {*self.settings_in(key), *(_TUPLES.get(key, ())[: len(value)] if isinstance(value, list) else ())}
 
     def read(self, arguments: Mapping[Any, Any], name: str) -> dict[str, tuple[Any, str]]:
-        """Each setting that the arguments give, with the argument that gives it. `name` is the file's for the class."""
-        known, found = defaults_of(self.entry), dict[str, tuple[Any, str]]()
+        """The settings that the arguments give, telling the user of the rest. `name` is the file's for the class."""
+        given = self.interpret(arguments, name)
+        for sentence in (*given.lacking, *given.slips):
+            warn(sentence)
+        for sentence in given.notes:
+            note(sentence)
+        return given.settings
+
+    def interpret(self, arguments: Mapping[Any, Any], name: str) -> Given:
+        known, given = defaults_of(self.entry), Given({}, [], [], [])
         unknown, back_ends = list[str](), list[str]()
-        for key, value in ((str(key), value) for key, value in arguments.items()):
+        for key, written in ((str(key), value) for key, value in arguments.items()):
+            value = self._as_taken(key, written, given) if isinstance(written, LooksOff) else written
             if key in self.usual:
-                if not is_alike(value, self.usual[key]):
-                    warn(f"{self.entry_name} has nothing like {key}={value}, and runs as with {self.usual[key]}.")
+                if not is_alike(value, usual := self.usual[key]):
+                    given.lacking.append(f"{self.entry_name} has nothing like {key}={value}, and runs as with {usual}.")
                 continue
             for setting, each in self._split(key, value).items():
-                if setting in self.forced and not is_alike(each, self.forced[setting]):
-                    warn(f"The trainer sets {setting}={self.forced[setting]} for {name} itself, and refuses another.")
+                if setting in self.forced and not is_alike(each, forced := self.forced[setting]):
+                    given.lacking.append(f"The trainer sets {setting}={forced} for {name} itself, and refuses another.")
+                elif setting in self.ignored:
+                    if not is_alike(each, acting := self.ignored[setting]):
+                        given.notes.append(f"{name} does nothing with {key}={each}, so it is read as {acting}.")
                 elif setting in known:
-                    if setting in found:
-                        warn(f"{setting} is given twice, by {found[setting][1]} and by {key}. The second is read.")
-                    found[setting] = (each, key)
+                    if first := given.settings.get(setting):
+                        given.lacking.append(
+                            f"{setting} is given twice, by {first[1]} and by {key}. The second is read."
+                        )
+                    given.settings[setting] = (each, key)
                 elif setting not in self.unused:
                     (back_ends if key in (*_BACK_ENDS, *self.entry.backend_keys) else unknown).append(setting)
-        warn_of_unknown(unknown, self.entry_name, self.arguments)
+        given.lacking.extend(about_unknown(unknown, self.entry_name, self.arguments))
         if back_ends:
-            note(f"These only choose a back end of {name}, and are left out: {', '.join(back_ends)}.")
-        return found
+            given.notes.append(f"These only choose a back end of {name}, and are left out: {', '.join(back_ends)}.")
+        return given
+
+    def _as_taken(self, key: str, value: LooksOff, given: Given) -> Any:
+        """Our classes convert a text. Any other takes a switch for on, unless it is Python's own False."""
+        usual = self.usual.get(key, defaults_of(self.entry).get(self.settings_in(key)[0]))
+        if self.is_ours or not isinstance(usual, bool):
+            return value.meant
+        cause = "the comma after it" if value.written.endswith(",") else "it being a text"
+        given.slips.append(f"The trainer takes {key}={value.written} for true, because of {cause}. That may be a slip.")
+        return True
 
     def argument(self, key: str, settings: Mapping[str, Any]) -> Any:
         """The value that the class takes for these settings."""
@@ -127,6 +171,18 @@ def taking(entry: str, same: str, **renamed: str | tuple[str, ...]) -> dict[str,
     """The first two fields of a class whose arguments `same` have our names."""
     arguments = {key: ("beta1", "beta2") if key == "betas" else key for key in same.split()}
     return {"entry_name": entry, "arguments": {**arguments, **renamed}}
+
+
+def looks_off(text: str) -> bool:
+    return text.strip().casefold() in ("false", "no", "off", "0")
+
+
+def with_texts_marked(arguments: Mapping[Any, Any]) -> dict[Any, Any]:
+    """For a trainer that hands a file's values to the class as they are."""
+    return {
+        key: LooksOff(value.strip(), repr(value)) if isinstance(value, str) and looks_off(value) else value
+        for key, value in arguments.items()
+    }
 
 
 def is_alike(value: Any, wanted: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from stepforge.config import OptimizerConfig, dotted
 from stepforge.config.reading import NESTED
 from stepforge.errors import ConfigError
-from stepforge.hosts.common.optimizer_class import OptimizerClass
+from stepforge.hosts.common.optimizer_class import Given, LooksOff, OptimizerClass
 from stepforge.hosts.common.trainer_file import RATE, LoadPreset
 from stepforge.options.arguments import AUXILIARY
 from stepforge.registry import Entry
@@ -58,9 +58,9 @@ class OwnClass(OptimizerClass):
         named = {name: settings[name] for name in config.to_dotted()}
         return cls(config.optimizer, arguments, named, rate=settings[RATE], is_ours=True)
 
-    def read(self, arguments: Mapping[Any, Any], name: str) -> dict[str, tuple[Any, str]]:
+    def interpret(self, arguments: Mapping[Any, Any], name: str) -> Given:
         self.configured(arguments)  # the class refuses what another library's might pass over
-        return super().read(_settings_only(arguments), name)
+        return super().interpret(_settings_only(arguments), name)
 
     def configured(self, arguments: Mapping[Any, Any]) -> OptimizerConfig:
         given: dict[str, Any] = {}
@@ -87,4 +87,5 @@ class OwnClass(OptimizerClass):
 
 
 def _settings_only(arguments: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {key: value for key, value in arguments.items() if key not in SELECTORS}
+    settings = {key: value for key, value in arguments.items() if key not in SELECTORS}
+    return {key: value.meant if isinstance(value, LooksOff) else value for key, value in settings.items()}

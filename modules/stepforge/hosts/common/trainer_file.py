@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from stepforge.config import OptimizerConfig, dotted
 from stepforge.documents import Document
@@ -21,6 +21,15 @@ RATE = "learning_rate"
 IN_FILE = "the file"
 FROM_PRESET = f"{IN_FILE}: its preset"
 USE_LIBRARY = "use_library"
+KEEPING = ("stochastic_rounding", "kahan_sum", "master_weights")  # each keeps the small updates of 16-bit weights
+TAKEN_OVER = "stepforge's takeover"
+
+
+class Surroundings(NamedTuple):
+    """What a file's meaning depends on, besides its text."""
+
+    load_preset: LoadPreset
+    attached: Mapping[str, bool]  # the trainers that are attached in this environment, and whether with --all
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class Reading:
     config: OptimizerConfig
     sources: Mapping[str, str]
     faults: Sequence[str]
+    runner: str  # a sentence on whose build the trainer runs
+    keeps_small_updates: bool
 
     @property
     def in_file(self) -> set[str]:
@@ -51,6 +62,7 @@ class Request:
     changed: Collection[str]  # those that the file does not give yet: all of them on a switch
     is_switch: bool  # to another optimizer
     rescales: bool  # the old rates mean something else, so every part's must move
+    keeps_small_updates: bool = False  # the file's optimizer did, and the user has not switched that off
 
     @property
     def wants_library(self) -> bool | None:
@@ -78,10 +90,15 @@ class TrainerFile(ABC):
 
     format: ClassVar[Format]
     title: str
+    host: str  # as `stepforge attach` names it
     form = "config"
 
-    def __init__(self, document: Document, load_preset: LoadPreset) -> None:
-        self.document, self.load_preset = document, load_preset
+    def __init__(self, document: Document, surroundings: Surroundings) -> None:
+        self.document, self.load_preset = document, surroundings.load_preset
+        self.is_attached, self.takes_all = (
+            self.host in surroundings.attached,
+            bool(surroundings.attached.get(self.host)),
+        )
         self.data: dict[str, Any] = copied(document.data)
         self.warnings: list[str] = []
         self.derived: set[str] = set()  # settings that the trainer itself works out anew after the write
@@ -104,6 +121,19 @@ class TrainerFile(ABC):
     @abstractmethod
     def write_optimizer(self, request: Request) -> list[str]:
         """Write all but the rate. Returns the required settings that the trainer has no place for."""
+
+    @property
+    @abstractmethod
+    def trains_16_bits(self) -> bool:
+        """Whether the weights that the optimizer gets are bf16 or fp16."""
+
+    @abstractmethod
+    def runner(self) -> str:
+        """A sentence on whose build of the optimizer the trainer runs."""
+
+    def compensates(self) -> bool:
+        """Whether the optimizer keeps small updates in a way that no setting shows."""
+        return False
 
     def remembered(self, entry: Entry) -> dict[str, Any]:
         """The user's settings that the file keeps for an optimizer that it does not run at present."""
@@ -155,7 +185,8 @@ class TrainerFile(ABC):
             del sources[RATE]
         for fault in (faults := self.faults(config)):
             note(f"{self.title} would not run this file: {fault}.")
-        return Reading(self.title, self.form, config, sources, faults)
+        keeps = keeps_small_updates(config.settings()) or self.compensates()
+        return Reading(self.title, self.form, config, sources, faults, self.runner(), keeps)
 
     def _explain_counterparts(self, config: OptimizerConfig) -> dict[str, str]:
         settings, sources = config.settings(), dict[str, str]()
@@ -197,8 +228,17 @@ def ask_for_library(entry: Entry, settings: dict[str, Any], sources: dict[str, s
             settings[USE_LIBRARY], sources[USE_LIBRARY] = True, f"needed for {name}"
 
 
+def keeps_small_updates(settings: Mapping[str, Any]) -> bool:
+    return any(settings.get(name) for name in KEEPING)
+
+
+def about_unknown(keys: Sequence[Any], owner: str, known: Iterable[str]) -> list[str]:
+    first = [
+        f"{owner} has no setting {str(key)[:100]!r}, so it is left out. {nearest(key, known)}" for key in keys[:10]
+    ]
+    return first + [f"{len(keys) - 10} more keys are unknown, and left out."] * bool(keys[10:])
+
+
 def warn_of_unknown(keys: Sequence[Any], owner: str, known: Iterable[str]) -> None:
-    for key in keys[:10]:
-        warn(f"{owner} has no setting {str(key)[:100]!r}, so it is left out. {nearest(key, known)}")
-    if keys[10:]:
-        warn(f"{len(keys) - 10} more keys are unknown, and left out.")
+    for sentence in about_unknown(keys, owner, known):
+        warn(sentence)

@@ -11,9 +11,10 @@ from stepforge.errors import ConfigError
 from stepforge.hosts.common import libraries
 from stepforge.hosts.common.automagic import AUTOMAGIC, limit_start
 from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name, refuse_name
-from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike
+from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike, with_texts_marked
 from stepforge.hosts.common.rates import Rates, count_from
 from stepforge.hosts.common.tables import one_table, table_at
+from stepforge.hosts.common.takeover import Takeover
 from stepforge.hosts.common.trainer_file import Counterpart, Request, in_file
 from stepforge.notices import note, silenced
 from stepforge.options import OPTIONS
@@ -21,6 +22,7 @@ from stepforge.registry import Entry
 
 RELEASE, HALF_LIFE = "gradient_release", "beta2_half_life"
 NOT_ARGUMENTS = ("type", "lr", RELEASE, HALF_LIFE)
+TAKEOVER = Takeover("adamw adamw8bit")
 _PART_RATES = """text_encoder_1_lr text_encoder_2_lr self_attn_lr cross_attn_lr mlp_lr mod_lr llm_adapter_lr"""
 
 
@@ -33,6 +35,7 @@ def classes() -> dict[str, OptimizerClass]:
         eight_bit.without(eight_bit.entry.for_library),
         defaults={"kahan_sum": True},
         usual={"stabilize": False, "amsgrad": False, "percentile_clipping": 100, "block_wise": True},
+        ignored={"weight_decay": 0.0},  # it decays the compensation in place of the weight
         is_library=False,
     )
     own = {
@@ -53,6 +56,7 @@ def classes() -> dict[str, OptimizerClass]:
 class DiffusionPipeFile(ClassFile):
     format = "diffusion-pipe"
     title = host = "diffusion-pipe"
+    takeover = TAKEOVER
 
     @classmethod
     def recognises(cls, document: Document) -> bool:
@@ -71,6 +75,10 @@ class DiffusionPipeFile(ClassFile):
     def accumulation(self) -> int:
         return count_from("gradient_accumulation_steps", self.data.get("gradient_accumulation_steps"))
 
+    @property
+    def trains_16_bits(self) -> bool:
+        return (table_at(self.data, "adapter").get("dtype") or table_at(self.data, "model").get("dtype")) != "float32"
+
     def name(self) -> str:
         return as_name(self.table["type"], "optimizer.type")
 
@@ -85,7 +93,7 @@ class DiffusionPipeFile(ClassFile):
         return [name for name, built in classes().items() if built.entry is entry]
 
     def arguments(self) -> dict[str, Any]:
-        return {key: value for key, value in self.table.items() if key not in NOT_ARGUMENTS}
+        return with_texts_marked({key: value for key, value in self.table.items() if key not in NOT_ARGUMENTS})
 
     def set_arguments(self, changes: Mapping[str, Any]) -> None:
         worded = {key: "none" for key, value in changes.items() if value is None and self.is_ours}  # TOML has no null

@@ -6,8 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from stepforge.documents import Document
-from stepforge.hosts.common import libraries
-from stepforge.hosts.common.class_file import as_name, refuse_name
+from stepforge.hosts.common.class_file import as_name, refuse_unlike
 from stepforge.hosts.common.optimizer_class import OptimizerClass
 from stepforge.hosts.common.rates import Rates
 from stepforge.hosts.common.tables import Layer, Table, Tables, table_at
@@ -19,14 +18,15 @@ from stepforge.registry import Entry
 
 _SECTIONS = ("general_args", "network_args", "optimizer_args", "extra_args")
 _DROPDOWN = """AdamW AdamW8bit Lion SGDNesterov SGDNesterov8bit DAdaptAdam DAdaptAdaGrad DAdaptAdan DAdaptSGD AdaFactor
-Prodigy Came RAdamScheduleFree"""
-_ITS_OWN = ("compass", "lpfadamw", "rmsprop")  # its RMSProp is no plain one
+Prodigy Came RMSProp RAdamScheduleFree"""
+_ITS_OWN = {"Came": "LoraEasyCustomOptimizer.came.CAME", "RMSProp": "LoraEasyCustomOptimizer.rmsprop.RMSProp"}
 
 
 class EasyFile(SdScriptsFile):
     """Its dropdown takes no class path, but the section of extra arguments does, and comes last."""
 
     title = "Easy Training Scripts"
+    capitalises = True
 
     @classmethod
     def recognises(cls, document: Document) -> bool:
@@ -44,9 +44,12 @@ class EasyFile(SdScriptsFile):
         return True
 
     @property
+    def swaps_averages(self) -> bool:
+        return True
+
+    @property
     def short_names(self) -> Mapping[str, OptimizerClass]:
-        came = libraries.get("pytorch_optimizer.CAME")
-        return {name: came if name == "Came" else names.find(name) for name in _DROPDOWN.split()}
+        return {name: names.find(_ITS_OWN.get(name, name)) for name in _DROPDOWN.split()}
 
     def name(self) -> str:
         name = as_name(self.keys.get("optimizer_type") or "AdamW", "optimizer_type")
@@ -66,8 +69,8 @@ class EasyFile(SdScriptsFile):
             note(f"{name} goes among the extra arguments, which win over the dropdown. Its package is needed there.")
 
     def find(self, name: str) -> OptimizerClass:
-        if name.casefold() in _ITS_OWN:
-            refuse_name(name, (), lacking=_ITS_OWN)
+        if why := names.EASYS_OWN.get(name.casefold()):
+            refuse_unlike(name, why)
         listed = {each.casefold(): built for each, built in self.short_names.items()}
         if name.casefold() not in listed and "." not in name and not self._section("extra_args").get("optimizer_type"):
             note(f"{name} is not in the dropdown of {self.title}, though a fork may have it.")

@@ -1,21 +1,33 @@
 """A shell, batch or PowerShell script that runs sd-scripts or musubi-tuner."""
 
 import re
+from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
-from stepforge.documents import Document, read_document, script
+from stepforge.documents import Document, read_document, toml_text
+from stepforge.documents.script.commands import Command, Script
+from stepforge.documents.script.editing import UNSAFE
+from stepforge.documents.script.variables import first_unknown
 from stepforge.errors import ConfigError, naming
-from stepforge.hosts.common.tables import Layer, Tables, layers_in
+from stepforge.hosts.common.tables import Layer, Table, Tables, layers_in
 from stepforge.hosts.common.trainer_file import Reading, Request
 from stepforge.hosts.musubi_tuner.file import MODELS, MusubiFile, has_musubis_keys
+from stepforge.hosts.sd_scripts import optimizer_args
 from stepforge.hosts.sd_scripts.file import SdScriptsFile
-from stepforge.hosts.sd_scripts.flags import Flags
+from stepforge.hosts.sd_scripts.flags import NOT_FILLED_IN, Flags
 from stepforge.notices import note, warn
+from stepforge.utils.files import user_path
 
 # diffusers' scripts have --learning_rate and --optimizer too, and other defaults.
 _OWN_FLAGS = {"--optimizer_type", "--optimizer_args", "--unet_lr", "--network_module", "--dataset_config"}
-_SETTING_FLAG = rf"^(?![ \t]*(?:#|::|rem |REM )).*?{script.SETTING_FLAGS}\b"
 _PROGRAMS = r"\w*train_network|train_db\w*|fine_tune|(sdxl|sd3|flux|lumina|anima)_train\w*|train_textual_inversion\w*"
+_SWAPS_AVERAGES = r"train_network|^(sd3|flux|lumina|anima)_train"  # the scripts that call train() and eval()
+
+
+def _script_of(document: Document) -> Script:
+    assert document.script is not None
+    return document.script
 
 
 class CommandFile(SdScriptsFile):
@@ -25,22 +37,30 @@ class CommandFile(SdScriptsFile):
 
     @classmethod
     def recognises(cls, document: Document) -> bool:
-        program = script.commands(document.text)[0].program
-        return not _OWN_FLAGS.isdisjoint(document.data) or bool(re.fullmatch(rf"({_PROGRAMS})\.py", program))
+        command = _script_of(document).commands[0]
+        program, is_gathered = command.program, bool(command.variables) and "--optimizer_type" in document.text
+        return (
+            is_gathered
+            or not _OWN_FLAGS.isdisjoint(document.data)
+            or bool(re.fullmatch(rf"({_PROGRAMS})\.py", program))
+        )
 
-    @cached_property
-    def commands(self) -> list[script.Command]:
-        return script.commands(self.document.text)
+    @property
+    def script(self) -> Script:
+        return _script_of(self.document)
+
+    @property
+    def commands(self) -> list[Command]:
+        return self.script.commands
 
     @cached_property
     def keys(self) -> Tables:
         flags = Flags(self.data)
         names_rate = "learning_rate" in flags or "unet_lr" in flags
         if variables := ", ".join(self.commands[0].variables[:10]):
-            elsewhere = re.search(_SETTING_FLAG, self.document.text[: self.commands[0].start], re.MULTILINE)
-            if elsewhere or not (names_rate or "config_file" in flags):
-                raise ConfigError(f"its optimizer or rate may come from {variables}, and variables are not expanded.")
-            warn(f"Variables are not expanded, so any flags in {variables} are not taken into account.")
+            if self.script.may_hide_settings() or not (names_rate or "config_file" in flags):
+                raise ConfigError(f"its optimizer or rate may come from {variables}, {NOT_FILLED_IN}.")
+            warn(f"The script does not show what {variables} holds, so any flags there are not taken into account.")
         try:
             below = self._config_file(flags)
         except ConfigError as error:
@@ -54,11 +74,21 @@ class CommandFile(SdScriptsFile):
     def may_train_network(self) -> bool:
         return "network_module" in self.keys.home or bool(re.search(r"network|^$", self.commands[0].program))
 
+    @property
+    def swaps_averages(self) -> bool:
+        program = self.commands[0].program
+        return bool(re.search(_SWAPS_AVERAGES, program)) if program else super().swaps_averages
+
+    def store_arguments(self, table: Table, old: Any, changes: Mapping[str, Any]) -> None:
+        spelled = self.data.get("--optimizer_args", [])
+        tokens = optimizer_args.tokens(optimizer_args.edited(old, changes))
+        table["optimizer_args"] = [each if each in spelled else for_any_shell(each) for each in tokens]
+
     def read(self) -> Reading:
         _ = self.keys  # its error says more than the warning below would
         if self.commands[1:]:
             note(f"The script has {len(self.commands)} training commands, and the first is read.")
-        if self.commands[0].program and (stray := script.stray_flags(self.document.text)):
+        if self.commands[0].program and (stray := self.script.stray_flags()):
             warn(f"{stray[0]} is no part of the training command. The line before it may lack its continuation mark.")
         return super().read()
 
@@ -71,19 +101,34 @@ class CommandFile(SdScriptsFile):
         if "config_file" not in flags:
             return []
         name = str(flags["config_file"]).removesuffix(".toml") + ".toml"
-        steps = [*script.folders_entered(self.document.text[: self.commands[0].start]), name]
-        path = self.document.path.parent.joinpath(*(step.replace("\\", "/") for step in steps))
-        with naming(f"its --config_file {path}"):
-            data = read_document(path).data
+        written = self.script.variables.written.get(name)
+        steps = [user_path(step.replace("\\", "/")) for step in (*self.script.folders_entered(), name)]
+        path = self.document.path.parent.joinpath(*steps)
+        with naming(f"its --config_file {path if written is None else name}"):
+            data = read_document(path).data if written is None else _written_config(written)
         return [Layer(layer.table, f"{{}} in {name}", is_editable=False) for layer in layers_in(data)]
 
 
-class MusubiCommandFile(CommandFile, MusubiFile):
-    title = host = "musubi-tuner"
+def for_any_shell(token: str) -> str:
+    return optimizer_args.escaped(token, rf"{UNSAFE}|\\")
 
+
+def _written_config(text: str) -> dict[str, Any]:
+    """One that the script writes itself, from a here-document. Unknown variables may stand in its paths."""
+    settings = "\n".join(line for line in text.split("\n") if re.search(r"optimizer|learning_rate|_lr\b", line))
+    if first_unknown([text]) and (variable := re.search(r"[$`]\S*", settings)):
+        raise ConfigError(f"it takes a value from {variable[0]}, {NOT_FILLED_IN}.")
+    try:
+        data: dict[str, Any] = toml_text.parse(text, [])
+    except RecursionError:
+        raise ConfigError("it is nested too deep.") from None
+    return data
+
+
+class MusubiCommandFile(CommandFile, MusubiFile):
     @classmethod
     def recognises(cls, document: Document) -> bool:
-        program, module = script.commands(document.text)[0].program, document.data.get("--network_module") or [""]
+        program, module = _script_of(document).commands[0].program, document.data.get("--network_module") or [""]
         is_its_program = re.fullmatch(rf"({MODELS})\w*_train(_network)?\.py", program)
         return bool(is_its_program) or (
             super().recognises(document) and has_musubis_keys(Flags(document.data), module[0])

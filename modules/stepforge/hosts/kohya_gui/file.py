@@ -5,9 +5,11 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from stepforge.documents import Document, script
+from stepforge.documents import Document
 from stepforge.documents.changes import changes_between
 from stepforge.documents.limits import MAX_ARGUMENT_TEXT
+from stepforge.documents.script.commands import bare_command
+from stepforge.documents.script.editing import edit_bare
 from stepforge.errors import ConfigError
 from stepforge.hosts.common.class_file import as_name
 from stepforge.hosts.common.optimizer_class import is_alike
@@ -15,8 +17,9 @@ from stepforge.hosts.common.rates import Rates
 from stepforge.hosts.common.tables import Layer, Table, Tables, layers_in, one_table
 from stepforge.hosts.common.trainer_file import Request
 from stepforge.hosts.sd_scripts import optimizer_args
-from stepforge.hosts.sd_scripts.file import FUSED, SdScriptsFile, has_kohyas_keys, keys_in, tables_of
+from stepforge.hosts.sd_scripts.file import SdScriptsFile, has_kohyas_keys, keys_in, tables_of
 from stepforge.hosts.sd_scripts.flags import Flags
+from stepforge.hosts.sd_scripts.names import FUSED
 from stepforge.notices import warn
 
 _EXTRA = "additional_parameters"
@@ -48,7 +51,7 @@ class GuiFile(SdScriptsFile):
         text = as_name(self.fields.get(_EXTRA) or "", _EXTRA)
         if len(text) > MAX_ARGUMENT_TEXT:
             raise ConfigError(f"{_EXTRA} is longer than any command line.")
-        return script.bare_flags(text).data
+        return bare_command(text).data
 
     @cached_property
     def keys(self) -> Tables:
@@ -74,6 +77,12 @@ class GuiFile(SdScriptsFile):
     def is_lora(self) -> bool:
         return "LoRA_type" in self.data or self.fields.get("unet_lr") is not None
 
+    @property
+    def given_arguments(self) -> Any:
+        """It drops the field's double quotes, and splits it at every space."""
+        given = super().given_arguments
+        return given.replace('"', "").split() if isinstance(given, str) else given
+
     def set_arguments(self, changes: Mapping[str, Any]) -> None:
         """A text in quotes would not reach the script from the command line, so then they all move to the field."""
         flags = Flags(self.extra)
@@ -86,8 +95,8 @@ class GuiFile(SdScriptsFile):
             table["optimizer_args"] = optimizer_args.tokens(optimizer_args.edited(old, changes, brackets=False))
         elif "optimizer_args" not in Flags(self.extra):
             quote = '"' if str(table.get("optimizer_args")).lstrip().startswith('"') else ""
-            # It splits the field at every space.
-            tokens = ("".join(token.split()) for token in optimizer_args.tokens(optimizer_args.edited(old, changes)))
+            tokens = optimizer_args.tokens(optimizer_args.edited(old, changes))
+            tokens = ["".join(optimizer_args.escaped(token, r'[\s"]').split()) for token in tokens]
             table["optimizer_args"] = " ".join(f"{quote}{token}{quote}" for token in tokens)
 
     def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
@@ -113,5 +122,5 @@ class GuiFile(SdScriptsFile):
         before = dict(self.extra)
         lost = super().write(request)
         if changes := changes_between(before, self.extra):
-            self.fields.set(_EXTRA, script.edit(self.fields.get(_EXTRA), changes, is_bare=True))
+            self.fields.set(_EXTRA, edit_bare(self.fields.get(_EXTRA), changes))
         return lost

@@ -3,6 +3,7 @@
 from typing import Any
 
 from stepforge.hosts.attaching.seams import BaseSeam, Place
+from stepforge.hosts.musubi_tuner.file import MusubiFile
 from stepforge.hosts.sd_scripts import adapter as kohya
 
 
@@ -13,7 +14,7 @@ class Seam(BaseSeam):
 
 class Host(kohya.Host):
     fused_seam, averages_seam = Seam.FUSED_BACKWARD_PASS, None
-    taken = "AdamW AdamW8bit Adafactor"
+    takeover = MusubiFile.takeover
 
 
 def _replace_factory(host: Host, module: Any) -> None:

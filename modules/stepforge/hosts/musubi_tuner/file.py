@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from stepforge.documents import Document
@@ -13,6 +14,7 @@ from stepforge.hosts.sd_scripts.file import SdScriptsFile, has_kohyas_keys, keys
 from stepforge.notices import note
 
 _OWN_KEYS = {"dit", "dit_high_noise", "text_encoder1", "text_encoder2", "t5", "task", "fp8_llm", "fp8_t5"}
+_SHORT_NAMES = "AdamW AdamW8bit Adafactor"
 MODELS = "wan|hv|fpack|framepack|flux_2|flux_kontext|qwen_image|zimage|kandinsky|hidream|ideogram|krea"
 
 
@@ -26,6 +28,7 @@ def has_musubis_keys(keys: Collection[str], network_module: Any) -> bool:
 
 class MusubiFile(SdScriptsFile):
     title = host = "musubi-tuner"
+    takeover = replace(names.TAKEOVER, names=_SHORT_NAMES)
 
     @classmethod
     def recognises(cls, document: Document) -> bool:
@@ -35,7 +38,7 @@ class MusubiFile(SdScriptsFile):
 
     @property
     def short_names(self) -> Mapping[str, OptimizerClass]:
-        return {name: names.short_names()[name] for name in ("AdamW", "AdamW8bit", "Adafactor")}
+        return {name: names.short_names()[name] for name in _SHORT_NAMES.split()}
 
     def imports(self, path: str) -> bool:
         return True

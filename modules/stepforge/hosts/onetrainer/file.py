@@ -1,31 +1,20 @@
-"""A config of OneTrainer (commit 23df383).
+"""Edits a config of OneTrainer (commit 23df383).
 
 Its command line reads the `optimizer` block and its window `optimizer_defaults[NAME]`, so an edit goes into both.
 """
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-from stepforge import registry
-from stepforge.config import OLD_NAMES, OptimizerConfig, dotted
+from stepforge.config import OLD_NAMES, OptimizerConfig
 from stepforge.config.reading import NESTED
-from stepforge.documents import Document
 from stepforge.errors import ConfigError
-from stepforge.hosts.common.rates import Rates, count_from
 from stepforge.hosts.common.tables import table_at
 from stepforge.hosts.common.trainer_file import (
     RATE,
     USE_LIBRARY,
-    Counterpart,
-    Reading,
     Request,
-    TrainerFile,
-    ask_for_library,
     defaults_of,
-    in_file,
-    lacking_in_library,
-    resolved,
 )
 from stepforge.hosts.onetrainer.block import (
     block_of,
@@ -33,19 +22,16 @@ from stepforge.hosts.onetrainer.block import (
     is_blank,
     is_newer,
     is_whole,
-    settings_from,
     with_compile_as_meant,
     with_word_for_orthograd,
 )
 from stepforge.hosts.onetrainer.keys import (
-    ACCUMULATION,
     ADDED,
     AUXILIARY_RATE,
     BLANKS,
     COMPILE,
     CONFIG_VERSION,
     ITERATIVE,
-    OTHER_DEFAULTS,
     REPLACED,
     ROUND_TO_NEAREST,
     ROUNDING,
@@ -60,96 +46,18 @@ from stepforge.hosts.onetrainer.keys import (
     stock_settings,
     takeover_settings,
     their_name,
-    unread_settings,
 )
-from stepforge.hosts.onetrainer.parts import offloads_layers, rates_in
-from stepforge.hosts.onetrainer.takeover import block_on_core, settings_on_core, switched
-from stepforge.notices import note, silenced
+from stepforge.hosts.onetrainer.reader import FLAT, REMEMBERED, OneTrainerReader, key_for
+from stepforge.hosts.onetrainer.takeover import block_on_core
+from stepforge.notices import note
 from stepforge.options import OPTIONS
 from stepforge.registry import Entry
 
-_FLAT, _REMEMBERED = "optimizer_", "optimizer_defaults"
-_DEFAULT_WARM_UP = 200
 _AUXILIARY_SHARE = 1 / 16  # of Muon's rate, as `following_share` gives it for matrices with 1,024 columns
 _FOLLOW_PLUGIN = ("compile", "stochastic_rounding", "state_precision", "factor_matrices_only")
-_OWN_KEYS = {"training_method", "base_model_name", _REMEMBERED, "learning_rate_scaler", "learning_rate_scheduler"}
-_COMMON_KEYS = {"epochs", ACCUMULATION}
 
 
-class OneTrainerFile(TrainerFile):
-    format = "onetrainer"
-    title = "OneTrainer"
-
-    @classmethod
-    def recognises(cls, document: Document) -> bool:
-        data, named = document.data, document.data.get("optimizer")
-        if document.syntax != "json":
-            return False
-        parts = (data.get(part) for part in ("unet", "prior", "transformer", "text_encoder"))
-        has_part = any(isinstance(part, dict) and part.keys() & {"train", RATE} for part in parts)
-        if has_part or data.keys() & _OWN_KEYS or str(data.get("model_type", "")).isupper():
-            return True
-        if isinstance(named, dict):
-            return "optimizer" in named
-        its_style = any(key.startswith((_FLAT, f"{RATE}_")) or key.endswith(f"_{RATE}") for key in data)
-        return isinstance(named, str) and (its_style or (named.isupper() and bool(data.keys() & _COMMON_KEYS)))
-
-    @property
-    def is_flat(self) -> bool:
-        """As it saved before 2024. It upgrades that form by itself."""
-        return isinstance(self.data.get("optimizer"), str)
-
-    def rates(self) -> Rates:
-        return rates_in(self.data)
-
-    def entry(self) -> Entry:
-        entry = registry.get(self._block().get("optimizer", "ADAMW"))
-        if registry.is_built_in(entry) and is_absent(entry):
-            raise ConfigError(f"OneTrainer has no optimizer {entry.name}.")
-        return entry
-
-    def read(self) -> Reading:
-        block, entry = self._block(), self.entry()
-        settings, sources = self._settings(
-            entry, {f"{_REMEMBERED}.{entry.name}": self._saved(entry), "optimizer": block}
-        )
-        if (inner := settings.pop(RATE, None)) is not None:
-            note(f"OneTrainer takes no rate from the optimizer's block, so its {inner} is left out.")
-        sources.pop(RATE, None)
-        self._add_auxiliary_rate(entry, settings, sources)
-        for name, value in (OTHER_DEFAULTS.get(entry.name, {}) | self._lacking(entry)).items():
-            if settings.get(name) is None and name != AUXILIARY_RATE:
-                settings[name], sources[name] = value, self.by_default
-        # No other optimizer is to inherit these.
-        sources |= dict.fromkeys(self._window_defaults(entry, settings), self.by_default)
-        ask_for_library(entry, settings, sources)
-        self._add_warm_up(entry, settings, sources)
-        return self.reading(entry, settings, sources)
-
-    def remembered(self, entry: Entry) -> dict[str, Any]:
-        with silenced(), suppress(ConfigError):
-            settings, _ = self._settings(entry, {_REMEMBERED: self._saved(entry)})
-            chosen, usual = resolved(entry, settings), defaults_of(entry)
-            nobodys = (RATE, *self._window_defaults(entry, chosen), *self._lacking(entry))
-            return {name: value for name, value in chosen.items() if value != usual[name] and name not in nobodys}
-        return {}
-
-    def faults(self, config: OptimizerConfig) -> list[str]:
-        is_fine_tune = str(self.data.get("training_method", "FINE_TUNE")).upper() == "FINE_TUNE"
-        fuses = config.settings().get("fused_back_pass") and (
-            self._is_taken_over(config.entry) or "fused_back_pass" not in unread_settings(config.entry)
-        )
-        if is_fine_tune and offloads_layers(self.data) and not fuses:
-            return ["a fine-tune with layer offloading needs an optimizer with fused_back_pass on"]
-        return []
-
-    def counterparts(self) -> Mapping[str, Counterpart]:
-        """Its average moves only every few steps, and with a fused back pass it clips each tensor by itself."""
-        return {
-            "clip_grad_norm": Counterpart("top-level clip_grad_norm", self.data.get("clip_grad_norm", 1) is not None),
-            "ema_decay": Counterpart("ema", str(self.data.get("ema") or "OFF").upper() != "OFF"),
-        }
-
+class OneTrainerFile(OneTrainerReader):
     def write(self, request: Request) -> list[str]:
         if AUXILIARY_RATE not in request.changed and self._block().get(AUXILIARY_RATE) is None:
             self.derived.add(AUXILIARY_RATE)  # an empty one moves with the rate
@@ -162,15 +70,13 @@ class OneTrainerFile(TrainerFile):
         follows = "k_warmup_steps" not in request.required or "k_warmup_steps" not in request.changed
         named = {name: value for name, value in settings.items() if not (name == "k_warmup_steps" and follows)}
         whole = block_of(OptimizerConfig.from_dotted(entry.name, named))
-        # Its own builds cannot record, and it is the run that people want to see, whoever steps it.
-        takes_over = "diagnostics" in request.changed and settings["diagnostics"] and self._awaits_switch(entry)
-        if takes_over:
+        needs = self._needing_takeover(request)
+        takes_over = bool(needs)
+        leaves = _asks_for_library(request) and self._is_taken_over(entry) and self._switch(entry) is None
+        if takes_over or leaves:
             self.derived |= {*_FOLLOW_PLUGIN, *entry.for_library} - set(request.changed)
-            self.warnings.append(
-                f"diagnostics needs stepforge's {entry.name}, so {SWITCH} is now on. That works only after `stepforge "
-                f"onetrainer enable`. Unless set, these then have the plugin's values: {', '.join(_FOLLOW_PLUGIN)}."
-            )
-        gained = takeover_settings(entry) if takes_over or self._is_taken_over(entry) else {}
+            self.warnings.append(self._about_switch(entry, needs))
+        gained = takeover_settings(entry) if takes_over or (self._is_taken_over(entry) and not leaves) else {}
         # A new takeover gets only what was asked for, as the rest are the values of OneTrainer's own build.
         kept = [key for key, name in gained.items() if not takes_over or name in request.changed]
         whole |= {key: value for key, value in block_on_core(entry, settings).items() if key in kept} if kept else {}
@@ -180,7 +86,7 @@ class OneTrainerFile(TrainerFile):
             whole[AUXILIARY_RATE] = self._following_rate(settings)
         if "compile" in gained.values() or plugin_settings(entry):
             self._explain_compile(request)
-        placed = {*stock_settings(entry), *plugin_settings(entry), *gained.values()}
+        placed = {*stock_settings(entry), *self._plugin_settings(entry), *gained.values()}
         wanted = [name for name in settings if name in request.changed and name not in (RATE, USE_LIBRARY)]
         lost = [name for name in wanted if not _has_place(entry, name, placed)]
         if "warmup_steps" in lost and settings["warmup_steps"] != 1:  # 1 would mean the whole run
@@ -188,24 +94,50 @@ class OneTrainerFile(TrainerFile):
             if "warmup_steps" in request.required:
                 self.data[WARM_UP] = settings["warmup_steps"]
         edits = [name for name in wanted if _has_place(entry, name, placed)]
-        if edits:
-            self._write_blocks(request, whole, edits, takes_over=takes_over)
+        if edits or leaves:
+            self._write_blocks(request, whole, edits, "on" if takes_over else "off" if leaves else None)
         stay = [name for name in self._window_defaults(entry, settings) if name not in request.required]
         if entry.name in REPLACED and stay:
             better = " ".join(f"{name}={'null' if usual[name] is None else usual[name]}" for name in stay)
             note(f"The file keeps OneTrainer's default for {' and '.join(stay)}. For stepforge's, add {better}.")
         changed = [name for name in edits if settings[name] != usual[name]]
-        if need_plugin := _needing_plugin(request, changed):
+        if not self.is_attached and (need_plugin := _needing_plugin(request, changed)):
             self.warnings.append(f"These work only after `stepforge onetrainer enable`: {', '.join(need_plugin)}.")
         runs = usual | {name: off for name, off in self._lacking(entry).items() if name in request.required}
         lost = [name for name in lost if not request.is_switch or settings[name] != runs[name]]
+        if not self.is_attached and self._awaits_switch(entry) and {*lost} & {*takeover_settings(entry).values()}:
+            note(f"stepforge's {entry.name} has more settings. To write them, run `stepforge attach onetrainer` first.")
         return lost + [USE_LIBRARY] * (request.wants_library is bool(gained))
 
-    def _window_defaults(self, entry: Entry, settings: Mapping[str, Any]) -> list[str]:
-        """Its window saves a default as it would a choice. These are the ones for which the entry has a better one."""
-        others = ("momentum", *(takeover_settings(entry).values() if self._is_taken_over(entry) else ()))
-        theirs = OTHER_DEFAULTS.get(entry.name, {})
-        return [name for name, value in theirs.items() if name not in others and settings.get(name) == value]
+    def _awaits_switch(self, entry: Entry) -> bool:
+        return can_take_over(entry) and self._switch(entry) is None and not self.takes_all
+
+    def _needing_takeover(self, request: Request) -> list[str]:
+        """What is asked for that only our core has. Unless it is attached, OneTrainer would pass over the switch."""
+        entry, settings = request.entry, request.settings
+        if not self._awaits_switch(entry) or _asks_for_library(request):
+            return []
+        if not self.is_attached:  # no update depends on it, and it is the run that people want to see
+            return ["diagnostics"] if "diagnostics" in request.changed and settings["diagnostics"] else []
+        own = defaults_of(entry) | self._lacking(entry)
+        asked = {*request.required} | (
+            {"stochastic_rounding"} if request.keeps_small_updates and self.trains_16_bits else set()
+        )
+        gained = (name for name in takeover_settings(entry).values() if name not in stock_settings(entry))
+        return [
+            name
+            for name in gained
+            if name in asked and name in request.changed and settings[name] and settings[name] != own[name]
+        ]
+
+    def _about_switch(self, entry: Entry, needs: list[str]) -> str:
+        if not needs:
+            return f"{SWITCH} is now off, so that OneTrainer builds {entry.name} from its library."
+        return (
+            f"{needs[0]} needs stepforge's {entry.name}, so {SWITCH} is now on. "
+            + "That works only after `stepforge onetrainer enable`. " * (not self.is_attached)
+            + f"Unless set, these then have the plugin's values: {', '.join(_FOLLOW_PLUGIN)}."
+        )
 
     def _with_rounding(self, request: Request, whole: dict[str, Any]) -> dict[str, Any]:
         """Where `enable --all` decides who runs the file, a choice goes into both keys."""
@@ -239,26 +171,7 @@ class OneTrainerFile(TrainerFile):
             pair = " and ".join(f"{name}={value}" for name, value in meant.items())
             self.warnings.append(f"OneTrainer holds compile as a switch, so the file reads as {pair}.")
 
-    def _is_taken_over(self, entry: Entry) -> bool:
-        """By the file itself. What `enable --all` makes the default belongs to an environment."""
-        return can_take_over(entry) and bool(self._switch(entry))
-
-    def _awaits_switch(self, entry: Entry) -> bool:
-        return can_take_over(entry) and self._switch(entry) is None
-
-    def _switch(self, entry: Entry) -> bool | None:
-        block = self._block()
-        is_chosen = str(block.get("optimizer", "ADAMW")).strip().casefold() == entry.name.casefold()
-        return switched(self._saved(entry) | (block if is_chosen else {}))
-
-    def _lacking(self, entry: Entry) -> dict[str, Any]:
-        lacking = lacking_in_library(entry)
-        if "stochastic_rounding" in unread_settings(entry):
-            lacking["stochastic_rounding"] = False
-        gained = takeover_settings(entry).values() if self._is_taken_over(entry) else ()
-        return {name: off for name, off in lacking.items() if name not in gained}
-
-    def _write_blocks(self, request: Request, whole: dict[str, Any], edits: list[str], *, takes_over: bool) -> None:
+    def _write_blocks(self, request: Request, whole: dict[str, Any], edits: list[str], switch: str | None) -> None:
         entry, block = request.entry, self._block()
         if not self.data:
             self.data["__version"] = CONFIG_VERSION
@@ -272,7 +185,7 @@ class OneTrainerFile(TrainerFile):
             }
             _clear_for(entry, block, whole)
             block |= whole | fused
-        block |= {SWITCH: "on"} if takes_over else {}
+        block |= {SWITCH: switch} if switch else {}
         blocks = [block] if self.is_flat else [block, saved]
         if request.is_switch or not saved:
             _clear_for(entry, saved, whole)
@@ -283,81 +196,20 @@ class OneTrainerFile(TrainerFile):
             for name in edits:
                 _copy_setting(entry, name, whole, each)
             each |= with_word_for_orthograd(each) if has_words else {}
-            if fused and needs_plain_kernels(each if takes_over or self._is_taken_over(entry) else request.settings):
+            if fused and needs_plain_kernels(
+                each if switch == "on" or self._is_taken_over(entry) else request.settings
+            ):
                 each |= {key: False for key in ("fused", "foreach") if each.get(key)}  # it refuses to train otherwise
         if self.is_flat:
-            others = {key: value for key, value in self.data.items() if key == _REMEMBERED or not key.startswith(_FLAT)}
-            self.data = others | {key if key == "optimizer" else _FLAT + key: value for key, value in block.items()}
+            others = {key: value for key, value in self.data.items() if key == REMEMBERED or not key.startswith(FLAT)}
+            self.data = others | {key if key == "optimizer" else FLAT + key: value for key, value in block.items()}
         else:
-            remembered = table_at(self.data, _REMEMBERED)
-            self.data |= {"optimizer": block, _REMEMBERED: remembered | {_key_for(entry, remembered): saved}}
-
-    def _block(self) -> dict[str, Any]:
-        if isinstance(self.data.get("optimizer"), dict):
-            return table_at(self.data, "optimizer")
-        flat = {key.removeprefix(_FLAT): value for key, value in self.data.items() if key.startswith(_FLAT)}
-        flat.pop("defaults", None)
-        return flat | ({"optimizer": self.data["optimizer"]} if "optimizer" in self.data else {})
-
-    def _saved(self, entry: Entry) -> dict[str, Any]:
-        remembered = table_at(self.data, _REMEMBERED)
-        return table_at(remembered, _key_for(entry, remembered))
-
-    def _settings(self, entry: Entry, blocks: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, Any], dict[str, str]]:
-        """The last block wins. A short one has the window's values for what it lacks, and a whole one blanks."""
-        values, places = dict[str, Any](), dict[str, str]()
-        gained = takeover_settings(entry) if self._is_taken_over(entry) else {}
-        for place, block in blocks.items():
-            values |= _renamed(block)
-            for key in _renamed(block):
-                if key in gained or key not in gained.values():  # a key of ours takes the place of its own
-                    name = gained.get(key) or entry.aliases.get(key, key)
-                    places[name] = _FLAT + key if self.is_flat else f"{place}.{key}"
-        stock = stock_settings(entry)
-        if is_whole(entry, values):
-            values = {their_name(entry, name): BLANKS[their_name(entry, name)] for name in stock} | values
-        found = (settings_on_core if self._is_taken_over(entry) else settings_from)(entry, values)
-        sources = {name: self.by_default for name in defaults_of(entry) if name.partition(".")[0] in stock}
-        for name in (settings := dotted(found)):
-            outer, dot, inner = name.partition(".")
-            sources[name] = in_file(places[outer] + dot + inner) if outer in places else self.by_default
-        # A null that it saved and one that stands for a missing key both come out as what its factory uses.
-        nulls = {name: entry.null_means[name] for name in entry.null_means if name in found and name not in places}
-        return settings | {name: value for name, value in nulls.items() if found[name] is None}, sources
-
-    def _add_auxiliary_rate(self, entry: Entry, settings: dict[str, Any], sources: dict[str, str]) -> None:
-        """Its null is the top-level rate, unscaled. Ours follows Muon's, which is the same only in the plain case."""
-        if AUXILIARY_RATE not in entry.options or settings.get(AUXILIARY_RATE) is not None:
-            return
-        if AUXILIARY_RATE not in settings:
-            settings[AUXILIARY_RATE] = OTHER_DEFAULTS[entry.name][AUXILIARY_RATE]
-            return
-        rates, rescales = self.rates(), settings.get("rms_rescaling")
-        rescales = entry.defaults.get("rms_rescaling") if rescales is None else OPTIONS["rms_rescaling"].check(rescales)
-        if not rescales or rates.effective != rates.base.value:
-            settings[AUXILIARY_RATE], sources[AUXILIARY_RATE] = rates.base.value, f"{RATE} in {self.title}"
-
-    def _add_warm_up(self, entry: Entry, settings: dict[str, Any], sources: dict[str, str]) -> None:
-        """It gives the schedule's warm-up to Kourkoutas-beta and to the schedule-free optimizers."""
-        adapts = OPTIONS["kourkoutas_beta"].check(settings.get("kourkoutas_beta") or False)
-        name = "k_warmup_steps" if adapts else "warmup_steps"
-        if name not in entry.options or settings.get(name) is not None:
-            return
-        steps = OPTIONS["k_warmup_steps"].check(self.data.get(WARM_UP, _DEFAULT_WARM_UP) or 0, WARM_UP)
-        sources[name] = in_file(WARM_UP) if WARM_UP in self.data else self.by_default
-        if steps > 1:
-            settings[name] = steps / count_from(ACCUMULATION, self.data.get(ACCUMULATION)) if adapts else int(steps)
-        elif steps:
-            note(f"The warm-up is a share of a run whose length is not in the file, so {name} stays 0.")
+            remembered = table_at(self.data, REMEMBERED)
+            self.data |= {"optimizer": block, REMEMBERED: remembered | {key_for(entry, remembered): saved}}
 
 
-def _key_for(entry: Entry, remembered: Mapping[str, Any]) -> str:
-    return next((key for key in remembered if key.strip().casefold() == entry.name.casefold()), entry.name)
-
-
-def _renamed(values: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in values.items() if key not in ("optimizer", "__version")}
-    return {OLD_NAMES.get(key, key): value for key, value in kept.items() if OLD_NAMES.get(key) not in kept or value}
+def _asks_for_library(request: Request) -> bool:
+    return bool(request.wants_library) and USE_LIBRARY in request.changed
 
 
 def _has_place(entry: Entry, name: str, placed: set[str]) -> bool:

@@ -42,6 +42,11 @@ def offloads_layers(data: dict[str, Any]) -> bool:
 
 def averages_16_bits(data: dict[str, Any]) -> bool:
     """Whether its EMA is on, and follows weights that may be narrower than fp32."""
+    return str(data.get("ema") or "OFF").upper() != "OFF" and trains_16_bits(data)
+
+
+def trains_16_bits(data: dict[str, Any]) -> bool:
+    """In older files, a part whose type is NONE has the top-level one."""
     method, dtypes = str(data.get("training_method")).upper(), []
     if method == "LORA":
         dtypes.append(data.get("lora_weight_dtype"))
@@ -50,7 +55,7 @@ def averages_16_bits(data: dict[str, Any]) -> bool:
         dtypes += [table_at(data, part).get("weight_dtype") for part in trained]
     if method == "EMBEDDING" or data.get("additional_embeddings"):
         dtypes.append(data.get("embedding_weight_dtype"))
-    return str(data.get("ema") or "OFF").upper() != "OFF" and any(each not in (None, "FLOAT_32") for each in dtypes)
+    return any((data.get("weight_dtype") if each == "NONE" else each) not in (None, "FLOAT_32") for each in dtypes)
 
 
 def _parts(data: dict[str, Any]) -> list[str]:

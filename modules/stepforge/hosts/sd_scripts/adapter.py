@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from stepforge.errors import ConfigError
 from stepforge.hosts.attaching.seams import Attachment, BaseSeam, Place
-from stepforge.hosts.attaching.takeover import left_to_trainer, taken_over
 from stepforge.hosts.attaching.wrapping import Call, wrap
 from stepforge.hosts.common.own_names import CLASS_PATH
+from stepforge.hosts.common.takeover import Takeover, left_to_trainer
 from stepforge.hosts.sd_scripts import names, optimizer_args
-from stepforge.hosts.sd_scripts.file import FUSED
+from stepforge.hosts.sd_scripts.names import FUSED
 
 if TYPE_CHECKING:
     from stepforge.hosts.sd_scripts.run import Run
@@ -31,8 +31,7 @@ class Host(Attachment):
 
     fused_seam: ClassVar[BaseSeam] = Seam.FUSED_BACKWARD_PASS
     averages_seam: ClassVar[BaseSeam | None] = Seam.AVERAGES  # None if the trainer calls eval() well by itself
-    taken: ClassVar[str] = """AdamW AdamW8bit PagedAdamW8bit Lion Lion8bit PagedLion8bit Adafactor Prodigy
-    AdamWScheduleFree RAdamScheduleFree SGDScheduleFree"""
+    takeover: ClassVar[Takeover] = names.TAKEOVER
 
 
 def replace_factory(host: Host, owner: Any) -> None:
@@ -87,7 +86,7 @@ def _our_arguments(host: Host, args: Any) -> Any:
     if not host.takes_all or len(old_switches) + bool(name) > 1:
         return None
     name = name or next((names.OLD_SWITCHES[switch] for switch in old_switches), "AdamW")
-    if name.casefold() not in host.taken.casefold().split():
+    if not host.takeover.has(name):
         return None
     if host.run is not None and host.run.args is args:  # the next block's
         arguments: Mapping[str, Any] | None = host.taken_with
@@ -101,17 +100,11 @@ def _our_arguments(host: Host, args: Any) -> Any:
 
 
 def _taken_over(host: Host, name: str, args: Any) -> dict[str, Any] | None:
-    is_fused, built = getattr(args, FUSED, False), names.find(name)
     if host.faults:
         return left_to_trainer(name, "The trainer has changed since this release of stepforge.")
-    if built.entry_name != "ADAFACTOR":
-        return taken_over(name, built, optimizer_args.parse(args.optimizer_args))
-    if is_fused and (why := _against_fusing(args)):
-        return left_to_trainer(name, f"Ours has no fused backward pass {why}.")
-    given = optimizer_args.parse(args.optimizer_args)
-    if given.get("relative_step") != "False" or given.get("warmup_init", "False") != "False":
-        return left_to_trainer(name, "The scheduler of its relative step takes no other class.")
-    return taken_over(name, built.but(state_precision="fp32"), given)  # as its own is, beside any weights
+    return host.takeover.our_arguments(
+        name, names.find(name), optimizer_args.parse(args.optimizer_args), vars(args).get
+    )
 
 
 def _start_run(host: Host, args: Any) -> None:
@@ -121,21 +114,13 @@ def _start_run(host: Host, args: Any) -> None:
 
     if is_fused := getattr(args, FUSED, False):
         host.require(host.fused_seam)
-        if why := _against_fusing(args):
+        if why := names.against_fusing(vars(args).get):
             raise ConfigError(f"--{FUSED} cannot run {why}.")
     by_block = any(getattr(args, flag, None) for flag in ("blockwise_fused_optimizers", "fused_optimizer_groups"))
     if not host.follows_accelerate:
         follow(lambda: host.run, switches_averages=host.averages_seam is not None)
         host.follows_accelerate = True
     host.run = Run(args, Hosting(f"--{FUSED}", fuses=is_fused or by_block, builds_many=by_block))
-
-
-def _against_fusing(args: Any) -> str:
-    if args.gradient_accumulation_steps != 1:
-        return "with gradient_accumulation_steps above 1, as the trainer's hooks step in every backward pass"
-    if args.mixed_precision == "fp16":
-        return "with fp16 mixed precision, as the trainer's hooks leave the gradients scaled. Use bf16"
-    return ""
 
 
 PLACES = (

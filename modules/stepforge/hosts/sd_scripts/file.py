@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from stepforge.config import OptimizerConfig
 from stepforge.documents import Document
 from stepforge.documents.changes import ABSENT
+from stepforge.errors import ConfigError
 from stepforge.hosts.common import libraries, own_names
 from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name
 from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike
@@ -15,7 +17,8 @@ from stepforge.hosts.common.rates import Rate, Rates
 from stepforge.hosts.common.tables import Layer, Table, Tables, layers_in
 from stepforge.hosts.common.trainer_file import Counterpart, Request, in_file
 from stepforge.hosts.sd_scripts import names, optimizer_args
-from stepforge.notices import note
+from stepforge.hosts.sd_scripts.names import FUSED
+from stepforge.notices import note, warn
 from stepforge.options import OPTIONS
 from stepforge.registry import Entry
 
@@ -26,7 +29,9 @@ _TEXT_ENCODERS = ("learning_rate_te", "learning_rate_te1", "learning_rate_te2", 
 _LAYERS = ("control_net_lr", "llm_adapter_lr", "self_attn_lr", "cross_attn_lr", "mlp_lr", "mod_lr")
 _WARM_UPS = ("lr_warmup_steps", "lr_warmup", "warmup_ratio")
 _LORA_PLUS = ("loraplus_lr_ratio", "loraplus_unet_lr_ratio", "loraplus_text_encoder_lr_ratio")
-FUSED = "fused_backward_pass"
+# Keys of the scripts that call train() and eval(): the networks', Flux's, SD3's, Lumina's and Anima's.
+_SWAPPING = """network_module network_dim network_weights LoRA_type ae t5xxl clip_l gemma2 qwen3 flux1_checkbox
+sd3_checkbox"""
 
 
 def keys_in(document: Document) -> set[str]:
@@ -61,6 +66,8 @@ class SdScriptsFile(ClassFile):
     title = host = "sd-scripts"
     name_key = "optimizer_type"
     default_rate = 2e-6
+    takeover = names.TAKEOVER
+    capitalises = False  # whether true and false reach the scripts as True and False
 
     @classmethod
     def recognises(cls, document: Document) -> bool:
@@ -82,6 +89,30 @@ class SdScriptsFile(ClassFile):
     @property
     def clips(self) -> bool:
         return not is_alike(self.keys.get("max_grad_norm"), 0)
+
+    @property
+    def swaps_averages(self) -> bool:
+        """Not for a config that names its model, and has no key of the scripts that do."""
+        return not self.has("pretrained_model_name_or_path") or any(map(self.has, _SWAPPING.split()))
+
+    @property
+    def trains_16_bits(self) -> bool:
+        return self.has("full_bf16") or self.has("full_fp16")
+
+    @property
+    def given_arguments(self) -> Any:
+        return self.keys.get("optimizer_args")
+
+    def has(self, key: str) -> bool:
+        """Whether it is set to something, which may be in a variable."""
+        try:
+            return bool(self.keys.get(key))
+        except ConfigError:
+            return True
+
+    def key(self, name: str) -> Any:
+        with suppress(ConfigError):  # it is in a variable
+            return self.keys.is_on(self.fused_key) if name == FUSED else self.keys.get(name)
 
     @property
     def short_names(self) -> Mapping[str, OptimizerClass]:
@@ -124,21 +155,29 @@ class SdScriptsFile(ClassFile):
         return own_names.CLASS_PATH, {own_names.ENTRY: entry.name}
 
     def needs_hook(self, name: str, settings: Mapping[str, Any]) -> bool:
-        return names.is_our_class(name) and bool(settings.get("fused_back_pass"))
+        if not (names.is_our_class(name) and settings):
+            return False
+        is_schedule_free = "warmup_only" in settings and settings.get("use_schedulefree", True)
+        averages = (is_schedule_free or settings.get("ema_decay")) and not self.calls_eval(name)
+        return bool(settings.get("fused_back_pass") or averages)
 
     def calls_eval(self, name: str) -> bool:
         """Whether it has the optimizer swap its averaged weights in before saving, without being attached."""
-        return _has_no_scheduler(name)
+        return _has_no_scheduler(name) and self.swaps_averages
+
+    def saves_average(self, name: str, built: OptimizerClass) -> bool:
+        """Unless it is attached, `stepforge.Optimizer` refuses to keep one."""
+        return self.calls_eval(name) or built.is_taken_over or name == own_names.CLASS_PATH
 
     def imports(self, path: str) -> bool:
         """It takes whatever starts with DAdapt for one of its short names."""
         return not path.casefold().startswith("dadapt")
 
     def arguments(self) -> dict[str, Any]:
-        return optimizer_args.parse(self.keys.get("optimizer_args"))
+        return optimizer_args.parse(self.given_arguments)
 
     def set_arguments(self, changes: Mapping[str, Any]) -> None:
-        old = self.keys.get("optimizer_args")
+        old = self.given_arguments
         for table in self.keys.holders("optimizer_args") or [self.keys.home]:
             self.store_arguments(table, old, changes)
 
@@ -147,9 +186,8 @@ class SdScriptsFile(ClassFile):
         present, texts = table.get("optimizer_args"), optimizer_args.edited(old, changes)
         if isinstance(present, dict):
             was = optimizer_args.edited(present, {})
-            apply_changes(
-                present, {key: texts.get(key, ABSENT) for key in {**was, **texts} if was.get(key) != texts.get(key)}
-            )
+            new = {key: optimizer_args.escaped(text, "=") for key, text in texts.items() if was.get(key) != text}
+            apply_changes(present, dict.fromkeys(was.keys() - texts.keys(), ABSENT) | new)
         else:
             table["optimizer_args"] = optimizer_args.tokens(texts)
 
@@ -170,9 +208,9 @@ class SdScriptsFile(ClassFile):
             settings["fused_back_pass"], sources["fused_back_pass"] = True, in_file(self.keys.where(self.fused_key))
             if self._is_their_adafactor(self.name()) and "stochastic_rounding" not in sources:  # only that pass has it
                 settings["stochastic_rounding"], sources["stochastic_rounding"] = True, f"set by {self.title}"
-        decay = OPTIONS["ema_decay"].check(settings.get("ema_decay") or 0)
-        if advice := self._advice_on_average({**settings, "ema_decay": decay}):
-            note(advice)
+        for key, value in self.arguments().items():
+            if isinstance(value, str) and not value.isprintable():
+                warn(f"{self.title} reads {key} as {value!r}. In a path, write / or two backslashes for each one.")
 
     def counterparts(self) -> Mapping[str, Counterpart]:
         """The GUI has fields for LoRA+, and the scripts take it among the network's arguments."""
@@ -191,10 +229,11 @@ class SdScriptsFile(ClassFile):
             faults.append(f"it takes only the short name of {name}")
         if self.is_ours and name != own_names.CLASS_PATH:
             faults.append(f"it takes {own_names.CLASS_PATH}, and not {name}")
-        if any("=" in str(value) for value in self.arguments().values()):
-            faults.append("a value in optimizer_args cannot hold =")
+        faults += optimizer_args.faults(self.given_arguments, capitalises=self.capitalises)
+        if self.has("token_string") and config.entry.keeps_average(config.settings()):
+            faults.append("a textual inversion never saves an optimizer's average")
         if self.keys.is_on(self.fused_key):
-            if not self._can_fuse(name, config.entry, config.settings()):
+            if not self._can_fuse(config.settings()):
                 faults.append(f"{self.keys.where(self.fused_key)} needs its own Adafactor or stepforge's core")
             elif not is_theirs and self.keys.get("mixed_precision") == "fp16":
                 faults.append(f"{self.fused_key} on stepforge's core needs a mixed_precision other than fp16")
@@ -207,7 +246,7 @@ class SdScriptsFile(ClassFile):
     def carries_elsewhere(self, name: str, setting: str) -> bool:
         if setting == "no_schedule":
             return _has_no_scheduler(name)
-        can_fuse = self._is_their_adafactor(name) or names.is_our_class(name)
+        can_fuse = self._is_their_adafactor(name) or names.is_our_class(name) or self._may_take_over(name)
         return setting == "fused_back_pass" and bool(self.fused_key) and can_fuse
 
     def write_optimizer(self, request: Request) -> list[str]:
@@ -223,15 +262,13 @@ class SdScriptsFile(ClassFile):
     def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
         is_theirs, was_fused = self._is_their_adafactor(self.name()), self.keys.is_on(self.fused_key)
         wanted = bool(request.settings.get("fused_back_pass", was_fused))
-        if self.fused_key and (wanted and self._can_fuse(self.name(), request.entry, request.settings)) != was_fused:
+        if self.fused_key and (wanted and self._can_fuse(request.settings)) != was_fused:
             self.keys.set(self.fused_key, not was_fused)
         if self.keys.get("lr_scheduler") == "adafactor" and not (is_theirs and request.settings["relative_step"]):
             self.keys.set("lr_scheduler", "constant")
             self.warnings.append("The adafactor scheduler needs Adafactor's relative step, so it is now constant.")
         if _has_no_scheduler(self.name()):
             self.derived |= {"no_schedule"}
-        if "ema_decay" in request.changed or self.is_ours:
-            self.warnings += filter(None, [self._advice_on_average(request.settings)])
         return request.settings
 
     def rates(self) -> Rates:
@@ -252,14 +289,10 @@ class SdScriptsFile(ClassFile):
         by_block = "block_lr" if self.keys.get("block_lr") else "network_reg_lrs" if by_pattern else ""
         return Rates(base, own, others, shares_base=follows and trains_unet, by_block=by_block)
 
-    def _can_fuse(self, name: str, entry: Entry, settings: Mapping[str, Any]) -> bool:
-        return self._is_their_adafactor(name) or (names.is_our_class(name) and entry.builder(settings).on_core)
-
-    def _advice_on_average(self, settings: Mapping[str, Any]) -> str | None:
+    def _can_fuse(self, settings: Mapping[str, Any]) -> bool:
         name = self.name()
-        if not (names.is_our_class(name) and self.entry().keeps_average(settings)) or self.calls_eval(name):
-            return None
-        return f"The averaged weights of {name} reach no saved model until you run `stepforge attach {self.host}`."
+        is_ours = names.is_our_class(name) or (self._may_take_over(name) and not settings.get("use_library"))
+        return self._is_their_adafactor(name) or (is_ours and self.entry().builder(settings).on_core)
 
     def _is_above(self, key: str, limit: int) -> bool:
         try:

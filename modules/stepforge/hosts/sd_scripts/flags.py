@@ -3,11 +3,12 @@
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
-from stepforge.documents.script import VARIABLE
+from stepforge.documents.script.variables import first_unknown
 from stepforge.errors import ConfigError
 
 _LISTS = ("optimizer_args", "network_args", "text_encoder_lr")
 _ONLY_LOOKED_AT = ("network_args", "lr_scheduler", "max_grad_norm")  # a variable in these is not in the way
+NOT_FILLED_IN = "and only a variable that the script sets once, to a literal, is filled in"
 
 
 class Flags(MutableMapping[str, Any]):
@@ -21,8 +22,8 @@ class Flags(MutableMapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         values = self._values[f"--{key}"]
-        if key not in _ONLY_LOOKED_AT and (variable := VARIABLE.search(" ".join(values))):
-            raise ConfigError(f"--{key} takes its value from {variable[0]}, and variables are not expanded.")
+        if key not in _ONLY_LOOKED_AT and (variable := first_unknown(values)):
+            raise ConfigError(f"--{key} takes its value from {variable}, {NOT_FILLED_IN}.")
         return values if key in _LISTS or values[1:] else values[0] if values else True
 
     def __setitem__(self, key: str, value: Any) -> None:

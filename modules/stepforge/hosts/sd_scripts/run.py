@@ -11,7 +11,7 @@ from stepforge.core.optimizer import CoreOptimizer
 from stepforge.errors import ConfigError
 from stepforge.hosts.attaching.averages import has_average
 from stepforge.hosts.sd_scripts.averages import LazyAverages
-from stepforge.hosts.sd_scripts.file import FUSED
+from stepforge.hosts.sd_scripts.names import FUSED
 from stepforge.notices import warn
 from stepforge.registry import Entry
 from stepforge.wrappers import innermost

@@ -9,17 +9,17 @@ from stepforge import registry
 from stepforge.errors import ConfigError
 from stepforge.hosts.attaching.averages import has_average
 from stepforge.hosts.attaching.seams import Attachment, BaseSeam, Place
-from stepforge.hosts.attaching.takeover import taken_over
 from stepforge.hosts.attaching.wrapping import Call, wrap
 from stepforge.hosts.common import own_names
+from stepforge.hosts.common.optimizer_class import with_texts_marked
+from stepforge.hosts.common.takeover import Keys
 from stepforge.hosts.sd_scripts import optimizer_args
-from stepforge.hosts.simpletuner.file import clash
-from stepforge.hosts.simpletuner.names import rows
+from stepforge.hosts.simpletuner.names import TAKEOVER, clash, rows
 from stepforge.notices import print_directly
 from stepforge.presets.locating import shipped_presets
 
 _TRAINING = "simpletuner.helpers.training"
-_TAKEN = ("torch-adamw", "torch-adam", "bnb-adamw8bit", "bnb-adam8bit", "bnb-lion8bit")
+_BF16 = "adamw_bf16"
 
 
 class Seam(BaseSeam):
@@ -49,12 +49,12 @@ def _add_rows(host: Host, module: Any) -> None:
         name, args = call["optimizer"], call["args"]
         if not own_names.is_ours(name):
             return call()
-        if fault := _clash(args):
+        if fault := clash(_keys(args)):
             raise ConfigError(f"{name} cannot run with {fault}. Switch that off.")
         call.arguments["args"] = bare = copy.copy(args)
         bare.optimizer_config = None  # its own reader fails on a path and on a list
         kind, details = call()
-        arguments = {**optimizer_args.parse(args.optimizer_config), **details["default_settings"]}
+        arguments = {**optimizer_args.parse(args.optimizer_config, heeds_escapes=False), **details["default_settings"]}
         return kind, {**details, "default_settings": own_names.with_selector(name, arguments)}
 
     def determine_class(call: Call) -> Any:
@@ -62,11 +62,24 @@ def _add_rows(host: Host, module: Any) -> None:
         if by_deepspeed and own_names.is_ours(args.optimizer):
             raise ConfigError(f"DeepSpeed would build its own optimizer in place of {args.optimizer}. Choose one.")
         arguments, kind = call()
-        if host.takes_all and args.optimizer in _TAKEN and not (by_deepspeed or host.faults or _clash(args)):
-            rate = {"lr": arguments["lr"]} if "lr" in arguments else {}
-            if taken := taken_over(args.optimizer, rows()[args.optimizer], arguments):
-                return {**taken, **rate}, build
-        return arguments, kind
+        name = args.optimizer
+        is_replaced = name == _BF16 and kind is not module.optimizer_choices[name]["class"]  # by optimi-adamw
+        if not (host.takes_all and TAKEOVER.has(name)) or by_deepspeed or host.faults or is_replaced:
+            return arguments, kind
+        if not (taken := TAKEOVER.our_arguments(name, rows()[name], with_texts_marked(arguments), _keys(args))):
+            return arguments, kind
+        rate = {"lr": arguments["lr"]} if "lr" in arguments else {}
+        return {**taken, **rate}, partial(build_in_bf16, args) if name == _BF16 else build
+
+    def build_in_bf16(args: Any, params: Any, **arguments: Any) -> Any:
+        """SimpleTuner casts the trained weights for its own class, which it no longer recognises."""
+        import torch
+
+        args.weight_dtype = torch.bfloat16
+        for each in params:
+            for param in each["params"] if isinstance(each, dict) else [each]:
+                param.data = param.data.to(torch.bfloat16)
+        return build(params, **arguments)
 
     wrap(module, "determine_optimizer_class_with_config", "args use_deepspeed_optimizer", determine_class)
     wrap(module, "optimizer_parameters", "optimizer args", optimizer_parameters)
@@ -75,8 +88,8 @@ def _add_rows(host: Host, module: Any) -> None:
         module.optimizer_choices[name] = {"precision": "any", "default_settings": {}, "class": build}
 
 
-def _clash(args: Any) -> str:
-    return clash(lambda key: getattr(args, key, None))
+def _keys(args: Any) -> Keys:
+    return lambda key: getattr(args, key, None)
 
 
 def _switch_averages(host: Host, module: Any) -> None:

@@ -1,7 +1,7 @@
 """A config of SimpleTuner (commit bc8e6ab), in JSON or TOML."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from functools import cached_property
 from typing import Any
 
@@ -11,24 +11,25 @@ from stepforge.documents.changes import ABSENT
 from stepforge.documents.limits import MAX_ARGUMENT_TEXT
 from stepforge.errors import ConfigError
 from stepforge.hosts.common import own_names
-from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name, refuse_name
-from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike
+from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name, refuse_name, refuse_unlike
+from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike, with_texts_marked
 from stepforge.hosts.common.rates import Rate, Rates, count_from, rate_from
 from stepforge.hosts.common.tables import Tables, one_table
-from stepforge.hosts.common.trainer_file import Counterpart, Request, in_file
-from stepforge.hosts.sd_scripts import optimizer_args
-from stepforge.hosts.simpletuner.names import PREFIXES, rows
-from stepforge.notices import note
+from stepforge.hosts.common.trainer_file import RATE, Counterpart, Request, in_file
+from stepforge.hosts.sd_scripts import names as kohya, optimizer_args
+from stepforge.hosts.sd_scripts.file import keys_in
+from stepforge.hosts.simpletuner.names import PREFIXES, RELEASE, TAKEOVER, UNLIKE, clash, rows
+from stepforge.notices import note, warn
 from stepforge.registry import Entry
 
 _OWN_KEYS = {"model_family", "model_flavour", "data_backend_config", "optimizer_config"}
 _BETAS = ("optimizer_beta1", "optimizer_beta2")
 _UNCLIPPED = ("optimi-stableadamw", "prodigy")
-_RELEASE = "optimizer_release_gradients"
+_NOT_UNDER_FSDP2 = ("optimi-", "bnb-", "soap")
+_KOHYAS_KEYS = {"optimizer_type", "optimizer_args", "network_module"}
 # Settings that a key of their own gives, and the start of the names that it does so for.
 _KEYS = {
-    "fused_back_pass": (_RELEASE, "optimi-"),
-    "warmup_steps": ("lr_warmup_steps", "adamw_schedulefree"),
+    "fused_back_pass": (RELEASE, "optimi-"),
     "prodigy_steps": ("prodigy_steps", "prodigy"),
 }
 
@@ -60,6 +61,7 @@ class _Undashed(MutableMapping[str, Any]):
 class SimpleTunerFile(ClassFile):
     format = "simpletuner"
     title, host = "SimpleTuner", "simpletuner"
+    takeover = TAKEOVER
     _had_our_arguments = False
 
     @classmethod
@@ -70,7 +72,9 @@ class SimpleTunerFile(ClassFile):
         keys = _Undashed(settings)
         is_its_name = isinstance(name := keys.get("optimizer"), str) and name.casefold().startswith(PREFIXES)
         has_flags = not {"--optimizer", "--learning_rate"}.isdisjoint(settings)
-        return is_its_name or has_flags or not _OWN_KEYS.isdisjoint(keys)
+        if is_its_name or has_flags or keys.get("optimizer_config"):
+            return True
+        return not (_OWN_KEYS.isdisjoint(keys) or isinstance(name, dict) or _has_kohyas_optimizer(document, name))
 
     @cached_property
     def keys(self) -> Tables:
@@ -81,21 +85,67 @@ class SimpleTunerFile(ClassFile):
 
     def set_name(self, name: str) -> None:
         self._had_our_arguments = own_names.is_ours(str(self.keys.get("optimizer")))
+        spaced = () if self._had_our_arguments else [key for key in self._texts() if key != key.strip()]
+        self.set_arguments(dict.fromkeys(spaced, ABSENT))  # they never acted, and must not start to
         self.keys.set("optimizer", name)
 
+    @property
+    def trains_16_bits(self) -> bool:
+        return self.keys.get("mixed_precision") not in ("no", "fp32")
+
+    def key(self, name: str) -> Any:
+        return None if name == RATE else self.keys.get(name)
+
     def find(self, name: str) -> OptimizerClass:
+        """SimpleTuner builds another class in the place of some."""
+        folded = name.casefold()
+        if self._is_sharded and folded.startswith(_NOT_UNDER_FSDP2):
+            why = f"Under FSDP2, SimpleTuner builds adamw_schedulefree for it. {UNLIKE['adamw_schedulefree']}"
+            refuse_unlike(name, why)
+        if folded == "adamw_bf16" and self._has_fp32_base:
+            return rows()["optimi-adamw"].but("With base_model_default_dtype at fp32, SimpleTuner builds optimi-adamw.")
+        if folded in UNLIKE:
+            refuse_unlike(name, UNLIKE[folded])
         lacking = ("optimi-stableadamw", "optimi-ranger", "optimi-adan", "torch-sparseadam", "sdnq-")
-        return rows().get(name.casefold()) or refuse_name(name, rows(), lacking=lacking)
+        return rows().get(folded) or refuse_name(name, rows(), lacking=lacking)
 
     def names_for(self, entry: Entry) -> list[str]:
-        return [name for name, built in rows().items() if built.entry is entry]
+        replaced = _NOT_UNDER_FSDP2 * self._is_sharded + ("adamw_bf16",) * self._has_fp32_base
+        return [name for name, built in rows().items() if built.entry is entry and not name.startswith(replaced)]
+
+    def _may_take_over(self, name: str) -> bool:
+        return super()._may_take_over(name) and not (name.casefold() == "adamw_bf16" and self._has_fp32_base)
+
+    def saves_average(self, name: str, built: OptimizerClass) -> bool:
+        """It copies a finished LoRA of the standard kind, and a sharded model, before it calls `eval()`."""
+        is_standard = self._is_lora and str(self.keys.get("lora_type") or "standard").casefold() == "standard"
+        return own_names.is_ours(name) or not (is_standard or self._is_sharded)
+
+    @property
+    def _is_lora(self) -> bool:
+        return "lora" in str(self.keys.get("model_type"))
+
+    @property
+    def _is_sharded(self) -> bool:
+        return is_alike(self.keys.get("fsdp_enable"), True) and is_alike(self.keys.get("fsdp_version") or 2, 2)
+
+    @property
+    def _has_fp32_base(self) -> bool:
+        """Whether a quantised model's other weights are fp32. bitsandbytes' follow the mixed precision instead."""
+        precision = str(self.keys.get("base_model_precision") or "no_change")
+        if not (self._is_lora and precision != "no_change" and self.keys.get("base_model_default_dtype") == "fp32"):
+            return False
+        follows = "bnb" in precision or self.keys.get("quantize_via") == "pipeline"
+        return not follows or self.keys.get("mixed_precision") not in (None, "bf16")
 
     def arguments(self) -> dict[str, Any]:
         texts = {key: text for key, text in self._texts().items() if key != "lr"}
         if self.is_ours:
-            given = optimizer_args.parse(texts)
+            given = optimizer_args.parse(texts, heeds_escapes=False)
         else:
-            given = {key: None if text.casefold() == "none" else text for key, text in texts.items()}
+            words = {"none": None, "true": True, "false": False, "0": 0}
+            given = {key: words.get(text.casefold(), text) for key, text in texts.items() if key == key.strip()}
+            given = with_texts_marked(given)
         betas = [self.keys.get(key) for key in _BETAS]
         return given | ({} if None in betas else {"betas": betas})
 
@@ -109,6 +159,7 @@ class SimpleTunerFile(ClassFile):
         if self.is_ours:
             texts = optimizer_args.edited(texts, rest)
         else:
+            texts = {key: text for key, text in texts.items() if key == key.strip() or key.strip() not in rest}
             apply_changes(texts, {key: _text(value, texts.get(key)) for key, value in rest.items()})
         if texts != old:
             joined = ",".join(f"{key}={text}" for key, text in texts.items())
@@ -123,6 +174,8 @@ class SimpleTunerFile(ClassFile):
                 sources.setdefault(setting, self.by_default)
                 if self.keys.get(key):
                     settings[setting], sources[setting] = self.keys.get(key), in_file(key)
+        for key in (key for key in self._texts() if key != key.strip()):
+            warn(f"SimpleTuner does not know {key!r} in optimizer_config, because of the space. That may be a slip.")
         if self.keys.get("optimizer_cpu_offload_method") == "torchao":
             note("optimizer_cpu_offload_method is left out: offload_state does that job here.")
         if "deepspeed_config" in self.keys.home:
@@ -153,8 +206,8 @@ class SimpleTunerFile(ClassFile):
         return setting in _KEYS and name.casefold().startswith(_KEYS[setting][1])
 
     def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
-        if self.is_ours and self.keys.is_on(_RELEASE):
-            self.keys.set(_RELEASE, False)
+        if self.is_ours and self.keys.is_on(RELEASE):
+            self.keys.set(RELEASE, False)
         for setting, (key, _) in _KEYS.items():
             if setting in request.changed and setting in request.required:
                 value, present = request.settings[setting], self.keys.get(key)
@@ -196,16 +249,12 @@ class SimpleTunerFile(ClassFile):
             raise ConfigError(
                 f"optimizer_config is written key=value,key=value, with no lists, not {'='.join(wrong)!r}."
             )
-        return {key.strip(): value.strip() for key, value in pairs}
+        return {pair[0]: pair[1] for pair in pairs}  # with their spaces, as it takes them
 
 
-def clash(setting: Callable[[str], Any]) -> str:
-    """The key that our optimizers cannot run with, and why."""
-    if is_alike(setting(_RELEASE), True):
-        return f"{_RELEASE}, under which SimpleTuner steps only optimi's optimizers"
-    if setting("optimizer_cpu_offload_method") not in (None, "", "none"):
-        return "optimizer_cpu_offload_method, whose job offload_state does"
-    return ""
+def _has_kohyas_optimizer(document: Document, name: Any) -> bool:
+    is_its_name = isinstance(name, str) and kohya.is_theirs_alone(name) and name.casefold() not in (*rows(), *UNLIKE)
+    return is_its_name or not _KOHYAS_KEYS.isdisjoint(keys_in(document))
 
 
 def _unwrapped(data: dict[str, Any]) -> dict[str, Any]:

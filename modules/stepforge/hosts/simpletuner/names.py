@@ -1,14 +1,45 @@
 """The rows of SimpleTuner's table of optimizers (commit bc8e6ab) whose algorithm has an entry."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from stepforge.hosts.common import libraries
-from stepforge.hosts.common.optimizer_class import OptimizerClass, taking
+from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike, taking
+from stepforge.hosts.common.takeover import Keys, Takeover
 
 PREFIXES = ("torch-", "ao-", "optimi-", "bnb-", "sdnq-", "adamw_bf16", "adamw_schedulefree")
 _TORCH = ("Adam", "AdamW", "SGD", "RAdam", "NAdam", "RMSprop", "Adagrad", "Adadelta", "Adafactor", "Adamax", "ASGD")
 _ADAM = "betas eps weight_decay"
+RELEASE = "optimizer_release_gradients"
+_SHRINKS = "It keeps no average, and at every step it takes weight_decay of each weight, whatever the rate."
+_CLAMPS = "It has no eps, and limits each weight's update to the rate."
+# The rows that have the name of an algorithm of ours, and step otherwise.
+UNLIKE = {
+    **{f"adamw_schedulefree{ending}": _SHRINKS for ending in ("", "+aggressive", "+no_kahan")},
+    **dict.fromkeys(("sdnq-adamw", "sdnq-adamw+no_quant"), _CLAMPS),
+    "muon": "On bf16 weights, its stochastic rounding puts the update in the place of each weight.",
+    "optimi-radam": "It adds eps at another point than torch's RAdam, and sums as Kahan does.",
+}
+
+
+def clash(keys: Keys) -> str:
+    """The key that our optimizers cannot run with, and why."""
+    if is_alike(keys(RELEASE), True):
+        return f"{RELEASE}, under which SimpleTuner steps only optimi's optimizers"
+    if keys("optimizer_cpu_offload_method") not in (None, "", "none"):
+        return "optimizer_cpu_offload_method, whose job offload_state does"
+    return ""
+
+
+def _against_takeover(_entry_name: str, _settings: Mapping[str, Any], keys: Keys) -> str:
+    return f"Ours cannot run with {cause}." if (cause := clash(keys)) else ""
+
+
+TAKEOVER = Takeover(
+    "adamw_bf16 optimi-lion torch-adamw torch-adam bnb-adamw8bit bnb-adam8bit bnb-lion8bit", _against_takeover
+)
 
 
 @cache
@@ -18,63 +49,34 @@ def rows() -> dict[str, OptimizerClass]:
 
 
 def _own() -> dict[str, OptimizerClass]:
-    schedule_free = OptimizerClass(
-        **taking("SCHEDULE_FREE_ADAMW", f"{_ADAM} kahan_sum"),
-        defaults={"kahan_sum": True},
-        remark="SimpleTuner's own build keeps no average of the weights, and does not scale its decay by the rate.",
-    )
     soap = "betas shampoo_beta eps weight_decay precondition_frequency merge_dims precondition_1d"
     renamed = {"max_precond_dim": "max_precondition_dim", "normalize_grads": "normalize_gradient"}
     return {
         "adamw_bf16": OptimizerClass(
-            **taking("ADAMW", _ADAM),
-            defaults={"eps": 1e-6, "stochastic_rounding": True},
-            remark="Its way of keeping small updates in bf16 is stochastic_rounding here.",
-        ),
-        "adamw_schedulefree": schedule_free,
-        "adamw_schedulefree+aggressive": schedule_free.but(weight_decay=1e-3, eps=1e-6),
-        "adamw_schedulefree+no_kahan": schedule_free.without(["kahan_sum"]).but(
-            weight_decay=1e-3, eps=1e-6, kahan_sum=False
+            **taking("ADAMW_BF16", _ADAM),
+            defaults={"stochastic_rounding": True, "kahan_sum": True},
+            remark="It is not AdamW: it keeps only beta1 (1 - beta1) of its momentum, and takes larger steps.",
         ),
         "soap": OptimizerClass(
             **taking("SOAP", soap, correct_bias="use_bias_correction", **renamed),
             usual={"data_format": "channels_first"},
             values={"shampoo_beta": {-1.0: None}},
         ),
-        "muon": OptimizerClass(
-            **taking(
-                "MUON_ADV",
-                "weight_decay ns_steps vector_reshape stochastic_rounding",
-                momentum="beta1",
-                eps="ns_eps",
-                use_smmf="nnmf_factor",
-                use_cans="accelerated_ns",
-            ),
-            defaults={"beta1": 0.95, "weight_decay": 0.1}
-            | dict.fromkeys(("nesterov", "normuon_variant", "MuonWithAuxAdam"), False),
-            usual={"rms_scale_factor": 0.2, "cans_a_bound": 1e-4, "qk_clip_threshold": 100.0, "qk_clip_alpha": 0.5},
-            remark="SimpleTuner's own build also clips attention weights, and orthogonalises only 2-D tensors.",
-        ),
         "prodigy": libraries.library_class("PRODIGY_PLUS_SCHEDULE_FREE").but(split_groups_mean=True),
     }
 
 
 def _optimi() -> dict[str, OptimizerClass]:
-    remark, usual = "optimi's Kahan summation is left out.", {"decouple_lr": False, "max_lr": None, "kahan_sum": True}
     return {
         "optimi-adamw": libraries.get("optimi.AdamW").but(weight_decay=0.0),
         "optimi-adam": libraries.get("optimi.Adam"),
         "optimi-lion": libraries.get("optimi.Lion"),
-        "optimi-radam": OptimizerClass(
-            **taking("RADAM", _ADAM, decouple_wd="decoupled_decay"),
-            defaults={"beta2": 0.99, "eps": 1e-6, "decoupled_decay": True},
-            usual=usual,
-            remark=remark,
-        ),
         "optimi-sgd": OptimizerClass(
             **taking("SGD", "momentum weight_decay"),
-            usual={**usual, "dampening": False, "decouple_wd": False, "torch_init": False},
-            remark=remark,
+            usual={"decouple_lr": False, "max_lr": None, "kahan_sum": True}
+            | dict.fromkeys(("dampening", "decouple_wd", "torch_init"), False),
+            remark="On 16-bit weights it also sums as Kahan does, for which SGD has no setting.",
+            compensates=True,
         ),
     }
 
@@ -99,17 +101,16 @@ def _quantised() -> dict[str, OptimizerClass]:
         defaults={"eps": 1e-6, **small},
         remark="torchao's quantised state is int8_sr here, the smallest that keeps a value for each weight.",
     )
-    sdnq = OptimizerClass(
-        **taking("ADAMW", "betas weight_decay", use_stochastic_rounding="stochastic_rounding"),
-        defaults={"beta2": 0.95, "stochastic_rounding": True},
-        remark="SDNQ's own build also clips each update.",
-    )
+    coarser = replace(ao, is_faithful=False, remark=f"{ao.remark} Its own is coarser, and so are its steps.")
     return {
         "ao-adamw8bit": ao,
-        "ao-adamw4bit": ao,
-        "ao-adamwfp8": ao,
-        "ao-adamfp8": replace(ao, entry_name="ADAM").but(weight_decay=0.01),
-        "sdnq-adamw": sdnq.but("", **small),
-        "sdnq-adamw+no_quant": sdnq,
-        "sdnq-lion": replace(sdnq, entry_name="LION").but("", beta2=0.99, weight_decay=0.01, **small),
+        "ao-adamw4bit": coarser,
+        "ao-adamwfp8": coarser,
+        "ao-adamfp8": replace(coarser, entry_name="ADAM").but(weight_decay=0.01),
+        "sdnq-lion": OptimizerClass(
+            **taking("LION", "betas weight_decay", use_stochastic_rounding="stochastic_rounding"),
+            defaults={"weight_decay": 0.01, "stochastic_rounding": True, **small},
+            remark="It also limits each value of a gradient to 1, and steps alike below that.",
+            is_faithful=False,
+        ),
     }
