@@ -161,6 +161,11 @@ def test_a_config_that_the_script_writes_is_read_from_the_script(tmp_path):
         load_preset(script(".sh", text, tmp_path))
 
 
+def test_spaces_at_the_ends_of_lines_change_nothing(tmp_path):
+    text = "R=3e-5\ncat <<EOF\nit's\nEOF\nTRAIN \\\n --learning_rate $R".replace("\n", "  \r\n")
+    assert load_preset(script(".sh", text, tmp_path)).learning_rate == 3e-5
+
+
 def test_a_command_that_is_read_twice_is_not_given_quotes(tmp_path):
     path = script(".sh", "eval TRAIN --learning_rate 1e-4", tmp_path)
     with pytest.raises(ConfigError, match="left as it is"):

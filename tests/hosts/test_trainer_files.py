@@ -139,10 +139,10 @@ READINGS = [
     (gui(optimizer_args='"amsgrad=False", "eps=0.1"', unet_lr=1e-4), "ADAMW", dict(amsgrad=True), "the comma after"),
     ("python train_db.py --optimizer_args amsgrad=False, eps=1", "ADAMW", dict(amsgrad=True), "the comma after it"),
     (easy("", "[optimizer_args.args.optimizer_args]\namsgrad = 'False,'"), "ADAMW", dict(amsgrad=True), "the comma"),
-    (kohya("AdamW", ["amsgrad='False'"]), "ADAMW", dict(amsgrad=True), "being a text"),
-    (toolkit(optimizer_params={"amsgrad": "false"}), "ADAMW", dict(amsgrad=True), "being a text"),
-    (pipe("adamw", "amsgrad = 'false'"), "ADAMW", dict(amsgrad=True), "being a text"),
-    (simple("torch-adamw", optimizer_config="amsgrad=no"), "ADAMW", dict(amsgrad=True), "being a text"),
+    (kohya("AdamW", ["amsgrad='False'"]), "ADAMW", dict(amsgrad=True), "is a text"),
+    (toolkit(optimizer_params={"amsgrad": "false"}), "ADAMW", dict(amsgrad=True), "is a text"),
+    (pipe("adamw", "amsgrad = 'false'"), "ADAMW", dict(amsgrad=True), "is a text"),
+    (simple("torch-adamw", optimizer_config="amsgrad=no"), "ADAMW", dict(amsgrad=True), "is a text"),
     (
         simple("adamw_bf16", optimizer_config="eps=0.1, weight_decay=0.5"),
         "ADAMW_BF16",
@@ -151,6 +151,7 @@ READINGS = [
     ),
     (pipe("stepforge-adamw", "amsgrad = 'false'"), "ADAMW", dict(amsgrad=False), ""),
     (kohya("AdamW", ["weight_decay=0.1,"]), "ADAMW", dict(weight_decay=0.1), "makes a list of it"),
+    (kohya("Adafactor", fused_backward_pass="false"), "ADAFACTOR", dict(fused_back_pass=True), "is a text"),
     (kohya("AdamW", ["amsgrad=true"]), "ADAMW", dict(amsgrad=True), "not written as Python"),
     (
         kohya("stepforge.AdamW", ["diagnostics=True", "diagnostics_dir='C:\\new'"]),

@@ -197,7 +197,7 @@ class _Reader:
         return Piece(found[0], _meant(found), is_quoted) if found else None
 
     def _document(self, delimiter: Word) -> Word:
-        last = re.compile(rf"^\t*{re.escape(delimiter.text)}\r?$|\Z", re.MULTILINE).search(self.text, self.place)
+        last = re.compile(rf"^\t*{re.escape(delimiter.text)}[ \t\r]*$|\Z", re.MULTILINE).search(self.text, self.place)
         assert last is not None
         start, is_literal = self.place, any(piece.is_quoted for piece in delimiter.pieces)
         pieces = [Piece(self.text[start : last.start()])] if is_literal else [*self._until("", last.start())]

@@ -82,7 +82,7 @@ class ClassFile(TrainerFile):
         """The name and the arguments by which the trainer has `stepforge.Optimizer` build the entry."""
         return own_names.name_of(entry), {}
 
-    def needs_hook(self, name: str, settings: Mapping[str, Any]) -> bool:
+    def needs_hook(self, name: str, entry: Entry, settings: Mapping[str, Any]) -> bool:
         """Whether the trainer runs these settings under that name only with stepforge attached."""
         return own_names.is_ours(name)
 
@@ -101,17 +101,16 @@ class ClassFile(TrainerFile):
     def entry(self) -> Entry:
         return self.built().entry
 
-    def runner(self) -> str:
+    def runner(self, config: OptimizerConfig) -> str:
         name, built = self.name(), self.built()
         if built.is_taken_over:
             return f"{self.title} is attached here with --all, so it runs {name} on stepforge's core."
         if not built.is_ours:
             why = f" It is not taken over. {self._why_left(built)}" if self._may_take_over(name) else ""
             return f"{self.title} runs its own {name}.{why}"
-        is_missing = self.is_ours and self.needs_hook(name, {}) and not self.is_attached
-        return f"{self.title} runs {name}" + (
-            f", once `stepforge attach {self.host}` has been run." if is_missing else "."
-        )
+        if self.needs_hook(name, config.entry, config.settings()) and not self.is_attached:
+            return f"{self.title} runs {name}, once `stepforge attach {self.host}` has been run."
+        return f"{self.title} runs {name}."
 
     def compensates(self) -> bool:
         return self.built().compensates
@@ -175,8 +174,8 @@ class ClassFile(TrainerFile):
                 rates.write(rate, finds_own=True, rescales=True)
             elif not rates.main.is_in_file:  # the old class had another default
                 rates.write(rate, finds_own=entry.learning_rate_free, rescales=False)
-        needs_hook = self.needs_hook(self.name(), {**request.settings, **dict.fromkeys(lost)}) and not self.is_attached
-        if set(request.changed) - {RATE} and needs_hook:
+        needs_hook = self.needs_hook(self.name(), entry, {**request.settings, **dict.fromkeys(lost)})
+        if set(request.changed) - {RATE} and needs_hook and not self.is_attached:
             note(f"{self.title} needs stepforge in its environment for this, and `stepforge attach {self.host}`.")
         return lost
 
@@ -265,7 +264,8 @@ class ClassFile(TrainerFile):
             is_lacking = is_present and plain.interpret(self.arguments(), name).lacking
             is_left = is_lacking or self.takeover.against_settings(plain, settings, self.key)
             built = plain if is_left else self.takeover.on_core(plain)
-        return Choice(name, built, is_present, adds_hook=not is_present and self.needs_hook(name, request.settings))
+        adds_hook = not is_present and self.needs_hook(name, request.entry, request.settings)
+        return Choice(name, built, is_present, adds_hook)
 
 
 def as_name(value: Any, key: str) -> str:

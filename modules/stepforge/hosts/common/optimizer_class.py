@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from stepforge import registry
 from stepforge.config import OLD_NAMES
 from stepforge.errors import ConfigError
+from stepforge.hosts.common.tables import looks_off
 from stepforge.hosts.common.trainer_file import about_unknown, defaults_of
 from stepforge.notices import note, warn
 from stepforge.options.arguments import AUXILIARY
@@ -136,8 +137,8 @@ class OptimizerClass:
         usual = self.usual.get(key, defaults_of(self.entry).get(self.settings_in(key)[0]))
         if self.is_ours or not isinstance(usual, bool):
             return value.meant
-        cause = "the comma after it" if value.written.endswith(",") else "it being a text"
-        given.slips.append(f"The trainer takes {key}={value.written} for true, because of {cause}. That may be a slip.")
+        cause = "because of the comma after it" if value.written.endswith(",") else "as it is a text"
+        given.slips.append(f"The trainer takes {key}={value.written} for true, {cause}. That may be a slip.")
         return True
 
     def argument(self, key: str, settings: Mapping[str, Any]) -> Any:
@@ -171,10 +172,6 @@ def taking(entry: str, same: str, **renamed: str | tuple[str, ...]) -> dict[str,
     """The first two fields of a class whose arguments `same` have our names."""
     arguments = {key: ("beta1", "beta2") if key == "betas" else key for key in same.split()}
     return {"entry_name": entry, "arguments": {**arguments, **renamed}}
-
-
-def looks_off(text: str) -> bool:
-    return text.strip().casefold() in ("false", "no", "off", "0")
 
 
 def with_texts_marked(arguments: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from stepforge.documents.changes import shown
 from stepforge.errors import ConfigError
 from stepforge.hosts.common.rates import Rate, rate_from
-from stepforge.notices import note
+from stepforge.notices import note, warn
 from stepforge.options import OPTIONS
 
 Table = MutableMapping[str, Any]
@@ -21,6 +21,7 @@ class Layer:
     table: Table
     label: str = "{}"
     is_editable: bool = True
+    takes_texts_for_on: bool = False  # the trainer only asks Python whether a switch is true
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Tables:
                 note(f"{key} is given twice. {self.where(key)} with {shown(values[-1])} wins over {shown(beaten[0])}.")
 
     def is_on(self, key: str) -> bool:
+        layer, value = self._winner(key), self.get(key)
+        if layer and layer.takes_texts_for_on and isinstance(value, str) and looks_off(value):
+            warn(f"The trainer takes {self.where(key)} = {value!r} for true, as it is a text. That may be a slip.")
+            return True
         return bool(OPTIONS["no_schedule"].check(self.get(key) or False, self.where(key)))
 
     def set(self, key: str, value: Any) -> None:
@@ -96,6 +101,10 @@ def table_at(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
     if value is not None and not isinstance(value, dict):
         raise ConfigError(f"{key} must be a mapping, not {value!r}.")
     return {} if value is None else value
+
+
+def looks_off(text: str) -> bool:
+    return text.strip().casefold() in ("false", "no", "off", "0")
 
 
 def _holds(table: Table, key: str) -> bool:

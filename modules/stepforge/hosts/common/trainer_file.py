@@ -128,7 +128,7 @@ class TrainerFile(ABC):
         """Whether the weights that the optimizer gets are bf16 or fp16."""
 
     @abstractmethod
-    def runner(self) -> str:
+    def runner(self, config: OptimizerConfig) -> str:
         """A sentence on whose build of the optimizer the trainer runs."""
 
     def compensates(self) -> bool:
@@ -186,7 +186,7 @@ class TrainerFile(ABC):
         for fault in (faults := self.faults(config)):
             note(f"{self.title} would not run this file: {fault}.")
         keeps = keeps_small_updates(config.settings()) or self.compensates()
-        return Reading(self.title, self.form, config, sources, faults, self.runner(), keeps)
+        return Reading(self.title, self.form, config, sources, faults, self.runner(config), keeps)
 
     def _explain_counterparts(self, config: OptimizerConfig) -> dict[str, str]:
         settings, sources = config.settings(), dict[str, str]()

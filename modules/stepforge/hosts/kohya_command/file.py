@@ -106,7 +106,10 @@ class CommandFile(SdScriptsFile):
         path = self.document.path.parent.joinpath(*steps)
         with naming(f"its --config_file {path if written is None else name}"):
             data = read_document(path).data if written is None else _written_config(written)
-        return [Layer(layer.table, f"{{}} in {name}", is_editable=False) for layer in layers_in(data)]
+        return [
+            Layer(layer.table, f"{{}} in {name}", is_editable=False, takes_texts_for_on=True)
+            for layer in layers_in(data)
+        ]
 
 
 def for_any_shell(token: str) -> str:

@@ -84,8 +84,8 @@ class OneTrainerReader(TrainerFile):
     def trains_16_bits(self) -> bool:
         return trains_16_bits(self.data)
 
-    def runner(self) -> str:
-        entry = self.entry()
+    def runner(self, config: OptimizerConfig) -> str:
+        entry = config.entry
         is_asked = entry.name in ADDED or (entry.on_core and self._switch(entry))
         if is_asked and not self.is_attached:
             return f"OneTrainer runs {entry.name} on stepforge's core, once `stepforge attach onetrainer` has been run."

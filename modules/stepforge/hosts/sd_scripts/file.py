@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -75,7 +76,7 @@ class SdScriptsFile(ClassFile):
 
     @cached_property
     def keys(self) -> Tables:
-        return tables_of(list(layers_in(self.data)))
+        return tables_of([replace(layer, takes_texts_for_on=True) for layer in layers_in(self.data)])
 
     @property
     def fused_key(self) -> str:
@@ -154,12 +155,9 @@ class SdScriptsFile(ClassFile):
     def own_name(self, entry: Entry) -> tuple[str, dict[str, Any]]:
         return own_names.CLASS_PATH, {own_names.ENTRY: entry.name}
 
-    def needs_hook(self, name: str, settings: Mapping[str, Any]) -> bool:
-        if not (names.is_our_class(name) and settings):
-            return False
-        is_schedule_free = "warmup_only" in settings and settings.get("use_schedulefree", True)
-        averages = (is_schedule_free or settings.get("ema_decay")) and not self.calls_eval(name)
-        return bool(settings.get("fused_back_pass") or averages)
+    def needs_hook(self, name: str, entry: Entry, settings: Mapping[str, Any]) -> bool:
+        averages = entry.keeps_average(settings) and not self.calls_eval(name)
+        return names.is_our_class(name) and bool(settings.get("fused_back_pass") or averages)
 
     def calls_eval(self, name: str) -> bool:
         """Whether it has the optimizer swap its averaged weights in before saving, without being attached."""
