@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from stepforge import ConfigError, OptimizerConfig, load_preset
+from stepforge import ConfigError, OptimizerConfig, StepforgeWarning, load_preset
 from stepforge.cli import main
 from stepforge.documents import read_document
 from stepforge.presets.export import export, kohya_command_line
@@ -69,6 +69,8 @@ ALIKE = [
     (".sh", f"cat > notes <<'EOF'\nit's \"\nTRAIN --learning_rate 1\nEOF\nTRAIN {FLAGS} --learning_rate 3e-5"),
     (".sh", f"cat <<-END | cat\n\t$(date) don't\n\tEND\nTRAIN {FLAGS} `# why` \\\n --learning_rate 3e-5 > log 2>&1"),
     (".sh", f"TRAIN --training_comment 'costs $5, or $(less)' {FLAGS} --learning_rate 3e-5"),
+    (".sh", f'RATE=3e-5\nsource home/.bashrc\nOUT="$HOME/a"\nTRAIN --output_dir "$OUT" {FLAGS} --learning_rate $RATE'),
+    (".ps1", f"TRAIN --output_dir (Join-Path $PWD out) {FLAGS} --learning_rate 3e-5 --output_name ('a' + 'b')"),
     (".bat", f"@echo off\nset RATE=3e-5\nTRAIN {FLAGS} --learning_rate %rate%"),
     (".bat", f'set "RATE=3e-5"\ncall venv\\Scripts\\activate.bat\nTRAIN {FLAGS} ^\n --learning_rate=%RATE%'),
     (".bat", f'set ARGS=--output_dir "D:\\a b" ^\n  {FLAGS}\nTRAIN %ARGS% --learning_rate 3e-5'),
@@ -92,7 +94,7 @@ ALIKE = [
 def test_a_script_is_read_and_edited_as_its_shell_runs_it(suffix, text, tmp_path):
     path = script(suffix, text, tmp_path)
     before, original = settings_in(path), path.read_text()
-    assert quietly(load_preset, path).optimizer == "LION"
+    assert load_preset(path).optimizer == "LION"
     assert (before["learning_rate"], before["weight_decay"]) == (3e-5, 0.1)
     assert_read_as_run(path)
     quietly(export, OptimizerConfig("LION", learning_rate=2e-5, weight_decay=0.25), path)
@@ -114,6 +116,13 @@ def test_a_script_is_read_and_edited_as_its_shell_runs_it(suffix, text, tmp_path
         (".sh", 'if [ -z "$R" ]; then R=1e-4; fi\nTRAIN --learning_rate $R', r"\$R"),
         (".sh", '[ -n "$R" ] ||\n  R=1e-4\nTRAIN --learning_rate $R', r"\$R"),
         (".sh", "R=1e-4\n. ./mine.sh\nTRAIN --learning_rate $R", r"\$R"),
+        (".sh", "R=1e-4\nsource conda_settings.sh\nTRAIN --learning_rate $R", r"\$R"),
+        (".sh", 'X=${X:-"--optimizer_args eps=1"}\nTRAIN --learning_rate 1e-4 --other $X', r"\$X"),
+        (".sh", "TRAIN --xformers $X", r"\$X"),
+        (".ps1", "$r = 1e-4\nSet-Variable -Name r -Value 1\nTRAIN --learning_rate $r", r"\$r"),
+        (".ps1", "$r = 1e-4\n$dim, $r = 4, 1\nTRAIN --learning_rate $r", r"\$r"),
+        (".ps1", "$r = 1e-4\nforeach ($r in 1, 2) { TRAIN --learning_rate $r }", r"\$r"),
+        (".ps1", "TRAIN --optimizer_args betas=(0.9,0.99)", r"\(0.9,0.99\)"),
         (".sh", "R=1e-4 TRAIN --learning_rate $R", r"\$R"),
         (".sh", "TRAIN --learning_rate $R\nR=1e-4", r"\$R"),
         (".sh", "r=1e-4\nTRAIN --learning_rate $R", r"\$R"),
@@ -131,19 +140,59 @@ def test_a_script_is_read_and_edited_as_its_shell_runs_it(suffix, text, tmp_path
     ],
 )
 def test_any_other_variable_is_named(suffix, text, named, tmp_path):
-    with pytest.raises(ConfigError, match=f"{named}.*sets once, to a literal"):
+    with pytest.raises(ConfigError, match=f"{named}.*sets it once, to a literal"):
         load_preset(script(suffix, text, tmp_path))
 
 
 @pytest.mark.parametrize(
-    "more", ["--text_encoder_lr $R", "--output_name lora_$R", "--output_name ${R/-/}", "--sdpa\nmkdir -p $R"]
+    ("earlier", "later"),
+    [
+        ("", " --text_encoder_lr $R"),
+        ("", " --output_name lora_$R"),
+        ("", " --output_name ${R/-/}"),
+        ("", " > log_$R"),
+        ("", "\nmkdir -p $R"),
+        ("", "\nbash second.sh"),
+        ("", '\necho "rate = $R" >> notes'),
+        ("", "\nbash <<EOF\ntouch $R\nEOF"),
+        ('N="lora_$R"\n', " --output_name $N"),
+        ('if true; then N="lora_$R"; fi\n', " --output_name $N"),
+        ('printf -v N "lora_%s" "$R"\n', " --output_name $N"),
+    ],
 )
-def test_an_edit_leaves_a_variable_that_something_else_follows(more, tmp_path, caplog):
-    path = script(".sh", f"R=1e-4\nTRAIN --learning_rate $R {more}", tmp_path)
+def test_an_edit_leaves_a_variable_that_something_else_follows(earlier, later, tmp_path, caplog):
+    path = script(".sh", f"R=1e-4\n{earlier}TRAIN --learning_rate $R{later}", tmp_path)
     original = path.read_text()
     export(OptimizerConfig("ADAMW", learning_rate=2e-4), path)
     assert path.read_text() == original.replace("--learning_rate $R", "--learning_rate 0.0002")
     assert "no longer follows the variable R" in caplog.text
+
+
+WRITE = "cat > c.toml <<EOF\nlearning_rate = 1e-4\nEOF"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"if [ ! -f c.toml ]; then\n{WRITE}\nfi",
+        f"{WRITE}\necho 'unet_lr = 1e-3' >> c.toml",
+        f"{WRITE}\nsed -i s/4/5/ c.toml",
+        WRITE.replace("cat >", "tee"),
+        "cp other.toml ./c.toml",
+    ],
+)
+def test_a_config_that_only_running_would_show_is_refused(text, tmp_path):
+    (tmp_path / "c.toml").write_text("learning_rate = 1e-5")
+    with pytest.raises(ConfigError, match=r"changes c\.toml before it trains"):
+        load_preset(script(".sh", f"{text}\nTRAIN --config_file ./c.toml", tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"), [("--unet 1e-3", "takes --unet for --unet_lr"), ("\\ \n --sdpa", "A space follows")]
+)
+def test_what_the_trainer_takes_otherwise_gets_a_warning(flags, words, tmp_path):
+    with pytest.warns(StepforgeWarning, match=words):
+        load_preset(script(".sh", f"TRAIN --learning_rate 1e-4 {flags}", tmp_path))
 
 
 def test_a_variable_that_gives_several_rates_moves_when_they_all_do(tmp_path):
@@ -163,7 +212,7 @@ def test_a_config_that_the_script_writes_is_read_from_the_script(tmp_path):
 
 def test_spaces_at_the_ends_of_lines_change_nothing(tmp_path):
     text = "R=3e-5\ncat <<EOF\nit's\nEOF\nTRAIN \\\n --learning_rate $R".replace("\n", "  \r\n")
-    assert load_preset(script(".sh", text, tmp_path)).learning_rate == 3e-5
+    assert settings_in(script(".sh", text, tmp_path))["learning_rate"] == 3e-5
 
 
 def test_a_command_that_is_read_twice_is_not_given_quotes(tmp_path):

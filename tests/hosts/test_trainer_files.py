@@ -152,6 +152,7 @@ READINGS = [
     (pipe("stepforge-adamw", "amsgrad = 'false'"), "ADAMW", dict(amsgrad=False), ""),
     (kohya("AdamW", ["weight_decay=0.1,"]), "ADAMW", dict(weight_decay=0.1), "makes a list of it"),
     (kohya("Adafactor", fused_backward_pass="false"), "ADAFACTOR", dict(fused_back_pass=True), "is a text"),
+    (kohya("AdamW", ["eps=0.1 weight_decay=0.5"]), "ADAMW", dict(eps=0.1), "exactly one ="),
     (kohya("AdamW", ["amsgrad=true"]), "ADAMW", dict(amsgrad=True), "not written as Python"),
     (
         kohya("stepforge.AdamW", ["diagnostics=True", "diagnostics_dir='C:\\new'"]),

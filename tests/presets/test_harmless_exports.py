@@ -49,6 +49,7 @@ def test_no_entry_starts_to_round_small_updates_away(trainer, tmp_path):
         (KEEPERS["simpletuner"], OptimizerConfig("ADAMW"), "optimi-adamw"),
         (KEEPERS["simpletuner"], OptimizerConfig("ADAMW_8BIT"), "stepforge-adamw_8bit"),
         (KEEPERS["simpletuner"], OptimizerConfig("ADAMW_8BIT", stochastic_rounding=False), "bnb-adamw8bit"),
+        (KEEPERS["simpletuner"], OptimizerConfig("ADAMW", stochastic_rounding=True), "stepforge-adamw"),
         (simple("torch-adamw"), OptimizerConfig("ADAMW_BF16"), "adamw_bf16"),
         (simple("torch-adamw"), OptimizerConfig("ADAMW_8BIT"), "bnb-adamw8bit"),
         (simple("torch-adamw", fsdp_enable=True), OptimizerConfig("ADAMW_8BIT"), "stepforge-adamw_8bit"),
@@ -79,6 +80,19 @@ def test_no_entry_starts_to_round_small_updates_away(trainer, tmp_path):
 def test_the_class_that_an_export_names(content, config, name, tmp_path):
     quietly(export, config, path := written(content, tmp_path))
     assert name in path.read_text().replace('"', " ").replace("'", " ").split()
+
+
+@pytest.mark.parametrize(("name", "rate"), [("adamw8", 1e-6), ("automagic2", 1e-4)])
+def test_an_optimizer_that_cannot_be_read_leaves_its_decay_and_a_rate_that_means_the_same(name, rate, tmp_path):
+    path = written(toolkit(optimizer=name, lr=1e-6, optimizer_params={"weight_decay": 0.1, "betas": [0, 0]}), tmp_path)
+    assert "removed: betas." in " ".join(quietly(export, OptimizerConfig("ADAMW"), path))
+    assert (load_preset(path).weight_decay, load_preset(path).learning_rate) == (0.1, rate)
+
+
+def test_no_optimizer_is_written_where_deepspeed_builds_its_own(tmp_path):
+    path = written(simple("adamw_bf16", deepspeed_config="zero.json"), tmp_path)
+    with pytest.raises(ConfigError, match="takes the optimizer from deepspeed_config"):
+        export(OptimizerConfig("ADAMW"), path)
 
 
 def test_fp32_weights_can_have_any_optimizer(tmp_path):

@@ -1,6 +1,7 @@
 """Finding, reading and writing presets."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from stepforge.config import OptimizerConfig, dotted
@@ -79,7 +80,7 @@ def write_preset(preset: Preset, path: Source) -> None:
     """Replace all of a preset's file. `write_back` edits it, and keeps a backup."""
     target = user_path(path)
     syntax = new_document(target).syntax
-    with naming(path, "written"), editing(target):
+    with naming(path, "written"), editing():
         _require_replaceable(_document_to_save_over(target))
         write_text(target, to_text(spelled_for(syntax, preset.to_data()), syntax))
 
@@ -93,7 +94,7 @@ def write_back(
     else has saved in a preset's own file since it was read stays.
     """
     target = user_path(path)
-    with naming(path, "written"), editing(target):
+    with naming(path, "written"), nullcontext() if dry_run else editing():
         old = _document_to_save_over(target)
         file = trainer_file(old)
         if preset.as_read and preset.is_from(target) and old.data:

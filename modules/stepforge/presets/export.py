@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 from stepforge.config import OptimizerConfig
@@ -47,7 +48,7 @@ def export(
     config: OptimizerConfig, path: Target, format: str | None = None, *, dry_run: bool = False, tell: Tell = note
 ) -> list[str]:
     """Without a `format`, into an existing config of any trainer."""
-    with naming(path, "written"), editing(user_path(path)):
+    with naming(path, "written"), nullcontext() if dry_run else editing():
         document = document_at(user_path(path))
         file = trainer_file(document)
         if file is not None and format not in (None, file.format):

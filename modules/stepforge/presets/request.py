@@ -35,7 +35,8 @@ def _request_for(
         return _edit(before, named if edits is None else {name: given[name] for name in edits})
     named |= {name: given[name] for name in edits or ()}
     rate, rescales = _rate_on_switch(entry, file, before)
-    kept = {**(carried_over(before, entry) if before else {}), **file.remembered(entry)}
+    old = carried_over(before, entry) if before else file.salvaged()
+    kept = {name: value for name, value in old.items() if name in entry.options} | file.remembered(entry)
     if rescales and RATE not in named:
         note(f"The file's rate does not suit {entry.name}, so it becomes that optimizer's default, {rate:g}.")
     try:
@@ -93,6 +94,6 @@ def _rate_on_switch(entry: Entry, file: TrainerFile, before: Reading | None) -> 
     if before is None and not rates.main.is_in_file:
         return entry.defaults[RATE], False
     rate = before.config.settings()[RATE] if before else rates.effective
-    if needs_own_rate(before.config if before else None, entry, rate):
+    if needs_own_rate(before.config if before else None, entry, rate) or (not before and file.rate_is_only_a_start()):
         return entry.defaults[RATE], True
     return rate, False

@@ -13,16 +13,16 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-_STALE_AFTER = 3600  # seconds
+_STALE_AFTER, _LONGEST_EDIT = 3600, 120  # seconds
 
 
 @contextmanager
-def editing(path: Path) -> Iterator[None]:
-    """Keeps this user's other writers out from reading a file to replacing it. The lock is not in the file's folder."""
+def editing() -> Iterator[None]:
+    """Keeps this user's other writers out from reading a file to replacing it. One lock serves, as edits are short."""
     from filelock import FileLock
 
-    name = hashlib.sha256(os.fsencode(os.path.normcase(f"{user_path('~')} {path.resolve()}"))).hexdigest()[:32]
-    with FileLock(Path(tempfile.gettempdir(), f"stepforge-{name}.lock")):
+    user = hashlib.sha256(os.fsencode(user_path("~"))).hexdigest()[:16]
+    with FileLock(Path(tempfile.gettempdir(), f"stepforge-{user}.lock"), timeout=_LONGEST_EDIT):
         yield
 
 

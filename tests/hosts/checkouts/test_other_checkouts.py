@@ -7,6 +7,7 @@ name each one's Python, with stepforge installed and not attached. The launchers
 import json
 import os
 import re
+from collections import defaultdict
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from other_trainers import AiToolkit, DiffusionPipe, SimpleTuner
 from safetensors.torch import load_file
 from schedulefree import AdamWScheduleFree
 
+from own_classes import adamw_bf16, lion
 from support import assert_same, clones, flat, gap
 
 pytestmark = pytest.mark.slow
@@ -193,15 +195,18 @@ def test_its_own_optimizers_are_taken_over_only_on_request(trainer, name, argume
 
 
 @on(SimpleTuner)
-@pytest.mark.parametrize("name", ["adamw_bf16", "optimi-lion"])
-def test_simpletuners_usual_optimizers_are_taken_over_in_the_middle_of_a_run(trainer, name):
-    job = dict(rate=1e-3, mixed_precision="bf16")
-    stock = trainer.train("stock", name, **job)
-    trainer.train("ours", name, steps=3, **job)
-    ours = trainer.train("ours", name, attach=":all", **job)
+@pytest.mark.parametrize(("name", "rule"), [("adamw_bf16", adamw_bf16), ("optimi-lion", lion)])
+def test_simpletuners_usual_optimizers_are_taken_over_in_the_middle_of_a_run(trainer, name, rule):
+    """adamw_bf16 draws from the generator of the training noise, so the rule is given this run's own gradients."""
+    stock = trainer.train("run", name, {"weight_decay": 0}, steps=3, mixed_precision="bf16")
+    ours = trainer.train("run", name, {"weight_decay": 0}, attach=":all", mixed_precision="bf16")
     assert ours.is_ours and not stock.is_ours and len(ours.steps) == 3
     assert {each.dtype for each in ours.last} == {each.dtype for each in stock.last} == {torch.bfloat16}
-    print(found := gap(ours.last, stock.last, stock.first))
+    expected, states = [each.double() for each in stock.first], [defaultdict(float) for _ in stock.first]
+    for number, step in enumerate([*stock.steps, *ours.steps], 1):
+        parts = zip(expected, step["grads"], states, strict=True)
+        expected = [rule(weight, grad.double(), state, number, 1e-3) for weight, grad, state in parts]
+    print(found := gap(ours.last, expected, stock.first))
     assert found < 0.1
 
 

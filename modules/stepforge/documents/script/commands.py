@@ -2,18 +2,27 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 from stepforge.documents.script.variables import PRINTS, Unknown, Value, Variables
 from stepforge.documents.script.words import Piece, Shell, Statement, Word
+from stepforge.errors import ConfigError
 
 _ALL_ARGUMENTS = re.compile(r"\$[@*]|%\*|\[[@*]\]|^@")
 _TRAINING_SCRIPT = re.compile(r"(?:train|fine_tune)[^/\\]{0,80}\.py$")
 _SETTING_FLAG = re.compile(r"--(?:optimizer_type|optimizer_args|learning_rate|unet_lr)\b")
 _LAUNCH = re.compile(r"(accelerate\.commands\.)?launch")
 _FLAG = re.compile(r"--[A-Za-z]")
+_USE = re.compile(r"[$%!@]\{?[#!]?((?:env:)?\w+)", re.IGNORECASE)
+_OTHER_SCRIPT = re.compile(r"(?<!activate)(?<!conda)\.(sh|bat|cmd|ps1)$", re.IGNORECASE)  # it may inherit variables
+_BROKEN_LINE = re.compile(r"[\\^`][ \t]+\r?\n")
+_WRITERS = ("tee", "sed", "cp", "mv", "copy", "move", "perl", "set-content", "add-content", "out-file", "copy-item")
+# Common flags that take no value, so that a variable after one holds further flags.
+_SWITCH = re.compile(
+    r"--(xformers|sdpa|\w*_attn|gradient_checkpointing|(cache|fp8|full)_\w+|\w+_only|enable_bucket|\w+_pass)"
+)
 _MOVES = ("cd", "pushd", "set-location")
 
 
@@ -58,7 +67,9 @@ class Script:
     def __init__(self, text: str, shell: Shell) -> None:
         self.text, self.variables = text, Variables(text, shell)
         self._lines = [(each, values) for each, values in self.variables.lines if values and each.program not in PRINTS]
-        self._holding_flags = set(re.findall(r"""\b(\w+) ?\+?=[ "'(@]{0,4}(?:[$%][\w{}%]{1,40} )?--""", text))
+        self._holding_flags = set(
+            re.findall(r"""\b(\w+) ?\+?=[ "'(@]{0,4}(?:[$%][\w{}%]{1,40} |\$\{\w+:-["']?)?--""", text)
+        )
         self._array_uses = Counter(name for _, values in self._lines for name in {each.array for each in values})
         self.commands = self._find_commands()
 
@@ -79,6 +90,56 @@ class Script:
         others = (statement.words for statement, _ in self._earlier() if statement not in given)
         return any(_SETTING_FLAG.search(self.text, words[0].start, words[-1].end) for words in others)
 
+    def serves_only_flags(self, variable: str) -> bool:
+        """Whether nothing follows it but the first command's flags and what is printed, by way of any variables."""
+        variables, reached = self.variables, {variable}
+        in_flags = {id(part) for flag in self.commands[0].flags for part in flag.parts}
+        if variables.includes_others or any(_OTHER_SCRIPT.search(v.text) for _, values in self._lines for v in values):
+            return False
+        for statement, values in variables.lines:
+            is_printed = statement.program in PRINTS and not statement.output and "-v" not in [v.text for v in values]
+            words = [word for word in (*statement.words, statement.output, statement.document) if word]
+            if is_printed or reached.isdisjoint(self._uses(self.text[word.start : word.end] for word in words)):
+                continue
+            if own := {name for name, each in variables.literals.items() if each.statement is statement}:
+                reached |= own
+                continue
+            elsewhere = [value.text for value in values if id(value) not in in_flags and value.variables & reached]
+            unknown = [value.text for value in values if isinstance(value.text, Unknown)]
+            others = [self.text[word.start : word.end] for word in (statement.output, statement.document) if word]
+            if statement is not self.commands[0].statement or elsewhere or reached & self._uses(unknown + others):
+                return False
+        return True
+
+    def _uses(self, texts: Iterable[str]) -> set[str]:
+        return {self.variables.key(name) for text in texts for name in _USE.findall(text)}
+
+    def written(self, name: str) -> str | None:
+        """The text that the script puts into that file before its first command. None if it leaves the file alone."""
+        outputs, scope = self.variables.outputs, self.commands[0].statement.scope
+        start, name = self.commands[0].statement.words[0].start, _last_part(name)
+        writers = [
+            statement
+            for statement, values in self.variables.lines
+            if statement.words[0].start < start
+            if name == _last_part(outputs.get(statement, ""))
+            or (statement.program in _WRITERS and name in (_last_part(value.text) for value in values))
+        ]
+        if not writers:
+            return None
+        first, *more = writers
+        is_whole = first.program == "cat" and not first.words[1:] and not first.appends
+        if more or not (is_whole and first in self.variables.documents and scope[: len(first.scope)] == first.scope):
+            raise ConfigError(
+                f"the script changes {name} before it trains, so only running it would show the settings."
+            )
+        return self.variables.documents[first]
+
+    def has_broken_line(self) -> bool:
+        """Whether a space follows a continuation mark in the first command. It is read as it was meant."""
+        words = self.commands[0].statement.words
+        return bool(_BROKEN_LINE.search(self.text, words[0].start, words[-1].end))
+
     def _earlier(self) -> Iterator[tuple[Statement, list[Value]]]:
         start = self.commands[0].statement.words[0].start
         return (line for line in self._lines if line[0].words[0].start < start)
@@ -90,8 +151,7 @@ class Script:
             # What stands before the script belongs to its launcher, which has a --config_file of its own.
             place = next((place for place, value in enumerate(values) if _TRAINING_SCRIPT.search(value.text)), None)
             if place is not None:
-                program = re.split(r"[/\\]", values[place].text)[-1]
-                found.append(self._command(statement, program, values[place + 1 :]))
+                found.append(self._command(statement, _last_part(values[place].text), values[place + 1 :]))
         found = [command for command in found if command.flags or command.variables]
         telling = [each for each in found if any(map(_SETTING_FLAG.match, each.data)) or "--config_file" in each.data]
         flagged = [
@@ -111,7 +171,7 @@ class Script:
         variables = [value.text for value in before if _is_bare_variable(value)]
         for flag in flags:
             while flag.values and _is_bare_variable(last := flag.values[-1]):
-                is_value = len(flag.values) == 1 and "=" not in flag.first.text
+                is_value = len(flag.values) == 1 and "=" not in flag.first.text and not _SWITCH.fullmatch(flag.name)
                 holds_flags = _ALL_ARGUMENTS.search(last.text) or last.text.strip("${}%!") in self._holding_flags
                 if is_value and "\n" not in self.text[flag.first.word.end : last.word.start] and not holds_flags:
                     break
@@ -139,6 +199,10 @@ def flags_in(values: Sequence[Value]) -> list[Flag]:
         elif flags:
             flags[-1].values.append(value)
     return flags
+
+
+def _last_part(path: str) -> str:
+    return re.split(r"[/\\]", path)[-1]
 
 
 def _is_bare_variable(value: Value) -> bool:

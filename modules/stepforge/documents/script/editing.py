@@ -6,7 +6,6 @@ from typing import Any
 
 from stepforge.documents.changes import ABSENT, Change
 from stepforge.documents.script.commands import Command, Flag, Script, bare_command, read
-from stepforge.documents.script.variables import PRINTS
 from stepforge.documents.script.words import Shell, Word
 from stepforge.errors import ConfigError
 from stepforge.notices import note
@@ -14,7 +13,7 @@ from stepforge.notices import note
 # Inside double quotes, sh, cmd and PowerShell agree on all other letters. cmd does not read a file as UTF-8.
 UNSAFE = r"""[^ -~]|[$`"%!^]"""
 _PLAIN = re.compile(r"[\w.+-]+", re.ASCII)
-_READS_AGAIN = ("eval", "ssh", "iex", "invoke-expression")
+_READS_AGAIN = ("eval", "ssh", "iex", "invoke-expression", "start-process")
 
 
 def quoted(value: str) -> str:
@@ -47,13 +46,14 @@ def _with_new_assignment(script: Script, name: str, wanted: Mapping[str, Any]) -
     flag = next((flag for flag in reversed(script.commands[0].flags) if flag.name == name), None)
     if flag is None or wanted[name] is ABSENT:
         return
-    for variable in sorted({variable for part in flag.parts for variable in part.variables}):
+    variables = sorted({variable for part in flag.parts for variable in part.variables})
+    for variable in (variable for variable in variables if script.serves_only_flags(variable)):
         word = script.variables.literals[variable].value
         for old, new in _replacements(flag.texts, wanted[name]):
             pattern = re.compile(rf"(?<![\w.+-]){re.escape(old)}(?![\w.+-])")
             for found in pattern.finditer(script.text, word.start, word.end):
                 text = script.text[: found.start()] + new + script.text[found.end() :]
-                if _changes_only(script, read(text, script.variables.shell), variable, name, wanted):
+                if _changes_only(script, read(text, script.variables.shell), name, wanted):
                     yield text
 
 
@@ -65,29 +65,14 @@ def _replacements(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[str,
             yield was[key], now[key]
 
 
-def _changes_only(old: Script, new: Script, variable: str, name: str, wanted: Mapping[str, Any]) -> bool:
-    """Whether the flag has come closer, while all else stays that the variable reaches, apart from what is printed."""
+def _changes_only(old: Script, new: Script, name: str, wanted: Mapping[str, Any]) -> bool:
+    """Whether the flag has come closer, and no flag has got a value that it should not."""
     before, after = old.commands[0].data, new.commands[0].data if new.commands else {}
     if [(flag, len(texts)) for flag, texts in before.items()] != [(flag, len(texts)) for flag, texts in after.items()]:
         return False
     moved = [(flag, now) for flag in before for was, now in zip(before[flag], after[flag], strict=True) if was != now]
     is_wanted = all(isinstance(wanted.get(flag), list) and text in wanted[flag] for flag, text in moved)
-    uses = _other_uses(old, variable)
-    return is_wanted and name in dict(moved) and uses is not None and uses == _other_uses(new, variable)
-
-
-def _other_uses(script: Script, variable: str) -> list[str] | None:
-    """The values outside the command's flags. None if the variable stands in something that is not filled in."""
-    variables, in_flags = script.variables, {id(part) for flag in script.commands[0].flags for part in flag.parts}
-    passed_on = [
-        each.statement for each in variables.literals.values() if each.name == variable or not each.is_exported
-    ]
-    lines = [line for line in variables.lines if line[0].program not in PRINTS or line[0].output]
-    hidden = (piece.text for each, _ in lines for word in each.words for piece in word.pieces if piece.variable == "")
-    if any(re.search(rf"\b{re.escape(variable)}\b", variables.key(text)) for text in hidden):
-        return None
-    values = [value for statement, values in lines if statement not in passed_on for value in values]
-    return [*(value.text for value in values if id(value) not in in_flags), *variables.written.values()]
+    return is_wanted and name in dict(moved)
 
 
 def _tell_of_variables(command: Command, name: str, new: Any) -> None:

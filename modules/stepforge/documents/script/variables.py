@@ -13,9 +13,12 @@ PRINTS = ("echo", "echo.", "printf", "write-host", "write-output", "title")
 _DECLARES = ("export", "readonly", "local", "declare", "typeset")
 _SETS = ("set", "read", "unset", "getopts", "mapfile", "readarray", "let", "-v")  # the last as in printf -v
 _INCLUDES = ("source", ".", "call", "eval")
+# Including one of these sets up an environment, and leaves a script's own variables alone. A label is in the script.
 _HARMLESS = re.compile(
-    r"activate|conda|accelerate|python", re.IGNORECASE
-)  # what they include sets no script's variables
+    r":.*|\$\(.*(conda|mamba|pyenv).*"
+    r"|(.*[/\\])?((de)?activate|conda|accelerate|python3?|vcvars\w*|\.bashrc|\.profile)(\.\w+)?",
+    re.IGNORECASE,
+)
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?", re.IGNORECASE)
 _MAX_TEXT = 2**20
 
@@ -39,7 +42,6 @@ class Assignment(NamedTuple):
     name: str
     statement: Statement
     value: Word
-    is_exported: bool  # other programs see it too
 
 
 class Variables:
@@ -49,22 +51,22 @@ class Variables:
         self.text, self.shell = text, shell
         self.literals: dict[str, Assignment] = {}
         self.lines: list[tuple[Statement, list[Value]]] = []
-        self.written: dict[str, str] = {}  # the files that it writes from here-documents
+        self.outputs: dict[Statement, str] = {}  # the files that statements write
+        self.documents: dict[Statement, str] = {}
+        self.includes_others = False  # it takes in another script, which may set or use any variable
         self._known: dict[str, tuple[Assignment, list[Value]]] = {}
         self._size = 0
         every = statements(text, shell)
         times_set = Counter(self.key(name) for statement in every for name in self._may_set(statement))
         for statement in every:
-            if assignments := [*self._assignments(statement)]:
-                for each in (each for each in assignments if times_set[each.name] == 1):
-                    self._learn(each)
-            extra = [word for word in (statement.output, statement.document) if word]
             values = [value for word in statement.words for value in self.values_of(word, statement)]
-            if len(extra) == 2:
-                name, content = (self._joined(word, statement) for word in extra)
-                self.written[name] = content
             self.lines.append((statement, values))
-            if statement.program in _INCLUDES and not _HARMLESS.search(" ".join(each.text for each in values[1:2])):
+            for table, word in ((self.outputs, statement.output), (self.documents, statement.document)):
+                table |= {statement: self._joined(word, statement)} if word else {}
+            for each in (each for each in self._assignments(statement) if times_set[each.name] == 1):
+                self._learn(each)
+            if statement.program in _INCLUDES and not _HARMLESS.fullmatch("".join(each.text for each in values[1:2])):
+                self.includes_others |= bool(self._known)
                 self._known.clear()
 
     def key(self, name: str) -> str:
@@ -122,7 +124,7 @@ class Variables:
         return found if found and statement.scope[: len(scope := found[0].statement.scope)] == scope else None
 
     def _learn(self, assignment: Assignment) -> None:
-        name, statement, word, _ = assignment
+        name, statement, word = assignment
         if word.items is not None:
             values = [value for item in word.items for value in self.values_of(item, statement)]
         else:
@@ -138,6 +140,8 @@ class Variables:
         if self.shell == "powershell":
             changed = r"^\$\{?(?:script:|global:)?((?:env:)?\w+)\}?\s*(?:[-+*/%]?=|\+\+|--(?!\w)|in\b|\[|\.\w)"
             yield from re.findall(r"\$(\w+)" if source.startswith("[") else changed, source)
+            several = re.match(r"\$\w+(\s*,\s*\$\w+)+(?=\s*=)", source)
+            yield from re.findall(r"\w+", several[0] if several else source * statement.program.endswith("-variable"))
             return
         yield from re.findall(r"\$\{(\w+):?=", source)
         if statement.program in _DECLARES:
@@ -160,7 +164,7 @@ class Variables:
             names = [re.match(r"([A-Za-z_]\w*)=", self.text[word.start : word.end]) for word in rest]
             for word, name in zip(rest, names, strict=True) if declared or all(names) else ():
                 if name:
-                    yield Assignment(name[1], statement, _after(word, name.end()), statement.program == "export")
+                    yield Assignment(name[1], statement, _after(word, name.end()))
         elif self.shell == "cmd" and statement.program == "set" and words[1:] and not statement.scope:
             source = self.text[words[1].start : words[-1].end]
             if self._ends_line(statement) and (found := re.fullmatch(r'"(\w+)=(.*)"|(\w+)=([\s\S]*)', source)):
@@ -168,7 +172,7 @@ class Variables:
                 start, end = (words[1].start + place for place in found.span(group))
                 text = found[group] if group == 2 else re.sub(r"\^[ \t\r]*\n", "", found[group])
                 value = Word(_cmd_pieces(text), start, end)
-                yield Assignment(self.key(found[group - 1]), statement, value, is_exported=False)
+                yield Assignment(self.key(found[group - 1]), statement, value)
         elif self.shell == "powershell":
             yield from self._powershell_assignment(statement)
 
@@ -182,7 +186,7 @@ class Variables:
         value = _after(word, found.end() - word.start) if word.start < found.end() else word
         is_text = self.text[value.start : value.start + 1] in ("'", '"', "$")
         if is_text or value.items is not None or _NUMBER.fullmatch(value.text):
-            yield Assignment(self.key(found[1]), statement, value, found[1].startswith("env:"))
+            yield Assignment(self.key(found[1]), statement, value)
 
 
 def _after(word: Word, length: int) -> Word:

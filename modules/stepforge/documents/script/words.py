@@ -44,6 +44,7 @@ class Statement:
     scope: tuple[int, ...] = ()
     document: Word | None = None
     output: Word | None = None
+    appends: bool = False
 
     @property
     def program(self) -> str:
@@ -80,7 +81,7 @@ _GRAMMARS: dict[Shell, _Grammar] = {
     "powershell": _Grammar(
         skipped=r"[^\S\n]+|`[ \t\r]*\n|<\#[\s\S]*?(?:\#>|\Z)|\#[^\n]*|,(?=\s)|(?<=['\"]),",
         mark=r"\n|&&|\|\||[;|&(){}]",
-        plain=rf"{_BRACKETS}|(?:[^\s;|&<>(){{}}`'\"$,]|(?<!['\"]),(?!\s))+",
+        plain=r"(?:[^\s;|&<>(){}`'\"$,]|(?<!['\"]),(?!\s))+",
         escaped=r"`(?![ \t\r]*\n)(.)",
         in_quotes=r"`([^0abefnrtuv])|\"(\")|([^$`\"]+)",
         variable=r"(?<!\S)\$\w+[.\[][\w.\[\]]*()|\$((?:env:)?\w+)|\$\{((?:env:)?\w+)\}|(?<!\S)@(\w+)(?!\S)"
@@ -88,7 +89,7 @@ _GRAMMARS: dict[Shell, _Grammar] = {
     ),
 }
 _REMARK = re.compile(r"(?:::|@?rem\b|\#)[^\n]*", re.IGNORECASE)
-_REDIRECTION = re.compile(r"(?P<here><<-?(?!<))[ \t]*|(?P<output>1?>(?![>&]))[ \t]*|[\d*&]?[<>]+&?[ \t]*")
+_REDIRECTION = re.compile(r"(?P<here><<-?(?!<))[ \t]*|(?P<output>1?>>?(?![>&]))[ \t]*|[\d*&]?[<>]+&?[ \t]*")
 _OPENS = ("if", "for", "while", "until", "case", "select")
 _CLOSES, _DIVIDES, _LEADS = ("fi", "done", "esac"), ("else", "elif"), ("then", "do")
 
@@ -98,6 +99,7 @@ class _Reader:
         self.text, self.shell, self.place = text, shell, 0
         self._patterns = {name: re.compile(pattern) for name, pattern in _GRAMMARS[shell]._asdict().items()}
         self._words, self._blocks = count(), count()
+        self._takes_brackets = False  # in PowerShell's arguments, they hold an expression
 
     def statements(self, *, is_nested: bool = False) -> Iterator[Statement]:
         """A nested call ends at the bracket that closes it."""
@@ -110,9 +112,12 @@ class _Reader:
                 target = self._word()
                 if target and redirection["here"]:
                     awaited.append((statement, target))
-                statement.output = target if redirection["output"] else statement.output
+                if redirection["output"]:
+                    statement.output, statement.appends = target, ">>" in redirection["output"]
                 continue
-            mark = found[0] if (found := self._take("mark")) else ""
+            self._takes_brackets = self.shell == "powershell" and bool(statement.words) and not _is_keyword(statement)
+            is_argument = self._takes_brackets and self.text.startswith("(", self.place)
+            mark = found[0] if not is_argument and (found := self._take("mark")) else ""
             if not mark and (word := self._word()):
                 if statement.words or self.shell != "sh" or not self._follow_keyword(word.text, blocks):
                     statement.words.append(word)
@@ -188,8 +193,11 @@ class _Reader:
 
     def _expansion(self, *, is_quoted: bool) -> Piece | None:
         start = self.place
-        if self.shell != "cmd" and self._match(re.compile(r"\$\(")):
+        opens = r"\$\(|(?<!@)\(" if self._takes_brackets and not is_quoted else r"\$\("
+        if self.shell != "cmd" and self._match(re.compile(opens)):
+            takes_brackets = self._takes_brackets
             list(self.statements(is_nested=True))
+            self._takes_brackets = takes_brackets
             return Piece(self.text[start : self.place], "", is_quoted)
         found = self._take("variable")
         if not (found or is_quoted or self.shell != "sh"):
@@ -215,6 +223,11 @@ class _Reader:
 
 def statements(text: str, shell: Shell) -> list[Statement]:
     return list(_Reader(text, shell).statements())
+
+
+def _is_keyword(statement: Statement) -> bool:
+    """One of PowerShell's, whose brackets may set a variable."""
+    return statement.program in ("foreach", "for", "while", "if", "elseif", "switch", "param", "function")
 
 
 def _meant(found: re.Match[str]) -> str:

@@ -43,14 +43,14 @@ def describe(trainer: Trainer, words: tuple[str, str] = ("Attached", "Not attach
 
 
 def attach(trainer: Trainer, *, takes_all: bool = False) -> Path:
-    with editing(hook_file()):
+    with editing():
         _store({**attached(), trainer.name: takes_all}, trainer)
     return hook_file()
 
 
 def detach(trainer: Trainer) -> bool:
     """Whether it was attached."""
-    with editing(hook_file()):
+    with editing():
         others = attached()
         was_attached = others.pop(trainer.name, None) is not None
         if was_attached or not others:  # a damaged file names no trainer

@@ -7,7 +7,8 @@ from stepforge.hosts.common.optimizer_class import OptimizerClass
 from stepforge.hosts.common.own_names import FUSED, OwnClass
 from stepforge.hosts.common.trainer_file import RATE, USE_LIBRARY, Request, keeps_small_updates
 
-_SPLIT = "MuonWithAuxAdam"  # without it Muon would train every matrix, which nobody means by its name alone
+# Whoever names an entry alone does not mean Muon on every matrix, or state that is quantised.
+_ALWAYS_MEANT = ("MuonWithAuxAdam", "state_precision")
 
 
 class Choice(NamedTuple):
@@ -67,7 +68,7 @@ def _missing(choice: Choice, request: Request, carries_elsewhere: Callable[[str,
         setting
         for setting, value in request.settings.items()
         if setting not in (RATE, USE_LIBRARY, *replaced, *eager_anyway(built, request))
-        and (setting in (*request.required, *built.ignored, _SPLIT) or not request.is_switch)
+        and (setting in (*request.required, *built.ignored, *_ALWAYS_MEANT) or not request.is_switch)
         and value != bare[setting]
         and not (built.carries(setting, value) or carries_elsewhere(choice.name, setting))
         and (setting in request.changed or not choice.is_present)

@@ -26,10 +26,11 @@ from stepforge.hosts.common.trainer_file import (
     in_file,
 )
 from stepforge.notices import note, silenced, warn
+from stepforge.options import OPTIONS
 from stepforge.options.spellings import BACK_ENDS
 from stepforge.registry import Entry
 
-_ROUNDING = "stochastic_rounding"
+_ROUNDING, _DECAY = "stochastic_rounding", "weight_decay"
 
 
 class ClassFile(TrainerFile):
@@ -111,6 +112,19 @@ class ClassFile(TrainerFile):
         if self.needs_hook(name, config.entry, config.settings()) and not self.is_attached:
             return f"{self.title} runs {name}, once `stepforge attach {self.host}` has been run."
         return f"{self.title} runs {name}."
+
+    def salvaged(self) -> dict[str, Any]:
+        with suppress(ConfigError):
+            arguments = self.arguments()
+            if dropped := [str(key) for key in arguments if key not in (_DECAY, *own_names.SELECTORS)]:
+                self.warnings.append(f"The arguments of the old optimizer are removed: {', '.join(dropped[:10])}.")
+            return {_DECAY: OPTIONS[_DECAY].check(arguments[_DECAY])} if _DECAY in arguments else {}
+        return {}
+
+    def rate_is_only_a_start(self) -> bool:
+        with suppress(ConfigError):
+            return self.name().casefold().startswith("automagic")
+        return False
 
     def compensates(self) -> bool:
         return self.built().compensates

@@ -139,6 +139,14 @@ class TrainerFile(ABC):
         """The user's settings that the file keeps for an optimizer that it does not run at present."""
         return {}
 
+    def salvaged(self) -> dict[str, Any]:
+        """Of an optimizer that cannot be read, the settings that mean the same under any other."""
+        return {}
+
+    def rate_is_only_a_start(self) -> bool:
+        """Whether an optimizer that cannot be read goes on to find its own rate."""
+        return False
+
     def faults(self, config: OptimizerConfig) -> list[str]:
         """Why the trainer would refuse to run the file, which reads as `config`."""
         return []

@@ -21,6 +21,7 @@ from stepforge.utils.files import user_path
 
 # diffusers' scripts have --learning_rate and --optimizer too, and other defaults.
 _OWN_FLAGS = {"--optimizer_type", "--optimizer_args", "--unet_lr", "--network_module", "--dataset_config"}
+_READ_FLAGS = ("--optimizer_type", "--optimizer_args", "--learning_rate", "--unet_lr", "--config_file")
 _PROGRAMS = r"\w*train_network|train_db\w*|fine_tune|(sdxl|sd3|flux|lumina|anima)_train\w*|train_textual_inversion\w*"
 _SWAPS_AVERAGES = r"train_network|^(sd3|flux|lumina|anima)_train"  # the scripts that call train() and eval()
 
@@ -61,8 +62,9 @@ class CommandFile(SdScriptsFile):
             if self.script.may_hide_settings() or not (names_rate or "config_file" in flags):
                 raise ConfigError(f"its optimizer or rate may come from {variables}, {NOT_FILLED_IN}.")
             warn(f"The script does not show what {variables} holds, so any flags there are not taken into account.")
+        written = self.script.written(_as_toml(named[0])) if (named := self.data.get("--config_file")) else None
         try:
-            below = self._config_file(flags)
+            below = self._config_file(flags, written)
         except ConfigError as error:
             if not (names_rate and "optimizer_type" in flags):
                 raise
@@ -90,6 +92,12 @@ class CommandFile(SdScriptsFile):
             note(f"The script has {len(self.commands)} training commands, and the first is read.")
         if self.commands[0].program and (stray := self.script.stray_flags()):
             warn(f"{stray[0]} is no part of the training command. The line before it may lack its continuation mark.")
+        if self.script.has_broken_line():
+            warn("A space follows a continuation mark, which ends the command there. It is read as if there were none.")
+        for flag in self.data:
+            whole = [each for each in _READ_FLAGS if each.startswith(flag)]
+            if len(whole) == 1 and whole != [flag]:
+                warn(f"{self.title} takes {flag} for {whole[0]}, which is read here only when it is written in full.")
         return super().read()
 
     def write(self, request: Request) -> list[str]:
@@ -97,11 +105,10 @@ class CommandFile(SdScriptsFile):
             raise ConfigError(f"it has {len(self.commands)} training commands, so it was left as it is.")
         return super().write(request)
 
-    def _config_file(self, flags: Flags) -> list[Layer]:
+    def _config_file(self, flags: Flags, written: str | None) -> list[Layer]:
         if "config_file" not in flags:
             return []
-        name = str(flags["config_file"]).removesuffix(".toml") + ".toml"
-        written = self.script.variables.written.get(name)
+        name = _as_toml(str(flags["config_file"]))
         steps = [user_path(step.replace("\\", "/")) for step in (*self.script.folders_entered(), name)]
         path = self.document.path.parent.joinpath(*steps)
         with naming(f"its --config_file {path if written is None else name}"):
@@ -110,6 +117,10 @@ class CommandFile(SdScriptsFile):
             Layer(layer.table, f"{{}} in {name}", is_editable=False, takes_texts_for_on=True)
             for layer in layers_in(data)
         ]
+
+
+def _as_toml(name: str) -> str:
+    return name.removesuffix(".toml") + ".toml"
 
 
 def for_any_shell(token: str) -> str:

@@ -8,7 +8,9 @@ from stepforge.errors import ConfigError
 
 _LISTS = ("optimizer_args", "network_args", "text_encoder_lr")
 _ONLY_LOOKED_AT = ("network_args", "lr_scheduler", "max_grad_norm")  # a variable in these is not in the way
-NOT_FILLED_IN = "and only a variable that the script sets once, to a literal, is filled in"
+NOT_FILLED_IN = (
+    "and a variable is filled in only if the script sets it once, to a literal, and includes no script after that"
+)
 
 
 class Flags(MutableMapping[str, Any]):

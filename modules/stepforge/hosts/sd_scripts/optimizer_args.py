@@ -63,12 +63,13 @@ def escaped(text: str, unsafe: str) -> str:
 
 def faults(arguments: Any, *, capitalises: bool = False) -> Iterator[str]:
     """Why the scripts would stop at these. A window that `capitalises` mends true and false."""
+    for item in arguments if isinstance(arguments, list) else ():
+        if str(item).count("=") != 1:
+            yield f"each item of optimizer_args needs exactly one =, and not {item!r}"
     for key, text in _texts(arguments).items():
         value = _python_value(text.capitalize() if capitalises and text in ("true", "false") else text)
         if value is _INVALID:
             yield f"{key}={text} is not written as Python writes a value"
-        elif "=" in text:
-            yield "a value in optimizer_args cannot hold ="
         elif isinstance(value, tuple) and len(value) == 1 and not isinstance(value[0], bool | str):
             yield f"the comma after {key}={text.rstrip(',')} makes a list of it"
 

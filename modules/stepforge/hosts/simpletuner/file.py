@@ -25,6 +25,8 @@ from stepforge.registry import Entry
 _OWN_KEYS = {"model_family", "model_flavour", "data_backend_config", "optimizer_config"}
 _BETAS = ("optimizer_beta1", "optimizer_beta2")
 _UNCLIPPED = ("optimi-stableadamw", "prodigy")
+_DEEPSPEED = "deepspeed_config"
+_BY_DEEPSPEED = f"With DeepSpeed, SimpleTuner takes the optimizer from {_DEEPSPEED}"
 _NOT_UNDER_FSDP2 = ("optimi-", "bnb-", "soap")
 _KOHYAS_KEYS = {"optimizer_type", "optimizer_args", "network_module"}
 # Settings that a key of their own gives, and the start of the names that it does so for.
@@ -114,7 +116,16 @@ class SimpleTunerFile(ClassFile):
         return [name for name, built in rows().items() if built.entry is entry and not name.startswith(replaced)]
 
     def _may_take_over(self, name: str) -> bool:
-        return super()._may_take_over(name) and not (name.casefold() == "adamw_bf16" and self._has_fp32_base)
+        is_replaced = self.keys.get(_DEEPSPEED) or (name.casefold() == "adamw_bf16" and self._has_fp32_base)
+        return super()._may_take_over(name) and not is_replaced
+
+    def runner(self, config: OptimizerConfig) -> str:
+        return f"{_BY_DEEPSPEED}." if self.keys.get(_DEEPSPEED) else super().runner(config)
+
+    def write_optimizer(self, request: Request) -> list[str]:
+        if self.keys.get(_DEEPSPEED):
+            raise ConfigError(f"{_BY_DEEPSPEED}, so it was left as it is.")
+        return super().write_optimizer(request)
 
     def saves_average(self, name: str, built: OptimizerClass) -> bool:
         """It copies a finished LoRA of the standard kind, and a sharded model, before it calls `eval()`."""
@@ -178,8 +189,8 @@ class SimpleTunerFile(ClassFile):
             warn(f"SimpleTuner does not know {key!r} in optimizer_config, because of the space. That may be a slip.")
         if self.keys.get("optimizer_cpu_offload_method") == "torchao":
             note("optimizer_cpu_offload_method is left out: offload_state does that job here.")
-        if "deepspeed_config" in self.keys.home:
-            note("With DeepSpeed, SimpleTuner takes the optimizer from deepspeed_config, which is not read.")
+        if self.keys.get(_DEEPSPEED):
+            note(f"{_BY_DEEPSPEED}, which is not read.")
 
     def faults(self, config: OptimizerConfig) -> list[str]:
         faults = []
