@@ -206,8 +206,10 @@ def test_simpletuners_usual_optimizers_are_taken_over_in_the_middle_of_a_run(tra
     for number, step in enumerate([*stock.steps, *ours.steps], 1):
         parts = zip(expected, step["grads"], states, strict=True)
         expected = [rule(weight, grad.double(), state, number, 1e-3) for weight, grad, state in parts]
-    print(found := gap(ours.last, expected, stock.first))
-    assert found < 0.1
+    # The LoRA's B matrices start at zero. The others move by little more than bf16's spacing.
+    ups = [triple for triple in zip(ours.last, expected, stock.first, strict=True) if not triple[2].any()]
+    print(found := gap(*zip(*ups, strict=True)))
+    assert found < 0.02
 
 
 @on(AiToolkit)
