@@ -18,7 +18,8 @@ NEAREST = [
 STOCHASTIC = [
     *(kohya(name) for name in ("stepforge.AdamW", "stepforge.CAME", "adv_optm.AdamW_adv")),
     kohya("Adafactor", fused_backward_pass=True),
-    *(toolkit(optimizer=name, lr=1e-6) for name in ("adafactor", "automagic", "adamw8", "stepforge-adamw")),
+    *(toolkit(optimizer=name, lr=1e-6) for name in ("adafactor", "automagic", "stepforge-adamw")),
+    kohya("LoraEasyCustomOptimizer.came.CAME"),
     simple("adamw_bf16"),
 ]
 
@@ -30,9 +31,11 @@ def test_rounding_is_read_as_the_class_does_it(content, rounds, tmp_path):
     assert quietly(load_preset, written(content, tmp_path)).settings()["stochastic_rounding"] is rounds
 
 
-@pytest.mark.parametrize(("name", "holds"), [("adamw_schedulefree", False), ("stepforge-schedule_free_adamw", True)])
-def test_only_our_entry_ignores_a_decay(name, holds, tmp_path):
-    assert quietly(load_preset, written(simple(name), tmp_path)).settings()["warmup_only"] is holds
+@pytest.mark.parametrize(
+    ("content", "holds"), [(kohya("AdamWScheduleFree"), False), (simple("stepforge-schedule_free_adamw"), True)]
+)
+def test_only_our_entry_ignores_a_decay(content, holds, tmp_path):
+    assert quietly(load_preset, written(content, tmp_path)).settings()["warmup_only"] is holds
 
 
 def test_a_move_to_our_class_writes_none_of_the_old_ones_shortcomings(tmp_path):

@@ -181,6 +181,12 @@ def test_after_a_switch_the_panel_shows_the_rate_that_the_file_kept(window, tmp_
     assert window.save() and window.panel.get().learning_rate == 3e-6 and not window.panel.model.is_dirty
 
 
+def test_the_panel_shows_what_a_takeover_runs(window, tmp_path, monkeypatch):
+    monkeypatch.setattr("stepforge.hosts.attaching.switch.attached", lambda: {"musubi-tuner": True})
+    assert window.open(str(sample("musubi.toml", tmp_path)))
+    assert window.panel.get().settings()["stochastic_rounding"] and "on stepforge's core" in window.status.cget("text")
+
+
 def test_a_trial_plots_its_loss_shows_samples_and_stops(window):
     view = window.trial_view
     view.start_button.invoke()
