@@ -30,6 +30,10 @@ AUTO = "auto"  # the third value of a switch that stepforge may set by itself
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
+def looks_off(text: str) -> bool:
+    return _TRUTH.get(text.strip().casefold()) is False
+
+
 @dataclass(frozen=True)
 class Range:
     """An interval of numbers. Infinity lies inside only as a closed end."""

@@ -126,11 +126,13 @@ def with_others_edits(preset: Preset, opened: Preset, current: Preset) -> Preset
         raise ConfigError(f"its optimizer has become {current.optimizer.optimizer} since it was opened. Open it again.")
     was, now, values = ({**each.optimizer.to_dotted(), **each.training} for each in (opened, current, preset))
     offered = {*dotted(preset.optimizer.settings()), *TRAIN_OPTIONS}
-    for name in (name for name in was.keys() | now.keys() if name in offered):
-        if values.get(name, ABSENT) == was.get(name, ABSENT):
-            values = {
-                key: value for key, value in {**values, name: now.get(name, ABSENT)}.items() if value is not ABSENT
-            }
+    for name in (was.keys() | now.keys()) & offered:
+        if values.get(name, ABSENT) != was.get(name, ABSENT):
+            continue
+        if name in now:
+            values[name] = now[name]
+        else:
+            del values[name]
     training = {name: values.pop(name) for name in [*values] if name in (*preset.training, *current.training)}
     description = current.description if preset.description == opened.description else preset.description
     config = OptimizerConfig.from_dotted(preset.optimizer.optimizer, values)

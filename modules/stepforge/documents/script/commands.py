@@ -39,8 +39,7 @@ class Flag:
     def texts(self) -> list[str]:
         _, equals, joined = self.first.text.partition("=")
         if isinstance(self.first.text, Unknown):
-            joined = Unknown(joined)
-            joined.variable = self.first.text.variable
+            joined = Unknown.of(joined, self.first.text.variable)
         return [joined] * bool(equals) + [value.text for value in self.values]
 
     @property
@@ -87,8 +86,8 @@ class Script:
         parts = [part for flag in self.commands[0].flags for part in flag.parts]
         used = {name for part in parts for name in part.variables}
         given = [each.statement for name, each in self.variables.literals.items() if name in used]
-        others = (statement.words for statement, _ in self._earlier() if statement not in given)
-        return any(_SETTING_FLAG.search(self.text, words[0].start, words[-1].end) for words in others)
+        others = (statement for statement, _ in self._earlier() if statement not in given)
+        return any(_SETTING_FLAG.search(self.text, *statement.span) for statement in others)
 
     def serves_only_flags(self, variable: str) -> bool:
         """Whether nothing follows it but the first command's flags and what is printed, by way of any variables."""
@@ -116,12 +115,11 @@ class Script:
 
     def written(self, name: str) -> str | None:
         """The text that the script puts into that file before its first command. None if it leaves the file alone."""
-        outputs, scope = self.variables.outputs, self.commands[0].statement.scope
-        start, name = self.commands[0].statement.words[0].start, _last_part(name)
+        outputs, command, name = self.variables.outputs, self.commands[0].statement, _last_part(name)
         writers = [
             statement
             for statement, values in self.variables.lines
-            if statement.words[0].start < start
+            if statement.span < command.span
             if name == _last_part(outputs.get(statement, ""))
             or (statement.program in _WRITERS and name in (_last_part(value.text) for value in values))
         ]
@@ -129,7 +127,7 @@ class Script:
             return None
         first, *more = writers
         is_whole = first.program == "cat" and not first.words[1:] and not first.appends
-        if more or not (is_whole and first in self.variables.documents and scope[: len(first.scope)] == first.scope):
+        if more or not (is_whole and first in self.variables.documents and first.is_sure_for(command)):
             raise ConfigError(
                 f"the script changes {name} before it trains, so only running it would show the settings."
             )
@@ -137,12 +135,10 @@ class Script:
 
     def has_broken_line(self) -> bool:
         """Whether a space follows a continuation mark in the first command. It is read as it was meant."""
-        words = self.commands[0].statement.words
-        return bool(_BROKEN_LINE.search(self.text, words[0].start, words[-1].end))
+        return bool(_BROKEN_LINE.search(self.text, *self.commands[0].statement.span))
 
     def _earlier(self) -> Iterator[tuple[Statement, list[Value]]]:
-        start = self.commands[0].statement.words[0].start
-        return (line for line in self._lines if line[0].words[0].start < start)
+        return (line for line in self._lines if line[0].span < self.commands[0].statement.span)
 
     def _find_commands(self) -> list[Command]:
         """Those that run a training script. The ones that give it a trainer's flags or a config crowd out the rest."""
@@ -166,7 +162,7 @@ class Script:
         return telling or found or [self._command(statement, "", values) for statement, values in unnamed]
 
     def _command(self, statement: Statement, program: str, values: Sequence[Value]) -> Command:
-        flags = flags_in(values)
+        flags = _flags_in(values)
         before = values[: next((place for place, value in enumerate(values) if _FLAG.match(value.text)), len(values))]
         variables = [value.text for value in before if _is_bare_variable(value)]
         for flag in flags:
@@ -188,10 +184,10 @@ def read(text: str, shell: Shell) -> Script:
 def bare_command(text: str) -> Command:
     """A text box of flags, as kohya's GUI takes it: without its double quotes, and split at every space."""
     words = [Word((Piece(found[0].replace('"', "")),), *found.span()) for found in re.finditer(r"\S+", text)]
-    return Command(Statement(words), "", flags_in([Value(word.text, word) for word in words if word.text]), [])
+    return Command(Statement(words), "", _flags_in([Value(word.text, word) for word in words if word.text]), [])
 
 
-def flags_in(values: Sequence[Value]) -> list[Flag]:
+def _flags_in(values: Sequence[Value]) -> list[Flag]:
     flags: list[Flag] = []
     for value in values:
         if _FLAG.match(value.text):

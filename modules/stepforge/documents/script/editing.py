@@ -95,10 +95,8 @@ def _with_flag(text: str, command: Command, name: str, new: Any) -> str:
     if flags and _stands_alone(last := flags[-1], command):
         return text[: last.first.word.start] + _rewritten(text, last, new) + text[last.parts[-1].word.end :]
     own = [flag.first.word for flag in command.flags if not flag.first.array]
-    gap, end = (
-        _gap_before(text, own[-1]) if own else "",
-        command.statement.words[-1].end if command.statement.words else 0,
-    )
+    gap = _gap_before(text, own[-1]) if own else ""
+    end = command.statement.span[1] if command.statement.words else 0
     return text[:end] + (gap or " ") + " ".join([name, *map(quoted, new)]) + text[end:]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+from stepforge.documents.limits import MAX_SLOW_TEXT
 from stepforge.documents.script.words import Piece, Shell, Statement, Word, statements
 from stepforge.errors import ConfigError
 
@@ -20,13 +21,18 @@ _HARMLESS = re.compile(
     re.IGNORECASE,
 )
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?", re.IGNORECASE)
-_MAX_TEXT = 2**20
 
 
 class Unknown(str):
     """A text that holds `variable`, whose value the script does not show."""
 
     variable: str
+
+    @classmethod
+    def of(cls, text: str, variable: str) -> "Unknown":
+        unknown = cls(text)
+        unknown.variable = variable
+        return unknown
 
 
 class Value(NamedTuple):
@@ -61,8 +67,10 @@ class Variables:
         for statement in every:
             values = [value for word in statement.words for value in self.values_of(word, statement)]
             self.lines.append((statement, values))
-            for table, word in ((self.outputs, statement.output), (self.documents, statement.document)):
-                table |= {statement: self._joined(word, statement)} if word else {}
+            if statement.output:
+                self.outputs[statement] = self._joined(statement.output, statement)
+            if statement.document:
+                self.documents[statement] = self._joined(statement.document, statement)
             for each in (each for each in self._assignments(statement) if times_set[each.name] == 1):
                 self._learn(each)
             if statement.program in _INCLUDES and not _HARMLESS.fullmatch("".join(each.text for each in values[1:2])):
@@ -95,7 +103,7 @@ class Variables:
 
     def _counted(self, value: Value) -> Value:
         self._size += len(value.text) + 1
-        if self._size > 4 * _MAX_TEXT:
+        if self._size > 4 * MAX_SLOW_TEXT:
             raise ConfigError("its variables expand to more than any training script holds.")
         return value
 
@@ -121,7 +129,7 @@ class Variables:
     def _look_up(self, name: str, statement: Statement) -> tuple[Assignment, list[Value]] | None:
         """An assignment counts only if it has surely run before the statement."""
         found = self._known.get(self.key(name))
-        return found if found and statement.scope[: len(scope := found[0].statement.scope)] == scope else None
+        return found if found and found[0].statement.is_sure_for(statement) else None
 
     def _learn(self, assignment: Assignment) -> None:
         name, statement, word = assignment
@@ -136,7 +144,7 @@ class Variables:
 
     def _may_set(self, statement: Statement) -> Iterator[str]:
         """The names that it may give a value, in any way."""
-        texts, source = [word.text for word in statement.words], self._source(statement)
+        texts, source = [word.text for word in statement.words], self.text[slice(*statement.span)]
         if self.shell == "powershell":
             changed = r"^\$\{?(?:script:|global:)?((?:env:)?\w+)\}?\s*(?:[-+*/%]?=|\+\+|--(?!\w)|in\b|\[|\.\w)"
             yield from re.findall(r"\$(\w+)" if source.startswith("[") else changed, source)
@@ -149,9 +157,6 @@ class Variables:
         elif {text.casefold().lstrip("@") for text in texts}.isdisjoint(_SETS):
             texts = [*takewhile(lambda text: "=" in text, texts)] or texts[:1]  # the first is a `for` loop's name
         yield from (name[0] for text in texts if (name := re.match(r"\w+(?=$|[-+*/]?=|\[|\+\+|--)", text)))
-
-    def _source(self, statement: Statement) -> str:
-        return self.text[statement.words[0].start : statement.words[-1].end]
 
     def _ends_line(self, statement: Statement) -> bool:
         return bool(re.compile(r"[ \t\r]*(?:[;&#}\n]|\Z)").match(self.text, statement.words[-1].end))
@@ -177,7 +182,7 @@ class Variables:
             yield from self._powershell_assignment(statement)
 
     def _powershell_assignment(self, statement: Statement) -> Iterator[Assignment]:
-        start, end = statement.words[0].start, statement.words[-1].end
+        start, end = statement.span
         if not (found := re.compile(r"\$((?:env:)?\w+)\s*=\s*").match(self.text, start, end)):
             return
         word = statement.words[-1]
@@ -209,11 +214,7 @@ def _cmd_pieces(text: str) -> tuple[Piece, ...]:
 
 
 def _marked(text: str, variable: str) -> str:
-    if variable not in text or not variable:
-        return text
-    marked = Unknown(text)
-    marked.variable = variable
-    return marked
+    return Unknown.of(text, variable) if variable and variable in text else text
 
 
 def first_unknown(texts: Sequence[str]) -> str | None:

@@ -1,6 +1,6 @@
 """Splits a script into statements and words, as sh, cmd or PowerShell would. Nothing is run.
 
-No parser on PyPI serves: none reads cmd, and tree-sitter's grammars fail on common training scripts.
+tree-sitter does not serve: its grammars for bash and PowerShell fail on common training scripts.
 """
 
 import re
@@ -49,6 +49,14 @@ class Statement:
     @property
     def program(self) -> str:
         return self.words[0].text.casefold().lstrip("@")
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.words[0].start, self.words[-1].end
+
+    def is_sure_for(self, later: "Statement") -> bool:
+        """Whether this one has run whenever `later` does, as it lies in no block that the other is outside of."""
+        return later.scope[: len(self.scope)] == self.scope
 
 
 class _Grammar(NamedTuple):

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 from stepforge import registry
 from stepforge.config import OLD_NAMES
 from stepforge.errors import ConfigError
-from stepforge.hosts.common.tables import looks_off
 from stepforge.hosts.common.trainer_file import about_unknown, defaults_of
 from stepforge.notices import note, warn
 from stepforge.options.arguments import AUXILIARY
 from stepforge.options.defaults import NEW_DEFAULTS
-from stepforge.options.option import AUTO
+from stepforge.options.option import AUTO, looks_off
 from stepforge.registry import Entry
 
 _TUPLES = {

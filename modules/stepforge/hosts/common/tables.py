@@ -10,6 +10,7 @@ from stepforge.errors import ConfigError
 from stepforge.hosts.common.rates import Rate, rate_from
 from stepforge.notices import note, warn
 from stepforge.options import OPTIONS
+from stepforge.options.option import looks_off
 
 Table = MutableMapping[str, Any]
 
@@ -101,10 +102,6 @@ def table_at(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
     if value is not None and not isinstance(value, dict):
         raise ConfigError(f"{key} must be a mapping, not {value!r}.")
     return {} if value is None else value
-
-
-def looks_off(text: str) -> bool:
-    return text.strip().casefold() in ("false", "no", "off", "0")
 
 
 def _holds(table: Table, key: str) -> bool:

@@ -11,8 +11,7 @@ from stepforge.hosts.attaching.averages import averaged, has_average
 from stepforge.hosts.attaching.seams import Attachment, BaseSeam, Place
 from stepforge.hosts.attaching.wrapping import Call, wrap, wrapped
 from stepforge.hosts.common import own_names
-from stepforge.hosts.common.optimizer_class import with_texts_marked
-from stepforge.hosts.diffusion_pipe.file import HALF_LIFE, NOT_ARGUMENTS, RELEASE, TAKEOVER, classes
+from stepforge.hosts.diffusion_pipe.file import HALF_LIFE, RELEASE, TAKEOVER, arguments_in, classes
 
 
 class Seam(BaseSeam):
@@ -39,9 +38,8 @@ def _replace_factory(host: Host, _: Any) -> None:
         if own_names.is_ours(name):
             return _configure(host, call, script, name, own_names.with_selector(name, _selectors(table)))
         if host.takes_all and TAKEOVER.has(name) and not host.faults:
-            given = with_texts_marked({key: value for key, value in table.items() if key not in NOT_ARGUMENTS})
             built = classes()[name.casefold()]
-            if ours := TAKEOVER.our_arguments(name, built, given):
+            if ours := TAKEOVER.our_arguments(name, built, arguments_in(table)):
                 # It takes roots of the file's betas, and may work the second out, so those stay the file's.
                 kept = {key: table[key] for key in ("lr", "betas", RELEASE, HALF_LIFE) if key in table}
                 ours = {key: value for key, value in ours.items() if "betas" not in kept or key[:-1] != "beta"}

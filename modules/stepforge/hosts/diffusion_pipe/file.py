@@ -21,7 +21,7 @@ from stepforge.options import OPTIONS
 from stepforge.registry import Entry
 
 RELEASE, HALF_LIFE = "gradient_release", "beta2_half_life"
-NOT_ARGUMENTS = ("type", "lr", RELEASE, HALF_LIFE)
+_NOT_ARGUMENTS = ("type", "lr", RELEASE, HALF_LIFE)
 TAKEOVER = Takeover("adamw adamw8bit")
 _PART_RATES = """text_encoder_1_lr text_encoder_2_lr self_attn_lr cross_attn_lr mlp_lr mod_lr llm_adapter_lr"""
 
@@ -51,6 +51,10 @@ def classes() -> dict[str, OptimizerClass]:
         path.removeprefix(package): each for path, each in libraries.classes().items() if path.startswith(package)
     }
     return own | {name: each for name, each in theirs.items() if name.casefold() not in own}
+
+
+def arguments_in(table: Mapping[str, Any]) -> dict[str, Any]:
+    return with_texts_marked({key: value for key, value in table.items() if key not in _NOT_ARGUMENTS})
 
 
 class DiffusionPipeFile(ClassFile):
@@ -93,7 +97,7 @@ class DiffusionPipeFile(ClassFile):
         return [name for name, built in classes().items() if built.entry is entry]
 
     def arguments(self) -> dict[str, Any]:
-        return with_texts_marked({key: value for key, value in self.table.items() if key not in NOT_ARGUMENTS})
+        return arguments_in(self.table)
 
     def set_arguments(self, changes: Mapping[str, Any]) -> None:
         worded = {key: "none" for key, value in changes.items() if value is None and self.is_ours}  # TOML has no null

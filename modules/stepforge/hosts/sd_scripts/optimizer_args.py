@@ -10,8 +10,8 @@ from stepforge.documents.changes import ABSENT
 from stepforge.documents.limits import MAX_ARGUMENT_TEXT
 from stepforge.errors import ConfigError
 from stepforge.hosts.common.optimizer_class import LooksOff
-from stepforge.hosts.common.tables import looks_off
 from stepforge.notices import note
+from stepforge.options.option import looks_off
 
 _KEY = re.compile(r"""(?:^|(?<=[\s,"']))([A-Za-z_]\w*)\s*=""")
 _AROUND = " \t\r\n\"'"

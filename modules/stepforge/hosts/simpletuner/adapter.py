@@ -14,12 +14,11 @@ from stepforge.hosts.common import own_names
 from stepforge.hosts.common.optimizer_class import with_texts_marked
 from stepforge.hosts.common.takeover import Keys
 from stepforge.hosts.sd_scripts import optimizer_args
-from stepforge.hosts.simpletuner.names import TAKEOVER, clash, rows
+from stepforge.hosts.simpletuner.names import BF16, TAKEOVER, clash, rows
 from stepforge.notices import print_directly
 from stepforge.presets.locating import shipped_presets
 
 _TRAINING = "simpletuner.helpers.training"
-_BF16 = "adamw_bf16"
 
 
 class Seam(BaseSeam):
@@ -63,13 +62,13 @@ def _add_rows(host: Host, module: Any) -> None:
             raise ConfigError(f"DeepSpeed would build its own optimizer in place of {args.optimizer}. Choose one.")
         arguments, kind = call()
         name = args.optimizer
-        is_replaced = name == _BF16 and kind is not module.optimizer_choices[name]["class"]  # by optimi-adamw
+        is_replaced = name == BF16 and kind is not module.optimizer_choices[name]["class"]  # by optimi-adamw
         if not (host.takes_all and TAKEOVER.has(name)) or by_deepspeed or host.faults or is_replaced:
             return arguments, kind
         if not (taken := TAKEOVER.our_arguments(name, rows()[name], with_texts_marked(arguments), _keys(args))):
             return arguments, kind
         rate = {"lr": arguments["lr"]} if "lr" in arguments else {}
-        return {**taken, **rate}, partial(build_in_bf16, args) if name == _BF16 else build
+        return {**taken, **rate}, partial(build_in_bf16, args) if name == BF16 else build
 
     def build_in_bf16(args: Any, params: Any, **arguments: Any) -> Any:
         """SimpleTuner casts the trained weights for its own class, which it no longer recognises."""

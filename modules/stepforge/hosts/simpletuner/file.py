@@ -15,10 +15,10 @@ from stepforge.hosts.common.class_file import ClassFile, apply_changes, as_name,
 from stepforge.hosts.common.optimizer_class import OptimizerClass, is_alike, with_texts_marked
 from stepforge.hosts.common.rates import Rate, Rates, count_from, rate_from
 from stepforge.hosts.common.tables import Tables, one_table
-from stepforge.hosts.common.trainer_file import RATE, Counterpart, Request, in_file
+from stepforge.hosts.common.trainer_file import Counterpart, Request, in_file
 from stepforge.hosts.sd_scripts import names as kohya, optimizer_args
 from stepforge.hosts.sd_scripts.file import keys_in
-from stepforge.hosts.simpletuner.names import PREFIXES, RELEASE, TAKEOVER, UNLIKE, clash, rows
+from stepforge.hosts.simpletuner.names import BF16, PREFIXES, RELEASE, TAKEOVER, UNLIKE, clash, rows
 from stepforge.notices import note, warn
 from stepforge.registry import Entry
 
@@ -83,7 +83,7 @@ class SimpleTunerFile(ClassFile):
         return one_table(_Undashed(_unwrapped(self.data)))
 
     def name(self) -> str:
-        return as_name(self.keys.get("optimizer") or "adamw_bf16", "optimizer")
+        return as_name(self.keys.get("optimizer") or BF16, "optimizer")
 
     def set_name(self, name: str) -> None:
         self._had_our_arguments = own_names.is_ours(str(self.keys.get("optimizer")))
@@ -96,7 +96,7 @@ class SimpleTunerFile(ClassFile):
         return self.keys.get("mixed_precision") not in ("no", "fp32")
 
     def key(self, name: str) -> Any:
-        return None if name == RATE else self.keys.get(name)
+        return self.keys.get(name)
 
     def find(self, name: str) -> OptimizerClass:
         """SimpleTuner builds another class in the place of some."""
@@ -104,7 +104,7 @@ class SimpleTunerFile(ClassFile):
         if self._is_sharded and folded.startswith(_NOT_UNDER_FSDP2):
             why = f"Under FSDP2, SimpleTuner builds adamw_schedulefree for it. {UNLIKE['adamw_schedulefree']}"
             refuse_unlike(name, why)
-        if folded == "adamw_bf16" and self._has_fp32_base:
+        if folded == BF16 and self._has_fp32_base:
             return rows()["optimi-adamw"].but("With base_model_default_dtype at fp32, SimpleTuner builds optimi-adamw.")
         if folded in UNLIKE:
             refuse_unlike(name, UNLIKE[folded])
@@ -112,11 +112,11 @@ class SimpleTunerFile(ClassFile):
         return rows().get(folded) or refuse_name(name, rows(), lacking=lacking)
 
     def names_for(self, entry: Entry) -> list[str]:
-        replaced = _NOT_UNDER_FSDP2 * self._is_sharded + ("adamw_bf16",) * self._has_fp32_base
+        replaced = _NOT_UNDER_FSDP2 * self._is_sharded + (BF16,) * self._has_fp32_base
         return [name for name, built in rows().items() if built.entry is entry and not name.startswith(replaced)]
 
     def _may_take_over(self, name: str) -> bool:
-        is_replaced = self.keys.get(_DEEPSPEED) or (name.casefold() == "adamw_bf16" and self._has_fp32_base)
+        is_replaced = self.keys.get(_DEEPSPEED) or (name.casefold() == BF16 and self._has_fp32_base)
         return super()._may_take_over(name) and not is_replaced
 
     def runner(self, config: OptimizerConfig) -> str:

@@ -12,7 +12,7 @@ from stepforge.hosts.common.takeover import Keys, Takeover
 PREFIXES = ("torch-", "ao-", "optimi-", "bnb-", "sdnq-", "adamw_bf16", "adamw_schedulefree")
 _TORCH = ("Adam", "AdamW", "SGD", "RAdam", "NAdam", "RMSprop", "Adagrad", "Adadelta", "Adafactor", "Adamax", "ASGD")
 _ADAM = "betas eps weight_decay"
-RELEASE = "optimizer_release_gradients"
+BF16, RELEASE = "adamw_bf16", "optimizer_release_gradients"
 _SHRINKS = "It keeps no average, and at every step it takes weight_decay of each weight, whatever the rate."
 _CLAMPS = "It has no eps, and limits each weight's update to the rate."
 # The rows that have the name of an algorithm of ours, and step otherwise.
@@ -52,7 +52,7 @@ def _own() -> dict[str, OptimizerClass]:
     soap = "betas shampoo_beta eps weight_decay precondition_frequency merge_dims precondition_1d"
     renamed = {"max_precond_dim": "max_precondition_dim", "normalize_grads": "normalize_gradient"}
     return {
-        "adamw_bf16": OptimizerClass(
+        BF16: OptimizerClass(
             **taking("ADAMW_BF16", _ADAM),
             defaults={"stochastic_rounding": True, "kahan_sum": True},
             remark="It is not AdamW: it keeps only beta1 (1 - beta1) of its momentum, and takes larger steps.",
