@@ -10,13 +10,12 @@ from torch import Tensor
 from stepforge.engine.backends.generated.built import MOST_ELEMENTS, GeneratedKernel, lies_plainly
 from stepforge.engine.backends.generated.frame import Sizes
 from stepforge.engine.backends.generated.table import Table
+from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.batch import Batch, BatchItem, State
 from stepforge.engine.freed import require_memory, require_storage
 from stepforge.engine.ir.trace import RESULT
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.recipe import Recipe
-
-_LEAST_SCRATCH_BUDGET = 4 * 2**20
 
 
 def can_step_in_place(item: BatchItem) -> bool:
@@ -38,7 +37,7 @@ def can_step_in_place(item: BatchItem) -> bool:
 def split_by_scratch(items: Sequence[BatchItem]) -> Iterator[Sequence[BatchItem]]:
     """Batches whose scratch memory is small beside the weights. A rule without row or column sums needs only one."""
     kernel, weights = _kernel_of(items[0]), [item.member.param.nbytes for item in items]
-    budget = max(_LEAST_SCRATCH_BUDGET, max(weights) // 4, sum(weights) // 512)
+    budget = max(kernel.target.scratch_budget, max(weights) // 4, sum(weights) // 512)
     first = used = 0
     for place, item in enumerate(items):
         needed = kernel.frame.geometry(_sizes(kernel, item.recipe)).scratch_bytes
@@ -84,7 +83,7 @@ class MultiTensorBatch(Batch):
         self._follow("grad", grads)
         if given:
             self._point_along(given)
-        self.kernel.launch(self._table, numbers.vector)
+        self.kernel.launch(self._table, numbers.vector, Scratch())
         torch.autograd.graph.increment_version(params)
         return self._results
 

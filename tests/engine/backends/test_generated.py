@@ -15,6 +15,7 @@ from stepforge.engine.backends.generated import cache
 from stepforge.engine.backends.generated.c import CTarget
 from stepforge.engine.backends.generated.frame import Frame, Sizes
 from stepforge.engine.backends.generated.table import Table
+from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.ir.graph import Address, Domain, Graph, Store
 from stepforge.engine.ir.schedule import schedule
 from stepforge.engine.ir.symbol import Symbol
@@ -33,13 +34,12 @@ def generated(function, *inputs):
     value = function(*(Symbol(graph, [load]) for load in loads))
     result, out = TensorSpec("out", Extent.FULL, value.dtype), torch.empty(len(inputs[0]), dtype=value.dtype)
     target = CTarget()
-    frame = Frame(
-        schedule([Store(Address("out"), value.values[0], None)], parts, (result,), torch.float32, 1), target.tiling
-    )
+    program = schedule([Store(Address("out"), value.values[0], None)], parts, (result,), torch.float32, 1)
+    frame = Frame(program, target.tiling(None))
     table = Table(frame, [Sizes((1, len(out)), 0)], [0])
     for part, tensor in zip(frame.specs, (*inputs, out), strict=True):
         table.point_along(part.key, tensor)
-    target.build(frame)(table, torch.zeros(1))
+    target.build(frame)(table, torch.zeros(1), Scratch())
     return out
 
 

@@ -4,6 +4,7 @@ Only what lies outside the project is replaced: NVRTC by g++ with sanitizers, th
 """
 
 import ctypes
+import re
 import subprocess
 from contextlib import contextmanager
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
@@ -33,7 +34,7 @@ class Card:
         library.set_stream.argtypes = library.synchronize.argtypes = (c_void_p,)
         library.allocate.restype = library.get_stream.restype = c_void_p
         self.variable("tensors_card").value = DEVICE.index
-        self.waits, self.capturing, self.uploads = True, False, 0
+        self.waits, self.capturing, self.uploads, self.allocations = True, False, 0, 0
 
     def install(self, monkeypatch):
         monkeypatch.setattr(driver, "LIBRARY", str(self.path))
@@ -87,8 +88,8 @@ class _Target(cuda.CudaTarget):
     def build(self, frame):
         queue = super().build(frame)
 
-        def launch(table, numbers):
-            queue(table, numbers)
+        def launch(table, numbers, scratch):
+            queue(table, numbers, scratch)
             if self._card.waits:
                 self._card.synchronize()
 
@@ -106,7 +107,8 @@ class _HostCompiler:
 
     def compile(self, source, options):
         *flags, shim = options
-        text = f'{shim}{source}extern "C" const unsigned launch_bound = BLOCK;\n'
+        entries = "".join(f"ENTER({name})" for name in re.findall(r"^ENTRY\((\w+)", source, re.MULTILINE))
+        text = f'{shim}{source}{entries}extern "C" const unsigned launch_bound = BLOCK, row_cells = ROW_CELLS;\n'
         subprocess.run([*_COMMAND, *flags, "-", "-o", self._output], input=text, text=True, check=True)
         return self._output.read_bytes()
 
@@ -135,11 +137,12 @@ class _TorchOn:
         self.cuda = SimpleNamespace(
             current_device=lambda: 0,
             get_device_capability=lambda device: {DEVICE: (8, 6)}[device],
-            current_stream=lambda device: {DEVICE: SimpleNamespace(cuda_stream=card.stream)}[device],
             is_current_stream_capturing=lambda: card.capturing,
         )
+        self._C = SimpleNamespace(_cuda_getCurrentRawStream=lambda ordinal: {DEVICE.index: card.stream}[ordinal])
 
     def empty(self, size, *, dtype, device):
+        self._card.allocations += 1
         return _Memory(self._card, device, size * dtype.itemsize)
 
     def frombuffer(self, buffer, *, dtype):

@@ -34,8 +34,8 @@ constexpr int CARDS = 2, FIRST_HANDLE = 70;  // a device's handle need not be it
 
 struct Context { bool retained; };
 struct Module { void *library; Context *context; };
-using Kernel = void (*)(uint64_t, uint64_t, uint64_t, uint64_t);
-struct Function { Kernel kernel; Module *module; };
+using Entry = void (*)(uint64_t, uint64_t, uint64_t, uint64_t, const void *row);
+struct Function { Entry entry; Module *module; };
 struct Shuffle { double value; unsigned distance; };
 
 static bool initialized;
@@ -60,7 +60,7 @@ static void require(bool holds, const char *fault) {
 extern "C" {
 
 struct Index { unsigned x; } blockIdx, threadIdx;
-int tensors_card, launches, backwards, last_block_only;
+int tensors_card, launches, pushes, pinned_blocks, backwards, last_block_only;
 
 // Threads
 
@@ -85,6 +85,11 @@ static void run_grid(unsigned blocks, unsigned threads, const std::function<void
             require(shuffles[lane].size() == shuffles[WARP - 1].size(), "a warp diverges at a shuffle");
         }
     }
+}
+
+void synchronize(void *stream) {
+    for (const auto &work : queues[stream]) work();
+    queues[stream].clear();
 }
 
 // The driver's interface
@@ -123,6 +128,37 @@ int cuCtxPushCurrent_v2(Context *context) {
     ENTER;
     REFUSE(context < primary || context >= primary + CARDS || !context->retained, INVALID_CONTEXT);
     contexts.push_back(context);
+    pushes++;
+    return SUCCESS;
+}
+
+int cuCtxGetCurrent(Context **context) {
+    ENTER;
+    *context = current();
+    return SUCCESS;
+}
+
+int cuCtxSynchronize() {
+    ENTER;
+    REFUSE(!current(), INVALID_CONTEXT);
+    for (const auto &queue : queues) synchronize(queue.first);
+    return SUCCESS;
+}
+
+int cuMemHostAlloc(void **memory, size_t size, unsigned flags) {
+    ENTER;
+    REFUSE(!current(), INVALID_CONTEXT);
+    REFUSE(!size || flags & ~7u, INVALID_VALUE);
+    *memory = memset(aligned_alloc(4096, (size + 4095) / 4096 * 4096), 0xff, size);
+    pinned_blocks++;
+    return SUCCESS;
+}
+
+int cuMemFreeHost(void *memory) {
+    ENTER;
+    REFUSE(!current(), INVALID_CONTEXT);
+    free(memory);
+    pinned_blocks--;
     return SUCCESS;
 }
 
@@ -150,9 +186,9 @@ int cuModuleLoadData(Module **module, const Elf64_Ehdr *image) {
 int cuModuleGetFunction(Function **function, Module *module, const char *name) {
     ENTER;
     REFUSE(module->context != current(), INVALID_CONTEXT);
-    void *kernel = dlsym(module->library, name);
-    REFUSE(!kernel, NOT_FOUND);
-    *function = new Function{(Kernel)kernel, module};
+    void *entry = dlsym(module->library, (std::string("enter_") + name).c_str());
+    REFUSE(!entry, NOT_FOUND);
+    *function = new Function{(Entry)entry, module};
     return SUCCESS;
 }
 
@@ -166,8 +202,9 @@ int cuLaunchKernel(Function *function, unsigned grid_x, unsigned grid_y, unsigne
     REFUSE(block_x > *(unsigned *)dlsym(function->module->library, "launch_bound"), LAUNCH_OUT_OF_RESOURCES);
     require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && !shared, "the shim has one dimension");
     require(block_x % WARP == 0, "a block ends in part of a warp");
-    auto thread = std::bind(function->kernel, *given[0], *given[1], *given[2], *given[3]);
-    queues[stream].push_back([=] { run_grid(grid_x, block_x, thread); });
+    const std::vector<uint64_t> row(given[4], given[4] + *(unsigned *)dlsym(function->module->library, "row_cells"));
+    auto thread = std::bind(function->entry, *given[0], *given[1], *given[2], *given[3], std::placeholders::_1);
+    queues[stream].push_back([=] { run_grid(grid_x, block_x, [&] { thread(row.data()); }); });
     launches++;
     return SUCCESS;
 }
@@ -187,11 +224,6 @@ void *allocate(size_t size, const char *contents) {
 }
 
 void give_back(void *memory, void *stream) { queues[stream].push_back([=] { free(memory); }); }
-
-void synchronize(void *stream) {
-    for (const auto &work : queues[stream]) work();
-    queues[stream].clear();
-}
 
 void set_stream(void *stream) { torch_stream = stream; }
 void *get_stream() { return torch_stream; }

@@ -14,3 +14,9 @@ extern "C" double shuffle_down(unsigned mask, double value, unsigned distance);
 template <typename T> T __shfl_down_sync(unsigned mask, T value, unsigned distance) {
     return (T)shuffle_down(mask, value, distance);
 }
+
+// How the stand-in driver calls a kernel, without knowing the size of the row that it takes by value.
+#define ENTER(name) \
+    extern "C" void enter_##name(const i64 *table, i64 count, const real *numbers, char *scratch, const Row *row) { \
+        name(table, count, numbers, scratch, *row); \
+    }

@@ -42,7 +42,7 @@ def frames_of(variant, shapes=(*SHAPES, (300, 40))):
         run(variant.build(params, compile=True), params, 8)
     kernels = dict.fromkeys(call.args[0] for call in runner.call_args_list)
     assert kernels
-    return [Frame(trace(kernel), cuda.CudaTarget.tiling) for kernel in kernels]
+    return [Frame(trace(kernel), cuda.CudaTarget.tiling(kernel)) for kernel in kernels]
 
 
 def built(nvrtc, frame, card):
@@ -62,10 +62,11 @@ def assert_ptx(image, frame):
     assert image.index(b"\0") == len(image) - 1  # the driver reads up to there
     ptx = image.decode()
     entries = re.findall(r"\.entry (\w+)\((.*?)\)\s*\.maxntid (\d+)", ptx, re.DOTALL)
-    # The launch passes four arguments of 64 bits, to blocks of this size.
+    # The launch passes four arguments of 64 bits and a row of the table, to blocks of this size.
     assert [(name, re.findall(r"\.param \.\w(\d+)", arguments), int(most)) for name, arguments, most in entries] == [
         (name, ["64"] * 4, cuda._BLOCK) for name in cuda.entry_names(frame)
     ]
+    assert all(arguments.rstrip().endswith(f"_param_4[{8 * len(frame.columns)}]") for _, arguments, _ in entries)
     return ptx
 
 

@@ -62,7 +62,7 @@ class Compiler:
                     self._refusals[backend, kind] = f"{_TITLES[backend]} failed. {_explain(backend, error)}{advice}"
                 else:
                     if isinstance(runner, GeneratedKernel):
-                        reasons.append(f"They are built by {runner.toolchain}, and agree with eager code.")
+                        reasons.append(f"They are built by {runner.target.version}, and agree with eager code.")
                     self._announce(kind, BackendChoice(backend, " ".join(reasons) or "compile_backend asks for it."))
                     return runner
             reasons.append(self._refusals[backend, kind])

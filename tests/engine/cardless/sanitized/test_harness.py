@@ -31,11 +31,11 @@ def train_misaligned():
 @pytest.mark.parametrize(
     ("right", "wrong", "told"),
     [
-        ("if (tile >= ends[count - 1]) return;", "", "heap-buffer-overflow"),
+        ("i + LANES <= stop", "i < stop", "heap-buffer-overflow"),
         ("(addresses) & 15", "(addresses) & 1", "misaligned address"),
         ("__shfl_down_sync(0x", "threadIdx.x == 3 ? 0 : __shfl_down_sync(0x", "diverges at a shuffle"),
     ],
-    ids=["spare warps run", "alignment is not checked", "a thread misses the shuffles"],
+    ids=["a vector passes the end", "alignment is not checked", "a thread misses the shuffles"],
 )
 def test_a_broken_source(right, wrong, told, report_of, monkeypatch):
     source = cuda.source

@@ -10,6 +10,7 @@ from generated_runs import GENERATED, assert_follows_eager, train
 from stepforge.engine.backends.generated.built import MOST_ELEMENTS
 from stepforge.engine.backends.generated.frame import Sizes
 from stepforge.engine.backends.generated.table import Table
+from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.multi_tensor import MultiTensorBatch
 from support import assert_same, make_params, run, step_each
 from variants import EVERYTHING, FORMATS, HEADLINES, TABLE, Variant, each_of
@@ -45,7 +46,7 @@ def _step_by_hand(variant, matrices):
     params = make_params([(64, 64)], variant.dtype)
     with patch.object(MultiTensorBatch, "run", autospec=True, side_effect=MultiTensorBatch.run) as spy:
         run(variant.build(params, **GENERATED), params, 1)
-    batch, numbers, _ = spy.call_args.args
+    batch, numbers, *_ = spy.call_args.args
     kernel, sizes = batch.kernel, [Sizes(matrix, 0) for matrix in matrices]
     table, tensors = Table(kernel.frame, sizes, [0] * len(sizes)), {}
     for part in kernel.frame.specs:
@@ -53,7 +54,7 @@ def _step_by_hand(variant, matrices):
         table.point(part.key, [each.data_ptr() for each in tensors[part.key]])
     for grad, total in zip(tensors["grad"], tensors["whole_grad_sq"], strict=True):
         grad[-100:], total[:] = 1, 100
-    kernel.launch(table, numbers.vector)
+    kernel.launch(table, numbers.vector, Scratch())
     return tensors["weight"]
 
 

@@ -131,6 +131,6 @@ def test_capture_in_a_cuda_graph_is_refused(card):
     optimizer, params = fresh(**GENERATED)
     run(optimizer, params, 1)
     before, card.capturing = [param.detach().clone() for param in params], True
-    with pytest.raises(StepError, match="CUDA graph"):
+    with card.on_stream(STREAMS[0]), pytest.raises(StepError, match="CUDA graph"):
         optimizer.step()
     assert all(map(torch.equal, params, before))

@@ -9,7 +9,7 @@ from stepforge.engine.backends.generated.c import CTarget
 from stepforge.engine.backends.generated.cuda import CudaTarget
 from stepforge.engine.backends.generated.frame import Frame, Sizes
 from stepforge.engine.backends.generated.table import Table
-from stepforge.engine.backends.generated.target import Target, ToolchainError
+from stepforge.engine.backends.generated.target import Scratch, Target, ToolchainError
 from stepforge.engine.ir.trace import RESULT, trace
 from stepforge.engine.kernel import Kernel
 from stepforge.engine.numbers import Numbers
@@ -41,9 +41,9 @@ class GeneratedKernel:
     """It works on bare addresses, so every tensor must pass `require` before a table points at it."""
 
     def __init__(self, kernel: Kernel, device: torch.device, target: Target) -> None:
-        self.device, self.toolchain = device, target.version
+        self.device, self.target = device, target
         self.program = trace(kernel)
-        self.frame = Frame(self.program, target.tiling)
+        self.frame = Frame(self.program, target.tiling(kernel))
         self.launch = target.build(self.frame)
         self.sweeps = len(self.program.sweeps)
         self._sampled = [spec.key for spec in kernel.inputs if spec.extent is Extent.SAMPLED]
@@ -81,5 +81,5 @@ class GeneratedKernel:
             self.require(spec, stacks[spec.key], count * sizes.of(spec))
             table.point_along(spec.key, stacks[spec.key])
         torch.autograd.graph.increment_version(tensors["weight"])  # first, so that no Ctrl-C hides the write
-        self.launch(table, numbers.vector)
+        self.launch(table, numbers.vector, Scratch())
         return results

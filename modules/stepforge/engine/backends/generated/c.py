@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +16,8 @@ from stepforge.engine.backends.generated import printer
 from stepforge.engine.backends.generated.cache import cached
 from stepforge.engine.backends.generated.frame import Frame, Tiling
 from stepforge.engine.backends.generated.table import Table
-from stepforge.engine.backends.generated.target import Launch, ToolchainError, first_error
+from stepforge.engine.backends.generated.target import Launch, Scratch, ToolchainError, first_error
+from stepforge.engine.kernel import Kernel
 
 _CURE = "Install GCC 9 or later, or Clang with OpenMP, or point CC at one."
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -27,7 +27,6 @@ _FLAGS = (
     # Integers wrap around, and floats round as IEEE says and as the source is written.
     *("-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
 )
-_SmallScratch = ctypes.c_int64 * 256  # far quicker to make than a tensor, which matters to hooks
 
 
 def source(frame: Frame) -> str:
@@ -42,8 +41,12 @@ def source(frame: Frame) -> str:
     return printer.source(frame, "cpu.h", macros) + printer.header("cpu_run.h")
 
 
+def _allocate(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
 class CTarget:
-    tiling = Tiling(chunk=4096, line=1024, strip=2048)
+    scratch_budget = 4 * 2**20
 
     def __init__(self) -> None:
         if sys.platform == "win32":  # MSVC lacks the vector types, and MinGW's GCC misaligns them on the stack
@@ -52,6 +55,10 @@ class CTarget:
         self.version = self._call("--version").partition("\n")[0]
         # These name the processor's features, so a home folder that machines share keeps their kernels apart.
         self._macros = self._call("-dM", "-E", "-x", "c", os.devnull)
+
+    @staticmethod
+    def tiling(kernel: Kernel) -> Tiling:
+        return Tiling(chunk=4096, line=1024, strip=2048)
 
     def build(self, frame: Frame) -> Launch:
         text = source(frame)
@@ -64,12 +71,8 @@ class CTarget:
         run.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
         run.restype = None
 
-        def launch(table: Table, numbers: Tensor) -> None:
-            if table.scratch_bytes <= ctypes.sizeof(_SmallScratch):
-                address: Any = _SmallScratch()
-            else:
-                scratch = torch.empty(table.scratch_bytes, dtype=torch.uint8, device="cpu")
-                address = scratch.data_ptr()
+        def launch(table: Table, numbers: Tensor, scratch: Scratch) -> None:
+            address = scratch.address("cpu", table.scratch_bytes, _allocate)
             run(table.cells.buffer_info()[0], table.count, numbers.data_ptr(), address, torch.get_num_threads())
 
         return launch

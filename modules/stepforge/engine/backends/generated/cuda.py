@@ -1,20 +1,31 @@
 """Kernels for NVIDIA's cards: CUDA C, built by NVRTC and launched through the driver, once for each sweep."""
 
+import ctypes
+
 import torch
 from torch import Tensor
 
 from stepforge.engine.backends.generated import printer
 from stepforge.engine.backends.generated.cache import cached
-from stepforge.engine.backends.generated.driver import Driver
+from stepforge.engine.backends.generated.driver import Driver, Launches
 from stepforge.engine.backends.generated.frame import Frame, Tiling
 from stepforge.engine.backends.generated.nvrtc import Nvrtc
 from stepforge.engine.backends.generated.table import Table
-from stepforge.engine.backends.generated.target import Launch, ToolchainError
-from stepforge.engine.ir.graph import Domain
+from stepforge.engine.backends.generated.target import Launch, Scratch, ToolchainError
+from stepforge.engine.kernel import Kernel
 from stepforge.errors import StepError
+from stepforge.storage.formats import Factored
 
 _WARP = 32
 _BLOCK = 128
+_MOST_ROW_CELLS = 500  # a kernel's arguments may take 4 KB
+
+# A tensor that is one long row, or is cut into blocks of 256 for 8-bit state. A row of a tile is then one block.
+_WIDE = Tiling(chunk=2048, line=4 * _WARP, strip=256, band=8, lanes=4)
+# A matrix that is as square as possible, for factored state.
+_SQUARE = Tiling(chunk=2048, line=_WARP, strip=128, band=16, lanes=1)
+# The tensor's own rows. Those of a LoRA may have 16 columns, which would leave most of a wide warp idle.
+_NARROW = Tiling(chunk=2048, line=_WARP, strip=128, band=16, lanes=1)
 
 
 def entry_names(frame: Frame) -> list[str]:
@@ -22,16 +33,16 @@ def entry_names(frame: Frame) -> list[str]:
 
 
 def source(frame: Frame) -> str:
-    sweeps = frame.program.sweeps
-    # A wide load must be aligned, and a row may begin anywhere.
-    flat = not any(sweep.by_rows or sweep.domain in (Domain.ROW, Domain.COLUMN) for sweep in sweeps)
-    # Unrolled neighbours are loaded one by one, and four lanes of them would not fit the registers.
-    lanes = 4 if flat and frame.program.unrolled == 1 else 1
     entries = [
         f"ENTRY({name}, tile_{number}, {frame.columns['ends', sweep]})\n"
-        for number, (name, sweep) in enumerate(zip(entry_names(frame), sweeps, strict=True))
+        for number, (name, sweep) in enumerate(zip(entry_names(frame), frame.program.sweeps, strict=True))
     ]
-    return printer.source(frame, "cuda.h", {"LANES": lanes, "BLOCK": _BLOCK}) + "".join(entries)
+    macros = {"LANES": frame.tiling.lanes, "BLOCK": _BLOCK, "ROW_CELLS": len(frame.columns) if _row_fits(frame) else 1}
+    return printer.source(frame, "cuda.h", macros) + "".join(entries)
+
+
+def _row_fits(frame: Frame) -> bool:
+    return len(frame.columns) <= _MOST_ROW_CELLS
 
 
 class CudaTarget:
@@ -40,7 +51,7 @@ class CudaTarget:
     So they may be dropped as soon as the launch is queued: their next user on that stream comes after it.
     """
 
-    tiling = Tiling(chunk=2048, line=_WARP, strip=_WARP)
+    scratch_budget = 32 * 2**20  # each further batch costs a launch for every sweep
 
     def __init__(self, device: torch.device) -> None:
         if torch.version.hip:
@@ -48,34 +59,49 @@ class CudaTarget:
         self._device, self._nvrtc = device, Nvrtc()
         self.version = self._nvrtc.version
         self._options = self._nvrtc.options(torch.cuda.get_device_capability(device))
-        self._driver = Driver(torch.cuda.current_device() if device.index is None else device.index)
+        self._ordinal = torch.cuda.current_device() if device.index is None else device.index
+        self._driver = Driver(self._ordinal)
+
+    @staticmethod
+    def tiling(kernel: Kernel) -> Tiling:
+        if kernel.unrolled > 1 or any(stage.needs_rows for stage in kernel.stages):
+            return _NARROW
+        return _SQUARE if any(isinstance(each, Factored) for each in kernel.formats) else _WIDE
 
     def build(self, frame: Frame) -> Launch:
-        text, driver = source(frame), self._driver
+        text, driver, ordinal = source(frame), self._driver, self._ordinal
         image = cached(
             "\n".join([self.version, *self._options, text]), lambda: self._nvrtc.compile(text, self._options)
         )
-        functions = driver.load(image, entry_names(frame))
+        functions, row_fits = driver.load(image, entry_names(frame)), _row_fits(frame)
+        current_stream = torch._C._cuda_getCurrentRawStream  # the public call makes an object, and takes far longer
 
-        def launch(table: Table, numbers: Tensor) -> None:
-            if torch.cuda.is_current_stream_capturing():  # a replay would write through a table that has been freed
+        def launch(table: Table, numbers: Tensor, scratch: Scratch) -> None:
+            stream = current_stream(ordinal)
+            # A replay would write through a table that has been freed. The default stream cannot be captured.
+            if stream and torch.cuda.is_current_stream_capturing():
                 raise StepError("A step on generated kernels cannot be captured in a CUDA graph. Step outside it.")
-            stream = torch.cuda.current_stream(self._device).cuda_stream
-            cells, scratch = self._uploaded(table, stream), self._allocate(table.scratch_bytes)
-            arguments = (cells.data_ptr(), table.count, numbers.data_ptr(), scratch.data_ptr())
-            with driver.current():
-                for function, tiles in zip(functions, table.tiles, strict=True):
-                    if tiles:  # an empty grid is an error
-                        driver.launch(function, -(-tiles * _WARP // _BLOCK), _BLOCK, stream, arguments)
+            if table.launches is None:
+                grids = zip(functions, (-(-tiles * _WARP // _BLOCK) for tiles in table.tiles), strict=True)
+                table.launches = Launches(grids, _BLOCK, table.count, table.cells.buffer_info()[0])
+            cells = 0 if row_fits and table.count == 1 else self._uploaded(table, stream).data_ptr()
+            memory = scratch.address((ordinal, stream), table.scratch_bytes, self._allocate)
+            driver.launch(table.launches, stream, cells, numbers.data_ptr(), memory)
 
         return launch
 
+    def pinned(self, size: int) -> "ctypes.Array[ctypes.c_char]":
+        """Host memory that this card's kernels can use where it lies."""
+        return self._driver.pinned(size)
+
+    def synchronize(self) -> None:
+        self._driver.synchronize()
+
     def _uploaded(self, table: Table, stream: int) -> Tensor:
         """A changed table goes to new memory, since queued kernels may still read the old one."""
-        contents = table.cells.tobytes()
-        if table.uploaded is None or table.uploaded[:2] != (stream, contents):
-            table.uploaded = (stream, contents, self._upload(torch.frombuffer(table.cells, dtype=torch.int64)))
-        return table.uploaded[2]
+        if table.uploaded is None or table.uploaded[0] != stream:
+            table.uploaded = (stream, self._upload(torch.frombuffer(table.cells, dtype=torch.int64)))
+        return table.uploaded[1]
 
     def _upload(self, cells: Tensor) -> Tensor:
         """Pinning copies the cells, and torch keeps that copy until the card has read it."""

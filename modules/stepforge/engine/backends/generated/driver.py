@@ -1,18 +1,20 @@
-"""The few calls of NVIDIA's driver that load and launch a kernel."""
+"""The few calls of NVIDIA's driver that load and launch a kernel, and pin host memory."""
 
 import ctypes
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from ctypes import POINTER, addressof, byref, c_char, c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
 from typing import Any
 
-from stepforge.engine.backends.generated.target import ToolchainError
+from stepforge.engine.backends.generated.target import CardFullError, ToolchainError
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 _CURE = "Update NVIDIA's driver."
-_CURES = {"CUDA_ERROR_OUT_OF_MEMORY": "Free some of the card's memory."}
+_OUT_OF_MEMORY = 2
+_MAPPED_FOR_THE_CARD = 2  # CU_MEMHOSTALLOC_DEVICEMAP
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
     "cuGetErrorName": (c_int, POINTER(c_char_p)),
@@ -22,8 +24,28 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
     "cuModuleLoadData": (POINTER(c_void_p), c_char_p),
     "cuModuleGetFunction": (POINTER(c_void_p), c_void_p, c_char_p),
-    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),
+    "cuCtxSynchronize": (),
+    "cuMemHostAlloc": (POINTER(c_void_p), c_size_t, c_uint),
+    "cuMemFreeHost": (c_void_p,),
 }
+
+
+class Launches:
+    """The arguments of one table's launches, made once. The driver copies their values before it returns.
+
+    Each kernel takes the table's address, its number of rows, the numbers, the scratch memory, and one row by value.
+    """
+
+    def __init__(self, grids: Iterable[tuple[c_void_p, int]], threads: int, count: int, row: int) -> None:
+        self.values = values = (c_int64 * 4)(0, count, 0, 0)
+        self.stream, self.context = c_void_p(), c_void_p()
+        self.context_reference = byref(self.context)
+        pointers = (c_void_p * 5)(*range(addressof(values), addressof(values) + ctypes.sizeof(values), 8), row)
+        self.calls = [
+            (function, blocks, 1, 1, threads, 1, 1, 0, self.stream, pointers, None)
+            for function, blocks in grids
+            if blocks  # an empty grid is an error
+        ]
 
 
 class Driver:
@@ -32,10 +54,13 @@ class Driver:
     def __init__(self, ordinal: int) -> None:
         try:
             self._library = ctypes.CDLL(LIBRARY)
+            # These calls keep Python's lock. A busy thread would otherwise take it for 5 ms after each launch.
+            quick = ctypes.PyDLL(LIBRARY)
         except OSError as error:
             raise ToolchainError(f"NVIDIA's driver cannot be loaded: {error}.", _CURE) from None
         for name, arguments in _SIGNATURES.items():
             getattr(self._library, name).argtypes = arguments
+        self._launch_kernel, self._get_context = quick.cuLaunchKernel, quick.cuCtxGetCurrent
         device, self._context = c_int(), c_void_p()
         self._call("cuInit", 0)
         self._call("cuDeviceGet", byref(device), ordinal)
@@ -58,16 +83,46 @@ class Driver:
                 self._call("cuModuleGetFunction", byref(function), module, name.encode())
         return functions
 
-    def launch(self, function: c_void_p, blocks: int, threads: int, stream: int, arguments: Sequence[int]) -> None:
-        """Within `current`. Each argument has 64 bits, and the driver copies them before it returns."""
-        values = (ctypes.c_uint64 * len(arguments))(*arguments)
-        first = ctypes.addressof(values)
-        pointers = (c_void_p * len(arguments))(*range(first, first + ctypes.sizeof(values), 8))
-        self._call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, None)
+    def launch(self, launches: Launches, stream: int, table: int, numbers: int, scratch: int) -> None:
+        values = launches.values
+        values[0], values[2], values[3], launches.stream.value = table, numbers, scratch, stream
+        if self._get_context(launches.context_reference) or launches.context.value != self._context.value:
+            with self.current():
+                self._queue(launches)
+        else:
+            self._queue(launches)
+
+    def synchronize(self) -> None:
+        with self.current():
+            self._call("cuCtxSynchronize")
+
+    def pinned(self, size: int) -> "ctypes.Array[c_char]":
+        """The card sees it at the same address. Torch's own allocator would round the size up to a power of two."""
+        address = c_void_p()
+        with self.current():
+            self._call("cuMemHostAlloc", byref(address), size, _MAPPED_FOR_THE_CARD)
+        block = (c_char * size).from_address(address.value or 0)
+        weakref.finalize(block, self._unpin, address).atexit = False
+        return block
+
+    def _unpin(self, address: c_void_p) -> None:
+        with suppress(ToolchainError), self.current():  # a forked process has no context, and nothing to free
+            self._call("cuCtxSynchronize")  # a queued kernel may still use it
+            self._call("cuMemFreeHost", address)
+
+    def _queue(self, launches: Launches) -> None:
+        for call in launches.calls:
+            if status := self._launch_kernel(*call):
+                raise self._error("cuLaunchKernel", status)
 
     def _call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._library, name)(*arguments):
-            text = c_char_p()
-            self._library.cuGetErrorName(status, byref(text))
-            error = text.value.decode() if text.value else f"error {status}"
-            raise ToolchainError(f"{name} gave {error}.", _CURES.get(error, _CURE))
+            raise self._error(name, status)
+
+    def _error(self, name: str, status: int) -> ToolchainError:
+        text = c_char_p()
+        self._library.cuGetErrorName(status, byref(text))
+        cause = f"{name} gave {text.value.decode() if text.value else f'error {status}'}."
+        if status == _OUT_OF_MEMORY:
+            return CardFullError(cause, "Free some of the card's memory.")
+        return ToolchainError(cause, _CURE)

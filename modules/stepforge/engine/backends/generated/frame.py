@@ -10,14 +10,17 @@ from stepforge.engine.ir.schedule import Program, Sweep
 from stepforge.storage.specs import WORD, Extent, Matrix, TensorSpec
 
 _CELL = 8  # bytes that hold, and align, any one value
+_LINE_ALIGNMENT = 16  # of the widest load
 
 
 class Tiling(NamedTuple):
-    """Sums follow the tiles, so these depend on the target alone."""
+    """Sums follow the tiles, so these depend on the target and the kernel alone."""
 
     chunk: int  # elements or samples in a tile of a flat sweep
     line: int  # values in a tile of a sweep over rows or columns
-    strip: int  # columns in a tile of 32 rows
+    strip: int  # columns in a tile of a sweep that goes row by row
+    band: int = WORD  # its rows, unless it sums columns or holds sign words, which take 32
+    lanes: int = 0  # neighbours that a thread holds, where the compiler does not decide that
 
 
 class Sizes(NamedTuple):
@@ -40,7 +43,8 @@ class Geometry(NamedTuple):
 
 
 class Frame:
-    """A table has one row of int64 for each tensor, and is stored column by column.
+    """A table has one row of int64 for each tensor, and is stored column by column. A row whose weight has the
+    address 0 is passed over.
 
     A tensor's scratch memory begins with the single values that it keeps. The table says where the rest lies.
     """
@@ -71,6 +75,10 @@ class Frame:
             return self.tiling.strip
         return self.tiling.line if sweep.domain in (Domain.ROW, Domain.COLUMN) else self.tiling.chunk
 
+    def band_height(self, sweep: Sweep) -> int:
+        has_words = any(node.op == "pack" or (node.op == "load" and node.detail.banded) for node in sweep.nodes)
+        return WORD if has_words or any(node.domain is Domain.COLUMN for node in sweep.reductions) else self.tiling.band
+
     def geometry(self, sizes: Sizes) -> Geometry:
         if sizes not in self._geometries:
             self._geometries[sizes] = self._measure(sizes)
@@ -87,7 +95,9 @@ class Frame:
         }
         bands, strips = -(-rows // WORD), -(-columns // self.tiling.strip)
         tiles = {
-            sweep: bands * strips if sweep.by_rows else -(-lengths[sweep.domain] // self.tile_length(sweep))
+            sweep: -(-rows // self.band_height(sweep)) * strips
+            if sweep.by_rows
+            else -(-lengths[sweep.domain] // self.tile_length(sweep))
             for sweep in self.program.sweeps
         }
         depths = {
@@ -97,10 +107,14 @@ class Frame:
         room = [0] * len(set(self._slots.values()))
         for (field, node), slot in self._slots.items():
             values = lengths[node.domain] * (depths[node] if field == "partials" else 1)
-            room[slot] = max(room[slot], -(-values * max(4, node.dtype.itemsize) // _CELL) * _CELL)
-        offsets = list(accumulate(room, initial=len(self.single_offsets) * _CELL))
+            room[slot] = max(room[slot], _aligned(values * max(4, node.dtype.itemsize)))
+        offsets = list(accumulate(room, initial=_aligned(len(self.single_offsets) * _CELL)))
         fields = (rows, columns, sizes.samples, *(offsets[slot] for slot in self._slots.values()), *depths.values())
         return Geometry(fields, tuple(tiles.values()), offsets[-1])
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _LINE_ALIGNMENT) * _LINE_ALIGNMENT
 
 
 def _share_slots(sweeps: Sequence[Sweep]) -> dict[tuple[str, Node], int]:

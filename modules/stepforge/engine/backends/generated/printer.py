@@ -42,7 +42,7 @@ def source(frame: Frame, target_header: str, macros: Mapping[str, object]) -> st
     lines = [f"#define {name} {value}" for name, value in {"REAL_BYTES": dtype.itemsize, **macros}.items()]
     lines += [header("types.h"), f"typedef {_TYPES[dtype]} real;", header(target_header), header("operations.h")]
     for number, sweep in enumerate(frame.program.sweeps):
-        arguments = "const i64 *table, i64 count, const real *numbers, char *scratch, i64 tile, int member"
+        arguments = "TABLE_ARGUMENTS, const real *numbers, char *scratch, i64 tile, int member"
         lines += [f"TILE void tile_{number}({arguments}) {{", *_indented(_Tile(frame, sweep).lines()), "}"]
     return "\n".join(lines) + "\n"
 
@@ -82,6 +82,8 @@ class _Tile:
 
     def _opening(self) -> Iterator[str]:
         frame, sweep = self._frame, self._sweep
+        if ("address", "weight") in frame.columns:
+            yield f"if (!{self._field(('address', 'weight'))}) return;"
         yield from (f"const i32 {name} = (i32){self._field(name)};" for name in ("rows", "columns", "samples"))
         yield f"numbers += {self._field('numbers')};"
         yield f"scratch += {self._field('scratch')};"
@@ -123,14 +125,14 @@ class _Tile:
         yield from self._loops("i", self._body)
 
     def _band(self) -> Iterator[str]:
-        width = self._frame.tile_length(self._sweep)
+        width, height = self._frame.tile_length(self._sweep), self._frame.band_height(self._sweep)
         by_column = [*self._reductions(Domain.COLUMN), *self._packs]
         yield f"const i32 strips = (columns + {width - 1}) / {width}, band = (i32)tile / strips;"
         yield f"const i32 strip = (i32)tile % strips, start = strip * {width}, stop = LESSER(start + {width}, columns);"
         for node in by_column:
             yield f"v{_register(node)} {_running(node)}[{width} / STEP];"
             yield f"for (i32 k = 0; k * STEP < stop - start; k++) {_running(node)}[k] = {_identity(node)};"
-        yield f"for (i32 row = band * {WORD}; row < LESSER((band + 1) * {WORD}, rows); row++) {{"
+        yield f"for (i32 row = band * {height}; row < LESSER((band + 1) * {height}, rows); row++) {{"
         yield from _indented(self._row())
         yield "}"
         if by_column:
@@ -146,7 +148,11 @@ class _Tile:
         """The body twice: for whole vectors, and for what is left. Both add up in the same order."""
         touched = {node.detail.key for node in self._values if node.op == "load" and node.domain is not Domain.SCALAR}
         touched |= {store.address.key for store in self._sweep.stores}
-        addresses = " | ".join(["0", *(f"(i64)in{place}" for place in sorted(self._places[key] for key in touched))])
+        starts = [f"(i64)in{place}" for place in sorted(self._places[key] for key in touched)]
+        # Lines in scratch memory are aligned, but a row, or a layer of partial results, may begin anywhere.
+        if self._sweep.by_rows or self._sweep.domain in (Domain.ROW, Domain.COLUMN):
+            starts.append(f"(i64){'rows' if self._sweep.domain is Domain.ROW else 'columns'} * 4")
+        addresses = " | ".join(["0", *starts])
         yield "{"
         yield "    i32 i = start + member * LANES, k = 0;"
         loops = [(False, "i < stop", "LESSER(LANES, stop - i)")]

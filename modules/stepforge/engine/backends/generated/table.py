@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain
+from typing import Any
 
 from torch import Tensor
 
@@ -25,12 +26,14 @@ class Table:
         self.cells = array("q", chain(*fields, *ends, scratch, number_offsets, addresses))
         self.tiles = [each[-1] for each in ends]
         self.starts = {spec.key: frame.columns["address", spec.key] * self.count for spec in frame.specs}
-        self.uploaded: tuple[int, bytes, Tensor] | None = None  # a stream, and the cells that a device has from it
+        self.uploaded: tuple[int, Tensor] | None = None  # a stream, and the present cells as a device has them there
+        self.launches: Any = None  # what a target has prepared for it
 
     def point(self, key: str, addresses: Iterable[int]) -> None:
         start, column = self.starts[key], array("q", addresses)
         if len(column) != self.count:
             raise ValueError(f"{len(column)} addresses were given for the {key} of {self.count} tensors")
+        self.uploaded = None
         self.cells[start : start + self.count] = column
 
     def point_along(self, key: str, stack: Tensor) -> None:

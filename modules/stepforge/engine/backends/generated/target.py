@@ -1,14 +1,34 @@
 """What a kind of device must offer for kernels to be generated for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from torch import Tensor
 
 from stepforge.engine.backends.generated.frame import Frame, Tiling
 from stepforge.engine.backends.generated.table import Table
+from stepforge.engine.kernel import Kernel
 
-Launch = Callable[[Table, Tensor], None]  # runs every sweep over a table, with a vector of numbers
+
+class Scratch:
+    """Working memory that launches in one queue share, as they follow each other. Two threads must not share it."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[Hashable, tuple[int, int, Tensor]] = {}  # a size, an address and its owner
+
+    def address(self, queue: Hashable, size: int, allocate: Callable[[int], Tensor]) -> int:
+        blocks = self._blocks
+        if queue not in blocks or blocks[queue][0] < size:
+            blocks.pop(queue, None)  # free the old one first
+            memory = allocate(size)
+            blocks[queue] = (size, memory.data_ptr(), memory)
+        return blocks[queue][1]
+
+    def release(self) -> None:
+        self._blocks.clear()
+
+
+Launch = Callable[[Table, Tensor, Scratch], None]  # runs every sweep over a table, with a vector of numbers
 
 
 class ToolchainError(RuntimeError):
@@ -16,9 +36,15 @@ class ToolchainError(RuntimeError):
         super().__init__(f"Cause: {cause} Cure: {cure}")
 
 
+class CardFullError(ToolchainError):
+    """The driver found no memory. It cannot use what torch has cached."""
+
+
 class Target(Protocol):
-    tiling: Tiling
     version: str  # of the compiler
+    scratch_budget: int  # the bytes that one launch may use, however small its tensors are
+
+    def tiling(self, kernel: Kernel) -> Tiling: ...
 
     def build(self, frame: Frame) -> Launch: ...
 

@@ -15,6 +15,9 @@
 #define INLINE static inline __attribute__((always_inline, unused))
 #define APART static __attribute__((noinline, unused)) /* rare or slow anyway, and costly to build in each place */
 #define TILE static
+/* A column of the table, which points at one tensor's row. */
+#define TABLE_ARGUMENTS const i64 *table, i64 count
+#define FIELD(column) table[(column) * count]
 
 #define VECTOR(T) T __attribute__((vector_size(LANES * sizeof(T))))
 typedef VECTOR(i32) vi32;

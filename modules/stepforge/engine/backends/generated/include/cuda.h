@@ -12,6 +12,11 @@
 #define EACH_LANE if (constexpr int l = 0; true)
 #endif
 
+/* A table of one tensor comes by value, as `own`, so that a gradient hook has nothing to upload. */
+struct Row { i64 cells[ROW_CELLS]; };
+#define TABLE_ARGUMENTS const i64 *table, i64 count, const Row &own
+#define FIELD(column) (table ? table[(column) * count] : own.cells[(column) % ROW_CELLS])
+
 template <typename T> struct Vector {
     T lanes[LANES];
     __device__ __forceinline__ Vector() {}
@@ -54,13 +59,17 @@ WHOLE(i32, i32) WHOLE(f32, f32) WHOLE(f64, f64) WHOLE(bf16, i32) WHOLE(f16, i32)
 /* A sweep's kernel. The column `ends` counts tiles up to and including each tensor, so a warp can find its own. */
 #define ENTRY(name, tile_function, ends_column) \
     extern "C" __global__ void __launch_bounds__(BLOCK) \
-    name(const i64 *table, i64 count, const real *numbers, char *scratch) { \
-        const i64 *ends = &FIELD(ends_column), tile = (i64)blockIdx.x * (BLOCK / TEAM) + threadIdx.x / TEAM; \
-        if (tile >= ends[count - 1]) return; \
-        i64 low = 0, high = count - 1; \
-        while (low < high) { \
-            const i64 middle = (low + high) / 2; \
-            if (ends[middle] > tile) high = middle; else low = middle + 1; \
-        } \
-        tile_function(table + low, count, numbers, scratch, tile - (low ? ends[low - 1] : 0), threadIdx.x % TEAM); \
+    name(const i64 *table, i64 count, const real *numbers, char *scratch, const Row own) { \
+        i64 tile = (i64)blockIdx.x * (BLOCK / TEAM) + threadIdx.x / TEAM; \
+        if (table) { \
+            const i64 *ends = table + ends_column * count; \
+            if (tile >= ends[count - 1]) return; \
+            i32 low = 0, high = (i32)count - 1; \
+            while (low < high) { \
+                const i32 middle = (low + high) / 2; \
+                if (ends[middle] > tile) high = middle; else low = middle + 1; \
+            } \
+            table += low, tile -= low ? ends[low - 1] : 0; \
+        } else if (tile >= FIELD(ends_column)) return; \
+        tile_function(table, count, own, numbers, scratch, tile, threadIdx.x % TEAM); \
     }

@@ -9,7 +9,5 @@ typedef unsigned short f16;
 typedef signed char i8;
 typedef unsigned char u8;
 
-/* A column of the table, which points at one tensor's row. */
-#define FIELD(column) table[(column) * count]
 #define EACH_LANE for (int l = 0; l < LANES; l++)
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
