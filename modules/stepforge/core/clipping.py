@@ -1,17 +1,19 @@
 """The norm of all gradients together, by which the kernels scale each gradient as they read it."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from stepforge.core.nonfinite import gradient_norms
 from stepforge.core.tracker import Tracker
+from stepforge.engine.backends.compiler import Compiler
 from stepforge.engine.batch import Batch, Member
 from stepforge.engine.kernel import GRAD_SQ_LIMIT
+from stepforge.engine.norms import GradientNorms
 from stepforge.engine.numbers import to_device
-from stepforge.stages.additions import GLOBAL_NORM
+from stepforge.stages.additions import GLOBAL_NORM, OWN_GRAD_SQ
 
 if TYPE_CHECKING:
     from stepforge.core.groups import Groups
@@ -24,19 +26,33 @@ class GlobalNorm(Tracker):
 
     def __init__(self, groups: "Groups") -> None:
         self.last: Tensor | None = None
+        self.squares = torch.empty(0, device="cpu")  # one for each parameter
+        self.norms = GradientNorms()
 
-    def measure(self, groups: "Groups", members: Sequence[Member]) -> None:
+    def measure(self, groups: "Groups", members: Sequence[Member], compiler: Compiler | None) -> None:
         """Reads each gradient once, and does not wait for the device."""
-        devices = [member.param.device for member in members]
+        found = list(self.norms.squares(members, compiler))
+        devices = [squares.device for _, squares in found] or [members[0].param.device]
+        if groups.sharding.group is not None:  # ranks must agree, whichever of their shards are empty
+            devices = [member.param.device for member in members]
         home = next((device for device in devices if device.type != "cpu"), devices[0])
         # One place for each parameter, so that the sum does not depend on the order in which they came.
-        squares = torch.zeros(len(groups.index.members), dtype=torch.float32, device=home)
-        for measured, norms in gradient_norms(members):
-            places = torch.tensor([member.index for member in measured], device="cpu")
-            squares.index_copy_(0, to_device(places, home), to_device(norms.square(), home))
-        squares = groups.over_shards(squares)
-        self.last = torch.where(squares < GRAD_SQ_LIMIT, squares, 0.0).sum().sqrt()
+        table = torch.zeros(len(groups.index.members), dtype=torch.float32, device=home)
+        for measured, squares in found:
+            places = torch.frombuffer(array("q", [member.index for member in measured]), dtype=torch.int64)
+            table.scatter_(0, to_device(places, home), to_device(squares, home))
+        self.squares = table = groups.over_shards(table)
+        self.last = torch.where(table < GRAD_SQ_LIMIT, table, 0.0).sum().sqrt()
 
     def supply(self, groups: "Groups", batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:
         assert self.last is not None
         return to_device(self.last, batch.device).repeat(len(batch.params), 1, 1)
+
+
+class OwnSquares(Tracker):
+    """Hands each tensor the squared norm that clipping has found, so that its kernel need not read it twice."""
+
+    supplies = OWN_GRAD_SQ
+
+    def supply(self, groups: "Groups", batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:
+        return batch.rows_of(to_device(groups.global_norm.squares, batch.device)).view(-1, 1, 1)

@@ -84,10 +84,10 @@ class Recorder:
             self._rates = [self._rates_of(group) for group in groups]
 
     def measure(
-        self, params: Sequence[Sequence[Tensor]], plans: Sequence[GroupPlan], states: Mapping[Tensor, State]
+        self, params: Sequence[Sequence[Tensor]], plans: Sequence[GroupPlan], states: Mapping[Tensor, State], name: str
     ) -> None:
         watched = [own if plan.execution.diagnostics else [] for own, plan in zip(params, plans, strict=True)]
-        self._run_dry(lambda: self._planner.plan(watched, [plan.dry for plan in plans], states))
+        self._run_dry(lambda: self._planner.plan(watched, [plan.dry for plan in plans], states, name))
 
     def measure_single(self, param: Tensor, plan: GroupPlan, states: Mapping[Tensor, State]) -> None:
         if plan.execution.diagnostics:

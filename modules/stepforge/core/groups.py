@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from stepforge.core.averages import Averages
-from stepforge.core.clipping import GlobalNorm
+from stepforge.core.clipping import GlobalNorm, OwnSquares
 from stepforge.core.group_reader import Group, GroupReader
 from stepforge.core.lora_plus import LoraMatrices
+from stepforge.core.paging import Paging
 from stepforge.core.param_index import ParamIndex
 from stepforge.core.sharding import Sharding
 from stepforge.core.siblings import Siblings
@@ -40,7 +41,8 @@ class Groups:
         self.index = ParamIndex(self.sharding)
         self.averages, self.global_norm, self.siblings = Averages(self), GlobalNorm(self), Siblings(self)
         own = [kind(self) for kind in type(optimizer).trackers]
-        self.trackers = [self.averages, self.global_norm, self.siblings, LoraMatrices(self), *own]
+        self.trackers = [self.averages, self.global_norm, OwnSquares(self), self.siblings, LoraMatrices(self)]
+        self.trackers += [Paging(self), *own]
         self.extra_keys = tuple(key for tracker in self.trackers for key in tracker.group_keys)
         self._suppliers = {tracker.supplies: tracker for tracker in self.trackers}
         self.unchosen: set[str] = set()  # those of `NEW_DEFAULTS` that the user has left alone

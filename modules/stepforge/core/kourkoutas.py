@@ -201,7 +201,7 @@ class Kourkoutas(Tracker):
         self.helper.retune([tuning for _, tuning in tuned])
 
     def supply(self, groups: "Groups", batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:
-        return self.helper.spikes(batch.device).index_select(0, batch.index)
+        return batch.rows_of(self.helper.spikes(batch.device))
 
     def end_step(self, groups: "Groups", results: StepResults) -> None:
         if self.helper.members:

@@ -1,24 +1,21 @@
 """Finds bad gradients before a step, or counts the steps that were skipped for them."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from stepforge.engine.ambient import lasting_tensors
-from stepforge.engine.backends.generated.built import lies_plainly
 from stepforge.engine.batch import Member
-from stepforge.engine.freed import require_memory
-from stepforge.engine.kernel import GRAD_SQ_LIMIT, STREAK_UNIT, working_dtype
+from stepforge.engine.kernel import GRAD_SQ_LIMIT, STREAK_UNIT
+from stepforge.engine.norms import GradientNorms
 from stepforge.errors import NonFiniteGradientError, SkippedStepWarning
 from stepforge.notices import warn
 
 POLL_INTERVAL = 100  # steps between looks at an accelerator's counts
 LONGEST_STREAK = 100  # of one tensor's skipped steps
 _WITHHELD_LOOKS = 10  # each waits for the device, so only the end of such a streak is looked at
-_PIECE = 2**19
 _FAULT = "NaN, Inf or values too large to square"
 _CAUSES = (
     "The usual causes are fp16 overflowing in the model or its VAE (use bf16), a damaged model or cached latent, a "
@@ -35,36 +32,11 @@ def _with_bad_gradients(members: Sequence[Member]) -> list[Member]:
     """Costs one read from each device."""
     bad = [
         member
-        for measured, norms in gradient_norms(members)
-        for member, norm in zip(measured, norms.tolist(), strict=True)
-        if not norm * norm < GRAD_SQ_LIMIT
+        for measured, squares in GradientNorms().squares(members)
+        for member, square in zip(measured, squares.tolist(), strict=True)
+        if not square < GRAD_SQ_LIMIT
     ]
     return sorted(bad, key=lambda member: member.index)
-
-
-def gradient_norms(members: Sequence[Member]) -> Iterator[tuple[list[Member], Tensor]]:
-    """The members that have a dense gradient, in sets of one device and type, with the norms in fp32."""
-    alike: dict[tuple[torch.device, torch.dtype], list[Member]] = {}
-    for member in members:
-        grad = member.param.grad
-        if grad is not None and grad.layout is torch.strided and grad.is_floating_point() and grad.numel():
-            alike.setdefault((grad.device, grad.dtype), []).append(member)
-    for (device, dtype), measured in alike.items():
-        grads: list[Any] = [member.param.grad for member in measured]
-        require_memory("grad", grads, list(map(Tensor.data_ptr, grads)), measured)
-        if device.type == "cuda" and all(map(lies_plainly, grads)):
-            norms = torch._foreach_norm(grads, 2, working_dtype(dtype))
-        else:
-            norms = tuple(map(_norm, grads))
-        yield measured, torch.stack(norms).float()
-
-
-def _norm(grad: Tensor) -> Tensor:
-    dtype, flat = working_dtype(grad.dtype), grad.reshape(-1)  # the order of the sum must not follow the strides
-    if grad.is_cpu and len(flat) > _PIECE:  # the CPU converts all of it first
-        flat = torch.stack([torch.linalg.vector_norm(piece, dtype=dtype) for piece in flat.split(_PIECE)])
-    norm: Tensor = torch.linalg.vector_norm(flat, dtype=dtype)
-    return norm
 
 
 def _listed(members: Sequence[Member]) -> str:

@@ -21,7 +21,7 @@ from stepforge.core.stepper import Stepper
 from stepforge.core.tracker import Tracker
 from stepforge.engine.backends.compiler import BackendChoice
 from stepforge.engine.freed import require_storage
-from stepforge.engine.plans import DTYPES
+from stepforge.engine.plans import DTYPES, ShapeKey
 from stepforge.engine.state import decoded
 from stepforge.errors import ConfigError
 from stepforge.notices import await_first_step, building, note
@@ -195,7 +195,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             device = torch.empty(0, device=device).device  # with its index, as a parameter's has
             for member in (each for each in groups.index.members if each.param.numel() and each.param.dtype in DTYPES):
                 param = member.param
-                key = (param.shape, param.dtype, device, param.dtype, member.shard, tags_of(member.owner))
+                key = ShapeKey(param.shape, param.dtype, device, param.dtype, member.shard, tags_of(member.owner), True)
                 shapes.plan(key, groups.plan_of(groups.index.group_of(member.owner)))
         return choice.name if (choice := self.compile_backends.get(device.type)) else "eager"
 
@@ -411,7 +411,7 @@ class CoreOptimizer(torch.optim.Optimizer):
     @property
     def compiled_launches(self) -> int:
         """How many sweeps generated kernels have made so far. On a GPU, each is one launch."""
-        return self._stepper.executor.launches
+        return self._stepper.executor.launches + self._core_groups.global_norm.norms.launches
 
     @property
     def buffer_bytes(self) -> int:

@@ -1,13 +1,13 @@
 """An optimizer's parameters in order, with each one's label and group."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from stepforge.core.group_reader import Group
 from stepforge.core.sharding import Sharding
-from stepforge.engine.batch import Member
+from stepforge.engine.batch import Member, are_same
 from stepforge.errors import StepError
 
 UNNAMED = ""  # in `param_names`, for a parameter that joined named ones without a name
@@ -17,7 +17,7 @@ class _Listed(NamedTuple):
     """A group as it was when it was listed."""
 
     group: Group
-    ids: list[int]
+    params: list[Tensor]
     names: list[str] | None
 
 
@@ -36,7 +36,7 @@ class ParamIndex:
     def matches(self, groups: Sequence[Group]) -> bool:
         return len(groups) == len(self._listed) and all(
             group is listed.group
-            and list(map(id, group["params"])) == listed.ids
+            and are_same(group["params"], listed.params)
             and group.get("param_names") == listed.names
             for group, listed in zip(groups, self._listed, strict=True)
         )
@@ -62,7 +62,7 @@ class ParamIndex:
             label = f"parameter {name} {tuple(param.shape)}"
             members.append(self._sharding.member(param, len(self.members) + place, label))
         self.members += members
-        self._listed.append(_Listed(group, list(map(id, params)), None if names is None else names[:]))
+        self._listed.append(_Listed(group, list(params), None if names is None else names[:]))
         self._names.update(zip(map(id, params), names or (), strict=False))
         for member in members:
             self.first_listings.append(None if self.holds(member.owner) else member.owner)
@@ -82,6 +82,10 @@ class ParamIndex:
         if id(param) not in self._by_id:
             raise StepError(f"A parameter of shape {tuple(param.shape)} does not belong to this optimizer.")
         return self._by_id[id(param)]
+
+    def members_of(self, params: Iterable[Tensor]) -> list[Member]:
+        """For parameters that are known to be listed."""
+        return list(map(self._by_id.__getitem__, map(id, params)))
 
     def group_of(self, param: Tensor) -> Group:
         owner = self.member_of(param).owner

@@ -54,7 +54,8 @@ class StepResults:
         """One value a parameter, 0 where there is none. Sums over it do not depend on the order of the batches."""
         table = torch.zeros(count, dtype=torch.float32, device=home)
         for indices, values in self.by_device(name).values():
-            table.index_copy_(0, to_device(indices, home), to_device(values.float(), home))
+            # Added, as a batch reports 0 for a member that was not due in it, and that may have stepped in another.
+            table.index_add_(0, to_device(indices, home), to_device(values.float(), home))
         return table
 
     def tables(self, names: Iterable[str], count: int) -> Tensor:

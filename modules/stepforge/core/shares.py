@@ -3,6 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import repeat
+from operator import contains
 from typing import Any, NamedTuple
 
 import torch
@@ -53,11 +56,25 @@ class Share(NamedTuple):
     k: float  # the step in which it last advanced
 
 
+@dataclass(slots=True)
+class _Running:
+    """A share that is updated where it lies. Each step does that for every tensor, while a card waits."""
+
+    param: Tensor
+    numerator: float
+    denominator: float
+    k: float
+
+    @property
+    def share(self) -> Share:
+        return Share(self.numerator, self.denominator, self.k)
+
+
 class Shares(Tracker):
     """The base of the trackers that estimate d."""
 
     def __init__(self, groups: Groups) -> None:
-        self._shares: dict[Tensor, Share] = {}
+        self._shares: dict[int, _Running] = {}  # by the parameter's id
 
     def summing(self, groups: Groups) -> Iterator[Tensor]:
         states = groups.optimizer.state
@@ -67,7 +84,7 @@ class Shares(Tracker):
         """Free what these tensors kept for an estimate that is now frozen."""
         states = groups.optimizer.state
         for param in params:
-            self._shares.pop(param, None)
+            self._shares.pop(id(param), None)
             for slot in PROBE_SLOTS if param in states else ():
                 states[param].pop(slot.name, None)
 
@@ -76,18 +93,22 @@ class Shares(Tracker):
 
         Other libraries' checkpoints, and Prodigy's of format 1, hold only each pool's total.
         """
+        states = groups.optimizer.state
+        if list(map(id, states)) == list(self._shares) and all(map(contains, states.values(), repeat(SUM.name))):
+            return  # the usual case, found quickly
         summing = {id(param): param for param in self.summing(groups)}
-        if summing.keys() == set(map(id, self._shares)):
+        self._shares = {key: self._shares[key] for key in summing if key in self._shares}
+        if len(self._shares) == len(summing):
             return
-        self._shares = {param: share for param, share in self._shares.items() if id(param) in summing}
         for pool in pools:
             params = {id(param): param for group in pool for param in group["params"] if id(param) in summing}
-            lacking = [param for param in params.values() if param not in self._shares]
+            lacking = [param for param in params.values() if id(param) not in self._shares]
             numerator = pool[0]["d_numerator"] if len(lacking) == len(params) else 0.0
             sizes = _sizes(groups, lacking)
             total = sum(sizes)
             for param, size in zip(lacking, sizes, strict=True):
-                self._shares[param] = Share(numerator * size / total if total else 0.0, size, pool[0]["k"] - 1.0)
+                own = numerator * size / total if total else 0.0
+                self._shares[id(param)] = _Running(param, own, size, pool[0]["k"] - 1.0)
 
     def advance(
         self,
@@ -101,25 +122,28 @@ class Shares(Tracker):
 
         Its share then fades as if its gradient had been zero.
         """
-        shares = self._shares
+        shares, now, infinity = self._shares, float(k), math.inf
         above = below = 0.0
         added = 0
         for param, gain, denominator in zip(params, gains, denominators, strict=True):
             if param is None:
                 continue
-            share = shares.get(param)
-            if denominator > 0 and math.isfinite(gain + denominator):
-                numerator = gain if share is None else beta3 * share.numerator + gain
-                shares[param] = Share(numerator, denominator, float(k))
-                above, below, added = above + numerator, below + denominator, added + 1
+            share = shares.get(id(param))
+            if denominator > 0.0 and -infinity < gain + denominator < infinity:
+                if share is None:
+                    shares[id(param)] = _Running(param, gain, denominator, now)
+                else:
+                    share.numerator = gain = beta3 * share.numerator + gain
+                    share.denominator, share.k = denominator, now
+                above, below, added = above + gain, below + denominator, added + 1
             elif share is not None:
                 weight = beta3 ** max(0, k - share.k)
                 above, below = above + weight * share.numerator, below + weight * share.denominator
         return above, below, added
 
     def saved_remark(self, groups: Groups, param: Tensor) -> str:
-        has_share = param in self._shares and SUM.name in groups.state_in_step.get(param, ())
-        return " ".join(map(repr, self._shares[param])) if has_share else ""
+        has_share = id(param) in self._shares and SUM.name in groups.state_in_step.get(param, ())
+        return " ".join(map(repr, self._shares[id(param)].share)) if has_share else ""
 
     def read(self, state: State, remark: str) -> Share | None:
         if not remark:
@@ -131,13 +155,17 @@ class Shares(Tracker):
         raise StateError(f"its share of d is {remark!r}, and not three finite numbers")
 
     def load(self, groups: Groups, found: Mapping[Tensor, Any]) -> None:
-        self._shares = {param: share for param, share in found.items() if share is not None}
+        self._shares = _running(found)
 
     def pickled(self) -> dict[str, Any]:
-        return {"_shares": self._shares}
+        return {"_shares": {each.param: each.share for each in self._shares.values()}}
 
     def unpickle(self, groups: Groups, attributes: Mapping[str, Any]) -> None:
-        self._shares = attributes.get("_shares", {})
+        self._shares = _running(attributes.get("_shares", {}))
+
+
+def _running(shares: Mapping[Tensor, Share | None]) -> dict[int, _Running]:
+    return {id(param): _Running(param, *share) for param, share in shares.items() if share is not None}
 
 
 def _sizes(groups: Groups, params: Sequence[Tensor]) -> list[float]:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,12 +17,14 @@ from stepforge.core.diagnostics import Recorder
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.held import HeldGradients
+from stepforge.core.hooked import HookedBatches
 from stepforge.core.nonfinite import SkipCounter, require_good_gradients
 from stepforge.core.results import StepResults
 from stepforge.core.siblings import Family
 from stepforge.engine.batch import Member, State
 from stepforge.engine.executor import Executor
-from stepforge.engine.planner import BatchStep, Planner
+from stepforge.engine.pinned import PinningError
+from stepforge.engine.planner import HELD, REHEARSAL, STEP, BatchStep, Planner
 from stepforge.engine.plans import GroupPlan
 from stepforge.errors import StepError, StepforgeError
 from stepforge.notices import warn
@@ -35,13 +38,14 @@ class Stepper:
         self.skips = skips
         self.results = StepResults()
         self.borrowed, self.edits = BorrowedState(), ConfigEdits()
-        self._held = HeldGradients()
+        self._held, self._hooked = HeldGradients(), HookedBatches()
         self.stalls = type(groups.optimizer).stall_watch()
         self.planner = Planner(groups.index, skips.counter)
         self.executor = Executor(groups.supply, groups.sharding.collectives)
         self.recorder = Recorder(groups, skips, self.executor)
         self.groups, self._index, self._sharding = groups, groups.index, groups.sharding
         self._rests_at_rate_zero = groups.optimizer.rests_at_rate_zero
+        self._build_attempts = 0
 
     def step(self) -> None:
         with self.lock, torch.no_grad():
@@ -69,7 +73,7 @@ class Stepper:
                 with self._sharding.together(self._index.members[0].param.device, graded):
                     due = self._prepare(checked_rates(), strict=True)
                     batch_steps = self._plan(*due)
-                    for rehearsed in self.planner.plan(*due, rehearsal=True):
+                    for rehearsed in self.planner.plan(*due, REHEARSAL):
                         self.executor.run(rehearsed, rehearsal=True)
             except BaseException as error:
                 optimizer.state.clear()
@@ -84,36 +88,61 @@ class Stepper:
 
     def step_parameter(self, param: Tensor, grad: Tensor, group: Group | None) -> None:
         with self.lock:  # the engine switches autograd off where it needs to, which a generated kernel does not
-            results, index, groups = self.results, self._index, self.groups
-            if id(param) in results.turns and self._held:
-                warn(
-                    "clip_grad_norm waited for a gradient that did not come, so the last step is taken only now. "
-                    "Call optimizer.step() or zero_grad() after each backward pass."
-                )
-            if id(param) in results.turns or not index.holds(param):
-                self.close_step()
-            if not results.is_open:
-                self.follow_groups()
-                self._begin_step()
-            plan = groups.plan_of(index.group_of(param) if group is None else group)
-            member, local = index.member_of(param), self._sharding.local(param)
-            try:
-                if plan.execution.on_nonfinite == "raise":
-                    self._require_good_gradients([member])
-                states = self._sharding.states(groups.state_in_step)
-                batch_step = self.planner.plan_single(local, plan, states)
-                if plan.execution.clip_grad_norm:
-                    self._held.hold(param, grad, plan)
-                elif not self._rests(plan):
-                    if self.recorder.is_due:
-                        self.recorder.measure_single(local, plan, states)
-                    results.entries.append((batch_step.batch, self.executor.run(batch_step)))
-            finally:
-                self._sharding.release()
+            results, key = self.results, id(param)
+            if key in results.turns or not self._step_as_before(param, group):
+                self._step_in_full(param, grad, group)
             results.mark(param, grad)
-            results.turns.add(id(param))
-            if len(results.turns) == index.distinct:
+            results.turns.add(key)
+            if len(results.turns) == self._index.distinct:
                 self.close_step()
+
+    def _step_as_before(self, param: Tensor, group: Group | None) -> bool:
+        """Does nothing, and says so, unless another tensor of the same kind has stepped under the same plan."""
+        hooked, groups = self._hooked, self.groups
+        if not hooked.numbers or (known := hooked.batches.get(id(param))) is None:
+            return False
+        batch, kind = known
+        numbers = hooked.numbers.get((groups.plan_of(self._index.group_of(param) if group is None else group), kind))
+        if numbers is None:
+            return False
+        state = groups.state_in_step
+        try:
+            followed = batch.follow(state)
+        except PinningError:
+            return False
+        if followed is not None:
+            self.results.entries.append((batch, self.executor.run_in_place(batch, numbers, state)))
+        return followed is not None
+
+    def _step_in_full(self, param: Tensor, grad: Tensor, group: Group | None) -> None:
+        results, index, groups = self.results, self._index, self.groups
+        if id(param) in results.turns and self._held:
+            warn(
+                "clip_grad_norm waited for a gradient that did not come, so the last step is taken only now. "
+                "Call optimizer.step() or zero_grad() after each backward pass."
+            )
+        if id(param) in results.turns or not index.holds(param):
+            self.close_step()
+        if not results.is_open:
+            self.follow_groups()
+            self._begin_step()
+        plan = groups.plan_of(index.group_of(param) if group is None else group)
+        member, local = index.member_of(param), self._sharding.local(param)
+        try:
+            if checks_first := plan.execution.on_nonfinite == "raise":
+                self._require_good_gradients([member])
+            states = self._sharding.states(groups.state_in_step)
+            batch_step = self.planner.plan_single(local, plan, states)
+            if plan.execution.clip_grad_norm:
+                self._held.hold(param, grad, plan)
+            elif not self._rests(plan):
+                if self.recorder.is_due:
+                    self.recorder.measure_single(local, plan, states)
+                elif local is param and not checks_first:
+                    self._hooked.remember(param, plan, batch_step.batch, batch_step.numbers)
+                results.entries.append((batch_step.batch, self.executor.run(batch_step)))
+        finally:
+            self._sharding.release()
 
     def finish_step(self) -> None:
         """Close the open step, and forget which gradients it used."""
@@ -135,9 +164,11 @@ class Stepper:
 
     def close_step(self) -> None:
         """Does nothing but wait for offloaded state, if none is open."""
+        self._hooked.numbers.clear()
         if self._held:
             self._step_held(measured=False)
         self.executor.flush()
+        self.executor.scratch.release()
         closed = StepResults()
         closed.entries, self.results.entries = self.results.entries, []
         self.results.turns.clear()
@@ -155,7 +186,7 @@ class Stepper:
             return
         with self.lock:
             self.close_step()  # its results are numbered by the old places
-            earlier = index.members
+            earlier, self._hooked = index.members, HookedBatches()
             index.list_again(groups)
             kept = [each for each in earlier if index.holds(each.owner)]
             moves = {each.index: index.member_of(each.owner).index for each in reversed(kept)}
@@ -183,6 +214,10 @@ class Stepper:
         self.borrowed.settle()
         self.edits.begin_step(groups)
         groups.tidy()
+        self.planner.shapes.retry_building()
+        if self._build_attempts != self.planner.shapes.attempts:  # siblings share the count
+            self._build_attempts = self.planner.shapes.attempts
+            groups.forget_plans()
         for tracker in groups.trackers:
             tracker.begin_step(groups)
         self.stalls.look(groups.optimizer.param_groups, groups.settings_of)
@@ -206,19 +241,14 @@ class Stepper:
             plans = [GroupPlan(replace(plan.settings, **rates), plan.execution, plan.rule) for plan in plans]
         if self._sharding.owners:
             pending = [[self._sharding.local(p) for p in params] for params in pending]
-        self._require_good_gradients(
-            [
-                self._index.member_of(p)
-                for params, plan in zip(pending, plans, strict=True)
-                if strict or plan.execution.on_nonfinite == "raise"
-                for p in params
-            ]
-        )
-        if clipped := [params for params, plan in zip(pending, plans, strict=True) if plan.execution.clip_grad_norm]:
+        pairs = list(zip(plans, pending, strict=True))
+        if checked := [p for plan, own in pairs if strict or plan.execution.on_nonfinite == "raise" for p in own]:
+            self._require_good_gradients(self._index.members_of(checked))
+        if clipped := [(plan, own) for plan, own in pairs if plan.execution.clip_grad_norm]:
             with self._held.in_place() as held:
-                self._measure([*clipped, *([self._sharding.local(p) for p in params] for params in held.values())])
+                self._measure([*clipped, *((plan, list(map(self._sharding.local, own))) for plan, own in held.items())])
         states = self._sharding.states(groups.optimizer.state)
-        for params, plan in zip(pending, plans, strict=True):
+        for plan, params in pairs:
             if self._rests(plan):
                 for p in params:  # torch.distributed.checkpoint takes a step at this rate to make the state
                     self.planner.plan_single(p, plan, states)
@@ -226,11 +256,15 @@ class Stepper:
         return pending, plans, states
 
     def _plan(
-        self, params: Sequence[Sequence[Tensor]], plans: Sequence[GroupPlan], states: Mapping[Tensor, State]
+        self,
+        params: Sequence[Sequence[Tensor]],
+        plans: Sequence[GroupPlan],
+        states: Mapping[Tensor, State],
+        name: str = STEP,
     ) -> list[BatchStep]:
-        batch_steps = self.planner.plan(params, plans, states)
+        batch_steps = self.planner.plan(params, plans, states, name)
         if self.recorder.is_due:
-            self.recorder.measure(params, plans, states)
+            self.recorder.measure(params, plans, states, name)
         return batch_steps
 
     def _commit(self, batch_steps: list[BatchStep]) -> None:
@@ -243,9 +277,10 @@ class Stepper:
             self.close_step()
             self.results.stepped_alone.clear()
 
-    def _measure(self, clipped: Sequence[Sequence[Tensor]]) -> None:
-        if members := [self._index.member_of(param) for params in clipped for param in params]:
-            self.groups.global_norm.measure(self.groups, members)
+    def _measure(self, clipped: Sequence[tuple[GroupPlan, Sequence[Tensor]]]) -> None:
+        if members := self._index.members_of(chain.from_iterable(params for _, params in clipped)):
+            generates = all(plan.execution.may_generate for plan, params in clipped if params)
+            self.groups.global_norm.measure(self.groups, members, self.planner.shapes.compiler if generates else None)
 
     def _step_held(self, *, measured: bool) -> None:
         """Now that the step has all of its gradients, and so their norm."""
@@ -256,9 +291,10 @@ class Stepper:
                     plan: sorted(map(self._sharding.local, params), key=self._place) for plan, params in by_plan.items()
                 }
                 if not measured:
-                    self._measure(list(due.values()))
+                    self._measure(list(due.items()))
                 due = {plan: params for plan, params in due.items() if not self._rests(plan)}
-                for each in self._plan(list(due.values()), list(due), self._sharding.states(self.groups.state_in_step)):
+                states = self._sharding.states(self.groups.state_in_step)
+                for each in self._plan(list(due.values()), list(due), states, HELD):
                     self.results.entries.append((each.batch, self.executor.run(each)))
             finally:
                 self._sharding.release()

@@ -1,20 +1,22 @@
 """Parameters that take their step together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from operator import eq
+from operator import eq, is_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepforge.engine.backends.generated.built import lies_plainly
 from stepforge.engine.freed import require_storage
 from stepforge.engine.numbers import to_device
-from stepforge.engine.plans import Placement, ShapeKey
+from stepforge.engine.plans import DTYPES, Placement, ShapeKey
 from stepforge.engine.recipe import Recipe
 from stepforge.engine.shards import Shard
-from stepforge.engine.state import conformed, fits, install, replacements
-from stepforge.errors import StateError
+from stepforge.engine.state import conformed, fits, install
+from stepforge.errors import StateError, StepError
+from stepforge.stages.tags import tags_of
 from stepforge.storage.noise import moved_on, parameter_key
 
 State = dict[str, Any]
@@ -60,45 +62,16 @@ class Batch:
         self.index = to_device(torch.tensor([member.index for member in self.members], device="cpu"), self.device)
         keys = [parameter_key(item.seed, item.member.index) for item in items]
         self.noise_keys = to_device(torch.tensor(keys, dtype=torch.int32, device="cpu"), self.device).view(-1, 1, 1)
-        self._footprint: list[tuple[Any, ...]] = []
 
-    def follow(self, states: Sequence[State]) -> int:
-        """Make the state ready. Gives the count of `replacements` for which that holds."""
-        if not self.is_current(states):
-            self.adopt(states)
-        return replacements()
+    def follow(self, state: Mapping[Tensor, State]) -> Any:
+        """Make the state ready, and give what must be held until the run. None if a member needs another batch."""
+        raise NotImplementedError
 
-    def is_current(self, states: Sequence[State]) -> bool:
-        """Whether the state is still as `adopt` left it."""
-        try:
-            return bool(self._footprint) and all(map(eq, self._footprint_of(states), self._footprint))
-        except (KeyError, AttributeError, RuntimeError):
-            return False
-
-    @torch.no_grad()
-    def adopt(self, states: Sequence[State]) -> None:
-        """Create, convert and move the members' state as needed."""
-        self._footprint = []
-        for item, state in zip(self.items, states, strict=True):
-            require_storage(item.member.label, {"weight": item.member.param, **state})
-            try:
-                if not fits(state, item.recipe, item.placement.homes):
-                    install(state, conformed(item.member.param, state, item.recipe, item.placement.homes))
-            except StateError as error:
-                raise StateError(f"The state of {item.member.label} does not fit: {error}.") from None
-        self._adopted(states)
-        self._footprint = list(self._footprint_of(states))
-
-    def _adopted(self, states: Sequence[State]) -> None:
-        pass
-
-    def _footprint_of(self, states: Sequence[State]) -> Iterator[tuple[Any, ...]]:
-        """One at a time: thousands of live tuples a step would keep Python's garbage collector busy."""
-        return (
-            ((held := state[key]).data_ptr(), held.nbytes, held.dtype, held.is_contiguous())
-            for state in states
-            for key in self.keys
-        )
+    def rows_of(self, table: Tensor) -> Tensor:
+        """The members' rows of a table that has one for each parameter. A hook's is a view, which costs no launch."""
+        if len(self.members) == 1:
+            return table.narrow(0, self.members[0].index, 1)
+        return table.index_select(0, self.index)
 
 
 class StackedBatch(Batch):
@@ -107,10 +80,74 @@ class StackedBatch(Batch):
     def __init__(self, items: Sequence[BatchItem], skips: Tensor) -> None:
         super().__init__(items, skips)
         self.recipe, self.placement, self.shard = items[0].recipe, items[0].placement, items[0].member.shard
+        self._footprint: list[tuple[Any, ...]] = []
         self.whole_keys = self.noise_keys
         if self.shard is not None:  # noise follows an element's place in the whole tensor
             self.noise_keys = moved_on(self.whole_keys, self.shard.start)
 
-    def is_current(self, states: Sequence[State]) -> bool:
-        """State that a host has moved in inference mode may come back to its address, and torch cannot write to it."""
-        return super().is_current(states) and not any(each[key].is_inference() for each in states for key in self.keys)
+    def follow(self, state: Mapping[Tensor, State]) -> list[State]:
+        states = [state[param] for param in self.params]
+        if not self._is_current(states):
+            self._footprint = []
+            for item, own in zip(self.items, states, strict=True):
+                make_ready(item, own)
+            self._footprint = list(self._footprint_of(states))
+        return states
+
+    def _is_current(self, states: Sequence[State]) -> bool:
+        try:
+            return bool(self._footprint) and all(map(eq, self._footprint_of(states), self._footprint))
+        except (KeyError, AttributeError, RuntimeError):
+            return False
+
+    def _footprint_of(self, states: Sequence[State]) -> Iterator[tuple[Any, ...]]:
+        """One at a time: thousands of live tuples a step would keep Python's garbage collector busy.
+
+        State that a host has moved in inference mode may come back to its address, and torch cannot write to it.
+        """
+        return (
+            ((held := state[key]).data_ptr(), held.nbytes, held.dtype, held.is_contiguous(), held.is_inference())
+            for state in states
+            for key in self.keys
+        )
+
+
+def are_same(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    """The same objects in the same order."""
+    return len(tensors) == len(others) and all(map(is_, tensors, others))
+
+
+@torch.no_grad()
+def make_ready(item: BatchItem, state: State) -> None:
+    """Create, convert and move a member's state as needed."""
+    require_storage(item.member.label, {"weight": item.member.param, **state})
+    try:
+        if not fits(state, item.recipe, item.placement.homes):
+            install(state, conformed(item.member.param, state, item.recipe, item.placement.homes))
+    except StateError as error:
+        raise StateError(f"The state of {item.member.label} does not fit: {error}.") from None
+
+
+def shape_key_of(member: Member, *, in_place: bool) -> ShapeKey:
+    """What decides how it is stepped. Raises if it cannot be."""
+    param, grad = member.param, _checked_gradient(member)
+    in_place = in_place and param.device == grad.device and lies_plainly(param) and lies_plainly(grad)
+    tags = tags_of(member.owner)
+    return ShapeKey(param.shape, param.dtype, param.device, grad.dtype, member.shard, tags, in_place)
+
+
+def _checked_gradient(member: Member) -> Tensor:
+    """The gradient, if this is a kind of tensor that can be stepped."""
+    param, grad, label = member.param, member.param.grad, member.label
+    assert grad is not None
+    if type(param.data) is not Tensor:
+        raise StepError(f"{label} is a {type(param.data).__name__}, which cannot be trained. Keep it frozen.")
+    if grad.layout is not torch.strided:
+        raise StepError(f"{label} has a sparse gradient. Make it dense, as with nn.Embedding(sparse=False).")
+    if param.dtype not in DTYPES or grad.dtype not in DTYPES:
+        cure = " Train torch.view_as_real of it instead." if param.is_complex() else ""
+        raise StepError(f"{label} is {param.dtype}. Only fp64, fp32, bf16 and fp16 can be trained.{cure}")
+    if grad.shape != param.shape:
+        raise StepError(f"{label} has a gradient of shape {tuple(grad.shape)}.")
+    require_storage(label, {"weight": param, "grad": grad})
+    return grad

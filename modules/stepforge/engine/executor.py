@@ -1,6 +1,7 @@
 """Feeds a batch's tensors to its kernels, and puts the results back."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
@@ -12,14 +13,16 @@ from stepforge.engine import dry
 from stepforge.engine.ambient import version_of
 from stepforge.engine.backends.audit import Runner
 from stepforge.engine.backends.generated.built import GeneratedKernel, lies_plainly
-from stepforge.engine.batch import Batch, StackedBatch
+from stepforge.engine.backends.generated.target import Scratch
+from stepforge.engine.batch import Batch, StackedBatch, State
 from stepforge.engine.freed import require_memory, require_storage
+from stepforge.engine.in_place import InPlaceBatch
 from stepforge.engine.ir.interpreter import interpreter
 from stepforge.engine.ir.trace import trace
 from stepforge.engine.kernel import Kernel, without_autocast, working_dtype
-from stepforge.engine.multi_tensor import MultiTensorBatch
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.offload import Offloader, shared_offloader
+from stepforge.engine.pinned import Card
 from stepforge.engine.planner import BatchStep
 from stepforge.engine.shards import Collectives
 from stepforge.engine.state import replacements
@@ -42,28 +45,38 @@ class Executor:
 
     def __init__(self, supplier: Supplier, collectives: Collectives) -> None:
         _keep_freed_memory()
-        self.launches = 0
+        self.launches, self.scratch = 0, Scratch()
         self._supplier, self._collectives = supplier, collectives
         self._offloaders: dict[torch.device, Offloader] = {}
         self._in_transit: set[int] = set()  # the ids of parameters whose state may not be back yet
+        self._busy_cards: set[Card] = set()  # whose kernels may still be writing to pinned state
+        weakref.finalize(self, _wait_for, self._busy_cards).atexit = False
 
     def run(self, batch_step: BatchStep, *, rehearsal: bool = False) -> Tensors:
         """Returns `ok` and the tallies, with one value a member."""
-        batch, numbers, states, checked_at = batch_step
+        batch, numbers, state, followed, checked_at = batch_step
         if checked_at != replacements():  # a dry run or a rehearsal has been planned since
-            batch.follow(states)
-        if isinstance(batch, MultiTensorBatch):
-            given = {
-                name: self._supplier(name, batch, lambda: torch.stack([state["step"] for state in states]))
-                for name in batch.wants
-            }
-            self.launches += batch.kernel.sweeps
-            return batch.run(numbers, given)
+            again = batch.follow(state)
+            if again is None:
+                raise StepError(f"{batch.members[0].label} or a parameter near it was changed during the step.")
+            followed = again
+        if isinstance(batch, InPlaceBatch):
+            return self.run_in_place(batch, numbers, state)
         assert isinstance(batch, StackedBatch)
         is_away = batch.placement.offloads or batch.device != batch.params[0].device
         run = self._run_offloaded if is_away else self._run_batch
         with torch.no_grad(), without_autocast(batch.device):
-            return run(batch, numbers, {key: [each[key] for each in states] for key in batch.keys}, rehearsal)
+            return run(batch, numbers, {key: [each[key] for each in followed] for key in batch.keys}, rehearsal)
+
+    def run_in_place(self, batch: InPlaceBatch, numbers: Numbers, state: Mapping[Tensor, State]) -> Tensors:
+        """Straight after `batch.follow`, while what that gave is held."""
+        given = {}
+        for name in batch.wants:
+            given[name] = self._supplier(name, batch, partial(batch.steps_done, state))
+        if batch.pinned:
+            self._busy_cards.add(batch.pinned.card)
+        self.launches += batch.kernel.sweeps
+        return batch.run(numbers, given, self.scratch)
 
     @property
     def buffer_bytes(self) -> int:
@@ -74,6 +87,7 @@ class Executor:
         for offloader in self._offloaders.values():
             offloader.flush()
         self._in_transit.clear()
+        _wait_for(self._busy_cards)
 
     def _run_offloaded(self, batch: StackedBatch, numbers: Numbers, state: Rows, rehearsal: bool) -> Tensors:
         """After an exception nothing is in transit, and the batch is as it was unless a warning says otherwise."""
@@ -169,7 +183,7 @@ class Executor:
             if rehearsal:
                 _require_finite(batch, changing)
             elif not batch.recipe.is_dry:
-                batch.skips.index_copy_(0, batch.index, skips.view(count))
+                batch.skips.scatter_(0, batch.index, skips.view(count))
                 for key, stack in stacks.items():
                     if stack is not rows[key][0] and key not in batch.recipe.constant_keys:
                         torch._foreach_copy_(list(rows[key]), list(stack.unbind()))
@@ -240,6 +254,12 @@ class Executor:
             return kernel(tensors, numbers.by_name)
         finally:
             SHARD_SUMS.reset(token)
+
+
+def _wait_for(cards: set[Card]) -> None:
+    for card in cards:
+        card.synchronize()
+    cards.clear()
 
 
 @cache

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from stepforge.errors import StepError
 
-_LARGEST_STORAGE = 2**40
+LARGEST_STORAGE = 2**40
 
 
 def require_memory(key: str, tensors: Sequence[Tensor], addresses: Sequence[int], members: Sequence[Any]) -> None:
     """Quick enough for every step. A freed tensor's address is only its offset, so the lowest clears most lists."""
-    if min(addresses) >= _LARGEST_STORAGE or (0 not in addresses and not any(map(Tensor.storage_offset, tensors))):
+    if min(addresses) >= LARGEST_STORAGE or (0 not in addresses and not any(map(Tensor.storage_offset, tensors))):
         return
     for tensor, member in zip(tensors, members, strict=True):
         require_storage(member.label, {key: tensor})
@@ -24,6 +24,12 @@ def require_storage(label: str, tensors: Mapping[str, Any]) -> None:
     for key, tensor in tensors.items():
         if isinstance(tensor, Tensor) and is_cut_short(tensor):
             raise StepError(f"The memory of the {key} of {label} has been freed.")
+
+
+def require_dense_storage(label: str, key: str, tensor: Tensor) -> None:
+    """The same, and far quicker, for a tensor that is known to be contiguous."""
+    if tensor.untyped_storage().nbytes() < tensor.storage_offset() * tensor.itemsize + tensor.nbytes:
+        require_storage(label, {key: tensor})
 
 
 def is_cut_short(tensor: Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stepforge.engine import dry
 from stepforge.engine.ambient import exact_products
+from stepforge.stages.additions import OWN_GRAD_SQ
 from stepforge.stages.context import StepContext
 from stepforge.stages.maths import total
 from stepforge.stages.slots import Slot
@@ -134,8 +135,9 @@ class Kernel:
             step.update = tensors["update"] if self.multiplies_matrices else tensors["update"].to(dtype)
             return tensors["ok"]
         step.grad = step.update = grad = tensors["grad"].to(dtype)
-        # A piece of a tensor is told the whole tensor's sum.
-        grad_sq = tensors["whole_grad_sq"] if "whole_grad_sq" in tensors else total(grad * grad)
+        # Clipping has found the sum already, in fp32. A piece of a tensor is told the whole tensor's.
+        told = OWN_GRAD_SQ if OWN_GRAD_SQ in tensors and dtype is torch.float32 else "whole_grad_sq"
+        grad_sq = tensors[told] if told in tensors else total(grad * grad)
         if any(stage.tallies_gradient for stage in self.stages):
             step.tally["grad_sq"] = grad_sq
         if self.is_dry:

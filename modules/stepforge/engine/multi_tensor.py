@@ -1,46 +1,43 @@
-"""Parameters of any shapes and groups, which one generated kernel steps where they lie."""
+"""Parameters of any shapes and groups, which one call of a generated kernel steps together."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from array import array
+from collections.abc import Container, Iterator, Mapping, Sequence
+from itertools import chain, compress
+from operator import attrgetter, is_, ne, not_
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from stepforge.engine.backends.generated.built import MOST_ELEMENTS, GeneratedKernel, lies_plainly
-from stepforge.engine.backends.generated.frame import Sizes
-from stepforge.engine.backends.generated.table import Table
-from stepforge.engine.backends.generated.target import Scratch
-from stepforge.engine.batch import Batch, BatchItem, State
-from stepforge.engine.freed import require_memory, require_storage
-from stepforge.engine.ir.trace import RESULT
-from stepforge.engine.numbers import Numbers
-from stepforge.engine.recipe import Recipe
+from stepforge.engine.batch import BatchItem, State
+from stepforge.engine.freed import LARGEST_STORAGE, is_cut_short, require_dense_storage, require_memory
+from stepforge.engine.in_place import (
+    Check,
+    InPlaceBatch,
+    SingleTensorBatch,
+    check_for,
+    in_memory,
+    kernel_of,
+    keys_on_host,
+    never,
+    sizes_of,
+)
+from stepforge.engine.state import fits
+
+_grad_of = attrgetter("grad")
 
 
-def can_step_in_place(item: BatchItem) -> bool:
-    """Whether its whole step is one generated kernel, and nothing of it must be copied first."""
-    param, placement = item.member.param, item.placement
-    grad: Any = param.grad
-    return (
-        len(placement.runners) == 1
-        and isinstance(placement.runners[0], GeneratedKernel)
-        and item.member.shard is None
-        and not placement.offloads
-        and placement.device == param.device == grad.device
-        and lies_plainly(param)
-        and lies_plainly(grad)
-        and param.numel() <= MOST_ELEMENTS
-    )
+def in_place_batches(items: Sequence[BatchItem], skips: Tensor) -> Iterator[InPlaceBatch]:
+    for together in _split_by_scratch(items):
+        yield (MultiTensorBatch if len(together) > 1 else SingleTensorBatch)(together, skips)
 
 
-def split_by_scratch(items: Sequence[BatchItem]) -> Iterator[Sequence[BatchItem]]:
+def _split_by_scratch(items: Sequence[BatchItem]) -> Iterator[Sequence[BatchItem]]:
     """Batches whose scratch memory is small beside the weights. A rule without row or column sums needs only one."""
-    kernel, weights = _kernel_of(items[0]), [item.member.param.nbytes for item in items]
+    kernel, weights = kernel_of(items[0]), [item.member.param.nbytes for item in items]
     budget = max(kernel.target.scratch_budget, max(weights) // 4, sum(weights) // 512)
     first = used = 0
     for place, item in enumerate(items):
-        needed = kernel.frame.geometry(_sizes(kernel, item.recipe)).scratch_bytes
+        needed = kernel.frame.geometry(sizes_of(kernel, item.recipe)).scratch_bytes
         if used + needed > budget and place > first:
             yield items[first:place]
             first, used = place, 0
@@ -48,80 +45,93 @@ def split_by_scratch(items: Sequence[BatchItem]) -> Iterator[Sequence[BatchItem]
     yield items[first:]
 
 
-class MultiTensorBatch(Batch):
-    """The kernel writes through bare addresses, so each step must first check the tensors that they come from.
+def can_wait(item: BatchItem, state: State | None) -> bool:
+    """Whether a member that is not due may keep a row: whether it would pass the checks, given a gradient."""
+    if not (state and item.kind[1].would_suit(item.member.param) and fits(state, item.recipe, item.placement.homes)):
+        return False
+    pinned, tensors = item.placement.pinned, [state[key] for key in item.recipe.stored]
+    is_whole = not any(map(is_cut_short, [item.member.param, *tensors]))
+    return is_whole and (pinned is None or pinned.holds(state[key] for key in keys_on_host(item)))
 
-    The planner's signature covers weights and gradients, and `is_current` covers the state.
-    """
+
+class MultiTensorBatch(InPlaceBatch):
+    """A card waits for the host, so a step reads each tensor twice only: one call checks the kinds of all, and then
+    the addresses are compared. A column of the table is written only if one of its addresses has changed."""
 
     def __init__(self, items: Sequence[BatchItem], skips: Tensor) -> None:
         super().__init__(items, skips)
-        self.kernel = kernel = _kernel_of(items[0])
-        self.wants = items[0].recipe.wants
-        self._specs = {spec.key: spec for spec in kernel.frame.specs}
-        self._sizes = [_sizes(kernel, item.recipe) for item in items]
-        stride = len(items[0].recipe.passes[0][0].number_names)
-        offsets = {kind: place * stride for place, kind in enumerate(self.kinds)}
-        self._table = table = Table(kernel.frame, self._sizes, [offsets[item.kind] for item in items])
-        self._addresses: dict[str, list[int]] = {}
-        self._results = kernel.new_results(len(items), (1, 1))
-        self._untold = torch.zeros(1, dtype=kernel.program.dtype, device=self.device)
-        kernel.require(self._specs["skips"], skips, max(len(skips), 1 + max(member.index for member in self.members)))
-        table.point("skips", [skips.data_ptr() + member.index * skips.itemsize for member in self.members])
-        table.point("whole_grad_sq", [self._untold.data_ptr()] * len(items))
-        self._point_along({"key": self.noise_keys, **{RESULT + name: each for name, each in self._results.items()}})
+        self._absent: list[int] = []  # the rows that are not due
+        self._are_alike: Check = never
+        self._addresses = array("q")  # as the table has them, in the order of `_tensors`
+        count, width = len(items), len(self.keys)
+        self._columns = {"weight": slice(count), "grad": slice(count, 2 * count)}
+        self._columns |= {key: slice(2 * count + place, None, width) for place, key in enumerate(self.keys)}
 
-    @property
-    def table_bytes(self) -> int:
-        return len(self._table.cells) * self._table.cells.itemsize
+    def choose(self, ids: Container[int]) -> None:
+        super().choose(ids)
+        self._absent = list(compress(range(len(self._due)), map(not_, self._due)))
 
-    def run(self, numbers: Numbers, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The results hold until the next run."""
+    def follow(self, state: Mapping[Tensor, State]) -> Any:
+        tensors = self._tensors(state)
+        if not (tensors and self._are_alike(*tensors) and self._is_pinned(tensors)):
+            if not self._examine(state):
+                return None
+            tensors = self._tensors(state)
+            self._are_alike = check_for(tensors)
+        addresses = array("q", map(Tensor.data_ptr, tensors))
+        known, self._addresses = self._addresses, array("q")  # after an exception, none is trusted
+        zeros: list[Tensor] = []
+        for key, column in self._columns.items():
+            if (found := addresses[column]) == known[column]:
+                continue
+            self.weight_moves += key == "weight"
+            if key != "grad":
+                if not self._have_memory(key, tensors[column], found, known[column]):
+                    return None
+            elif min(found) < LARGEST_STORAGE:
+                require_memory(key, tensors[column], found, self.members)
+                if 0 in found:
+                    zeros = list(map(in_memory, tensors[column]))
+                    addresses[column] = found = array("q", map(Tensor.data_ptr, zeros))
+            self._table.point(key, found)
+        self._addresses = addresses
+        return tensors, zeros
+
+    def _tensors(self, state: Mapping[Tensor, State]) -> tuple[Any, ...]:
+        """The weights, the gradients, and then the state row after row. Empty if any state is missing."""
         params = self.params
-        grads: list[Any] = [param.grad for param in params]
-        self._follow("weight", params)
-        self._follow("grad", grads)
-        if given:
-            self._point_along(given)
-        self.kernel.launch(self._table, numbers.vector, Scratch())
-        torch.autograd.graph.increment_version(params)
-        return self._results
+        grads: Any = map(_grad_of, params)
+        if self._absent:
+            grads = list(grads)
+            for row in self._absent:
+                grads[row] = params[row].detach()  # of its gradient's kind, and never read
+        in_order = len(state) == len(params) and all(map(is_, state, params))  # hashing a tensor is slow
+        states = state.values() if in_order else map(state.get, params)
+        try:
+            return tuple(chain(params, grads, chain.from_iterable(map(self._state_of, states))))
+        except (KeyError, TypeError):
+            return ()
 
-    def _follow(self, key: str, tensors: list[Tensor]) -> None:
-        addresses = list(map(Tensor.data_ptr, tensors))
-        if addresses == self._addresses.get(key):
-            return
-        require_memory(key, tensors, addresses, self.members)
-        if key == "weight" and key in self._addresses:  # it has moved since the planner looked
-            for member in self.members:
-                require_storage(member.label, {key: member.param})
-        while 0 in addresses:  # autograd has a zero that takes no memory
-            place = addresses.index(0)
-            tensors[place] = tensors[place].clone()
-            addresses[place] = tensors[place].data_ptr()
-        self._table.point(key, addresses)
-        self._addresses[key] = addresses
+    def _is_pinned(self, tensors: Sequence[Tensor]) -> bool:
+        pinned = self.pinned
+        return pinned is None or all(pinned.holds(tensors[self._columns[key]]) for key in self._on_host)
 
-    def _adopted(self, states: Sequence[State]) -> None:
-        for key in self.keys:
-            spec, held = self._specs[key], [state[key] for state in states]
-            addresses = list(map(Tensor.data_ptr, held))
-            for tensor, sizes in zip(held, self._sizes, strict=True):
-                self.kernel.require(spec, tensor, sizes.of(spec))
-            self._table.point(key, addresses)
+    def _examine(self, state: Mapping[Tensor, State]) -> bool:
+        """Check each row in full, and make its state ready. False if a member needs another batch, or none."""
+        self._are_alike = never
+        for row, item in enumerate(self.items):
+            if not (self._suits(row) if self._due[row] else can_wait(item, state.get(item.member.param))):
+                return False
+        for row, param in enumerate(self.params):
+            self._make_ready(row, state[param])
+        return True
 
-    def _point_along(self, stacks: Mapping[str, Tensor]) -> None:
-        for key, stack in stacks.items():
-            self.kernel.require(self._specs[key], stack, len(self.params))
-            self._table.point_along(key, stack)
-
-
-def _kernel_of(item: BatchItem) -> GeneratedKernel:
-    (kernel,) = item.placement.runners
-    assert isinstance(kernel, GeneratedKernel)
-    return kernel
-
-
-@cache
-def _sizes(kernel: GeneratedKernel, recipe: Recipe) -> Sizes:
-    return kernel.sizes(recipe.passes[0][1], {key: each.matrix for key, each in recipe.stored.items()})
+    def _have_memory(self, key: str, tensors: Sequence[Tensor], addresses: Sequence[int], known: Sequence[int]) -> bool:
+        """A tensor at a new address may have had its memory freed. That is no fault in a row that is not due."""
+        rows = range(len(addresses))
+        for row in compress(rows, map(ne, addresses, known)) if known else rows:
+            if self._due[row]:
+                require_dense_storage(self.members[row].label, key, tensors[row])
+            elif is_cut_short(tensors[row]):
+                return False
+        return True

@@ -7,13 +7,15 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from stepforge.engine.backends.audit import Runner
 from stepforge.engine.backends.compiler import UNASKED, Compiler
-from stepforge.engine.backends.generated.built import MOST_ELEMENTS, GeneratedKernel
+from stepforge.engine.backends.generated.built import MOST_ELEMENTS, GeneratedKernel, lies_plainly
 from stepforge.engine.kernel import working_dtype
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.offload import lane_capacity
+from stepforge.engine.pinned import Card, PinnedMemory, has_failed_to_pin, pinned_memory
 from stepforge.engine.recipe import Recipe, fit
 from stepforge.engine.shards import Shard
 from stepforge.engine.state import CPU, Homes
@@ -33,8 +35,23 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _CPU_BATCH = 2**19
 _DEVICE_BATCH = 3 * 2**20
 
-# The second dtype is the gradient's.
-ShapeKey = tuple[torch.Size, torch.dtype, torch.device, torch.dtype, Shard | None, Tags]
+LEAST_PAGED = 100_000  # weights; bitsandbytes keeps the state of smaller tensors on the card
+
+
+class ShapeKey(NamedTuple):
+    """A kind of tensor."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    grad_dtype: torch.dtype
+    shard: Shard | None
+    tags: Tags
+    is_usable: bool  # whether a kernel can take the weight and the gradient where they lie
+
+    def would_suit(self, weight: Tensor) -> bool:
+        """Whether a weight that has no gradient now would be of this kind, in place, with one like itself."""
+        return (weight.shape, weight.dtype, weight.device, weight.dtype) == self[:4] and lies_plainly(weight)
 
 
 @dataclass(frozen=True)
@@ -47,6 +64,8 @@ class Placement:
     batch_elements: int
     piece_elements: int  # of a tensor that needs no copy
     offload_budget_mb: float
+    steps_in_place: bool = False  # its whole step is one generated kernel, and nothing is copied
+    pinned: PinnedMemory | None = None  # where such a kernel finds offloaded state
 
     @property
     def offloads(self) -> bool:
@@ -61,6 +80,7 @@ class Execution(TypedValues):
     compile_backend: str
     offload_state: bool
     is_paged: bool = False
+    card_has_room: bool = False  # for state that `is_paged` would otherwise move off it
     offload_budget_mb: float
     noise_seed: int
     on_nonfinite: str
@@ -77,9 +97,14 @@ class Execution(TypedValues):
         is_unasked = self.compiled_optimizer == self.compile_backend == AUTO
         return UNASKED if is_unasked else self.compile_backend
 
-    def homes(self, device: torch.device) -> Homes:
+    @property
+    def may_generate(self) -> bool:
+        return bool(self.compiled_optimizer) and self.compile_backend != "inductor"
+
+    def homes(self, device: torch.device, weights: int) -> Homes:
         """For the state of a parameter on `device`."""
-        if self.offload_state or self.is_paged or device == CPU:
+        is_paged_out = self.is_paged and not self.card_has_room and weights >= LEAST_PAGED
+        if self.offload_state or is_paged_out or device == CPU:
             return Homes(CPU)
         return Homes(device, (WEIGHT_AVERAGE.name,) if self.ema_decay and self.ema_offload else ())
 
@@ -117,28 +142,41 @@ class ShapePlanner:
         self._placements: dict[Placement, Placement] = {}
         self._runners: dict[Hashable, tuple[Runner | None, ...]] = {}
         self._told_of_host_steps = False
+        self.attempts = 0
 
     def plan(self, key: ShapeKey, group: GroupPlan) -> ShapePlan:
-        if key not in group.shapes:
-            group.shapes[key] = self._work_out(key, group)
-        return group.shapes[key]
+        plan = group.shapes.get(key)
+        if plan is None or (plan.placement.pinned and plan.placement.pinned.has_failed):
+            plan = group.shapes[key] = self._work_out(key, group)
+        return plan
 
-    def _work_out(self, shape_key: ShapeKey, group: GroupPlan) -> ShapePlan:
-        shape, dtype, device, grad_dtype, shard, tags = shape_key
+    def _work_out(self, key: ShapeKey, group: GroupPlan) -> ShapePlan:
+        shape, dtype, device, grad_dtype, shard, tags, is_usable = key
         execution, whole = group.execution, shard.shape if shard else shape
         rule = group.rule_for(whole, tags)
         recipe, values = fit(rule, whole, dtype, grad_dtype, shard, is_dry=group.is_dry)
-        homes, most, compiles = execution.homes(device), MOST_ELEMENTS, bool(execution.compiled_optimizer)
-        if homes != Homes(device):
-            sized = fit(rule, whole, dtype, grad_dtype)[0]  # the same on every rank
-            most = min(most, _elements_within(execution.offload_budget_mb, sized, homes))
-            if most < (recipe.unit if recipe.divisible else shard.largest if shard else shape.numel()):
-                self._tell_of_host_steps(recipe, shard)
-                device, homes, most, compiles = CPU, Homes(CPU), MOST_ELEMENTS, False
-        key = (recipe.passes[0][0].number_names, values, working_dtype(dtype), device)
-        numbers = group.numbers.get(key) or group.numbers.setdefault(key, Numbers(*key))
-        compiles = compiles and (recipe.divisible or shape.numel() <= MOST_ELEMENTS)
+        first = recipe.passes[0][0]
+
+        def numbers_on(device: torch.device) -> Numbers:
+            key = (first.number_names, values, working_dtype(dtype), device)
+            return group.numbers.get(key) or group.numbers.setdefault(key, Numbers(*key))
+
+        compiles = bool(execution.compiled_optimizer) and (recipe.divisible or shape.numel() <= MOST_ELEMENTS)
         compiles = compiles and shape.numel() > 0 and all(each.nbytes for each in recipe.stored.values())
+        in_place = is_usable and shard is None and len(recipe.passes) == 1 and shape.numel() <= MOST_ELEMENTS
+        homes, most, pinned = execution.homes(device, math.prod(whole)), MOST_ELEMENTS, None
+        if homes != Homes(device):
+            if in_place and compiles and execution.may_generate and first.traces and not has_failed_to_pin(device):
+                kernel = self.compiler.generated(first, numbers_on(device))
+                pinned = pinned_memory(device, kernel.target) if kernel and isinstance(kernel.target, Card) else None
+            in_place = pinned is not None
+            if not in_place:
+                sized = fit(rule, whole, dtype, grad_dtype)[0]  # the same on every rank
+                most = min(most, _elements_within(execution.offload_budget_mb, sized, homes))
+                if most < (recipe.unit if recipe.divisible else shard.largest if shard else shape.numel()):
+                    self._tell_of_host_steps(recipe, shard)
+                    device, homes, most, compiles = CPU, Homes(CPU), MOST_ELEMENTS, False
+        numbers = numbers_on(device)
         choice = (recipe, device, compiles and execution.backends, shard is None)
         if choice not in self._runners:  # a recipe is far quicker to look up than its kernels
             self._runners[choice] = tuple(
@@ -148,10 +186,17 @@ class ShapePlanner:
                 for kernel, _ in recipe.passes
             )
         runners = self._runners[choice]
+        is_generated = isinstance(runners[0], GeneratedKernel)
         batch = min(most, _CPU_BATCH if device == CPU else _DEVICE_BATCH)
-        piece = most if isinstance(runners[0], GeneratedKernel) else batch
-        placement = Placement(device, homes, runners, batch, piece, execution.offload_budget_mb)
+        piece, budget = most if is_generated else batch, execution.offload_budget_mb
+        placement = Placement(device, homes, runners, batch, piece, budget, in_place and is_generated, pinned)
         return ShapePlan(recipe, self._placements.setdefault(placement, placement), numbers)
+
+    def retry_building(self) -> None:
+        """Call it once a step. Each time that `attempts` grows, the groups' plans should be worked out again."""
+        if self.compiler.is_due_to_retry():
+            self._runners.clear()
+            self.attempts += 1
 
     def _tell_of_host_steps(self, recipe: Recipe, shard: Shard | None) -> None:
         if shard is not None:

@@ -108,16 +108,20 @@ def set_weights(param: Tensor, state: Mapping[str, Any], values: Tensor) -> None
 
 
 def replacements() -> int:
-    """How often `install` has replaced state. An address that was checked at another count may have been freed."""
+    """How often state has been replaced here. An address that was checked at another count may have been freed."""
     return _replacements
 
 
 def install(state: dict[str, Any], fitted: Mapping[str, Tensor]) -> None:
-    global _replacements
-    _replacements += 1
     for key in own_keys().intersection(state).difference(fitted):
         del state[key]
-    state.update(fitted)
+    replace_entries(state, fitted)
+
+
+def replace_entries(state: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    global _replacements
+    _replacements += bool(tensors)
+    state.update(tensors)
 
 
 def _masters(param: Tensor) -> tuple[Format, ...]:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from stepforge.config import OptimizerConfig
+from stepforge.engine.plans import LEAST_PAGED
 from stepforge.factory import create_optimizer
 from stepforge.notices import silenced
 from stepforge.optimizers import CoreOptimizer
@@ -60,8 +61,10 @@ def footprint(
     if state is None:
         return Footprint(weights, gradients, None)
     offloaded = 0
-    if settings["offload_state"] or settings.get("is_paged"):
+    if settings["offload_state"]:
         offloaded = state
+    elif settings.get("is_paged"):  # as on a card that is nearly full
+        offloaded = _planned_bytes(config, trained, dtype, least=LEAST_PAGED) or 0
     elif settings["ema_decay"] and settings["ema_offload"]:
         offloaded = state - (_planned_bytes(replace(config, ema_decay=0.0), trained, dtype) or 0)
     buffers = min(int(settings["offload_budget_mb"] * 2**20), 2 * offloaded)
@@ -73,8 +76,8 @@ def estimate_state_bytes(config: OptimizerConfig, shapes: Mapping[Shape, int], d
     return _planned_bytes(config, list(Counter(shapes).elements()), dtype)
 
 
-def _planned_bytes(config: OptimizerConfig, shapes: Shapes, dtype: torch.dtype) -> int | None:
-    """The real optimizer is built on tensors that take no memory, and asked."""
+def _planned_bytes(config: OptimizerConfig, shapes: Shapes, dtype: torch.dtype, least: int = 0) -> int | None:
+    """For tensors of at least that many weights. The real optimizer is built on ones that take no memory, and asked."""
     settings = config.settings()
     if not config.entry.builder(settings).on_core:
         return None
@@ -96,7 +99,8 @@ def _planned_bytes(config: OptimizerConfig, shapes: Shapes, dtype: torch.dtype) 
     for group in optimizer.param_groups:
         counts, examples = Counter(p.shape for p in group["params"]), {p.shape: p for p in group["params"]}
         for shape, param in examples.items():
-            total += counts[shape] * (optimizer.planned_state_bytes(param) + copies * param.numel())
+            if param.numel() >= least:
+                total += counts[shape] * (optimizer.planned_state_bytes(param) + copies * param.numel())
     return total
 
 

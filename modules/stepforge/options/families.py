@@ -11,7 +11,7 @@ class _EightBit:
 
     min_8bit_size: int = option("Least 8-bit size", "Smaller tensors keep 32-bit state.", NON_NEGATIVE)
     is_paged: bool = option(
-        "Paged", "Keeps the state in host memory, as offload_state does. bitsandbytes' own build pages it instead."
+        "Paged", "Keeps the state of tensors with 100,000 weights or more in host memory, once the card is nearly full."
     )
 
 

@@ -12,7 +12,8 @@ from stepforge.stages.slots import Kind, Shape, Slot
 from stepforge.stages.stage import Number, Stage
 
 WEIGHT_AVERAGE = Slot("weight_average", Kind.WEIGHTS)
-GLOBAL_NORM, IS_LORA_B = "global_norm", "is_lora_b"  # what trackers supply
+# What trackers supply. A kernel that is given its tensor's squared norm needs no sweep to find it.
+GLOBAL_NORM, OWN_GRAD_SQ, IS_LORA_B = "global_norm", "own_grad_sq", "is_lora_b"
 NORM_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 RuleMaker = Callable[[Any, Shape], Rule]
@@ -21,7 +22,7 @@ RuleMaker = Callable[[Any, Shape], Rule]
 class ClipByGlobalNorm(Stage):
     """g min(1, limit / the norm of all gradients). The gradient in memory stays as it is."""
 
-    wants = (GLOBAL_NORM,)
+    wants = (GLOBAL_NORM, OWN_GRAD_SQ)
     prepares_gradient = True
 
     global_limit: Number

@@ -18,6 +18,7 @@ from stepforge.core.optimizer import CoreOptimizer
 from stepforge.core.places import Place, Places
 from stepforge.core.sharding import is_dtensor
 from stepforge.engine.freed import require_storage
+from stepforge.engine.plans import LEAST_PAGED
 from stepforge.engine.state import master_in, set_weights
 from stepforge.errors import ConfigError, StateError, StepError
 
@@ -190,8 +191,8 @@ class Wrapper(Optimizer):
 
     def _home(self, param: Tensor) -> torch.device:
         group = self.optimizer.param_groups[self._place(param).group]
-        offloads = group.get("offload_state") or (group.get("is_paged") and isinstance(innermost(self), CoreOptimizer))
-        return torch.device("cpu") if offloads else param.device
+        is_paged = group.get("is_paged") and param.numel() >= LEAST_PAGED and isinstance(innermost(self), CoreOptimizer)
+        return torch.device("cpu") if group.get("offload_state") or is_paged else param.device
 
     def state_dict(self) -> dict[str, Any]:
         if isinstance(innermost(self), CoreOptimizer) and borrowed.is_accelerate_placing():

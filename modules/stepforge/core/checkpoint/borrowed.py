@@ -42,7 +42,8 @@ class BorrowedState:
 
     def settle(self) -> None:
         """Call it before anything writes to the state, or saves it."""
-        _copy(self._borrowed)
+        if self._borrowed:
+            _copy(self._borrowed)
 
 
 def is_accelerate_placing() -> bool:

@@ -291,7 +291,7 @@ def _fitted(
     aside = {SET_ASIDE: checked_set_aside(param, state[SET_ASIDE])} if SET_ASIDE in state else {}
     trained = aside[SET_ASIDE].to(param.dtype) if aside and aside[SET_ASIDE].is_floating_point() else param
     originals = {value.data_ptr() for value in state.values() if isinstance(value, Tensor)}
-    fitted = conformed(trained, state, recipe, plan.execution.homes(param.device))
+    fitted = conformed(trained, state, recipe, plan.execution.homes(param.device, member.owner.numel()))
     if WEIGHT_AVERAGE.name not in state:  # it starts at the first step, when the model has surely been loaded too
         fitted.pop(WEIGHT_AVERAGE.name, None)
     hosts_own = {key: value for key, value in state.items() if key not in own_keys()}

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from stepforge.engine.kernel import Kernel
 from stepforge.engine.numbers import Numbers
+from stepforge.stages.additions import OWN_GRAD_SQ
+from stepforge.stages.maths import total
 from stepforge.stages.slots import Kind
 from stepforge.storage.specs import Extent
 
@@ -57,6 +59,8 @@ def audit(kernel: Kernel, compiled: Runner, numbers: Numbers) -> None:
         for tensors in (eager, fast):
             if batch > 2 and "grad" in tensors:
                 tensors["grad"][1, 0, :1].fill_(torch.nan)
+            if OWN_GRAD_SQ in tensors:
+                tensors[OWN_GRAD_SQ].copy_(total(tensors["grad"].float().square()))
             if batch > 2 and "ok" in tensors:
                 tensors["ok"][1].fill_(False)
             if 1 in (rows, columns) and any(stage.reads_weight for stage in kernel.stages):

@@ -4,6 +4,7 @@ A kernel is built and compared with its eager form on scratch tensors, so a fail
 """
 
 import threading
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.backends import inductor
 from stepforge.engine.backends.audit import CompiledKernelMismatchError, Runner, audit
 from stepforge.engine.backends.generated import GeneratedKernel, target_for
-from stepforge.engine.backends.generated.target import ToolchainError
+from stepforge.engine.backends.generated.target import CardFullError, ToolchainError
 from stepforge.engine.kernel import Kernel, without_autocast
 from stepforge.engine.numbers import Numbers
 from stepforge.errors import CompileFallbackWarning
@@ -21,6 +22,7 @@ from stepforge.notices import note_once, warn
 _TITLES = {"generated": "Generated kernels", "inductor": "torch.compile"}
 UNASKED = "unasked"  # torch.compile takes minutes to start, so only a user's own choice brings it in
 _TRIED = {UNASKED: ("generated",), "auto": ("generated", "inductor")}
+_OUT_OF_MEMORY = (CardFullError, torch.OutOfMemoryError)
 
 _lock = threading.RLock()
 _audited: dict[tuple[str, Kernel, torch.device], Runner] = {}
@@ -32,13 +34,19 @@ class BackendChoice(NamedTuple):
 
 
 class Compiler:
-    """One optimizer's compiled kernels. A back end that has failed on a type of device is not tried there again."""
+    """One optimizer's compiled kernels. A back end that has failed on a type of device is not tried there again.
+
+    Unless it only lacked memory: kernels are first needed when the card is at its fullest, and that may pass.
+    """
 
     def __init__(self) -> None:
         self.choices: dict[str, BackendChoice] = {}  # by device type
         self.failures: dict[str, str] = {}  # likewise
         self._runners: dict[tuple[Kernel, torch.device, str], Runner | None] = {}
         self._refusals: dict[tuple[str, str], str] = {}
+        self._lacked_memory: set[tuple[str, str]] = set()
+        self._steps_waited, self._steps_to_wait = 0, 1
+        self._has_told = False
 
     @property
     def kernels(self) -> int:
@@ -51,22 +59,56 @@ class Compiler:
             self._runners[key] = self._first_that_works(kernel, numbers, wanted)
         return self._runners[key]
 
+    def generated(self, kernel: Kernel, numbers: Numbers) -> GeneratedKernel | None:
+        """For work that no other back end can do. A failure is left for `runner` to report."""
+        runner = self._attempt("generated", kernel, numbers)
+        return runner if isinstance(runner, GeneratedKernel) else None
+
+    def is_due_to_retry(self) -> bool:
+        """Counts a step. After 1, 2, 4 and so on, it forgets what failed for lack of memory."""
+        self._steps_waited += bool(self._lacked_memory)
+        if self._steps_waited < self._steps_to_wait:
+            return False
+        self._steps_waited, self._steps_to_wait = 0, 2 * self._steps_to_wait
+        for backend, kind in self._lacked_memory:
+            del self._refusals[backend, kind]
+            self.failures.pop(kind, None)
+        self._lacked_memory, self._runners = set(), {}
+        return True
+
+    def _attempt(self, backend: str, kernel: Kernel, numbers: Numbers) -> Runner | None:
+        key = (backend, numbers.device.type)
+        if key in self._refusals:
+            return None
+        try:
+            return self._build(backend, kernel, numbers)
+        except Exception as error:
+            advice = inductor.version_advice() if backend == "inductor" else ""
+            if isinstance(error, _OUT_OF_MEMORY):
+                self._lacked_memory.add(key)
+                advice = " It will be tried again in a later step."
+            self._refusals[key] = f"{_TITLES[backend]} failed. {_explain(backend, error)}{advice}"
+            return None
+
+    def _build(self, backend: str, kernel: Kernel, numbers: Numbers) -> Runner | None:
+        with suppress(CardFullError):
+            return _built(backend, kernel, numbers)
+        torch.cuda.empty_cache()  # the driver cannot use what torch keeps for later
+        return _built(backend, kernel, numbers)
+
     def _first_that_works(self, kernel: Kernel, numbers: Numbers, wanted: str) -> Runner | None:
         kind, reasons = numbers.device.type, []
         for backend in _TRIED.get(wanted, (wanted,)):
+            runner = self._attempt(backend, kernel, numbers)
             if (backend, kind) not in self._refusals:
-                try:
-                    runner = _built(backend, kernel, numbers)
-                except Exception as error:
-                    advice = inductor.version_advice() if backend == "inductor" else ""
-                    self._refusals[backend, kind] = f"{_TITLES[backend]} failed. {_explain(backend, error)}{advice}"
-                else:
-                    if isinstance(runner, GeneratedKernel):
-                        reasons.append(f"They are built by {runner.target.version}, and agree with eager code.")
-                    self._announce(kind, BackendChoice(backend, " ".join(reasons) or "compile_backend asks for it."))
-                    return runner
+                if isinstance(runner, GeneratedKernel):
+                    reasons.append(f"They are built by {runner.target.version}, and agree with eager code.")
+                self._announce(kind, BackendChoice(backend, " ".join(reasons) or "compile_backend asks for it."))
+                return runner
             reasons.append(self._refusals[backend, kind])
-        first, why = not self.failures, " ".join(reasons)
+            if (backend, kind) in self._lacked_memory:  # the next would take minutes, and need as much
+                break
+        first, why, self._has_told = not self._has_told, " ".join(reasons), True
         self.failures[kind], self.choices[kind] = why, BackendChoice("eager", why)
         if first and wanted == UNASKED:
             note_once(f"Steps on {kind} run eagerly, which is right but slower. {why}")
@@ -101,6 +143,8 @@ def _explain(backend: str, error: Exception) -> str:
     """The cause of a failure to compile, and its cure."""
     if isinstance(error, ToolchainError):
         return str(error)
+    if isinstance(error, torch.OutOfMemoryError):
+        return "Cause: The card's memory is full. Cure: Free some of it."
     if backend == "generated" or isinstance(error, CompiledKernelMismatchError):
         return f"Cause: {type(error).__name__}: {error}. Cure: Please report this, with `stepforge doctor --report`."
     return inductor.explain(error)

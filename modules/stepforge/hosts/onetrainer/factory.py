@@ -45,7 +45,7 @@ def build(run: Run, groups: list[dict[str, Any]], unique_names: Sequence[str], b
             f'stochastically, set {ROUNDING} to "on", or in the window switch Stochastic rounding off and on again.'
         )
     size = sum(optimizer.planned_state_bytes(param) for group in groups for param in group["params"])
-    place = " in host memory" if settings["offload_state"] or settings.get("is_paged") else ""
+    place = " in host memory" if settings["offload_state"] else ""
     back_end = _BACK_ENDS[optimizer.backend_on(run.data.get("train_device") or groups[0]["params"][0].device)]
     note(f"{run.name} was built by stepforge, {back_end}, with {amount(size)} of state{place}.")
     if can_take_over(run.entry) and settings["fused_back_pass"] and "fused_back_pass" in run.host.our_keys(run.entry):

@@ -11,7 +11,7 @@ from stepforge.engine.backends.generated.built import MOST_ELEMENTS
 from stepforge.engine.backends.generated.frame import Sizes
 from stepforge.engine.backends.generated.table import Table
 from stepforge.engine.backends.generated.target import Scratch
-from stepforge.engine.multi_tensor import MultiTensorBatch
+from stepforge.engine.in_place import InPlaceBatch
 from support import assert_same, make_params, run, step_each
 from variants import EVERYTHING, FORMATS, HEADLINES, TABLE, Variant, each_of
 
@@ -44,7 +44,7 @@ def _step_by_hand(variant, matrices):
     Returns the weights, as mappings whose pages exist only once they are touched.
     """
     params = make_params([(64, 64)], variant.dtype)
-    with patch.object(MultiTensorBatch, "run", autospec=True, side_effect=MultiTensorBatch.run) as spy:
+    with patch.object(InPlaceBatch, "run", autospec=True, side_effect=InPlaceBatch.run) as spy:
         run(variant.build(params, **GENERATED), params, 1)
     batch, numbers, *_ = spy.call_args.args
     kernel, sizes = batch.kernel, [Sizes(matrix, 0) for matrix in matrices]

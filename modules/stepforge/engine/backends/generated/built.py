@@ -55,12 +55,14 @@ class GeneratedKernel:
             raise StepError(f"A generated kernel cannot take a matrix of {matrix}. Please report this.")
         return sizes
 
-    def require(self, spec: TensorSpec, tensor: Tensor, elements: int) -> None:
+    def require(self, spec: TensorSpec, tensor: Tensor, elements: int, home: torch.device | None = None) -> None:
+        """`home` is the CPU for a tensor that has been pinned for the kernel's card."""
+        home = home or self.device
         found = (tensor.dtype, tensor.numel(), tensor.device, lies_plainly(tensor))
-        if found != (spec.dtype, elements, self.device, True) or (elements and not tensor.data_ptr()):
+        if found != (spec.dtype, elements, home, True) or (elements and not tensor.data_ptr()):
             raise StepError(
                 f"The {spec.key!r} of a generated kernel must be {elements} contiguous values of {spec.dtype} on "
-                f"{self.device}, and is {tensor.numel()} of {tensor.dtype} on {tensor.device}."
+                f"{home}, and is {tensor.numel()} of {tensor.dtype} on {tensor.device}."
             )
 
     def new_results(self, count: int, matrix: Matrix) -> dict[str, Tensor]:

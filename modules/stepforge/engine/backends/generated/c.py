@@ -35,6 +35,8 @@ def source(frame: Frame) -> str:
     macros = {
         "ROWS": columns["rows"],
         "COLUMNS": columns["columns"],
+        "FIRST_ADDRESS": len(columns) - len(frame.specs),
+        "CELLS": len(columns),
         "UNROLLED": frame.program.unrolled,
         "EACH_SWEEP": ", ".join(sweeps),
     }
@@ -68,12 +70,14 @@ class CTarget:
             path = Path(folder, "kernel.so")
             path.write_bytes(built)
             run = ctypes.CDLL(str(path)).run
-        run.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
         run.restype = None
 
         def launch(table: Table, numbers: Tensor, scratch: Scratch) -> None:
-            address = scratch.address("cpu", table.scratch_bytes, _allocate)
-            run(table.cells.buffer_info()[0], table.count, numbers.data_ptr(), address, torch.get_num_threads())
+            if (arguments := table.launches) is None:
+                arguments = table.launches = (ctypes.c_int64 * 5)(table.cells.buffer_info()[0], table.count)
+            memory = scratch.address("cpu", table.scratch_bytes, _allocate)
+            arguments[2], arguments[3], arguments[4] = numbers.data_ptr(), memory, torch.get_num_threads()
+            run(arguments)
 
         return launch
 

@@ -43,10 +43,10 @@ class Geometry(NamedTuple):
 
 
 class Frame:
-    """A table has one row of int64 for each tensor, and is stored column by column. A row whose weight has the
-    address 0 is passed over.
+    """A table has one row of int64 for each tensor, and is stored column by column.
 
     A tensor's scratch memory begins with the single values that it keeps. The table says where the rest lies.
+    A row that is not `due` is passed over.
     """
 
     def __init__(self, program: Program, tiling: Tiling) -> None:
@@ -64,7 +64,7 @@ class Frame:
             *self._slots,
             *(("depth", node) for node, _ in self._reductions),
             *(("ends", sweep) for sweep in program.sweeps),
-            *("scratch", "numbers"),
+            *("scratch", "numbers", "due"),
             *(("address", spec.key) for spec in self.specs),
         ]
         self.columns = {name: place for place, name in enumerate(names)}

@@ -39,7 +39,8 @@ def header(name: str) -> str:
 def source(frame: Frame, target_header: str, macros: Mapping[str, object]) -> str:
     """Everything but the entry points. The function of sweep N is `tile_N`."""
     dtype = frame.program.dtype
-    lines = [f"#define {name} {value}" for name, value in {"REAL_BYTES": dtype.itemsize, **macros}.items()]
+    macros = {"REAL_BYTES": dtype.itemsize, "DUE": frame.columns["due"], **macros}
+    lines = [f"#define {name} {value}" for name, value in macros.items()]
     lines += [header("types.h"), f"typedef {_TYPES[dtype]} real;", header(target_header), header("operations.h")]
     for number, sweep in enumerate(frame.program.sweeps):
         arguments = "TABLE_ARGUMENTS, const real *numbers, char *scratch, i64 tile, int member"
@@ -82,8 +83,6 @@ class _Tile:
 
     def _opening(self) -> Iterator[str]:
         frame, sweep = self._frame, self._sweep
-        if ("address", "weight") in frame.columns:
-            yield f"if (!{self._field(('address', 'weight'))}) return;"
         yield from (f"const i32 {name} = (i32){self._field(name)};" for name in ("rows", "columns", "samples"))
         yield f"numbers += {self._field('numbers')};"
         yield f"scratch += {self._field('scratch')};"

@@ -23,20 +23,28 @@ class Table:
         *scratch, self.scratch_bytes = accumulate((each.scratch_bytes for each in geometries), initial=0)
         fields = zip(*(each.fields for each in geometries), strict=True)
         addresses = [0] * (len(frame.specs) * self.count)
-        self.cells = array("q", chain(*fields, *ends, scratch, number_offsets, addresses))
+        self.cells = array("q", chain(*fields, *ends, scratch, number_offsets, [1] * self.count, addresses))
         self.tiles = [each[-1] for each in ends]
         self.starts = {spec.key: frame.columns["address", spec.key] * self.count for spec in frame.specs}
+        self._due_start = frame.columns["due"] * self.count
         self.uploaded: tuple[int, Tensor] | None = None  # a stream, and the present cells as a device has them there
         self.launches: Any = None  # what a target has prepared for it
 
     def point(self, key: str, addresses: Iterable[int]) -> None:
-        start, column = self.starts[key], array("q", addresses)
-        if len(column) != self.count:
-            raise ValueError(f"{len(column)} addresses were given for the {key} of {self.count} tensors")
-        self.uploaded = None
-        self.cells[start : start + self.count] = column
+        self._write(self.starts[key], addresses)
+
+    def choose(self, due: Iterable[bool]) -> None:
+        """Launches pass over the other rows, whose addresses may then be anything."""
+        self._write(self._due_start, due)
 
     def point_along(self, key: str, stack: Tensor) -> None:
         """At the rows of a contiguous stack."""
         first, stride = stack.data_ptr(), stack.nbytes // self.count
         self.point(key, range(first, first + stride * self.count, stride) if stride else [first] * self.count)
+
+    def _write(self, start: int, values: Iterable[int]) -> None:
+        column = array("q", values)
+        if len(column) != self.count:
+            raise ValueError(f"{len(column)} values were given for a column of {self.count} tensors")
+        self.uploaded = None
+        self.cells[start : start + self.count] = column

@@ -71,5 +71,5 @@ WHOLE(i32, i32) WHOLE(f32, f32) WHOLE(f64, f64) WHOLE(bf16, i32) WHOLE(f16, i32)
             } \
             table += low, tile -= low ? ends[low - 1] : 0; \
         } else if (tile >= FIELD(ends_column)) return; \
-        tile_function(table, count, own, numbers, scratch, tile, threadIdx.x % TEAM); \
+        if (FIELD(DUE)) tile_function(table, count, own, numbers, scratch, tile, threadIdx.x % TEAM); \
     }

@@ -1,0 +1,27 @@
+"""The short cut for a hook whose tensor steps in place as it did the last time."""
+
+from collections.abc import Hashable
+
+from torch import Tensor
+
+from stepforge.engine.batch import Batch
+from stepforge.engine.in_place import SingleTensorBatch
+from stepforge.engine.numbers import Numbers
+from stepforge.engine.plans import GroupPlan
+
+
+class HookedBatches:
+    """In each step, the first tensor of each kind takes the full way. The others of that kind then use its numbers."""
+
+    def __init__(self) -> None:
+        self.batches: dict[int, tuple[SingleTensorBatch, int]] = {}  # by a parameter's id, with its kind's number
+        self.numbers: dict[tuple[GroupPlan, int], Numbers] = {}  # of the open step
+        self._kinds: dict[Hashable, int] = {}  # a number is far quicker to hash
+
+    def remember(self, param: Tensor, plan: GroupPlan, batch: Batch, numbers: Numbers) -> None:
+        if isinstance(batch, SingleTensorBatch):
+            _, (_, shape_key), *how = batch.items[0]
+            kind = self._kinds.setdefault((shape_key, *how), len(self._kinds))
+            self.batches[id(param)], self.numbers[plan, kind] = (batch, kind), numbers
+        else:
+            self.batches.pop(id(param), None)

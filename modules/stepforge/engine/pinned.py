@@ -1,0 +1,87 @@
+"""Host memory that a card's kernels read and write where it lies, so that offloaded state needs no copies."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from stepforge.engine.ambient import lasting_tensors
+from stepforge.engine.backends.generated.target import ToolchainError
+from stepforge.engine.state import replace_entries
+
+_ALIGNMENT = 64
+# Pinning is slow, so small tensors share blocks. A larger tensor would leave too much of a block unused.
+_SHARED_BLOCK = 16 * 2**20
+_LARGEST_SHARER = _SHARED_BLOCK // 16
+
+
+class PinningError(RuntimeError):
+    pass
+
+
+@runtime_checkable
+class Card(Protocol):
+    def pinned(self, size: int) -> Any:
+        """A buffer, which is freed once nothing refers to it and the card has finished with it."""
+
+    def synchronize(self) -> None: ...
+
+
+class PinnedMemory:
+    """One card's. A block lives for as long as any tensor in it, so a host that drops state frees the memory."""
+
+    def __init__(self, card: Card) -> None:
+        self.card, self.has_failed = card, False
+        self._addresses: set[int] = set()  # of the tensors that live blocks were given
+        self._shared: Callable[[], Any] = lambda: None
+
+    def holds(self, tensors: Iterable[Tensor]) -> bool:
+        return self._addresses.issuperset(map(Tensor.data_ptr, tensors))
+
+    @lasting_tensors()
+    def pin(self, state: dict[str, Any], keys: Iterable[str]) -> None:
+        """Move these contiguous host tensors here, unless they are already."""
+        replace_entries(state, {key: self._copy_of(state[key]) for key in keys if not self.holds([state[key]])})
+
+    @lasting_tensors()
+    def unpin(self, states: Iterable[dict[str, Any]]) -> None:
+        self.card.synchronize()
+        for state in states:
+            tensors = {key: value for key, value in state.items() if type(value) is Tensor and value.is_cpu}
+            replace_entries(state, {key: value.clone() for key, value in tensors.items() if self.holds([value])})
+
+    def _copy_of(self, tensor: Tensor) -> Tensor:
+        size = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+        block = self._shared() if size <= _LARGEST_SHARER else self._new_block(size)
+        if block is None or block.used + size > len(block):
+            block = self._new_block(_SHARED_BLOCK)
+            self._shared = weakref.ref(block)
+        # Each has a storage of its own, or saving one tensor would write its whole block.
+        copy = torch.frombuffer(block, dtype=tensor.dtype, count=tensor.numel(), offset=block.used).view(tensor.shape)
+        block.used += size
+        block.addresses.append(copy.data_ptr())
+        self._addresses.add(copy.data_ptr())
+        return copy.copy_(tensor)
+
+    def _new_block(self, size: int) -> Any:
+        try:
+            block = self.card.pinned(size)
+        except ToolchainError as error:
+            self.has_failed = True
+            raise PinningError(error) from None
+        block.used, block.addresses = 0, []
+        weakref.finalize(block, self._addresses.difference_update, block.addresses)
+        return block
+
+
+_by_device: dict[torch.device, PinnedMemory] = {}
+
+
+def pinned_memory(device: torch.device, card: Card) -> PinnedMemory:
+    return _by_device.get(device) or _by_device.setdefault(device, PinnedMemory(card))
+
+
+def has_failed_to_pin(device: torch.device) -> bool:
+    return device in _by_device and _by_device[device].has_failed
