@@ -63,7 +63,7 @@ class Groups:
 
     @property
     def state_in_step(self) -> defaultdict[Tensor, Any]:
-        """`optimizer.state` without the wait for offloaded state, which a step must not make."""
+        """`optimizer.state` for a step, with no wait for offloaded state. Whoever edits it must call `expose`."""
         state: defaultdict[Tensor, Any] = vars(self._optimizer())["state"]
         return state
 

@@ -23,6 +23,7 @@ from stepforge.engine.backends.compiler import BackendChoice
 from stepforge.engine.freed import require_storage
 from stepforge.engine.plans import DTYPES, ShapeKey
 from stepforge.engine.state import decoded
+from stepforge.engine.untouched import expose
 from stepforge.errors import ConfigError
 from stepforge.notices import await_first_step, building, note
 from stepforge.options import OPTIONS
@@ -250,14 +251,16 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
-        """Reading it waits for offloaded state that is on its way back."""
+        """Reading it waits for offloaded state that is on its way back. The next step checks all of it."""
         with self._stepper.lock:
             self._stepper.executor.flush()
-        return self._core_groups.state_in_step
+            expose()
+            return self._core_groups.state_in_step
 
     @state.setter
     def state(self, state: defaultdict[Tensor, Any]) -> None:
         vars(self)["state"] = state
+        expose()
 
     def local_state(self, param: Tensor) -> dict[str, Tensor]:
         """Decoded copies of this rank's state for `param`, such as its averages and "master". Empty before its step."""

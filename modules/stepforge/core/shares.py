@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import repeat
-from operator import contains
+from operator import attrgetter, contains
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +14,9 @@ from torch import Tensor
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.tracker import Tracker
-from stepforge.engine.batch import State
+from stepforge.engine.batch import State, are_same
 from stepforge.engine.kernel import working_dtype
+from stepforge.engine.untouched import expose
 from stepforge.errors import StateError
 from stepforge.notices import warn
 from stepforge.stages.distance import PROBE_SLOTS, SUM
@@ -77,24 +78,26 @@ class Shares(Tracker):
         self._shares: dict[int, _Running] = {}  # by the parameter's id
 
     def summing(self, groups: Groups) -> Iterator[Tensor]:
-        states = groups.optimizer.state
+        states = groups.state_in_step
         return (param for param, state in states.items() if isinstance(param, Tensor) and SUM.name in state)
 
     def release(self, groups: Groups, params: Iterable[Tensor]) -> None:
         """Free what these tensors kept for an estimate that is now frozen."""
-        states = groups.optimizer.state
+        states = groups.state_in_step
         for param in params:
             self._shares.pop(id(param), None)
             for slot in PROBE_SLOTS if param in states else ():
-                states[param].pop(slot.name, None)
+                if states[param].pop(slot.name, None) is not None:
+                    expose()
 
     def match(self, groups: Groups, pools: Iterable[Sequence[Group]]) -> None:
         """Give a share to each tensor that has a sum, and to no other. The groups of a pool have one d.
 
         Other libraries' checkpoints, and Prodigy's of format 1, hold only each pool's total.
         """
-        states = groups.optimizer.state
-        if list(map(id, states)) == list(self._shares) and all(map(contains, states.values(), repeat(SUM.name))):
+        states = groups.state_in_step
+        sharing = list(map(attrgetter("param"), self._shares.values()))
+        if are_same(list(states), sharing) and all(map(contains, states.values(), repeat(SUM.name))):
             return  # the usual case, found quickly
         summing = {id(param): param for param in self.summing(groups)}
         self._shares = {key: self._shares[key] for key in summing if key in self._shares}

@@ -26,6 +26,7 @@ from stepforge.engine.executor import Executor
 from stepforge.engine.pinned import PinningError
 from stepforge.engine.planner import HELD, REHEARSAL, STEP, BatchStep, Planner
 from stepforge.engine.plans import GroupPlan
+from stepforge.engine.untouched import expose_if_held
 from stepforge.errors import StepError, StepforgeError
 from stepforge.notices import warn
 
@@ -210,6 +211,7 @@ class Stepper:
     def _begin_step(self) -> None:
         """Catch up with edits to the groups' settings."""
         groups = self.groups
+        expose_if_held(groups.optimizer)
         self.skips.refuse_long_streaks(self._index.members)
         self.borrowed.settle()
         self.edits.begin_step(groups)
@@ -247,7 +249,8 @@ class Stepper:
         if clipped := [(plan, own) for plan, own in pairs if plan.execution.clip_grad_norm]:
             with self._held.in_place() as held:
                 self._measure([*clipped, *((plan, list(map(self._sharding.local, own))) for plan, own in held.items())])
-        states = self._sharding.states(groups.optimizer.state)
+        self.executor.flush()
+        states = self._sharding.states(groups.state_in_step)
         for plan, params in pairs:
             if self._rests(plan):
                 for p in params:  # torch.distributed.checkpoint takes a step at this rate to make the state

@@ -25,7 +25,7 @@ from stepforge.engine.offload import Offloader, shared_offloader
 from stepforge.engine.pinned import Card
 from stepforge.engine.planner import BatchStep
 from stepforge.engine.shards import Collectives
-from stepforge.engine.state import replacements
+from stepforge.engine.untouched import exposures
 from stepforge.errors import StepError
 from stepforge.notices import warn
 from stepforge.stages.maths import SHARD_SUMS, ShardSums
@@ -55,7 +55,7 @@ class Executor:
     def run(self, batch_step: BatchStep, *, rehearsal: bool = False) -> Tensors:
         """Returns `ok` and the tallies, with one value a member."""
         batch, numbers, state, followed, checked_at = batch_step
-        if checked_at != replacements():  # a dry run or a rehearsal has been planned since
+        if checked_at != exposures():  # a dry run or a rehearsal has been planned since
             again = batch.follow(state)
             if again is None:
                 raise StepError(f"{batch.members[0].label} or a parameter near it was changed during the step.")

@@ -1,12 +1,13 @@
 """Parameters that one generated kernel steps where they lie.
 
-The kernel writes through bare addresses, so each step must first check the tensors that they come from.
+The kernel writes through bare addresses, so each step must first check the tensors that they come from. One
+call checks the kinds of many tensors, and a column of the table is written only if one of its addresses has changed.
 """
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cache
-from itertools import compress
-from operator import itemgetter
+from itertools import chain, compress
+from operator import itemgetter, ne
 from typing import Any
 
 import torch
@@ -18,11 +19,12 @@ from stepforge.engine.backends.generated.frame import Sizes
 from stepforge.engine.backends.generated.table import Table
 from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.batch import Batch, BatchItem, State, make_ready, shape_key_of
-from stepforge.engine.freed import LARGEST_STORAGE, require_dense_storage, require_memory
+from stepforge.engine.freed import LARGEST_STORAGE, is_cut_short, require_dense_storage, require_memory
 from stepforge.engine.ir.trace import RESULT
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.recipe import Recipe
-from stepforge.engine.state import CPU
+from stepforge.engine.state import CPU, fits
+from stepforge.engine.untouched import Untouched
 
 Check = Callable[..., bool]
 
@@ -38,7 +40,11 @@ class InPlaceBatch(Batch):
         self.weight_moves = 0  # how often a weight may have been found at another address
         self._due, self._ids = [True] * len(items), list(map(id, self.params))
         self._state_of = _getter(*self.keys)
-        self._on_host = keys_on_host(items[0])
+        self._untouched = Untouched(self.params, self._state_of)
+        self._are_alike: Check = never  # for the weights and gradients
+        self._state_is_alike: Check = never
+        self._addresses: dict[str, list[int]] = {}  # as the table has them
+        self._on_host = [key for key in self.keys if self.pinned and items[0].placement.homes.of(key) == CPU]
         self._specs = {spec.key: spec for spec in kernel.frame.specs}
         self._sizes = [sizes_of(kernel, item.recipe) for item in items]
         stride = len(items[0].recipe.passes[0][0].number_names)
@@ -78,10 +84,37 @@ class InPlaceBatch(Batch):
         torch._C._increment_version(due)
         return self._results
 
-    def _suits(self, row: int) -> bool:
-        """Whether its weight and gradient are still of the kind that was planned for."""
-        item = self.items[row]
-        return shape_key_of(item.member, in_place=True) == item.kind[1]
+    def _follow_state(self, state: Mapping[Tensor, State]) -> bool:
+        """False if a member that is not due can no longer keep its row."""
+        if not self._check_state(state):
+            return False
+        self._untouched.checked(state)
+        return True
+
+    def _check_state(self, state: Mapping[Tensor, State]) -> bool:
+        tensors = self._state_tensors(state)
+        if not (tensors and self._state_is_alike(*tensors) and self._is_pinned(tensors)):
+            self._state_is_alike, tensors = never, ()  # so that converting a tensor frees the old one
+            for item, is_due in zip(self.items, self._due, strict=True):
+                if not (is_due or can_wait(item, state.get(item.member.param))):
+                    return False
+            for row, param in enumerate(self.params):
+                self._make_ready(row, state[param])
+            tensors = self._state_tensors(state)
+            self._state_is_alike = check_for(tensors)
+        width = len(self.keys)
+        return all(self._follow_addresses(key, tensors[place::width]) for place, key in enumerate(self.keys))
+
+    def _state_tensors(self, state: Mapping[Tensor, State]) -> tuple[Tensor, ...]:
+        """Row after row. Empty if any is missing."""
+        try:
+            return tuple(chain.from_iterable(map(self._state_of, map(state.get, self.params))))
+        except (KeyError, TypeError):
+            return ()
+
+    def _is_pinned(self, tensors: Sequence[Tensor]) -> bool:
+        pinned, width = self.pinned, len(self.keys)
+        return pinned is None or all(pinned.holds(tensors[self.keys.index(key) :: width]) for key in self._on_host)
 
     def _make_ready(self, row: int, state: State) -> None:
         item, sizes = self.items[row], self._sizes[row]
@@ -91,6 +124,22 @@ class InPlaceBatch(Batch):
         for key in self.keys:
             self.kernel.require(self._specs[key], state[key], sizes.of(self._specs[key]), item.placement.homes.of(key))
 
+    def _follow_addresses(self, key: str, tensors: Sequence[Tensor]) -> bool:
+        """A tensor at a new address may have had its memory freed. That is no fault in a row that is not due."""
+        addresses = list(map(Tensor.data_ptr, tensors))
+        if addresses == self._addresses.get(key):
+            return True
+        known, rows = self._addresses.pop(key, None), range(len(addresses))  # after an exception, none is trusted
+        self.weight_moves += key == "weight"
+        for row in compress(rows, map(ne, addresses, known)) if known else rows:
+            if self._due[row]:
+                require_dense_storage(self.members[row].label, key, tensors[row])
+            elif is_cut_short(tensors[row]):
+                return False
+        self._table.point(key, addresses)
+        self._addresses[key] = addresses
+        return True
+
     def _point_along(self, stacks: Mapping[str, Tensor]) -> None:
         for key, stack in stacks.items():
             self.kernel.require(self._specs[key], stack, len(self.params))
@@ -98,53 +147,37 @@ class InPlaceBatch(Batch):
 
 
 class SingleTensorBatch(InPlaceBatch):
-    """For a hook, which comes a thousand times a step. It reads each tensor's kind and address, and little else."""
+    """For a hook, which comes a thousand times a step, and has no time for lists."""
 
     def __init__(self, items: Sequence[BatchItem], skips: Tensor) -> None:
         super().__init__(items, skips)
         self._param, self._grad_cell = self.params[0], self._table.starts["grad"]
-        self._are_alike: Check = never
-        self._addresses: list[int] = []  # of the weight and the state
+        self._weight_address = -1
 
-    def follow(self, state: Mapping[Tensor, State]) -> list[Any] | None:
+    def follow(self, state: Mapping[Tensor, State]) -> Any:
         param, table = self._param, self._table
         grad: Any = param.grad
-        try:
-            tensors = [param, *self._state_of(state[param])]
-        except KeyError:
-            tensors = []
-        if not (tensors and self._are_alike(*tensors, grad)):
-            if not self._suits(0):
+        if not self._are_alike(param, grad):
+            if not is_as_planned(self.items[0]):
                 return None
-            tensors = self._examine(state[param], grad)
-        elif (addresses := list(map(Tensor.data_ptr, tensors))) != self._addresses:
-            self._repoint(tensors, addresses)
+            self._are_alike = check_for([param, grad])
+        if (address := param.data_ptr()) != self._weight_address:
+            self._weight_address = -1
+            self._follow_addresses("weight", self.params)
+            self._weight_address = address
         if (address := grad.data_ptr()) < LARGEST_STORAGE:
             require_memory("grad", [grad], [address], self.members)
             grad = in_memory(grad)
             address = grad.data_ptr()
         table.uploaded, table.cells[self._grad_cell] = None, address
-        tensors.append(grad)
-        return tensors
+        return grad if self._untouched.holds() or self._follow_state(state) else None
 
-    def _examine(self, state: State, grad: Tensor) -> list[Any]:
-        self._are_alike = never
-        self._make_ready(0, state)
-        tensors = [self._param, *self._state_of(state)]
-        self._repoint(tensors, list(map(Tensor.data_ptr, tensors)))
-        self._are_alike = are_alike = check_for([*tensors, grad])
-        if pinned := self.pinned:
-            on_host = _getter(*(1 + self.keys.index(key) for key in self._on_host))
-            self._are_alike = lambda *tensors: are_alike(*tensors) and pinned.holds(on_host(tensors))
-        return tensors
 
-    def _repoint(self, tensors: Sequence[Tensor], addresses: list[int]) -> None:
-        keys, self._addresses = ("weight", *self.keys), []
-        self.weight_moves += 1
-        for key, tensor, address in zip(keys, tensors, addresses, strict=True):
-            require_dense_storage(self.members[0].label, key, tensor)
-            self._table.point(key, (address,))
-        self._addresses = addresses
+def can_wait(item: BatchItem, state: State | None) -> bool:
+    """Whether a member that is not due may keep a row: whether it would pass the checks, given a gradient."""
+    if not (state and item.kind[1].would_suit(item.member.param) and fits(state, item.recipe, item.placement.homes)):
+        return False
+    return not any(map(is_cut_short, [item.member.param, *(state[key] for key in item.recipe.stored)]))
 
 
 def check_for(tensors: Sequence[Tensor]) -> Check:
@@ -166,9 +199,9 @@ def in_memory(grad: Tensor) -> Tensor:
     return grad if grad.data_ptr() else grad.clone()
 
 
-def keys_on_host(item: BatchItem) -> list[str]:
-    """The state that the kernel finds in pinned memory."""
-    return [key for key in item.recipe.stored if item.placement.pinned and item.placement.homes.of(key) == CPU]
+def is_as_planned(item: BatchItem) -> bool:
+    """Whether its weight and gradient are still of the kind that the batch was formed for."""
+    return shape_key_of(item.member, in_place=True) == item.kind[1]
 
 
 def kernel_of(item: BatchItem) -> GeneratedKernel:

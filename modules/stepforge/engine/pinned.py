@@ -59,7 +59,8 @@ class PinnedMemory:
             block = self._new_block(_SHARED_BLOCK)
             self._shared = weakref.ref(block)
         # Each has a storage of its own, or saving one tensor would write its whole block.
-        copy = torch.frombuffer(block, dtype=tensor.dtype, count=tensor.numel(), offset=block.used).view(tensor.shape)
+        copy = torch.frombuffer(block, dtype=tensor.dtype, count=tensor.numel(), offset=block.used)
+        copy = copy.view(tensor.shape).data  # no longer a view, whose base would count as another holder
         block.used += size
         block.addresses.append(copy.data_ptr())
         self._addresses.add(copy.data_ptr())

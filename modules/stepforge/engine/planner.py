@@ -13,12 +13,13 @@ from torch import Tensor
 from stepforge.engine.backends.generated.built import lies_plainly
 from stepforge.engine.batch import Batch, BatchItem, Member, StackedBatch, State, are_same, shape_key_of
 from stepforge.engine.freed import require_storage
-from stepforge.engine.in_place import InPlaceBatch
-from stepforge.engine.multi_tensor import can_wait, in_place_batches
+from stepforge.engine.in_place import InPlaceBatch, can_wait
+from stepforge.engine.multi_tensor import in_place_batches
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.pinned import PinningError
 from stepforge.engine.plans import GroupPlan, ShapeKey, ShapePlanner
-from stepforge.engine.state import CPU, replacements
+from stepforge.engine.state import CPU
+from stepforge.engine.untouched import exposures
 from stepforge.notices import note_once
 
 _FEWEST_WORTH_STACKING = 4  # on a CPU, copying larger tensors costs more than calling for each
@@ -39,7 +40,7 @@ class BatchStep(NamedTuple):
     numbers: Numbers
     state: Mapping[Tensor, State]
     followed: Any  # what `batch.follow` gave
-    checked_at: int  # the count of `replacements` at that time
+    checked_at: int  # the count of `exposures` at that time
 
 
 class _StepPlan:
@@ -147,7 +148,7 @@ class Planner:
             if not isinstance(batch, InPlaceBatch) or batch.due_params:
                 if (followed := self._follow(batch, state)) is None:
                     return None
-                batch_steps.append(BatchStep(batch, numbers, state, followed, replacements()))
+                batch_steps.append(BatchStep(batch, numbers, state, followed, exposures()))
         return batch_steps if plan.shares_as_planned(groups) else None
 
     def _follow(self, batch: Batch, state: Mapping[Tensor, State]) -> Any:

@@ -12,6 +12,7 @@ from stepforge.engine.kernel import working_dtype
 from stepforge.engine.layout import TensorLayout, lay_out
 from stepforge.engine.recipe import Recipe
 from stepforge.engine.state_keys import own_keys
+from stepforge.engine.untouched import expose
 from stepforge.errors import StateError
 from stepforge.stages.maths import matrix_shape
 from stepforge.stages.slots import Kind, Slot
@@ -25,8 +26,6 @@ CPU = torch.device("cpu")
 
 _PIECE = 2**19  # weights that are encoded at a time; a whole number of any format's blocks
 _FROM_WEIGHTS = (Kind.ANCHOR, Kind.WEIGHTS, Kind.MASTER)
-
-_replacements = 0
 
 
 class Homes(NamedTuple):
@@ -107,11 +106,6 @@ def set_weights(param: Tensor, state: Mapping[str, Any], values: Tensor) -> None
             state[key].copy_(format.encode_beside(values, param.detach())[key])
 
 
-def replacements() -> int:
-    """How often state has been replaced here. An address that was checked at another count may have been freed."""
-    return _replacements
-
-
 def install(state: dict[str, Any], fitted: Mapping[str, Tensor]) -> None:
     for key in own_keys().intersection(state).difference(fitted):
         del state[key]
@@ -119,9 +113,9 @@ def install(state: dict[str, Any], fitted: Mapping[str, Tensor]) -> None:
 
 
 def replace_entries(state: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    global _replacements
-    _replacements += bool(tensors)
-    state.update(tensors)
+    if tensors:
+        expose()
+        state.update(tensors)
 
 
 def _masters(param: Tensor) -> tuple[Format, ...]:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.batch import State
+from stepforge.engine.state import replace_entries
 
 LEAST_BORROWED = 32 * 2**20  # bytes. Less is quicker to copy than to check
 IN_PLACE = "stepforge_in_place"  # marks a state dict that stands for the optimizer as it is
@@ -69,7 +70,7 @@ def _copy(places: list[tuple[State, str]]) -> None:
     while places:
         state, key = places[-1]
         if _address(state.get(key)):
-            state[key] = state[key].clone()
+            replace_entries(state, {key: state[key].clone()})
         places.pop()
 
 
