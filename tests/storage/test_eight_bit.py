@@ -8,7 +8,7 @@ from stepforge import AdamW, AdamW_adv, SkippedStepWarning, StateError
 from stepforge.bench import accuracy
 from stepforge.bench.accuracy import OURS, PEER, Job
 from stepforge.optimizers import AdEMAMix, Lion
-from stepforge.storage import noise
+from stepforge.storage import eight_bit, noise
 from stepforge.storage.eight_bit import Even, Squares, Tapered
 from support import (
     assert_same,
@@ -76,6 +76,12 @@ def test_no_dither_moves_a_zero_or_wraps_a_peak_around(format):
     codes = format.encode(values, dither)[format.specs[0].key]
     assert (codes[..., 0] == 0).all()
     assert ((codes[..., 1:].abs() >= 126) & (codes[..., 1:].abs() <= 127)).all()
+
+
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, -1, 0x7FC00000, -0x400000], ids=hex)
+def test_rounding_a_scale_up_keeps_every_nan(bits):
+    """The first is what a card's arithmetic gives. A CPU's would change it before it got here."""
+    assert eight_bit._up_to_bf16(torch.tensor(bits, dtype=torch.int32).view(torch.float32)).isnan()
 
 
 def test_a_row_of_squares_keeps_both_ends_exactly():

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stepforge.storage.rounding import keeping_nan
 from stepforge.storage.specs import Extent, Format, TensorSpec
 
 Scale = tuple[Tensor, ...]  # each has one number a row
@@ -214,7 +215,7 @@ def _bits(values: Tensor) -> Tensor:
 
 def _up_to_bf16(size: Tensor) -> Tensor:
     """By its bits, because torch.compile drops a cast there and back."""
-    return ((_bits(size) + 0xFFFF) & ~0xFFFF).view(torch.float32)
+    return keeping_nan(size, ((_bits(size) + 0xFFFF) & ~0xFFFF).view(torch.float32))
 
 
 def _inverse_root(squares: Tensor) -> Tensor:
