@@ -27,7 +27,7 @@ from stepforge.errors import StepError
 from stepforge.registry import classic
 from stepforge.stages.bias import StepBias
 from stepforge.stages.context import StepContext
-from stepforge.stages.maths import rms
+from stepforge.stages.maths import on_any_device, orthonormal, rms
 from stepforge.stages.momentum import Momentum
 from stepforge.stages.rule import Rule, assemble
 from stepforge.stages.second_moment import Normalise, SecondMoment
@@ -104,7 +104,7 @@ class RotatedAdam(WholeTensorStage):
                 if count >= 0 and count % self.interval == 0:
                     finite = covariance[member].nan_to_num(0, 0, 0)  # a skipped tensor's result is not stored
                     if count == 0:
-                        basis[member] = _eigenvectors(finite)
+                        basis[member] = on_any_device(_eigenvectors, finite)
                     else:
                         _renew(finite, basis[member], self._lines(squares, dim)[member])
 
@@ -138,7 +138,7 @@ def _renew(covariance: Tensor, basis: Tensor, squares: Tensor) -> None:
     product = covariance @ basis
     order = (basis * product).sum(0).argsort(descending=True, stable=True)
     squares.copy_(squares.index_select(0, order))
-    basis.copy_(torch.linalg.qr(product.index_select(1, order)).Q)
+    basis.copy_(orthonormal(product.index_select(1, order)))
 
 
 class SoapStep(Stage):

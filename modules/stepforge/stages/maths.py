@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from stepforge.stages.slots import Shape
@@ -48,6 +49,19 @@ def norm(values: Tensor) -> Tensor:
 
 def rms(values: Tensor) -> Tensor:
     return mean(values * values).sqrt()
+
+
+def on_any_device(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
+    """By way of the CPU where torch has no kernel. Apple's MPS has none for eigh, nor in older releases for QR."""
+    try:
+        return function(matrices)
+    except NotImplementedError:
+        return function(matrices.cpu()).to(matrices.device)
+
+
+def orthonormal(matrices: Tensor) -> Tensor:
+    """The Q of QR."""
+    return on_any_device(lambda each: torch.linalg.qr(each).Q, matrices)
 
 
 def log_of(beta: float) -> float:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stepforge.stages.context import StepContext
-from stepforge.stages.maths import TINY
+from stepforge.stages.maths import TINY, orthonormal
 from stepforge.stages.stage import WholeTensorStage
 
 Polynomial = tuple[float, float, float]  # a, b, c of a x + b x^3 + c x^5
@@ -59,7 +59,7 @@ class Orthogonalise(WholeTensorStage):
             step.update = orthogonalise(matrices, polynomials, self.eps, damped=self.damped)
             return
         matrices = matrices.float().nan_to_num_(0, 0, 0)  # QR must not see a skipped tensor's NaNs
-        basis = torch.linalg.qr(matrices @ step.normal(columns, min(self.rank, rows, columns))).Q
+        basis = orthonormal(matrices @ step.normal(columns, min(self.rank, rows, columns)))
         inner = orthogonalise(basis.mT @ matrices, polynomials, self.eps, damped=self.damped)
         step.update = basis.bfloat16() @ inner
 

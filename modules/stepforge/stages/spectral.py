@@ -83,8 +83,9 @@ class BlockSpectralScale(WholeTensorStage):
         size, kept = self.size, step[_BLOCK_VECTORS]
         triangles = step.update.reshape(-1, size * (size - 1) // 2)
         rows, columns = torch.triu_indices(size, size, 1, device="cpu").to(triangles.device)
-        upper = triangles.new_zeros(len(triangles), size * size).index_copy_(1, rows * size + columns, triangles)
-        skew = upper.view(-1, size, size) - upper.view(-1, size, size).mT
+        upper = triangles.new_zeros(len(triangles), size, size)
+        upper[:, rows, columns] = triangles
+        skew = upper - upper.mT
         vectors, draws = (each.reshape(-1, size, 1) for each in (kept, step.normal(self.blocks, size)))
         vectors, lengths = _turned(vectors, draws, lambda left: _there_and_back(skew, left), _LEAST_LENGTH)
         step[_BLOCK_VECTORS] = vectors.reshape(kept.shape)
