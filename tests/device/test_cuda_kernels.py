@@ -9,7 +9,7 @@ from variants import FORMATS, HEADLINES, TABLE, each_of
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not torch.cuda.is_available() or bool(torch.version.hip), reason="needs an NVIDIA card"),
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card"),
 ]
 
 

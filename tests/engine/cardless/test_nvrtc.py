@@ -28,6 +28,7 @@ pytestmark = [
 CARDS = [(7, 5), (8, 6), (8, 9), (12, 0)]
 UNKNOWN_CARD = (99, 0)
 ELF_CUDA = 190
+NVRTC_INTERNAL_ERROR = 11
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +119,38 @@ def test_a_failed_build_names_its_first_error(nvrtc):
 )
 def test_nvrtc_is_sought_under_the_name_that_it_has_in_nvidias_wheels(major, platform, name):
     assert file_names(major, platform)[0] == name
+
+
+@pytest.mark.parametrize("name", ["libnvrtc-builtins.so", "libnvrtc-builtins.so.12.8"])
+def test_the_built_ins_beside_nvrtc_are_loaded_first(name, tmp_path, monkeypatch):
+    folder = tmp_path / "nvidia" / "cuda_nvrtc" / "lib"
+    folder.mkdir(parents=True)
+    for each in (name, "libnvrtc.so.99"):
+        (folder / each).touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.version, "cuda", "99.0")
+    with patch("ctypes.CDLL") as load:
+        load.return_value.nvrtcVersion.return_value = 0
+        Nvrtc()
+    assert [call.args[0] for call in load.call_args_list] == [str(folder / name), str(folder / "libnvrtc.so.99")]
+
+
+@pytest.mark.parametrize("lists_architectures", [True, False], ids=["NVIDIA's NVRTC", "ZLUDA's NVRTC"])
+@pytest.mark.parametrize("capability", [(8, 6), (8, 8)])
+def test_zluda_gets_ptx(capability, lists_architectures):
+    nvrtc, (frame,) = Nvrtc(), frames_of(HEADLINES[0]._replace(dtype=torch.float32))
+    if not lists_architectures:
+        nvrtc._library.nvrtcGetNumSupportedArchs = lambda count: NVRTC_INTERNAL_ERROR
+    with (
+        patch.object(torch.version, "hip", None),
+        patch("torch.cuda.get_device_name", return_value="AMD Radeon RX 7900 XTX [ZLUDA]"),
+        patch("torch.cuda.get_device_capability", return_value=capability),
+        patch("torch._C._cuda_getCurrentRawStream", create=True),
+        patch.object(cuda, "Nvrtc", return_value=nvrtc),
+        patch.object(cuda, "Driver") as driver,
+    ):
+        cuda.CudaTarget(torch.device("cuda", 0)).build(frame)
+    assert_ptx(driver.return_value.load.call_args.args[0], frame)
 
 
 def test_a_missing_nvrtc_names_the_file_and_the_cure(monkeypatch):

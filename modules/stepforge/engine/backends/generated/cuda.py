@@ -1,4 +1,4 @@
-"""Kernels for NVIDIA's cards: CUDA C, built by NVRTC and launched through the driver, once for each sweep."""
+"""Kernels for cards: CUDA C, built at run time and launched through the driver, once for each sweep."""
 
 import ctypes
 
@@ -9,9 +9,10 @@ from stepforge.engine.backends.generated import printer
 from stepforge.engine.backends.generated.cache import cached
 from stepforge.engine.backends.generated.driver import Driver, Launches
 from stepforge.engine.backends.generated.frame import Frame, Tiling
-from stepforge.engine.backends.generated.nvrtc import Nvrtc
+from stepforge.engine.backends.generated.nvrtc import ZLUDA_OPTIONS, Nvrtc, RuntimeCompiler
+from stepforge.engine.backends.generated.rocm import HipDriver, Hiprtc
 from stepforge.engine.backends.generated.table import Table
-from stepforge.engine.backends.generated.target import Launch, Scratch, ToolchainError
+from stepforge.engine.backends.generated.target import Launch, Scratch
 from stepforge.engine.kernel import Kernel
 from stepforge.errors import StepError
 from stepforge.storage.formats import Factored
@@ -45,6 +46,17 @@ def _row_fits(frame: Frame) -> bool:
     return len(frame.columns) <= _MOST_ROW_CELLS
 
 
+def _toolchain(device: torch.device, ordinal: int) -> tuple[RuntimeCompiler, tuple[str, ...], Driver]:
+    """A compiler, its options for this card, and the card's driver."""
+    if release := torch.version.hip:
+        hiprtc, architecture = Hiprtc(release), torch.cuda.get_device_properties(device).gcnArchName
+        return hiprtc, hiprtc.options(architecture), HipDriver(ordinal, release)
+    nvrtc = Nvrtc()
+    if torch.cuda.get_device_name(device).endswith("[ZLUDA]"):
+        return nvrtc, ZLUDA_OPTIONS, Driver(ordinal)
+    return nvrtc, nvrtc.options(torch.cuda.get_device_capability(device)), Driver(ordinal)
+
+
 class CudaTarget:
     """Tables and scratch memory come from torch's allocator, on the stream that the kernels are launched on.
 
@@ -54,13 +66,9 @@ class CudaTarget:
     scratch_budget = 32 * 2**20  # each further batch costs a launch for every sweep
 
     def __init__(self, device: torch.device) -> None:
-        if torch.version.hip:
-            raise ToolchainError("Kernels are not generated for ROCm.", "Use torch.compile, which needs Triton.")
-        self._device, self._nvrtc = device, Nvrtc()
-        self.version = self._nvrtc.version
-        self._options = self._nvrtc.options(torch.cuda.get_device_capability(device))
-        self._ordinal = torch.cuda.current_device() if device.index is None else device.index
-        self._driver = Driver(self._ordinal)
+        self._device, self._ordinal = device, torch.cuda.current_device() if device.index is None else device.index
+        self._compiler, self._options, self._driver = _toolchain(device, self._ordinal)
+        self.version = self._compiler.version
 
     @staticmethod
     def tiling(kernel: Kernel) -> Tiling:
@@ -71,7 +79,7 @@ class CudaTarget:
     def build(self, frame: Frame) -> Launch:
         text, driver, ordinal = source(frame), self._driver, self._ordinal
         image = cached(
-            "\n".join([self.version, *self._options, text]), lambda: self._nvrtc.compile(text, self._options)
+            "\n".join([self.version, *self._options, text]), lambda: self._compiler.compile(text, self._options)
         )
         functions, row_fits = driver.load(image, entry_names(frame)), _row_fits(frame)
         current_stream = torch._C._cuda_getCurrentRawStream  # the public call makes an object, and takes far longer

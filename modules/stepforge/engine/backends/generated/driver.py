@@ -3,31 +3,17 @@
 import ctypes
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from ctypes import POINTER, addressof, byref, c_char, c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
-from typing import Any
+from ctypes import addressof, byref, c_char, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from typing import Any, ClassVar
 
 from stepforge.engine.backends.generated.target import CardFullError, ToolchainError
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
-_CURE = "Update NVIDIA's driver."
 _OUT_OF_MEMORY = 2
 _MAPPED_FOR_THE_CARD = 2  # CU_MEMHOSTALLOC_DEVICEMAP
-_SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "cuInit": (c_uint,),
-    "cuGetErrorName": (c_int, POINTER(c_char_p)),
-    "cuDeviceGet": (POINTER(c_int), c_int),
-    "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
-    "cuCtxPushCurrent_v2": (c_void_p,),
-    "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
-    "cuModuleLoadData": (POINTER(c_void_p), c_char_p),
-    "cuModuleGetFunction": (POINTER(c_void_p), c_void_p, c_char_p),
-    "cuCtxSynchronize": (),
-    "cuMemHostAlloc": (POINTER(c_void_p), c_size_t, c_uint),
-    "cuMemFreeHost": (c_void_p,),
-}
 
 
 class Launches:
@@ -51,16 +37,19 @@ class Launches:
 class Driver:
     """For one card's primary context, which torch uses too. The context and the modules last as long as the process."""
 
-    def __init__(self, ordinal: int) -> None:
+    title = "NVIDIA's driver"
+    names: ClassVar[Mapping[str, str]] = {}  # another vendor's, for the same calls
+
+    def __init__(self, ordinal: int, library: str | None = None) -> None:
         try:
-            self._library = ctypes.CDLL(LIBRARY)
+            self._library = ctypes.CDLL(library or LIBRARY)
             # These calls keep Python's lock. A busy thread would otherwise take it for 5 ms after each launch.
-            quick = ctypes.PyDLL(LIBRARY)
+            quick = ctypes.PyDLL(library or LIBRARY)
         except OSError as error:
-            raise ToolchainError(f"NVIDIA's driver cannot be loaded: {error}.", _CURE) from None
-        for name, arguments in _SIGNATURES.items():
-            getattr(self._library, name).argtypes = arguments
-        self._launch_kernel, self._get_context = quick.cuLaunchKernel, quick.cuCtxGetCurrent
+            raise ToolchainError(f"{self.title} cannot be loaded: {error}.", f"Update {self.title}.") from None
+        self._launch_kernel, self._get_context = (
+            getattr(quick, self.names.get(name, name)) for name in ("cuLaunchKernel", "cuCtxGetCurrent")
+        )
         device, self._context = c_int(), c_void_p()
         self._call("cuInit", 0)
         self._call("cuDeviceGet", byref(device), ordinal)
@@ -100,7 +89,7 @@ class Driver:
         """The card sees it at the same address. Torch's own allocator would round the size up to a power of two."""
         address = c_void_p()
         with self.current():
-            self._call("cuMemHostAlloc", byref(address), size, _MAPPED_FOR_THE_CARD)
+            self._call("cuMemHostAlloc", byref(address), c_size_t(size), _MAPPED_FOR_THE_CARD)
         block = (c_char * size).from_address(address.value or 0)
         weakref.finalize(block, self._unpin, address).atexit = False
         return block
@@ -116,13 +105,18 @@ class Driver:
                 raise self._error("cuLaunchKernel", status)
 
     def _call(self, name: str, *arguments: Any) -> None:
-        if status := getattr(self._library, name)(*arguments):
+        """A Python int goes as a C int, so anything wider must come as a ctypes value."""
+        if status := getattr(self._library, self.names.get(name, name))(*arguments):
             raise self._error(name, status)
 
     def _error(self, name: str, status: int) -> ToolchainError:
-        text = c_char_p()
-        self._library.cuGetErrorName(status, byref(text))
-        cause = f"{name} gave {text.value.decode() if text.value else f'error {status}'}."
+        cause = f"{self.names.get(name, name)} gave {(self._explain(status) or b'error %d' % status).decode()}."
         if status == _OUT_OF_MEMORY:
             return CardFullError(cause, "Free some of the card's memory.")
-        return ToolchainError(cause, _CURE)
+        return ToolchainError(cause, f"Update {self.title}.")
+
+    def _explain(self, status: int) -> bytes | None:
+        text = c_char_p()
+        if self._library.cuGetErrorName(status, byref(text)):  # ZLUDA has no names
+            self._library.cuGetErrorString(status, byref(text))
+        return text.value

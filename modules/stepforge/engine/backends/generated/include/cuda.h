@@ -1,6 +1,10 @@
 /* Vectors on a GPU. One warp works on a tile, and each of its threads holds LANES neighbours. */
 #define TEAM 32
+#ifdef __HIP__ /* AMD's wavefront may have 64 lanes, and then holds two teams */
+#define FROM_TEAMMATE(value, distance) __shfl_down(value, distance, TEAM)
+#else
 #define FROM_TEAMMATE(value, distance) __shfl_down_sync(0xffffffffu, value, distance)
+#endif
 /* With one lane, a tile's two loops would be the same, so only the second is built. */
 #define ALIGNED(addresses) (LANES > 1 && ((addresses) & 15) == 0)
 #define INLINE static __device__ __forceinline__
