@@ -101,7 +101,13 @@ int cuInit(unsigned flags) {
     return SUCCESS;
 }
 
+int cuGetErrorString(int error, const char **text) {
+    *text = error == INVALID_IMAGE ? "invalid kernel image" : nullptr;
+    return *text ? SUCCESS : INVALID_VALUE;
+}
+
 int cuGetErrorName(int error, const char **name) {
+    REFUSE(failures[__func__], failures[__func__]);
 #define NAMED(result) error == result ? "CUDA_ERROR_" #result :
     *name = NAMED(INVALID_VALUE) NAMED(OUT_OF_MEMORY) NAMED(NOT_INITIALIZED) NAMED(INVALID_DEVICE) NAMED(INVALID_IMAGE)
         NAMED(INVALID_CONTEXT) NAMED(INVALID_HANDLE) NAMED(NOT_FOUND) NAMED(ILLEGAL_ADDRESS)

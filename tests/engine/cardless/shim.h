@@ -11,9 +11,16 @@
 extern "C" const struct Index { unsigned x; } blockIdx, threadIdx;
 extern "C" double shuffle_down(unsigned mask, double value, unsigned distance);
 
+#ifdef __HIP__
+// Any other width would mix two teams in a wavefront of 64 lanes.
+template <typename T> T __shfl_down(T value, unsigned distance, int width = 64) {
+    return (T)shuffle_down(width == 32 ? ~0u : 0, value, distance);
+}
+#else
 template <typename T> T __shfl_down_sync(unsigned mask, T value, unsigned distance) {
     return (T)shuffle_down(mask, value, distance);
 }
+#endif
 
 // How the stand-in driver calls a kernel, without knowing the size of the row that it takes by value.
 #define ENTER(name) \

@@ -1,5 +1,6 @@
 """These tests need a process of their own, with AddressSanitizer loaded first."""
 
+import multiprocessing
 import os
 
 import pytest
@@ -26,3 +27,17 @@ def card(built_card, monkeypatch):
 @pytest.fixture
 def nothing_loaded(monkeypatch):
     monkeypatch.setattr(compiler, "_audited", {})
+
+
+@pytest.fixture
+def report_of(capfd, nothing_loaded):
+    """What a copy of this process says as it dies."""
+
+    def report(work):
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start()
+        child.join()
+        assert child.exitcode
+        return capfd.readouterr().err
+
+    return report

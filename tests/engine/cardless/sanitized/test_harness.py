@@ -1,27 +1,11 @@
 """Faults that are put in on purpose must be caught, or the other tests here would prove nothing."""
 
-import multiprocessing
-
 import pytest
 
 from cardless.sanitized.launches import ADAMW, steps_on_two_streams
 from generated_runs import GENERATED, train
 from stepforge.engine.backends.generated import cuda
 from stepforge.engine.backends.generated.frame import Frame
-
-
-@pytest.fixture
-def report_of(capfd, nothing_loaded):
-    """What a copy of this process says as it dies."""
-
-    def report(work):
-        child = multiprocessing.get_context("fork").Process(target=work)
-        child.start()
-        child.join()
-        assert child.exitcode
-        return capfd.readouterr().err
-
-    return report
 
 
 def train_misaligned():
