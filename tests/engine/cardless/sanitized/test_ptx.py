@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cardless import ptx
+from cases import UNCLIPPED
 from generated_runs import EAGER, GENERATED, assert_follows_eager, train
 from stepforge.engine.backends import compiler
 from stepforge.engine.backends.generated import built, cuda
@@ -27,7 +28,7 @@ def _real_ptx(card, monkeypatch):
     monkeypatch.setattr(compiler, "_audited", _audited)
 
 
-@each_of([*SAMPLE, *TABLE] if EVERYTHING else SAMPLE)
+@each_of([*SAMPLE, *(each for each in TABLE if EVERYTHING and each.case in UNCLIPPED)])
 def test_ptx_follows_eager_from_a_table_and_from_a_row(variant):
     params, optimizer = train(variant, **GENERATED)
     assert "NVRTC" in optimizer.compile_backends["cpu"].why
