@@ -15,7 +15,8 @@ int cuMemHostAlloc(void **, size_t, unsigned);
 int cuMemFreeHost(void *);
 int cuModuleLoadData(void **, const void *);
 int cuModuleGetFunction(void **, void *, const char *);
-int cuLaunchKernel(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **);
+int cuLaunchKernel(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                   void *, void **, void **);
 
 static thread_local int card, last_error;
 
@@ -52,7 +53,8 @@ int hipModuleGetFunction(void **function, void *module, const char *name)
     ON_THE_CARD(cuModuleGetFunction(function, module, name))
 int hipModuleLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                           unsigned block_y, unsigned block_z, unsigned shared, void *stream, void **given, void **extra)
-    ON_THE_CARD(cuLaunchKernel(function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, stream, given, extra))
+    ON_THE_CARD(cuLaunchKernel(function, grid_x, grid_y, grid_z, block_x, block_y, block_z,
+                               shared, stream, given, extra))
 
 const char *hipGetErrorName(int error) { return error == 2 ? "hipErrorOutOfMemory" : "hipErrorUnknown"; }
 
