@@ -52,6 +52,7 @@ CASES = {
     "automagic": Case("Automagic"),
     "ema": Case("AdamW", {"ema_decay": 0.99, "stochastic_rounding": True}),
     "clipping": Case("AdamW", {"clip_grad_norm": 1.0, "stochastic_rounding": True}),
+    "offload": Case("AdamW", {"offload_state": True, "stochastic_rounding": True}),
 }
 
 OURS_COMPILED, OURS_INDUCTOR, OURS_EAGER = "stepforge-compiled", "stepforge-inductor", "stepforge-eager"

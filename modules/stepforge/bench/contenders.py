@@ -54,9 +54,12 @@ class Contender:
     def __init__(self, name: str, case: Case, params: list[torch.nn.Parameter]) -> None:
         self.name = name
         self._one_by_one = case.one_by_one and name != cases.TORCH_FUSED  # which has no step_parameter
+        self._params, self._limit = params, case.arguments.get("clip_grad_norm") if name == cases.TORCH_FUSED else None
         self.optimizer = build_optimizer(name, case, params)
 
     def step(self) -> None:
+        if self._limit:
+            torch.nn.utils.clip_grad_norm_(self._params, self._limit)
         with room_to_compile(self.name):
             if not self._one_by_one:
                 self.optimizer.step()

@@ -5,8 +5,10 @@ import os
 import time
 from collections.abc import Callable
 from itertools import accumulate
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def seconds(action: Callable[[], object], device: torch.device) -> float:
@@ -26,6 +28,21 @@ def graphs_so_far() -> int:
 def launch_word(device: torch.device) -> str:
     """What `compiled_launches` counts there."""
     return "sweeps" if device.type == "cpu" else "launches"
+
+
+def host_copies(action: Callable[[], object]) -> int:
+    """How many tensors `action` copies from one place in host memory to another."""
+    with _CopyCounter() as counter:
+        action()
+    return int(counter.count)
+
+
+class _CopyCounter(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += func is torch.ops.aten.copy_.default and args[0].is_cpu and args[1].is_cpu
+        return func(*args, **(kwargs or {}))
 
 
 def peak_bytes(action: Callable[[], object], device: torch.device) -> int:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from stepforge.bench import cases, cold
-from stepforge.bench.contenders import is_installed_for
-from stepforge.bench.meters import launch_word
+from stepforge.bench.contenders import Contender, Tensors, is_installed_for
+from stepforge.bench.host import HostTime, host_times
+from stepforge.bench.idle_card import step_on_idle_card
+from stepforge.bench.meters import host_copies, launch_word
 from stepforge.bench.race import Result, race
 from stepforge.bench.targets import TARGETS, Target
 
@@ -31,6 +33,7 @@ class Outcome:
 class Scorer:
     def __init__(self, device: torch.device, steps: int) -> None:
         self._device, self._steps = device, steps
+        self._host_times: dict[str, HostTime] = {}
 
     def score(self, row: str) -> Outcome:
         target = TARGETS[row]
@@ -40,6 +43,8 @@ class Scorer:
             "state": self._state,
             "first step": self._first_step,
             "launches": self._launches,
+            "host": self._host,
+            "copies": self._copies,
         }
         outcome.unit = f"x {target.peer}"
         if is_installed_for(target.peer):
@@ -81,11 +86,47 @@ class Scorer:
                 outcome.measured, outcome.backend = first.seconds[0], first.backend
 
     def _launches(self, target: Target, outcome: Outcome) -> None:
+        if target.on_idle_card:
+            contender = self._started(target, torch.device("cpu"))
+            outcome.unit, outcome.backend = "launches", contender.backend
+            before = contender.optimizer.compiled_launches
+            contender.step()
+            outcome.measured = contender.optimizer.compiled_launches - before
+            return
         outcome.unit = launch_word(self._device)
         (ours,) = self._race(target, [cases.OURS_COMPILED], 1)
         outcome.measured, outcome.backend = ours.launches, ours.backend
         if ours.launches is None:
             outcome.why = "Only generated kernels are counted. Run: stepforge doctor"
+
+    def _host(self, target: Target, outcome: Outcome) -> None:
+        if outcome.row not in self._host_times:
+            # Reading one optimizer's state makes all of them check theirs, so that row takes its turns apart.
+            rows = {
+                row: each for row, each in TARGETS.items() if each.measure == "host" and each.trainer_does != "reading"
+            }
+            self._host_times |= host_times(rows if outcome.row in rows else {outcome.row: target}, self._steps)
+        outcome.ms, outcome.peer_ms, outcome.backend = ms, torch_ms, _ = self._host_times[outcome.row]
+        outcome.unit, outcome.measured = "x torch's Python", ms / torch_ms
+
+    def _copies(self, target: Target, outcome: Outcome) -> None:
+        outcome.unit = "copies"
+        if self._device.type == "cpu":
+            outcome.why = "Only a card's state can be offloaded."
+            return
+        contender = self._started(target, self._device)
+        outcome.measured, outcome.backend = host_copies(contender.step), contender.backend
+
+    def _started(self, target: Target, device: torch.device) -> Contender:
+        """After its first step, with the gradients still there."""
+        case = cases.CASES[target.case]
+        tensors = Tensors(cases.workloads()[target.workload], case, device)
+        contender = Contender(cases.OURS_COMPILED, case, tensors.params)
+        if target.on_idle_card:
+            step_on_idle_card(contender.optimizer)
+        tensors.give_fresh_gradients()
+        contender.step()
+        return contender
 
     def _race(self, target: Target, names: list[str], steps: int) -> list[Result]:
         shapes = cases.workloads()[target.workload]

@@ -52,7 +52,7 @@ class CTarget:
 
     def __init__(self) -> None:
         if sys.platform == "win32":  # MSVC lacks the vector types, and MinGW's GCC misaligns them on the stack
-            raise ToolchainError("Kernels for the CPU are not generated on Windows.", "Train on an NVIDIA card.")
+            raise ToolchainError("Kernels for the CPU are not generated on Windows.", "Train on an NVIDIA or AMD card.")
         self._command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
         self.version = self._call("--version").partition("\n")[0]
         # These name the processor's features, so a home folder that machines share keeps their kernels apart.

@@ -1,6 +1,7 @@
 """Kernels for cards: CUDA C, built at run time and launched through the driver, once for each sweep."""
 
 import ctypes
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -77,12 +78,16 @@ class CudaTarget:
         return _SQUARE if any(isinstance(each, Factored) for each in kernel.formats) else _WIDE
 
     def build(self, frame: Frame) -> Launch:
-        text, driver, ordinal = source(frame), self._driver, self._ordinal
+        text = source(frame)
         image = cached(
             "\n".join([self.version, *self._options, text]), lambda: self._compiler.compile(text, self._options)
         )
-        functions, row_fits = driver.load(image, entry_names(frame)), _row_fits(frame)
-        current_stream = torch._C._cuda_getCurrentRawStream  # the public call makes an object, and takes far longer
+        functions = self._driver.load(image, entry_names(frame))
+        # The public call for the stream makes an object, and takes far longer.
+        return self._launcher(frame, functions, torch._C._cuda_getCurrentRawStream)
+
+    def _launcher(self, frame: Frame, functions: list[ctypes.c_void_p], current_stream: Callable[[int], int]) -> Launch:
+        driver, ordinal, row_fits, allocate = self._driver, self._ordinal, _row_fits(frame), self._allocate
 
         def launch(table: Table, numbers: Tensor, scratch: Scratch) -> None:
             stream = current_stream(ordinal)
@@ -93,7 +98,7 @@ class CudaTarget:
                 grids = zip(functions, (-(-tiles * _WARP // _BLOCK) for tiles in table.tiles), strict=True)
                 table.launches = Launches(grids, _BLOCK, table.count, table.cells.buffer_info()[0])
             cells = 0 if row_fits and table.count == 1 else self._uploaded(table, stream).data_ptr()
-            memory = scratch.address((ordinal, stream), table.scratch_bytes, self._allocate)
+            memory = scratch.address((ordinal, stream), table.scratch_bytes, allocate)
             driver.launch(table.launches, stream, cells, numbers.data_ptr(), memory)
 
         return launch
