@@ -36,7 +36,7 @@ class _IdleTarget(CudaTarget):
     def build(self, frame: Frame) -> Launch:
         return self._launcher(frame, [ctypes.c_void_p() for _ in entry_names(frame)], current_stream=abs)
 
-    def _upload(self, cells: Tensor) -> Tensor:
+    def _staged(self, cells: Tensor) -> Tensor:
         return cells.clone()  # as pinning does
 
 

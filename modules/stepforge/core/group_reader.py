@@ -62,10 +62,7 @@ class GroupReader:
         self._lists: set[str] = set()  # these too can change in place
         self.refresh()
 
-    def refresh(self) -> bool:
-        """Whether the settings may have changed."""
-        if self._is_unchanged():
-            return False
+    def refresh(self) -> None:
         group, settings, live, lists = self.group, dict(self.settings), set(), set()
         values = {key: group.get(key, fallback) for key, fallback in self._fallbacks.items()}
         earlier, mutable = self._values, self._live | self._lists
@@ -82,7 +79,6 @@ class GroupReader:
         check_together(settings)
         self.settings, self._values, self._live, self._lists = settings, values, live, lists
         self._seen = group | {key: list(values[key]) for key in lists if key in group}
-        return True
 
     def plain_values(self) -> Group:
         """The group's settings as plain Python values. Tensors stay, as their owner may schedule them."""
@@ -100,7 +96,7 @@ class GroupReader:
         self.overshoots = -float(rate) > _ROUNDING * float(self.group.get("initial_lr") or self._fallbacks["lr"] or 0)
         return value if self.overshoots and self._is_new else 0.0
 
-    def _is_unchanged(self) -> bool:
+    def is_unchanged(self) -> bool:
         if self._live or not self._values or self.group.get("params") is not self._seen.get("params"):
             return False
         try:

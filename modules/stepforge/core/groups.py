@@ -35,7 +35,8 @@ class Groups:
     """Hosts edit and replace `param_groups` at any time, so it is read from the optimizer whenever it is needed."""
 
     def __init__(self, optimizer: "CoreOptimizer") -> None:
-        self.serve(optimizer)
+        # Weakly: in a cycle, a deleted optimizer would keep its state until the garbage collector came.
+        self.served: Callable[[], Any] = weakref.ref(optimizer)
         self.record = optimizer.algorithm_record
         self.sharding = Sharding()
         self.index = ParamIndex(self.sharding)
@@ -48,13 +49,9 @@ class Groups:
         self.unchosen: set[str] = set()  # those of `NEW_DEFAULTS` that the user has left alone
         self._plans: dict[int, tuple[GroupReader, GroupPlan]] = {}
 
-    def serve(self, optimizer: "CoreOptimizer") -> None:
-        """Weakly: in a cycle, a deleted optimizer would keep its state until the garbage collector came."""
-        self._optimizer: Callable[[], Any] = weakref.ref(optimizer)
-
     @property
     def optimizer(self) -> "CoreOptimizer":
-        optimizer: CoreOptimizer = self._optimizer()
+        optimizer: CoreOptimizer = self.served()
         return optimizer
 
     @property
@@ -64,7 +61,7 @@ class Groups:
     @property
     def state_in_step(self) -> defaultdict[Tensor, Any]:
         """`optimizer.state` for a step, with no wait for offloaded state. Whoever edits it must call `expose`."""
-        state: defaultdict[Tensor, Any] = vars(self._optimizer())["state"]
+        state: defaultdict[Tensor, Any] = vars(self.served())["state"]
         return state
 
     @property
@@ -108,8 +105,10 @@ class Groups:
     def plan_of(self, group: Group) -> GroupPlan:
         """The same object for as long as the group's settings stay as they are."""
         known = self._plans.get(id(group))
-        if known is not None and not known[0].refresh():
+        if known is not None and known[0].is_unchanged():
             return known[1]
+        if known is not None:
+            known[0].refresh()
         self._plans.pop(id(group), None)  # stale, even if the edit is refused
         reader = known[0] if known else self._reader(group)
         self._check_sharded(group, reader.settings)

@@ -14,14 +14,14 @@ class HookedBatches:
     """In each step, the first tensor of each kind takes the full way. The others of that kind then use its numbers."""
 
     def __init__(self) -> None:
-        self.batches: dict[int, tuple[SingleTensorBatch, int]] = {}  # by a parameter's id, with its kind's number
+        self.batches: dict[int, SingleTensorBatch] = {}  # by a parameter's id
         self.numbers: dict[tuple[GroupPlan, int], Numbers] = {}  # of the open step
         self._kinds: dict[Hashable, int] = {}  # a number is far quicker to hash
 
     def remember(self, param: Tensor, plan: GroupPlan, batch: Batch, numbers: Numbers) -> None:
         if isinstance(batch, SingleTensorBatch):
             _, (_, shape_key), *how = batch.items[0]
-            kind = self._kinds.setdefault((shape_key, *how), len(self._kinds))
-            self.batches[id(param)], self.numbers[plan, kind] = (batch, kind), numbers
+            batch.kind_number = self._kinds.setdefault((shape_key, *how), len(self._kinds))
+            self.batches[id(param)], self.numbers[plan, batch.kind_number] = batch, numbers
         else:
             self.batches.pop(id(param), None)

@@ -1,6 +1,7 @@
 """The one `torch.optim.Optimizer` behind every class. Its work is done by `Groups`, `Stepper` and `checkpoint`."""
 
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -113,8 +114,9 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     @property
     def _stepper(self) -> Stepper:
-        self._core.groups.serve(self)  # a host's wrapper may have copied another optimizer's __dict__
-        return self._core
+        core = self._core
+        core.groups.served = weakref.ref(self)  # a host's wrapper may have copied another optimizer's __dict__
+        return core
 
     @property
     def _core_groups(self) -> Groups:

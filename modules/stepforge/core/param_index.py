@@ -28,6 +28,7 @@ class ParamIndex:
         self._sharding = sharding
         self.members: list[Member] = []
         self.first_listings: list[Tensor | None] = []  # one a member, and None where a tied weight comes again
+        self.distinct = 0  # how many parameters there are
         self._listed: list[_Listed] = []
         self._by_id: dict[int, Member] = {}  # a parameter's, and its stand-in's
         self._group_by_id: dict[int, Group] = {}
@@ -69,11 +70,7 @@ class ParamIndex:
             self._group_by_id[id(member.owner)] = group
             for each in (member.owner, member.param):
                 self._by_id.setdefault(id(each), member)
-
-    @property
-    def distinct(self) -> int:
-        """How many parameters there are. A tied weight may be listed twice."""
-        return len(self._group_by_id)
+        self.distinct = len(self._group_by_id)
 
     def holds(self, param: Tensor) -> bool:
         return id(param) in self._by_id

@@ -18,20 +18,24 @@ class StepResults:
     def __init__(self) -> None:
         self.entries: list[tuple[Batch, dict[str, Tensor]]] = []
         self.turns: set[int] = set()  # the parameters that `step_parameter` has had in the open step
-        self.stepped_alone: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # the gradients that it used
+        self.stepped_alone: dict[int, weakref.ref[Tensor]] = {}  # the gradients that it used
+        self._versions: dict[int, int] = {}  # theirs at the time
 
     @property
     def is_open(self) -> bool:
         return bool(self.entries or self.turns)
 
     def mark(self, param: Tensor, grad: Tensor) -> None:
-        self.stepped_alone[id(param)] = (weakref.ref(grad), version_of(grad))
+        """It has had its turn."""
+        key = id(param)
+        self._versions[key], self.stepped_alone[key] = version_of(grad), weakref.ref(grad)
+        self.turns.add(key)
 
     def has_used(self, param: Tensor) -> bool:
         """Whether `step_parameter` has already applied the gradient that this parameter holds."""
         if id(param) not in self.stepped_alone:
             return False
-        grad, version = self.stepped_alone[id(param)]
+        grad, version = self.stepped_alone[id(param)], self._versions[id(param)]
         return param.grad is not None and grad() is param.grad and version == version_of(param.grad)
 
     @property

@@ -89,31 +89,23 @@ class Stepper:
 
     def step_parameter(self, param: Tensor, grad: Tensor, group: Group | None) -> None:
         with self.lock:  # the engine switches autograd off where it needs to, which a generated kernel does not
-            results, key = self.results, id(param)
-            if key in results.turns or not self._step_as_before(param, group):
+            results, hooked, groups, key = self.results, self._hooked, self.groups, id(param)
+            batch, numbers, followed = hooked.batches.get(key), None, None
+            if batch and hooked.numbers and key not in results.turns:
+                plan = groups.plan_of(self._index.group_of(param) if group is None else group)
+                numbers = hooked.numbers.get((plan, batch.kind_number))
+            if batch and numbers:
+                state = groups.state_in_step
+                try:
+                    if (followed := batch.follow(state)) is not None:
+                        results.entries.append((batch, self.executor.run_in_place(batch, numbers, state)))
+                except PinningError:
+                    pass
+            if followed is None:
                 self._step_in_full(param, grad, group)
             results.mark(param, grad)
-            results.turns.add(key)
             if len(results.turns) == self._index.distinct:
                 self.close_step()
-
-    def _step_as_before(self, param: Tensor, group: Group | None) -> bool:
-        """Does nothing, and says so, unless another tensor of the same kind has stepped under the same plan."""
-        hooked, groups = self._hooked, self.groups
-        if not hooked.numbers or (known := hooked.batches.get(id(param))) is None:
-            return False
-        batch, kind = known
-        numbers = hooked.numbers.get((groups.plan_of(self._index.group_of(param) if group is None else group), kind))
-        if numbers is None:
-            return False
-        state = groups.state_in_step
-        try:
-            followed = batch.follow(state)
-        except PinningError:
-            return False
-        if followed is not None:
-            self.results.entries.append((batch, self.executor.run_in_place(batch, numbers, state)))
-        return followed is not None
 
     def _step_in_full(self, param: Tensor, grad: Tensor, group: Group | None) -> None:
         results, index, groups = self.results, self._index, self.groups

@@ -21,7 +21,10 @@ def lasting_tensors() -> Iterator[None]:
 
 def version_of(tensor: Tensor) -> int:
     """How often it has been written to. Torch does not count that for a tensor made in inference mode."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
 
 
 def exact_products(device: torch.device) -> AbstractContextManager[None]:

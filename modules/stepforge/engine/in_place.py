@@ -22,11 +22,14 @@ from stepforge.engine.batch import Batch, BatchItem, State, make_ready, shape_ke
 from stepforge.engine.freed import LARGEST_STORAGE, is_cut_short, require_dense_storage, require_memory
 from stepforge.engine.ir.trace import RESULT
 from stepforge.engine.numbers import Numbers
+from stepforge.engine.plans import ShapeKey
 from stepforge.engine.recipe import Recipe
 from stepforge.engine.state import CPU, fits
 from stepforge.engine.untouched import Untouched
 
 Check = Callable[..., bool]
+
+_checks_by_kind: dict[ShapeKey, Check] = {}  # hooks share them, and so find them in the processor's cache
 
 
 class InPlaceBatch(Batch):
@@ -64,7 +67,7 @@ class InPlaceBatch(Batch):
     def choose(self, ids: Container[int]) -> None:
         """From now on, only the parameters with these ids are due."""
         self._due = list(map(ids.__contains__, self._ids))
-        self.due_params = list(compress(self.params, self._due))
+        self.due_params = self.params if all(self._due) else list(compress(self.params, self._due))
         self._table.choose(self._due)
 
     def steps_done(self, state: Mapping[Tensor, State]) -> Tensor:
@@ -77,7 +80,7 @@ class InPlaceBatch(Batch):
         if given:
             self._point_along(given)
         due = self.due_params
-        if len(due) < self._table.count:
+        if due is not self.params:
             for values in self._results.values():
                 values.zero_()
         self.kernel.launch(self._table, numbers.vector, scratch)
@@ -153,6 +156,7 @@ class SingleTensorBatch(InPlaceBatch):
         super().__init__(items, skips)
         self._param, self._grad_cell = self.params[0], self._table.starts["grad"]
         self._weight_address = -1
+        self.kind_number = -1  # the same for all that are planned alike, once a caller has numbered them
 
     def follow(self, state: Mapping[Tensor, State]) -> Any:
         param, table = self._param, self._table
@@ -160,7 +164,10 @@ class SingleTensorBatch(InPlaceBatch):
         if not self._are_alike(param, grad):
             if not is_as_planned(self.items[0]):
                 return None
-            self._are_alike = check_for([param, grad])
+            key = self.items[0].kind[1]
+            self._are_alike = _checks_by_kind.get(key, never)
+            if not self._are_alike(param, grad):
+                self._are_alike = _checks_by_kind[key] = check_for([param, grad])
         if (address := param.data_ptr()) != self._weight_address:
             self._weight_address = -1
             self._follow_addresses("weight", self.params)

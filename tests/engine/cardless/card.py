@@ -36,11 +36,12 @@ class Card:
         self._folder, self.path = folder, folder / "driver.so"
         subprocess.run([*_COMMAND, "-O1", _HERE / "driver.cpp", "-o", self.path], check=True)
         self.library = library = ctypes.CDLL(str(self.path), ctypes.RTLD_GLOBAL)
-        library.allocate.argtypes, library.give_back.argtypes = (c_size_t, c_char_p), (c_void_p, c_void_p)
+        library.allocate.argtypes, library.give_back.argtypes = (c_size_t,), (c_void_p, c_void_p)
+        library.upload.argtypes = (c_void_p, c_char_p, c_size_t)
         library.set_stream.argtypes = library.synchronize.argtypes = (c_void_p,)
         library.allocate.restype = library.get_stream.restype = c_void_p
         self.variable("tensors_card").value = DEVICE.index
-        self.waits, self.capturing, self.uploads, self.allocations = True, False, 0, 0
+        self.waits, self.capturing, self.uploads, self.allocations = True, False, [], 0
 
     def install(self, monkeypatch):
         monkeypatch.setattr(driver, "LIBRARY", str(self.path))
@@ -156,12 +157,20 @@ class _PtxCompiler(Nvrtc):
 class _Memory:
     """A tensor on the card. As in torch's allocator, it goes back to the stream that it was made on."""
 
-    def __init__(self, card, device, size, contents=None):
+    def __init__(self, card, device, size):
         assert device == DEVICE
-        self._card, self._stream, self._address = card, card.stream, card.library.allocate(size, contents)
+        self._card, self._stream, self._address = card, card.stream, card.library.allocate(size)
 
     def data_ptr(self):
         return self._address or 0
+
+    def __getitem__(self, cells):
+        def copy_(pinned, *, non_blocking):
+            assert non_blocking and len(pinned) == 8 * (cells.stop - cells.start)
+            self._card.uploads.append(len(pinned))
+            self._card.library.upload(self._address + 8 * cells.start, pinned, len(pinned))
+
+        return SimpleNamespace(copy_=copy_)
 
     def __del__(self):
         self._card.library.give_back(self._address, self._stream)
@@ -188,14 +197,14 @@ class _TorchOn:
         return _Memory(self._card, device, size * dtype.itemsize)
 
     def frombuffer(self, buffer, *, dtype):
-        def pin_memory():
-            pinned = bytes(buffer)
+        return _Cells(buffer)
 
-            def to(device, *, non_blocking):
-                assert non_blocking
-                self._card.uploads += 1
-                return _Memory(self._card, device, len(pinned), pinned)
 
-            return SimpleNamespace(to=to)
+class _Cells:
+    """A table in host memory. Pinning takes a copy."""
 
-        return SimpleNamespace(pin_memory=pin_memory)
+    def __init__(self, cells):
+        self.cells = cells
+
+    def __getitem__(self, span):
+        return SimpleNamespace(pin_memory=lambda: self.cells[span].tobytes())

@@ -217,16 +217,19 @@ int cuLaunchKernel(Function *function, unsigned grid_x, unsigned grid_y, unsigne
 
 // What torch does on a card. Memory is usable from its place in its stream's order, until it is given back there.
 
-void *allocate(size_t size, const char *contents) {
+void *allocate(size_t size) {
     if (!size) return nullptr;
     void *memory = malloc(size);
     __asan_poison_memory_region(memory, size);
-    queues[torch_stream].push_back([=, copy = std::string(contents ? contents : "", contents ? size : 0)] {
+    queues[torch_stream].push_back([=] {
         __asan_unpoison_memory_region(memory, size);
         memset(memory, 0xff, size);  // NaN, so that reading what no kernel wrote shows
-        copy.copy((char *)memory, size);
     });
     return memory;
+}
+
+void upload(void *memory, const char *contents, size_t size) {
+    queues[torch_stream].push_back([=, copy = std::string(contents, size)] { memcpy(memory, copy.data(), size); });
 }
 
 void give_back(void *memory, void *stream) { queues[stream].push_back([=] { free(memory); }); }

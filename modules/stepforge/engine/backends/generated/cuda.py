@@ -25,7 +25,7 @@ _MOST_ROW_CELLS = 500  # a kernel's arguments may take 4 KB
 # A tensor that is one long row, or is cut into blocks of 256 for 8-bit state. A row of a tile is then one block.
 _WIDE = Tiling(chunk=2048, line=4 * _WARP, strip=256, band=8, lanes=4)
 # A matrix that is as square as possible, for factored state.
-_SQUARE = Tiling(chunk=2048, line=_WARP, strip=128, band=16, lanes=1)
+_SQUARE = Tiling(chunk=2048, line=4 * _WARP, strip=128, band=16, lanes=4)
 # The tensor's own rows. Those of a LoRA may have 16 columns, which would leave most of a wide warp idle.
 _NARROW = Tiling(chunk=2048, line=_WARP, strip=128, band=16, lanes=1)
 
@@ -111,14 +111,19 @@ class CudaTarget:
         self._driver.synchronize()
 
     def _uploaded(self, table: Table, stream: int) -> Tensor:
-        """A changed table goes to new memory, since queued kernels may still read the old one."""
+        """A stream has a copy of its own, so a change to it waits behind the kernels that read it as it was."""
         if table.uploaded is None or table.uploaded[0] != stream:
-            table.uploaded = (stream, self._upload(torch.frombuffer(table.cells, dtype=torch.int64)))
+            table.changed, table.uploaded = slice(0, len(table.cells)), None
+            table.uploaded = (stream, torch.empty(len(table.cells), dtype=torch.int64, device=self._device))
+        if changed := table.changed:
+            staged = self._staged(torch.frombuffer(table.cells, dtype=torch.int64)[changed])
+            table.uploaded[1][changed].copy_(staged, non_blocking=True)
+            table.changed = None
         return table.uploaded[1]
 
-    def _upload(self, cells: Tensor) -> Tensor:
+    def _staged(self, cells: Tensor) -> Tensor:
         """Pinning copies the cells, and torch keeps that copy until the card has read it."""
-        return cells.pin_memory().to(self._device, non_blocking=True)
+        return cells.pin_memory()
 
     def _allocate(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._device)

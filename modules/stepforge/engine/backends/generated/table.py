@@ -27,7 +27,8 @@ class Table:
         self.tiles = [each[-1] for each in ends]
         self.starts = {spec.key: frame.columns["address", spec.key] * self.count for spec in frame.specs}
         self._due_start = frame.columns["due"] * self.count
-        self.uploaded: tuple[int, Tensor] | None = None  # a stream, and the present cells as a device has them there
+        self.uploaded: tuple[int, Tensor] | None = None  # a stream, and the cells as a device has them there
+        self.changed: slice | None = None  # covers those that have been written since
         self.launches: Any = None  # what a target has prepared for it
 
     def point(self, key: str, addresses: Iterable[int]) -> None:
@@ -46,5 +47,6 @@ class Table:
         column = array("q", values)
         if len(column) != self.count:
             raise ValueError(f"{len(column)} values were given for a column of {self.count} tensors")
-        self.uploaded = None
+        earlier = self.changed or slice(start, start)
+        self.changed = slice(min(earlier.start, start), max(earlier.stop, start + self.count))
         self.cells[start : start + self.count] = column
