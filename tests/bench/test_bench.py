@@ -85,6 +85,7 @@ def test_every_target_is_measured_and_judged(tiny_workloads, tmp_path, capsys):
     content = json.loads((tmp_path / "b.json").read_text())
     rows = {each["row"]: each for each in content["targets"]}
     assert (list(rows), content["results"]) == (list(TARGETS), [])
+    assert rows.pop("offload-copies")["why"] == "Only a card's state can be offloaded."
     for name, row in rows.items():
         assert row["backend"] == "generated"
         assert row["verdict"] == ("met" if row["measured"] <= TARGETS[name].at_most else "missed")
@@ -94,7 +95,20 @@ def test_every_target_is_measured_and_judged(tiny_workloads, tmp_path, capsys):
     assert [rows[name]["unit"] for name in ("int8", "adafactor")] == ["x torch-fused", "x transformers"]
     assert (rows["launches"]["unit"], rows["launches"]["verdict"]) == ("sweeps", "met")
     assert rows["launches"]["measured"] > 0
+    assert rows["host-hooks"]["measured"] == pytest.approx(rows["host-hooks"]["ms"] / rows["host-hooks"]["peer_ms"])
     assert "| at most |" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", ["launches-int8", "launches-adafactor"])
+def test_a_loras_step_takes_few_launches_on_a_card(row):
+    outcome = scoring.Scorer(CPU, 1).score(row)
+    assert 0 < outcome.measured <= TARGETS[row].at_most
+
+
+def test_the_copy_meter_counts_copies_in_host_memory():
+    first, second = torch.ones(3), torch.zeros(3)
+    assert meters.host_copies(lambda: (second.copy_(first), first.copy_(second), first + second)) == 2
 
 
 def test_contenders_take_turns_and_the_medians_are_compared(tiny_workloads, monkeypatch):

@@ -162,7 +162,8 @@ def test_offloading_keeps_its_budget_and_its_results(case, budget_mb, device, ca
         1 if "on the CPU" in caplog.text else 10
     )
     assert all(value.is_cpu for state in optimizer.state.values() for value in state.values())
-    assert 0 < optimizer._stepper.executor._offloaders[device].nbytes <= budget_mb * 2**20
+    assert optimizer._stepper.executor.buffer_bytes <= budget_mb * 2**20
+    assert optimizer._stepper.executor.buffer_bytes or optimizer.compiled_launches  # which need no buffers
     assert caplog.text.count("step on the CPU") <= (budget_mb < 1)
 
 
@@ -202,7 +203,7 @@ def test_the_offload_budget_holds_for_many_optimizers_together(device):
 
     def each_alone(**settings):
         params = make_params(shapes, devices=(device,))
-        optimizers = [build("ADAMW", [param], **settings) for param in params]
+        optimizers = [build("ADAMW", [param], compile=False, **settings) for param in params]
         run(None, params, 3, take_step=lambda _: [optimizer.step() for optimizer in optimizers])
         return params, optimizers
 

@@ -20,9 +20,11 @@ from stepforge.engine.pinned import PinningError
 from stepforge.engine.plans import GroupPlan, ShapeKey, ShapePlanner
 from stepforge.engine.state import CPU
 from stepforge.engine.untouched import exposures
+from stepforge.errors import StepError
 from stepforge.notices import note_once
 
 _FEWEST_WORTH_STACKING = 4  # on a CPU, copying larger tensors costs more than calling for each
+_MOST_ATTEMPTS = 10  # the old plan, a new one, and another for each card that runs out of pinned memory
 
 STEP, REHEARSAL, HELD = "step", "rehearsal", "held"  # each has batches of its own
 
@@ -123,9 +125,11 @@ class Planner:
         if self._listed is not self._index.members:
             self._listed, self._plans = self._index.members, {}
         plan = self._plans.get(name)
-        while plan is None or (batch_steps := self._followed(plan, groups, group_plans, state)) is None:
+        for _ in range(_MOST_ATTEMPTS):
+            if plan and (batch_steps := self._followed(plan, groups, group_plans, state)) is not None:
+                return batch_steps
             plan = self._plans[name] = self._form(groups, group_plans, state, plan, in_place=name != REHEARSAL)
-        return batch_steps
+        raise StepError("The parameters kept changing while their step was planned. Does another thread edit them?")
 
     def plan_single(self, param: Tensor, group_plan: GroupPlan, state: Mapping[Tensor, State]) -> BatchStep:
         return self.plan(((param,),), (group_plan,), state, id(param))[0]

@@ -130,7 +130,7 @@ class Execution:
     compile: bool | str | None = option(
         "Compile",
         "With auto, the step runs on generated kernels, or eagerly if they cannot be built. They need a C compiler on "
-        "a CPU, and only torch on NVIDIA cards. With on, torch.compile is tried before eager code.",
+        "a CPU, and only torch on NVIDIA and AMD cards. With on, torch.compile is tried before eager code.",
         aliases={AUTO: AUTO, "on": True, "off": False},
     )
     compile_backend: str | None = option(

@@ -80,6 +80,7 @@ ADEMAMIX = Algorithm(
         "weight_decay": 0.01,
         "decoupled_decay": True,
         "cautious": False,
+        "is_paged": False,
     },
     redefined=redefine(
         beta3={"help": "How much of the slow momentum is kept at each step.", "optional": False, "section": "Common"}
@@ -93,7 +94,7 @@ ADEMAMIX = Algorithm(
             "stable_adamw": False,
             "optim_bits": 32,
         },
-        back_ends=("foreach", "is_paged", "min_8bit_size"),
+        back_ends=("foreach", "min_8bit_size"),
         other_defaults={"weight_decay": "0 in pytorch_optimizer", "decoupled_decay": "False in pytorch_optimizer"},
     ),
     entries=(
@@ -101,7 +102,7 @@ ADEMAMIX = Algorithm(
             "AdEMAMix",
             "Adam with a second, very slow momentum. Suits long runs.",
             {FOR_FINE_TUNING: {"learning_rate": 1e-4}},
-            {"backend_keys": ("optim_bits", "min_8bit_size", "is_paged", "foreach")},
+            {"backend_keys": ("optim_bits", "min_8bit_size", "foreach")},
         ),
     ),
 )

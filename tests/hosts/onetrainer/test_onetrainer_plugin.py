@@ -79,7 +79,12 @@ def test_our_keys_in_either_block_reach_both_and_move_no_other(onetrainer):
     [
         ("ADAM_8BIT", {}, {}, dict(state_precision="fp32")),
         ("ADAMW_8BIT", dict(block_wise=False, amsgrad=True, optim_bits=32), {}, dict(state_precision="int8_sr")),
-        ("AdEMAMix", dict(optim_bits=8, is_paged=True), {}, dict(state_precision="int8_sr", offload_state=True)),
+        (
+            "AdEMAMix",
+            dict(optim_bits=8, is_paged=True),
+            {},
+            dict(state_precision="int8_sr", is_paged=True),
+        ),
         ("AdEMAMix", dict(decoupled_decay=False, cautious=True), {}, dict(decoupled_decay=True, cautious=False)),
         ("CAME_8BIT", dict(use_cautious=True), {}, dict(factor_matrices_only=True, cautious_mask=False)),
         ("CAME", dict(weight_decay=None, use_cautious=True), {}, dict(weight_decay=0, cautious_mask=True)),

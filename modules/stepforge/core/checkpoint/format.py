@@ -35,7 +35,7 @@ _LABELS = ("stepforge_format", "stepforge_algorithm", "stepforge_shapes", "stepf
 # saved, newer options only when they are on, Prodigy's shares are part of a label, and the base rate is saved under
 # this name unless the host uses it.
 _SAVED_BASE_RATE = "base_lr"
-_NEVER_SAVED = ("params", "compile_backend", "ema_offload", *DIAGNOSTICS_DEFAULTS)
+_NEVER_SAVED = ("params", "compile_backend", "ema_offload", "is_paged", *DIAGNOSTICS_DEFAULTS)
 _NEWER_SWITCHES = "polar_express scaled_wd spectral_scaling k_gradual_warmup adam_k_gradual_warmup factor_matrices_only"
 _SAVED_WHEN_ON = {**ADDITION_DEFAULTS, **dict.fromkeys(_NEWER_SWITCHES.split(), False)}
 # How a run is executed belongs to the machine that it runs on, so a checkpoint does not bring these along.

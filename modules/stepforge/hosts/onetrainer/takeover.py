@@ -68,10 +68,8 @@ def settings_on_core(entry: Entry, block: Mapping[str, Any]) -> dict[str, Any]:
     bits = values.pop("optim_bits", None)
     if "state_precision" not in settings and entry.name in KEEP_FP32:
         settings["state_precision"] = "int8_sr" if entry.name == "AdEMAMix" and bits == 8 else "fp32"
-    if entry.name == "AdEMAMix":
-        settings |= {"offload_state": True} if values.pop("is_paged", False) else {}
-        if bits != 8:  # it does nothing there either
-            values.pop("min_8bit_size", None)
+    if entry.name == "AdEMAMix" and bits != 8:  # it does nothing there either
+        values.pop("min_8bit_size", None)
     if entry.name == "CAME_8BIT":
         settings["factor_matrices_only"] = True
     values = {key: value for key, value in values.items() if not _is_usual_back_end(entry, key, value)}

@@ -50,4 +50,4 @@ def test_scratch_that_is_dropped_before_the_launch(report_of, monkeypatch):
 def test_an_upload_that_streams_share(report_of, monkeypatch, card):
     uploaded = cuda.CudaTarget._uploaded
     monkeypatch.setattr(cuda.CudaTarget, "_uploaded", lambda target, table, stream: uploaded(target, table, 0))
-    assert "use-after-poison" in report_of(lambda: steps_on_two_streams(card))
+    assert "heap-use-after-free" in report_of(lambda: steps_on_two_streams(card))

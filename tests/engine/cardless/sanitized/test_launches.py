@@ -6,13 +6,15 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from cardless.card import DEVICE
 from cardless.sanitized.launches import ADAMW, SHAPES, STREAMS, fresh, steps_on_two_streams
 from generated_runs import EAGER, GENERATED
 from stepforge import CompileFallbackWarning
 from stepforge.engine.backends.generated import driver
 from stepforge.engine.backends.generated.target import ToolchainError
 from stepforge.errors import StepError
-from support import assert_same, gradient, make_params, run
+from support import DRIVES, assert_same, gap, gradient, make_params, run, set_grads, step_each
+from variants import HEADLINES, each_of
 
 OUT_OF_MEMORY, INVALID_IMAGE, NOT_FOUND, ILLEGAL_ADDRESS, UNNAMED = 2, 200, 500, 700, 12345
 
@@ -87,12 +89,74 @@ def test_a_stream_does_not_read_another_streams_upload(card):
     assert_same(steps_on_two_streams(card), expected)
 
 
-def test_an_unchanged_table_is_uploaded_once(card):
+def test_only_the_cells_that_have_changed_are_uploaded(card):
     optimizer, params = fresh(**GENERATED)
     run(optimizer, params, 1)
-    uploads = card.uploads
+    card.uploads.clear()
     optimizer.step()
-    assert card.uploads == uploads > 0
+    assert not card.uploads
+    params[1].grad = params[1].grad.clone()
+    optimizer.step()
+    assert card.uploads == [8 * len(params)]
+
+
+@each_of([HEADLINES[0], *HEADLINES[2:]])
+def test_hooks_need_no_upload_allocation_or_context_switch(variant, card):
+    params = make_params([(64, 64)] * 6, variant.dtype)
+    optimizer, pushes = variant.build(params, **GENERATED), card.variable("pushes")
+    with driver.Driver(DEVICE.index).current():  # as torch leaves it on autograd's thread
+        run(optimizer, params, 1, take_step=step_each)
+        card.uploads.clear()
+        card.allocations = pushes.value = 0
+        for param in params[::2]:
+            param.data = param.data.clone()
+        run(optimizer, params, 1, start=1, take_step=step_each)
+    assert (card.uploads, card.allocations, pushes.value) == ([], 1, 0)  # the step's scratch memory
+    together = make_params([(64, 64)] * 6, variant.dtype)
+    assert_same(params, run(variant.build(together, **GENERATED), together, 2))
+
+
+@pytest.mark.parametrize("count", [1, 200])
+def test_clipping_adds_one_launch_and_reads_each_gradient_no_more_often(count, card):
+    params = make_params([(1 + n % 7, 1 + n) for n in range(count)], ADAMW.dtype)
+    optimizer, launches = ADAMW.build(params, clip_grad_norm=0.1, **GENERATED), card.variable("launches")
+    run(optimizer, params, 1)
+    launches.value = 0
+    run(optimizer, params, 1, start=1)
+    assert launches.value == 4  # the norms and their join, then each tensor's numbers and its update
+    exact = torch.cat([param.grad.double().flatten() for param in params]).norm()
+    assert optimizer.grad_norm.item() == pytest.approx(exact.item(), rel=1e-6)
+
+
+def test_rows_that_are_not_due_are_passed_over(card):
+    (optimizer, params), (alone, expected) = fresh(**GENERATED), fresh(**GENERATED)
+    for step in range(4):
+        for own in (params, expected):
+            set_grads(own, step)
+            own[step % 3].grad = None
+        optimizer.step()
+        step_each(alone)
+        alone.finish_step()
+    assert_same(params, expected)
+
+
+def test_torchs_cache_is_emptied_when_the_driver_finds_no_memory(card, nothing_loaded, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: card.library.fail(b"cuModuleLoadData", 0))
+    with card.failing("cuModuleLoadData", OUT_OF_MEMORY):
+        params = trained(**GENERATED)
+    assert_same(params, trained(**GENERATED))
+
+
+@pytest.mark.parametrize("take_step", DRIVES.values(), ids=DRIVES)
+def test_a_card_that_was_full_gets_its_kernels_later(take_step, card, nothing_loaded):
+    optimizer, params = fresh(compile=True)
+    with card.failing("cuModuleLoadData", OUT_OF_MEMORY), pytest.warns(CompileFallbackWarning, match="again") as told:
+        run(optimizer, params, 3, take_step=take_step)
+    assert (len(told), optimizer.compiled_launches, list(optimizer.compile_failures)) == (1, 0, ["cpu"])
+    run(optimizer, params, 2, start=3, take_step=take_step)
+    assert optimizer.compiled_launches > 0
+    assert (optimizer.compile_backends["cpu"].name, optimizer.compile_failures) == ("generated", {})
+    assert gap(params, trained(5, **EAGER)) < 0.03
 
 
 @pytest.mark.parametrize(
