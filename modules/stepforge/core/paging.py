@@ -17,8 +17,11 @@ _FREE_SHARE = 0.25  # of the card
 
 
 def card_memory(device: torch.device) -> tuple[int, int] | None:
-    """Free and total bytes, where the device tells them. What torch has cached is not free: the next pass needs it."""
-    return torch.cuda.mem_get_info(device) if device.type == "cuda" else None
+    """Free and total bytes, where the device tells them. What torch has cached, or has needed before, is not free."""
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    return free - max(0, torch.cuda.max_memory_allocated(device) - torch.cuda.memory_reserved(device)), total
 
 
 class Paging(Tracker):

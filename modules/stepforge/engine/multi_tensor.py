@@ -19,25 +19,27 @@ from stepforge.engine.in_place import (
     sizes_of,
 )
 
+_MOST_PINNED = 2**28  # bytes that one launch moves over the bus. Windows resets a card whose kernel takes two seconds
 _grad_of = attrgetter("grad")
 
 
 def in_place_batches(items: Sequence[BatchItem], skips: Tensor) -> Iterator[InPlaceBatch]:
-    for together in _split_by_scratch(items):
+    for together in _split(items):
         yield (MultiTensorBatch if len(together) > 1 else SingleTensorBatch)(together, skips)
 
 
-def _split_by_scratch(items: Sequence[BatchItem]) -> Iterator[Sequence[BatchItem]]:
+def _split(items: Sequence[BatchItem]) -> Iterator[Sequence[BatchItem]]:
     """Batches whose scratch memory is small beside the weights. A rule without row or column sums needs only one."""
     kernel, weights = kernel_of(items[0]), [item.member.param.nbytes for item in items]
     budget = max(kernel.target.scratch_budget, max(weights) // 4, sum(weights) // 512)
-    first = used = 0
+    first = scratch = pinned = 0
     for place, item in enumerate(items):
-        needed = kernel.frame.geometry(sizes_of(kernel, item.recipe)).scratch_bytes
-        if used + needed > budget and place > first:
+        own_scratch = kernel.frame.geometry(sizes_of(kernel, item.recipe)).scratch_bytes
+        own_pinned = item.recipe.state_bytes if item.placement.pinned else 0
+        if (scratch + own_scratch > budget or pinned + own_pinned > _MOST_PINNED) and place > first:
             yield items[first:place]
-            first, used = place, 0
-        used += needed
+            first, scratch, pinned = place, 0, 0
+        scratch, pinned = scratch + own_scratch, pinned + own_pinned
     yield items[first:]
 
 

@@ -10,7 +10,7 @@ import torch
 from cardless.sanitized.launches import ADAMW, SHAPES, fresh
 from generated_runs import GENERATED
 from stepforge.bench.meters import host_copies
-from stepforge.engine import pinned
+from stepforge.engine import multi_tensor, pinned
 from stepforge.engine.plans import Execution
 from stepforge.engine.state import Homes
 from stepforge.engine.state_keys import own_keys
@@ -91,6 +91,14 @@ def test_memory_is_freed_with_the_state_but_not_under_a_queued_kernel(card, bloc
     state.clear()
     assert blocks.value == 0
     card.synchronize()
+
+
+def test_one_launch_takes_only_so_much_over_the_bus(monkeypatch):
+    params = make_params([(32, 32)] * 5, ADAMW.dtype)
+    optimizer = ADAMW.build(params, **OFFLOADED)
+    monkeypatch.setattr(multi_tensor, "_MOST_PINNED", 2 * optimizer.planned_state_bytes(params[0]))
+    run(optimizer, params, 1)
+    assert optimizer.compiled_launches == 3 * 3
 
 
 def test_a_large_tensor_wastes_no_pinned_memory(monkeypatch, card):
