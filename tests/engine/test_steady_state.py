@@ -9,6 +9,7 @@ import torch
 
 from cases import build, every_entry
 from stepforge import AdamW_adv
+from stepforge.bench.idle_card import step_on_idle_card
 from stepforge.engine.in_place import InPlaceBatch
 from stepforge.errors import StepError
 from support import DRIVES, assert_same, clones, flat, make_params, run, seeded, set_grads, step_each
@@ -240,3 +241,23 @@ def test_the_norm_for_clipping_does_not_follow_the_gradients_strides(dtype):
         norms.append(optimizer.grad_norm.item())
     exact = torch.cat([param.grad.double().flatten() for param in params]).norm().item()
     assert norms[0] == norms[1] == norms[2] == pytest.approx(exact, rel=1e-6)
+
+
+@pytest.mark.parametrize("on_card", [False, True])
+@pytest.mark.parametrize("settings", [{}, dict(clip_grad_norm=0.1)], ids=["plain", "clipped"])
+def test_what_a_step_in_inference_mode_has_made_serves_later_steps(settings, on_card):
+    params = make_params(SQUARES)
+    optimizer = build("ADAMW", params, **settings)
+    if on_card:
+        step_on_idle_card(optimizer)
+    run(optimizer, params, 1, take_step=torch.inference_mode()(type(optimizer).step))
+    params[0].grad, launches = None, optimizer.compiled_launches
+    run(optimizer, params[1:], 1, 1)
+    assert optimizer.compiled_launches == 2 * launches > 0
+
+
+def test_an_empty_parameter_does_not_keep_a_clipped_step_waiting():
+    params = make_params([(4, 4), (0, 3), (5,)])
+    together = clones(params)
+    run(build("ADAMW", params, clip_grad_norm=0.1), params, 3, take_step=step_each)
+    assert_same(params, run(build("ADAMW", together, clip_grad_norm=0.1), together, 3))

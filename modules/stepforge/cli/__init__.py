@@ -19,7 +19,8 @@ from stepforge.notices import logger
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="stepforge", description="The optimizer layer for diffusion trainers.")
-    parser.add_argument("--version", action="version", version=f"stepforge {metadata.version('stepforge')}")
+    installed = next((each.version for each in metadata.distributions(name="stepforge")), "(not installed)")
+    parser.add_argument("--version", action="version", version=f"stepforge {installed}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for module in (describe, export, train, report, compare, memory, bench, doctor, gui, attach, onetrainer):
         module.add_commands(commands)

@@ -13,7 +13,7 @@ from stepforge.errors import ConfigError, nearest
 from stepforge.notices import note
 from stepforge.utils.files import write_text
 from stepforge.utils.packages import require
-from stepforge.utils.tables import table
+from stepforge.utils.tables import cell, table
 
 _DEFAULT_WORKLOADS = "sdxl-lora-r16,sd15-down-full"
 
@@ -124,8 +124,9 @@ def _bench(arguments: argparse.Namespace) -> None:
             save()
     scorer = scoring.Scorer(device, arguments.steps)
     for place, row in enumerate(rows, 1):
-        note(f"Target {place} of {len(rows)}: {row}")
-        outcomes.append(scorer.score(row))
+        outcomes.append(outcome := scorer.score(row))
+        figure = "" if outcome.measured is None else f" with {cell(outcome.measured)}"
+        note(f"Target {place} of {len(rows)}, {row}: {outcome.verdict}{figure}")
         save()
     if outcomes:
         print(f"\n{table(report.target_rows(outcomes))}", flush=True)

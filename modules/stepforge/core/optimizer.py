@@ -165,7 +165,7 @@ class CoreOptimizer(torch.optim.Optimizer):
     def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
         """Update one parameter now, as from a gradient hook. `i` is its place in the group, and is not needed."""
         grad = p.grad
-        if grad is not None and p.numel():
+        if grad is not None:
             self._stepper.step_parameter(p, grad, group)
             self._opt_called = True  # torch's schedulers look for this, and watch only step()
 

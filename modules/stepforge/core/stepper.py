@@ -119,6 +119,8 @@ class Stepper:
         if not results.is_open:
             self.follow_groups()
             self._begin_step()
+        if not param.numel():  # it has its turn all the same, or the step would wait for it
+            return
         plan = groups.plan_of(index.group_of(param) if group is None else group)
         member, local = index.member_of(param), self._sharding.local(param)
         try:

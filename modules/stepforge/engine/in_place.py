@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import guards
 
+from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.backends.generated.built import GeneratedKernel
 from stepforge.engine.backends.generated.frame import Sizes
 from stepforge.engine.backends.generated.table import Table
@@ -53,7 +54,8 @@ class InPlaceBatch(Batch):
         stride = len(items[0].recipe.passes[0][0].number_names)
         offsets = {kind: place * stride for place, kind in enumerate(self.kinds)}
         self._table = table = Table(kernel.frame, self._sizes, [offsets[item.kind] for item in items])
-        self._results = kernel.new_results(len(items), (1, 1))
+        with lasting_tensors():
+            self._results = kernel.new_results(len(items), (1, 1))
         self._untold = torch.zeros(1, dtype=kernel.program.dtype, device=self.device)
         kernel.require(self._specs["skips"], skips, max(len(skips), 1 + max(member.index for member in self.members)))
         table.point("skips", [skips.data_ptr() + member.index * skips.itemsize for member in self.members])

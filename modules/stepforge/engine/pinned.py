@@ -10,6 +10,8 @@ from torch import Tensor
 from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.backends.generated.target import ToolchainError
 from stepforge.engine.state import replace_entries
+from stepforge.engine.untouched import expose
+from stepforge.notices import note
 
 _ALIGNMENT = 64
 # Pinning is slow, so small tensors share blocks. A larger tensor would leave too much of a block unused.
@@ -18,7 +20,7 @@ _LARGEST_SHARER = _SHARED_BLOCK // 16
 
 
 class PinningError(RuntimeError):
-    pass
+    """The step must be planned again, with buffers."""
 
 
 @runtime_checkable
@@ -35,6 +37,7 @@ class PinnedMemory:
     def __init__(self, card: Card) -> None:
         self.card, self.has_failed = card, False
         self._addresses: set[int] = set()  # of the tensors that live blocks were given
+        self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._shared: Callable[[], Any] = lambda: None
 
     def holds(self, tensors: Iterable[Tensor]) -> bool:
@@ -42,15 +45,25 @@ class PinnedMemory:
 
     @lasting_tensors()
     def pin(self, state: dict[str, Any], keys: Iterable[str]) -> None:
-        """Move these contiguous host tensors here, unless they are already."""
-        replace_entries(state, {key: self._copy_of(state[key]) for key in keys if not self.holds([state[key]])})
+        """Move these contiguous host tensors here, unless they are already. Once that has failed, it always does."""
+        try:
+            if not self.has_failed:
+                moved = {key: self._copy_of(state[key]) for key in keys if not self.holds([state[key]])}
+                replace_entries(state, moved)
+                return
+        except ToolchainError:
+            self._give_up()
+        raise PinningError
 
-    @lasting_tensors()
-    def unpin(self, states: Iterable[dict[str, Any]]) -> None:
+    def _give_up(self) -> None:
+        """Unpin every optimizer's state, since the offloading buffers and the trainer need pinned memory too."""
+        self.has_failed = True
         self.card.synchronize()
-        for state in states:
-            tensors = {key: value for key, value in state.items() if type(value) is Tensor and value.is_cpu}
-            replace_entries(state, {key: value.clone() for key, value in tensors.items() if self.holds([value])})
+        expose()
+        for tensor in self._tensors.values():
+            if tensor.is_cpu and self.holds([tensor]):
+                tensor.data = tensor.clone()
+        note("There is too little pinned memory for the offloaded state, so it goes through buffers, more slowly.")
 
     def _copy_of(self, tensor: Tensor) -> Tensor:
         size = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
@@ -60,18 +73,15 @@ class PinnedMemory:
             self._shared = weakref.ref(block)
         # Each has a storage of its own, or saving one tensor would write its whole block.
         copy = torch.frombuffer(block, dtype=tensor.dtype, count=tensor.numel(), offset=block.used)
-        copy = copy.view(tensor.shape).data  # no longer a view, whose base would count as another holder
+        copy = copy.view(tensor.shape).data  # no longer a view, whose base would keep the block alive
         block.used += size
         block.addresses.append(copy.data_ptr())
         self._addresses.add(copy.data_ptr())
+        self._tensors[copy.data_ptr()] = copy
         return copy.copy_(tensor)
 
     def _new_block(self, size: int) -> Any:
-        try:
-            block = self.card.pinned(size)
-        except ToolchainError as error:
-            self.has_failed = True
-            raise PinningError(error) from None
+        block = self.card.pinned(size)
         block.used, block.addresses = 0, []
         weakref.finalize(block, self._addresses.difference_update, block.addresses)
         return block

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from operator import add, eq, lt
 from typing import Any, NamedTuple, Protocol
@@ -21,7 +22,6 @@ from stepforge.engine.plans import GroupPlan, ShapeKey, ShapePlanner
 from stepforge.engine.state import CPU
 from stepforge.engine.untouched import exposures
 from stepforge.errors import StepError
-from stepforge.notices import note_once
 
 _FEWEST_WORTH_STACKING = 4  # on a CPU, copying larger tensors costs more than calling for each
 _MOST_ATTEMPTS = 10  # the old plan, a new one, and another for each card that runs out of pinned memory
@@ -126,8 +126,9 @@ class Planner:
             self._listed, self._plans = self._index.members, {}
         plan = self._plans.get(name)
         for _ in range(_MOST_ATTEMPTS):
-            if plan and (batch_steps := self._followed(plan, groups, group_plans, state)) is not None:
-                return batch_steps
+            with suppress(PinningError):
+                if plan and (batch_steps := self._followed(plan, groups, group_plans, state)) is not None:
+                    return batch_steps
             plan = self._plans[name] = self._form(groups, group_plans, state, plan, in_place=name != REHEARSAL)
         raise StepError("The parameters kept changing while their step was planned. Does another thread edit them?")
 
@@ -150,23 +151,10 @@ class Planner:
         batch_steps = []
         for batch, numbers in zip(plan.batches, plan.numbers, strict=True):
             if not isinstance(batch, InPlaceBatch) or batch.due_params:
-                if (followed := self._follow(batch, state)) is None:
+                if (followed := batch.follow(state)) is None:
                     return None
                 batch_steps.append(BatchStep(batch, numbers, state, followed, exposures()))
         return batch_steps if plan.shares_as_planned(groups) else None
-
-    def _follow(self, batch: Batch, state: Mapping[Tensor, State]) -> Any:
-        try:
-            return batch.follow(state)
-        except PinningError:
-            pass
-        # All of it goes back, since the offloading buffers and the trainer need pinned memory too.
-        for each in (each for plan in self._plans.values() for each in plan.in_place):
-            if each.pinned:
-                each.pinned.unpin(state[param] for param in each.params)
-        self._plans = {name: plan for name, plan in self._plans.items() if not any(b.pinned for b in plan.in_place)}
-        note_once("There is too little pinned memory for the offloaded state, so it goes through buffers, more slowly.")
-        return None
 
     def _renumber(self, plan: _StepPlan, group_plans: Sequence[GroupPlan]) -> bool:
         """Take the numbers of new group plans, unless those need other batches."""

@@ -125,3 +125,14 @@ def test_if_pinning_fails_all_of_it_is_given_back_and_the_run_goes_on(take_step,
         assert bool(blocks.value) == (step < 2)
     assert_same([params, [optimizer.state[p] for p in params]], [expected, [reference.state[p] for p in expected]])
     assert is_pinned(optimizer) == {False}
+
+
+def test_one_optimizers_failure_to_pin_unpins_the_others_state_too(card, blocks, monkeypatch):
+    monkeypatch.setattr(pinned, "_LARGEST_SHARER", 0)
+    optimizer, params = fresh(**OFFLOADED)
+    run(optimizer, params, 4)
+    with card.failing("cuMemHostAlloc", OUT_OF_MEMORY):
+        run(*fresh(**OFFLOADED), 1)
+    assert blocks.value == 0
+    assert_same(run(optimizer, params, 2, start=4), run(*fresh(**GENERATED), 6))
+    assert blocks.value == 0

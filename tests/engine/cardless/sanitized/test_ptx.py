@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from cardless import ptx
-from cases import UNCLIPPED
 from generated_runs import EAGER, GENERATED, assert_follows_eager, train
 from stepforge.engine.backends import compiler
 from stepforge.engine.backends.generated import built, cuda
@@ -28,7 +27,7 @@ def _real_ptx(card, monkeypatch):
     monkeypatch.setattr(compiler, "_audited", _audited)
 
 
-@each_of([*SAMPLE, *(each for each in TABLE if EVERYTHING and each.case in UNCLIPPED)])
+@each_of([*SAMPLE, *(TABLE if EVERYTHING else ())])
 def test_ptx_follows_eager_from_a_table_and_from_a_row(variant):
     params, optimizer = train(variant, **GENERATED)
     assert "NVRTC" in optimizer.compile_backends["cpu"].why

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.backends.generated import printer
 from stepforge.engine.backends.generated.cache import cached
 from stepforge.engine.backends.generated.driver import Driver, Launches
@@ -114,7 +115,8 @@ class CudaTarget:
         """A stream has a copy of its own, so a change to it waits behind the kernels that read it as it was."""
         if table.uploaded is None or table.uploaded[0] != stream:
             table.changed, table.uploaded = slice(0, len(table.cells)), None
-            table.uploaded = (stream, torch.empty(len(table.cells), dtype=torch.int64, device=self._device))
+            with lasting_tensors():
+                table.uploaded = (stream, torch.empty(len(table.cells), dtype=torch.int64, device=self._device))
         if changed := table.changed:
             staged = self._staged(torch.frombuffer(table.cells, dtype=torch.int64)[changed])
             table.uploaded[1][changed].copy_(staged, non_blocking=True)
