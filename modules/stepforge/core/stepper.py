@@ -89,6 +89,7 @@ class Stepper:
 
     def step_parameter(self, param: Tensor, grad: Tensor, group: Group | None) -> None:
         with self.lock:  # the engine switches autograd off where it needs to, which a generated kernel does not
+            # The short cut is written out here, as each call would add a hundredth to a hook's time.
             results, hooked, groups, key = self.results, self._hooked, self.groups, id(param)
             batch, numbers, followed = hooked.batches.get(key), None, None
             if batch and hooked.numbers and key not in results.turns:
@@ -119,10 +120,11 @@ class Stepper:
         if not results.is_open:
             self.follow_groups()
             self._begin_step()
+        member = index.member_of(param)
         if not param.numel():  # it has its turn all the same, or the step would wait for it
             return
         plan = groups.plan_of(index.group_of(param) if group is None else group)
-        member, local = index.member_of(param), self._sharding.local(param)
+        local = self._sharding.local(param)
         try:
             if checks_first := plan.execution.on_nonfinite == "raise":
                 self._require_good_gradients([member])

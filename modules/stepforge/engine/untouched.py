@@ -40,7 +40,7 @@ def expose_if_held(optimizer: Any) -> None:
 
 
 class Untouched:
-    """For one batch. `holds` says whether its state is certain to be as it was at the end of the last `check`."""
+    """For one batch. `holds` says whether its state is certain to be as it was when `checked` was last called."""
 
     def __init__(self, params: Sequence[Tensor], state_of: StateOf) -> None:
         self._params, self._state_of = params, state_of
@@ -79,9 +79,9 @@ def _references(state: Mapping[Any, Any], params: Sequence[Any], state_of: State
     states = list(map(state.get, params))
     tensors = list(chain.from_iterable(map(state_of, states)))
     storages = list(map(Tensor.untyped_storage, tensors))
-    counts = [map(sys.getrefcount, each) for each in (states, tensors, storages)]
-    counts += [map(weakref.getweakrefcount, tensors), (torch._C._storage_Use_Count(each._cdata) for each in storages)]  # type: ignore[list-item]
-    return list(map(max, counts))
+    strong = [max(map(sys.getrefcount, each)) for each in (states, tensors, storages)]
+    aliases = max(torch._C._storage_Use_Count(each._cdata) for each in storages)
+    return [*strong, aliases, max(map(weakref.getweakrefcount, tensors))]
 
 
 # What those give when nobody else holds anything. It depends on the versions of Python and torch.
