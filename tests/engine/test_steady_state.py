@@ -9,7 +9,7 @@ import torch
 
 from cases import build, every_entry
 from stepforge import AdamW_adv
-from stepforge.bench.idle_card import step_on_idle_card
+from stepforge.bench.idle_card import idle_card
 from stepforge.engine.in_place import InPlaceBatch
 from stepforge.errors import StepError
 from support import DRIVES, assert_same, clones, flat, make_params, run, seeded, set_grads, step_each
@@ -247,9 +247,8 @@ def test_the_norm_for_clipping_does_not_follow_the_gradients_strides(dtype):
 @pytest.mark.parametrize("settings", [{}, dict(clip_grad_norm=0.1)], ids=["plain", "clipped"])
 def test_what_a_step_in_inference_mode_has_made_serves_later_steps(settings, on_card):
     params = make_params(SQUARES)
-    optimizer = build("ADAMW", params, **settings)
-    if on_card:
-        step_on_idle_card(optimizer)
+    with idle_card(wanted=on_card):
+        optimizer = build("ADAMW", params, **settings)
     run(optimizer, params, 1, take_step=torch.inference_mode()(type(optimizer).step))
     params[0].grad, launches = None, optimizer.compiled_launches
     run(optimizer, params[1:], 1, 1)

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 
 from stepforge.bench import cases
-from stepforge.bench.idle_card import step_on_idle_card
+from stepforge.bench.idle_card import idle_card
 from stepforge.bench.race import WARM_UP_STEPS
 from stepforge.bench.targets import Target
 from stepforge.config import OptimizerConfig
@@ -50,11 +50,10 @@ class _Run:
         self._params = [torch.nn.Parameter(torch.zeros(shape, dtype=torch.bfloat16)) for shape in shapes]
         self._target, self.seconds = target, list[float]()
         config = OptimizerConfig(target.entry, stochastic_rounding=True)
-        self.optimizer: Any = (
-            torch.optim.AdamW(self._params, fused=True) if is_torchs else create_optimizer(self._params, config)
-        )
-        if target.on_idle_card:
-            step_on_idle_card(self.optimizer)
+        with idle_card(wanted=target.on_idle_card):
+            self.optimizer: Any = (
+                torch.optim.AdamW(self._params, fused=True) if is_torchs else create_optimizer(self._params, config)
+            )
 
     def take_step(self, step: int) -> None:
         """With new gradients and a new rate, as in training."""

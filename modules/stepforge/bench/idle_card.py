@@ -1,11 +1,14 @@
 """A card that does nothing, for timing and counting the real CUDA launch code on any machine."""
 
 import ctypes
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from stepforge.engine import plans
 from stepforge.engine.backends.audit import Runner
 from stepforge.engine.backends.compiler import Compiler
 from stepforge.engine.backends.generated import GeneratedKernel
@@ -17,9 +20,9 @@ from stepforge.engine.kernel import Kernel
 from stepforge.engine.numbers import Numbers
 
 
-def step_on_idle_card(optimizer: Any) -> None:
-    """From now on its CPU tensors go through everything up to the driver, and are never changed."""
-    optimizer._stepper.planner.shapes.compiler = _IdleCompiler()
+def idle_card(*, wanted: bool = True) -> AbstractContextManager[Any]:
+    """An optimizer that is made meanwhile takes its CPU tensors through everything up to the driver, and no further."""
+    return patch.object(plans, "Compiler", _IdleCompiler) if wanted else nullcontext()
 
 
 class _IdleDriver(Driver):

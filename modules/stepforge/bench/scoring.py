@@ -8,7 +8,7 @@ import torch
 from stepforge.bench import cases, cold
 from stepforge.bench.contenders import Contender, Tensors, is_installed_for
 from stepforge.bench.host import HostTime, host_times
-from stepforge.bench.idle_card import step_on_idle_card
+from stepforge.bench.idle_card import idle_card
 from stepforge.bench.meters import host_copies, launch_word
 from stepforge.bench.race import Result, race
 from stepforge.bench.targets import TARGETS, Target
@@ -121,9 +121,8 @@ class Scorer:
         """After its first step, with the gradients still there."""
         case = cases.CASES[target.case]
         tensors = Tensors(cases.workloads()[target.workload], case, device)
-        contender = Contender(cases.OURS_COMPILED, case, tensors.params)
-        if target.on_idle_card:
-            step_on_idle_card(contender.optimizer)
+        with idle_card(wanted=target.on_idle_card):
+            contender = Contender(cases.OURS_COMPILED, case, tensors.params)
         tensors.give_fresh_gradients()
         contender.step()
         return contender
