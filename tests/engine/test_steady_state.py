@@ -11,6 +11,7 @@ from cases import build, every_entry
 from stepforge import AdamW_adv
 from stepforge.bench.idle_card import idle_card
 from stepforge.engine.in_place import InPlaceBatch
+from stepforge.engine.untouched import COUNTS_ALIASES
 from stepforge.errors import StepError
 from support import DRIVES, assert_same, clones, flat, make_params, run, seeded, set_grads, step_each
 
@@ -31,6 +32,7 @@ def started(take_step=AdamW_adv.step, compiled=True):
     return optimizer, params
 
 
+@pytest.mark.skipif(not COUNTS_ALIASES, reason="this torch cannot count the tensors on a storage")
 @every_entry
 @both_drives
 def test_state_that_nobody_has_reached_is_not_read_again(case, take_step):

@@ -9,7 +9,6 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
-from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +16,8 @@ import torch
 from torch import Tensor
 
 StateOf = Callable[[Any], Iterable[Tensor]]
+
+COUNTS_ALIASES = hasattr(torch._C, "_storage_Use_Count")  # older CPU builds cannot, and so get no proof
 
 _PATIENCE = 50  # checks that go by without another attempt, once a host has been found to hold some state
 _exposures = 0
@@ -57,7 +58,8 @@ class Untouched:
         was_quiet, self._checked_at, self._proven_at = self._checked_at == _exposures, _exposures, -1
         self._watches = []
         self._waits = max(0, self._waits - 1)
-        if not was_quiet or self._waits:  # only a step with no exposure shows that nobody holds the mapping
+        # Only a step with no exposure shows that nobody holds the mapping.
+        if not (was_quiet and COUNTS_ALIASES) or self._waits:
             return
         if _references(state, self._params, self._state_of) != _OWN_REFERENCES:
             self._waits = _PATIENCE
@@ -86,4 +88,4 @@ def _references(state: Mapping[Any, Any], params: Sequence[Any], state_of: State
 
 # What those give when nobody else holds anything. It depends on the versions of Python and torch.
 _OWN_MAPPING_REFERENCES = _mapping_references(SimpleNamespace(state={}))
-_OWN_REFERENCES = _references({0: {key: torch.zeros(1, device="cpu") for key in "ab"}}, [0], itemgetter(*"ab"))
+_OWN_REFERENCES = COUNTS_ALIASES and _references({0: {0: torch.zeros(1, device="cpu")}}, [0], dict.values)
