@@ -16,6 +16,7 @@ from stepforge.errors import ConfigError, naming
 from stepforge.options.training import TrainSettings
 from stepforge.stages.newton_schulz import cpu_multiplies_bf16
 from stepforge.trainer.data import DIGIT_CLASSES, DIGIT_SIDE
+from stepforge.utils.files import move
 
 _NEW_MODEL_SIDE = 32
 _SAMPLE_BATCH = 64
@@ -81,7 +82,7 @@ class Diffusion:
             for path in filter(Path.is_file, staged.rglob("*")):
                 with path.open("r+b") as stream:
                     os.fsync(stream.fileno())
-            staged.rename(folder)
+            move(staged, folder)
 
     @property
     def _widens(self) -> bool:

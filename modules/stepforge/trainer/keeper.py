@@ -6,7 +6,7 @@ from stepforge.core.checkpoint.files import save_checkpoint
 from stepforge.notices import note
 from stepforge.presets import Preset, write_preset
 from stepforge.trainer.runs import RunFolder
-from stepforge.utils.files import atomic_writer, backup_name, replacing
+from stepforge.utils.files import atomic_writer, backup_name, move, replacing
 
 
 class Keeper:
@@ -26,12 +26,12 @@ class Keeper:
             with replacing(self.run.checkpoint) as staged:
                 save_checkpoint(content, staged)
                 for path, backup in moved.items():
-                    path.rename(backup)
+                    move(path, backup)
                 write_preset(self._preset, config)
         except Exception:
             for path, backup in moved.items():
                 if backup.exists():
-                    backup.rename(path)
+                    move(backup, path)
             if config.read_bytes() != earlier:
                 with atomic_writer(config) as stream:
                     stream.write(earlier)

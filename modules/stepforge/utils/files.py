@@ -4,6 +4,8 @@ import glob
 import hashlib
 import os
 import shutil
+import stat
+import sys
 import tempfile
 import time
 import uuid
@@ -14,6 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 _STALE_AFTER, _LONGEST_EDIT = 3600, 120  # seconds
+_LONGEST_HOLD = 5 if sys.platform == "win32" else 0  # likewise
 
 
 @contextmanager
@@ -37,13 +40,28 @@ def replacing(path: str | os.PathLike[str], *, mode_of: Path | None = None) -> I
             yield partial
             if (model := mode_of or target).exists():
                 shutil.copymode(model, partial)
-            partial.replace(target)
+            move(partial, target)
         finally:
-            partial.unlink(missing_ok=True)
+            with suppress(OSError):  # which would hide the cause
+                partial.chmod(stat.S_IWUSR)  # Windows deletes no read-only file
+                partial.unlink()
     except OSError as error:
         if error.errno and error.filename in (None, str(partial)):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         raise
+
+
+def move(source: Path, target: Path) -> None:
+    """Windows refuses while a file of either is open, as a virus scanner has each new one for a moment."""
+    deadline = time.monotonic() + _LONGEST_HOLD
+    while True:
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.05)
 
 
 def _clear_stale(target: Path) -> None:

@@ -32,6 +32,7 @@ from stepforge.hosts.onetrainer.takeover import KEEP_FP32
 from stepforge.notices import silenced
 from stepforge.options.arguments import AUXILIARY
 from stepforge.registry.algorithm import CoreFactory
+from stepforge.utils.files import move
 
 _STATE, _CONFIG = Path("optimizer/optimizer.pt"), Path("onetrainer_config/args.json")
 _HOSTS_KEYS = ("params", "name", "lr", "optim_type", *FROM_SCHEDULERS)
@@ -79,7 +80,7 @@ def convert(backup: Path, output: Path | None = None) -> tuple[Path, list[str]]:
         skipped = backup / _STATE.parent
         shutil.copytree(backup, copy, ignore=lambda folder, _: [_STATE.name] if Path(folder) == skipped else [])
         save_checkpoint(converted, copy / _STATE)
-        copy.rename(output)
+        move(copy, output)
     return output, lost
 
 
