@@ -1,6 +1,8 @@
 """The commands that describe and export configs, and how every command reports bad input."""
 
+import io
 import json
+import os
 import subprocess
 import sys
 
@@ -112,3 +114,17 @@ def test_an_impossible_export_target_is_an_error(target, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["export", "lora-adamw", "--kohya", target]) == 2
     assert not list(tmp_path.iterdir())
+
+
+def test_json_survives_the_encoding_of_a_redirected_output_on_windows(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert main(["show", "ADAMW", "--json", "diagnostics=true", "diagnostics_dir=José/𠮷田"]) == 0
+    assert json.loads(out.buffer.getvalue())["diagnostics_dir"] == "José/𠮷田"
+
+
+def test_a_reader_that_has_left_is_no_error():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as pipe:
+        done = subprocess.run([sys.executable, "-m", "stepforge", "list"], stdout=pipe, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -1,9 +1,11 @@
 """The `stepforge` command. Results go to standard output; notes, warnings and errors to standard error."""
 
 import argparse
+import errno
 import io
 import logging
 import os
+import stat
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -37,16 +39,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _plain_warnings(), _notes_to_stderr():
             status = int(arguments.run(arguments) or 0)
         sys.stdout.flush()
-    except BrokenPipeError:  # as in `stepforge list | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except (StepforgeError, OSError) as error:
+        if _is_broken_pipe(error):  # as in `stepforge list | head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
         print(f"stepforge: error: {one_line(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("stepforge: interrupted.", file=sys.stderr)
         return 130
     return status
+
+
+def _is_broken_pipe(error: Exception) -> bool:
+    """Windows reports one as an invalid argument."""
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.filename is None and stat.S_ISFIFO(os.fstat(1).st_mode)
+    return isinstance(error, BrokenPipeError)
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """`stepforge list` and `stepforge show`."""
 
 import argparse
+import json
 from typing import Any
 
 from stepforge import registry
 from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
 from stepforge.config import OptimizerConfig, dotted
 from stepforge.documents.changes import shown
-from stepforge.documents.json_text import to_json
+from stepforge.documents.json_text import strict
 from stepforge.errors import ConfigError
 from stepforge.hosts.common.libraries import path_of
 from stepforge.notices import warn
@@ -71,7 +72,8 @@ def _show(arguments: argparse.Namespace) -> None:
     elif arguments.dry_run:
         raise ConfigError("--dry-run goes with --save FILE.")
     if arguments.json:
-        print(to_json(preset.optimizer.resolved().to_dict()), end="")
+        # In ASCII, since a pipe or a redirected file has the system's encoding on Windows.
+        print(json.dumps(strict(preset.optimizer.resolved().to_dict()), indent=2))
     else:
         _print_readably(preset)
 
