@@ -6,7 +6,6 @@ for each core entry, and the first of its other rows on each back end. A row bel
 row.
 """
 
-import functools
 import os
 import tempfile
 from pathlib import Path
@@ -55,20 +54,21 @@ def _sample_key(item, core):
     return item.parent.nodeid, item.originalname, name if is_entry else row.get("compiles") is False
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    from needs import NEEDS
+
+    for mark in item.iter_markers():
+        if mark.name in NEEDS and (reason := NEEDS[mark.name]()):
+            pytest.skip(reason)
+
+
 @pytest.fixture(autouse=True)
 def _default_takes_generated_kernels(request):
     """A kernel that cannot be built leaves only a note, so a row for the default would pass on eager code."""
+    from needs import no_c_compiler
+
     caplog = request.getfixturevalue("caplog") if "compiles" in request.fixturenames else None
     yield
     for record in caplog.get_records("call") if caplog else ():
-        assert "on cpu run eagerly" not in record.getMessage() or not _has_c_compiler()
-
-
-@functools.cache
-def _has_c_compiler():
-    from stepforge import AdamW
-    from support import make_params, run
-
-    params = make_params([(2,)])
-    run(optimizer := AdamW(params), params, 1)
-    return not optimizer.compile_failures
+        assert "on cpu run eagerly" not in record.getMessage() or no_c_compiler()

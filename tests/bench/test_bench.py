@@ -41,6 +41,7 @@ def test_the_memory_meter_sees_a_peak_that_is_freed_again():
     assert meters.peak_bytes(action, torch.device("cpu")) == pytest.approx(4000, abs=64)
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.slow
 def test_a_run_gives_a_table_json_and_a_chart(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(cases, "workloads", lambda: {"tiny": TINY})
@@ -79,6 +80,7 @@ def test_a_run_gives_a_table_json_and_a_chart(tmp_path, monkeypatch, capsys):
     assert Image.open(tmp_path / "b.png").width > 400
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.slow
 def test_every_target_is_measured_and_judged(tiny_workloads, tmp_path, capsys):
     assert main(["bench", "--targets", "--steps", "1", "--device", "cpu", "--json", str(tmp_path / "b.json")]) == 0
@@ -111,6 +113,7 @@ def test_the_copy_meter_counts_copies_in_host_memory():
     assert meters.host_copies(lambda: (second.copy_(first), first.copy_(second), first + second)) == 2
 
 
+@pytest.mark.needs_c_compiler
 def test_contenders_take_turns_and_the_medians_are_compared(tiny_workloads, monkeypatch):
     turns, clock = [], iter([3, 2, 1, 90, 2, 1, 3, 50, 1] * 2)
     monkeypatch.setattr(meters, "seconds", lambda step, _: turns.append(step.__self__.name) or next(clock))
@@ -130,6 +133,7 @@ def test_rows_can_be_picked_and_a_missing_peer_is_named(monkeypatch, capsys):
     assert "'adafactor'" in capsys.readouterr().err
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.parametrize(("row", "backend"), [("adamw-sdxl", "eager"), ("launches", "eager"), ("launches", "inductor")])
 def test_a_fallback_earns_no_verdict(row, backend, tiny_workloads, monkeypatch):
     monkeypatch.setattr(contenders.Contender, "backend", property(lambda self: self.name in cases.OURS and backend))
@@ -138,6 +142,7 @@ def test_a_fallback_earns_no_verdict(row, backend, tiny_workloads, monkeypatch):
     assert "stepforge doctor" in outcome.why
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.slow
 def test_a_first_step_builds_its_kernels_in_the_cache_it_is_given(tmp_path, monkeypatch):
     usual, own = tmp_path / "usual", tmp_path / "own"

@@ -105,6 +105,7 @@ def test_what_they_do_not_share_is_said_once(case, settings, words):
     assert [words in str(each.message) for each in said] == [True]
 
 
+@pytest.mark.needs_c_compiler
 def test_they_share_their_kernels_and_what_is_said_of_them(caplog):
     optimizers = hooked(params := twins(), lambda own: adamw(own, compiled_optimizer=True))
     with caplog.at_level(logging.INFO, "stepforge"):

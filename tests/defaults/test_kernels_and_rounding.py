@@ -9,7 +9,6 @@ import stepforge
 from cases import CORE, build, every_entry
 from stepforge import CompileFallbackWarning, OptimizerConfig, create_optimizer, list_presets, load_preset
 from stepforge.engine.backends import compiler, inductor
-from stepforge.engine.backends.generated import target_for
 from stepforge.engine.backends.generated.target import ToolchainError
 from stepforge.storage import rounding
 from stepforge.storage.weights import Compensated, Master, Remainder
@@ -17,14 +16,6 @@ from support import make_params, quietly, run, seeded
 
 SHORT = (torch.bfloat16, torch.float16)
 EXACT = [{}, dict(master_weights="fp32"), dict(master_weights="24bit"), dict(kahan_sum=True)]
-
-
-@pytest.fixture
-def toolchain():
-    try:
-        target_for(torch.device("cpu"))
-    except ToolchainError as error:
-        pytest.skip(str(error))
 
 
 def state_formats(entry):
@@ -36,9 +27,10 @@ def state_formats(entry):
 FORMATS = [(entry.name, settings) for entry in CORE for settings in state_formats(entry)]
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.slow
 @pytest.mark.parametrize(("case", "settings"), FORMATS, ids=str)
-def test_every_entry_has_a_generated_kernel_in_every_state_format(case, settings, toolchain):
+def test_every_entry_has_a_generated_kernel_in_every_state_format(case, settings):
     params = make_params([(16, 256)], torch.bfloat16)
     optimizer = quietly(build, case, params, **settings)
     run(optimizer, params, 2)

@@ -73,6 +73,7 @@ def test_the_same_holds_in_bf16_from_gradient_hooks(case, compiles):
     assert_unchanged_and_true(case, torch.bfloat16, step_each, compile=compiles)
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "dtype"),

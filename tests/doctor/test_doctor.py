@@ -29,6 +29,7 @@ def short_report(monkeypatch, tmp_path):
     return tmp_path / "stepforge-report.json"
 
 
+@pytest.mark.needs_c_compiler
 def test_it_names_the_back_end_and_the_toolchain(capsys):
     assert main(["doctor"]) == 0
     out = " ".join(capsys.readouterr().out.split())
@@ -36,6 +37,7 @@ def test_it_names_the_back_end_and_the_toolchain(capsys):
     assert f"Toolchain on cpu: {' '.join(toolchain_version(CPU).split())}" in out
 
 
+@pytest.mark.needs_c_compiler
 def test_it_says_why_a_later_back_end_was_taken(monkeypatch):
     monkeypatch.setattr(AdamW_adv, "compile_backends", {"cpu": BackendChoice("inductor", "No C compiler\nwas found.")})
     finding = findings.try_compiled_step(CPU)
@@ -44,6 +46,7 @@ def test_it_says_why_a_later_back_end_was_taken(monkeypatch):
     assert finding.text.endswith("No C compiler was found.")
 
 
+@pytest.mark.needs_c_compiler
 def test_a_step_that_is_wrong_or_raises_is_a_failure(monkeypatch):
     step = AdamW_adv.step
     monkeypatch.setattr(AdamW_adv, "step", lambda self: (step(self), step(self)))
@@ -79,6 +82,7 @@ def test_a_machine_without_a_compiler_or_extras_gets_the_cure_and_a_report(tmp_p
     assert [each["passed"] for each in content["checks"]] == [False]
 
 
+@pytest.mark.needs_c_compiler
 def test_the_report_is_one_file_with_versions_checks_and_a_race(short_report, capsys):
     assert main(["doctor", "--report", "--device", "cpu"]) == 0
     assert list(short_report.parent.iterdir()) == [short_report]
@@ -93,12 +97,14 @@ def test_the_report_is_one_file_with_versions_checks_and_a_race(short_report, ca
     assert "gap to eager" in capsys.readouterr().out
 
 
+@pytest.mark.needs_c_compiler
 def test_every_planned_check_passes_and_every_planned_row_exists():
     checked, rows = report._PLANS["generated"]
     assert [each for case in checked if not (each := agreement.compare_with_eager(case, CPU)).passed] == []
     assert {*rows, *report._PLANS["inductor"][1]} <= set(scoring.TARGETS)
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.parametrize("fault", [0.01, torch.nan])
 def test_a_compiled_step_that_strays_fails_the_report(fault, short_report, monkeypatch):
     step = Contender.step
@@ -113,6 +119,7 @@ def test_a_compiled_step_that_strays_fails_the_report(fault, short_report, monke
     assert not json.loads(short_report.read_text())["checks"][0]["passed"]
 
 
+@pytest.mark.needs_c_compiler
 def test_a_crash_is_written_down_with_what_came_before(short_report, monkeypatch):
     def crash(*_):
         raise RuntimeError("out of memory in /home/ada/x.py")
@@ -124,6 +131,7 @@ def test_a_crash_is_written_down_with_what_came_before(short_report, monkeypatch
     assert content["checks"][0]["passed"]
 
 
+@pytest.mark.needs_c_compiler
 def test_a_file_is_replaced_only_when_asked(short_report, monkeypatch, capsys):
     monkeypatch.setattr(report.Report, "measure", lambda _: short_report.write_text("mine"))
     for _ in ("it appears during the run", "it is there from the start"):

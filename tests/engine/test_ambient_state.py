@@ -92,6 +92,7 @@ def test_a_run_is_the_same(case, compiles):
     assert_same(runs, dict.fromkeys(HOSTS, trained(case, nullcontext, compile=compiles)))
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.parametrize("host", ["sampling", "loading"])
 def test_kernels_that_were_generated_under_those_settings_are_the_same(host, monkeypatch):
     runs = []

@@ -3,12 +3,13 @@
 import pytest
 import torch
 
+from needs import eager_and_compiled
 from stepforge import AdamW_adv, StepError
 from support import step_each
 
 
 @pytest.mark.parametrize("take_step", [AdamW_adv.step, step_each, AdamW_adv.try_step])
-@pytest.mark.parametrize("compiled", [False, True])
+@eager_and_compiled
 @pytest.mark.parametrize("offset", [0, 8])
 @pytest.mark.parametrize("key", ["weight", "grad", "exp_avg"])
 def test_a_view_of_freed_storage_is_refused(key, offset, compiled, take_step):

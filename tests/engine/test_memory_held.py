@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cases import CASES, REPEATS, build, every_entry, tolerance
+from needs import eager_and_compiled
 from stepforge import AdamW, AdamW_adv
 from stepforge.core.sharding import Sharding
 from stepforge.engine import plans
@@ -36,7 +37,8 @@ class Allocations(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("case", "backend"),
     [
-        *((case, backend) for case in WITHOUT_PRODUCTS for backend in (None, "generated")),
+        *((case, None) for case in WITHOUT_PRODUCTS),
+        *(pytest.param(case, "generated", marks=pytest.mark.needs_c_compiler) for case in WITHOUT_PRODUCTS),
         *(pytest.param(case, "inductor", marks=pytest.mark.slow) for case in ("ADAMW_ADV", "ADAFACTOR")),
     ],
 )
@@ -69,7 +71,7 @@ def test_tiles_follow_the_whole_tensor_on_any_shape(case, monkeypatch):
 
 
 @every_entry
-@pytest.mark.parametrize("compiled", [False, True])
+@eager_and_compiled
 def test_deleting_an_optimizer_frees_its_state_at_once(case, compiled):
     params = make_params([(24, 16)] * 2)
     run(build(case, params, compile=compiled), params, 1)  # what torch imports on first use holds the caller's frames
@@ -85,7 +87,7 @@ def test_deleting_an_optimizer_frees_its_state_at_once(case, compiled):
         gc.enable()
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@eager_and_compiled
 def test_a_pickle_holds_each_value_once(compiled):
     params = make_params([(16, 320)] * 20)
     optimizer = AdamW_adv(params, compiled_optimizer=compiled)
@@ -93,7 +95,7 @@ def test_a_pickle_holds_each_value_once(compiled):
     assert len(pickle.dumps(optimizer.state_dict())) < 2.2 * sum(param.nbytes for param in params)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@eager_and_compiled
 @pytest.mark.parametrize(
     "spans", [[(0, 8), (4, 12)], [(0, 40000), (5, 9), (39990, 40020), (50000, 50008)], [(3, 9)] * 2]
 )

@@ -34,6 +34,7 @@ except ConfigError as error:
 """
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.slow
 def test_a_file_and_a_record_are_enough(tmp_path):
     record, file, _ = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)

@@ -10,7 +10,9 @@ from support import flat, gap, make_params, run, set_grads, stepped
 
 
 @every_case
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.needs_c_compiler])]
+)
 def test_forty_steps_follow_the_library(case, compiled):
     theirs, own = make_params(SHAPES), make_params(SHAPES)
     reference, optimizer = library(case, theirs), ours(case, own, compiled_optimizer=compiled)

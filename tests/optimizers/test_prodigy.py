@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import stepforge
+from needs import eager_and_compiled
 from stepforge import Lion_Prodigy_adv, Prodigy, Prodigy_adv
 from support import gap, make_params, run, seeded, step_each, stepped
 
@@ -45,7 +46,7 @@ def test_prodigy_says_when_a_later_group_cannot_have_its_own_setting():
         Prodigy_adv([{"params": params[:1]}, {"params": params[1:], "d_coef": 2}])
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@eager_and_compiled
 def test_frozen_prodigy_frees_its_probes(compiled):
     params = make_params(dtype=torch.bfloat16)
     optimizer = Prodigy_adv(params, prodigy_steps=3, compiled_optimizer=compiled)

@@ -4,6 +4,7 @@ import pytest
 import schedulefree
 import torch
 
+from needs import eager_and_compiled
 from stepforge import ConfigError, StateError
 from stepforge.engine.state_keys import own_keys
 from stepforge.optimizers import CoreOptimizer
@@ -63,7 +64,7 @@ ScheduleFree = class_of(lambda settings, shape: Rule((ScheduleFreeStep(settings.
 Averaged = class_of(lambda settings, shape: assemble(settings).then(FollowWeights(1 - settings.momentum)))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@eager_and_compiled
 def test_a_rule_with_a_second_set_of_weights_follows_schedulefree(compiled):
     ours, theirs = make_params(), make_params()
     reference = schedulefree.SGDScheduleFree(theirs, lr=0.05, momentum=0.9)
@@ -73,7 +74,7 @@ def test_a_rule_with_a_second_set_of_weights_follows_schedulefree(compiled):
     assert bool(optimizer.compiled_launches) == compiled
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@eager_and_compiled
 def test_a_stage_after_the_descent_sees_the_new_weights(compiled):
     params = make_params()
     optimizer, expected = Averaged(params, compiled_optimizer=compiled), flat(params)

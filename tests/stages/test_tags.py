@@ -21,6 +21,7 @@ def trained(**settings):
     return run(built(params, **settings), params, 6)
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.slow
 def test_generated_kernels_follow_eager_code():
     assert gap(trained(compile=True, compile_backend="generated"), trained(compile=False)) < 1e-4

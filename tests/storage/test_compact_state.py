@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from cases import CORE, build
+from needs import eager_and_compiled
 from stepforge import AdamW_adv
 from support import assert_same, clones, flat, make_params, one_update, run, seeded, state_bytes, through_file
 from variants import both_back_ends
@@ -60,7 +61,7 @@ def test_a_tiny_second_moment_is_not_flushed_and_its_step_stays_bounded(compiles
     assert param[:, :64].mean().item() == pytest.approx(-50, rel=0.05)  # three decades of gradient
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@eager_and_compiled
 @pytest.mark.parametrize(
     ("dtype", "master", "bound"),
     [(torch.bfloat16, "fp32", 1e-6), (torch.bfloat16, "24bit", 2**-15 * 3), (torch.float16, "24bit", 2**-18 * 3)],

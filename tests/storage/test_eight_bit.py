@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from needs import eager_and_compiled
 from released import SAVED
 from stepforge import AdamW, AdamW_adv, SkippedStepWarning, StateError
 from stepforge.bench import accuracy
@@ -33,7 +34,6 @@ BOUNDS = {
     "AdEMAMix": [0.022, 0.020, 0.047, 0.076, 0.10],
 }
 rules = pytest.mark.parametrize("cls", [AdamW, Lion, AdEMAMix])
-back_ends = pytest.mark.parametrize("compiled", [False, True])
 
 
 @pytest.fixture(scope="module")
@@ -41,11 +41,13 @@ def outcomes():
     return {rule: accuracy.compare(rule, JOBS, 0, 600, CPU) for rule in accuracy.RULES}
 
 
+@pytest.mark.needs_c_compiler
 def test_a_run_stays_near_fp64(outcomes):
     for rule, found in outcomes.items():
         assert (found[OURS].errors < torch.tensor(BOUNDS[rule])).all(), (rule, found[OURS].errors)
 
 
+@pytest.mark.needs_c_compiler
 def test_a_run_strays_less_than_bitsandbytes_in_about_as_many_bytes(outcomes):
     pytest.importorskip(PEER)
     for rule, found in outcomes.items():
@@ -91,7 +93,7 @@ def test_a_row_of_squares_keeps_both_ends_exactly():
     torch.testing.assert_close(decoded.amin(2), values.amin(2), rtol=1e-5, atol=0)
 
 
-@back_ends
+@eager_and_compiled
 @rules
 def test_extreme_blocks_stay_finite_and_weights_without_gradients_stay_put(cls, compiled):
     sizes = torch.tensor([0, 1e-44, 1e-38, 1e-22, 1e-19, 1, 1e15]).view(-1, 1).repeat(1, 256)
@@ -107,7 +109,7 @@ def test_extreme_blocks_stay_finite_and_weights_without_gradients_stay_put(cls, 
     assert (param[sizes == 0] == 0).all()
 
 
-@back_ends
+@eager_and_compiled
 def test_lion_keeps_the_sign_of_a_momentum_that_fades(compiled):
     param = torch.nn.Parameter(torch.zeros(256))
     optimizer = Lion([param], lr=1.0, betas=(0.5, 0.5), compiled_optimizer=compiled, **INT8)
@@ -177,7 +179,7 @@ def test_a_momentum_without_its_squares_is_refused():
         optimizer.load_state_dict(saved)
 
 
-@back_ends
+@eager_and_compiled
 @rules
 def test_a_run_resumes_bit_for_bit(cls, compiled):
     params, options = make_params(dtype=torch.bfloat16), dict(lr=1e-2, compiled_optimizer=compiled, **INT8)
@@ -188,7 +190,7 @@ def test_a_run_resumes_bit_for_bit(cls, compiled):
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-@back_ends
+@eager_and_compiled
 @rules
 def test_a_bad_gradient_leaves_the_state_untouched(cls, compiled, bad):
     params = make_params([(32, 32)] * 2)

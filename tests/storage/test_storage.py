@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from needs import eager_and_compiled
 from stepforge import AdamW_adv
 from stepforge.storage import noise, rounding
 from stepforge.storage.formats import Factored, near_square
@@ -79,7 +80,7 @@ def test_spacing_is_the_gap_to_the_next_value(dtype):
     assert_same(rounding.spacing(-every[:-1], dtype), every.diff())
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@eager_and_compiled
 @pytest.mark.parametrize("master", [False, "24bit"])
 def test_fp16_weights_leave_zero_in_steps_below_their_least_value(master, compiled):
     param = torch.nn.Parameter(torch.zeros(2, 4096, dtype=torch.float16))
@@ -105,7 +106,7 @@ def test_24_bits_are_the_nearest_weight_and_eight_more(dtype):
         assert ((format.decode(each, torch.float32, copy=True) - values).abs() <= units * unit).all()
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@eager_and_compiled
 def test_updates_below_half_a_unit_add_up_only_with_stochastic_rounding(compiled):
     means = []
     for stochastic in (True, False):

@@ -152,6 +152,7 @@ def test_the_compile_back_end_stays_with_the_machine():
     assert loading.param_groups[0]["compile_backend"] == "inductor"
 
 
+@pytest.mark.needs_c_compiler
 def test_a_group_without_a_compile_back_end_gets_the_default():
     optimizer = AdamW_adv(params := make_params(), compiled_optimizer=True, compile_backend="inductor")
     del optimizer.param_groups[0]["compile_backend"], optimizer.defaults["compile_backend"]

@@ -1,6 +1,7 @@
 """Which back end a compiled step takes, what it says of that, and how it falls back."""
 
 import os
+import sys
 import threading
 
 import pytest
@@ -12,6 +13,8 @@ from stepforge.engine.backends import compiler, inductor
 from stepforge.engine.backends.generated import c
 from stepforge.engine.backends.inductor import explain
 from support import assert_same, gap, make_params, run
+
+NOT_ON_WINDOWS = sys.platform == "win32" and "not generated on Windows"  # whatever CC says
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +33,7 @@ def no_c_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", str(tmp_path / "absent"))
 
 
+@pytest.mark.needs_c_compiler
 def test_generated_kernels_come_first_and_that_is_said_once(caplog):
     params = make_params(dtype=(torch.float32, torch.bfloat16))
     optimizer = AdamW_adv(params, compiled_optimizer=True)
@@ -47,17 +51,18 @@ def test_without_a_c_compiler_torch_compile_takes_over(no_c_compiler, traced_onl
     assert gap(run(optimizer, params, 2), run(AdamW_adv(eager, compiled_optimizer=False), eager, 2)) < 1e-4
     assert (optimizer.compile_backends["cpu"].name, optimizer.compile_failures) == ("inductor", {})
     assert "use torch.compile" in caplog.text
-    assert "absent' cannot be run" in caplog.text
+    assert (NOT_ON_WINDOWS or "absent' cannot be run") in caplog.text
 
 
 def test_a_picked_back_end_is_not_replaced_by_the_other(no_c_compiler, traced_only):
     params = make_params()
     optimizer = AdamW_adv(params, compiled_optimizer=True, compile_backend="generated")
-    with pytest.warns(CompileFallbackWarning, match="Install GCC"):
+    with pytest.warns(CompileFallbackWarning, match=NOT_ON_WINDOWS or "Install GCC"):
         run(optimizer, params, 1)
     assert (optimizer.compile_backends["cpu"].name, optimizer.compiled_graphs) == ("eager", 0)
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.parametrize(
     ("right", "wrong", "told"),
     [

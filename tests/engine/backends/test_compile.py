@@ -34,11 +34,12 @@ def train(optimizer, params, start, stop, take_step=lambda optimizer: optimizer.
 @pytest.mark.parametrize(
     ("backend", "case"),
     [
-        *(("generated", case) for case in CASES),
+        *(pytest.param("generated", case, marks=pytest.mark.needs_c_compiler) for case in CASES),
         *(
-            pytest.param("inductor", case, marks=pytest.mark.slow)
-            for case in (CASES if EVERYTHING else (*THROUGH_INDUCTOR, *TRACED))
+            pytest.param("inductor", case, marks=[pytest.mark.slow, pytest.mark.needs_cpp_compiler])
+            for case in (CASES if EVERYTHING else THROUGH_INDUCTOR)
         ),
+        *(pytest.param("inductor", case, marks=pytest.mark.slow) for case in (() if EVERYTHING else TRACED)),
     ],
 )
 def test_compiled_follows_eager_skips_a_bad_gradient_and_resumes(backend, case, monkeypatch):
@@ -61,6 +62,7 @@ def test_compiled_follows_eager_skips_a_bad_gradient_and_resumes(backend, case, 
     assert optimizer.compile_backends["cpu"].name == backend
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.parametrize("case", [case for case in DISTINCT if tolerance(case) < 0.03 and "SOAP" not in case])
 def test_a_result_is_the_same_on_any_number_of_threads_and_from_hooks(case):
     """Matrix products are left out, since those are the library's."""
@@ -81,6 +83,7 @@ def test_a_result_is_the_same_on_any_number_of_threads_and_from_hooks(case):
     assert_same(runs[2], runs[0])
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.parametrize(
     ("case", "dtype", "settings"),
     [
@@ -101,6 +104,7 @@ def test_compiled_rounds_as_eager_does_on_any_shape(case, dtype, settings):
         assert torch.isclose(flat(fast), flat(eager), rtol=1e-6, atol=1e-9).double().mean() > 0.99
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.parametrize(
     ("case", "settings", "most"),
     [
@@ -125,6 +129,7 @@ def test_kernel_count_is_bounded_whatever_the_shapes_dtypes_and_schedules(case, 
     assert 0 < graphs == optimizer.compiled_graphs <= most
 
 
+@pytest.mark.needs_c_compiler
 def test_adamw_takes_three_sweeps_whatever_the_shapes_and_groups():
     eager, fast = make_params(ODD_SHAPES), make_params(ODD_SHAPES)
     optimizers = [
@@ -137,6 +142,7 @@ def test_adamw_takes_three_sweeps_whatever_the_shapes_and_groups():
     assert optimizers[1].compiled_launches == 2 * 3
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.slow
 def test_a_step_inside_the_hosts_own_compiled_function():
     ours, plain = make_params(), make_params()
@@ -164,6 +170,7 @@ def _hard_gradients():
     }.items()
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.parametrize("cls", [Muon_adv, AdaMuon_adv])
 @pytest.mark.parametrize(
     "ns", [{}, dict(ns_steps=12), dict(accelerated_ns=True), dict(accelerated_ns=True, cns_a_bound=1e-4, ns_steps=10)]

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from cases import build
+from needs import eager_and_compiled
 from stepforge import AdamW_adv, StateError, StepError
 from stepforge.engine.backends import compiler
 from stepforge.engine.backends.generated import cache
@@ -47,6 +48,7 @@ def assert_exact(found, wanted):
     torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.parametrize("command", COMPILERS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int8, torch.uint8])
 def test_every_narrow_value_converts_as_in_torch(dtype, command, monkeypatch):
@@ -62,6 +64,7 @@ def test_every_narrow_value_converts_as_in_torch(dtype, command, monkeypatch):
     assert_exact(generated(lambda values: values.to(dtype), wide), wide.to(dtype))
 
 
+@pytest.mark.needs_c_compiler
 def test_atan2_and_erfinv_are_as_exact_as_fp32():
     edges = torch.tensor([0.0, -0.0, 1.0, -1.0, 1e-30, 1e30, torch.inf, -torch.inf, torch.nan])
     sizes = 10 ** (6 * torch.rand(2, 50000, generator=seeded(1)) - 3) * torch.randn(2, 50000, generator=seeded(2))
@@ -72,6 +75,7 @@ def test_atan2_and_erfinv_are_as_exact_as_fp32():
     torch.testing.assert_close(generated(torch.erfinv, shares), shares.double().erfinv().float(), rtol=2e-7, atol=0)
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.parametrize("command", COMPILERS[1:])
 def test_narrower_vector_units_follow_eager(command, monkeypatch):
     monkeypatch.setenv("CC", command)
@@ -81,6 +85,7 @@ def test_narrower_vector_units_follow_eager(command, monkeypatch):
     assert gap(fast, run(build("ADAMW_ADV-factored", eager, compile=False), eager, 3)) < 0.01
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.parametrize("case", ["ADAMW_ADV", "ADAMW_ADV-factored", "ADAMW_ADV-int8", "PRODIGY_ADV"])
 def test_misaligned_views_step_alike_and_their_neighbours_are_untouched(case):
     plain, memory, views, start = make_params([(37, 21), (5,), (2, 4099)]), torch.full((10000,), 7.0), [], 1
@@ -114,6 +119,7 @@ EDITS = {
 }
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.parametrize("take_step", [AdamW_adv.step, step_each])
 @pytest.mark.parametrize("edit", EDITS)
 def test_what_a_host_does_between_steps_is_noticed(edit, take_step):
@@ -129,6 +135,7 @@ def test_what_a_host_does_between_steps_is_noticed(edit, take_step):
     torch.testing.assert_close(runs[1], runs[0], rtol=0, atol=1e-6)
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.parametrize("take_step", [AdamW_adv.step, step_each])
 @pytest.mark.parametrize(
     ("edit", "error", "told"),
@@ -151,7 +158,7 @@ def test_a_tensor_that_has_shrunk_is_refused(edit, error, told, take_step):
         take_step(optimizer)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@eager_and_compiled
 def test_a_run_that_steps_in_inference_mode_can_be_saved(compiled):
     params = make_params([(4, 4)])
     optimizer = AdamW_adv(params, compiled_optimizer=compiled)
@@ -159,6 +166,7 @@ def test_a_run_that_steps_in_inference_mode_can_be_saved(compiled):
     assert (optimizer.state_dict()["state"][0]["step"], optimizer.skipped_steps) == (2, {})
 
 
+@pytest.mark.needs_c_compiler
 def test_autograd_sees_that_the_weights_changed():
     params = make_params([(4, 4)])
     loss = params[0].square().sum()
@@ -186,6 +194,7 @@ def test_a_cache_that_cannot_be_written_only_costs_time(monkeypatch, tmp_path):
     assert (tmp_path / "file").read_text() == "mine"
 
 
+@pytest.mark.needs_c_compiler
 @pytest.mark.slow
 def test_processes_that_start_together_share_one_cache(tmp_path):
     script = """if True:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from miniature_onetrainer import OFFLOADED, ON, WINDOWS, backup_of
+from needs import no_c_compiler
 from simulated.streams import Streams
 from stepforge import ConfigError, StepforgeWarning, registry
 from stepforge.hosts.onetrainer import fields, form
@@ -16,6 +17,7 @@ from stepforge.hosts.onetrainer.run import Run
 from stepforge.options.defaults import ADDITION_DEFAULTS
 from support import assert_same, clones, gap, make_params, run, state_bytes, step_each
 
+BY_DEFAULT = "eager" if no_c_compiler() else "compiled to generated kernels"
 ON_REQUEST = [name for name in STOCK if can_take_over(registry.get(name))]
 
 
@@ -27,7 +29,7 @@ def test_an_entry_is_ours_keeps_its_groups_and_resumes_under_hooks(name, onetrai
     assert [group["name"] for group in optimizer.param_groups] == ["te", "unet"]
     assert ("optim_type" in optimizer.param_groups[0]) == ("MUON" in name)
     run(optimizer, params, 3, take_step=step_each)
-    back_end = "compiled to generated kernels" if name in ADDED else "eager"
+    back_end = BY_DEFAULT if name in ADDED else "eager"
     assert line == f"{name} was built by stepforge, {back_end}, with {state_bytes(optimizer) / 2**20:.2f} MB of state."
     later = clones(params)
     resumed = onetrainer.create(name, later, backup_of(optimizer, name), **block)
@@ -54,7 +56,7 @@ def test_the_switch_overrules_the_default(takes_all, updated, caplog):
         return not hasattr(onetrainer.create(name, make_params(), use_stepforge=switch), "stock")
 
     assert [is_ours("ADAMW", switch) for switch in ("default", "off", "False", True)] == [takes_all, False, False, True]
-    assert "ADAMW was built by stepforge, compiled to generated kernels, with 0.02 MB of state." in caplog.messages
+    assert f"ADAMW was built by stepforge, {BY_DEFAULT}, with 0.02 MB of state." in caplog.messages
     assert [is_ours("ADAMW_ADV", switch) for switch in ("default", "off")] == [True, False]
     assert not is_ours("YOGI", "default") and ("YOGI is not on stepforge's core" in caplog.text) == takes_all
     with pytest.raises(ConfigError, match="cannot stand in for OneTrainer's YOGI"):
