@@ -17,6 +17,7 @@ def test_the_windows():
         "-m",
         "pytest",
         "-q",
+        "--capture=sys",  # on Windows, swapping the standard handles breaks Tcl's reading of its own files
         "-p",
         "no:cacheprovider",
         Path(__file__).with_name("window_checks.py"),
