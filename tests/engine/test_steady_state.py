@@ -15,6 +15,8 @@ from stepforge.engine.untouched import COUNTS_ALIASES
 from stepforge.errors import StepError
 from support import DRIVES, assert_same, clones, flat, make_params, run, seeded, set_grads, step_each
 
+pytestmark = pytest.mark.needs_c_compiler
+
 SQUARES = [(24, 24)] * 3
 QUIET_STEPS = 4  # enough for the state to be proven untouched
 

@@ -20,10 +20,7 @@ from stepforge.engine.ir.trace import trace
 from support import SHAPES, make_params, run
 from variants import EVERYTHING, FORMATS, HEADLINES, TABLE, each_of
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(sys.platform != "linux", reason="the dev extra has NVRTC on Linux only"),
-]
+pytestmark = pytest.mark.slow
 
 CARDS = [(7, 5), (8, 6), (8, 9), (12, 0)]
 UNKNOWN_CARD = (99, 0)
@@ -33,7 +30,12 @@ NVRTC_INTERNAL_ERROR = 11
 
 @pytest.fixture(scope="module")
 def nvrtc():
-    return Nvrtc()
+    try:
+        return Nvrtc()
+    except ToolchainError:
+        if sys.platform == "linux":
+            raise
+        pytest.skip("the dev extra has NVRTC on Linux only")
 
 
 def frames_of(variant, shapes=(*SHAPES, (300, 40))):
@@ -121,6 +123,7 @@ def test_nvrtc_is_sought_under_the_name_that_it_has_in_nvidias_wheels(major, pla
     assert file_names(major, platform)[0] == name
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="these are its names on Linux")
 @pytest.mark.parametrize("name", ["libnvrtc-builtins.so", "libnvrtc-builtins.so.12.8"])
 def test_the_built_ins_beside_nvrtc_are_loaded_first(name, tmp_path, monkeypatch):
     folder = tmp_path / "nvidia" / "cuda_nvrtc" / "lib"
@@ -155,5 +158,5 @@ def test_zluda_gets_ptx(capability, lists_architectures):
 
 def test_a_missing_nvrtc_names_the_file_and_the_cure(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "99.0")
-    with pytest.raises(ToolchainError, match=r"libnvrtc\.so\.99.*Install a CUDA build of torch"):
+    with pytest.raises(ToolchainError, match=r"(libnvrtc\.so\.99|nvrtc64_990_0\.dll).*Install a CUDA build of torch"):
         Nvrtc()

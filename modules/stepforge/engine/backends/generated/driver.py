@@ -46,7 +46,7 @@ class Driver:
             # These calls keep Python's lock. A busy thread would otherwise take it for 5 ms after each launch.
             quick = ctypes.PyDLL(library or LIBRARY)
         except OSError as error:
-            raise ToolchainError(f"{self.title} cannot be loaded: {error}.", f"Update {self.title}.") from None
+            raise ToolchainError(f"{self.title} cannot be loaded: {error}", f"Update {self.title}.") from None
         self._launch_kernel, self._get_context = (
             getattr(quick, self.names.get(name, name)) for name in ("cuLaunchKernel", "cuCtxGetCurrent")
         )

@@ -38,7 +38,7 @@ def _load() -> ctypes.CDLL:
             ctypes.CDLL(str(path))
         return ctypes.CDLL(str(found or name))
     except OSError as error:
-        raise ToolchainError(f"NVRTC cannot be loaded: {error}.", _CURE) from None
+        raise ToolchainError(f"NVRTC cannot be loaded: {error}", _CURE) from None
 
 
 class RuntimeCompiler:

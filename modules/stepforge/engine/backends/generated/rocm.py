@@ -52,7 +52,7 @@ class Hiprtc(RuntimeCompiler):
         try:
             super().__init__(ctypes.CDLL(library_path("hiprtc", release)), "hiprtc", _CURE)
         except OSError as error:
-            raise ToolchainError(f"hiprtc cannot be loaded: {error}.", _CURE) from None
+            raise ToolchainError(f"hiprtc cannot be loaded: {error}", _CURE) from None
         self.version = f"hiprtc {release}"  # hiprtcVersion says 9.0 in every release
 
     def options(self, architecture: str) -> tuple[str, ...]:

@@ -33,7 +33,7 @@ Launch = Callable[[Table, Tensor, Scratch], None]  # runs every sweep over a tab
 
 class ToolchainError(RuntimeError):
     def __init__(self, cause: str, cure: str) -> None:
-        super().__init__(f"Cause: {cause} Cure: {cure}")
+        super().__init__(f"Cause: {cause.removesuffix('.')}. Cure: {cure}")
 
 
 class CardFullError(ToolchainError):
