@@ -31,14 +31,11 @@ class GlobalNorm(Tracker):
 
     def measure(self, groups: "Groups", members: Sequence[Member], compiler: Compiler | None) -> None:
         """Reads each gradient once, and does not wait for the device."""
-        found = list(self.norms.squares(members, compiler))
-        devices = [squares.device for _, squares in found] or [members[0].param.device]
-        if groups.sharding.group is not None:  # ranks must agree, whichever of their shards are empty
-            devices = [member.param.device for member in members]
+        devices = list(dict.fromkeys(member.param.device for member in members))
         home = next((device for device in devices if device.type != "cpu"), devices[0])
         # One place for each parameter, so that the sum does not depend on the order in which they came.
         table = torch.zeros(len(groups.index.members), dtype=torch.float32, device=home)
-        for measured, squares in found:
+        for measured, squares in self.norms.squares(members, compiler):
             places = torch.frombuffer(array("q", [member.index for member in measured]), dtype=torch.int64)
             table.scatter_(0, to_device(places, home), to_device(squares, home))
         self.squares = table = groups.over_shards(table)
