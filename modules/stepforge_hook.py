@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-    from stepforge.hosts.attaching.seams import Attachment
+    from stepforge.plugins.attaching.seams import Attachment
 
 PACKAGES = {
     "onetrainer": ("modules",),
@@ -31,12 +31,12 @@ class Finder:
 
     def __init__(self, trainer: str) -> None:
         self.trainer, self.takes_all = trainer, False
-        self.host: Attachment | None = None
+        self.plugin: Attachment | None = None
         self.patches: Mapping[str, Callable[[ModuleType], None]] = {}
         self._has_failed = False
 
     def find_spec(self, name: str, path: "Sequence[str] | None", target: object = None) -> "ModuleSpec | None":
-        if name.rpartition(".")[0] in PACKAGES[self.trainer] and self.host is None and not self._has_failed:
+        if name.rpartition(".")[0] in PACKAGES[self.trainer] and self.plugin is None and not self._has_failed:
             self._look(list(path or ()))
         if name not in self.patches:
             return None
@@ -56,9 +56,9 @@ class Finder:
 
     def _look(self, folders: "Sequence[str]") -> None:
         try:
-            from stepforge.hosts.attaching import seams
+            from stepforge.plugins.attaching import seams
 
-            self.host, self.patches = seams.attach_in(folders, self.trainer, takes_all=self.takes_all)
+            self.plugin, self.patches = seams.attach_in(folders, self.trainer, takes_all=self.takes_all)
         except Exception as error:  # such as a package that an update has removed
             self._has_failed = True
             print(

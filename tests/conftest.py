@@ -22,7 +22,9 @@ os.environ.setdefault("STEPFORGE_CACHE_DIR", _KERNELS.name)
 pytest.register_assert_rewrite("adv_optm_cases", "interleaving")
 
 # These read and write settings, so a row takes milliseconds.
-WHOLE_TABLES = [Path(__file__).parent / name for name in ("cli", "config", "documents", "hosts", "presets")]
+WHOLE_TABLES = [
+    Path(__file__).parent / name for name in ("cli", "config", "interop", "plugins", "presets", "trainer_files")
+]
 
 
 def pytest_addoption(parser):
@@ -61,6 +63,17 @@ def pytest_runtest_setup(item):
     for mark in item.iter_markers():
         if mark.name in NEEDS and (reason := NEEDS[mark.name]()):
             pytest.skip(reason)
+
+
+@pytest.fixture
+def attach(tmp_path, monkeypatch):
+    """Attaches a trainer, as far as the file tools can tell."""
+    from stepforge.trainer_files import hook_file
+    from stepforge.trainer_files.trainers import TRAINERS
+
+    (packages := tmp_path / "packages").mkdir()
+    monkeypatch.setattr(hook_file, "hook_file", lambda trainer=None: packages / "hook.pth")
+    return lambda name, takes_all=True: hook_file.attach(TRAINERS[name], takes_all=takes_all)
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ Configs, presets and the registry load without torch. The names that need it are
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from stepforge import moved, registry as registry
+from stepforge import registry as registry
 from stepforge.config import OptimizerConfig as OptimizerConfig
 from stepforge.errors import (
     CompileFallbackWarning as CompileFallbackWarning,
@@ -33,21 +33,20 @@ if TYPE_CHECKING:
     from stepforge.core.checkpoint.files import load_checkpoint as load_checkpoint, save_checkpoint as save_checkpoint
     from stepforge.core.fused import FusedBackPass as FusedBackPass, install_fused_back_pass as install_fused_back_pass
     from stepforge.factory import create_optimizer as create_optimizer
-    from stepforge.hosted import Optimizer as Optimizer
     from stepforge.optimizers import *  # noqa: F403
+    from stepforge.plugins.optimizer import Optimizer as Optimizer
 
     __all__: list[str]
 
-moved.install()
 
 _HOMES = {
     "create_optimizer": "factory",
-    "Optimizer": "hosted",
+    "Optimizer": "plugins.optimizer",
     "FusedBackPass": "core.fused",
     "install_fused_back_pass": "core.fused",
     "load_checkpoint": "core.checkpoint.files",
     "save_checkpoint": "core.checkpoint.files",
-    **dict.fromkeys(registry.RECORDS, "optimizers"),
+    **dict.fromkeys(registry.DECLARATIONS, "optimizers"),
 }
 
 if not TYPE_CHECKING:  # type checkers cannot follow the registry, so they go by the imports above
@@ -74,8 +73,6 @@ if not TYPE_CHECKING:  # type checkers cannot follow the registry, so they go by
     __all__ += _HOMES
 
     def __getattr__(name: str) -> Any:
-        if name in moved.MOVED:
-            return import_module(f"stepforge.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'stepforge' has no attribute {name!r}")
         return getattr(import_module(f"stepforge.{_HOMES[name]}"), name)

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stepforge import registry
-from stepforge.hosts.common.libraries import path_of
 from stepforge.options import OPTIONS, Option
 from stepforge.options.defaults import EXECUTION_DEFAULTS, UNIVERSAL_DEFAULTS
 from stepforge.options.families import FAMILY_OPTIONS
 from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
-from stepforge.registry.algorithm import CoreFactory
+from stepforge.registry.declaration import CoreFactory
+from stepforge.trainer_files.common.libraries import path_of
 
 _INTRODUCTION = """# Reference
 
@@ -49,7 +49,7 @@ def _entry(entry: registry.Entry) -> Iterator[str]:
         )
     yield _pairs({name: entry.defaults[name] for name in entry.options if name not in shared}) + "."
     if isinstance(entry.factory, CoreFactory) and (differs := entry.factory.spec.differs):
-        usual = entry.factory.record.config_defaults
+        usual = entry.factory.declaration.config_defaults
         yield " ".join(
             f"`{name}` is {_text(value)} instead of {_text(usual[name])}, {reason}."
             for reason, changed in differs.items()

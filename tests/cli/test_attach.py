@@ -9,8 +9,9 @@ import pytest
 import miniature_trainers
 from environment import Environment
 from stepforge.cli import main
-from stepforge.hosts.attaching import checks, switch
-from stepforge.hosts.attaching.trainers import TRAINERS
+from stepforge.plugins.attaching import checks
+from stepforge.trainer_files import hook_file as switch
+from stepforge.trainer_files.trainers import TRAINERS
 
 RELEASED_LINE = 'import sys; exec("try: import stepforge_onetrainer_hook\\nexcept ImportError: pass")\n'
 FINDERS = "import stepforge_hook as hook; print({name: each.takes_all for name, each in hook.finders.items()})"
@@ -56,7 +57,7 @@ def test_a_wrong_argument_changes_nothing(arguments, cause, packages, capsys):
 
 
 def test_no_adapter_imports_torch_before_its_trainer_does():
-    script = f"import sys, {switch.__package__}.trainers as t; [each.adapter for each in t.TRAINERS.values()]"
+    script = "import sys; from stepforge.plugins.attaching import seams; list(map(seams.plugin_module, seams.TRAINERS))"
     assert subprocess.run([sys.executable, "-c", f"{script}; sys.exit('torch' in sys.modules)"]).returncode == 0
 
 

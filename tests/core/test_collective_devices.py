@@ -6,8 +6,8 @@ import torch.distributed as dist
 
 from cases import build
 from stepforge import ConfigError
-from stepforge.bench.sharded import sharding
 from stepforge.engine.shards import HOST, carrier
+from stepforge.lab.bench.sharded import sharding
 from support import assert_same, make_params, run
 
 CARD = torch.device("cuda", 1)

@@ -7,7 +7,7 @@ import torch
 
 from cases import build
 from stepforge import OptimizerConfig, StepError, create_optimizer, install_fused_back_pass
-from stepforge.core.places import Places
+from stepforge.core.positions import Positions
 from support import assert_same, gap, gradient, make_params, through_file
 
 SMALL = ((6, 4), (6, 4), (5,), (5,))
@@ -187,8 +187,8 @@ def test_after_a_failed_backward_it_asks_for_flush_and_then_goes_on(kind):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_groups_are_not_listed_again_for_each_parameter(dtype, monkeypatch):
-    params, listings, original = make_params([(2,)] * 40, dtype), [], Places._list
-    monkeypatch.setattr(Places, "_list", lambda *arguments: listings.append(original(*arguments)))
+    params, listings, original = make_params([(2,)] * 40, dtype), [], Positions._list
+    monkeypatch.setattr(Positions, "_list", lambda *arguments: listings.append(original(*arguments)))
     optimizer = build("ADAMW", params, lookahead=True, lookahead_k=1)
     with install_fused_back_pass(optimizer):
         for number in range(3):

@@ -28,7 +28,7 @@ def test_a_hosts_own_keys_change_nothing_and_come_back_from_a_checkpoint(case, v
     params, plain = make_params(SHAPES), make_params(SHAPES)
     optimizer = build(case, params)
     kept = [key for tracker in optimizer.trackers for key in tracker.group_keys]
-    own = {*optimizer.defaults, *kept, *optimizer.algorithm_record.spellings.in_groups}
+    own = {*optimizer.defaults, *kept, *optimizer.declaration.spellings.in_groups}
     stray = dict.fromkeys(STRAY_KEYS - own, value)
     for group in optimizer.param_groups:
         group.update(stray)

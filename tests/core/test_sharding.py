@@ -10,7 +10,7 @@ import torch
 import sharded_worker
 from stepforge import ConfigError, load_checkpoint
 from stepforge.cli import main
-from stepforge.trainer.ranks import join_ranks
+from stepforge.lab.train.ranks import join_ranks
 from support import gap
 
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

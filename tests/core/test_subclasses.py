@@ -45,7 +45,7 @@ def test_a_wrapper_that_copies_the_attributes_steps_by_its_own_groups():
 
 
 def test_a_class_without_a_record_is_told_so():
-    with pytest.raises(TypeError, match="Bare needs a record"):
+    with pytest.raises(TypeError, match="Bare needs a declaration"):
         type("Bare", (CoreOptimizer,), {})(make_params())
 
 

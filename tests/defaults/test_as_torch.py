@@ -32,9 +32,9 @@ def test_what_torch_refuses_with_a_value_error_gets_one_here(name, arguments):
             getattr(library, name)(**{"params": make_params(), **arguments})
 
 
-@pytest.mark.parametrize("name", stepforge.registry.RECORDS)
+@pytest.mark.parametrize("name", stepforge.registry.DECLARATIONS)
 def test_every_class_refuses_a_tensor_of_several_numbers(name):
-    defaults = stepforge.registry.RECORDS[name].defaults
+    defaults = stepforge.registry.DECLARATIONS[name].defaults
     for key in (key for key, value in defaults.items() if isinstance(value, float)):
         for value in (TWO, TWO.numpy()):
             with pytest.raises(ConfigError, match=f"{key} must be"):

@@ -12,7 +12,8 @@ from earlier_runs import RUNS, Job
 from released import FIXTURES
 from stepforge import load_checkpoint, save_checkpoint
 from stepforge.cli import main
-from stepforge.trainer import compare, pictures
+from stepforge.lab.studies import compare
+from stepforge.lab.train import pictures
 from stepforge.wrappers import innermost
 from support import gap, make_params, run, through_file
 

@@ -10,8 +10,9 @@ import pytest
 
 from stepforge import load_checkpoint, save_checkpoint
 from stepforge.cli import main
-from stepforge.trainer import compare, pictures
-from stepforge.trainer.session import Session
+from stepforge.lab.studies import compare
+from stepforge.lab.train import pictures
+from stepforge.lab.train.session import Session
 
 pytestmark = pytest.mark.slow
 

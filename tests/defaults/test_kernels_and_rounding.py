@@ -38,9 +38,9 @@ def test_every_entry_has_a_generated_kernel_in_every_state_format(case, settings
     assert optimizer.compiled_launches
 
 
-@pytest.mark.parametrize("name", stepforge.registry.RECORDS)
+@pytest.mark.parametrize("name", stepforge.registry.DECLARATIONS)
 def test_every_class_and_entry_compiles_and_rounds_stochastically(name):
-    record = stepforge.registry.RECORDS[name]
+    record = stepforge.registry.DECLARATIONS[name]
     defaults = getattr(stepforge, name)(make_params()).defaults
     assert (defaults["compiled_optimizer"], defaults["stochastic_rounding"]) == ("auto", True)
     for settings in (OptimizerConfig(each.name).settings() for each in record.entries):

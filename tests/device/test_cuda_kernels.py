@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from generated_runs import GENERATED, SHAPES, assert_follows_eager, train
-from stepforge.bench.meters import host_copies
+from stepforge.lab.bench.meters import host_copies
 from support import DRIVES, assert_same, make_params, run, set_grads, step_each
 from variants import FORMATS, HEADLINES, TABLE, Variant, each_of
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cases import build
-from stepforge.core import paging
+from stepforge.core.trackers import paging
 from support import DRIVES, assert_same, clones, make_params, run, snapshot
 
 SHAPES = [(400, 250), (399, 250)]  # on either side of bitsandbytes' 100,000

@@ -12,9 +12,9 @@ from cases import CASES, ENTRIES, REPEATS, build, tolerance
 from miniature_onetrainer import Miniature
 from stand_ins import forget
 from stepforge import AdamW_adv, SkippedStepWarning, install_fused_back_pass
-from stepforge.bench import accuracy
 from stepforge.core.nonfinite import POLL_INTERVAL
 from stepforge.diagnostics.history import read_history
+from stepforge.lab.bench import accuracy
 from stepforge.utils.packages import is_installed
 from support import SHAPES, assert_same, clones, gap, make_params, run, set_grads, snapshot, step_each, through_file
 from variants import EVERYTHING, both_back_ends

@@ -9,10 +9,10 @@ import torch
 
 from cases import build, every_entry
 from stepforge import AdamW_adv
-from stepforge.bench.idle_card import idle_card
 from stepforge.engine.in_place import InPlaceBatch
 from stepforge.engine.untouched import COUNTS_ALIASES
 from stepforge.errors import StepError
+from stepforge.lab.bench.idle_card import idle_card
 from support import DRIVES, assert_same, clones, flat, make_params, run, seeded, set_grads, step_each
 
 pytestmark = pytest.mark.needs_c_compiler

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 from stand_ins import import_from, write_sources
 from stepforge import OptimizerConfig, registry
-from stepforge.hosts.onetrainer.block import block_of
-from stepforge.hosts.onetrainer.keys import BLANKS, OTHER_DEFAULTS, STOCK, stock_settings, their_name
+from stepforge.trainer_files.onetrainer.block import block_of
+from stepforge.trainer_files.onetrainer.keys import BLANKS, OTHER_DEFAULTS, STOCK, stock_settings, their_name
 from support import through_file
 
 
@@ -151,7 +151,7 @@ class Miniature:
         import_module("modules.util")
         for path in sorted((folder / "modules").glob("*/**/*.py"), key=lambda path: "TrainConfig" not in path.name):
             self._classes |= vars(import_module(".".join(path.relative_to(folder).with_suffix("").parts)))
-        self.host = finder.host
+        self.plugin = finder.plugin
 
     def __getattr__(self, name):
         return self._classes[name]

@@ -5,9 +5,9 @@ import functools
 import pytest
 import torch
 
-from stepforge.doctor import findings
 from stepforge.engine.backends.generated import toolchain_version
 from stepforge.engine.backends.generated.target import ToolchainError
+from stepforge.lab.doctor import checks as findings
 
 
 @functools.cache

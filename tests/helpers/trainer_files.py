@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stepforge import load_preset
 from stepforge.config import dotted
-from stepforge.hosts.onetrainer.keys import BLANKS
+from stepforge.trainer_files.onetrainer.keys import BLANKS
 from support import quietly
 
 

@@ -17,8 +17,8 @@ from stepforge import (
     install_fused_back_pass,
     registry,
 )
-from stepforge.hosts.common.libraries import own_class
 from stepforge.options.defaults import UNIVERSAL_DEFAULTS
+from stepforge.trainer_files.common.libraries import own_class
 from support import flat, gap, gradient, make_params, quietly, run
 
 SHAPES = [(80, 64), (36,)]

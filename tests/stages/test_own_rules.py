@@ -9,7 +9,7 @@ from stepforge import ConfigError, StateError
 from stepforge.engine.state_keys import own_keys
 from stepforge.optimizers import CoreOptimizer
 from stepforge.options import Option
-from stepforge.registry.algorithm import Algorithm, EntrySpec
+from stepforge.registry.declaration import Declaration, EntrySpec
 from stepforge.stages.bias import SecondMomentBias
 from stepforge.stages.momentum import Momentum
 from stepforge.stages.rule import Rule, assemble
@@ -29,13 +29,13 @@ class MomentumSettings(Settings):
     momentum: float
 
 
-def record(**changes):
+def declaration(**changes):
     usual = dict(name="Own", module="own", family="Test", positional={"lr": 0.05, "momentum": 0.9}, entries=())
-    return Algorithm(**usual | changes)
+    return Declaration(**usual | changes)
 
 
 def class_of(rule, settings_type=MomentumSettings):
-    return type("Own", (CoreOptimizer,), dict(settings_type=settings_type, rule=rule), record=record())
+    return type("Own", (CoreOptimizer,), dict(settings_type=settings_type, rule=rule), declaration=declaration())
 
 
 class ScheduleFreeStep(Stage):
@@ -172,7 +172,7 @@ def test_a_field_that_the_record_lacks_is_named():
     class Lacking(MomentumSettings):
         beta1: float
 
-    with pytest.raises(TypeError, match=r"'beta1'.*in the class's record"):
+    with pytest.raises(TypeError, match=r"'beta1'.*in the class's declaration"):
         run(class_of(lambda settings, shape: assemble(settings), Lacking)(params := make_params()), params, 1)
 
 
@@ -196,5 +196,5 @@ def test_an_argument_that_no_field_reads_is_refused():
 )
 def test_a_faulty_record_is_refused(changes, message):
     with pytest.raises(ConfigError, match=message):
-        made = record(**changes)
+        made = declaration(**changes)
         made.entry(*made.entries)

@@ -6,8 +6,8 @@ import torch
 from needs import eager_and_compiled
 from released import SAVED
 from stepforge import AdamW, AdamW_adv, SkippedStepWarning, StateError
-from stepforge.bench import accuracy
-from stepforge.bench.accuracy import OURS, PEER, Job
+from stepforge.lab.bench import accuracy
+from stepforge.lab.bench.accuracy import OURS, PEER, Job
 from stepforge.optimizers import AdEMAMix, Lion
 from stepforge.storage import eight_bit, noise
 from stepforge.storage.eight_bit import Even, Squares, Tapered

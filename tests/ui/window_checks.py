@@ -182,7 +182,7 @@ def test_after_a_switch_the_panel_shows_the_rate_that_the_file_kept(window, tmp_
 
 
 def test_the_panel_shows_what_a_takeover_runs(window, tmp_path, monkeypatch):
-    monkeypatch.setattr("stepforge.hosts.attaching.switch.attached", lambda: {"musubi-tuner": True})
+    monkeypatch.setattr("stepforge.trainer_files.hook_file.attached", lambda: {"musubi-tuner": True})
     assert window.open(str(sample("musubi.toml", tmp_path)))
     assert window.panel.get().settings()["stochastic_rounding"] and "on stepforge's core" in window.status.cget("text")
 

@@ -85,7 +85,7 @@ class Trial:
         self._folder = tempfile.TemporaryDirectory(prefix="stepforge-trial-", ignore_cleanup_errors=True)
         path = Path(self._folder.name) / "preset.json"
         write_preset(Preset(config, {"steps": steps}), path)
-        self._child = Child("stepforge.trainer.trial", str(path))
+        self._child = Child("stepforge.lab.train.trial", str(path))
 
     def poll(self) -> None:
         lines, status = self._child.poll()

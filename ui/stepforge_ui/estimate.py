@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from stepforge import OptimizerConfig, StepforgeError
-from stepforge.bench.cases import workloads
 from stepforge.factory.memory import footprint
+from stepforge.lab.bench.cases import workloads
 from stepforge.presets import Preset
 from stepforge.sizing.headers import read_model
 from stepforge.sizing.job import Job, chosen_parts, tensors_of

@@ -6,10 +6,11 @@ from typing import Any
 
 from stepforge.cli.doctor import show_finding
 from stepforge.errors import ConfigError
-from stepforge.hosts.attaching import checks, switch
-from stepforge.hosts.attaching.trainers import ONETRAINER, TRAINERS, Trainer, trainer_named
-from stepforge.hosts.onetrainer.switch import AFTER_DISABLING
 from stepforge.notices import note
+from stepforge.plugins.attaching import checks
+from stepforge.plugins.onetrainer.switch import AFTER_DISABLING
+from stepforge.trainer_files import hook_file as hook_file
+from stepforge.trainer_files.trainers import ONETRAINER, TRAINERS, Trainer, trainer_named
 from stepforge.utils.files import user_path
 
 _AFTER_DETACHING = """{title} is as it was from its next start. What was made meanwhile:
@@ -33,8 +34,8 @@ def add_commands(commands: Any) -> None:
 
 
 def attach_to(trainer: Trainer, *, takes_all: bool) -> None:
-    took_all = switch.attached().get(trainer.name)
-    switch.attach(trainer, takes_all=takes_all)
+    took_all = hook_file.attached().get(trainer.name)
+    hook_file.attach(trainer, takes_all=takes_all)
     if took_all and not takes_all:
         note("This replaces the earlier --all. Add --all to keep that default.")
 
@@ -57,7 +58,7 @@ def _attach(arguments: argparse.Namespace) -> int:
 def _detach(arguments: argparse.Namespace) -> None:
     trainer = trainer_named(arguments.host)
     after = AFTER_DISABLING if trainer is ONETRAINER else _AFTER_DETACHING.format(title=trainer.title)
-    print(f"Detached. {after}" if switch.detach(trainer) else "It was not attached.")
+    print(f"Detached. {after}" if hook_file.detach(trainer) else "It was not attached.")
 
 
 def _status(arguments: argparse.Namespace) -> int:
@@ -65,12 +66,12 @@ def _status(arguments: argparse.Namespace) -> int:
         if arguments.folder:
             raise ConfigError("--folder needs HOST, the trainer whose folder it is.")
         for trainer in TRAINERS.values():
-            print(f"{trainer.name + ':':16} {switch.describe(trainer)}")
+            print(f"{trainer.name + ':':16} {hook_file.describe(trainer)}")
         return 0
     trainer = trainer_named(arguments.host)
     return _report(trainer, trainer.find(arguments.folder))
 
 
 def _report(trainer: Trainer, root: Path | None) -> int:
-    print(switch.describe(trainer), flush=True)
+    print(hook_file.describe(trainer), flush=True)
     return int(show_checks(trainer, root))

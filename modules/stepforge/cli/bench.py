@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from stepforge.bench import cases
-from stepforge.bench.targets import TARGETS
-from stepforge.documents.json_text import to_json
 from stepforge.errors import ConfigError, nearest
+from stepforge.lab.bench import cases
+from stepforge.lab.bench.targets import TARGETS
 from stepforge.notices import note
+from stepforge.trainer_files.documents.json_text import to_json
 from stepforge.utils.files import write_text
 from stepforge.utils.packages import require
 from stepforge.utils.tables import cell, table
@@ -79,8 +79,8 @@ def _bench(arguments: argparse.Namespace) -> None:
     wanted = _chosen(arguments.contenders, cases.CONTENDERS, "contender")
     _check_outputs(arguments)
 
-    from stepforge.bench import cold, contenders, race, report, scoring
-    from stepforge.bench.studies import STUDIES
+    from stepforge.lab.bench import cold, contenders, race, report, scoring
+    from stepforge.lab.bench.studies import STUDIES
     from stepforge.utils.devices import choose_device
 
     study_names = _chosen(arguments.studies, STUDIES, "study")
@@ -98,7 +98,7 @@ def _bench(arguments: argparse.Namespace) -> None:
     print(machine, flush=True)
     results: list[race.Result] = []
     studies: dict[str, Any] = {}
-    outcomes: list[scoring.Outcome] = []
+    outcomes: list[scoring.Score] = []
 
     def save() -> None:
         if arguments.json:

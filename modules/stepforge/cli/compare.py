@@ -13,7 +13,7 @@ from stepforge.options.training import TrainSettings
 from stepforge.presets import Preset
 
 if TYPE_CHECKING:
-    from stepforge.trainer.study import Study
+    from stepforge.lab.studies.study import Study
 
 # Each flag's type, least value, default and help.
 _FLAGS: dict[str, tuple[type, float, Any, str]] = {
@@ -81,7 +81,7 @@ def _sweep(arguments: argparse.Namespace) -> int:
     name = source or DEFAULT_PRESET
     presets = [read_config(name, chosen) for chosen in combinations(overrides)]
 
-    from stepforge.trainer.rate_search import rate_key
+    from stepforge.lab.studies.rate_search import rate_key
 
     key = rate_key(presets[0].optimizer)
     if others := [word for word in overrides if len(values_of(word)) > 1 and key_of(word) != key]:
@@ -97,11 +97,11 @@ def _start(
     varied: set[str] | None = None,
     first_rates: Sequence[float] = (),
 ) -> int:
-    from stepforge.trainer.held_out import Measure
-    from stepforge.trainer.plan import Plan, Search, check_comparable
-    from stepforge.trainer.rate_search import rate_key
-    from stepforge.trainer.runs import claimed
-    from stepforge.trainer.study import Study
+    from stepforge.lab.studies.held_out import Measure
+    from stepforge.lab.studies.plan import Plan, Search, check_comparable
+    from stepforge.lab.studies.rate_search import rate_key
+    from stepforge.lab.studies.study import Study
+    from stepforge.lab.train.runs import claimed
 
     given = _given_flags(arguments)
     flags = {name: default for name, (_, _, default, _) in _FLAGS.items()} | given
@@ -121,9 +121,9 @@ def _start(
 
 
 def _resume(words: Sequence[str], arguments: argparse.Namespace) -> int:
-    from stepforge.trainer.plan import Plan
-    from stepforge.trainer.runs import claimed, find_study
-    from stepforge.trainer.study import Study
+    from stepforge.lab.studies.plan import Plan
+    from stepforge.lab.studies.study import Study
+    from stepforge.lab.train.runs import claimed, find_study
 
     given = _given_flags(arguments)
     values = {key: value for key, _, value in (word.partition("=") for word in words)}
@@ -145,7 +145,7 @@ def _resume(words: Sequence[str], arguments: argparse.Namespace) -> int:
 
 
 def _run(study: "Study") -> int:
-    from stepforge.trainer.outcome import publish
+    from stepforge.lab.studies.summary import publish
 
     again = f'stepforge {"sweep" if study.plan.is_sweep else "compare"} "resume={study.folder.path}"'
     note(f"The results go to {study.folder.path}. After an interruption, continue with: {again}")

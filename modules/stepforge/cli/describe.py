@@ -7,13 +7,13 @@ from typing import Any
 from stepforge import registry
 from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
 from stepforge.config import OptimizerConfig, dotted
-from stepforge.documents.changes import shown
-from stepforge.documents.json_text import strict
 from stepforge.errors import ConfigError
-from stepforge.hosts.common.libraries import path_of
 from stepforge.notices import warn
 from stepforge.presets import Preset, format_at, formats, list_presets, write_back
 from stepforge.presets.native import with_overrides
+from stepforge.trainer_files.common.libraries import path_of
+from stepforge.trainer_files.documents.changes import shown
+from stepforge.trainer_files.documents.json_text import strict
 from stepforge.utils.files import user_path
 
 _OVERRIDE = "an override"

@@ -5,15 +5,15 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stepforge.documents.json_text import to_json
 from stepforge.errors import ConfigError, naming
 from stepforge.notices import note
+from stepforge.trainer_files.documents.json_text import to_json
+from stepforge.utils.check import Check
 from stepforge.utils.files import user_path, write_text
-from stepforge.utils.finding import Finding
 from stepforge.utils.tables import table
 
 if TYPE_CHECKING:
-    from stepforge.doctor.report import Report
+    from stepforge.lab.doctor.report import Report
 
 _DEFAULT_REPORT = "stepforge-report.json"
 
@@ -40,8 +40,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
     elif arguments.device or arguments.overwrite:
         raise ConfigError("--device and --overwrite need --report.")
 
-    from stepforge.doctor.findings import examine
-    from stepforge.doctor.report import Report
+    from stepforge.lab.doctor.checks import examine
+    from stepforge.lab.doctor.report import Report
     from stepforge.utils.devices import choose_device
 
     device = choose_device(arguments.device) if arguments.device else None
@@ -62,7 +62,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return int(failed)
 
 
-def show_finding(finding: Finding) -> None:
+def show_finding(finding: Check) -> None:
     print(f"{'FAIL' if finding.failed else '':4} {finding.subject + ':':24} {finding.text}", flush=True)
 
 
@@ -74,7 +74,7 @@ def _check_destination(path: Path, *, overwrite: bool) -> None:
 
 
 def _show(report: "Report") -> None:
-    from stepforge.bench.report import target_rows
+    from stepforge.lab.bench.report import target_rows
 
     checks = [
         {

@@ -6,8 +6,8 @@ from typing import Any
 
 from stepforge.cli.attach import attach_to, show_checks
 from stepforge.errors import ConfigError
-from stepforge.hosts.attaching.trainers import ONETRAINER
-from stepforge.hosts.onetrainer import switch
+from stepforge.plugins.onetrainer import switch
+from stepforge.trainer_files.trainers import ONETRAINER
 from stepforge.utils.files import user_path
 
 _ACTIONS = """enable loads the plugin whenever OneTrainer starts, and disable ends that. status checks the environment,
@@ -69,7 +69,7 @@ def _report(root: Path | None) -> int:
 
 
 def _convert(arguments: argparse.Namespace) -> None:
-    from stepforge.hosts.onetrainer.convert import convert
+    from stepforge.plugins.onetrainer.convert import convert
 
     if arguments.backup is None:
         raise ConfigError("convert needs BACKUP, one of the folders in a workspace's backup folder.")

@@ -1,4 +1,4 @@
-"""A class's signature, and the reading of a call to it. Both come from its record."""
+"""A class's signature, and the reading of a call to it. Both come from its declaration."""
 
 from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter, Signature
@@ -12,13 +12,13 @@ from stepforge.engine.plans import Execution
 from stepforge.errors import ConfigError, UnknownArgumentError, nearest
 from stepforge.options.arguments import FUNCTIONS, PAIRS
 from stepforge.options.defaults import EXECUTION_DEFAULTS
-from stepforge.registry.algorithm import Algorithm
+from stepforge.registry.declaration import Declaration
 from stepforge.stages.settings import Settings
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 
 
-class Call(NamedTuple):
+class ConstructorCall(NamedTuple):
     params: Any
     defaults: Group  # checked, as torch wants them
     functions: dict[str, Any]  # the arguments that a checkpoint cannot hold
@@ -26,33 +26,33 @@ class Call(NamedTuple):
     named: set[str]
 
 
-def signature_of(record: Algorithm) -> Signature:
+def signature_of(declaration: Declaration) -> Signature:
     """That of `__init__`. `execution` also takes the spellings of the class that it stands for."""
     by_position, by_name = Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY
     parameters = [Parameter("self", by_position), Parameter("params", by_position, annotation=Params)]
-    for name, default in record.defaults.items():
-        kind = by_position if name in record.positional else by_name
-        parameters.append(Parameter(name, kind, default=default, annotation=_type_of(record, name, default)))
+    for name, default in declaration.defaults.items():
+        kind = by_position if name in declaration.positional else by_name
+        parameters.append(Parameter(name, kind, default=default, annotation=_type_of(declaration, name, default)))
     return Signature([*parameters, Parameter("execution", Parameter.VAR_KEYWORD, annotation=Any)])
 
 
-def refuse_unread(record: Algorithm, settings_type: type[Settings]) -> None:
+def refuse_unread(declaration: Declaration, settings_type: type[Settings]) -> None:
     """An argument that no field reads would be taken and ignored."""
-    for argument in record.defaults.keys() - FUNCTIONS.keys():
+    for argument in declaration.defaults.keys() - FUNCTIONS.keys():
         for name in PAIRS.get(argument, (argument,)):
             if not (settings_type.reads(name) or Execution.reads(name)):
                 raise TypeError(
-                    f"{record.name} takes {name!r}, but {settings_type.__name__} has no field of that name."
+                    f"{declaration.name} takes {name!r}, but {settings_type.__name__} has no field of that name."
                 )
 
 
-def _type_of(record: Algorithm, name: str, default: Any) -> Any:
+def _type_of(declaration: Declaration, name: str, default: Any) -> Any:
     """For programs that build a command line or a config from a signature."""
     if name in FUNCTIONS:
         return Callable[..., Any] | None
     if name in PAIRS:
         return tuple[float, float]
-    option = record.option_for(name)
+    option = declaration.option_for(name)
     assert option is not None
     kind: Any = GenericAlias(tuple, (float,) * option.length) if option.length else option.type
     kind = kind | str if option.aliases else kind
@@ -60,27 +60,27 @@ def _type_of(record: Algorithm, name: str, default: Any) -> Any:
 
 
 def read_call(
-    record: Algorithm,
+    declaration: Declaration,
     values: tuple[Any, ...],
     keywords: Mapping[str, Any],
     complete: Callable[[dict[str, Any]], None],
-) -> Call:
+) -> ConstructorCall:
     """`complete` may edit the arguments once they have our names, and while a default can still be told from them."""
-    spellings, positions = record.spellings, ["params", *record.positional]
-    given = _by_name(record.name, [*positions, *spellings.positions.split()], values, keywords)
-    spellings.check_lacking(record.name, given)
+    spellings, positions = declaration.spellings, ["params", *declaration.positional]
+    given = _by_name(declaration.name, [*positions, *spellings.positions.split()], values, keywords)
+    spellings.check_lacking(declaration.name, given)
     kept = {name: value for name, value in given.items() if name not in (*spellings.usual, *spellings.back_ends)}
     arguments = spellings.respelled(kept, {**spellings.names, **spellings.argument_names})
     is_their_call = arguments.keys() != given.keys() or len(values) > len(positions)
     if "params" not in arguments:
-        raise UnknownArgumentError(f"{record.name} needs params, the parameters or groups to train.")
+        raise UnknownArgumentError(f"{declaration.name} needs params, the parameters or groups to train.")
     complete(arguments)
     notes = [
-        f"{name} is not given, so it is {record.defaults[name]}. Its default is {theirs}."
+        f"{name} is not given, so it is {declaration.defaults[name]}. Its default is {theirs}."
         for name, theirs in spellings.other_defaults.items()
         if is_their_call and name not in arguments
     ]
-    params, defaults = arguments.pop("params"), {**record.defaults, **EXECUTION_DEFAULTS}
+    params, defaults = arguments.pop("params"), {**declaration.defaults, **EXECUTION_DEFAULTS}
     for name in arguments:
         if name not in defaults:
             raise UnknownArgumentError(f"There is no argument {name!r}. {nearest(name, defaults)}")
@@ -89,8 +89,8 @@ def read_call(
     for name, function in functions.items():
         if not (function is None or callable(function)):
             raise ConfigError(f"{name} must be {FUNCTIONS[name][0]}, not {function!r}.")
-    checked = GroupReader(defaults, record, defaults, is_new=True).plain_values()
-    return Call(params, defaults | checked, functions, notes, set(arguments))
+    checked = GroupReader(defaults, declaration, defaults, is_new=True).plain_values()
+    return ConstructorCall(params, defaults | checked, functions, notes, set(arguments))
 
 
 def _by_name(name: str, positions: list[str], values: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from stepforge.core.backward import BackwardEnd
 from stepforge.core.library_stalls import before_hooked_step
-from stepforge.core.places import Places
+from stepforge.core.positions import Positions
 from stepforge.errors import ConfigError, StepError
 from stepforge.notices import note
 from stepforge.options.training import TRAIN_OPTIONS
@@ -41,7 +41,7 @@ class FusedBackPass:
         self._end = BackwardEnd(self._on_backward_end)
         self._stepped: set[int] = set()
         self._lock = threading.Lock()
-        self._places = Places()
+        self._places = Positions()
         self._handles: dict[int, tuple[Tensor, Any]] = {}  # with the parameter, so that its id is not used again
         self._countdown = _Countdown.inside(optimizer)
         self._optimizer_handles = [

@@ -10,7 +10,7 @@ from stepforge.notices import warn
 from stepforge.options.arguments import as_arguments, check_argument
 from stepforge.options.constraints import check_together, overruled
 from stepforge.options.defaults import EXECUTION_DEFAULTS
-from stepforge.registry.algorithm import Algorithm
+from stepforge.registry.declaration import Declaration
 
 Group = dict[str, Any]
 
@@ -45,13 +45,13 @@ class GroupReader:
     def __init__(
         self,
         group: Group,
-        record: Algorithm,
+        declaration: Declaration,
         defaults: Mapping[str, Any],
         extra_keys: Collection[str] = (),
         *,
         is_new: bool = False,
     ) -> None:
-        self.group, self._record, self._is_new = group, record, is_new
+        self.group, self._record, self._is_new = group, declaration, is_new
         # The groups of an optimizer that an earlier release pickled lack the newer execution options.
         self._fallbacks = {**EXECUTION_DEFAULTS, **defaults, **dict.fromkeys(extra_keys)}
         self.settings: dict[str, Any] = {}

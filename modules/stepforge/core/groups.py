@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from stepforge.core.averages import Averages
-from stepforge.core.clipping import GlobalNorm, OwnSquares
 from stepforge.core.group_reader import Group, GroupReader
-from stepforge.core.lora_plus import LoraMatrices
-from stepforge.core.paging import Paging
 from stepforge.core.param_index import ParamIndex
 from stepforge.core.sharding import Sharding
-from stepforge.core.siblings import Siblings
+from stepforge.core.trackers.averages import Averages
+from stepforge.core.trackers.clipping import GlobalNorm, OwnSquares
+from stepforge.core.trackers.lora_plus import LoraMatrices
+from stepforge.core.trackers.paging import Paging
+from stepforge.core.trackers.siblings import Siblings
 from stepforge.engine.batch import Batch, Member
 from stepforge.engine.numbers import to_device
 from stepforge.engine.plans import Execution, GroupPlan
@@ -37,7 +37,7 @@ class Groups:
     def __init__(self, optimizer: "CoreOptimizer") -> None:
         # Weakly: in a cycle, a deleted optimizer would keep its state until the garbage collector came.
         self.served: Callable[[], Any] = weakref.ref(optimizer)
-        self.record = optimizer.algorithm_record
+        self.declaration = optimizer.declaration
         self.sharding = Sharding()
         self.index = ParamIndex(self.sharding)
         self.averages, self.global_norm, self.siblings = Averages(self), GlobalNorm(self), Siblings(self)
@@ -90,14 +90,14 @@ class Groups:
 
     def tidy(self) -> None:
         """Bring edits into our spelling, so that a checkpoint does not depend on the one that was used."""
-        self.record.spellings.respell_edits(self.optimizer.param_groups)
+        self.declaration.spellings.respell_edits(self.optimizer.param_groups)
         for tracker in self.trackers:
             tracker.tidy(self, self)
 
     def drop_unread_keys(self) -> None:
         """What was saved has these keys only if its release did not read them, so they were no part of the run."""
         for group in self:
-            for theirs in self.record.spellings.in_groups:
+            for theirs in self.declaration.spellings.in_groups:
                 group.pop(theirs, None)
 
     # Settings and plans
@@ -150,7 +150,7 @@ class Groups:
         return torch.where(split, sharding.collectives.sum(torch.where(split, tables, 0), sharding.group), tables)
 
     def _reader(self, group: Group, *, is_new: bool = False) -> GroupReader:
-        return GroupReader(group, self.record, self.defaults, self.extra_keys, is_new=is_new)
+        return GroupReader(group, self.declaration, self.defaults, self.extra_keys, is_new=is_new)
 
     def _plan(self, reader: GroupReader) -> GroupPlan:
         values, kind = reader.settings, type(self.optimizer)
@@ -164,7 +164,7 @@ class Groups:
         if self.sharding.group is not None and any(
             self.index.holds(p) and self.index.member_of(p).shard for p in group["params"]
         ):
-            if not self.record.shardable:
+            if not self.declaration.shardable:
                 name = self.optimizer.algorithm
                 raise ConfigError(f"{name} needs whole tensors, so it cannot train sharded parameters.")
             check_shardable(values, has_adapters=any(tags_of(p).is_offset for p in group["params"]))

@@ -10,16 +10,16 @@ from typing import Any, ClassVar, TypeVar, overload
 import torch
 from torch import Tensor
 
-from stepforge.core.checkpoint import borrowed, format as checkpoint, records
+from stepforge.core.checkpoint import borrowed, format as checkpoint, rank_records
 from stepforge.core.constructor import read_call, refuse_unread, signature_of
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.help import help_text
-from stepforge.core.kourkoutas import Kourkoutas, KourkoutasHelper
 from stepforge.core.nonfinite import SkipCounter
 from stepforge.core.stalls import CoreWatch
 from stepforge.core.stepper import Stepper
-from stepforge.core.tracker import Tracker
+from stepforge.core.trackers.base import Tracker
+from stepforge.core.trackers.kourkoutas import Kourkoutas, KourkoutasHelper
 from stepforge.engine.backends.compiler import BackendChoice
 from stepforge.engine.freed import require_storage
 from stepforge.engine.plans import DTYPES, ShapeKey
@@ -30,7 +30,7 @@ from stepforge.notices import await_first_step, building, note
 from stepforge.options import OPTIONS
 from stepforge.options.arguments import FUNCTIONS
 from stepforge.options.defaults import NEW_DEFAULTS
-from stepforge.registry.algorithm import Algorithm
+from stepforge.registry.declaration import Declaration
 from stepforge.stages.rule import Rule
 from stepforge.stages.settings import Settings
 from stepforge.stages.slots import Shape
@@ -40,13 +40,13 @@ T = TypeVar("T", bound=Tracker)
 
 
 class CoreOptimizer(torch.optim.Optimizer):
-    """An algorithm's class is given its `record`, for its signature and help, and sets `settings_type` and `rule`.
+    """An algorithm's class is given its `declaration`, for its signature and help, and sets `settings_type` and `rule`.
 
     A step is open from its first `step_parameter` until `step()`, `zero_grad()` or `state_dict()` is called, every
     parameter has had its turn, or one comes round again. Shared statistics advance once, as it closes.
     """
 
-    algorithm_record: ClassVar[Algorithm]
+    declaration: ClassVar[Declaration]
     settings_type: ClassVar[type[Settings]]
     rule: ClassVar[Callable[[Any, Shape], Rule]]  # from the settings and a tensor's shape; called on the class
 
@@ -54,7 +54,6 @@ class CoreOptimizer(torch.optim.Optimizer):
     trackers: ClassVar[tuple[type[Tracker], ...]] = ()
     stall_watch: ClassVar[type[CoreWatch[Any]]] = CoreWatch
     format_version: ClassVar[int] = 1  # of its checkpoints
-    continues: ClassVar[tuple[str, ...]] = ()  # other algorithms whose checkpoints it takes
     rests_at_rate_zero: ClassVar[bool] = False  # if so, a group at that rate takes in no gradient
     takes_step_rates: ClassVar[bool] = False  # whether its settings have those of `try_step`
 
@@ -65,11 +64,11 @@ class CoreOptimizer(torch.optim.Optimizer):
     supports_flat_params = False
     layer_key_fn: Callable[[Tensor], Hashable] | None = None
 
-    def __init_subclass__(cls, record: Algorithm | None = None, **keywords: Any) -> None:
+    def __init_subclass__(cls, declaration: Declaration | None = None, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if record is None:
+        if declaration is None:
             return
-        refuse_unread(record, cls.settings_type)
+        refuse_unread(declaration, cls.settings_type)
         inherited = cls.__init__
 
         def __init__(self: CoreOptimizer, *values: Any, **keywords: Any) -> None:
@@ -77,17 +76,19 @@ class CoreOptimizer(torch.optim.Optimizer):
             inherited(self, *values, **keywords)
 
         __init__.__qualname__ = f"{cls.__qualname__}.__init__"
-        vars(__init__)["__signature__"] = signature = signature_of(record)
+        vars(__init__)["__signature__"] = signature = signature_of(declaration)
         __init__.__annotations__ = {name: each.annotation for name, each in list(signature.parameters.items())[1:]}
         cls.__init__ = __init__  # type: ignore[method-assign]
-        cls.algorithm_record, cls.algorithm = record, record.name
-        cls.__doc__ = help_text(record, cls.__doc__, sys.modules[cls.__module__].__doc__)
+        cls.declaration, cls.algorithm = declaration, declaration.name
+        cls.__doc__ = help_text(declaration, cls.__doc__, sys.modules[cls.__module__].__doc__)
 
     def __init__(self, *values: Any, **keywords: Any) -> None:
-        if not hasattr(self, "algorithm_record"):
-            raise TypeError(f"{type(self).__name__} needs a record. docs/adding-an-algorithm.md shows how to give one.")
+        if not hasattr(self, "declaration"):
+            raise TypeError(
+                f"{type(self).__name__} needs a declaration. docs/adding-an-algorithm.md shows how to give one."
+            )
         with building():
-            call = read_call(self.algorithm_record, values, keywords, self.complete_arguments)
+            call = read_call(self.declaration, values, keywords, self.complete_arguments)
             vars(self).update(call.functions)
             self._assemble(SkipCounter())
             super().__init__(call.params, call.defaults)
@@ -233,7 +234,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         with self._stepper.lock:
             self._stepper.close_step()
             if isinstance(param_group, dict):  # torch refuses the rest
-                self.algorithm_record.spellings.respell_new(self.algorithm, param_group)
+                self.declaration.spellings.respell_new(self.algorithm, param_group)
                 if self.param_groups and "param_names" in self.param_groups[0]:
                     param_group.setdefault("param_names", [])  # the index fills it
             super().add_param_group(param_group)
@@ -327,12 +328,12 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     def local_record(self) -> dict[str, Any]:
         """This rank's state as plain tensors, for `load_local_record`. It needs no other rank."""
-        return records.write(self._core_groups, self._after_saving(self._local_state_dict()))
+        return rank_records.write(self._core_groups, self._after_saving(self._local_state_dict()))
 
     def load_local_record(self, record: dict[str, Any]) -> None:
         """Continue exactly, or raise `StateError` and change nothing if anything about the run differs."""
         self.follow_groups()
-        records.check(self._core_groups, record)
+        rank_records.check(self._core_groups, record)
         self.load_state_dict({key: record[key] for key in ("state", "param_groups")})
 
     def _local_state_dict(self) -> dict[str, Any]:

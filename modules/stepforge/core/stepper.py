@@ -20,7 +20,7 @@ from stepforge.core.held import HeldGradients
 from stepforge.core.hooked import HookedBatches
 from stepforge.core.nonfinite import SkipCounter, require_good_gradients
 from stepforge.core.results import StepResults
-from stepforge.core.siblings import Family
+from stepforge.core.trackers.siblings import Family
 from stepforge.engine.batch import Member, State
 from stepforge.engine.executor import Executor
 from stepforge.engine.pinned import PinningError

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepforge.engine.backends.generated.built import lies_plainly
+from stepforge.engine.backends.generated.built import is_dense
 from stepforge.engine.freed import require_storage
 from stepforge.engine.numbers import to_device
 from stepforge.engine.plans import DTYPES, Placement, ShapeKey
@@ -131,7 +131,7 @@ def make_ready(item: BatchItem, state: State) -> None:
 def shape_key_of(member: Member, *, in_place: bool) -> ShapeKey:
     """What decides how it is stepped. Raises if it cannot be."""
     param, grad = member.param, _checked_gradient(member)
-    in_place = in_place and param.device == grad.device and lies_plainly(param) and lies_plainly(grad)
+    in_place = in_place and param.device == grad.device and is_dense(param) and is_dense(grad)
     tags = tags_of(member.owner)
     return ShapeKey(param.shape, param.dtype, param.device, grad.dtype, member.shard, tags, in_place)
 

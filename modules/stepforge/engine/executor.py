@@ -12,7 +12,7 @@ from torch import Tensor
 from stepforge.engine import dry
 from stepforge.engine.ambient import version_of
 from stepforge.engine.backends.audit import Runner
-from stepforge.engine.backends.generated.built import GeneratedKernel, lies_plainly
+from stepforge.engine.backends.generated.built import GeneratedKernel, is_dense
 from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.batch import Batch, StackedBatch, State
 from stepforge.engine.freed import require_memory, require_storage
@@ -273,7 +273,7 @@ def _keep_freed_memory() -> None:
 
 
 def _is_usable(tensor: Tensor, device: torch.device) -> bool:
-    return tensor.device == device and lies_plainly(tensor) and tensor.data_ptr() != 0
+    return tensor.device == device and is_dense(tensor) and tensor.data_ptr() != 0
 
 
 def _stacked(rows: Sequence[Tensor], device: torch.device, *, copy: bool) -> Tensor:

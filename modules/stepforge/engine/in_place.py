@@ -17,7 +17,7 @@ from torch._C._dynamo import guards
 from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.backends.generated.built import GeneratedKernel
 from stepforge.engine.backends.generated.frame import Sizes
-from stepforge.engine.backends.generated.table import Table
+from stepforge.engine.backends.generated.table import LaunchTable
 from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.batch import Batch, BatchItem, State, make_ready, shape_key_of
 from stepforge.engine.freed import LARGEST_STORAGE, is_cut_short, require_dense_storage, require_memory
@@ -53,7 +53,7 @@ class InPlaceBatch(Batch):
         self._sizes = [sizes_of(kernel, item.recipe) for item in items]
         stride = len(items[0].recipe.passes[0][0].number_names)
         offsets = {kind: place * stride for place, kind in enumerate(self.kinds)}
-        self._table = table = Table(kernel.frame, self._sizes, [offsets[item.kind] for item in items])
+        self._table = table = LaunchTable(kernel.frame, self._sizes, [offsets[item.kind] for item in items])
         with lasting_tensors():
             self._results = kernel.new_results(len(items), (1, 1))
         self._untold = torch.zeros(1, dtype=kernel.program.dtype, device=self.device)

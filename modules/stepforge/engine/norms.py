@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from stepforge.engine.backends.compiler import Compiler
-from stepforge.engine.backends.generated.built import MOST_ELEMENTS, GeneratedKernel, lies_plainly
+from stepforge.engine.backends.generated.built import MOST_ELEMENTS, GeneratedKernel, is_dense
 from stepforge.engine.backends.generated.frame import Sizes
-from stepforge.engine.backends.generated.table import Table
+from stepforge.engine.backends.generated.table import LaunchTable
 from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.batch import Member
 from stepforge.engine.freed import require_memory
@@ -52,7 +52,7 @@ class GradientNorms:
 
     def __init__(self) -> None:
         self.launches = 0
-        self._tables: dict[GeneratedKernel, tuple[list[int], Table]] = {}  # for tensors of these sizes
+        self._tables: dict[GeneratedKernel, tuple[list[int], LaunchTable]] = {}  # for tensors of these sizes
 
     def squares(
         self, members: Sequence[Member], compiler: Compiler | None = None
@@ -62,7 +62,7 @@ class GradientNorms:
             require_memory("grad", grads, list(map(Tensor.data_ptr, grads)), measured)
             dtype, device = grads[0].dtype, grads[0].device
             kernel = compiler.generated(*_first_sweep(dtype, device)) if compiler and dtype in DTYPES else None
-            sizes, are_plain = list(map(Tensor.numel, grads)), all(map(lies_plainly, grads))
+            sizes, are_plain = list(map(Tensor.numel, grads)), all(map(is_dense, grads))
             if kernel is None or max(sizes) > MOST_ELEMENTS:
                 squares = torch.stack(_norms(grads, are_plain=are_plain)).square()
             elif are_plain:
@@ -74,7 +74,10 @@ class GradientNorms:
 
     def _generated(self, kernel: GeneratedKernel, grads: list[Tensor], sizes: list[int]) -> Tensor:
         if self._tables.get(kernel, ((),))[0] != sizes:
-            self._tables[kernel] = sizes, Table(kernel.frame, [Sizes((1, size), 0) for size in sizes], [0] * len(sizes))
+            self._tables[kernel] = (
+                sizes,
+                LaunchTable(kernel.frame, [Sizes((1, size), 0) for size in sizes], [0] * len(sizes)),
+            )
         table, (squares,) = self._tables[kernel][1], kernel.new_results(len(grads), (1, 1)).values()
         if 0 in (addresses := list(map(Tensor.data_ptr, grads))):
             grads = list(map(in_memory, grads))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepforge.engine.backends.audit import Runner
 from stepforge.engine.backends.compiler import UNASKED, Compiler
-from stepforge.engine.backends.generated.built import MOST_ELEMENTS, GeneratedKernel, lies_plainly
+from stepforge.engine.backends.generated.built import MOST_ELEMENTS, GeneratedKernel, is_dense
 from stepforge.engine.kernel import working_dtype
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.offload import lane_capacity
@@ -51,7 +51,7 @@ class ShapeKey(NamedTuple):
 
     def would_suit(self, weight: Tensor) -> bool:
         """Whether a weight that has no gradient now would be of this kind, in place, with one like itself."""
-        return (weight.shape, weight.dtype, weight.device, weight.dtype) == self[:4] and lies_plainly(weight)
+        return (weight.shape, weight.dtype, weight.device, weight.dtype) == self[:4] and is_dense(weight)
 
 
 @dataclass(frozen=True)

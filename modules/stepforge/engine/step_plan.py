@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepforge.engine.backends.generated.built import lies_plainly
+from stepforge.engine.backends.generated.built import is_dense
 from stepforge.engine.batch import Batch, Member, are_same
 from stepforge.engine.freed import require_storage
 from stepforge.engine.in_place import InPlaceBatch
@@ -80,7 +80,7 @@ def _signature(member: Member) -> tuple[Any, ...]:
     grad: Any = p.grad
     if grad.layout is not torch.strided:
         return ()
-    is_plain = lies_plainly(p) and lies_plainly(grad)
+    is_plain = is_dense(p) and is_dense(grad)
     return p.shape, p.stride(), p.dtype, p.device, grad.shape, grad.dtype, grad.device, is_plain
 
 

@@ -34,9 +34,7 @@ def follow_config(optimizer: Optimizer, resolution: Resolution, following_muon: 
     entry, settings = resolution.entry, resolution.settings
     if isinstance(optimizer, CoreOptimizer):
         unchosen = [name for name in NEW_DEFAULTS if name not in resolution.named]
-        keys = [
-            key for key in filter(optimizer.algorithm_record.has_setting, optimizer.defaults) if key not in unchosen
-        ]
+        keys = [key for key in filter(optimizer.declaration.has_setting, optimizer.defaults) if key not in unchosen]
     else:
         keys = ["lr", *sorted(library_settings(entry.builder(settings), settings))]
         _edit_after_loads(optimizer, keys)

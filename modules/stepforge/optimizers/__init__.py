@@ -1,10 +1,10 @@
-"""The optimizer classes, one file an algorithm. Each record in `stepforge.registry` names its class and its file."""
+"""The optimizer classes. Each declaration in `stepforge.registry` names its class and its file."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from stepforge.core.optimizer import CoreOptimizer as CoreOptimizer
-from stepforge.registry import RECORDS
+from stepforge.registry import DECLARATIONS
 
 if TYPE_CHECKING:  # for editors and type checkers only
     from stepforge.optimizers.adafactor import Adafactor as Adafactor
@@ -24,13 +24,13 @@ if TYPE_CHECKING:  # for editors and type checkers only
     from stepforge.optimizers.lion import Lion as Lion, Lion8bit as Lion8bit, Lion_adv as Lion_adv
     from stepforge.optimizers.mars import MARS as MARS
     from stepforge.optimizers.muon import Muon as Muon, Muon_adv as Muon_adv
-    from stepforge.optimizers.prodigy import (
+    from stepforge.optimizers.prodigy.classes import (
         Lion_Prodigy_adv as Lion_Prodigy_adv,
         Prodigy as Prodigy,
         Prodigy_adv as Prodigy_adv,
     )
-    from stepforge.optimizers.prodigy_plus import ProdigyPlusScheduleFree as ProdigyPlusScheduleFree
-    from stepforge.optimizers.schedule_free import (
+    from stepforge.optimizers.prodigy.plus import ProdigyPlusScheduleFree as ProdigyPlusScheduleFree
+    from stepforge.optimizers.schedule_free.classes import (
         AdamWScheduleFree as AdamWScheduleFree,
         RAdamScheduleFree as RAdamScheduleFree,
         SGDScheduleFree as SGDScheduleFree,
@@ -42,6 +42,6 @@ if TYPE_CHECKING:  # for editors and type checkers only
 else:
     # All at once, so that every slot is declared before any state is read.
     globals().update(
-        {name: getattr(import_module(f"{__name__}.{each.module}"), name) for name, each in RECORDS.items()}
+        {name: getattr(import_module(f"{__name__}.{each.module}"), name) for name, each in DECLARATIONS.items()}
     )
-    __all__ = sorted(["CoreOptimizer", *RECORDS])
+    __all__ = sorted(["CoreOptimizer", *DECLARATIONS])

@@ -16,12 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepforge.core.checkpoint import foreign
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.core.stalls import CoreWatch, sample_rms
-from stepforge.core.tracker import Tracker
+from stepforge.core.trackers.base import Tracker
 from stepforge.engine.kernel import working_dtype
 from stepforge.errors import ConfigError
 from stepforge.registry import classic
@@ -138,7 +137,7 @@ class _AdafactorWatch(CoreWatch[AdafactorSettings]):
         return max(sample_rms(weights), settings.eps2) if settings.scale_parameter else 1.0
 
 
-class Adafactor(CoreOptimizer, record=classic.ADAFACTOR):
+class Adafactor(CoreOptimizer, declaration=classic.ADAFACTOR):
     """Adafactor as in transformers. With `relative_step`, `lr` is not used. It also takes `eps` as (eps, eps2).
 
     `lr=None` is transformers' form, and brings its defaults: `relative_step` and `scale_parameter` are then on.
@@ -149,7 +148,6 @@ class Adafactor(CoreOptimizer, record=classic.ADAFACTOR):
 
     settings_type = AdafactorSettings
     rule = adafactor
-    continues = (foreign.TRANSFORMERS_ADAFACTOR.name,)
     trackers = (RateReport,)
     stall_watch = _AdafactorWatch
 

@@ -67,7 +67,7 @@ def adamuon(settings: AdaMuonSettings, shape: Shape) -> Rule:
     return advanced_muon(settings, shape, project, *after, atan2=settings.use_atan2)
 
 
-class AdaMuon_adv(MuonWithAdamW, record=advanced.ADAMUON_ADV):
+class AdaMuon_adv(MuonWithAdamW, declaration=advanced.ADAMUON_ADV):
     """Muon on the momentum's sign, with a second moment after the orthogonalisation.
 
     State: a matrix keeps m and v, which take 8 bytes a weight in fp32 and 4 in bf16. With `normuon_variant`, v is one

@@ -10,11 +10,9 @@ Papers: Kingma and Ba, "Adam: A Method for Stochastic Optimization", arXiv 1412.
 "Decoupled Weight Decay Regularization", arXiv 1711.05101.
 """
 
-from stepforge.core.base_rate import DecayRate
-from stepforge.core.checkpoint import foreign
-from stepforge.core.checkpoint.legacy import TORCH_ADAM
-from stepforge.core.kourkoutas import Kourkoutas
 from stepforge.core.optimizer import CoreOptimizer
+from stepforge.core.trackers.base_rate import DecayRate
+from stepforge.core.trackers.kourkoutas import Kourkoutas
 from stepforge.registry import advanced, classic, eight_bit
 from stepforge.stages.bias import MomentumBias, SecondMomentBias
 from stepforge.stages.gradient import orthogonal_gradient
@@ -23,8 +21,6 @@ from stepforge.stages.rule import Rule, assemble
 from stepforge.stages.slots import Shape
 from stepforge.stages.spectral import spectral_scaling
 from stepforge.stages.stage import ApplyGain
-
-_ADAMS = (TORCH_ADAM, foreign.BNB_ADAM.name)
 
 
 class AdamSettings(MomentSettings):
@@ -52,7 +48,7 @@ def adam(settings: AdamSettings, shape: Shape) -> Rule:
     return adamw(settings, shape, coupled=True)
 
 
-class AdamW(CoreOptimizer, record=classic.ADAMW):
+class AdamW(CoreOptimizer, declaration=classic.ADAMW):
     """A replacement for `torch.optim.AdamW`, whose checkpoints it continues.
 
     State: m and v, which take 8 bytes a weight in fp32 and 4 in bf16. `amsgrad` adds a third such average.
@@ -60,10 +56,9 @@ class AdamW(CoreOptimizer, record=classic.ADAMW):
 
     settings_type = AdamSettings
     rule = adamw
-    continues = _ADAMS
 
 
-class Adam(CoreOptimizer, record=classic.ADAM):
+class Adam(CoreOptimizer, declaration=classic.ADAM):
     """A replacement for `torch.optim.Adam`. It adds weight_decay w to g, and leaves that term out of the last line.
 
     State: m and v, which take 8 bytes a weight in fp32 and 4 in bf16. `amsgrad` adds a third such average.
@@ -71,10 +66,9 @@ class Adam(CoreOptimizer, record=classic.ADAM):
 
     settings_type = AdamSettings
     rule = adam
-    continues = _ADAMS
 
 
-class AdamW8bit(CoreOptimizer, record=eight_bit.ADAMW_8BIT):
+class AdamW8bit(CoreOptimizer, declaration=eight_bit.ADAMW_8BIT):
     """A replacement for bitsandbytes' class of this name, whose checkpoints it continues.
 
     State: m and v, which take 2 bytes a weight in fp32 and 2 in bf16, and 8 in tensors below `min_8bit_size`.
@@ -82,10 +76,9 @@ class AdamW8bit(CoreOptimizer, record=eight_bit.ADAMW_8BIT):
 
     settings_type = AdamSettings
     rule = adamw
-    continues = _ADAMS
 
 
-class Adam8bit(CoreOptimizer, record=eight_bit.ADAM_8BIT):
+class Adam8bit(CoreOptimizer, declaration=eight_bit.ADAM_8BIT):
     """`AdamW8bit` with no decay by default. As in bitsandbytes, and unlike in torch's Adam, the decay is decoupled.
 
     State: m and v, which take 2 bytes a weight in fp32 and 2 in bf16, and 8 in tensors below `min_8bit_size`.
@@ -93,10 +86,9 @@ class Adam8bit(CoreOptimizer, record=eight_bit.ADAM_8BIT):
 
     settings_type = AdamSettings
     rule = adamw
-    continues = _ADAMS
 
 
-class AdamW_adv(CoreOptimizer, record=advanced.ADAMW_ADV):
+class AdamW_adv(CoreOptimizer, declaration=advanced.ADAMW_ADV):
     """AdamW with adv_optm's options. With none of them switched on, it computes what `torch.optim.AdamW` does.
 
     State: m and v, which take 8 bytes a weight in fp32 and 4 in bf16. `use_AdEMAMix` adds a third such average, and
@@ -106,4 +98,3 @@ class AdamW_adv(CoreOptimizer, record=advanced.ADAMW_ADV):
     settings_type = AdamSettings
     rule = adamw
     trackers = (Kourkoutas, DecayRate)
-    continues = _ADAMS

@@ -11,7 +11,6 @@ The original saves its decay up, and applies it in lumps of 0.5%. Here it acts a
 Paper: there is none. The rule is that of SimpleTuner's class, https://github.com/bghira/SimpleTuner.
 """
 
-from stepforge.core.checkpoint import foreign
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.registry import classic
 from stepforge.stages.bias import StepBias
@@ -38,7 +37,7 @@ def adamw_bf16(settings: AdamWBF16Settings, shape: Shape) -> Rule:
     )
 
 
-class AdamWBF16(CoreOptimizer, record=classic.ADAMW_BF16):
+class AdamWBF16(CoreOptimizer, declaration=classic.ADAMW_BF16):
     """A replacement for SimpleTuner's class of this name, whose checkpoints it continues. It takes weights of any type.
 
     State: m and v, which take 8 bytes a weight in fp32 and 4 in bf16.
@@ -46,4 +45,3 @@ class AdamWBF16(CoreOptimizer, record=classic.ADAMW_BF16):
 
     settings_type = AdamWBF16Settings
     rule = adamw_bf16
-    continues = (foreign.SIMPLETUNER_BF16.name,)

@@ -10,7 +10,6 @@ Update rule:
 Paper: Pagliardini, Ablin and Grangier, "The AdEMAMix Optimizer: Better, Faster, Older", arXiv 2409.03137.
 """
 
-from stepforge.core.checkpoint import foreign
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.registry import classic, eight_bit
 from stepforge.stages.bias import MomentumBias, SecondMomentBias
@@ -45,7 +44,7 @@ def ademamix(settings: AdEMAMixSettings, shape: Shape) -> Rule:
     )
 
 
-class AdEMAMix(CoreOptimizer, record=classic.ADEMAMIX):
+class AdEMAMix(CoreOptimizer, declaration=classic.ADEMAMIX):
     """Adam with a second, very slow momentum. It also takes beta3 as a third number in `betas`.
 
     State: m, s and v, which take 12 bytes a weight in fp32 and 6 in bf16.
@@ -53,10 +52,9 @@ class AdEMAMix(CoreOptimizer, record=classic.ADEMAMIX):
 
     settings_type = AdEMAMixSettings
     rule = ademamix
-    continues = (foreign.BNB_ADEMAMIX.name,)
 
 
-class AdEMAMix8bit(CoreOptimizer, record=eight_bit.ADEMAMIX_8BIT):
+class AdEMAMix8bit(CoreOptimizer, declaration=eight_bit.ADEMAMIX_8BIT):
     """A replacement for bitsandbytes' class of this name, whose checkpoints it continues.
 
     State: m, s and v, which take 3 bytes a weight in fp32 and 3 in bf16, and 12 in tensors below `min_8bit_size`.
@@ -64,4 +62,3 @@ class AdEMAMix8bit(CoreOptimizer, record=eight_bit.ADEMAMIX_8BIT):
 
     settings_type = AdEMAMixSettings
     rule = ademamix
-    continues = (foreign.BNB_ADEMAMIX.name,)

@@ -17,11 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepforge.core.base_rate import DecayRate
 from stepforge.core.groups import Groups
-from stepforge.core.kourkoutas import Kourkoutas
 from stepforge.core.optimizer import CoreOptimizer
-from stepforge.core.tracker import Tracker
+from stepforge.core.trackers.base import Tracker
+from stepforge.core.trackers.base_rate import DecayRate
+from stepforge.core.trackers.kourkoutas import Kourkoutas
 from stepforge.engine.batch import Batch
 from stepforge.engine.numbers import to_device
 from stepforge.registry import advanced
@@ -117,7 +117,7 @@ class ClipBounds(Tracker):
         self._most_steps = None
 
 
-class Adopt_adv(CoreOptimizer, record=advanced.ADOPT_ADV):
+class Adopt_adv(CoreOptimizer, declaration=advanced.ADOPT_ADV):
     """ADOPT divides the gradient by the previous second moment, and averages afterwards.
 
     `clip_lambda` must depend on the step alone. By default it is the fourth root.

@@ -19,7 +19,7 @@ import torch
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.optimizer import CoreOptimizer
-from stepforge.core.tracker import Tracker
+from stepforge.core.trackers.base import Tracker
 from stepforge.errors import ConfigError
 from stepforge.notices import warn
 from stepforge.registry import scheduleless
@@ -91,7 +91,7 @@ class FirstRates(Tracker):
         return {"first_rate": first or rate}
 
 
-class Automagic(CoreOptimizer, record=scheduleless.AUTOMAGIC):
+class Automagic(CoreOptimizer, declaration=scheduleless.AUTOMAGIC):
     """Adafactor with a rate for each weight, as in ai-toolkit. It also takes `eps` as that pair, and uses the first.
 
     State: the rates, which take 4 bytes a weight in fp32 and 2 in bf16, and one number a row and one a column.

@@ -18,7 +18,6 @@ from typing import Any
 
 from torch import Tensor
 
-from stepforge.core.checkpoint import foreign
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.core.stalls import CoreWatch
 from stepforge.errors import ConfigError
@@ -101,7 +100,7 @@ class _CameWatch(CoreWatch[CameSettings]):
             yield "momentum", message
 
 
-class CAME(CoreOptimizer, record=classic.CAME):
+class CAME(CoreOptimizer, declaration=classic.CAME):
     """Adafactor with momentum, slowed where the two disagree.
 
     It also takes beta3 as a third number in `betas`, and `eps` as (eps, eps2).
@@ -111,7 +110,6 @@ class CAME(CoreOptimizer, record=classic.CAME):
 
     settings_type = CameSettings
     rule = came
-    continues = (foreign.ONETRAINER_CAME.name,)
     stall_watch = _CameWatch
 
     @classmethod

@@ -12,9 +12,8 @@ from dataclasses import replace
 
 import torch
 
-from stepforge.core.base_rate import DecayRate
-from stepforge.core.checkpoint import foreign
 from stepforge.core.optimizer import CoreOptimizer
+from stepforge.core.trackers.base_rate import DecayRate
 from stepforge.registry import advanced, classic, eight_bit
 from stepforge.stages.context import StepContext
 from stepforge.stages.gradient import Centralise, ClipGradient, orthogonal_gradient
@@ -28,7 +27,6 @@ from stepforge.stages.stage import Number, Stage
 
 _MOMENTUM = replace(EXP_AVG, keeps_sign=True)
 _USUAL_NORM = Slot("usual_norm", Kind.SCALAR)
-_LIONS = (foreign.BNB_LION.name, foreign.LION_PYTORCH.name, foreign.OPTIMI_LION.name)
 
 
 class LionSettings(SignSettings):
@@ -94,7 +92,7 @@ def lion(settings: LionSettings, shape: Shape, before: Stage | None = None, afte
     )
 
 
-class Lion(CoreOptimizer, record=classic.LION):
+class Lion(CoreOptimizer, declaration=classic.LION):
     """Lion steps by the sign of a blend of momentum and gradient. This class has pytorch_optimizer's options.
 
     State: m, which takes 4 bytes a weight in fp32 and 2 in bf16.
@@ -102,10 +100,9 @@ class Lion(CoreOptimizer, record=classic.LION):
 
     settings_type = LionSettings
     rule = lion
-    continues = _LIONS
 
 
-class Lion8bit(CoreOptimizer, record=eight_bit.LION_8BIT):
+class Lion8bit(CoreOptimizer, declaration=eight_bit.LION_8BIT):
     """A replacement for bitsandbytes' class of this name, whose checkpoints it continues.
 
     State: m, which takes 1 bytes a weight in fp32 and 1 in bf16, and 4 in tensors below `min_8bit_size`.
@@ -113,10 +110,9 @@ class Lion8bit(CoreOptimizer, record=eight_bit.LION_8BIT):
 
     settings_type = LionSettings
     rule = lion
-    continues = _LIONS
 
 
-class Lion_adv(CoreOptimizer, record=advanced.LION_ADV):
+class Lion_adv(CoreOptimizer, declaration=advanced.LION_ADV):
     """Lion steps by the sign of a blend of momentum and gradient. This class has adv_optm's options.
 
     State: m, which takes 4 bytes a weight in fp32 and 2 in bf16.
@@ -125,4 +121,3 @@ class Lion_adv(CoreOptimizer, record=advanced.LION_ADV):
     settings_type = LionSettings
     rule = lion
     trackers = (DecayRate,)
-    continues = _LIONS

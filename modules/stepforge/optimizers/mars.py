@@ -14,8 +14,8 @@ Paper: Yuan et al., "MARS: Unleashing the Power of Variance Reduction for Traini
 
 from dataclasses import replace
 
-from stepforge.core.base_rate import BaseRate
 from stepforge.core.optimizer import CoreOptimizer
+from stepforge.core.trackers.base_rate import BaseRate
 from stepforge.registry import classic
 from stepforge.stages.bias import StepBias
 from stepforge.stages.gradient import ClipGradient, MarsCorrection
@@ -81,7 +81,7 @@ def _with_adamw(settings: MarsSettings, *correction: Stage) -> Rule:
     )
 
 
-class MARS(CoreOptimizer, record=classic.MARS):
+class MARS(CoreOptimizer, declaration=classic.MARS):
     """AdamW, Lion or Shampoo on a gradient that is corrected by its last change, as in pytorch_optimizer.
 
     State: m, v and the previous g, which take 12 bytes a weight in fp32 and 6 in bf16. A tensor keeps v only if it

@@ -16,21 +16,19 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from statistics import geometric_mean
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 from typing_extensions import Self
 
-from stepforge import moved
-from stepforge.core.base_rate import BaseRate, DecayRate
-from stepforge.core.checkpoint import foreign
 from stepforge.core.checkpoint.newer_keys import ADAM_SHARE
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
-from stepforge.core.kourkoutas import Kourkoutas
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.core.stalls import CoreWatch, steady_step
-from stepforge.core.tracker import Tracker
+from stepforge.core.trackers.base import Tracker
+from stepforge.core.trackers.base_rate import BaseRate, DecayRate
+from stepforge.core.trackers.kourkoutas import Kourkoutas
 from stepforge.engine.batch import Member
 from stepforge.errors import ConfigError
 from stepforge.optimizers.adamw import AdamSettings, adamw
@@ -48,9 +46,6 @@ from stepforge.stages.slots import Kind, Shape, Slot
 from stepforge.stages.spectral import power_iteration, scaling_for
 from stepforge.stages.stage import Number, Stage, WholeTensorStage
 from stepforge.stages.tags import Tags
-
-if not TYPE_CHECKING:
-    __getattr__ = moved.lookup_for(__name__)
 
 _ROW_SQUARES = Slot("normuon_v", Kind.ROW)
 _RIGHT_VECTOR = Slot("spectral_v", Kind.COLUMN)
@@ -325,7 +320,7 @@ class MuonWithAdamW(CoreOptimizer):
         return "muon" if settings.goes_to_muon(shape) else "adamw"
 
 
-class Muon(MuonWithAdamW, record=classic.MUON):
+class Muon(MuonWithAdamW, declaration=classic.MUON):
     """Keller Jordan's Muon with its auxiliary AdamW. It uses Nesterov momentum and five iterations.
 
     Its scale is sqrt(max(1, a / b)), where a and b are the tensor's last two sizes. For a convolution, those are the
@@ -336,7 +331,6 @@ class Muon(MuonWithAdamW, record=classic.MUON):
     """
 
     settings_type = JordanMuonSettings
-    continues = (foreign.TORCH_MUON.name, foreign.JORDAN_MUON.name)
     matrix_rule = jordan_muon
 
     def __init__(self, *values: Any, **keywords: Any) -> None:
@@ -373,7 +367,7 @@ class Muon(MuonWithAdamW, record=classic.MUON):
         return [param.shape for param in group["params"] if settings.goes_to_muon(param.shape)]
 
 
-class Muon_adv(MuonWithAdamW, record=advanced.MUON_ADV):
+class Muon_adv(MuonWithAdamW, declaration=advanced.MUON_ADV):
     """Muon with adv_optm's options. With `rms_rescaling` its scale gives the step an RMS of 0.2 lr, about AdamW's.
 
     State: a matrix keeps m, which takes 4 bytes a weight in fp32 and 2 in bf16. AdamW's tensors take twice that.

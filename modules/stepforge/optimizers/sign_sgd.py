@@ -10,8 +10,8 @@ Paper: Bernstein et al., "signSGD: Compressed Optimisation for Non-Convex Proble
 
 import math
 
-from stepforge.core.base_rate import DecayRate
 from stepforge.core.optimizer import CoreOptimizer
+from stepforge.core.trackers.base_rate import DecayRate
 from stepforge.registry import advanced
 from stepforge.stages.momentum import SummedMomentum, momentum
 from stepforge.stages.projected import ProjectionSettings, projected_momentum
@@ -35,7 +35,7 @@ def sign_sgd(settings: SignSGDSettings, shape: Shape) -> Rule:
     return projected_momentum(settings, shape, sign, average, decay, by_lines=False)
 
 
-class SignSGD_adv(CoreOptimizer, record=advanced.SIGNSGD_ADV):
+class SignSGD_adv(CoreOptimizer, declaration=advanced.SIGNSGD_ADV):
     """Steps by the sign of a decaying sum of gradients.
 
     State: m, which takes 4 bytes a weight in fp32 and 2 in bf16. At a momentum of 0 there is none.

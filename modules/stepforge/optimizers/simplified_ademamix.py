@@ -12,8 +12,8 @@ Paper: Morwani et al., "Connections between Schedule-Free Optimizers, AdEMAMix, 
 arXiv 2502.02431. The division of the rate is adv_optm's.
 """
 
-from stepforge.core.kourkoutas import Kourkoutas
 from stepforge.core.optimizer import CoreOptimizer
+from stepforge.core.trackers.kourkoutas import Kourkoutas
 from stepforge.registry import advanced
 from stepforge.stages.context import StepContext
 from stepforge.stages.gradient import orthogonal_gradient
@@ -70,7 +70,7 @@ def simplified_ademamix(settings: SimplifiedAdEMAMixSettings, shape: Shape) -> R
     )
 
 
-class Simplified_AdEMAMix(CoreOptimizer, record=advanced.SIMPLIFIED_ADEMAMIX):
+class Simplified_AdEMAMix(CoreOptimizer, declaration=advanced.SIMPLIFIED_ADEMAMIX):
     """Adam with one slow sum of gradients, to which the current gradient is added with a large weight.
 
     State: m and v, which take 8 bytes a weight in fp32 and 4 in bf16.

@@ -13,8 +13,8 @@ import math
 
 import torch
 
-from stepforge.core.base_rate import DecayRate
 from stepforge.core.optimizer import CoreOptimizer
+from stepforge.core.trackers.base_rate import DecayRate
 from stepforge.registry import advanced
 from stepforge.stages.context import StepContext
 from stepforge.stages.lines import COLUMNS, ROWS, Lines
@@ -79,7 +79,7 @@ def sink_sgd(settings: SinkSGDSettings, shape: Shape) -> Rule:
     return projected_momentum(settings, shape, balance, average, SinkhornDecay(), by_lines=True)
 
 
-class SinkSGD_adv(CoreOptimizer, record=advanced.SINKSGD_ADV):
+class SinkSGD_adv(CoreOptimizer, declaration=advanced.SINKSGD_ADV):
     """Steps by a gradient or a momentum whose rows and columns are balanced by Sinkhorn's iteration.
 
     State: at the default momentum of 0, 0 bytes a weight in fp32 and 0 in bf16. Any other keeps m, in 4 and 2.

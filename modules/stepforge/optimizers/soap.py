@@ -20,7 +20,7 @@ from torch import Tensor
 
 from stepforge.core.groups import Groups
 from stepforge.core.optimizer import CoreOptimizer
-from stepforge.core.tracker import Tracker
+from stepforge.core.trackers.base import Tracker
 from stepforge.engine.batch import Batch
 from stepforge.engine.recipe import Recipe
 from stepforge.errors import StepError
@@ -216,7 +216,7 @@ class BasisSchedule(Tracker):
         return torch.tensor(counts, device="cpu")
 
 
-class SOAP(CoreOptimizer, record=classic.SOAP):
+class SOAP(CoreOptimizer, declaration=classic.SOAP):
     """Adam in the eigenbasis of Shampoo's covariances, as in pytorch_optimizer.
 
     State: for a square matrix, 24 bytes a weight in fp32 and 20 in bf16. That is m and v, and 8 n^2 bytes for each

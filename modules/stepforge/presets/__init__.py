@@ -5,9 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from stepforge.config import OptimizerConfig, dotted
-from stepforge.documents import Document, new_document, read_document, to_text
 from stepforge.errors import ConfigError, naming, nearest
-from stepforge.hosts.common.trainer_file import Format
 from stepforge.notices import note, silenced, warn
 from stepforge.options import OPTIONS
 from stepforge.presets.export import export_kohya, export_onetrainer
@@ -24,6 +22,8 @@ from stepforge.presets.native import (
     with_overrides,
 )
 from stepforge.presets.saving import Tell, document_at, replace_file, write_into
+from stepforge.trainer_files.common.trainer_file import FileFormat
+from stepforge.trainer_files.documents import Document, new_document, read_document, to_text
 from stepforge.utils.files import editing, user_path, write_text
 
 __all__ = [
@@ -119,7 +119,7 @@ def write_back(
             )
 
 
-def format_at(path: Source) -> Format | None:
+def format_at(path: Source) -> FileFormat | None:
     """None where there is no readable config. It is "kohya" for every trainer that has kohya's keys."""
     try:
         file = trainer_file(read_document(user_path(path)))

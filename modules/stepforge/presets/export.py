@@ -6,22 +6,22 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from stepforge.config import OptimizerConfig
-from stepforge.documents import Document
-from stepforge.documents.script.editing import quoted
 from stepforge.errors import ConfigError, naming
-from stepforge.hosts.common.trainer_file import TrainerFile
-from stepforge.hosts.kohya_command.file import for_any_shell
-from stepforge.hosts.kohya_gui.file import GuiFile
-from stepforge.hosts.onetrainer.file import OneTrainerFile
-from stepforge.hosts.recognition import WHAT_IS_READ
-from stepforge.hosts.sd_scripts.file import SdScriptsFile, keys_in
 from stepforge.notices import note, warn
 from stepforge.presets.formats import surroundings, trainer_file
 from stepforge.presets.native import FORMAT_KEY
 from stepforge.presets.saving import Tell, document_at, rewritten, write_into
+from stepforge.trainer_files.common.trainer_file import TrainerFile
+from stepforge.trainer_files.documents import Document
+from stepforge.trainer_files.documents.script.editing import quoted
+from stepforge.trainer_files.kohya.command import for_any_shell
+from stepforge.trainer_files.kohya.gui import GuiFile
+from stepforge.trainer_files.kohya.sd_scripts import SdScriptsFile, keys_in
+from stepforge.trainer_files.onetrainer.file import OneTrainerFile
+from stepforge.trainer_files.recognition import WHAT_IS_READ
 from stepforge.utils.files import editing, user_path
 
-Target = str | os.PathLike[str]
+AnyPath = str | os.PathLike[str]
 # What a new file becomes, by its syntax.
 _NEW: Mapping[str, Mapping[str, type[TrainerFile]]] = {
     "onetrainer": {"json": OneTrainerFile},
@@ -29,13 +29,13 @@ _NEW: Mapping[str, Mapping[str, type[TrainerFile]]] = {
 }
 
 
-def export_onetrainer(config: OptimizerConfig, path: Target, *, dry_run: bool = False) -> list[str]:
+def export_onetrainer(config: OptimizerConfig, path: AnyPath, *, dry_run: bool = False) -> list[str]:
     """Warns of what the file cannot carry, and returns those sentences."""
     return export(config, path, "onetrainer", dry_run=dry_run)
 
 
 def export_kohya(
-    config: OptimizerConfig, path: Target, *, edits_only: bool = False, dry_run: bool = False
+    config: OptimizerConfig, path: AnyPath, *, edits_only: bool = False, dry_run: bool = False
 ) -> list[str]:
     """As `export_onetrainer`. A new file is TOML for the scripts, or JSON for the GUI.
 
@@ -45,7 +45,7 @@ def export_kohya(
 
 
 def export(
-    config: OptimizerConfig, path: Target, format: str | None = None, *, dry_run: bool = False, tell: Tell = note
+    config: OptimizerConfig, path: AnyPath, format: str | None = None, *, dry_run: bool = False, tell: Tell = note
 ) -> list[str]:
     """Without a `format`, into an existing config of any trainer."""
     with naming(path, "written"), nullcontext() if dry_run else editing():

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from stepforge import registry
 from stepforge.config import OptimizerConfig
-from stepforge.documents import Document, read_document
 from stepforge.errors import ConfigError, naming, nearest
-from stepforge.hosts.attaching import switch
-from stepforge.hosts.common.trainer_file import Surroundings, TrainerFile
-from stepforge.hosts.recognition import WHAT_IS_READ, recognise
 from stepforge.notices import note, silenced
 from stepforge.options import OPTIONS
 from stepforge.presets import native
 from stepforge.presets.locating import locate, shipped_presets
 from stepforge.presets.native import Preset
+from stepforge.trainer_files import hook_file as hook_file
+from stepforge.trainer_files.common.trainer_file import Surroundings, TrainerFile
+from stepforge.trainer_files.documents import Document, read_document
+from stepforge.trainer_files.recognition import WHAT_IS_READ, recognise
 
 # Beside an `optimizer` block, these are OneTrainer's.
 _AMBIGUOUS = {"learning_rate", "compile", "clip_grad_norm", "ema_decay"}
@@ -74,7 +74,7 @@ def trainer_file(document: Document, named_by: Sequence[Path] = ()) -> TrainerFi
 
 
 def surroundings(named_by: Sequence[Path] = ()) -> Surroundings:
-    return Surroundings(lambda source: read_named(source, named_by).optimizer, switch.attached())
+    return Surroundings(lambda source: read_named(source, named_by).optimizer, hook_file.attached())
 
 
 def _is_flat_preset(document: Document) -> bool:

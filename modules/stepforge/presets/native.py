@@ -7,21 +7,21 @@ from typing import Any
 
 from stepforge import registry
 from stepforge.config import OLD_NAMES, OptimizerConfig, dotted
-from stepforge.documents import Document, yaml_text
-from stepforge.documents.changes import ABSENT, changes_between, copied
-from stepforge.documents.limits import check_data
 from stepforge.errors import ConfigError, nearest
-from stepforge.hosts.common.trainer_file import RATE, Reading
 from stepforge.options import OPTIONS
 from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
 from stepforge.presets.request import carried_over, needs_own_rate
+from stepforge.trainer_files.common.trainer_file import RATE, Reading
+from stepforge.trainer_files.documents import Document, yaml_text
+from stepforge.trainer_files.documents.changes import ABSENT, changes_between, copied
+from stepforge.trainer_files.documents.limits import check_data
 
 FORMAT_KEY = "stepforge_format"
 FORMAT_VERSION = 1
 _NULL_WORD = "none"  # TOML has no null
 
-_IN_EXTRA = (*LIBRARY_OPTIONS, *(name for record in registry.RECORDS.values() for name in record.options))
+_IN_EXTRA = (*LIBRARY_OPTIONS, *(name for record in registry.DECLARATIONS.values() for name in record.options))
 _OPTIMIZER_KEYS = ("optimizer", "extra", *OPTIONS, *OLD_NAMES, *(key for key in _IN_EXTRA if key not in TRAIN_OPTIONS))
 KEYS = (FORMAT_KEY, "description", *_OPTIMIZER_KEYS, *TRAIN_OPTIONS)
 ALSO_ONETRAINERS = ("batch_size", "resolution", "lora_rank", "lora_alpha", "samples")

@@ -6,9 +6,17 @@ from typing import Any
 
 from stepforge.config import OptimizerConfig, dotted
 from stepforge.errors import ConfigError
-from stepforge.hosts.common.trainer_file import KEEPING, RATE, Reading, Request, TrainerFile, defaults_of, resolved
 from stepforge.notices import note
 from stepforge.registry import Entry
+from stepforge.trainer_files.common.trainer_file import (
+    KEEPING,
+    RATE,
+    Reading,
+    Request,
+    TrainerFile,
+    defaults_of,
+    resolved,
+)
 
 # These say how a run is done, and mean the same under any algorithm.
 _ANY_ALGORITHM = ("weight_decay", "fused_back_pass", "compile", "stochastic_rounding")

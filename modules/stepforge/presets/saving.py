@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from stepforge.config import OptimizerConfig, dotted
-from stepforge.documents import Document, new_document, read_document
-from stepforge.documents.changes import changes_between, shown
 from stepforge.errors import ConfigError
-from stepforge.hosts.common.libraries import path_of
-from stepforge.hosts.common.trainer_file import FROM_PRESET, RATE, Reading, Request, TrainerFile, defaults_of
 from stepforge.notices import note, silenced, warn
 from stepforge.presets.formats import trainer_file
 from stepforge.presets.request import request_for
+from stepforge.trainer_files.common.libraries import path_of
+from stepforge.trainer_files.common.trainer_file import FROM_PRESET, RATE, Reading, Request, TrainerFile, defaults_of
+from stepforge.trainer_files.documents import Document, new_document, read_document
+from stepforge.trainer_files.documents.changes import changes_between, shown
 from stepforge.utils.files import atomic_writer, back_up
 
 Tell = Callable[[str], object]

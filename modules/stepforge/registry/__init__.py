@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from stepforge.errors import ConfigError, nearest
 from stepforge.notices import warn
 from stepforge.registry import advanced, classic, eight_bit, libraries, scheduleless
-from stepforge.registry.algorithm import Algorithm
+from stepforge.registry.declaration import Declaration
 from stepforge.registry.entry import Entry, Package
 
 __all__ = ["Entry", "Package", "entries", "get", "is_built_in", "names"]
@@ -15,13 +15,13 @@ ENTRY_POINT_GROUP = "stepforge.optimizers"
 
 # By the name of their class, in the order in which they are written. Lists and dropdowns have that order.
 _FILES = (advanced, classic, eight_bit, scheduleless)
-RECORDS = {each.name: each for file in _FILES for each in vars(file).values() if isinstance(each, Algorithm)}
+DECLARATIONS = {each.name: each for file in _FILES for each in vars(file).values() if isinstance(each, Declaration)}
 
 _OWN_BUILDS = {entry.name: entry for entry in libraries.OWN_BUILDS}
 _ON_CORE = [
     entry.with_library(_OWN_BUILDS[entry.name]) if entry.name in _OWN_BUILDS else entry
-    for record in RECORDS.values()
-    for entry in map(record.entry, record.entries)
+    for declaration in DECLARATIONS.values()
+    for entry in map(declaration.entry, declaration.entries)
 ]
 _BUILT_IN = {entry.name.casefold(): entry for entry in (*_ON_CORE, *libraries.ENTRIES)}
 if len(_BUILT_IN) < len(_ON_CORE) + len(libraries.ENTRIES):

@@ -1,12 +1,16 @@
-"""The records of the classes that stand for adv_optm's.
+"""The declarations of the classes that stand for adv_optm's.
 
 Positions and defaults are those of adv_optm 2.2.3, except that the step is compiled unasked.
 """
 
 import math
 
+from stepforge.interop import (
+    ADAM_FORMATS,
+    LION_FORMATS,
+)
 from stepforge.options.option import AUTO
-from stepforge.registry.algorithm import AS_ONETRAINER, FOR_FINE_TUNING, Algorithm, EntrySpec
+from stepforge.registry.declaration import AS_ONETRAINER, FOR_FINE_TUNING, Declaration, EntrySpec
 from stepforge.registry.entry import SELF_TUNING, off, redefine
 
 
@@ -84,7 +88,7 @@ _NEWER_MUON = {
     **{f"adam_{name}": value for name, value in {**_NEWER_ADAM, "state_precision": "auto", "amsgrad": False}.items()},
 }
 
-ADAMW_ADV = Algorithm(
+ADAMW_ADV = Declaration(
     name="AdamW_adv",
     module="adamw",
     family="Adam",
@@ -102,6 +106,7 @@ ADAMW_ADV = Algorithm(
         **_FACTORS,
     },
     keywords={**_NEWER_ADAM, **_CENTRED, **_SCALED, "normed_momentum": False},
+    continues=ADAM_FORMATS,
     entries=(
         EntrySpec(
             "ADAMW_ADV",
@@ -112,7 +117,7 @@ ADAMW_ADV = Algorithm(
     ),
 )
 
-ADOPT_ADV = Algorithm(
+ADOPT_ADV = Declaration(
     name="Adopt_adv",
     module="adopt",
     family="Adam",
@@ -141,7 +146,7 @@ ADOPT_ADV = Algorithm(
     ),
 )
 
-SIMPLIFIED_ADEMAMIX = Algorithm(
+SIMPLIFIED_ADEMAMIX = Declaration(
     name="Simplified_AdEMAMix",
     module="simplified_ademamix",
     family="Adam",
@@ -168,9 +173,9 @@ SIMPLIFIED_ADEMAMIX = Algorithm(
     ),
 )
 
-PRODIGY_ADV = Algorithm(
+PRODIGY_ADV = Declaration(
     name="Prodigy_adv",
-    module="prodigy",
+    module="prodigy.classes",
     family="Prodigy",
     positional={
         "lr": 1.0,
@@ -198,9 +203,9 @@ PRODIGY_ADV = Algorithm(
     ),
 )
 
-LION_PRODIGY_ADV = Algorithm(
+LION_PRODIGY_ADV = Declaration(
     name="Lion_Prodigy_adv",
-    module="prodigy",
+    module="prodigy.classes",
     family="Prodigy",
     positional={"lr": 1.0, **_LION, **_DISTANCE, "d_limiter": True},
     closed_betas=True,
@@ -214,13 +219,14 @@ LION_PRODIGY_ADV = Algorithm(
     ),
 )
 
-LION_ADV = Algorithm(
+LION_ADV = Declaration(
     name="Lion_adv",
     module="lion",
     family="Sign",
     positional={"lr": 1e-4, **_LION},
     keywords={**off("stochastic_sign", "spectral_normalization"), **_CENTRED, **_SCALED},
     closed_betas=True,
+    continues=LION_FORMATS,
     entries=(
         EntrySpec(
             "LION_ADV",
@@ -231,7 +237,7 @@ LION_ADV = Algorithm(
     ),
 )
 
-SIGNSGD_ADV = Algorithm(
+SIGNSGD_ADV = Declaration(
     name="SignSGD_adv",
     module="sign_sgd",
     family="Sign",
@@ -263,7 +269,7 @@ SIGNSGD_ADV = Algorithm(
     ),
 )
 
-SINKSGD_ADV = Algorithm(  # from adv_optm 2.5.16
+SINKSGD_ADV = Declaration(  # from adv_optm 2.5.16
     name="SinkSGD_adv",
     module="sink_sgd",
     family="Sign",
@@ -294,7 +300,7 @@ SINKSGD_ADV = Algorithm(  # from adv_optm 2.5.16
     ),
 )
 
-MUON_ADV = Algorithm(
+MUON_ADV = Declaration(
     name="Muon_adv",
     module="muon",
     family="Muon",
@@ -325,7 +331,7 @@ MUON_ADV = Algorithm(
     ),
 )
 
-ADAMUON_ADV = Algorithm(
+ADAMUON_ADV = Declaration(
     name="AdaMuon_adv",
     module="adamuon",
     family="Muon",

@@ -1,48 +1,49 @@
-"""The records of the well-known optimizers. Where a class stands for another library's, it has that one's defaults."""
+"""The well-known optimizers. A class that stands for another library's has that one's defaults."""
 
 import math
 
-from stepforge.options.spellings import Spellings
-from stepforge.registry.algorithm import AS_ONETRAINER, FOR_FINE_TUNING, Algorithm, EntrySpec
+from stepforge.interop import (
+    ADAM_FORMATS,
+    LION_FORMATS,
+    bitsandbytes,
+    lion_pytorch,
+    muon_optimizer,
+    onetrainer,
+    prodigyopt,
+    pytorch_optimizer,
+    simpletuner,
+    torch_optim,
+    transformers,
+)
+from stepforge.registry.declaration import AS_ONETRAINER, FOR_FINE_TUNING, Declaration, EntrySpec
 from stepforge.registry.entry import SELF_TUNING, off, redefine
 
 _ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8}
-_TORCH_BACK_ENDS = ("foreach", "fused", "capturable")
 _TORCH_ENTRY = {"backend_keys": ("fused", "foreach", "capturable", "differentiable", "is_paged")}
-_THIRD_BETA = {"betas": (2, "beta3")}
-_SECOND_EPS = {"eps": (1, "eps2")}
-_PLAIN = {"fixed_decay": False, "maximize": False}
-_DECOUPLED = {**_PLAIN, "weight_decouple": True}
 _SQUARE_EPS = {"help": "Added to each squared gradient."}
 _UPDATE_CLIP = {"help": "Limits each tensor's update to this RMS. 0 is off."}
 
-ADAMW = Algorithm(
+ADAMW = Declaration(
     name="AdamW",
     module="adamw",
     family="Adam",
     positional={**_ADAM, "weight_decay": 0.01, "amsgrad": False},
     keywords=off("maximize"),
-    spellings=Spellings(
-        usual={"differentiable": False, "decoupled_weight_decay": True},
-        back_ends=_TORCH_BACK_ENDS,
-        instead={"decoupled_weight_decay": "Use stepforge.Adam."},
-    ),
+    stands_for=(torch_optim.ADAMW,),
+    continues=ADAM_FORMATS,
     entries=(
         EntrySpec("ADAMW", "torch's AdamW, on our core.", {FOR_FINE_TUNING: {"learning_rate": 1e-4}}, _TORCH_ENTRY),
     ),
 )
 
-ADAM = Algorithm(
+ADAM = Declaration(
     name="Adam",
     module="adamw",
     family="Adam",
     positional={**_ADAM, "weight_decay": 0.0, "amsgrad": False},
     keywords=off("maximize"),
-    spellings=Spellings(
-        usual={"differentiable": False, "decoupled_weight_decay": False},
-        back_ends=_TORCH_BACK_ENDS,
-        instead={"decoupled_weight_decay": "Use stepforge.AdamW."},
-    ),
+    stands_for=(torch_optim.ADAM,),
+    continues=ADAM_FORMATS,
     entries=(
         EntrySpec(
             "ADAM",
@@ -53,12 +54,13 @@ ADAM = Algorithm(
     ),
 )
 
-ADAMW_BF16 = Algorithm(
+ADAMW_BF16 = Declaration(
     name="AdamWBF16",
     module="adamw_bf16",
     family="Adam",
     positional={**_ADAM, "lr": 1e-4},
     redefined=redefine(beta1={"help": "beta1 (1 - beta1) of the momentum is kept at each step, which is 0.09 at 0.9."}),
+    continues=(simpletuner.ADAMW_BF16_FORMAT,),
     entries=(
         EntrySpec(
             "ADAMW_BF16",
@@ -68,7 +70,7 @@ ADAMW_BF16 = Algorithm(
     ),
 )
 
-ADEMAMIX = Algorithm(
+ADEMAMIX = Declaration(
     name="AdEMAMix",
     module="ademamix",
     family="Adam",
@@ -85,18 +87,8 @@ ADEMAMIX = Algorithm(
     redefined=redefine(
         beta3={"help": "How much of the slow momentum is kept at each step.", "optional": False, "section": "Common"}
     ),
-    spellings=Spellings(
-        names={"weight_decouple": "decoupled_decay"},
-        longer=_THIRD_BETA,
-        usual={
-            **_PLAIN,
-            **dict.fromkeys(("t_alpha", "t_beta3", "t_alpha_beta3")),
-            "stable_adamw": False,
-            "optim_bits": 32,
-        },
-        back_ends=("foreach", "min_8bit_size"),
-        other_defaults={"weight_decay": "0 in pytorch_optimizer", "decoupled_decay": "False in pytorch_optimizer"},
-    ),
+    stands_for=(bitsandbytes.ADEMAMIX, pytorch_optimizer.CLASSES["AdEMAMix"]),
+    continues=(bitsandbytes.ADEMAMIX_FORMAT,),
     entries=(
         EntrySpec(
             "AdEMAMix",
@@ -107,7 +99,7 @@ ADEMAMIX = Algorithm(
     ),
 )
 
-MARS = Algorithm(
+MARS = Declaration(
     name="MARS",
     module="mars",
     family="Adam",
@@ -122,13 +114,7 @@ MARS = Algorithm(
         "cautious": False,
         "eps": 1e-8,
     },
-    spellings=Spellings(
-        names={"gamma": "mars_gamma"},
-        usual={**_DECOUPLED, "ams_bound": False},
-        back_ends=("foreach",),
-        positions="gamma mars_type optimize_1d lr_1d betas_1d weight_decay weight_decay_1d weight_decouple fixed_decay "
-        "ams_bound cautious eps maximize foreach",
-    ),
+    stands_for=(pytorch_optimizer.CLASSES["MARS"],),
     entries=(
         EntrySpec(
             "MARS",
@@ -138,7 +124,7 @@ MARS = Algorithm(
     ),
 )
 
-SOAP = Algorithm(
+SOAP = Declaration(
     name="SOAP",
     module="soap",
     family="Adam",
@@ -154,18 +140,13 @@ SOAP = Algorithm(
     },
     without=("state_precision",),
     shardable=False,
-    spellings=Spellings(
-        names={"correct_bias": "use_bias_correction"},
-        usual={"data_format": "channels_first", "maximize": False},
-        positions="shampoo_beta weight_decay precondition_frequency max_precondition_dim merge_dims precondition_1d "
-        "correct_bias normalize_gradient data_format eps maximize",
-    ),
+    stands_for=(pytorch_optimizer.CLASSES["SOAP"],),
     entries=(EntrySpec("SOAP", "Adam in each layer's eigenbasis. Fewer steps, at far more memory and time for each."),),
 )
 
-PRODIGY = Algorithm(
+PRODIGY = Declaration(
     name="Prodigy",
-    module="prodigy",
+    module="prodigy.classes",
     family="Prodigy",
     positional={
         "lr": 1.0,
@@ -181,6 +162,7 @@ PRODIGY = Algorithm(
         "fsdp_in_use": False,
         "slice_p": 1,
     },
+    continues=(prodigyopt.FORMAT,),
     entries=(
         EntrySpec(
             "PRODIGY",
@@ -191,18 +173,15 @@ PRODIGY = Algorithm(
     ),
 )
 
-LION = Algorithm(
+LION = Declaration(
     name="Lion",
     module="lion",
     family="Sign",
     positional={"lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 0.0},
     keywords={**off("use_gc", "adanorm"), "adanorm_r": 0.95, "cautious": False},
     closed_betas=True,
-    spellings=Spellings(
-        argument_names={"r": "adanorm_r"},  # in a group, r is more likely a LoRA's rank
-        usual={**_DECOUPLED, "decoupled_weight_decay": False},
-        back_ends=("foreach", "use_triton"),
-    ),
+    stands_for=(pytorch_optimizer.CLASSES["Lion"], lion_pytorch.LION),
+    continues=LION_FORMATS,
     entries=(
         EntrySpec(
             "LION",
@@ -213,7 +192,7 @@ LION = Algorithm(
     ),
 )
 
-MUON = Algorithm(
+MUON = Declaration(
     name="Muon",
     module="muon",
     family="Muon",
@@ -227,9 +206,8 @@ MUON = Algorithm(
         "polar_express": False,
     },
     redefined=redefine(momentum={"help": "How much of the momentum is kept at each step."}),
-    spellings=Spellings(
-        argument_names={"param_groups": "params"}, group_names={"betas": "adam_betas", "eps": "adam_eps"}
-    ),
+    stands_for=(muon_optimizer.MUON,),
+    continues=(torch_optim.MUON_FORMAT, muon_optimizer.FORMAT),
     entries=(
         EntrySpec(
             "MUON",
@@ -239,7 +217,7 @@ MUON = Algorithm(
     ),
 )
 
-ADAFACTOR = Algorithm(
+ADAFACTOR = Declaration(
     name="Adafactor",
     module="adafactor",
     family="Adafactor",
@@ -259,11 +237,8 @@ ADAFACTOR = Algorithm(
         clip_threshold={**_UPDATE_CLIP, "section": "Adafactor"},
     ),
     shardable=False,
-    spellings=Spellings(
-        longer=_SECOND_EPS,
-        positions="eps clip_threshold decay_rate beta1 weight_decay scale_parameter relative_step warmup_init",
-        other_defaults=dict.fromkeys(("scale_parameter", "relative_step"), "True in transformers"),
-    ),
+    stands_for=(transformers.ADAFACTOR,),
+    continues=(transformers.FORMAT,),
     entries=(
         EntrySpec(
             "ADAFACTOR",
@@ -274,7 +249,7 @@ ADAFACTOR = Algorithm(
 )
 
 _CAME_IN_ONETRAINER = {AS_ONETRAINER: {"weight_decay": 0.01}}
-CAME = Algorithm(
+CAME = Declaration(
     name="CAME",
     module="came",
     family="Adafactor",
@@ -297,13 +272,8 @@ CAME = Algorithm(
         clip_threshold=_UPDATE_CLIP,
     ),
     shardable=False,
-    spellings=Spellings(
-        names={"eps1": "eps", "use_cautious": "cautious_mask"},
-        longer=_THIRD_BETA | _SECOND_EPS,
-        usual={**_DECOUPLED, "ams_bound": False},
-        back_ends=("foreach", "min_8bit_size", "quant_block_size"),
-        other_defaults={"lr": "0.0002 in pytorch_optimizer"},
-    ),
+    stands_for=(pytorch_optimizer.CLASSES["CAME"], onetrainer.CAME),
+    continues=(onetrainer.CAME_FORMAT,),
     entries=(
         EntrySpec(
             "CAME",

@@ -8,10 +8,10 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from stepforge.errors import ConfigError, nearest
+from stepforge.interop.library_class import BACK_ENDS
 from stepforge.options import OPTIONS, Option
 from stepforge.options.arguments import option_for
 from stepforge.options.defaults import ABILITIES, UNIVERSAL_DEFAULTS
-from stepforge.options.spellings import BACK_ENDS
 from stepforge.utils.packages import is_installed, require
 
 if TYPE_CHECKING:

@@ -1,24 +1,27 @@
-"""The records of the optimizers that need no schedule, with the defaults of the libraries that they stand for."""
+"""The declarations of the optimizers that need no schedule, with the defaults of the libraries that they stand for."""
 
 from typing import Any
 
-from stepforge.options.spellings import Spellings
-from stepforge.registry.algorithm import AS_ONETRAINER, FOR_FINE_TUNING, Algorithm, EntrySpec
+from stepforge.interop import (
+    ai_toolkit,
+    prodigy_plus,
+    schedulefree,
+)
+from stepforge.registry.declaration import AS_ONETRAINER, FOR_FINE_TUNING, Declaration, EntrySpec
 from stepforge.registry.entry import SELF_TUNING, off, redefine
 
 _ADAM = {"lr": 0.0025, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
 _WEIGHTING = {"r": 0.0, "weight_lr_power": 2.0}
 _FOLLOWS_SCHEDULE = {"warmup_only": False}
-_FOREACH = ("foreach",)
 _HOLDS_PEAK = {"as a trainer's schedule usually decays": {"warmup_only": True}}
 _LOWER_RATE: dict[str, Any] = {FOR_FINE_TUNING: {"learning_rate": 1e-4}, **_HOLDS_PEAK}
 _DECAYS = {**_LOWER_RATE, AS_ONETRAINER: {"weight_decay": 0.01}}
 _AVERAGES: dict[str, Any] = {"schedule_free": True}
 _BLEND = {"help": "The average's share of the weights at which gradients are taken. It must be above 0."}
 
-PRODIGY_PLUS = Algorithm(
+PRODIGY_PLUS = Declaration(
     name="ProdigyPlusScheduleFree",
-    module="prodigy_plus",
+    module="prodigy.plus",
     family="Schedule-free",
     positional={
         "lr": 1.0,
@@ -46,6 +49,7 @@ PRODIGY_PLUS = Algorithm(
         d_limiter={"needs": "not use_speed"},
         use_bias_correction={"help": "Warms the rate up as RAdam does."},
     ),
+    continues=(prodigy_plus.FORMAT,),
     entries=(
         EntrySpec(
             "PRODIGY_PLUS_SCHEDULE_FREE",
@@ -56,28 +60,30 @@ PRODIGY_PLUS = Algorithm(
     ),
 )
 
-SCHEDULE_FREE_ADAMW = Algorithm(
+SCHEDULE_FREE_ADAMW = Declaration(
     name="AdamWScheduleFree",
-    module="schedule_free",
+    module="schedule_free.classes",
     family="Schedule-free",
     positional={**_ADAM, "warmup_steps": 0, **_WEIGHTING},
     keywords=_FOLLOWS_SCHEDULE,
     redefined=redefine(beta1=_BLEND),
-    spellings=Spellings(back_ends=_FOREACH, positions="foreach"),
+    stands_for=(schedulefree.ADAMW,),
+    continues=(schedulefree.ADAMW_FORMAT,),
     entries=(
         EntrySpec("SCHEDULE_FREE_ADAMW", "AdamW that averages its weights in place of a schedule.", _DECAYS, _AVERAGES),
     ),
 )
 
-SCHEDULE_FREE_SGD = Algorithm(
+SCHEDULE_FREE_SGD = Declaration(
     name="SGDScheduleFree",
-    module="schedule_free",
+    module="schedule_free.classes",
     family="Schedule-free",
     positional={"lr": 1.0, "momentum": 0.9, "weight_decay": 0.0, "warmup_steps": 0, **_WEIGHTING},
     keywords=_FOLLOWS_SCHEDULE,
     without=("state_precision",),
     redefined=redefine(momentum=_BLEND),
-    spellings=Spellings(back_ends=_FOREACH, positions="foreach"),
+    stands_for=(schedulefree.SGD,),
+    continues=(schedulefree.SGD_FORMAT,),
     entries=(
         EntrySpec(
             "SCHEDULE_FREE_SGD",
@@ -88,14 +94,15 @@ SCHEDULE_FREE_SGD = Algorithm(
     ),
 )
 
-SCHEDULE_FREE_RADAM = Algorithm(
+SCHEDULE_FREE_RADAM = Declaration(
     name="RAdamScheduleFree",
-    module="schedule_free",
+    module="schedule_free.classes",
     family="Schedule-free",
     positional={**_ADAM, **_WEIGHTING},
     keywords={"silent_sgd_phase": True, **_FOLLOWS_SCHEDULE},
     redefined=redefine(beta1=_BLEND),
-    spellings=Spellings(back_ends=_FOREACH, positions="foreach silent_sgd_phase"),
+    stands_for=(schedulefree.RADAM,),
+    continues=(schedulefree.RADAM_FORMAT,),
     entries=(
         EntrySpec(
             "SCHEDULE_FREE_RADAM",
@@ -106,7 +113,7 @@ SCHEDULE_FREE_RADAM = Algorithm(
     ),
 )
 
-AUTOMAGIC = Algorithm(
+AUTOMAGIC = Declaration(
     name="Automagic",
     module="automagic",
     family="Adafactor",
@@ -119,10 +126,7 @@ AUTOMAGIC = Algorithm(
         eps={"help": "Added to each squared gradient."},
         clip_threshold={"help": "Limits each tensor's update to this RMS. 0 is off."},
     ),
-    spellings=Spellings(
-        usual={"do_paramiter_swapping": False, "paramiter_swapping_factor": 0.1},
-        positions="clip_threshold beta2 weight_decay",
-    ),
+    stands_for=(ai_toolkit.AUTOMAGIC,),
     entries=(
         EntrySpec(
             "AUTOMAGIC",

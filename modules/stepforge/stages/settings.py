@@ -15,7 +15,7 @@ from stepforge.stages.tags import UNTAGGED, Tags, oft_block_size
 class TypedValues:
     """Every subclass is a frozen dataclass, whose fields have the names of options.
 
-    Defaults live in the registry's records. A default here only means "off", for the classes that lack the option.
+    Defaults live in the registry's declarations. A default here only means "off", for the classes that lack the option.
     """
 
     _names: ClassVar[tuple[str, ...]]
@@ -43,7 +43,9 @@ class TypedValues:
         own |= {name: kind.read(values) for name, kind in cls._sections.items() if name not in own}
         if not cls._required <= own.keys():
             name = min(cls._required - own.keys())
-            raise TypeError(f"{cls.__name__} has the field {name!r}, which needs an argument in the class's record.")
+            raise TypeError(
+                f"{cls.__name__} has the field {name!r}, which needs an argument in the class's declaration."
+            )
         return made
 
 

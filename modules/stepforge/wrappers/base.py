@@ -15,7 +15,7 @@ from stepforge.core.checkpoint.pairing import in_own_order
 from stepforge.core.fused import can_step_alone
 from stepforge.core.group_reader import Group
 from stepforge.core.optimizer import CoreOptimizer
-from stepforge.core.places import Place, Places
+from stepforge.core.positions import Position, Positions
 from stepforge.core.sharding import is_dtensor
 from stepforge.engine.freed import require_storage
 from stepforge.engine.plans import LEAST_PAGED
@@ -183,7 +183,7 @@ class Wrapper(Optimizer):
     def _params(self) -> list[Tensor]:
         return list(dict.fromkeys(param for group in self.optimizer.param_groups for param in group["params"]))
 
-    def _place(self, param: Tensor) -> Place:
+    def _place(self, param: Tensor) -> Position:
         place = self._places.find(param, self.optimizer.param_groups)
         if place is None:
             raise StepError(f"A parameter of shape {tuple(param.shape)} does not belong to this optimizer.")
@@ -277,7 +277,7 @@ class Wrapper(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # also sets up torch's hooks
-        self._places = Places()
+        self._places = Positions()
 
 
 def _either(returned: dict[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepforge.core.siblings import NUMBER
+from stepforge.core.trackers.siblings import NUMBER
 from stepforge.engine.kernel import working_dtype
 from stepforge.options import OPTIONS
 from stepforge.storage import noise, rounding

@@ -15,7 +15,7 @@ from stepforge.engine.backends import compiler
 from stepforge.engine.backends.generated import cache
 from stepforge.engine.backends.generated.c import CTarget
 from stepforge.engine.backends.generated.frame import Frame, Sizes
-from stepforge.engine.backends.generated.table import Table
+from stepforge.engine.backends.generated.table import LaunchTable
 from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.ir.graph import Address, Domain, Graph, Store
 from stepforge.engine.ir.schedule import schedule
@@ -37,7 +37,7 @@ def generated(function, *inputs):
     target = CTarget()
     program = schedule([Store(Address("out"), value.values[0], None)], parts, (result,), torch.float32, 1)
     frame = Frame(program, target.tiling(None))
-    table = Table(frame, [Sizes((1, len(out)), 0)], [0])
+    table = LaunchTable(frame, [Sizes((1, len(out)), 0)], [0])
     for part, tensor in zip(frame.specs, (*inputs, out), strict=True):
         table.point_along(part.key, tensor)
     target.build(frame)(table, torch.zeros(1), Scratch())

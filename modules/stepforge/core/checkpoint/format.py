@@ -9,25 +9,26 @@ from typing import Any
 
 from torch import Tensor
 
+from stepforge import interop
 from stepforge.core import sharding
-from stepforge.core.averages import SET_ASIDE, average_to_remember, checked_set_aside, holds_average
-from stepforge.core.base_rate import BASE_RATE, DECAY_RATE
-from stepforge.core.checkpoint import foreign, legacy, newer_keys
-from stepforge.core.checkpoint.foreign.layout import Layout
+from stepforge.core.checkpoint import foreign, newer_keys
 from stepforge.core.checkpoint.newer_keys import CONFIGURED
 from stepforge.core.checkpoint.pairing import in_own_order, is_named
 from stepforge.core.config_edits import ConfigEdits
 from stepforge.core.group_reader import Group, detached
 from stepforge.core.groups import Groups
+from stepforge.core.trackers.averages import SET_ASIDE, average_to_remember, checked_set_aside, holds_average
+from stepforge.core.trackers.base_rate import BASE_RATE, DECAY_RATE
 from stepforge.engine.batch import State
 from stepforge.engine.freed import is_cut_short
 from stepforge.engine.plans import DTYPES, GroupPlan
 from stepforge.engine.state import conformed
 from stepforge.engine.state_keys import eight_bit_keys, own_keys
 from stepforge.errors import ConfigError, StateError
+from stepforge.interop.checkpoint_format import CheckpointFormat
 from stepforge.notices import note, note_once
 from stepforge.options.defaults import ADDITION_DEFAULTS, DIAGNOSTICS_DEFAULTS
-from stepforge.registry.algorithm import Algorithm
+from stepforge.registry.declaration import Declaration
 from stepforge.stages.additions import WEIGHT_AVERAGE
 
 _LABELS = ("stepforge_format", "stepforge_algorithm", "stepforge_shapes", "stepforge_keys")
@@ -109,8 +110,8 @@ def read(groups: Groups, state_dict: Any, *, keep_settings: bool) -> Loaded:
     loaded = Loaded([], hosts_own, [{} for _ in groups.trackers])
     for number, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
         saved = newer_keys.unpacked(saved, group)
-        as_saved, layout = saved, _check_origin(groups, saved, saved_state)
-        saved = legacy.completed(saved, saved_state, group) if layout is None else _ours(groups, layout, saved, group)
+        as_saved, origin = saved, _check_origin(groups, saved, saved_state)
+        saved = foreign.completed(saved, saved_state, group) if origin is None else _ours(groups, origin, saved, group)
         try:
             merged = _merged_group(groups, group, saved, loaded.edits, keep_settings=keep_settings)
             plan = groups.plan_of_saved(merged)
@@ -120,8 +121,8 @@ def read(groups: Groups, state_dict: Any, *, keep_settings: bool) -> Loaded:
         for place, (param, key) in enumerate(zip(group["params"], saved["params"], strict=True)):
             try:
                 state, remark = _checked_against_labels(param, saved_state.get(key), saved, place)
-                state = state if layout is None else layout.state(state, as_saved, tuple(param.shape))
-                is_adv_optms = not (layout or "stepforge_format" in saved)
+                state = state if origin is None else origin.state(state, as_saved, tuple(param.shape))
+                is_adv_optms = not (origin or "stepforge_format" in saved)
                 state, shared = _fitted(groups, param, state, plan, is_adv_optms=is_adv_optms)
                 for tracker, found in zip(groups.trackers, loaded.tracked, strict=True):
                     found[param] = tracker.read(state, remark)
@@ -157,8 +158,8 @@ def unpickle(groups: Groups, attributes: Mapping[str, Any]) -> None:
         tracker.unpickle(groups, attributes)
 
 
-def is_numerical(record: Algorithm, key: str) -> bool:
-    return _is_setting(record, key) and key not in (*_LOCAL, "k_logging")
+def is_numerical(declaration: Declaration, key: str) -> bool:
+    return _is_setting(declaration, key) and key not in (*_LOCAL, "k_logging")
 
 
 def _is_saved(key: Any, value: Any) -> bool:
@@ -198,13 +199,13 @@ def size_mismatch(saved: Iterable[Group], own: Iterable[Group]) -> str | None:
     )
 
 
-def _check_origin(groups: Groups, saved: Group, states: Mapping[Any, Any]) -> Layout | None:
-    """Gives the layout of a library other than adv_optm and torch's Adam."""
+def _check_origin(groups: Groups, saved: Group, states: Mapping[Any, Any]) -> CheckpointFormat | None:
+    """Returns the format of a library other than adv_optm and torch's Adam."""
     optimizer = groups.optimizer
-    algorithm = str(saved.get("stepforge_algorithm", "")).partition(" ")[0] or legacy.algorithm_of(saved)
-    layout = None if algorithm else foreign.layout_of(saved, [states.get(key) for key in saved["params"]])
-    algorithm = layout.name if layout else algorithm
-    if algorithm not in (optimizer.algorithm, *optimizer.continues):
+    algorithm = str(saved.get("stepforge_algorithm", "")).partition(" ")[0] or interop.algorithm_of(saved)
+    origin = None if algorithm else interop.format_of(saved, [states.get(key) for key in saved["params"]])
+    algorithm = origin.name if origin else algorithm
+    if algorithm not in (optimizer.algorithm, *(each.name for each in groups.declaration.continues)):
         raise StateError(
             f"The checkpoint is from {algorithm or 'an unknown algorithm'}, "
             f"and this optimizer is {optimizer.algorithm}."
@@ -220,12 +221,12 @@ def _check_origin(groups: Groups, saved: Group, states: Mapping[Any, Any]) -> La
     for label in _LABELS[2:]:
         if label in saved and len(saved[label]) != len(saved["params"]):
             raise StateError(f"The checkpoint's {label} does not cover its parameters.")
-    return layout
+    return origin
 
 
-def _ours(groups: Groups, layout: Layout, saved: Group, group: Group) -> Group:
+def _ours(groups: Groups, origin: CheckpointFormat, saved: Group, group: Group) -> Group:
     hosts_keys = {key for key in group if key not in groups.defaults and key not in groups.extra_keys}
-    saved = layout.group(saved, hosts_keys)
+    saved = origin.group(saved, hosts_keys)
     if len(groups.optimizer.param_groups) == 1:  # prodigy-plus then switches it off by itself
         saved.pop("split_groups", None)
     return saved
@@ -233,10 +234,10 @@ def _ours(groups: Groups, layout: Layout, saved: Group, group: Group) -> Group:
 
 def _merged_group(groups: Groups, group: Group, saved: Group, edits: ConfigEdits, *, keep_settings: bool) -> Group:
     if "stepforge_format" not in saved:
-        saved = legacy.translate_group(saved, group, decoupled=groups.optimizer.algorithm != "Adam")
+        saved = foreign.translate_group(saved, group, decoupled=groups.optimizer.algorithm != "Adam")
     else:
         _rename_base_rate(groups, saved := dict(saved))
-    settings = [key for key in group if _is_setting(groups.record, key) and key not in _LOCAL]
+    settings = [key for key in group if _is_setting(groups.declaration, key) and key not in _LOCAL]
     chosen = [key for key in settings if key not in groups.unchosen]
     stay = {*_LOCAL, *_LABELS, "params", "param_names", CONFIGURED}
     stay |= {BASE_RATE, DECAY_RATE, *chosen} if keep_settings else set()
@@ -252,9 +253,9 @@ def _merged_group(groups: Groups, group: Group, saved: Group, edits: ConfigEdits
     return edited
 
 
-def _is_setting(record: Algorithm, key: str) -> bool:
+def _is_setting(declaration: Declaration, key: str) -> bool:
     """Whether the user chose it. The rate is a schedule's position, and d is progress."""
-    return key != "lr" and record.has_setting(key)
+    return key != "lr" and declaration.has_setting(key)
 
 
 def _checked_against_labels(param: Tensor, state: Any, saved: Group, place: int) -> tuple[State, str]:
@@ -283,7 +284,7 @@ def _fitted(
     member = groups.index.member_of(param)
     recipe, param = groups.recipe_of(member, plan), groups.sharding.local(param, with_grad=False)
     state = sharding.local_state(state, member, recipe.storage.stride)
-    state = legacy.with_whole_start(legacy.translate_state(state, recipe) if is_adv_optms else state, recipe)
+    state = foreign.with_whole_start(foreign.translate_state(state, recipe) if is_adv_optms else state, recipe)
     if own_keys().isdisjoint(state):
         return state, []
     if any(isinstance(value, Tensor) and is_cut_short(value) for value in (param, *state.values())):
@@ -299,7 +300,7 @@ def _fitted(
     return {**aside, **average_to_remember(state, fitted | aside), **hosts_own, **fitted}, shared
 
 
-def differences(record: Algorithm, before: Group, after: Group) -> set[str]:
+def differences(declaration: Declaration, before: Group, after: Group) -> set[str]:
     """The settings that both groups have, with other values."""
 
     def plain(value: Any) -> Any:
@@ -307,7 +308,7 @@ def differences(record: Algorithm, before: Group, after: Group) -> set[str]:
             return tuple(map(plain, value))
         return plain(value.tolist()) if hasattr(value, "tolist") else value
 
-    keys = [key for key in before.keys() & after.keys() if _is_setting(record, key) and key != "use_muon"]
+    keys = [key for key in before.keys() & after.keys() if _is_setting(declaration, key) and key != "use_muon"]
     return {f"{key} {before[key]!r} -> {after[key]!r}" for key in keys if plain(before[key]) != plain(after[key])}
 
 
@@ -320,7 +321,7 @@ def _report_replaced(groups: Groups, loaded: list[Group], *, keep_settings: bool
     changes = {
         change
         for group, merged in pairs
-        for change in differences(groups.record, group, {key: merged[key] for key in merged.keys() - kept})
+        for change in differences(groups.declaration, group, {key: merged[key] for key in merged.keys() - kept})
     }
     if changes and not groups.first.get(CONFIGURED):
         note(

@@ -9,7 +9,7 @@ import torch
 from generated_runs import GENERATED, assert_follows_eager, train
 from stepforge.engine.backends.generated.built import MOST_ELEMENTS
 from stepforge.engine.backends.generated.frame import Sizes
-from stepforge.engine.backends.generated.table import Table
+from stepforge.engine.backends.generated.table import LaunchTable
 from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.in_place import InPlaceBatch
 from support import assert_same, make_params, run, step_each
@@ -48,7 +48,7 @@ def _step_by_hand(variant, matrices):
         run(variant.build(params, **GENERATED), params, 1)
     batch, numbers, *_ = spy.call_args.args
     kernel, sizes = batch.kernel, [Sizes(matrix, 0) for matrix in matrices]
-    table, tensors = Table(kernel.frame, sizes, [0] * len(sizes)), {}
+    table, tensors = LaunchTable(kernel.frame, sizes, [0] * len(sizes)), {}
     for part in kernel.frame.specs:
         tensors[part.key] = [_untouched(each.of(part), part.dtype) for each in sizes]
         table.point(part.key, [each.data_ptr() for each in tensors[part.key]])

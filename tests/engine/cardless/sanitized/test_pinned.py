@@ -9,11 +9,11 @@ import torch
 
 from cardless.sanitized.launches import ADAMW, SHAPES, fresh
 from generated_runs import GENERATED
-from stepforge.bench.meters import host_copies
 from stepforge.engine import multi_tensor, pinned
 from stepforge.engine.plans import Execution
 from stepforge.engine.state import Homes
 from stepforge.engine.state_keys import own_keys
+from stepforge.lab.bench.meters import host_copies
 from support import DRIVES, assert_same, clones, make_params, run, set_grads, snapshot, through_file
 from variants import HEADLINES, Variant, each_of
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from stepforge.engine.backends.generated.c import CTarget
 from stepforge.engine.backends.generated.cuda import CudaTarget
 from stepforge.engine.backends.generated.frame import Frame, Sizes
-from stepforge.engine.backends.generated.table import Table
+from stepforge.engine.backends.generated.table import LaunchTable
 from stepforge.engine.backends.generated.target import Scratch, Target, ToolchainError
 from stepforge.engine.ir.trace import RESULT, trace
 from stepforge.engine.kernel import Kernel
@@ -19,7 +19,7 @@ from stepforge.storage.specs import Extent, Matrix, TensorSpec
 MOST_ELEMENTS = 2**30  # places in a tensor have 32 bits
 
 
-def lies_plainly(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     """Whether its memory holds its values, in order. Torch can negate a tensor with a flag alone."""
     return tensor.is_contiguous() and not tensor.is_neg()
 
@@ -58,7 +58,7 @@ class GeneratedKernel:
     def require(self, spec: TensorSpec, tensor: Tensor, elements: int, home: torch.device | None = None) -> None:
         """`home` is the CPU for a tensor that has been pinned for the kernel's card."""
         home = home or self.device
-        found = (tensor.dtype, tensor.numel(), tensor.device, lies_plainly(tensor))
+        found = (tensor.dtype, tensor.numel(), tensor.device, is_dense(tensor))
         if found != (spec.dtype, elements, home, True) or (elements and not tensor.data_ptr()):
             raise StepError(
                 f"The {spec.key!r} of a generated kernel must be {elements} contiguous values of {spec.dtype} on "
@@ -77,7 +77,7 @@ class GeneratedKernel:
         """Run on stacks, as the kernel itself does."""
         count, rows, columns = tensors["weight"].shape
         sizes = self.sizes((rows, columns), {key: (1, tensors[key].shape[2]) for key in self._sampled})
-        table, results = Table(self.frame, [sizes] * count, [0] * count), self.new_results(count, sizes.matrix)
+        table, results = LaunchTable(self.frame, [sizes] * count, [0] * count), self.new_results(count, sizes.matrix)
         stacks = {**tensors, **{RESULT + name: result for name, result in results.items()}}
         for spec in self.frame.specs:
             self.require(spec, stacks[spec.key], count * sizes.of(spec))

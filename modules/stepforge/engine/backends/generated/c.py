@@ -15,7 +15,7 @@ from torch import Tensor
 from stepforge.engine.backends.generated import printer
 from stepforge.engine.backends.generated.cache import cached
 from stepforge.engine.backends.generated.frame import Frame, Tiling
-from stepforge.engine.backends.generated.table import Table
+from stepforge.engine.backends.generated.table import LaunchTable
 from stepforge.engine.backends.generated.target import Launch, Scratch, ToolchainError, first_error
 from stepforge.engine.kernel import Kernel
 
@@ -72,7 +72,7 @@ class CTarget:
             run = ctypes.CDLL(str(path)).run
         run.restype = None
 
-        def launch(table: Table, numbers: Tensor, scratch: Scratch) -> None:
+        def launch(table: LaunchTable, numbers: Tensor, scratch: Scratch) -> None:
             if (arguments := table.launches) is None:
                 arguments = table.launches = (ctypes.c_int64 * 5)(table.cells.buffer_info()[0], table.count)
             memory = scratch.address("cpu", table.scratch_bytes, _allocate)

@@ -13,7 +13,7 @@ from stepforge.engine.backends.generated.driver import Driver, Launches
 from stepforge.engine.backends.generated.frame import Frame, Tiling
 from stepforge.engine.backends.generated.nvrtc import ZLUDA_OPTIONS, Nvrtc, RuntimeCompiler
 from stepforge.engine.backends.generated.rocm import HipDriver, Hiprtc
-from stepforge.engine.backends.generated.table import Table
+from stepforge.engine.backends.generated.table import LaunchTable
 from stepforge.engine.backends.generated.target import Launch, Scratch
 from stepforge.engine.kernel import Kernel
 from stepforge.errors import StepError
@@ -90,7 +90,7 @@ class CudaTarget:
     def _launcher(self, frame: Frame, functions: list[ctypes.c_void_p], current_stream: Callable[[int], int]) -> Launch:
         driver, ordinal, row_fits, allocate = self._driver, self._ordinal, _row_fits(frame), self._allocate
 
-        def launch(table: Table, numbers: Tensor, scratch: Scratch) -> None:
+        def launch(table: LaunchTable, numbers: Tensor, scratch: Scratch) -> None:
             stream = current_stream(ordinal)
             # A replay would write through a table that has been freed. The default stream cannot be captured.
             if stream and torch.cuda.is_current_stream_capturing():
@@ -111,7 +111,7 @@ class CudaTarget:
     def synchronize(self) -> None:
         self._driver.synchronize()
 
-    def _uploaded(self, table: Table, stream: int) -> Tensor:
+    def _uploaded(self, table: LaunchTable, stream: int) -> Tensor:
         """A stream has a copy of its own, so a change to it waits behind the kernels that read it as it was."""
         if table.uploaded is None or table.uploaded[0] != stream:
             table.changed, table.uploaded = slice(0, len(table.cells)), None

@@ -10,7 +10,7 @@ from torch import Tensor
 from stepforge.engine.backends.generated.frame import Frame, Sizes
 
 
-class Table:
+class LaunchTable:
     """It holds no tensor. Whoever points it at one keeps that alive, and of the right size, until the launch.
 
     `number_offsets` says where each tensor's numbers begin in the vector that the launch is given.

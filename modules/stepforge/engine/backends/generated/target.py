@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from stepforge.engine.backends.generated.frame import Frame, Tiling
-from stepforge.engine.backends.generated.table import Table
+from stepforge.engine.backends.generated.table import LaunchTable
 from stepforge.engine.kernel import Kernel
 
 
@@ -28,7 +28,7 @@ class Scratch:
         self._blocks.clear()
 
 
-Launch = Callable[[Table, Tensor, Scratch], None]  # runs every sweep over a table, with a vector of numbers
+Launch = Callable[[LaunchTable, Tensor, Scratch], None]  # runs every sweep over a table, with a vector of numbers
 
 
 class ToolchainError(RuntimeError):

@@ -1,0 +1,1 @@
+"""The trackers that are not particular to one algorithm."""

@@ -1,1 +1,0 @@
-"""Other trainers. Each one's `file` module reads and edits its configs, and imports no torch."""

@@ -1,1 +1,0 @@
-"""LoRA Easy Training Scripts."""

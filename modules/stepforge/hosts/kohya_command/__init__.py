@@ -1,1 +1,0 @@
-"""A command line of sd-scripts or musubi-tuner."""

@@ -1,1 +1,0 @@
-"""kohya's GUI, bmaltais/kohya_ss."""

@@ -1,1 +1,0 @@
-"""kohya's musubi-tuner."""

@@ -1,1 +1,0 @@
-"""OneTrainer: its configs, and the plugin."""

@@ -1,1 +1,0 @@
-"""kohya's sd-scripts, whose keys the trainers built on them share."""

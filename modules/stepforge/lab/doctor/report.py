@@ -1,0 +1,70 @@
+"""What `stepforge doctor --report` gathers: the findings, a check against eager, and a short race."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import torch
+
+from stepforge.lab.bench.report import describe_machine
+from stepforge.lab.bench.scoring import Score, Scorer
+from stepforge.lab.doctor.agreement import Agreement, compare_with_eager
+from stepforge.lab.doctor.checks import describe_error
+from stepforge.lab.doctor.privacy import anonymous
+from stepforge.notices import note, silenced
+from stepforge.utils.check import Check
+
+# Cases to check and targets to race, by back end. Inductor takes ten seconds a kernel, and eager has no claims.
+_PLANS = {
+    "generated": (
+        ("adamw-fp32", "step-parameter", "kourkoutas", "prodigy", "int8", "factored", "adafactor"),
+        ("adamw-sdxl", "tiny-tensors", "adamw-fp32", "step-parameter", "first-step", "launches"),
+    ),
+    "inductor": ((), ("adamw-sdxl", "tiny-tensors")),
+}
+_TIMED_STEPS = 9
+
+
+@dataclass
+class Report:
+    device: torch.device
+    findings: Sequence[Check]
+    checks: list[Agreement] = field(default_factory=list)
+    race: list[Score] = field(default_factory=list)
+    error: str | None = None
+
+    def measure(self) -> None:
+        try:
+            self._check("adamw")
+            more_cases, rows = _PLANS.get(self.checks[0].backend or "", ((), ()))
+            for case in more_cases:
+                self._check(case)
+            for row in rows:
+                note(f"Measuring {row}")
+                with silenced():
+                    self.race.append(Scorer(self.device, _TIMED_STEPS).score(row))
+        except Exception as error:  # the report of a crash is the one most worth having
+            self.error = describe_error(error)
+
+    def _check(self, case: str) -> None:
+        note(f"Checking {case} against eager")
+        with silenced():
+            self.checks.append(compare_with_eager(case, self.device))
+
+    @property
+    def failed(self) -> bool:
+        """A missed speed target is no fault of the installation."""
+        return self.error is not None or not all(check.passed for check in self.checks)
+
+    def shareable(self) -> dict[str, Any]:
+        return {
+            "report_format": 1,
+            "machine": describe_machine(self.device),
+            "device": str(self.device),
+            "backend": self.checks[0].backend if self.checks else None,
+            "findings": [asdict(replace(each, text=anonymous(each.text))) for each in self.findings],
+            "checks": list(map(asdict, self.checks)),
+            "steps": _TIMED_STEPS,
+            "race": [asdict(replace(each, why=each.why and anonymous(each.why))) for each in self.race],
+            "error": self.error and anonymous(self.error),
+        }

@@ -1,0 +1,1 @@
+"""Sweeps and comparisons, which run the built-in trainer several times."""

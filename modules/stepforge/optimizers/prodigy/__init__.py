@@ -1,0 +1,1 @@
+"""The Prodigy family, which estimates its own step size."""

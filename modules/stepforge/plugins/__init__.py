@@ -1,0 +1,1 @@
+"""What runs inside a trainer: attaching to it, and each trainer's adapter."""

@@ -1,0 +1,125 @@
+"""Finds the seams in a trainer, and attaches to each as its module is imported.
+
+A seam that has changed is given up, with one message. Nothing here stops the trainer.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stepforge.errors import ConfigError
+from stepforge.notices import note
+from stepforge.trainer_files.trainers import TRAINERS
+
+
+class BaseSeam(Enum):
+    """A place where stepforge attaches. Its value says what is lost without it."""
+
+    @property
+    def title(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
+@dataclass
+class Attachment:
+    """What is known of the trainer that this process runs."""
+
+    takes_all: bool = False
+    held: set[BaseSeam] = field(default_factory=set)
+    faults: dict[BaseSeam, str] = field(default_factory=dict)
+
+    def require(self, seam: BaseSeam) -> None:
+        if seam in self.faults:
+            raise ConfigError(f"This run is refused, because {seam.value}: {self.faults[seam]}. Upgrade stepforge.")
+
+    def unknown_settings(self) -> str:
+        """A sentence about the trainer's settings that stepforge would ignore, or nothing."""
+        return ""
+
+
+class SeamSite(NamedTuple):
+    seam: BaseSeam
+    module: str  # where it was last seen
+    name: str  # the class, function or table that marks the module
+    patch: Callable[[Any, Any], None]  # takes the attachment and the module
+    is_older: bool = False  # tried only if the seam's other place is missing
+
+
+Patches = dict[str, Callable[[Any], None]]
+
+
+# Each has `Seam`, `SITES` and `Plugin`, and imports no torch.
+_PLUGIN_MODULES = {
+    "onetrainer": "onetrainer.patches",
+    "sd-scripts": "kohya.sd_scripts",
+    "musubi-tuner": "kohya.musubi_tuner",
+    "ai-toolkit": "ai_toolkit",
+    "simpletuner": "simpletuner",
+    "diffusion-pipe": "diffusion_pipe.adapter",
+}
+
+
+def plugin_module(trainer_name: str) -> Any:
+    return import_module(f"stepforge.plugins.{_PLUGIN_MODULES[trainer_name]}")
+
+
+def attach_in(folders: Sequence[str], name: str, *, takes_all: bool) -> tuple[Attachment | None, Patches]:
+    """What to do with each module, if one of these folders is a package of that trainer."""
+    trainer = TRAINERS[name]
+    root = next(filter(trainer.is_in, (Path(folder).parent for folder in folders)), None)
+    if root is None:
+        return None, {}
+    plugin: Attachment = plugin_module(name).Plugin(takes_all)
+    by_module, missing = dict[str, list[SeamSite]](), dict[BaseSeam, str]()
+    for seam in plugin_module(name).Seam:
+        places = [place for place in plugin_module(name).SITES if place.seam is seam]
+        if not (found := list(_found(root, places))):
+            missing[seam] = f"{trainer.title} no longer has {places[0].name}"
+        for module, place in found:
+            by_module.setdefault(module, []).append(place)
+    _give_up(plugin, missing)
+    return plugin, {module: partial(_attach, plugin, places) for module, places in by_module.items()}
+
+
+def _give_up(plugin: Attachment, faults: dict[BaseSeam, str]) -> None:
+    plugin.faults |= faults
+    if faults:
+        causes, losses = "; ".join(dict.fromkeys(faults.values())), "; ".join(seam.value for seam in faults)
+        note(f"{causes}. Until stepforge is upgraded, {losses}. Only a run that needs this is refused.")
+
+
+def _found(root: Path, places: Sequence[SeamSite]) -> Iterator[tuple[str, SeamSite]]:
+    """A place that is not in its usual module is looked for in the others of its package."""
+    usual = [(place, root.joinpath(*place.module.split(".")).with_suffix(".py")) for place in places]
+    found = [(place, path) for place, path in usual if path.is_file() and _defines(path, place.name)]
+    found = found or [
+        (place, path)
+        for place in places
+        for path in (root / place.module.partition(".")[0]).rglob("*.py")
+        if _defines(path, place.name)
+    ]
+    for place, path in found:
+        if not place.is_older or all(each.is_older for each, _ in found):
+            yield ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"), place
+
+
+def _defines(path: Path, name: str) -> bool:
+    source = path.read_text(encoding="utf-8", errors="replace")
+    return name in source and bool(re.search(rf"^((class|def) {name}\b|{name}\s*[:=])", source, re.MULTILINE))
+
+
+def _attach(plugin: Attachment, places: Sequence[SeamSite], module: Any) -> None:
+    faults = {}
+    for place in places:
+        try:
+            place.patch(plugin, module)
+        except Exception as error:
+            faults[place.seam] = f"{module.__name__} has changed ({type(error).__name__}: {error})"
+        else:
+            plugin.held.add(place.seam)
+    _give_up(plugin, faults)

@@ -1,0 +1,102 @@
+"""Attaches to diffusion-pipe (commit 8f83dbf).
+
+Its factory is a local function of its script, and is first within reach when the script hands it to DeepSpeed.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepforge.errors import ConfigError
+from stepforge.plugins.attaching.averages import averaged, has_average
+from stepforge.plugins.attaching.seams import Attachment, BaseSeam, SeamSite
+from stepforge.plugins.attaching.wrapping import Call, wrap, wrapped
+from stepforge.trainer_files.common import own_names
+from stepforge.trainer_files.diffusion_pipe import HALF_LIFE, RELEASE, TAKEOVER, arguments_in, classes
+
+
+class Seam(BaseSeam):
+    FACTORY = "stepforge builds no optimizer"
+    AVERAGES = "averaged weights reach no saved model"
+
+
+@dataclass
+class Plugin(Attachment):
+    optimizers: list[Any] = field(default_factory=list)  # ours
+
+    def with_averages(self, call: Call) -> Any:
+        with averaged(self.optimizers):
+            return call()
+
+
+def _replace_factory(plugin: Plugin, _: Any) -> None:
+    from deepspeed.runtime.engine import DeepSpeedEngine
+
+    def configure(call: Call) -> Any:
+        script = getattr(call["client_optimizer"], "__globals__", {})
+        table = script.get("config", {}).get("optimizer", {})
+        name = str(table.get("type"))
+        if own_names.is_ours(name):
+            return _configure(plugin, call, script, name, own_names.with_selector(name, _selectors(table)))
+        if plugin.takes_all and TAKEOVER.has(name) and not plugin.faults:
+            built = classes()[name.casefold()]
+            if ours := TAKEOVER.our_arguments(name, built, arguments_in(table)):
+                # It takes roots of the file's betas, and may work the second out, so those stay the file's.
+                kept = {key: table[key] for key in ("lr", "betas", RELEASE, HALF_LIFE) if key in table}
+                ours = {key: value for key, value in ours.items() if "betas" not in kept or key[:-1] != "beta"}
+                script["config"]["optimizer"] = {"type": own_names.PLAIN, "lr": built.rate, **kept}
+                try:
+                    return _configure(plugin, call, script, own_names.PLAIN, ours)
+                finally:
+                    script["config"]["optimizer"] = table
+        return call()
+
+    wrap(DeepSpeedEngine, "_configure_optimizer", "client_optimizer", configure)
+
+
+def _selectors(table: dict[str, Any]) -> dict[str, Any]:
+    return {key: table[key] for key in own_names.SELECTORS if key in table}
+
+
+def _configure(plugin: Plugin, call: Call, script: dict[str, Any], name: str, fixed: dict[str, Any]) -> Any:
+    """It looks for any name that it does not know in pytorch_optimizer."""
+    import pytorch_optimizer
+
+    from stepforge.plugins.diffusion_pipe import habits
+    from stepforge.plugins.optimizer import Hosting, Optimizer
+
+    table = script["config"]["optimizer"]
+    releases = bool(table.get(RELEASE))
+    resets = getattr(script.get("args"), "reset_optimizer_params", False)
+    hosting, plugin.optimizers = Hosting(RELEASE, fuses=releases, builds_many=releases), []
+
+    def build(params: Any, **arguments: Any) -> Any:
+        optimizer = Optimizer(params, **{**fixed, **arguments})
+        habits.suit(optimizer, releases=releases, keeps_settings=resets)
+        plugin.optimizers.append(optimizer)
+        return optimizer
+
+    def with_rates(call: Call) -> list[Any]:
+        """Gradient release takes each group's rate for granted, and most of its models give none."""
+        return [{"lr": table.get("lr"), **group} if isinstance(group, dict) else group for group in call()]
+
+    if releases and "model" in script:
+        wrap(script["model"], "get_param_groups", "", with_rates)
+    setattr(pytorch_optimizer, name, build)
+    with hosting.applied():
+        result = call()
+    if any(map(has_average, plugin.optimizers)):
+        plugin.require(Seam.AVERAGES)
+        if "evaluate" not in script:
+            raise ConfigError("diffusion-pipe has changed, and would evaluate without the averaged weights.")
+        script["evaluate"] = wrapped(script["evaluate"], "", plugin.with_averages)
+    return result
+
+
+def _switch_averages(plugin: Plugin, module: Any) -> None:
+    wrap(module.Saver, "save_model", "", plugin.with_averages)
+
+
+SITES = (
+    SeamSite(Seam.FACTORY, "utils.saver", "Saver", _replace_factory),
+    SeamSite(Seam.AVERAGES, "utils.saver", "Saver", _switch_averages),
+)

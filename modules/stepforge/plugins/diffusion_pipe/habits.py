@@ -1,0 +1,51 @@
+"""What diffusion-pipe takes for granted of an optimizer."""
+
+from typing import Any
+
+import torch
+
+from stepforge.core.optimizer import CoreOptimizer
+from stepforge.optimizers.automagic import Automagic
+from stepforge.plugins.attaching.averages import train
+from stepforge.plugins.attaching.wrapping import Call, wrap
+from stepforge.wrappers import innermost
+
+_RATES = ("lr", "initial_lr")
+
+
+def suit(optimizer: Any, *, releases: bool, keeps_settings: bool) -> None:
+    train([optimizer])  # the libraries' schedule-free classes start in eval mode
+    if releases:
+        _hide_writes(optimizer)
+    if keeps_settings:
+        _keep_settings(optimizer)
+    if isinstance(optimizer, Automagic):  # it goes by the class's name, and logs a histogram of these
+        vars(optimizer)["_get_lr"] = lambda group, state: Automagic.mean_rate_in(state, group).cpu()
+
+
+def _hide_writes(optimizer: Any) -> None:
+    """A pipeline steps a tensor while later micro-batches still need it for their backward pass."""
+    (param,) = optimizer.param_groups[0]["params"]
+
+    def step(call: Call) -> Any:
+        with torch.autograd.grad_mode._unsafe_preserve_version_counter(param):
+            return call()
+
+    wrap(optimizer, "step", "", step)
+
+
+def _keep_settings(optimizer: Any) -> None:
+    """For --reset_optimizer_params, which puts the old groups back. Our load has by then written into those."""
+    core = innermost(optimizer)
+
+    def load_state_dict(call: Call) -> None:
+        is_core = isinstance(core, CoreOptimizer)
+        kept = [{key: group[key] for key in group if key in _RATES or not is_core} for group in core.param_groups]
+        if is_core:
+            type(optimizer).load_state_dict(optimizer, call["state_dict"], keep_settings=True)
+        else:
+            call()
+        for group, own in zip(core.param_groups, kept, strict=True):
+            group.update(own)
+
+    wrap(optimizer, "load_state_dict", "state_dict", load_state_dict)

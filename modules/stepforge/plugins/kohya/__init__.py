@@ -1,0 +1,1 @@
+"""The adapters of sd-scripts and musubi-tuner."""

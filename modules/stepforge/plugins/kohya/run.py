@@ -1,0 +1,65 @@
+"""A run of kohya's scripts on our optimizers, of which it may have one for each block."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stepforge import registry
+from stepforge.core.fused import HostHookedPass
+from stepforge.core.optimizer import CoreOptimizer
+from stepforge.errors import ConfigError
+from stepforge.notices import warn
+from stepforge.plugins.attaching.averages import has_average
+from stepforge.plugins.kohya.averages import LazyAverages
+from stepforge.registry import Entry
+from stepforge.trainer_files.kohya.names import FUSED
+from stepforge.wrappers import innermost
+
+
+class Run:
+    def __init__(self, args: Any, hosting: Any) -> None:
+        self.args, self.hosting = args, hosting
+        self.optimizers: list[Any] = []
+        self.averages = LazyAverages()
+        self.resumes_from: Path | None = None  # until every block's state has been loaded
+        self._awaits_hooks = bool(getattr(args, FUSED, False))
+
+    def admit(self, optimizer: Any) -> None:
+        if self._awaits_hooks:
+            if not isinstance(innermost(optimizer), CoreOptimizer):
+                kind = type(innermost(optimizer))
+                raise ConfigError(f"--{FUSED} needs an entry on stepforge's core, and {kind.__name__} is a library's.")
+            optimizer.register_step_pre_hook(self._on_whole_step)
+        if (entry := _entry_of(optimizer)) is not None:  # `stepforge.Optimizer` has done this for its own
+            for group in optimizer.param_groups:
+                entry.refuse_idle_rates([group["lr"]], group)
+        self.optimizers.append(optimizer)
+        if "textual_inversion" not in Path(sys.argv[0]).name:
+            self.averages.add(optimizer)
+        elif has_average(optimizer):  # it reads the weights directly
+            raise ConfigError(
+                "The textual inversion scripts would sample and save the training weights, and not their average. "
+                "Use an optimizer that keeps none, such as the preset lora-adamw."
+            )
+
+    def fuse(self, prepared: Any) -> None:
+        """`prepared` is the optimizer inside accelerate's wrapper, on which the scripts' hooks call `step_param`."""
+        self._awaits_hooks = False
+        prepared.step_param = HostHookedPass(self.optimizers[-1], 1).step_param
+
+    def with_step_sizes(self, logs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The scripts log the rates in the order of the groups. Each gains its d*lr, as their Prodigy's does."""
+        names = [key[2:] for key in logs if key == "lr" or (key.startswith("lr/") and not key.startswith("lr/d*"))]
+        groups = zip(names, self.optimizers[0].param_groups, strict=False)
+        return {**{f"lr/d*lr{name}": group["d"] * group["lr"] for name, group in groups if "d" in group}, **logs}
+
+    def _on_whole_step(self, *_: object) -> None:
+        if self._awaits_hooks:
+            self._awaits_hooks = False
+            warn(f"This script takes --{FUSED} but has no such pass, so it saves no memory.")
+
+
+def _entry_of(optimizer: Any) -> Entry | None:
+    is_core = isinstance(optimizer, CoreOptimizer)
+    return registry.get(optimizer.declaration.entries[0].name) if is_core else None

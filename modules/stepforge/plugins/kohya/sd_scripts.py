@@ -1,0 +1,130 @@
+"""Attaches to sd-scripts (commit 48d368f), and with the same functions to musubi-tuner."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from stepforge.errors import ConfigError
+from stepforge.plugins.attaching.seams import Attachment, BaseSeam, SeamSite
+from stepforge.plugins.attaching.wrapping import Call, wrap
+from stepforge.trainer_files.common.own_names import CLASS_PATH
+from stepforge.trainer_files.common.takeover import Takeover, left_to_trainer
+from stepforge.trainer_files.kohya import names, optimizer_args
+from stepforge.trainer_files.kohya.names import FUSED
+
+if TYPE_CHECKING:
+    from stepforge.plugins.kohya.run import Run
+
+
+class Seam(BaseSeam):
+    FACTORY = "stepforge's classes are built as any others are, with no fused backward pass, takeover or log of d"
+    FUSED_BACKWARD_PASS = "stepforge's optimizers have no fused backward pass"
+    AVERAGES = "averaged weights reach no sample or saved model"
+
+
+@dataclass
+class Plugin(Attachment):
+    run: "Run | None" = None  # the latest, if the optimizer is ours
+    taken_with: Mapping[str, Any] | None = None  # the arguments with which it took over
+    follows_accelerate: bool = False
+
+    fused_seam: ClassVar[BaseSeam] = Seam.FUSED_BACKWARD_PASS
+    averages_seam: ClassVar[BaseSeam | None] = Seam.AVERAGES  # None if the trainer calls eval() well by itself
+    takeover: ClassVar[Takeover] = names.TAKEOVER
+
+
+def replace_factory(plugin: Plugin, owner: Any) -> None:
+    """The trainer's own function still does the building, so whatever an update adds to it applies."""
+
+    def get_optimizer(call: Call) -> Any:
+        args = call["args"]
+        ours = _our_arguments(plugin, args)
+        if ours is None:
+            plugin.run = None
+            return call()
+        if plugin.run is None or plugin.run.args is not args:
+            _start_run(plugin, args)
+        assert plugin.run is not None
+        call.arguments["args"] = ours
+        with plugin.run.hosting.applied():
+            results = call()
+        plugin.run.admit(next(each for each in results if hasattr(each, "param_groups")))
+        if plugin.averages_seam and plugin.run.averages.exist:
+            plugin.require(plugin.averages_seam)
+        return results
+
+    wrap(owner, "get_optimizer", "args", get_optimizer)
+
+
+def allow_fused_backward_pass(plugin: Plugin, module: Any) -> None:
+    def patch_adafactor_fused(call: Call) -> None:
+        if plugin.run is None:
+            call()
+        else:
+            plugin.run.fuse(call["optimizer"])
+
+    wrap(module, "patch_adafactor_fused", "optimizer", patch_adafactor_fused)
+
+
+def switch_averages(plugin: Plugin, module: Any) -> None:
+    wrap(
+        module,
+        "get_optimizer_train_eval_fn",
+        "optimizer",
+        lambda call: plugin.run.averages.hand_over() if plugin.run and plugin.run.averages.exist else call(),
+    )
+
+
+def _our_arguments(plugin: Plugin, args: Any) -> Any:
+    """A copy with which the trainer builds ours, and does not insist on its Adafactor. None leaves it alone."""
+    ours, name = copy.copy(args), args.optimizer_type or ""
+    setattr(ours, FUSED, False)
+    if names.is_our_class(name):
+        return ours
+    old_switches = [switch for switch in names.OLD_SWITCHES if getattr(args, switch, False)]
+    if not plugin.takes_all or len(old_switches) + bool(name) > 1:
+        return None
+    name = name or next((names.OLD_SWITCHES[switch] for switch in old_switches), "AdamW")
+    if not plugin.takeover.has(name):
+        return None
+    if plugin.run is not None and plugin.run.args is args:  # the next block's
+        arguments: Mapping[str, Any] | None = plugin.taken_with
+    else:
+        arguments = plugin.taken_with = _taken_over(plugin, name, args)
+    if arguments is None:
+        return None
+    vars(ours).update(dict.fromkeys(old_switches, False), optimizer_type=CLASS_PATH)
+    ours.optimizer_args = optimizer_args.tokens(optimizer_args.edited(None, arguments))
+    return ours
+
+
+def _taken_over(plugin: Plugin, name: str, args: Any) -> dict[str, Any] | None:
+    if plugin.faults:
+        return left_to_trainer(name, "The trainer has changed since this release of stepforge.")
+    return plugin.takeover.our_arguments(
+        name, names.find(name), optimizer_args.parse(args.optimizer_args), vars(args).get
+    )
+
+
+def _start_run(plugin: Plugin, args: Any) -> None:
+    from stepforge.plugins.kohya.accelerator import follow
+    from stepforge.plugins.kohya.run import Run
+    from stepforge.plugins.optimizer import Hosting
+
+    if is_fused := getattr(args, FUSED, False):
+        plugin.require(plugin.fused_seam)
+        if why := names.against_fusing(vars(args).get):
+            raise ConfigError(f"--{FUSED} cannot run {why}.")
+    by_block = any(getattr(args, flag, None) for flag in ("blockwise_fused_optimizers", "fused_optimizer_groups"))
+    if not plugin.follows_accelerate:
+        follow(lambda: plugin.run, switches_averages=plugin.averages_seam is not None)
+        plugin.follows_accelerate = True
+    plugin.run = Run(args, Hosting(f"--{FUSED}", fuses=is_fused or by_block, builds_many=by_block))
+
+
+SITES = (
+    SeamSite(Seam.FACTORY, "library.train_util", "get_optimizer", replace_factory),
+    SeamSite(Seam.FUSED_BACKWARD_PASS, "library.adafactor_fused", "patch_adafactor_fused", allow_fused_backward_pass),
+    SeamSite(Seam.AVERAGES, "library.train_util", "get_optimizer_train_eval_fn", switch_averages),
+)

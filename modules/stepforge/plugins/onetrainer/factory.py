@@ -1,0 +1,135 @@
+"""Builds our optimizers from OneTrainer's config, and continues them from its backups."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from stepforge import factory, interop
+from stepforge.config.reading import NESTED
+from stepforge.core.checkpoint import format as checkpoint
+from stepforge.errors import ConfigError, StateError
+from stepforge.notices import building, note, warn
+from stepforge.optimizers import CoreOptimizer
+from stepforge.optimizers.muon import following_share, is_matrix
+from stepforge.plugins.onetrainer.run import Backup, Run, is_ours
+from stepforge.storage.rounding import DROPPED_BITS
+from stepforge.trainer_files.onetrainer.keys import (
+    AUXILIARY_RATE,
+    LABELS,
+    OTHER_DEFAULTS,
+    OWNERS,
+    ROUNDING,
+    can_take_over,
+)
+from stepforge.utils.tables import amount
+
+_BACK_ENDS = {"generated": "compiled to generated kernels", "inductor": "compiled by torch.compile", "eager": "eager"}
+_MOST_APART = 10  # the steps of Muon and of its AdamW
+
+
+@building()
+def build(run: Run, groups: list[dict[str, Any]], unique_names: Sequence[str], backup: Backup | None) -> CoreOptimizer:
+    """A Muon's groups have been split already."""
+    rounds = (run.block.get(NESTED) or {}).get("stochastic_rounding")
+    for group in groups:
+        if group.get("optim_type") == "adam" and rounds is not None and not can_take_over(run.entry):
+            group["stochastic_rounding"] = rounds
+    config = run.config(backup)
+    settings, trained = config.settings(), [each for each in groups if any(p.requires_grad for p in each["params"])]
+    config.resolution().refuse_idle_rates(group["lr"] for group in trained)
+    if AUXILIARY_RATE in settings:
+        _check_auxiliary_rate(run, settings, trained, backup)
+    optimizer = factory.create_optimizer(groups, config)
+    assert isinstance(optimizer, CoreOptimizer)
+    if backup is not None:
+        _resume(optimizer, run, backup, unique_names)
+    is_narrow = any(param.dtype in DROPPED_BITS for group in trained for param in group["params"])
+    if is_narrow and run.keeps_nearest(backup) and run.entry.options["stochastic_rounding"].is_active(settings):
+        note(
+            "This run goes on rounding to nearest, as its backup did, which loses most small updates. To round "
+            f'stochastically, set {ROUNDING} to "on", or in the window switch Stochastic rounding off and on again.'
+        )
+    size = sum(optimizer.planned_state_bytes(param) for group in groups for param in group["params"])
+    place = " in host memory" if settings["offload_state"] else ""
+    back_end = _BACK_ENDS[optimizer.backend_on(run.data.get("train_device") or groups[0]["params"][0].device)]
+    note(f"{run.name} was built by stepforge, {back_end}, with {amount(size)} of state{place}.")
+    if can_take_over(run.entry) and settings["fused_back_pass"] and "fused_back_pass" in run.plugin.our_keys(run.entry):
+        note(f"fused_back_pass is on. OneTrainer's own {run.name} has none, and would ignore that.")
+    return optimizer
+
+
+def _check_auxiliary_rate(
+    run: Run, settings: Mapping[str, Any], groups: Sequence[Mapping[str, Any]], backup: Backup | None
+) -> None:
+    """Its window's default is the same at any rate of Muon's. Another number is somebody's choice."""
+    rate = OTHER_DEFAULTS[run.name][AUXILIARY_RATE]
+    muons = [group for group in groups if group["optim_type"] == "muon" and group["lr"]]
+    shapes = [param.shape for group in muons for param in group["params"] if is_matrix(param.shape)]
+    is_used = any(group["optim_type"] == "adam" and group["lr"] == rate for group in groups)
+    if not (settings[AUXILIARY_RATE] == rate and is_used and shapes):
+        return
+    fitting = max(group["lr"] for group in muons) * following_share(settings, shapes)
+    message = (
+        f"At OneTrainer's default of {rate:g}, the auxiliary AdamW's steps are {rate / fitting:.3g} times Muon's. "
+        f"Set {AUXILIARY_RATE}, the window's Auxiliary Adam LR, to about {fitting:.2g}."
+    )
+    if rate > fitting * _MOST_APART and not run.saved_groups(backup):
+        raise ConfigError(message)
+    if not 1 / _MOST_APART <= rate / fitting <= _MOST_APART:
+        note(message)
+
+
+def _resume(optimizer: CoreOptimizer, run: Run, backup: Backup, unique_names: Sequence[str]) -> None:
+    """A group continues from the saved one of its name. Settings and rates are those of the present config."""
+    _clear_card(backup["state"])
+    name, groups, state = run.name, optimizer.state_dict()["param_groups"], dict[int, Any]()
+    labels = (
+        [f"{group['name']}_{group['optim_type']}" for group in groups] if "optim_type" in groups[0] else unique_names
+    )
+    saved_labels = backup.get(LABELS, labels)
+    owners = backup.get(OWNERS, [name] * len(saved_labels))
+    saved_groups = {
+        label: group
+        for label, owner, group in zip(saved_labels, owners, backup["param_groups"], strict=False)
+        if owner == name
+    }
+    edits = set()
+    for number, (label, group) in enumerate(zip(labels, groups, strict=True)):
+        saved = saved_groups.get(label) or saved_groups.get(label.removesuffix("_muon"))  # as `convert` may leave it
+        if saved is None:
+            warn(f"The backup has no {name} state for {label}, so its optimizer starts afresh.")
+            continue
+        if len(saved["params"]) != len(group["params"]):
+            raise ConfigError(
+                f"{label} has {len(group['params'])} tensors, and had {len(saved['params'])} in the backup."
+            )
+        pairs = zip(group["params"], saved["params"], strict=True)
+        state |= {new: backup["state"][old] for new, old in pairs if old in backup["state"]}
+        groups[number] = {**saved, **{key: group[key] for key in ("params", "name", "lr", "initial_lr")}}
+        edits |= _edits(optimizer, saved, backup["state"], optimizer.param_groups[number])
+    try:
+        optimizer.load_state_dict({"state": state, "param_groups": groups}, keep_settings=True)
+    except StateError as error:
+        raise StateError(f"stepforge cannot continue this backup's {name}. {error}") from None
+    edits -= {"compiled_optimizer True -> 'auto'"}  # the same switch, as earlier releases saved it
+    if run.follows_share:  # which is not known yet
+        edits = {edit for edit in edits if not edit.startswith("k_warmup_steps")}
+    if edits:
+        note(f"These settings differ from the backup's, and now apply: {', '.join(sorted(edits))}.")
+
+
+def _clear_card(states: dict[Any, Any]) -> None:
+    """OneTrainer loads a backup to the device that saved it, and keeps it there until we are done with our copy."""
+    for key in states:
+        states[key] = tree_map_only(Tensor, Tensor.cpu, states[key])
+
+
+def _edits(optimizer: CoreOptimizer, saved: dict[str, Any], states: Mapping[Any, Any], now: dict[str, Any]) -> set[str]:
+    is_foreign = not (is_ours(saved) or interop.algorithm_of(saved))
+    if is_foreign and (origin := interop.format_of(saved, [states.get(key) for key in saved["params"]])):
+        saved = origin.settings(dict(saved))
+    declaration = optimizer.declaration
+    acting = {key: now[key] for key in now if (option := declaration.option_for(key)) is None or option.is_active(now)}
+    return checkpoint.differences(declaration, saved, acting)

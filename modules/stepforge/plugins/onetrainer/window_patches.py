@@ -1,0 +1,117 @@
+"""Puts our form under OneTrainer's own settings, in the windows that both of its UIs share or in its older ones."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stepforge.config.reading import NESTED
+from stepforge.notices import note
+from stepforge.plugins.attaching.wrapping import Call, wrap
+from stepforge.plugins.onetrainer import form
+from stepforge.plugins.onetrainer.attachment import Plugin, Seam
+from stepforge.plugins.onetrainer.run import Run
+from stepforge.plugins.onetrainer.toolkits import toolkit_for
+from stepforge.plugins.onetrainer.window import Form
+from stepforge.trainer_files.onetrainer.keys import REPLACED
+
+_BELOW_THEIRS = 200  # a row; those between take no room
+
+
+def extend(plugin: Plugin, module: Any) -> None:
+    def build(call: Call) -> None:
+        view, master, controller, state, changed = (call[name] for name in needed.split())
+        view.muon_adam_button = None  # under Qt it would keep a deleted one, on which `changed` then fails
+        _draw(plugin, module, call, lambda: (view.components, master, controller.config, state, changed))
+
+    needed = "self master controller optimizer_ui_state update_user_pref_cb"
+    wrap(module.BaseOptimizerParamsWindowView, "build_dynamic_content", needed, build)
+
+
+def extend_older(plugin: Plugin, module: Any) -> None:
+    def build(call: Call) -> None:
+        own, master = call["self"], call["master"]
+        _draw(
+            plugin,
+            module,
+            call,
+            lambda: (module.components, master, own.train_config, own.optimizer_ui_state, own.update_user_pref),
+        )
+
+    wrap(module.OptimizerParamsWindow, "create_dynamic_ui", "self master", build)
+
+
+def extend_auxiliary(plugin: Plugin, module: Any) -> None:
+    def build(call: Call) -> None:
+        call()
+        with _standing_down(plugin, Seam.AUXILIARY_WINDOW):
+            parent = call["controller"].parent_optimizer_type
+            _draw_auxiliary(plugin, call["self"].components, call["master"], call["ui_state"], parent)
+
+    wrap(module.BaseMuonAdamWindowView, "build_content", "self master controller ui_state", build)
+
+
+def extend_older_auxiliary(plugin: Plugin, module: Any) -> None:
+    def build(call: Call) -> None:
+        call()
+        with _standing_down(plugin, Seam.AUXILIARY_WINDOW):
+            own = call["self"]
+            _draw_auxiliary(plugin, module.components, call["master"], own.adam_ui_state, own.parent_optimizer_type)
+
+    wrap(module.MuonAdamWindow, "create_adam_params_ui", "self master", build)
+
+
+@contextmanager
+def _standing_down(plugin: Plugin, seam: Seam) -> Iterator[None]:
+    """The components are OneTrainer's, and only using them shows whether they have changed."""
+    try:
+        yield
+    except Exception as error:
+        if seam not in plugin.faults:
+            plugin.faults[seam] = f"OneTrainer's components have changed ({type(error).__name__}: {error})"
+            note(f"{plugin.faults[seam]}. Until stepforge is upgraded, {seam.value}. They still act from a config.")
+
+
+def _can_draw(plugin: Plugin, seam: Seam) -> bool:
+    return plugin.faults.keys().isdisjoint((seam, Seam.SETTINGS, Seam.DEFAULTS))
+
+
+def _draw(plugin: Plugin, module: Any, call: Call, parts: Callable[[], tuple[Any, ...]]) -> None:
+    entry = windows = None
+    ours: list[str] = []  # the keys of its table that go into our sections
+    with _standing_down(plugin, Seam.WINDOW):
+        components, master, config, state, changed = parts()
+        member = config.optimizer.optimizer
+        entry = plugin.entry(member.name) if _can_draw(plugin, Seam.WINDOW) else None
+        if entry is not None:
+            windows = module.OPTIMIZER_DEFAULT_PARAMETERS
+            ours = list(windows[member]) if member.name in plugin.added else form.moved_keys(plugin, entry)
+    if windows is None or not ours:
+        call()
+    else:
+        whole = windows[member]
+        windows[member] = {key: value for key, value in whole.items() if key not in ours}
+        try:
+            call()
+        finally:
+            windows[member] = whole
+    if entry is None:
+        return
+
+    def view() -> form.View | None:
+        return form.view_of(Run(plugin, config.to_dict()), offered) if config.optimizer.optimizer is member else None
+
+    with _standing_down(plugin, Seam.WINDOW):
+        offered, watched = form.fields_of(plugin, entry), [key for key in plugin.own_window(entry) if key != NESTED]
+        watched = [key for key in watched if key in plugin.types and key not in offered]
+        toolkit = toolkit_for(components, master, _BELOW_THEIRS)
+        call["self"].stepforge = Form(toolkit, state, offered, config.optimizer.to_dict, view, watched, changed)
+        if entry.name in config.optimizer_defaults:  # it has remembered the entry while its values were still changing
+            changed()
+
+
+def _draw_auxiliary(plugin: Plugin, components: Any, master: Any, state: Any, parent: Any) -> None:
+    if parent.name in REPLACED and _can_draw(plugin, Seam.AUXILIARY_WINDOW):
+        offered, values = form.auxiliary_fields(plugin), state.obj.to_dict
+        watched = [key for key in plugin.windows.get("ADAMW_ADV", ()) if key in plugin.types]
+        toolkit = toolkit_for(components, master, _BELOW_THEIRS)
+        Form(toolkit, state, offered, values, lambda: form.auxiliary_view(offered, values()), watched, lambda: None)

@@ -1,0 +1,151 @@
+"""`stepforge.Optimizer`: one class for any trainer that builds its optimizer from a class path."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from stepforge.config import OptimizerConfig
+from stepforge.config.resolving import Resolution
+from stepforge.core.param_index import UNNAMED
+from stepforge.errors import ConfigError
+from stepforge.factory import build
+from stepforge.factory.following import follow_config
+from stepforge.factory.parameters import Inventory, Parameters, take_inventory
+from stepforge.notices import building, note, silenced, warn
+from stepforge.presets.formats import read_named
+from stepforge.trainer_files.common.own_names import PRESET, OwnClass, selected
+from stepforge.trainer_files.common.trainer_file import RATE
+from stepforge.utils.models import models_of
+from stepforge.wrappers import innermost
+from stepforge.wrappers.given_groups import GivenGroups
+
+
+@dataclass
+class Hosting:
+    """What an attached trainer's adapter knows of the run."""
+
+    fused_by: str = "a switch of its own"  # how the trainer is asked for a fused back pass
+    fuses: bool = False
+    builds_many: bool = False  # an optimizer for each block or tensor
+    built: int = 0
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        token = _HOSTING.set(self)
+        try:
+            yield
+        finally:
+            _HOSTING.reset(token)
+
+
+_HOSTING = ContextVar[Hosting | None]("hosting", default=None)
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Builds the optimizer of a preset or an entry, and returns that in place of an instance of this class.
+
+    `preset` is a shipped preset's name or a file. Without one, `optimizer` names an entry, such as "PRODIGY_ADV".
+    Further arguments override settings, by their names in a config, as `betas`, or as `adam_eps` and the like for
+    Muon's auxiliary AdamW. `lr` replaces the preset's rate.
+
+    The result has the groups that were given, in their order. Where a setting needs the parameters' names, they are
+    looked up in the modules that hold them. A resumed run takes up the settings and rates that have been edited.
+    """
+
+    def __new__(  # type: ignore[misc]
+        cls, params: Parameters, lr: float | None = None, preset: str | os.PathLike[str] | None = None, **overrides: Any
+    ) -> torch.optim.Optimizer:
+        hosting = _HOSTING.get() or Hosting()
+        with building():
+            with silenced() if hosting.built else nullcontext():
+                config = _config({PRESET: preset, **overrides}, lr)
+                inventory = take_inventory(_with_lists(params))
+                resolution = _with_usable_rates(config, inventory)
+                _refuse_unsaved_average(resolution)
+                for sentence in (*resolution.advice(), *_advice(resolution, hosting)):
+                    warn(sentence)
+            hosting.built += 1
+            with silenced() if hosting.builds_many else nullcontext():  # one part's split says nothing of the model's
+                return _build(inventory, resolution)
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | None = None,
+        preset: str | os.PathLike[str] | None = None,
+        **overrides: Any,
+    ) -> None:
+        """Never runs. Trainers read its signature."""
+
+
+def _config(arguments: Mapping[str, Any], rate: float | None) -> OptimizerConfig:
+    base = selected(arguments, _preset_config)
+    config = OwnClass.of(base).configured({**arguments, **({} if rate is None else {"lr": rate})})
+    if RATE in base.to_dict() and base.learning_rate != config.learning_rate:
+        note(f"The rate is the trainer's {config.learning_rate:g}, and not the preset's {base.learning_rate:g}.")
+    return config
+
+
+def _preset_config(source: str) -> OptimizerConfig:
+    preset = read_named(source)
+    if preset.training:
+        note(f"The trainer has its own settings for these, so the preset's are not used: {', '.join(preset.training)}.")
+    return preset.optimizer
+
+
+def _with_lists(params: Any) -> Any:
+    """torch leaves a list in each group that it is given, and trainers go on to use it."""
+    for group in params if isinstance(params, list | tuple) else ():
+        if isinstance(group, dict) and isinstance(group.get("params"), Iterator):
+            group["params"] = list(group["params"])
+    return params
+
+
+def _with_usable_rates(config: OptimizerConfig, inventory: Inventory) -> Resolution:
+    """Where every group has a rate of its own, a trainer's base rate may still be its default, and is not judged."""
+    resolution = config.resolution()
+    rates = [group.get("lr", resolution.settings[RATE]) for group in inventory.groups if group["params"]]
+    resolution.refuse_idle_rates(rates)
+    if resolution.settings[RATE] < config.entry.plausible_rates[0] <= max(rates) and config.entry.learning_rate_free:
+        return replace(config, learning_rate=float(max(rates))).resolution()
+    return resolution
+
+
+def _advice(resolution: Resolution, hosting: Hosting) -> Iterator[str]:
+    entry, settings = resolution.entry, resolution.settings
+    if settings.get("fused_back_pass") and not hosting.fuses:
+        yield f"fused_back_pass saves no memory here: the trainer must step during backward, with {hosting.fused_by}."
+    if entry.learning_rate_free and hosting.builds_many and not entry.builder(settings).on_core:  # ours says so itself
+        yield f"The model is split among several optimizers, and they do not share the d of {entry.name}."
+
+
+def _refuse_unsaved_average(resolution: Resolution) -> None:
+    is_bare_kohya = "library.train_util" in sys.modules and _HOSTING.get() is None
+    if is_bare_kohya and resolution.entry.keeps_average(resolution.settings):
+        raise ConfigError(
+            "sd-scripts would sample and save without the averaged weights. Run `stepforge attach sd-scripts`."
+        )
+
+
+def _build(inventory: Inventory, resolution: Resolution) -> torch.optim.Optimizer:
+    settings, given = resolution.settings, [group["params"] for group in inventory.groups]
+    uses_names = settings.get("MuonWithAuxAdam") or settings["wd_ban_list"] or settings.get("loraplus_ratio", 1) != 1
+    for model in models_of(inventory.params) if uses_names and not inventory.is_named else ():
+        inventory.learn_names(model)
+    for param in inventory.params if inventory.owners else ():
+        inventory.names[id(param)] = inventory.names[id(param)] or [UNNAMED]  # one loose tensor must not lose them all
+    for group in inventory.groups if "muon_adam_config" in settings else ():
+        if group.get("weight_decay") == 0:  # the trainer means its vectors too
+            group.setdefault("adam_weight_decay", 0.0)
+    optimizer = build(inventory, resolution)
+    follow_config(innermost(optimizer), resolution, inventory.following)
+    holds_rate = settings["no_schedule"] and not resolution.entry.holds_rate
+    if holds_rate or [len(group["params"]) for group in optimizer.param_groups] != list(map(len, given)):
+        return GivenGroups(optimizer, given, holds_rate=holds_rate)
+    return optimizer

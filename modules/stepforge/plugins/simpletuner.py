@@ -1,0 +1,124 @@
+"""Attaches to SimpleTuner (commit bc8e6ab), whose table of optimizers gets a row for each entry and preset."""
+
+import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from stepforge import registry
+from stepforge.errors import ConfigError
+from stepforge.notices import print_directly
+from stepforge.plugins.attaching.averages import has_average
+from stepforge.plugins.attaching.seams import Attachment, BaseSeam, SeamSite
+from stepforge.plugins.attaching.wrapping import Call, wrap
+from stepforge.presets.locating import shipped_presets
+from stepforge.trainer_files.common import own_names
+from stepforge.trainer_files.common.optimizer_class import with_texts_marked
+from stepforge.trainer_files.common.takeover import Keys
+from stepforge.trainer_files.kohya import optimizer_args
+from stepforge.trainer_files.simpletuner.names import BF16, TAKEOVER, clash, rows
+
+_TRAINING = "simpletuner.helpers.training"
+
+
+class Seam(BaseSeam):
+    FACTORY = "stepforge builds no optimizer"
+    AVERAGES = "averaged weights reach no sample or saved model"
+
+
+@dataclass
+class Plugin(Attachment):
+    trainer: Any = None  # the latest to have switched modes
+
+
+def _add_rows(plugin: Plugin, module: Any) -> None:
+    """The rows come last, so that a SimpleTuner which has changed does not know our names at all."""
+    print_directly()  # it switches all warnings off
+
+    def build(params: Any, **arguments: Any) -> Any:
+        from stepforge.plugins.optimizer import Hosting, Optimizer
+
+        with Hosting(fused_by="hooks that SimpleTuner has only for optimi").applied():
+            optimizer = Optimizer(params, **arguments)
+        if has_average(optimizer):
+            plugin.require(Seam.AVERAGES)
+        return optimizer
+
+    def optimizer_parameters(call: Call) -> Any:
+        name, args = call["optimizer"], call["args"]
+        if not own_names.is_ours(name):
+            return call()
+        if fault := clash(_keys(args)):
+            raise ConfigError(f"{name} cannot run with {fault}. Switch that off.")
+        call.arguments["args"] = bare = copy.copy(args)
+        bare.optimizer_config = None  # its own reader fails on a path and on a list
+        kind, details = call()
+        arguments = {**optimizer_args.parse(args.optimizer_config, heeds_escapes=False), **details["default_settings"]}
+        return kind, {**details, "default_settings": own_names.with_selector(name, arguments)}
+
+    def determine_class(call: Call) -> Any:
+        args, by_deepspeed = call["args"], call["use_deepspeed_optimizer"]
+        if by_deepspeed and own_names.is_ours(args.optimizer):
+            raise ConfigError(f"DeepSpeed would build its own optimizer in place of {args.optimizer}. Choose one.")
+        arguments, kind = call()
+        name = args.optimizer
+        is_replaced = name == BF16 and kind is not module.optimizer_choices[name]["class"]  # by optimi-adamw
+        if not (plugin.takes_all and TAKEOVER.has(name)) or by_deepspeed or plugin.faults or is_replaced:
+            return arguments, kind
+        if not (taken := TAKEOVER.our_arguments(name, rows()[name], with_texts_marked(arguments), _keys(args))):
+            return arguments, kind
+        rate = {"lr": arguments["lr"]} if "lr" in arguments else {}
+        return {**taken, **rate}, partial(build_in_bf16, args) if name == BF16 else build
+
+    def build_in_bf16(args: Any, params: Any, **arguments: Any) -> Any:
+        """SimpleTuner casts the trained weights for its own class, which it no longer recognises."""
+        import torch
+
+        args.weight_dtype = torch.bfloat16
+        for each in params:
+            for param in each["params"] if isinstance(each, dict) else [each]:
+                param.data = param.data.to(torch.bfloat16)
+        return build(params, **arguments)
+
+    wrap(module, "determine_optimizer_class_with_config", "args use_deepspeed_optimizer", determine_class)
+    wrap(module, "optimizer_parameters", "optimizer args", optimizer_parameters)
+    named = [own_names.PREFIX + name.casefold() for name in (*shipped_presets(), *registry.names())]
+    for name in (own_names.PLAIN, own_names.CLASS_PATH, *named):
+        module.optimizer_choices[name] = {"precision": "any", "default_settings": {}, "class": build}
+
+
+def _keys(args: Any) -> Keys:
+    return lambda key: getattr(args, key, None)
+
+
+def _switch_averages(plugin: Plugin, module: Any) -> None:
+    """A row's is_schedulefree would do it, but a resumed run would then ignore a new learning rate."""
+
+    def switch(mode: str, call: Call) -> None:
+        call()
+        plugin.trainer = call["self"]
+        _set_mode(plugin.trainer, mode)
+
+    def final_lora(call: Call) -> Any:
+        """It copies the weights of the finished LoRA before it marks evaluation."""
+        if plugin.trainer is not None:
+            _set_mode(plugin.trainer, "eval")
+        return call()
+
+    wrap(module, "get_peft_model_state_dict", "", final_lora)
+    for mode in ("train", "eval"):
+        wrap(module.Trainer, f"mark_optimizer_{mode}", "self", partial(switch, mode))
+
+
+def _set_mode(trainer: Any, mode: str) -> None:
+    main_name = trainer.config.optimizer
+    side_name = getattr(trainer.config, "lyrics_embedder_optimizer", None) or main_name
+    for name, held in ((main_name, "optimizer"), (side_name, "sidecar_optimizer")):
+        if own_names.is_ours(name) and has_average(optimizer := getattr(trainer, held, None)):
+            getattr(optimizer, mode)()
+
+
+SITES = (
+    SeamSite(Seam.FACTORY, f"{_TRAINING}.optimizer_param", "optimizer_choices", _add_rows),
+    SeamSite(Seam.AVERAGES, f"{_TRAINING}.trainer", "Trainer", _switch_averages),
+)

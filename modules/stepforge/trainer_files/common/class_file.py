@@ -1,0 +1,313 @@
+"""A config that names an optimizer class and gives it arguments, as every trainer's but OneTrainer's does."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, MutableMapping
+from contextlib import suppress
+from typing import Any, ClassVar, NoReturn
+
+from stepforge import registry
+from stepforge.config import OptimizerConfig
+from stepforge.errors import ConfigError, nearest
+from stepforge.interop.library_class import BACK_ENDS
+from stepforge.notices import note, silenced, warn
+from stepforge.options import OPTIONS
+from stepforge.registry import Entry
+from stepforge.trainer_files.common import own_names
+from stepforge.trainer_files.common.choosing import Choice, best_choice, eager_anyway
+from stepforge.trainer_files.common.optimizer_class import OptimizerClass
+from stepforge.trainer_files.common.own_names import OwnClass
+from stepforge.trainer_files.common.takeover import Takeover
+from stepforge.trainer_files.common.trainer_file import (
+    FROM_PRESET,
+    RATE,
+    TAKEN_OVER,
+    Reading,
+    Request,
+    TrainerFile,
+    ask_for_library,
+    in_file,
+)
+from stepforge.trainer_files.documents.changes import ABSENT
+
+_ROUNDING, _DECAY = "stochastic_rounding", "weight_decay"
+
+
+class ClassFile(TrainerFile):
+    takeover: ClassVar[Takeover]
+
+    @abstractmethod
+    def name(self) -> str:
+        """The optimizer's, or the one that the trainer takes when the file has none."""
+
+    @abstractmethod
+    def set_name(self, name: str) -> None: ...
+
+    @abstractmethod
+    def find(self, name: str) -> OptimizerClass:
+        """Raises `ConfigError` if no entry stands for it."""
+
+    @abstractmethod
+    def names_for(self, entry: Entry) -> list[str]:
+        """Those by which the trainer builds the entry's algorithm, the best first."""
+
+    @abstractmethod
+    def arguments(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def set_arguments(self, changes: Mapping[str, Any]) -> None:
+        """`ABSENT` removes one."""
+
+    @abstractmethod
+    def where(self, argument: str) -> str: ...
+
+    def key(self, name: str) -> Any:
+        """The value of one of the trainer's keys, for a takeover to go by."""
+
+    def saves_average(self, name: str, built: OptimizerClass) -> bool:
+        """Whether the trainer has that class swap its average in before saving, or else refuses to run."""
+        return isinstance(built, OwnClass)
+
+    def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+        """Do to the settings what the trainer does between the file and the class."""
+
+    def carries_elsewhere(self, name: str, setting: str) -> bool:
+        """Whether a key outside the arguments gives the class of that name the setting."""
+        return False
+
+    def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
+        """Write those keys, and mend the ones that would clash. Returns the settings for the arguments to give."""
+        return request.settings
+
+    def own_name(self, entry: Entry) -> tuple[str, dict[str, Any]]:
+        """The name and the arguments by which the trainer has `stepforge.Optimizer` build the entry."""
+        return own_names.name_of(entry), {}
+
+    def needs_hook(self, name: str, entry: Entry, settings: Mapping[str, Any]) -> bool:
+        """Whether the trainer runs these settings under that name only with stepforge attached."""
+        return own_names.is_ours(name)
+
+    @property
+    def is_ours(self) -> bool:
+        return own_names.is_ours(self.name())
+
+    def built(self) -> OptimizerClass:
+        """The class that the file names, as the trainer runs it."""
+        name = self.name()
+        if self.is_ours:
+            return OwnClass.of(own_names.selected(own_names.with_selector(name, self.arguments()), self.load_preset))
+        built = self.find(name)
+        return self.takeover.on_core(built) if self._may_take_over(name) and not self._why_left(built) else built
+
+    def entry(self) -> Entry:
+        return self.built().entry
+
+    def runner(self, config: OptimizerConfig) -> str:
+        name, built = self.name(), self.built()
+        if built.is_taken_over:
+            return f"{self.title} is attached here with --all, so it runs {name} on stepforge's core."
+        if not built.is_ours:
+            why = f" It is not taken over. {self._why_left(built)}" if self._may_take_over(name) else ""
+            return f"{self.title} runs its own {name}.{why}"
+        if self.needs_hook(name, config.entry, config.settings()) and not self.is_attached:
+            return f"{self.title} runs {name}, once `stepforge attach {self.host}` has been run."
+        return f"{self.title} runs {name}."
+
+    def salvaged(self) -> dict[str, Any]:
+        with suppress(ConfigError):
+            arguments = self.arguments()
+            if dropped := [str(key) for key in arguments if key not in (_DECAY, *own_names.SELECTORS)]:
+                self.warnings.append(f"The arguments of the old optimizer are removed: {', '.join(dropped[:10])}.")
+            return {_DECAY: OPTIONS[_DECAY].check(arguments[_DECAY])} if _DECAY in arguments else {}
+        return {}
+
+    def rate_is_only_a_start(self) -> bool:
+        with suppress(ConfigError):
+            return self.name().casefold().startswith("automagic")
+        return False
+
+    def compensates(self) -> bool:
+        return self.built().compensates
+
+    def _may_take_over(self, name: str) -> bool:
+        return self.takes_all and self.takeover.has(name)
+
+    def _why_left(self, built: OptimizerClass) -> str:
+        return self.takeover.against_arguments(self.name(), built, self.arguments(), self.key)
+
+    def read(self) -> Reading:
+        name, built = self.name(), self.built()
+        if built.remark:
+            note(f"{name} is read as {built.entry_name}. {built.remark}")
+        settings, sources = built.bare_settings(), dict.fromkeys([*built.takes, *built.defaults], self.by_default)
+        if self.is_ours:
+            sources = dict.fromkeys(built.takes, "default") | dict.fromkeys(built.defaults, FROM_PRESET)
+            if settings.get(own_names.FUSED):
+                settings[own_names.FUSED], sources[own_names.FUSED] = False, f"left to {self.title}"
+        sources |= dict.fromkeys(built.forced, f"set by {self.title}")
+        sources |= dict.fromkeys(built.ignored, f"{name} does not act on it")
+        if built.is_taken_over:
+            ours = ("compile", _ROUNDING, *self.takeover.keeps.get(built.entry_name, ()))
+            sources |= dict.fromkeys(ours, f"set by {TAKEN_OVER}")
+        del settings[RATE]
+        sources.pop(RATE, None)
+        for setting, (value, argument) in built.read(self.arguments(), name).items():
+            if setting == RATE:
+                note(f"The rate is the file's own, and not the {value} in {self.where(argument)}.")
+            else:
+                settings[setting], sources[setting] = value, in_file(self.where(argument))
+        if built.is_library:
+            ask_for_library(built.entry, settings, sources)
+        self.adjust(settings, sources)
+        reading = self.reading(built.entry, settings, sources)
+        if self._loses_average(name, built, reading.config.settings()):
+            self._tell_of_lost_average(name, built)
+        return reading
+
+    def _loses_average(self, name: str, built: OptimizerClass, settings: Mapping[str, Any]) -> bool:
+        own = {**settings, "ema_decay": 0} if self.carries_elsewhere(name, "ema_decay") else settings
+        return built.entry.keeps_average(own) and not self.saves_average(name, built)
+
+    def _tell_of_lost_average(self, name: str, built: OptimizerClass) -> None:
+        if not built.is_ours:
+            ours, arguments = self.own_name(built.entry)
+            cure = " with ".join([ours, *(f"{key}={value!r}" for key, value in arguments.items())])
+            warn(f"{self.title} saves this model without the averaged weights of {name}. Attach it, and name {cure}.")
+        elif not self.is_attached:
+            note(f"The averaged weights of {name} reach no saved model until you run `stepforge attach {self.host}`.")
+
+    def write(self, request: Request) -> list[str]:
+        clipped = self.counterparts()["clip_grad_norm"].is_on
+        lost = super().write(request)
+        if (clipping := self.counterparts()["clip_grad_norm"]).is_on and not clipped:
+            self.warnings.append(f"{self.title} now clips gradients by its {clipping.key}, which it did not before.")
+        rate, entry = request.settings[RATE], request.entry
+        rates = self.rates()
+        if entry.options[RATE].is_active(request.settings) and not math.isclose(rates.effective, rate):
+            if self.is_ours and entry.learning_rate_free:  # the trainer raised it only for its own
+                rates.write(rate, finds_own=True, rescales=True)
+            elif not rates.main.is_in_file:  # the old class had another default
+                rates.write(rate, finds_own=entry.learning_rate_free, rescales=False)
+        needs_hook = self.needs_hook(self.name(), entry, {**request.settings, **dict.fromkeys(lost)})
+        if set(request.changed) - {RATE} and needs_hook and not self.is_attached:
+            note(f"{self.title} needs stepforge in its environment for this, and `stepforge attach {self.host}`.")
+        return lost
+
+    def write_optimizer(self, request: Request) -> list[str]:
+        old_name, old_arguments = None, self.arguments()
+        with suppress(ConfigError):
+            old_name = self.name()
+        with silenced():
+            choice, missing = self._choose(request, None if request.is_switch else old_name)
+        name, built = choice.name, choice.built
+        if not (request.is_switch or choice.is_present):
+            self._refuse_to_drop_arguments(name)
+        if name != old_name or not self.document.data:
+            self.set_name(name)
+        if not choice.is_present and (choice.selectors or not old_arguments.keys().isdisjoint(own_names.SELECTORS)):
+            self.set_arguments({**dict.fromkeys(own_names.SELECTORS, ABSENT), **choice.selectors})
+        old_arguments = {key: value for key, value in old_arguments.items() if key not in own_names.SELECTORS}
+        settings, bare = self.write_elsewhere(request), built.bare_settings()
+        self.derived |= eager_anyway(built, request)
+        is_new_class = not choice.is_present
+        touched = {*settings} if is_new_class else {*request.changed} & {*built.takes}
+        is_moved = not (request.is_switch or choice.is_present)
+        if ("kahan_sum" not in request.required and not is_moved) or "master_weights" in missing:
+            touched -= {"kahan_sum"}  # a class that keeps small updates by default goes on so
+            self.derived |= {"kahan_sum"}
+        elif not request.is_switch and {"kahan_sum", "master_weights"} <= {*request.changed}:
+            self.warnings += ["master_weights takes the place of kahan_sum."] * bool(settings["master_weights"])
+        if built.is_ours and is_new_class and not (settings.get(_ROUNDING, True) or _ROUNDING in request.required):
+            touched -= {_ROUNDING}  # the old class could not, which was nobody's choice
+            self.warnings.append(f"{_ROUNDING} is now on, as {name} has it and {old_name} did not.")
+        # A library's own default for these may not be the entry's.
+        stated = {*request.entry.for_library} & {*request.required} & {*BACK_ENDS}
+        touched |= stated & {*built.takes} if request.wants_library else set()
+        given = {key: built.given_by(str(key), value) for key, value in old_arguments.items()}
+        changes = {key: ABSENT for key in old_arguments if is_new_class or touched & given[key]}
+        if not is_new_class:  # a tuple is removed whole, so all that it gave is written again
+            touched |= {each for key in changes for each in given[key]} & {*built.takes}
+        for key in built.arguments:
+            held = built.settings_in(key)
+            is_needed = any(settings[each] != bare[each] for each in held)
+            is_kept = (key in changes or key in stated) and any(each in request.required for each in held)
+            if (
+                touched & {*held}
+                and (is_needed or is_kept)
+                and all(built.carries(each, settings[each]) for each in held)
+            ):
+                changes[key] = built.argument(key, settings)
+        if changes:
+            self.set_arguments(changes)
+        return [setting for setting in missing if setting not in built.forced]
+
+    def _refuse_to_drop_arguments(self, new_name: str) -> None:
+        if lacking := self.built().interpret(self.arguments(), self.name()).lacking:
+            raise ConfigError(
+                f"it was left as it is, because this edit needs {new_name}, which would not run as {self.name()} "
+                f"does. {lacking[0].strip()} Remove that argument first."
+            )
+
+    def _choose(self, request: Request, present: str | None) -> tuple[Choice, list[str]]:
+        """Ours needs no other library, so it comes last."""
+        choices = [self._choice(present, self.built(), request, is_present=True)] if present else []
+        found = ((name, self.find(name)) for name in self.names_for(request.entry))
+        choices += [self._choice(name, built, request) for name, built in found if built.is_faithful]
+        name, selectors = self.own_name(request.entry)
+        if not (objections := request.entry.objections(request.settings)):  # a library's class goes without these
+            own = self._choice(name, OwnClass.of(OptimizerConfig(request.entry.name)), request)
+            choices.append(own._replace(selectors=selectors))
+        if present and self.built().is_taken_over and not request.wants_library:  # an edit keeps it on the core
+            choices = [each for each in choices if each.built.is_ours or each.built.is_taken_over]
+        keeps_its_average = {"ema_decay", "use_schedulefree"}.isdisjoint(request.changed)
+        usable = [
+            each
+            for each in choices
+            if not (objections and isinstance(each.built, OwnClass))
+            and ((each.is_present and keeps_its_average) or not self._loses_average(*each[:2], each.settings(request)))
+        ]
+        if not usable:
+            raise ConfigError(f"it was left as it is, because {objections[0]}")
+        return best_choice(usable, request, self.carries_elsewhere)
+
+    def _choice(self, name: str, built: OptimizerClass, request: Request, *, is_present: bool = False) -> Choice:
+        """The new settings decide whether it is taken over."""
+        if self._may_take_over(name):
+            plain = self.find(name)
+            settings = {**Choice(name, plain).settings(request), RATE: request.settings[RATE]}
+            is_lacking = is_present and plain.interpret(self.arguments(), name).lacking
+            is_left = is_lacking or self.takeover.against_settings(plain, settings, self.key)
+            built = plain if is_left else self.takeover.on_core(plain)
+        adds_hook = not is_present and self.needs_hook(name, request.entry, request.settings)
+        return Choice(name, built, is_present, adds_hook)
+
+
+def as_name(value: Any, key: str) -> str:
+    if not isinstance(value, str):
+        raise ConfigError(f"{key} must be text, not {value!r}.")
+    return value.strip()
+
+
+def refuse_name(name: str, known: Iterable[str], *, lacking: Iterable[str] = ()) -> NoReturn:
+    """`lacking` are the trainer's names for algorithms that have no entry."""
+    if name.casefold().startswith(tuple(lacking)):
+        raise ConfigError(f"There is no optimizer {name!r} in stepforge, and no other is put in its place.")
+    if registry.has(name):
+        raise ConfigError(f"The trainer has no {name}. For stepforge's, write {own_names.name_of(registry.get(name))}.")
+    raise ConfigError(f"There is no optimizer {name!r}. {nearest(name, known)}")
+
+
+def refuse_unlike(name: str, why: str) -> NoReturn:
+    """For a trainer's class that has the name of an algorithm of ours, and steps otherwise."""
+    raise ConfigError(
+        f"stepforge has no optimizer that steps like {name}, and puts no other in its place. {why} "
+        "To replace it, export another optimizer into this file."
+    )
+
+
+def apply_changes(table: MutableMapping[str, Any], changes: Mapping[str, Any]) -> None:
+    for key, value in changes.items():
+        if value is ABSENT:
+            table.pop(key, None)
+        else:
+            table[key] = value

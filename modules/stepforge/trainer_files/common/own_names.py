@@ -1,0 +1,91 @@
+"""How a trainer's config names any entry or preset, and gives it settings. `stepforge.Optimizer` builds these."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stepforge.config import OptimizerConfig, dotted
+from stepforge.config.reading import NESTED
+from stepforge.errors import ConfigError
+from stepforge.options.arguments import AUXILIARY
+from stepforge.registry import Entry
+from stepforge.trainer_files.common.optimizer_class import Given, LooksOff, OptimizerClass
+from stepforge.trainer_files.common.trainer_file import RATE, LoadPreset
+
+CLASS_PATH, PLAIN, PREFIX = "stepforge.Optimizer", "stepforge", "stepforge-"
+PRESET, ENTRY = SELECTORS = ("preset", "optimizer")
+FUSED = "fused_back_pass"  # only a trainer's own key can bring it about
+_BETAS = ("beta1", "beta2")
+
+
+def is_ours(name: str) -> bool:
+    return name.casefold() in (CLASS_PATH.casefold(), PLAIN) or name.casefold().startswith(PREFIX)
+
+
+def name_of(entry: Entry) -> str:
+    """No trainer takes it for one of its own, whether it matches by the start, the end or the whole."""
+    return PREFIX + entry.name.casefold()
+
+
+def with_selector(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `stepforge.Optimizer` for one of our names."""
+    if not name.casefold().startswith(PREFIX):
+        return dict(arguments)
+    if given := [key for key in SELECTORS if key in arguments]:
+        raise ConfigError(f"{name} already says what to build. To choose with {given[0]}, name {PLAIN} instead.")
+    return {PRESET: name[len(PREFIX) :], **arguments}
+
+
+def selected(arguments: Mapping[str, Any], load_preset: LoadPreset) -> OptimizerConfig:
+    preset, entry = (arguments.get(key) for key in SELECTORS)
+    if (preset is None) == (entry is None):
+        raise ConfigError(
+            f"{CLASS_PATH} needs either {PRESET}, such as 'lora-adamw', or {ENTRY}, such as 'PRODIGY_ADV', and not "
+            "both. `stepforge list` has the names."
+        )
+    return OptimizerConfig(entry) if entry is not None else load_preset(str(preset))
+
+
+class OwnClass(OptimizerClass):
+    """Every setting is an argument, and the rest come from a config."""
+
+    @classmethod
+    def of(cls, config: OptimizerConfig) -> "OwnClass":
+        settings = dotted(config.settings())
+        paired = _BETAS if settings.keys() >= {*_BETAS} else ()
+        arguments: dict[str, str | tuple[str, ...]] = {"betas": paired} if paired else {}
+        others = (RATE, *paired, FUSED)
+        arguments |= {name.replace(f"{NESTED}.", AUXILIARY): name for name in settings if name not in others}
+        named = {name: settings[name] for name in config.to_dotted()}
+        return cls(config.optimizer, arguments, named, rate=settings[RATE], is_ours=True)
+
+    def interpret(self, arguments: Mapping[Any, Any], name: str) -> Given:
+        self.configured(arguments)  # the class refuses what another library's might pass over
+        return super().interpret(_settings_only(arguments), name)
+
+    def configured(self, arguments: Mapping[Any, Any]) -> OptimizerConfig:
+        given: dict[str, Any] = {}
+        for key, value in _settings_only(arguments).items():
+            for setting, each in self._split(str(key), value).items():
+                if given.setdefault(setting, each) != each:
+                    raise ConfigError(f"{setting} is given twice, as {given[setting]!r} and as {each!r}.")
+        return OptimizerConfig.from_dotted(self.entry_name, {**self.defaults, **given})
+
+    def _split(self, key: str, value: Any) -> dict[str, Any]:
+        """TOML has no null, and kohya's arguments do not tell a list of texts from a text with commas."""
+        if key == NESTED and isinstance(value, Mapping):
+            return dotted({key: value})
+        value = list(value) if isinstance(value, tuple) else value
+        option = self.entry.options.get(key)
+        is_word = option is not None and str(value).casefold() in (*option.words, *option.choices)
+        if isinstance(value, str) and value.casefold() in ("none", "null") and not is_word:
+            value = None
+        elif option is not None and option.type is list and isinstance(value, str):
+            value = [item.strip() for item in value.split(",")]
+        elif option is not None and option.type is str and isinstance(value, list):
+            value = ",".join(map(str, value))
+        return super()._split(key, value)
+
+
+def _settings_only(arguments: Mapping[Any, Any]) -> dict[Any, Any]:
+    settings = {key: value for key, value in arguments.items() if key not in SELECTORS}
+    return {key: value.meant if isinstance(value, LooksOff) else value for key, value in settings.items()}

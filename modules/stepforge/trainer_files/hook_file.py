@@ -1,0 +1,75 @@
+"""Attaches trainers in a Python environment and detaches them, with one `.pth` file for all.
+
+A launcher would not do: trainers spawn their multi-GPU ranks, and those would train without stepforge.
+"""
+
+import re
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+
+from stepforge.errors import ConfigError
+from stepforge.trainer_files.trainers import ONETRAINER, Trainer
+from stepforge.utils.files import editing, write_text
+from stepforge_hook import ALL
+
+# Python runs this line at every start. The name sorts after the file that puts an editable install on the path.
+_NAME = "zz_stepforge.pth"
+_LINE = """import sys; exec("try: import stepforge_hook; stepforge_hook.attach('{}')\\nexcept ImportError: pass")\n"""
+_EARLIER_NAME = "zz_stepforge_onetrainer.pth"
+
+
+def hook_file(trainer: Trainer | None = None) -> Path:
+    folder = Path(sysconfig.get_path("purelib"))
+    is_earlier = trainer is ONETRAINER and (folder / _EARLIER_NAME).is_file()
+    return folder / (_EARLIER_NAME if is_earlier else _NAME)
+
+
+def attached() -> dict[str, bool]:
+    """Each attached trainer's name, and whether its own optimizers are taken over."""
+    words = " ".join(re.findall(r"attach\('(.*?)'\)", _text(hook_file()))).split()
+    found = {word.removesuffix(ALL): word.endswith(ALL) for word in words}
+    if (earlier := hook_file(ONETRAINER)) != hook_file():
+        found[ONETRAINER.name] = "takes_all" in _text(earlier)
+    return found
+
+
+def describe(trainer: Trainer, words: tuple[str, str] = ("Attached", "Not attached")) -> str:
+    takes_all = attached().get(trainer.name)
+    if takes_all is None:
+        return f"{words[1]}."
+    which = "every optimizer that our core has" if takes_all else f"{trainer.by_default}, and others on request"
+    return f"{words[0]}, through {hook_file(trainer)}. It runs {which}."
+
+
+def attach(trainer: Trainer, *, takes_all: bool = False) -> Path:
+    with editing():
+        _store({**attached(), trainer.name: takes_all}, trainer)
+    return hook_file()
+
+
+def detach(trainer: Trainer) -> bool:
+    """Whether it was attached."""
+    with editing():
+        others = attached()
+        was_attached = others.pop(trainer.name, None) is not None
+        if was_attached or not others:  # a damaged file names no trainer
+            _store(others, trainer)
+    return was_attached
+
+
+def _store(trainers: Mapping[str, bool], changed: Trainer) -> None:
+    try:
+        if trainers:
+            write_text(hook_file(), _LINE.format(" ".join(name + ALL * is_all for name, is_all in trainers.items())))
+        else:
+            hook_file().unlink(missing_ok=True)
+        hook_file().with_name(_EARLIER_NAME).unlink(missing_ok=True)
+    except OSError as error:
+        raise ConfigError(
+            f"{hook_file()} cannot be written: {error.strerror}. Use {changed.possessive} own environment."
+        ) from None
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""

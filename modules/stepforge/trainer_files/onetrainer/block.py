@@ -1,0 +1,161 @@
+"""OneTrainer's `optimizer` block, which holds the keys of all its optimizers, as an entry's settings and back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stepforge import registry
+from stepforge.config import OLD_NAMES, OptimizerConfig
+from stepforge.notices import note, warn
+from stepforge.options import OPTIONS
+from stepforge.options.library import LIBRARY_OPTIONS
+from stepforge.options.option import AUTO
+from stepforge.registry import Entry
+from stepforge.trainer_files.common.tables import table_at
+from stepforge.trainer_files.common.trainer_file import warn_of_unknown
+from stepforge.trainer_files.onetrainer.keys import (
+    BLANKS,
+    ITERATIVE,
+    REPLACED,
+    SWITCH_BLANKS,
+    WORD_BLANKS,
+    plugin_settings,
+    stock_settings,
+    their_name,
+    unread_settings,
+)
+
+_KNOWN = {*BLANKS, *OPTIONS, *LIBRARY_OPTIONS, *OLD_NAMES, "use_muon_pp"}  # the last is gone
+# With adv_optm 2.5, OneTrainer has some of the plugin's keys itself, and other values for those that nobody has set.
+_NEWER_BLANKS = {"orthogonal_gradient": "disabled", "centered_wd": 0.0, "centered_wd_mode": "full"}
+_PLUGIN_BLANKS = WORD_BLANKS | SWITCH_BLANKS
+
+
+def is_newer(block: Mapping[str, Any]) -> bool:
+    """Whether it is from a OneTrainer that has moved to adv_optm 2.5."""
+    return bool(block.get("__version")) and isinstance(block.get("orthogonal_gradient"), str)
+
+
+def with_newer_meanings(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Where adv_optm 2.5 does something else than 2.2.3 under the same name."""
+    meant = dict(settings)
+    if not meant.get("centered_wd"):
+        meant.pop("centered_wd_mode", None)
+    if meant.get("kourkoutas_beta") and "k_gradual_warmup" in entry.options:
+        meant["k_gradual_warmup"] = True
+    if "spectral_scaling" in entry.options:
+        meant["spectral_scaling"] = meant.pop("spectral_normalization", False)
+    if entry.name == "SIGNSGD_ADV":
+        meant["auto_kappa_p"] = False
+    return meant
+
+
+def is_whole(entry: Entry, values: Mapping[str, Any]) -> bool:
+    """Whether OneTrainer saved it, which other optimizers' blank keys show."""
+    own = {*entry.options, *entry.aliases, *entry.backend_keys}
+    return any(key in BLANKS and key not in own and is_blank(key, value) for key, value in values.items())
+
+
+def settings_from(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The entry's settings among all that OneTrainer stores."""
+    values = {key: value for key, value in _without_switch_for_iterative(values).items() if key not in SWITCH_BLANKS}
+    read_there = {"learning_rate", *stock_settings(entry), *plugin_settings(entry)}
+    unread = unread_settings(entry) - (set() if entry.library else {"compile"})
+    # Only in a block that OneTrainer has filled up is a blank value nobody's choice.
+    filled = is_whole(entry, values)
+    settings, idle, backends, unknown = dict[str, Any](), list[str](), list[str](), list[str]()
+    for key, value in values.items():
+        name = entry.aliases.get(key, key)
+        if name in entry.options and name not in unread and their_name(entry, name) not in unread:
+            is_filler = filled and name not in read_there and is_blank(key, value)
+            # The plugin's keys stand in every block that it has saved, beside the stock name for the same thing.
+            shadowed = key == name and their_name(entry, name) != name and their_name(entry, name) in values
+            if not (is_filler or shadowed or (value is None and key not in BLANKS)):
+                settings[name] = value
+        elif key not in _KNOWN:
+            unknown.append(key)
+        elif not _is_unset(key, value):
+            (backends if key in entry.backend_keys else idle).append(key)
+    warn_of_unknown(unknown, entry.name, entry.options)
+    if settings.get("muon_adam_config"):
+        auxiliary = _without_switch_for_iterative(table_at(settings, "muon_adam_config"))
+        window = registry.get("ADAMW_ADV").defaults  # which its window fills this block from
+        own = entry.defaults["muon_adam_config"]
+        settings["muon_adam_config"] = {key: value for key, value in auxiliary.items() if key in own}
+        others = [key for key in auxiliary if key not in (*own, "optimizer", "__version")]
+        warn_of_unknown([key for key in others if key not in _KNOWN], "muon_adam_config", own)
+        changed = [key for key in others if not _is_unset(key, auxiliary[key]) and auxiliary[key] != window.get(key)]
+        idle += [f"muon_adam_config.{key}" for key in changed if key in _KNOWN]
+    if idle or backends:
+        keys = sorted(idle) + [f"{key} (another library's back end)" for key in sorted(backends)]
+        note(f"These are set, but do not apply to {entry.name}: {', '.join(keys)}.")
+    return with_compile_as_meant(entry, settings) if plugin_settings(entry) else settings
+
+
+def compile_as_stored(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A switch cannot hold "auto". OneTrainer's own asks for torch.compile, so there the back end rules that out."""
+    is_unasked = entry.name in REPLACED and settings["compile"] == settings["compile_backend"] == AUTO
+    backend = "generated" if is_unasked else settings["compile_backend"]
+    return {"compile": bool(settings["compile"]), "compile_backend": backend}
+
+
+def with_compile_as_meant(entry: Entry, settings: dict[str, Any]) -> dict[str, Any]:
+    """The reverse. A switch that the plugin has added means "auto" while it is on."""
+    if settings.get("compile") is None or not OPTIONS["compile"].check(settings["compile"]):
+        return settings
+    if entry.name not in REPLACED:
+        return settings | {"compile": AUTO}
+    is_unasked = settings.get("compile_backend") == "generated"
+    return settings | ({"compile": AUTO, "compile_backend": AUTO} if is_unasked else {})
+
+
+def block_of(config: OptimizerConfig) -> dict[str, Any]:
+    """Every key that the entry reads there. Its GUI would take a missing one as null or off."""
+    entry, settings, plugin = config.entry, config.settings(), plugin_settings(config.entry)
+    block = {"optimizer": entry.name}
+    settings |= compile_as_stored(entry, settings) if plugin else {}
+    for name in (*stock_settings(entry), *plugin):
+        words = entry.options[name].words_by_value if name in WORD_BLANKS else {}
+        block[their_name(entry, name)] = words[settings[name]] if words else settings[name]
+    extra: dict[str, Any] = {ITERATIVE: False} if plugin and "orthogonal_gradient" in block else {}
+    if "k_warmup_steps" in block and "k_warmup_steps" not in config.to_dict():
+        extra["k_warmup_steps"] = None  # follows the schedule's warm-up
+    if "muon_adam_config" in block:
+        extra["muon_adam_config"] = with_switch_for_iterative(settings["muon_adam_config"])
+    return with_switch_for_iterative(block | extra)
+
+
+def is_blank(key: str, value: Any) -> bool:
+    blank = BLANKS.get(key, _PLUGIN_BLANKS.get(key, False))
+    return value is None or value in ({}, "") or str(value).casefold() == str(blank).casefold()
+
+
+def _is_unset(key: str, value: Any) -> bool:
+    return is_blank(key, value) or (key in _NEWER_BLANKS and value == _NEWER_BLANKS[key])
+
+
+def with_switch_for_iterative(block: dict[str, Any]) -> dict[str, Any]:
+    return (
+        {**block, "orthogonal_gradient": True, ITERATIVE: True}
+        if block.get("orthogonal_gradient") == "iterative"
+        else block
+    )
+
+
+def with_word_for_orthograd(block: dict[str, Any]) -> dict[str, Any]:
+    """As a OneTrainer with adv_optm 2.5 holds it."""
+    mode = block.get("orthogonal_gradient")
+    if isinstance(mode, bool):
+        mode = "flattened" if mode else "disabled"
+    if mode == "flattened" and block.get(ITERATIVE):
+        return {**block, "orthogonal_gradient": "iterative", ITERATIVE: False}
+    return block if mode is None else {**block, "orthogonal_gradient": mode}
+
+
+def _without_switch_for_iterative(block: Mapping[str, Any]) -> dict[str, Any]:
+    values = dict(block)
+    if not is_blank(ITERATIVE, values.pop(ITERATIVE, None)):
+        if _is_unset("orthogonal_gradient", values.get("orthogonal_gradient")):
+            warn(f"{ITERATIVE} has no effect while orthogonal_gradient is off.")
+        else:
+            values["orthogonal_gradient"] = "iterative"
+    return values

@@ -1,0 +1,251 @@
+"""Edits a config of OneTrainer (commit 23df383).
+
+Its command line reads the `optimizer` block and its window `optimizer_defaults[NAME]`, so an edit goes into both.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stepforge.config import OLD_NAMES, OptimizerConfig
+from stepforge.config.reading import NESTED
+from stepforge.errors import ConfigError
+from stepforge.notices import note
+from stepforge.options import OPTIONS
+from stepforge.registry import Entry
+from stepforge.trainer_files.common.tables import table_at
+from stepforge.trainer_files.common.trainer_file import RATE, USE_LIBRARY, Request, defaults_of
+from stepforge.trainer_files.onetrainer.block import (
+    block_of,
+    compile_as_stored,
+    is_blank,
+    is_newer,
+    is_whole,
+    with_compile_as_meant,
+    with_word_for_orthograd,
+)
+from stepforge.trainer_files.onetrainer.keys import (
+    ADDED,
+    AUXILIARY_RATE,
+    BLANKS,
+    COMPILE,
+    CONFIG_VERSION,
+    ITERATIVE,
+    REPLACED,
+    ROUND_TO_NEAREST,
+    ROUNDING,
+    SWITCH,
+    SWITCH_BLANKS,
+    WARM_UP,
+    WORD_BLANKS,
+    can_take_over,
+    is_absent,
+    needs_plain_kernels,
+    plugin_settings,
+    stock_settings,
+    takeover_settings,
+    their_name,
+)
+from stepforge.trainer_files.onetrainer.reader import FLAT, REMEMBERED, OneTrainerReader, key_for
+from stepforge.trainer_files.onetrainer.takeover import block_on_core
+
+_AUXILIARY_SHARE = 1 / 16  # of Muon's rate, as `following_share` gives it for matrices with 1,024 columns
+_FOLLOW_PLUGIN = ("compile", "stochastic_rounding", "state_precision", "factor_matrices_only")
+
+
+class OneTrainerFile(OneTrainerReader):
+    def write(self, request: Request) -> list[str]:
+        if AUXILIARY_RATE not in request.changed and self._block().get(AUXILIARY_RATE) is None:
+            self.derived.add(AUXILIARY_RATE)  # an empty one moves with the rate
+        return super().write(request)
+
+    def write_optimizer(self, request: Request) -> list[str]:
+        entry, settings, usual = request.entry, request.settings, defaults_of(request.entry)
+        if is_absent(entry):
+            raise ConfigError(f"OneTrainer has no optimizer {entry.name}.")
+        follows = "k_warmup_steps" not in request.required or "k_warmup_steps" not in request.changed
+        named = {name: value for name, value in settings.items() if not (name == "k_warmup_steps" and follows)}
+        whole = block_of(OptimizerConfig.from_dotted(entry.name, named))
+        needs = self._needing_takeover(request)
+        takes_over = bool(needs)
+        leaves = _asks_for_library(request) and self._is_taken_over(entry) and self._switch(entry) is None
+        if takes_over or leaves:
+            self.derived |= {*_FOLLOW_PLUGIN, *entry.for_library} - set(request.changed)
+            self.warnings.append(self._about_switch(entry, needs))
+        gained = takeover_settings(entry) if takes_over or (self._is_taken_over(entry) and not leaves) else {}
+        # A new takeover gets only what was asked for, as the rest are the values of OneTrainer's own build.
+        kept = [key for key, name in gained.items() if not takes_over or name in request.changed]
+        whole |= {key: value for key, value in block_on_core(entry, settings).items() if key in kept} if kept else {}
+        if entry.name in ROUND_TO_NEAREST:
+            whole = self._with_rounding(request, whole)
+        if AUXILIARY_RATE in request.changed and settings[AUXILIARY_RATE] is None:
+            whole[AUXILIARY_RATE] = self._following_rate(settings)
+        if "compile" in gained.values() or plugin_settings(entry):
+            self._explain_compile(request)
+        placed = {*stock_settings(entry), *self._plugin_settings(entry), *gained.values()}
+        wanted = [name for name in settings if name in request.changed and name not in (RATE, USE_LIBRARY)]
+        lost = [name for name in wanted if not _has_place(entry, name, placed)]
+        if "warmup_steps" in lost and settings["warmup_steps"] != 1:  # 1 would mean the whole run
+            lost.remove("warmup_steps")
+            if "warmup_steps" in request.required:
+                self.data[WARM_UP] = settings["warmup_steps"]
+        edits = [name for name in wanted if _has_place(entry, name, placed)]
+        if edits or leaves:
+            self._write_blocks(request, whole, edits, "on" if takes_over else "off" if leaves else None)
+        stay = [name for name in self._window_defaults(entry, settings) if name not in request.required]
+        if entry.name in REPLACED and stay:
+            better = " ".join(f"{name}={'null' if usual[name] is None else usual[name]}" for name in stay)
+            note(f"The file keeps OneTrainer's default for {' and '.join(stay)}. For stepforge's, add {better}.")
+        changed = [name for name in edits if settings[name] != usual[name]]
+        if not self.is_attached and (need_plugin := _needing_plugin(request, changed)):
+            self.warnings.append(f"These work only after `stepforge onetrainer enable`: {', '.join(need_plugin)}.")
+        runs = usual | {name: off for name, off in self._lacking(entry).items() if name in request.required}
+        lost = [name for name in lost if not request.is_switch or settings[name] != runs[name]]
+        if not self.is_attached and self._awaits_switch(entry) and {*lost} & {*takeover_settings(entry).values()}:
+            note(f"stepforge's {entry.name} has more settings. To write them, run `stepforge attach onetrainer` first.")
+        return lost + [USE_LIBRARY] * (request.wants_library is bool(gained))
+
+    def _awaits_switch(self, entry: Entry) -> bool:
+        return can_take_over(entry) and self._switch(entry) is None and not self.takes_all
+
+    def _needing_takeover(self, request: Request) -> list[str]:
+        """What is asked for that only our core has. Unless it is attached, OneTrainer would pass over the switch."""
+        entry, settings = request.entry, request.settings
+        if not self._awaits_switch(entry) or _asks_for_library(request):
+            return []
+        if not self.is_attached:  # no update depends on it, and it is the run that people want to see
+            return ["diagnostics"] if "diagnostics" in request.changed and settings["diagnostics"] else []
+        own = defaults_of(entry) | self._lacking(entry)
+        asked = {*request.required} | (
+            {"stochastic_rounding"} if request.keeps_small_updates and self.trains_16_bits else set()
+        )
+        gained = (name for name in takeover_settings(entry).values() if name not in stock_settings(entry))
+        return [
+            name
+            for name in gained
+            if name in asked and name in request.changed and settings[name] and settings[name] != own[name]
+        ]
+
+    def _about_switch(self, entry: Entry, needs: list[str]) -> str:
+        if not needs:
+            return f"{SWITCH} is now off, so that OneTrainer builds {entry.name} from its library."
+        return (
+            f"{needs[0]} needs stepforge's {entry.name}, so {SWITCH} is now on. "
+            + "That works only after `stepforge onetrainer enable`. " * (not self.is_attached)
+            + f"Unless set, these then have the plugin's values: {', '.join(_FOLLOW_PLUGIN)}."
+        )
+
+    def _with_rounding(self, request: Request, whole: dict[str, Any]) -> dict[str, Any]:
+        """Where `enable --all` decides who runs the file, a choice goes into both keys."""
+        name, others = "stochastic_rounding", {key: value for key, value in whole.items() if key != ROUNDING}
+        if name not in request.required or name not in request.changed or self._switch(request.entry) is False:
+            return others
+        if request.settings[name] and ROUNDING not in (*whole, *self._block(), *self._saved(request.entry)):
+            return others
+        return others | {ROUNDING: "on" if request.settings[name] else "off"}
+
+    def _following_rate(self, settings: Mapping[str, Any]) -> float | None:
+        """Empty where that gives Muon's own rate, as it then follows later edits too."""
+        rates, rescales = self.rates(), settings.get("rms_rescaling")
+        if rescales and rates.scale == 1 and rates.own is None:
+            return None
+        is_spectral = settings.get("spectral_normalization") or settings.get("spectral_scaling")
+        is_normalised = (settings.get("normuon_variant") or "beta2" in settings) and not is_spectral
+        rate = float(f"{settings[RATE] * (1 if rescales or is_normalised else _AUXILIARY_SHARE):.3g}")
+        self.derived.add(AUXILIARY_RATE)
+        self.warnings.append(
+            f"In this file {AUXILIARY_RATE} cannot follow Muon's rate, so it is {rate:g}. Change both together."
+        )
+        return rate
+
+    def _explain_compile(self, request: Request) -> None:
+        """A switch and a back end cannot hold every pair of values."""
+        meant = with_compile_as_meant(request.entry, compile_as_stored(request.entry, request.settings))
+        others = {name: value for name, value in meant.items() if value != request.settings[name]}
+        self.derived |= others.keys()
+        if others and not meant.keys().isdisjoint(request.changed):
+            pair = " and ".join(f"{name}={value}" for name, value in meant.items())
+            self.warnings.append(f"OneTrainer holds compile as a switch, so the file reads as {pair}.")
+
+    def _write_blocks(self, request: Request, whole: dict[str, Any], edits: list[str], switch: str | None) -> None:
+        entry, block = request.entry, self._block()
+        if not self.data:
+            self.data["__version"] = CONFIG_VERSION
+        saved = self._saved(entry)
+        # Its window has these on the fused kernels, which a missing key would switch off.
+        fused = {"fused": saved.get("fused", not saved)} if "fused" in entry.backend_keys else {}
+        worded = [is_newer(block), is_newer(saved)]
+        if request.is_switch:
+            block |= {
+                key: saved.get(key, blank) for key, blank in SWITCH_BLANKS.items() if key in block or key in saved
+            }
+            _clear_for(entry, block, whole)
+            block |= whole | fused
+        block |= {SWITCH: switch} if switch else {}
+        blocks = [block] if self.is_flat else [block, saved]
+        if request.is_switch or not saved:
+            _clear_for(entry, saved, whole)
+            saved |= whole | fused
+        saved |= {SWITCH: block[SWITCH]} if not is_blank(SWITCH, block.get(SWITCH)) else {}
+        for each, has_words in zip(blocks, worded, strict=False):
+            each.setdefault("optimizer", entry.name)
+            for name in edits:
+                _copy_setting(entry, name, whole, each)
+            each |= with_word_for_orthograd(each) if has_words else {}
+            if fused and needs_plain_kernels(
+                each if switch == "on" or self._is_taken_over(entry) else request.settings
+            ):
+                each |= {key: False for key in ("fused", "foreach") if each.get(key)}  # it refuses to train otherwise
+        if self.is_flat:
+            others = {key: value for key, value in self.data.items() if key == REMEMBERED or not key.startswith(FLAT)}
+            self.data = others | {key if key == "optimizer" else FLAT + key: value for key, value in block.items()}
+        else:
+            remembered = table_at(self.data, REMEMBERED)
+            self.data |= {"optimizer": block, REMEMBERED: remembered | {key_for(entry, remembered): saved}}
+
+
+def _asks_for_library(request: Request) -> bool:
+    return bool(request.wants_library) and USE_LIBRARY in request.changed
+
+
+def _has_place(entry: Entry, name: str, placed: set[str]) -> bool:
+    is_its_own_adam = name == f"{NESTED}.amsgrad" and not plugin_settings(entry)
+    return name.partition(".")[0] in placed and not is_its_own_adam
+
+
+def _needing_plugin(request: Request, changed: list[str]) -> list[str]:
+    plugin = plugin_settings(request.entry)
+    if request.entry.name in ADDED:
+        return [request.entry.name] if request.is_switch else []
+    inner = {name: name.partition(".")[2] for name in changed if "." in name and plugin}
+    ours = [name for name, key in inner.items() if key not in BLANKS or key in ("amsgrad", "nesterov")]
+    return [name for name in changed if name in plugin or name in ours or request.settings[name] == "iterative"]
+
+
+def _clear_for(entry: Entry, block: dict[str, Any], whole: Mapping[str, Any]) -> None:
+    """The last optimizer's values must not linger. A whole block stays whole, as its window leaves it."""
+    stays_whole = is_whole(entry, block)
+    for key, value in list(block.items()):
+        is_setting = key in BLANKS or OLD_NAMES.get(key, key) in OPTIONS or key == ITERATIVE
+        is_back_end = key in entry.backend_keys and block.get("optimizer") == entry.name
+        if is_setting and key not in whole and not is_back_end and not (stays_whole and is_blank(key, value)):
+            if stays_whole and (key in BLANKS or key in WORD_BLANKS):
+                block[key] = BLANKS.get(key, WORD_BLANKS.get(key))
+            else:
+                del block[key]
+
+
+def _copy_setting(entry: Entry, name: str, source: Mapping[str, Any], block: dict[str, Any]) -> None:
+    key = COMPILE if name == "compile" and COMPILE in source else their_name(entry, name.partition(".")[0])
+    if name == "stochastic_rounding" and ROUNDING in source:
+        block[ROUNDING] = source[ROUNDING]
+    if name in ("compile", "compile_backend") and entry.name in REPLACED:  # together they spell one choice
+        pair = {"compile": source["compile"], "compile_backend": source["compile_backend"]}
+        block |= {each: value for each, value in pair.items() if each in block or not is_blank(each, value)}
+    if "." in name:
+        source, block[key] = source[key], dict(table_at(block, key))
+        block, key = block[key], name.partition(".")[2]
+    block[key] = source[key]
+    for old in (old for old, new in OLD_NAMES.items() if new == key and old in block):
+        block[old] = source[key]
+    if key == "orthogonal_gradient" and (source.get(ITERATIVE) or ITERATIVE in block):
+        block[ITERATIVE] = source.get(ITERATIVE, False)

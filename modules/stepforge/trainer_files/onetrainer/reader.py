@@ -1,0 +1,247 @@
+"""What a config of OneTrainer (commit 23df383) has it run."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from stepforge import registry
+from stepforge.config import OLD_NAMES, OptimizerConfig, dotted
+from stepforge.errors import ConfigError
+from stepforge.notices import note, silenced
+from stepforge.options import OPTIONS
+from stepforge.registry import Entry
+from stepforge.trainer_files.common.rates import Rates, count_from
+from stepforge.trainer_files.common.tables import table_at
+from stepforge.trainer_files.common.trainer_file import (
+    RATE,
+    TAKEN_OVER,
+    Counterpart,
+    Reading,
+    TrainerFile,
+    ask_for_library,
+    defaults_of,
+    in_file,
+    lacking_in_library,
+    resolved,
+)
+from stepforge.trainer_files.documents import Document
+from stepforge.trainer_files.onetrainer.block import is_blank, is_whole, settings_from
+from stepforge.trainer_files.onetrainer.keys import (
+    ACCUMULATION,
+    ADDED,
+    AUXILIARY_RATE,
+    BLANKS,
+    OTHER_DEFAULTS,
+    REPLACED,
+    SWITCH,
+    SWITCH_BLANKS,
+    WARM_UP,
+    can_take_over,
+    is_absent,
+    plugin_settings,
+    stock_settings,
+    takeover_settings,
+    their_name,
+    unread_settings,
+)
+from stepforge.trainer_files.onetrainer.parts import offloads_layers, rates_in, trains_16_bits
+from stepforge.trainer_files.onetrainer.takeover import settings_on_core, switched
+
+FLAT, REMEMBERED = "optimizer_", "optimizer_defaults"
+_DEFAULT_WARM_UP = 200
+_OWN_KEYS = {"training_method", "base_model_name", REMEMBERED, "learning_rate_scaler", "learning_rate_scheduler"}
+_COMMON_KEYS = {"epochs", ACCUMULATION}
+
+
+class OneTrainerReader(TrainerFile):
+    format = "onetrainer"
+    title, host = "OneTrainer", "onetrainer"
+
+    @classmethod
+    def recognises(cls, document: Document) -> bool:
+        data, named = document.data, document.data.get("optimizer")
+        if document.syntax != "json":
+            return False
+        parts = (data.get(part) for part in ("unet", "prior", "transformer", "text_encoder"))
+        has_part = any(isinstance(part, dict) and part.keys() & {"train", RATE} for part in parts)
+        if has_part or data.keys() & _OWN_KEYS or str(data.get("model_type", "")).isupper():
+            return True
+        if isinstance(named, dict):
+            return "optimizer" in named
+        its_style = any(key.startswith((FLAT, f"{RATE}_")) or key.endswith(f"_{RATE}") for key in data)
+        return isinstance(named, str) and (its_style or (named.isupper() and bool(data.keys() & _COMMON_KEYS)))
+
+    @property
+    def is_flat(self) -> bool:
+        """As it saved before 2024. It upgrades that form by itself."""
+        return isinstance(self.data.get("optimizer"), str)
+
+    @property
+    def trains_16_bits(self) -> bool:
+        return trains_16_bits(self.data)
+
+    def runner(self, config: OptimizerConfig) -> str:
+        entry = config.entry
+        is_asked = entry.name in ADDED or (entry.on_core and self._switch(entry))
+        if is_asked and not self.is_attached:
+            return f"OneTrainer runs {entry.name} on stepforge's core, once `stepforge attach onetrainer` has been run."
+        if is_asked or self._is_taken_over(entry) or (self.is_attached and self._plugin_settings(entry)):
+            return f"OneTrainer is attached here, and runs {entry.name} on stepforge's core."
+        return f"OneTrainer runs its own {entry.name}."
+
+    def rates(self) -> Rates:
+        return rates_in(self.data)
+
+    def entry(self) -> Entry:
+        entry = registry.get(self._block().get("optimizer", "ADAMW"))
+        if registry.is_built_in(entry) and is_absent(entry):
+            raise ConfigError(f"OneTrainer has no optimizer {entry.name}.")
+        return entry
+
+    def read(self) -> Reading:
+        block, entry = self._block(), self.entry()
+        settings, sources = self._settings(
+            entry, {f"{REMEMBERED}.{entry.name}": self._saved(entry), "optimizer": block}
+        )
+        if (inner := settings.pop(RATE, None)) is not None:
+            note(f"OneTrainer takes no rate from the optimizer's block, so its {inner} is left out.")
+        sources.pop(RATE, None)
+        self._add_auxiliary_rate(entry, settings, sources)
+        for name, value in (OTHER_DEFAULTS.get(entry.name, {}) | self._lacking(entry)).items():
+            if settings.get(name) is None and name != AUXILIARY_RATE:
+                settings[name], sources[name] = value, self.by_default
+        # No other optimizer is to inherit these.
+        sources |= dict.fromkeys(self._window_defaults(entry, settings), self.by_default)
+        ask_for_library(entry, settings, sources)
+        self._add_warm_up(entry, settings, sources)
+        return self.reading(entry, settings, sources)
+
+    def remembered(self, entry: Entry) -> dict[str, Any]:
+        with silenced(), suppress(ConfigError):
+            settings, _ = self._settings(entry, {REMEMBERED: self._saved(entry)})
+            chosen, usual = resolved(entry, settings), defaults_of(entry)
+            nobodys = (RATE, *self._window_defaults(entry, chosen), *self._lacking(entry))
+            return {name: value for name, value in chosen.items() if value != usual[name] and name not in nobodys}
+        return {}
+
+    def faults(self, config: OptimizerConfig) -> list[str]:
+        is_fine_tune = str(self.data.get("training_method", "FINE_TUNE")).upper() == "FINE_TUNE"
+        fuses = config.settings().get("fused_back_pass") and (
+            self._is_taken_over(config.entry) or "fused_back_pass" not in unread_settings(config.entry)
+        )
+        faults = []
+        if is_fine_tune and offloads_layers(self.data) and not fuses:
+            faults.append("a fine-tune with layer offloading needs an optimizer with fused_back_pass on")
+        if self._is_taken_over(config.entry) and config.settings().get("percentile_clipping", 100) != 100:
+            faults.append(f"percentile_clipping needs {SWITCH} to be off")
+        return faults
+
+    def counterparts(self) -> Mapping[str, Counterpart]:
+        """Its average moves only every few steps, and with a fused back pass it clips each tensor by itself."""
+        return {
+            "clip_grad_norm": Counterpart("top-level clip_grad_norm", self.data.get("clip_grad_norm", 1) is not None),
+            "ema_decay": Counterpart("ema", str(self.data.get("ema") or "OFF").upper() != "OFF"),
+        }
+
+    def _window_defaults(self, entry: Entry, settings: Mapping[str, Any]) -> list[str]:
+        """Its window saves a default as it would a choice. These are the ones for which the entry has a better one."""
+        others = ("momentum", *(takeover_settings(entry).values() if self._is_taken_over(entry) else ()))
+        theirs = OTHER_DEFAULTS.get(entry.name, {})
+        return [name for name, value in theirs.items() if name not in others and settings.get(name) == value]
+
+    def _is_taken_over(self, entry: Entry) -> bool:
+        switch = self._switch(entry) if can_take_over(entry) else False
+        return self.takes_all if switch is None else switch
+
+    def _plugin_settings(self, entry: Entry) -> list[str]:
+        return [] if entry.name in REPLACED and self._switch(entry) is False else plugin_settings(entry)
+
+    def _switch(self, entry: Entry) -> bool | None:
+        block = self._block()
+        is_chosen = str(block.get("optimizer", "ADAMW")).strip().casefold() == entry.name.casefold()
+        return switched(self._saved(entry) | (block if is_chosen else {}))
+
+    def _lacking(self, entry: Entry) -> dict[str, Any]:
+        lacking = lacking_in_library(entry)
+        if "stochastic_rounding" in unread_settings(entry):
+            lacking["stochastic_rounding"] = False
+        gained = takeover_settings(entry).values() if self._is_taken_over(entry) else ()
+        return {name: off for name, off in lacking.items() if name not in gained}
+
+    def _block(self) -> dict[str, Any]:
+        if isinstance(self.data.get("optimizer"), dict):
+            return table_at(self.data, "optimizer")
+        flat = {key.removeprefix(FLAT): value for key, value in self.data.items() if key.startswith(FLAT)}
+        flat.pop("defaults", None)
+        return flat | ({"optimizer": self.data["optimizer"]} if "optimizer" in self.data else {})
+
+    def _saved(self, entry: Entry) -> dict[str, Any]:
+        remembered = table_at(self.data, REMEMBERED)
+        return table_at(remembered, key_for(entry, remembered))
+
+    def _settings(self, entry: Entry, blocks: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, Any], dict[str, str]]:
+        """The last block wins. A short one has the window's values for what it lacks, and a whole one blanks."""
+        values, places = dict[str, Any](), dict[str, str]()
+        gained = takeover_settings(entry) if self._is_taken_over(entry) else {}
+        for place, block in blocks.items():
+            values |= _renamed(block)
+            for key in _renamed(block):
+                if key in gained or key not in gained.values():  # a key of ours takes the place of its own
+                    name = gained.get(key) or entry.aliases.get(key, key)
+                    places[name] = FLAT + key if self.is_flat else f"{place}.{key}"
+        values, stock = self._without_idle_keys(entry, values), stock_settings(entry)
+        if is_whole(entry, values):
+            values = {their_name(entry, name): BLANKS[their_name(entry, name)] for name in stock} | values
+        found = (settings_on_core if self._is_taken_over(entry) else settings_from)(entry, values)
+        sources = {name: self.by_default for name in defaults_of(entry) if name.partition(".")[0] in stock}
+        for name in (settings := dotted(found)):
+            outer, dot, inner = name.partition(".")
+            unplaced = f"set by {TAKEN_OVER}" if name in gained.values() else self.by_default
+            sources[name] = in_file(places[outer] + dot + inner) if outer in places else unplaced
+        # A null that it saved and one that stands for a missing key both come out as what its factory uses.
+        nulls = {name: entry.null_means[name] for name in entry.null_means if name in found and name not in places}
+        return settings | {name: value for name, value in nulls.items() if found[name] is None}, sources
+
+    def _without_idle_keys(self, entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The plugin's keys do nothing while OneTrainer runs its own build. A handwritten block is spared that."""
+        idle = [name for name in plugin_settings(entry) if name not in self._plugin_settings(entry)]
+        if not self._is_taken_over(entry) and not self.data.keys().isdisjoint({*_OWN_KEYS, "__version"}):
+            idle += [key for key in takeover_settings(entry) if key not in (*BLANKS, *SWITCH_BLANKS)]
+        chosen = [key for key in idle if not is_blank(key, values.get(key)) and values[key] != entry.defaults[key]]
+        if chosen:
+            note(f"OneTrainer runs its own {entry.name} here, which does without {', '.join(chosen)}.")
+        return {key: value for key, value in values.items() if key not in idle}
+
+    def _add_auxiliary_rate(self, entry: Entry, settings: dict[str, Any], sources: dict[str, str]) -> None:
+        """Its null is the top-level rate, unscaled. Ours follows Muon's, which is the same only in the plain case."""
+        if AUXILIARY_RATE not in entry.options or settings.get(AUXILIARY_RATE) is not None:
+            return
+        if AUXILIARY_RATE not in settings:
+            settings[AUXILIARY_RATE] = OTHER_DEFAULTS[entry.name][AUXILIARY_RATE]
+            return
+        rates, rescales = self.rates(), settings.get("rms_rescaling")
+        rescales = entry.defaults.get("rms_rescaling") if rescales is None else OPTIONS["rms_rescaling"].check(rescales)
+        if not rescales or rates.effective != rates.base.value:
+            settings[AUXILIARY_RATE], sources[AUXILIARY_RATE] = rates.base.value, f"{RATE} in {self.title}"
+
+    def _add_warm_up(self, entry: Entry, settings: dict[str, Any], sources: dict[str, str]) -> None:
+        """It gives the schedule's warm-up to Kourkoutas-beta and to the schedule-free optimizers."""
+        adapts = OPTIONS["kourkoutas_beta"].check(settings.get("kourkoutas_beta") or False)
+        name = "k_warmup_steps" if adapts else "warmup_steps"
+        if name not in entry.options or settings.get(name) is not None:
+            return
+        steps = OPTIONS["k_warmup_steps"].check(self.data.get(WARM_UP, _DEFAULT_WARM_UP) or 0, WARM_UP)
+        sources[name] = in_file(WARM_UP) if WARM_UP in self.data else self.by_default
+        if steps > 1:
+            settings[name] = steps / count_from(ACCUMULATION, self.data.get(ACCUMULATION)) if adapts else int(steps)
+        elif steps:
+            note(f"The warm-up is a share of a run whose length is not in the file, so {name} stays 0.")
+
+
+def key_for(entry: Entry, remembered: Mapping[str, Any]) -> str:
+    return next((key for key in remembered if key.strip().casefold() == entry.name.casefold()), entry.name)
+
+
+def _renamed(values: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in values.items() if key not in ("optimizer", "__version")}
+    return {OLD_NAMES.get(key, key): value for key, value in kept.items() if OLD_NAMES.get(key) not in kept or value}

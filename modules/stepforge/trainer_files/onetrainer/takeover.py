@@ -1,0 +1,82 @@
+"""Whether our core runs one of OneTrainer's entries, and with which settings, so that they mean what they did there."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stepforge.errors import ConfigError
+from stepforge.notices import note
+from stepforge.options import Option
+from stepforge.registry import Entry
+from stepforge.trainer_files.onetrainer.block import compile_as_stored, is_blank, settings_from, with_compile_as_meant
+from stepforge.trainer_files.onetrainer.keys import COMPILE, ROUNDING, SWITCH, UNSWITCHED, takeover_settings
+
+SWITCH_OPTION = Option(
+    "Run on stepforge",
+    "Runs this optimizer on stepforge's core, with the same settings and backups.",
+    name=SWITCH,
+    type=bool,
+)
+# These builds keep their averages in fp32 beside any weights. ADAM_8BIT does so despite its name.
+KEEP_FP32 = ("ADAM_8BIT", "AdEMAMix", "ADAFACTOR", "CAME")
+# They choose among a library's kernels or ways of rounding its state, or never reach it.
+_LIBRARYS_OWN = ("block_wise", "foreach", "amsgrad")
+USUAL_BACK_ENDS = {
+    "fused": True,
+    "min_8bit_size": 16384,
+    "quant_block_size": 2048,
+}  # its window's; the sizes are CAME's
+
+
+def _is_usual_back_end(entry: Entry, key: str, value: Any) -> bool:
+    """Nobody chose it, so it is worth no note."""
+    return key in entry.backend_keys and key in USUAL_BACK_ENDS and value == USUAL_BACK_ENDS[key]
+
+
+def switched(block: Mapping[str, Any], key: str = SWITCH) -> bool | None:
+    """None leaves it to the default."""
+    value = block.get(key)
+    if value is None or str(value).strip().casefold() in ("", UNSWITCHED):
+        return None
+    try:
+        return bool(SWITCH_OPTION.check(value))
+    except ConfigError:
+        raise ConfigError(f"{key} must be on, off or default, not {value!r}.") from None
+
+
+def block_on_core(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that the entry gains while it is taken over."""
+    stored = {**settings, **compile_as_stored(entry, settings)}
+    block = {
+        key: stored[name] if key == COMPILE else entry.options[name].words_by_value.get(stored[name], stored[name])
+        for key, name in takeover_settings(entry).items()
+    }
+    return block | ({ROUNDING: "on" if block[ROUNDING] else "off"} if ROUNDING in block else {})
+
+
+def settings_on_core(entry: Entry, block: Mapping[str, Any]) -> dict[str, Any]:
+    """As `settings_from`, for an entry that is taken over."""
+    values, settings = dict(block), dict[str, Any](compile=True)
+    for key, name in takeover_settings(entry).items():
+        if not is_blank(key, value := values.pop(key, None)):
+            settings[name] = value
+    if ROUNDING in takeover_settings(entry):
+        settings["stochastic_rounding"] = switched(block, ROUNDING) is not False
+    if "warmup_only" in entry.options:
+        settings["warmup_only"] = False
+    if is_blank(COMPILE, block.get(COMPILE)):
+        values.pop("compile", None)
+    bits = values.pop("optim_bits", None)
+    if "state_precision" not in settings and entry.name in KEEP_FP32:
+        settings["state_precision"] = "int8_sr" if entry.name == "AdEMAMix" and bits == 8 else "fp32"
+    if entry.name == "AdEMAMix" and bits != 8:  # it does nothing there either
+        values.pop("min_8bit_size", None)
+    if entry.name == "CAME_8BIT":
+        settings["factor_matrices_only"] = True
+    values = {key: value for key, value in values.items() if not _is_usual_back_end(entry, key, value)}
+    idle = {key: values.pop(key) for key in _LIBRARYS_OWN if key in entry.for_library and key in values}
+    if changed := [key for key, value in idle.items() if value and not entry.defaults[key]]:
+        note(f"These are set, but do not apply to {entry.name} on stepforge's core: {', '.join(changed)}.")
+    own = settings_from(entry, values)
+    if entry.name == "SCHEDULE_FREE_SGD" and own.get("momentum") is None:
+        own["momentum"] = 0.0
+    return own | with_compile_as_meant(entry, settings)

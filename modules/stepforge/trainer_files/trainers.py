@@ -1,0 +1,86 @@
+"""The trainers that stepforge attaches to, and how each one's folder is known."""
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from stepforge.errors import ConfigError, nearest
+from stepforge.utils.packages import is_installed
+from stepforge_hook import PACKAGES
+
+_INNER_FOLDERS = ("", "src", "sd-scripts", "backend/sd_scripts")  # as musubi-tuner and two GUIs keep the code
+
+
+class Trainer(NamedTuple):
+    name: str
+    title: str
+    marks: tuple[str, ...]  # any of these files shows its folder, since other programs have such packages too
+    needs: str  # a package that few other environments have
+    by_default: str = "the optimizers that a config names as stepforge's"
+
+    @property
+    def possessive(self) -> str:
+        return self.title + ("'" if self.title.endswith("s") else "'s")
+
+    def is_in(self, folder: Path) -> bool:
+        return any((folder / mark).is_file() for mark in self.marks)
+
+    def find(self, given: Path | None = None) -> Path | None:
+        """The given folder, or else the one around this environment or the working directory, or an installed one."""
+        if given is None:
+            nearby = [folder for start in (Path(sys.prefix), Path.cwd()) for folder in (start, *start.parents)]
+            package = PACKAGES[self.name][0]
+            spec = find_spec(package) if is_installed(package) and package not in sys.modules else None
+            nearby += [Path(folder).parent for folder in (spec and spec.submodule_search_locations) or ()]
+        else:
+            nearby = [given.resolve()]
+        found = next(filter(self.is_in, (folder / inner for folder in nearby for inner in _INNER_FOLDERS)), None)
+        if given is not None and found is None:
+            raise ConfigError(f"{given} is not {self.possessive} folder, which has {self.marks[0]}.")
+        return found
+
+
+ONETRAINER = Trainer(
+    "onetrainer",
+    "OneTrainer",
+    ("modules/trainer/GenericTrainer.py", "modules/util/config/TrainConfig.py", "modules/util/enum/TrainingMethod.py"),
+    "mgds",
+    by_default="the *_ADV optimizers",
+)
+TRAINERS = {
+    trainer.name: trainer
+    for trainer in (
+        ONETRAINER,
+        Trainer(
+            "sd-scripts", "sd-scripts", ("library/adafactor_fused.py", "library/sdxl_original_unet.py"), "voluptuous"
+        ),
+        Trainer(
+            "musubi-tuner",
+            "musubi-tuner",
+            ("musubi_tuner/hv_train_network.py", "musubi_tuner/training/trainer_base.py"),
+            "easydict",
+        ),
+        Trainer(
+            "ai-toolkit",
+            "ai-toolkit",
+            ("jobs/process/BaseSDTrainProcess.py", "toolkit/stable_diffusion_model.py"),
+            "oyaml",
+        ),
+        Trainer(
+            "simpletuner",
+            "SimpleTuner",
+            ("simpletuner/helpers/training/optimizer_param.py", "simpletuner/helpers/training/trainer.py"),
+            "simpletuner",
+        ),
+        Trainer("diffusion-pipe", "diffusion-pipe", ("optimizers/gradient_release.py",), "deepspeed"),
+    )
+}
+_OTHER_NAMES = {"kohya": "sd-scripts", "kohya-ss": "sd-scripts", "musubi": "musubi-tuner"}
+
+
+def trainer_named(name: str) -> Trainer:
+    folded = name.strip().casefold().replace("_", "-")
+    if (found := TRAINERS.get(_OTHER_NAMES.get(folded, folded))) is None:
+        raise ConfigError(f"There is no trainer {name!r}. {nearest(name, TRAINERS)} They are {', '.join(TRAINERS)}.")
+    return found
