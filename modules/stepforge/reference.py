@@ -6,11 +6,13 @@ from typing import Any
 
 from stepforge import registry
 from stepforge.options import OPTIONS, Option
+from stepforge.options.auxiliary import nested
 from stepforge.options.defaults import EXECUTION_DEFAULTS, UNIVERSAL_DEFAULTS
 from stepforge.options.families import FAMILY_OPTIONS
 from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
 from stepforge.registry.declaration import CoreFactory
+from stepforge.registry.library_choice import asking_settings
 from stepforge.trainer_files.common.libraries import path_of
 
 _INTRODUCTION = """# Reference
@@ -43,11 +45,11 @@ def _entry(entry: registry.Entry) -> Iterator[str]:
     yield f"### {entry.name}\n\n{entry.summary} `{path_of(entry)}`{able}."
     if (library := entry.library) and library.package:
         needs = f"needs `pip install {library.package.requirement}`"
-        only = ", ".join(f"`{name}`" for name in entry.library_only)
+        only = ", ".join(f"`{name}`" for name in asking_settings(entry))
         yield f"`use_library` builds `{path_of(library)}` instead, and {needs}." + (
             f" A change to any of {only} switches it on." if only else ""
         )
-    yield _pairs({name: entry.defaults[name] for name in entry.options if name not in shared}) + "."
+    yield _pairs(nested({name: entry.defaults[name] for name in entry.options if name not in shared})) + "."
     if isinstance(entry.factory, CoreFactory) and (differs := entry.factory.spec.differs):
         usual = entry.factory.declaration.config_defaults
         yield " ".join(

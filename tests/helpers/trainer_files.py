@@ -4,7 +4,6 @@ import json
 from typing import NamedTuple
 
 from stepforge import load_preset
-from stepforge.config import dotted
 from stepforge.trainer_files.onetrainer.keys import BLANKS
 from support import quietly
 
@@ -255,7 +254,7 @@ def written(content, folder):
 
 
 def settings_in(path):
-    return dotted(quietly(load_preset, path).settings())
+    return quietly(load_preset, path).settings()
 
 
 def saved_as(name, encoding, newline, folder):

@@ -7,6 +7,7 @@ from cases import CORE, config_for
 from stepforge import create_optimizer
 from stepforge.options import OPTIONS
 from stepforge.options.families import FAMILY_OPTIONS
+from stepforge.registry.library_choice import outside_core
 from support import flat, gap, make_params, quietly, run
 from variants import BACK_ENDS, EVERYTHING, mostly_eager
 
@@ -111,7 +112,7 @@ def context_for(name, defaults, options=OPTIONS):
 def numerical(entry):
     """Its options that steer the core's step. A schedule-free entry refuses the wrappers that rewrite weights."""
     refused = [name for name in entry.options if entry.schedule_free and name.startswith(("trac", "lookahead"))]
-    return [name for name in entry.options if name not in (*NOT_NUMERICAL, *entry.for_library, *refused)]
+    return [name for name in entry.options if name not in (*NOT_NUMERICAL, *outside_core(entry), *refused)]
 
 
 def named(params, first=0):

@@ -11,7 +11,6 @@ import torch
 
 import stepforge
 from stepforge import ConfigError, OptimizerConfig, StateError, StepforgeWarning, list_presets, load_preset, registry
-from stepforge.config import dotted
 from stepforge.diagnostics.history import read_history
 from stepforge.notices import start_run
 from stepforge.optimizers import CoreOptimizer
@@ -69,7 +68,7 @@ def test_every_preset_that_is_exported_is_what_the_trainer_then_builds(host, att
         config = quietly(load_preset, preset, ["fused_back_pass=false", "orthograd=true"])
         path = written(content, tmp_path)
         assert "left out" not in " ".join(quietly(export, config, path))
-        assert settings_in(path) == dotted(config.settings()), preset
+        assert settings_in(path) == config.settings(), preset
         built = quietly(build, trainer, make_params(), data_in(path))
         reference = quietly(stepforge.create_optimizer, make_params(), config)
         assert (type(innermost(built)), built.defaults) == (type(innermost(reference)), reference.defaults), preset

@@ -14,7 +14,7 @@ from trainer_files import SAMPLES, easy, filled, gui, kohya, onetrainer, pipe, s
 def after_export(content, name, settings, folder):
     """The file's data, and the export's warnings."""
     path = written(content, folder)
-    said = quietly(export, OptimizerConfig.from_dotted(name, settings), path)
+    said = quietly(export, OptimizerConfig.from_settings(name, settings), path)
     return (tomlkit.parse if isinstance(content, str) else json.loads)(path.read_text()), " ".join(said)
 
 

@@ -8,7 +8,6 @@ import tomlkit
 from hypothesis import given, settings, strategies as st
 
 from stepforge import ConfigError, OptimizerConfig, StepforgeWarning, export_kohya, export_onetrainer, load_preset
-from stepforge.config import dotted
 from stepforge.presets import Preset, read_preset, write_back
 from stepforge.presets.export import export
 from strategies import SEEDED, UNWRITABLE_TEXT, configs, values_of
@@ -76,7 +75,7 @@ def edits(draw):
     keys = sorted(draw(st.sets(st.sampled_from(sorted(options)), max_size=3)))
     values = {key: draw(values_of(options[key])) for key in keys}
     try:
-        return name, OptimizerConfig.from_dotted(SAMPLES[name].optimizer, values)
+        return name, OptimizerConfig.from_settings(SAMPLES[name].optimizer, values)
     except ConfigError:
         return name, OptimizerConfig(SAMPLES[name].optimizer)
 
@@ -103,7 +102,7 @@ def test_reading_back_gives_what_was_written(edit, tmp_path_factory):
         assert re.search(LIMITS, str(error))
         assert (path.read_bytes(), list(path.parent.iterdir())) == (original, [path])
         return
-    after, wanted, named = settings_in(path), dotted(config.settings()), config.to_dotted()
+    after, wanted, named = settings_in(path), config.settings(), config.named_settings()
     assert "keep-me" in path.read_text()
     assert quietly(load_preset, path).optimizer in (config.optimizer, config.optimizer.removesuffix("_8BIT"))
     implied = {"use_library"}  # a library's class reads as the entry

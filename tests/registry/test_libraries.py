@@ -132,7 +132,7 @@ def test_the_core_needs_no_library_and_only_the_core_has_its_own_settings(entry,
 
 def test_a_setting_that_only_the_library_has_asks_for_its_build():
     config = OptimizerConfig("ADAMW_8BIT", extra=dict(percentile_clipping=5))
-    assert config.entry.builder(config.settings()) is config.entry.library
+    assert config.resolution().entry is config.entry.library
     assert config.advice() == ["Only the library's own ADAMW_8BIT has percentile_clipping, so use_library is on."]
     assert config.resolved().advice() == []
     with pytest.raises(ConfigError, match="installed bitsandbytes has no percentile_clipping"):

@@ -99,7 +99,7 @@ def test_a_new_file_reads_back_equal_but_for_what_the_export_said(config, target
     theirs += ["stochastic_rounding", "warmup_only"]  # a trainer's own class may have neither
     for name, value in config.settings().items():
         # A library's class reads as the entry.
-        is_the_trainers = name == "use_library" or (name in theirs and name not in config.to_dotted())
+        is_the_trainers = name == "use_library" or (name in theirs and name not in config.named_settings())
         is_the_trainers |= name == "compile" and back.settings().get("use_library", False)  # which cannot compile
         is_the_trainers |= name == "no_schedule" and "ScheduleFree" in path.read_text()  # kohya gives it no scheduler
         assert back.settings()[name] == value or name in said or is_the_trainers, name

@@ -46,12 +46,12 @@ def test_errors_warnings_marks_and_reset():
 
 def test_a_field_follows_its_switch_and_a_clash_is_shown_at_a_field():
     model = PanelModel(OptimizerConfig("MUON_ADV"))
-    assert not model.view().fields["muon_adam_config.beta2_min"].enabled
-    model.edit("muon_adam_config.kourkoutas_beta", True)
-    model.edit("muon_adam_config.beta2", "0.5")
+    assert not model.view().fields["adam_beta2_min"].enabled
+    model.edit("adam_kourkoutas_beta", True)
+    model.edit("adam_beta2", "0.5")
     fields = model.view().fields
-    assert fields["muon_adam_config.beta2_min"].enabled
-    assert "above" in fields["muon_adam_config.kourkoutas_beta"].error
+    assert fields["adam_beta2_min"].enabled
+    assert "above" in fields["adam_kourkoutas_beta"].error
 
 
 def test_the_librarys_build_greys_out_what_only_the_core_has():

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stepforge import ConfigError, OptimizerConfig, registry
-from stepforge.options import OPTIONS, Option
+from stepforge.options import Option
+from stepforge.options.auxiliary import flat_name
 from stepforge.options.defaults import ABILITIES
-
-_NESTED = "muon_adam_config"
-_NESTED_SECTION = "The auxiliary AdamW's settings"
+from stepforge.registry.library_choice import outside_core
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class PanelModel:
         """Forget every edit, those of other optimizers too."""
         checked = OptimizerConfig.from_dict(config.to_dict())
         self.name = checked.optimizer
-        self._drafts = {self.name: checked.to_dotted()}
+        self._drafts = {self.name: checked.named_settings()}
         self.mark_saved()
 
     def mark_saved(self) -> None:
@@ -104,7 +103,7 @@ class PanelModel:
         values, errors = _parsed(entry, draft)
         config, messages = None, []
         try:
-            config = OptimizerConfig.from_dotted(entry.name, values)
+            config = OptimizerConfig.from_settings(entry.name, values)
             messages = config.advice()
         except ConfigError as error:
             messages = [str(error)]
@@ -113,13 +112,11 @@ class PanelModel:
         effective = {key: _effective(entry, key, *declared[key], values) for key in declared}
         fields = {}
         for key, (option, default) in declared.items():
-            prefix = key[: key.rfind(".") + 1]
-            peers = {each.removeprefix(prefix): value for each, value in effective.items() if each.startswith(prefix)}
             typed = draft.get(key)
             shown = typed.text if isinstance(typed, _Typed) else _shown(option, effective[key])
             changed = key in errors or effective[key] != (list(default) if isinstance(default, tuple) else default)
             if builder is entry or key in (*builder.defaults, "use_library"):
-                is_active = option.is_active(peers | {"use_library": builder is not entry})
+                is_active = option.is_active(effective | {"use_library": builder is not entry})
             else:  # only our core has it, so a changed value is in the way
                 is_active = changed
             # A field with an error stays open, or it could not be mended.
@@ -134,18 +131,18 @@ class PanelModel:
 
 def _builder(entry: registry.Entry, values: dict[str, Any]) -> registry.Entry:
     """Known even while another field has an error."""
-    asking = {name: values[name] for name in entry.for_library if name in values}
-    return entry.builder(OptimizerConfig.from_dotted(entry.name, asking).settings()) if asking else entry
+    asking = {name: values[name] for name in outside_core(entry) if name in values}
+    return (
+        asking
+        and OptimizerConfig.from_settings(entry.name, asking).resolution().entry is entry.library
+        and entry.library
+    ) or entry
 
 
 def _declared(entry: registry.Entry, builder: registry.Entry) -> Iterator[tuple[str, Option, Any]]:
     for name, option in entry.options.items():
-        if name != _NESTED:
-            default = False if name in ABILITIES and name not in builder.defaults else entry.defaults[name]
-            yield name, replace(option, section=option.section or "Other"), default
-            continue
-        for inner, default in sorted(entry.defaults[name].items(), key=lambda item: list(OPTIONS).index(item[0])):
-            yield f"{name}.{inner}", replace(OPTIONS[inner], section=_NESTED_SECTION), default
+        default = False if name in ABILITIES and name not in builder.defaults else entry.defaults[name]
+        yield name, replace(option, section=option.section or "Other"), default
 
 
 def _parsed(entry: registry.Entry, draft: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -194,5 +191,5 @@ def _shown(option: Option, value: Any) -> str | bool:
 def _subject(message: str, fields: dict[str, Field]) -> str | None:
     """The first field that a sentence names."""
     words = re.findall(r"[\w.]*\w", message.replace("learning rate", "learning_rate"))
-    keys = (re.sub(r"^adam_", f"{_NESTED}.", word) if word not in fields else word for word in words)
+    keys = (flat_name(word) for word in words)
     return next((key for key in keys if key in fields), None)

@@ -6,9 +6,10 @@ from typing import Any
 
 from stepforge import registry
 from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_config_arguments
-from stepforge.config import OptimizerConfig, dotted
+from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError
 from stepforge.notices import warn
+from stepforge.options.auxiliary import as_written
 from stepforge.presets import Preset, format_at, formats, list_presets, write_back
 from stepforge.presets.native import with_overrides
 from stepforge.trainer_files.common.libraries import path_of
@@ -50,10 +51,10 @@ def _install_hint(entry: registry.Entry) -> str:
 
 
 def _print_builder(config: OptimizerConfig) -> None:
-    entry, builder = config.entry, config.entry.builder(config.settings())
+    entry, builder = config.entry, config.resolution().entry
     if path := path_of(builder):
         print(f"stepforge builds it as {path}.{_install_hint(builder)}")
-    if builder is entry and entry.library and entry.library.package:
+    if builder is entry.core and entry.library and entry.library.package:
         print(f"With use_library it is {path_of(entry.library)}, which needs {entry.library.package.requirement}.")
 
 
@@ -88,7 +89,7 @@ def _save(preset: Preset, source: str | None, target: str, *, dry_run: bool) -> 
 
 def _print_readably(preset: Preset) -> None:
     config = preset.optimizer
-    entry, settings, named = config.entry, dotted(config.settings()), config.to_dotted()
+    entry, settings, named = config.entry, config.settings(), config.named_settings()
     print(f"{entry.name}: {entry.summary}")
     _print_builder(config)
     if preset.description:
@@ -102,12 +103,11 @@ def _print_readably(preset: Preset) -> None:
     else:
         print("* marks what the config sets. The rest are defaults.")
     section = None
-    for name, value in sorted(settings.items(), key=lambda item: [*entry.options].index(item[0].partition(".")[0])):
-        option = entry.options[name.partition(".")[0]]
+    for name, option in entry.options.items():
         if option.section != section:
             section = option.section
             print(f"\n{section}")
-        _print_row(name, value, sources.get(name, "" if "." in name else option.help), is_set=name in named)
+        _print_row(as_written(name), settings[name], sources.get(name, option.help), is_set=name in named)
     if preset.training:
         print("\nTraining")
         for name, value in preset.training.items():
@@ -118,10 +118,10 @@ def _sources(preset: Preset) -> dict[str, str]:
     """Of a trainer's file, where each value came from."""
     if preset.origin is None:
         return {}
-    config, read = preset.optimizer, dotted(preset.origin.config.settings())
-    named, is_same = config.to_dotted(), config.entry is preset.origin.config.entry
+    config, read = preset.optimizer, preset.origin.config.settings()
+    named, is_same = config.named_settings(), config.entry is preset.origin.config.entry
     sources = {}
-    for name, value in dotted(config.settings()).items():
+    for name, value in config.settings().items():
         is_as_read = name in read and value == read[name] and (is_same or name in named)
         as_read = preset.origin.sources.get(name) if is_as_read else None
         sources[name] = as_read or (_OVERRIDE if name in named and not is_as_read else "default in stepforge")

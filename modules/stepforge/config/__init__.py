@@ -4,6 +4,6 @@
 """
 
 from stepforge.config.optimizer_config import OptimizerConfig
-from stepforge.config.reading import OLD_NAMES, dotted, nested
+from stepforge.config.reading import OLD_NAMES
 
-__all__ = ["OLD_NAMES", "OptimizerConfig", "dotted", "nested"]
+__all__ = ["OLD_NAMES", "OptimizerConfig"]

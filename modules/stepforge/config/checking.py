@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepforge import registry
-from stepforge.config.reading import NESTED
 from stepforge.errors import ConfigError, nearest
 from stepforge.options import OPTIONS
+from stepforge.options.auxiliary import NESTED, auxiliary_part, has_auxiliary
 from stepforge.options.defaults import ABILITIES
 from stepforge.options.option import AUTO
 
@@ -24,16 +24,20 @@ def check(entry: registry.Entry, fields: Mapping[str, Any], extra: Any) -> dict[
         if name in chosen and name not in options and OPTIONS[name].check(chosen[name] or False) in (False, AUTO):
             del chosen[name]
     for name, value in chosen.items():
-        if name not in options:
+        if not _offers(entry, name):
             raise ConfigError(_not_offered(entry, name))
-        chosen[name] = None if value is None else options[name].check(value)
+        chosen[name] = None if value is None else (options.get(name) or OPTIONS[name]).check(value)
     if chosen.get(NESTED):
-        chosen[NESTED] = _checked_auxiliary(chosen[NESTED], entry.defaults[NESTED])
+        chosen[NESTED] = _checked_auxiliary(chosen[NESTED], auxiliary_part(entry.defaults))
     return chosen
 
 
+def _offers(entry: registry.Entry, name: str) -> bool:
+    return has_auxiliary(entry.defaults) if name == NESTED else name in entry.defaults
+
+
 def _not_offered(entry: registry.Entry, name: str) -> str:
-    having = [other.name for other in registry.entries() if name in other.defaults]
+    having = [other.name for other in registry.entries() if _offers(other, name)]
     others = ", ".join(having[:4]) + (" and others" if len(having) > 4 else "")
     cure = "Switch it off" if name in ABILITIES else "Remove it"
     return f"{entry.name} has no setting {name!r}, which belongs to {others}. {cure}, or change the optimizer."

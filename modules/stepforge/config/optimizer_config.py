@@ -7,9 +7,10 @@ from typing import Any
 
 from stepforge import registry
 from stepforge.config.checking import check
-from stepforge.config.reading import as_fields, dotted, nested, refuse_unknown, without_back_ends
+from stepforge.config.reading import as_fields, refuse_unknown, without_back_ends
 from stepforge.config.resolving import Resolution, resolve
 from stepforge.options import OPTIONS, UNSET, Options
+from stepforge.options.auxiliary import flattened, nested
 
 
 @dataclass
@@ -49,15 +50,15 @@ class OptimizerConfig(Options):
         return cls(**as_fields(registry.get(values.get("optimizer", cls.optimizer)), values))
 
     @classmethod
-    def from_dotted(cls, optimizer: str, values: Mapping[str, Any]) -> "OptimizerConfig":
-        """From settings as `dotted` names them."""
+    def from_settings(cls, optimizer: str, values: Mapping[str, Any]) -> "OptimizerConfig":
+        """From settings under the names that `settings()` gives them."""
         return cls.from_dict({"optimizer": optimizer, **nested(values)})
 
-    def to_dotted(self) -> dict[str, Any]:
-        """The settings that it names, those in `extra` among them."""
+    def named_settings(self) -> dict[str, Any]:
+        """The settings that it gives a value, under the names that `settings()` gives them."""
         values = self.to_dict()
         del values["optimizer"]
-        return dotted({**values.pop("extra", {}), **values})
+        return flattened({**values.pop("extra", {}), **values})
 
     def to_dict(self) -> dict[str, Any]:
         """The name and the fields that are set."""
@@ -70,18 +71,18 @@ class OptimizerConfig(Options):
         return resolve(entry, check(entry, self._set_fields(), self.extra))
 
     def settings(self) -> dict[str, Any]:
-        """The value that the optimizer gets for each of the entry's options."""
-        return self.resolution().settings
+        """A value for each of the entry's options. Those in `muon_adam_config` have the prefix `adam_`."""
+        return self.resolution().config_settings
 
     def advice(self) -> list[str]:
         """What is allowed, but will not do what it seems to."""
-        return self.resolution().advice()
+        return [*self.resolution().advice]
 
     def resolved(self) -> "OptimizerConfig":
         """A copy in which every field that the entry has is set."""
         settings = self.settings()
         extra = {name: settings.pop(name) for name in self.entry.extra_options}
-        return OptimizerConfig(self.optimizer, extra=extra, **settings)
+        return OptimizerConfig(self.optimizer, extra=extra, **nested(settings))
 
     def _set_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in OPTIONS if getattr(self, name) != UNSET}

@@ -8,7 +8,6 @@ from stepforge.errors import ConfigError, UnknownArgumentError, nearest
 from stepforge.notices import note
 
 OLD_NAMES = {"compiled_optimizer": "compile", "lr": "learning_rate"}
-NESTED = "muon_adam_config"
 
 
 def as_fields(entry: registry.Entry, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,16 +38,3 @@ def without_back_ends(entry: registry.Entry, extra: Any) -> Any:
         return extra
     note(f"{entry.name} has one back end, so these choose nothing: {', '.join(dropped)}.")
     return {key: value for key, value in extra.items() if key not in dropped}
-
-
-def dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """With each of the auxiliary AdamW's settings under a name of its own, such as "muon_adam_config.beta1"."""
-    plain = {name: value for name, value in settings.items() if name != NESTED}
-    return plain | {f"{NESTED}.{name}": value for name, value in (settings.get(NESTED) or {}).items()}
-
-
-def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The reverse of `dotted`."""
-    inner = {name.partition(".")[2]: value for name, value in settings.items() if name.startswith(f"{NESTED}.")}
-    plain = {name: value for name, value in settings.items() if not name.startswith(f"{NESTED}.")}
-    return plain | ({NESTED: inner} if inner else {})

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from inspect import cleandoc
 from typing import Any
 
-from stepforge.options.arguments import AUXILIARY, FUNCTIONS, OPTION_NAMES, PAIRS
+from stepforge.options.arguments import FUNCTIONS, OPTION_NAMES, PAIRS
+from stepforge.options.auxiliary import AUXILIARY
 from stepforge.options.defaults import EXECUTION_DEFAULTS
 from stepforge.registry.declaration import Declaration
 

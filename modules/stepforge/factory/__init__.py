@@ -25,7 +25,7 @@ def create_optimizer(parameters: Parameters, config: OptimizerConfig) -> Optimiz
         raise ConfigError(f"An OptimizerConfig is needed, not {type(config).__name__}. load_preset reads one by name.")
     with building():
         resolution = config.resolution()
-        for sentence in resolution.advice():
+        for sentence in resolution.advice:
             warn(sentence)
         return build(take_inventory(parameters), resolution)
 
@@ -36,15 +36,16 @@ def build(inventory: Inventory, resolution: Resolution) -> Optimizer:
         inventory.groups = split_for_muon(inventory, settings)
     if settings["wd_ban_list"]:
         inventory.groups = split_off_banned(inventory, settings)
-    builder = entry.builder(settings)
+    if objections := resolution.objections:
+        raise ConfigError(" ".join(objections))
     # Not every library takes named parameters.
-    groups = inventory.named_groups() if builder.on_core else inventory.groups
+    groups = inventory.named_groups() if entry.on_core else inventory.groups
     optimizer = entry.build(groups, settings)
     await_first_step(optimizer)
     if isinstance(optimizer, CoreOptimizer):
         optimizer.mark_chosen(resolution.named)
-    if isinstance(builder.factory, LibraryFactory):  # our own classes watch themselves
-        watch_library(optimizer, entry.name, estimates=entry.learning_rate_free, is_asked_for=builder is not entry)
-    if builder is not entry:
+    if isinstance(entry.factory, LibraryFactory):  # our own classes watch themselves
+        watch_library(optimizer, entry.name, estimates=entry.learning_rate_free, is_asked_for=entry.has_core_twin)
+    if entry.has_core_twin:
         refuse_core_checkpoints(optimizer, entry.name)
     return wrap(optimizer, settings)

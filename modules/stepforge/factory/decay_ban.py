@@ -8,7 +8,7 @@ from torch import Tensor
 from stepforge.factory.parameters import Inventory
 from stepforge.notices import note, warn
 
-_DECAYS = ("weight_decay", "weight_decay_1d", "centered_wd")
+_DECAYS = ("adam_weight_decay", "weight_decay", "weight_decay_1d", "centered_wd")
 
 
 def split_off_banned(inventory: Inventory, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -23,8 +23,6 @@ def split_off_banned(inventory: Inventory, settings: Mapping[str, Any]) -> list[
         return any(part in name for part in parts for name in names)
 
     no_decay = {name: 0.0 for name in _DECAYS if name in settings}
-    if "muon_adam_config" in settings:
-        no_decay["adam_weight_decay"] = 0.0
     groups = []
     for group in inventory.groups:
         for banned in (False, True):

@@ -23,10 +23,10 @@ SHAPING_STATE = (
 )
 
 
-def library_settings(builder: Entry, settings: Mapping[str, Any]) -> set[str]:
+def library_settings(entry: Entry, settings: Mapping[str, Any]) -> set[str]:
     """A library's groups mix these with its progress, such as d. bitsandbytes keeps momentum in its betas."""
-    factory, own = builder.factory, {name: settings[name] for name in builder.defaults}
-    return {*(factory.arguments(own) if isinstance(factory, LibraryFactory) else own), "betas"} - {"lr"}
+    factory = entry.factory
+    return {*(factory.arguments(settings) if isinstance(factory, LibraryFactory) else settings), "betas"} - {"lr"}
 
 
 def follow_config(optimizer: Optimizer, resolution: Resolution, following_muon: Collection[int]) -> None:
@@ -36,7 +36,7 @@ def follow_config(optimizer: Optimizer, resolution: Resolution, following_muon: 
         unchosen = [name for name in NEW_DEFAULTS if name not in resolution.named]
         keys = [key for key in filter(optimizer.declaration.has_setting, optimizer.defaults) if key not in unchosen]
     else:
-        keys = ["lr", *sorted(library_settings(entry.builder(settings), settings))]
+        keys = ["lr", *sorted(library_settings(entry, settings))]
         _edit_after_loads(optimizer, keys)
     outer = {name: settings[name] for name in UNIVERSAL_DEFAULTS}
     unchosen_rate = None if "learning_rate" in resolution.named else settings["learning_rate"]

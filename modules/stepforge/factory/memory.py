@@ -79,7 +79,7 @@ def estimate_state_bytes(config: OptimizerConfig, shapes: Mapping[Shape, int], d
 def _planned_bytes(config: OptimizerConfig, shapes: Shapes, dtype: torch.dtype, least: int = 0) -> int | None:
     """For tensors of at least that many weights. The real optimizer is built on ones that take no memory, and asked."""
     settings = config.settings()
-    if not config.entry.builder(settings).on_core:
+    if not config.resolution().entry.on_core:
         return None
 
     def empty(shape: Shape) -> Tensor:

@@ -13,7 +13,7 @@ from stepforge.interop.checkpoint_format import (
     present,
 )
 from stepforge.interop.library_class import LibraryClass
-from stepforge.options.arguments import AUXILIARY
+from stepforge.options.auxiliary import AUXILIARY
 
 _OF_ADAM = ("betas", "eps", "weight_decay")
 MUON = LibraryClass(

@@ -32,7 +32,7 @@ from stepforge.core.trackers.kourkoutas import Kourkoutas
 from stepforge.engine.batch import Member
 from stepforge.errors import ConfigError
 from stepforge.optimizers.adamw import AdamSettings, adamw
-from stepforge.options.arguments import AUXILIARY
+from stepforge.options.auxiliary import AUXILIARY
 from stepforge.registry import advanced, classic
 from stepforge.stages.context import StepContext
 from stepforge.stages.descent import ATAN_SCALE

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from stepforge.errors import ConfigError
+from stepforge.options.auxiliary import AUXILIARY
 from stepforge.options.catalog import OPTIONS
 from stepforge.options.option import AUTO, UP_TO_ONE, Option
 
-AUXILIARY = "adam_"
 ARGUMENT_NAMES = {"learning_rate": "lr", "compile": "compiled_optimizer"}
 OPTION_NAMES = {argument: name for name, argument in ARGUMENT_NAMES.items()}
 PAIRS = {"betas": ("beta1", "beta2"), "adam_betas": ("adam_beta1", "adam_beta2"), "betas_1d": ("beta1_1d", "beta2_1d")}

@@ -18,6 +18,7 @@ from stepforge.factory import build
 from stepforge.factory.following import follow_config
 from stepforge.factory.parameters import Inventory, Parameters, take_inventory
 from stepforge.notices import building, note, silenced, warn
+from stepforge.options.auxiliary import has_auxiliary
 from stepforge.presets.formats import read_named
 from stepforge.trainer_files.common.own_names import PRESET, OwnClass, selected
 from stepforge.trainer_files.common.trainer_file import RATE
@@ -68,7 +69,7 @@ class Optimizer(torch.optim.Optimizer):
                 inventory = take_inventory(_with_lists(params))
                 resolution = _with_usable_rates(config, inventory)
                 _refuse_unsaved_average(resolution)
-                for sentence in (*resolution.advice(), *_advice(resolution, hosting)):
+                for sentence in (*resolution.advice, *_advice(resolution, hosting)):
                     warn(sentence)
             hosting.built += 1
             with silenced() if hosting.builds_many else nullcontext():  # one part's split says nothing of the model's
@@ -111,7 +112,7 @@ def _with_usable_rates(config: OptimizerConfig, inventory: Inventory) -> Resolut
     """Where every group has a rate of its own, a trainer's base rate may still be its default, and is not judged."""
     resolution = config.resolution()
     rates = [group.get("lr", resolution.settings[RATE]) for group in inventory.groups if group["params"]]
-    resolution.refuse_idle_rates(rates)
+    resolution.entry.refuse_idle_rates(rates, resolution.settings)
     if resolution.settings[RATE] < config.entry.plausible_rates[0] <= max(rates) and config.entry.learning_rate_free:
         return replace(config, learning_rate=float(max(rates))).resolution()
     return resolution
@@ -121,7 +122,7 @@ def _advice(resolution: Resolution, hosting: Hosting) -> Iterator[str]:
     entry, settings = resolution.entry, resolution.settings
     if settings.get("fused_back_pass") and not hosting.fuses:
         yield f"fused_back_pass saves no memory here: the trainer must step during backward, with {hosting.fused_by}."
-    if entry.learning_rate_free and hosting.builds_many and not entry.builder(settings).on_core:  # ours says so itself
+    if entry.learning_rate_free and hosting.builds_many and not entry.on_core:  # ours says so itself
         yield f"The model is split among several optimizers, and they do not share the d of {entry.name}."
 
 
@@ -140,7 +141,7 @@ def _build(inventory: Inventory, resolution: Resolution) -> torch.optim.Optimize
         inventory.learn_names(model)
     for param in inventory.params if inventory.owners else ():
         inventory.names[id(param)] = inventory.names[id(param)] or [UNNAMED]  # one loose tensor must not lose them all
-    for group in inventory.groups if "muon_adam_config" in settings else ():
+    for group in inventory.groups if has_auxiliary(settings) else ():
         if group.get("weight_decay") == 0:  # the trainer means its vectors too
             group.setdefault("adam_weight_decay", 0.0)
     optimizer = build(inventory, resolution)

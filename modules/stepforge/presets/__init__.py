@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
-from stepforge.config import OptimizerConfig, dotted
+from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, naming, nearest
 from stepforge.notices import note, silenced, warn
 from stepforge.options import OPTIONS
@@ -110,7 +110,7 @@ def write_back(
             return
         config, edits = preset.optimizer, None
         if opened is not None and opened.entry is config.entry:
-            was, now = dotted(opened.settings()), dotted(config.settings())
+            was, now = opened.settings(), config.settings()
             edits = [name for name in was if was[name] != now[name]]
         write_into(config, file, edits=edits, dry_run=dry_run, tell=tell)
         if preset.training:

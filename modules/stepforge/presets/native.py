@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stepforge import registry
-from stepforge.config import OLD_NAMES, OptimizerConfig, dotted
+from stepforge.config import OLD_NAMES, OptimizerConfig
 from stepforge.errors import ConfigError, nearest
 from stepforge.options import OPTIONS
 from stepforge.options.library import LIBRARY_OPTIONS
@@ -124,8 +124,8 @@ def with_others_edits(preset: Preset, opened: Preset, current: Preset) -> Preset
     """With what has changed in its file between `opened` and now, unless it has changed the same setting itself."""
     if current.optimizer.entry is not opened.optimizer.entry and current.optimizer.entry is not preset.optimizer.entry:
         raise ConfigError(f"its optimizer has become {current.optimizer.optimizer} since it was opened. Open it again.")
-    was, now, values = ({**each.optimizer.to_dotted(), **each.training} for each in (opened, current, preset))
-    offered = {*dotted(preset.optimizer.settings()), *TRAIN_OPTIONS}
+    was, now, values = ({**each.optimizer.named_settings(), **each.training} for each in (opened, current, preset))
+    offered = {*preset.optimizer.settings(), *TRAIN_OPTIONS}
     for name in (was.keys() | now.keys()) & offered:
         if values.get(name, ABSENT) != was.get(name, ABSENT):
             continue
@@ -135,7 +135,7 @@ def with_others_edits(preset: Preset, opened: Preset, current: Preset) -> Preset
             del values[name]
     training = {name: values.pop(name) for name in [*values] if name in (*preset.training, *current.training)}
     description = current.description if preset.description == opened.description else preset.description
-    config = OptimizerConfig.from_dotted(preset.optimizer.optimizer, values)
+    config = OptimizerConfig.from_settings(preset.optimizer.optimizer, values)
     return replace(preset, optimizer=config, training=training, description=description)
 
 
@@ -184,7 +184,7 @@ def _switched(preset: Preset, overrides: Sequence[str]) -> Preset:
         return preset
     rate = preset.optimizer.settings()[RATE]
     kept = carried_over(preset.origin, entry) | ({} if needs_own_rate(preset.optimizer, entry, rate) else {RATE: rate})
-    return replace(preset, optimizer=OptimizerConfig.from_dotted(entry.name, kept))
+    return replace(preset, optimizer=OptimizerConfig.from_settings(entry.name, kept))
 
 
 def _merged(old: dict[str, Any], new: dict[str, Any], override: str) -> Any:

@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from stepforge.config import OptimizerConfig, dotted
+from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError
 from stepforge.notices import note
+from stepforge.options.auxiliary import AUXILIARY_OPTIONS
 from stepforge.registry import Entry
 from stepforge.trainer_files.common.trainer_file import (
     KEEPING,
@@ -26,7 +27,7 @@ def request_for(
     config: OptimizerConfig, file: TrainerFile, before: Reading | None, edits: Collection[str] | None, *, is_new: bool
 ) -> Request:
     """What the config does not name stays as the file has it. `before` is None if that cannot be read."""
-    request, named = _request_for(config, file, before, edits), config.to_dotted()
+    request, named = _request_for(config, file, before, edits), config.named_settings()
     waivers = KEEPING[:1] if request.is_switch else KEEPING  # the others are off unless they are asked for
     is_waived = any(named.get(name) is False and name in request.changed for name in waivers)
     # An optimizer that is unknown here may have kept them too.
@@ -37,8 +38,8 @@ def request_for(
 def _request_for(
     config: OptimizerConfig, file: TrainerFile, before: Reading | None, edits: Collection[str] | None
 ) -> Request:
-    entry, given = config.entry, dotted(config.settings())
-    named = {name: given[name] for name in config.to_dotted()}
+    entry, given = config.entry, config.settings()
+    named = {name: given[name] for name in config.named_settings()}
     if before is not None and before.config.entry is entry:
         return _edit(before, named if edits is None else {name: given[name] for name in edits})
     named |= {name: given[name] for name in edits or ()}
@@ -58,10 +59,11 @@ def _request_for(
 def carried_over(before: Reading, entry: Entry) -> dict[str, Any]:
     """The file's settings that mean the same under another optimizer. The old one's defaults are no choice."""
     old, usual = before.config.entry, defaults_of(before.config.entry)
-    chosen = before.in_file - {RATE, "no_schedule"}  # it goes with an optimizer that needs none
+    # no_schedule goes with an optimizer that needs none, and each Muon has an auxiliary AdamW of its own.
+    chosen = before.in_file - {RATE, "no_schedule", *AUXILIARY_OPTIONS}
     return {
         name: value
-        for name, value in dotted(before.config.settings()).items()
+        for name, value in before.config.settings().items()
         if name in chosen
         and name in entry.options
         and entry.options[name] == old.options[name]
@@ -83,7 +85,7 @@ def _finds_rate(entry: Entry) -> bool:
 
 
 def _edit(before: Reading, named: Mapping[str, Any]) -> Request:
-    entry, old = before.config.entry, dotted(before.config.settings())
+    entry, old = before.config.entry, before.config.settings()
     settings = resolved(entry, {**old, **named}) | dict(named)
     takes_up_rate = entry.options[RATE].is_active(settings) and needs_own_rate(before.config, entry, old[RATE])
     if takes_up_rate and RATE not in named:

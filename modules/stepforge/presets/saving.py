@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from stepforge.config import OptimizerConfig, dotted
+from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError
 from stepforge.notices import note, silenced, warn
+from stepforge.options.auxiliary import as_written
 from stepforge.presets.formats import trainer_file
 from stepforge.presets.request import request_for
 from stepforge.trainer_files.common.libraries import path_of
@@ -66,18 +67,24 @@ def rewritten(
         raise ConfigError(f"it was left as it is, because {file.title} would not run it after the change: {faults[0]}.")
     if request.keeps_small_updates and file.trains_16_bits and not reading.keeps_small_updates:
         raise ConfigError(f"it was left as it is, because {_about_lost_updates(file, request)}")
-    after = dotted(reading.config.settings())
+    after = reading.config.settings()
     was_fused = before is not None and before.config.settings().get("fused_back_pass")
     if was_fused and not after.get("fused_back_pass") and "fused_back_pass" not in config.to_dict():
         cause = f"{file.title} has no fused back pass for this optimizer"
         file.warnings.append(f"{cause}, so fused_back_pass is off and the run needs more memory.")
         lost = [name for name in lost if name != "fused_back_pass"]
-    named, usual = config.to_dotted(), defaults_of(request.entry)
-    others = [f"{name}={shown(after[name])}" for name in usual if name not in named and after[name] != usual[name]]
+    named, usual = config.named_settings(), defaults_of(request.entry)
+    others = [
+        f"{as_written(name)}={shown(after[name])}" for name in usual if name not in named and after[name] != usual[name]
+    ]
     hides_some = before is not None and FROM_PRESET in before.sources.values()
     if others and (hides_some or (request.is_switch and (file.document.data or request.entry.library))):
         note(f"The config does not name these, so they are the file's or its trainer's: {', '.join(others)}.")
-    sentences = [f"{file.title} has no place for these, so they are left out: {', '.join(lost)}."] if lost else []
+    sentences = (
+        [f"{file.title} has no place for these, so they are left out: {', '.join(map(as_written, lost))}."]
+        if lost
+        else []
+    )
     return edited, sentences + file.warnings
 
 
@@ -135,12 +142,12 @@ def _checked(edited: Document, file: TrainerFile, request: Request, excused: set
             after = again.read()
     except ConfigError as error:
         raise ConfigError(f"it was left as it is, because it could not be read after the change: {error}") from None
-    entry, settings = after.config.entry, dotted(after.config.settings())
+    entry, settings = after.config.entry, after.config.settings()
     if entry is not request.entry and path_of(entry) != path_of(request.entry):
         raise ConfigError(f"{file.title} would run {entry.name} and not {request.entry.name}, so it was left as it is.")
     excused = excused if RATE in after.sources else {*excused, RATE}  # it has no use for one
     wrong = [
-        f"{name}={shown(settings[name])} ({after.sources.get(name, 'its default')}) and not {shown(value)}"
+        f"{as_written(name)}={shown(settings[name])} ({after.sources.get(name, 'its default')}) and not {shown(value)}"
         for name, value in request.settings.items()
         if name in request.required and name not in excused and not _is_close(settings[name], value)
     ]

@@ -8,6 +8,7 @@ from stepforge.notices import warn
 from stepforge.registry import advanced, classic, eight_bit, libraries, scheduleless
 from stepforge.registry.declaration import Declaration
 from stepforge.registry.entry import Entry, Package
+from stepforge.registry.library_choice import offering_both
 
 __all__ = ["Entry", "Package", "entries", "get", "is_built_in", "names"]
 
@@ -19,7 +20,7 @@ DECLARATIONS = {each.name: each for file in _FILES for each in vars(file).values
 
 _OWN_BUILDS = {entry.name: entry for entry in libraries.OWN_BUILDS}
 _ON_CORE = [
-    entry.with_library(_OWN_BUILDS[entry.name]) if entry.name in _OWN_BUILDS else entry
+    offering_both(entry, _OWN_BUILDS[entry.name]) if entry.name in _OWN_BUILDS else entry
     for declaration in DECLARATIONS.values()
     for entry in map(declaration.entry, declaration.entries)
 ]

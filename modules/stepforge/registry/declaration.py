@@ -12,15 +12,8 @@ from stepforge.interop.checkpoint_format import CheckpointFormat
 from stepforge.interop.library_class import LibraryClass
 from stepforge.interop.spellings import Spellings
 from stepforge.options import OPTIONS, Option
-from stepforge.options.arguments import (
-    ARGUMENT_NAMES,
-    AUXILIARY,
-    FUNCTIONS,
-    as_arguments,
-    as_settings,
-    is_argument,
-    option_for,
-)
+from stepforge.options.arguments import ARGUMENT_NAMES, FUNCTIONS, as_arguments, as_settings, is_argument, option_for
+from stepforge.options.auxiliary import has_auxiliary
 from stepforge.options.defaults import EXECUTION_DEFAULTS, ROUTING_DEFAULTS
 from stepforge.options.families import FAMILY_OPTIONS
 from stepforge.options.option import AUTO
@@ -114,10 +107,7 @@ class Declaration:
     def config_defaults(self) -> Mapping[str, Any]:
         """The class's defaults, under their names in a config."""
         settings = as_settings({**self.defaults, **EXECUTION_DEFAULTS})
-        if "use_muon" not in self.defaults:
-            return settings
-        auxiliary = {name: settings.pop(AUXILIARY + name) for name in OPTIONS if AUXILIARY + name in settings}
-        return {**settings, **ROUTING_DEFAULTS, "muon_adam_config": MappingProxyType(auxiliary)}
+        return {**settings, **ROUTING_DEFAULTS} if has_auxiliary(settings) else settings
 
     def entry(self, spec: EntrySpec) -> Entry:
         changes = {name: value for changed in spec.differs.values() for name, value in changed.items()}
@@ -163,5 +153,4 @@ class CoreFactory:
 
     def arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         arguments = {ARGUMENT_NAMES.get(key, key): value for key, value in settings.items()}
-        arguments |= {AUXILIARY + key: value for key, value in arguments.pop("muon_adam_config", {}).items()}
         return as_arguments({key: value for key, value in arguments.items() if key not in ROUTING_DEFAULTS})

@@ -1,4 +1,4 @@
-"""The record that describes one optimizer."""
+"""`Entry`: an optimizer that a config can name, with its settings and their defaults."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,10 +8,10 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from stepforge.errors import ConfigError, nearest
-from stepforge.interop.library_class import BACK_ENDS
 from stepforge.options import OPTIONS, Option
 from stepforge.options.arguments import option_for
-from stepforge.options.defaults import ABILITIES, UNIVERSAL_DEFAULTS
+from stepforge.options.auxiliary import AUXILIARY_OPTIONS, NESTED
+from stepforge.options.defaults import UNIVERSAL_DEFAULTS
 from stepforge.utils.packages import is_installed, require
 
 if TYPE_CHECKING:
@@ -42,8 +42,7 @@ class Entry:
     `extra_options`, and users set it in the config's `extra`. `null_means` is for nulls that are not the default.
 
     `redefined` gives a field another range or meaning here, and `aliases` are other programs' names for settings.
-    `backend_keys` only choose another library's back end, and are dropped with a note. `library` is the entry that
-    builds it while `use_library` is on, and a change to any of `library_only` switches that on.
+    `backend_keys` only choose another library's back end, and are dropped with a note.
     """
 
     name: str
@@ -65,9 +64,10 @@ class Entry:
     holds_rate: bool = False  # no schedule acts on it, so `no_schedule` is on by default
     sharding: bool = False
     ignored: tuple[str, ...] = ()  # settings that the library takes and does not act on
+    # For an entry that has two builds, the plain entry of each. `library_choice` chooses between them.
+    core: "Entry | None" = None
     library: "Entry | None" = None
-    library_only: tuple[str, ...] = ()
-    for_library: tuple[str, ...] = ()  # the settings that its own factory is not given
+    has_core_twin: bool = False  # it is such a `library`
 
     def __post_init__(self) -> None:
         universal = {**UNIVERSAL_DEFAULTS, "no_schedule": self.holds_rate}
@@ -77,7 +77,7 @@ class Entry:
         if "learning_rate" not in self.defaults:
             raise ConfigError(f"The entry {self.name} needs a default learning_rate.")
         for key in self.defaults:
-            if key not in OPTIONS and key not in self.extra_options:
+            if not (key in OPTIONS or key in AUXILIARY_OPTIONS or key in self.extra_options):
                 raise ConfigError(
                     f"The entry {self.name} has a default for the undeclared {key!r}. {nearest(key, OPTIONS)}"
                 )
@@ -87,17 +87,16 @@ class Entry:
         """Its options, in the order of their sections."""
         shared = {name: option_for(name, closed_betas=self.closed_betas) for name in OPTIONS if name in self.defaults}
         fields = {name: option for name, option in shared.items() if option} | dict(self.redefined)
-        sections = list(
-            dict.fromkeys(["Common", *(each.section for each in (*self.extra_options.values(), *OPTIONS.values()))])
-        )
-        options = {**fields, **self.extra_options}
-        return MappingProxyType(
-            dict(
-                sorted(
-                    options.items(), key=lambda item: (sections.index(item[1].section), item[0] in UNIVERSAL_DEFAULTS)
-                )
-            )
-        )
+        auxiliary = {name: option for name, option in AUXILIARY_OPTIONS.items() if name in self.defaults}
+        sections = ["Common", *(each.section for each in (*self.extra_options.values(), *OPTIONS.values()))]
+
+        def place(item: tuple[str, Option]) -> tuple[int, bool]:
+            name, option = item
+            return sections.index(
+                (OPTIONS[NESTED] if name in auxiliary else option).section
+            ), name in UNIVERSAL_DEFAULTS
+
+        return MappingProxyType(dict(sorted({**fields, **auxiliary, **self.extra_options}.items(), key=place)))
 
     @property
     def fused_back_pass(self) -> bool:
@@ -115,43 +114,6 @@ class Entry:
         """Whether samples and saved models need `eval()`."""
         return bool(settings.get("ema_decay") or (self.schedule_free and settings.get("use_schedulefree", True)))
 
-    def with_library(self, library: "Entry") -> "Entry":
-        """This entry, with the choice of the library's build and with the settings that only that has."""
-        own = {name: value for name, value in library.defaults.items() if name not in self.defaults}
-        idle = {name: replace(library.options[name], needs="use_library") for name in own if name in BACK_ENDS}
-        options = {name: idle.get(name) or library.options[name] for name in own}
-        return replace(
-            self,
-            defaults={**self.defaults, "use_library": False, **own},
-            null_means={**library.null_means, **self.null_means},
-            extra_options={**self.extra_options, **{k: v for k, v in options.items() if k not in OPTIONS}},
-            redefined={**self.redefined, **{k: v for k, v in options.items() if k in library.redefined}},
-            backend_keys=(*self.backend_keys, *library.backend_keys),
-            ignored=library.ignored,
-            library=library,
-            library_only=tuple(name for name in own if name not in (*idle, *library.ignored)),
-            for_library=("use_library", *own),
-        )
-
-    def builder(self, settings: Mapping[str, Any]) -> "Entry":
-        """The entry whose factory runs: itself, or its library's."""
-        return self.library if self.library is not None and settings.get("use_library") else self
-
-    def objections(self, settings: Mapping[str, Any]) -> list[str]:
-        """Why it will not be built with these settings. A config that holds them still opens, to be mended."""
-        faults = [(name, self.defaults[name], "its library does not act on it") for name in self.ignored]
-        if (builder := self.builder(settings)) is not self:
-            faults += [
-                (name, False if name in ABILITIES else value, "use_library is on and only our core has it")
-                for name, value in self.defaults.items()
-                if name not in (*builder.defaults, "use_library")
-            ]
-        return [
-            f"{self.name} will not start until {name} is {value}, because {cause}."
-            for name, value, cause in faults
-            if settings[name] != value
-        ]
-
     def refuse_idle_rates(self, rates: Iterable[float], settings: Mapping[str, Any]) -> None:
         """For the rates of a trainer's groups. Its default suits AdamW, and keeps d from growing."""
         lowest = min(filter(None, map(float, rates)), default=1.0)  # a rate of 0 freezes a group
@@ -163,15 +125,11 @@ class Entry:
             )
 
     def build(self, groups: list[dict[str, Any]], settings: dict[str, Any]) -> "Optimizer":
-        if objections := self.objections(settings):
-            raise ConfigError(" ".join(objections))
-        if (builder := self.builder(settings)) is not self:
-            return builder.build(groups, {key: settings[key] for key in builder.defaults if key in settings})
+        """Only a plain entry builds. A config's `resolution()` has it, with its settings."""
         if self.package is not None:
             require(self.name, {self.package.module: self.package.requirement})
         factory: Factory = resolve_name(self.factory) if isinstance(self.factory, str) else self.factory
-        withheld = (*UNIVERSAL_DEFAULTS, *self.for_library)
-        return factory(groups, {key: value for key, value in settings.items() if key not in withheld})
+        return factory(groups, {key: value for key, value in settings.items() if key not in UNIVERSAL_DEFAULTS})
 
 
 def off(*switches: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from stepforge import registry
 from stepforge.errors import ConfigError
 from stepforge.notices import note, warn
 from stepforge.registry import Entry
+from stepforge.registry.library_choice import USE_LIBRARY
 from stepforge.trainer_files.common import libraries, own_names
 from stepforge.trainer_files.common.automagic import AUTOMAGIC, limit_start
 from stepforge.trainer_files.common.class_file import ClassFile, apply_changes, as_name, refuse_name, refuse_unlike
@@ -16,7 +17,7 @@ from stepforge.trainer_files.common.optimizer_class import OptimizerClass, is_al
 from stepforge.trainer_files.common.rates import Rates
 from stepforge.trainer_files.common.tables import one_table, table_at
 from stepforge.trainer_files.common.takeover import Keys, Takeover
-from stepforge.trainer_files.common.trainer_file import RATE, USE_LIBRARY, Counterpart, Reading, Request, in_file
+from stepforge.trainer_files.common.trainer_file import RATE, Counterpart, Reading, Request, in_file
 from stepforge.trainer_files.documents import Document
 
 _LEAST_SELF_TUNED_RATE = 0.1

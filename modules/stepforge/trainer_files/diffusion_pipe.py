@@ -10,6 +10,7 @@ from stepforge.errors import ConfigError
 from stepforge.notices import note, silenced
 from stepforge.options import OPTIONS
 from stepforge.registry import Entry
+from stepforge.registry.library_choice import outside_core
 from stepforge.trainer_files.common import libraries
 from stepforge.trainer_files.common.automagic import AUTOMAGIC, limit_start
 from stepforge.trainer_files.common.class_file import ClassFile, apply_changes, as_name, refuse_name
@@ -32,7 +33,7 @@ def classes() -> dict[str, OptimizerClass]:
     adamw, package = libraries.get("torch.optim.AdamW"), "pytorch_optimizer."
     eight_bit = libraries.get("bitsandbytes.optim.AdamW8bit")
     kahan = replace(
-        eight_bit.without(eight_bit.entry.for_library),
+        eight_bit.without(outside_core(eight_bit.entry)),
         defaults={"kahan_sum": True},
         usual={"stabilize": False, "amsgrad": False, "percentile_clipping": 100, "block_wise": True},
         ignored={"weight_decay": 0.0},  # it decays the compensation in place of the weight

@@ -67,7 +67,7 @@ class Script:
 
 def named(case):
     config = config_for(case)
-    settings = {key: value for key, value in config.to_dotted().items() if key in OwnClass.of(config).takes}
+    settings = {key: value for key, value in config.named_settings().items() if key in OwnClass.of(config).takes}
     return (
         "stepforge.Optimizer",
         tokens(edited(None, {"optimizer": case, **settings})),

@@ -35,9 +35,10 @@ def test_filler_is_no_choice_and_one_note_lists_what_does_not_apply(read, caplog
 
 @pytest.mark.parametrize("auxiliary", [None, {}, {"beta2": 0.5}, {**BLANKS, "use_bias_correction": True, "beta2": 0.5}])
 def test_the_auxiliary_block_in_any_state(auxiliary, read):
-    settings = read(filled("MUON_ADV", MuonWithAuxAdam=True, muon_adam_config=auxiliary)).settings()["muon_adam_config"]
+    config = read(filled("MUON_ADV", MuonWithAuxAdam=True, muon_adam_config=auxiliary))
+    settings = config.resolved().muon_adam_config
     assert settings == {
-        **registry.get("MUON_ADV").defaults["muon_adam_config"],
+        **OptimizerConfig("MUON_ADV").resolved().muon_adam_config,
         **({"beta2": 0.5} if auxiliary else {}),
     }
 

@@ -24,8 +24,8 @@ def rate_key(config: OptimizerConfig) -> str:
 
 def with_rate(preset: Preset, rate: float) -> Preset:
     config = preset.optimizer
-    values = {**config.to_dotted(), rate_key(config): rate}
-    return replace(preset, optimizer=OptimizerConfig.from_dotted(config.optimizer, values))
+    values = {**config.named_settings(), rate_key(config): rate}
+    return replace(preset, optimizer=OptimizerConfig.from_settings(config.optimizer, values))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ _BY_ENTRY: dict[str, dict[str, Any]] = {
 
 def with_earlier_defaults(preset: Preset) -> Preset:
     config = preset.optimizer
-    named, options = config.to_dotted(), config.entry.options
+    named, options = config.named_settings(), config.entry.options
     earlier = {
         name: value
         for name, value in (_OF_ALL | _BY_ENTRY.get(config.optimizer, {})).items()
@@ -24,4 +24,4 @@ def with_earlier_defaults(preset: Preset) -> Preset:
     }
     if not config.settings().get("MuonWithAuxAdam"):
         earlier.pop("muon_adam_lr", None)
-    return replace(preset, optimizer=OptimizerConfig.from_dotted(config.optimizer, named | earlier))
+    return replace(preset, optimizer=OptimizerConfig.from_settings(config.optimizer, named | earlier))

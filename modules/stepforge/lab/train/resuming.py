@@ -12,6 +12,7 @@ from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, StateError
 from stepforge.factory.following import SHAPING_STATE, library_settings, rate_is_a_start
 from stepforge.notices import note, warn
+from stepforge.options.auxiliary import as_written
 from stepforge.options.defaults import FIRST_VALUES
 from stepforge.presets import Preset
 from stepforge.registry.library_faults import ONLY_FOR_8_BITS
@@ -39,10 +40,10 @@ def anchored(preset: Preset) -> Preset:
 def settings_of(preset: Preset) -> dict[str, Any]:
     """Those that a checkpoint records. A library's own warm-up has the name of the trainer's, so it gets a prefix."""
     preset = resolved(preset)
-    own = preset.optimizer.to_dotted().items()
+    own = preset.optimizer.named_settings().items()
     return {
         "optimizer": preset.optimizer.optimizer,
-        **{f"optimizer.{key}" if key in preset.training else key: value for key, value in own},
+        **{f"optimizer.{key}" if key in preset.training else as_written(key): value for key, value in own},
         **{key: value for key, value in preset.training.items() if key not in _INCIDENTAL},
     }
 
@@ -56,12 +57,12 @@ def without_idle_settings(preset: Preset) -> Preset:
     if not reset:
         return preset
     warn(f"{config.optimizer}'s library never acted on {' or '.join(reset)}, so the run goes on without.")
-    return replace(preset, optimizer=OptimizerConfig.from_dict({"optimizer": config.optimizer, **settings, **reset}))
+    return replace(preset, optimizer=OptimizerConfig.from_settings(config.optimizer, settings | reset))
 
 
 def check_changes(earlier: Mapping[str, Any], preset: Preset, *, steps_done: int) -> None:
     """Say what differs from the checkpoint's settings, or refuse a change that would not take effect."""
-    now, entry = settings_of(preset), preset.optimizer.entry.builder(preset.optimizer.settings())
+    now, entry = settings_of(preset), preset.optimizer.resolution().entry
     changed = [key for key in now if key in earlier and earlier[key] != now[key] and not _has_moved(key, earlier)]
     if now["steps"] < steps_done:
         raise ConfigError(f"steps is {now['steps']}, but the run has already taken {steps_done}.")
@@ -102,12 +103,11 @@ def _is_fixed(key: str, entry: registry.Entry, earlier: Mapping[str, Any]) -> bo
 
 def load_optimizer(optimizer: Optimizer, saved: Any, config: OptimizerConfig) -> list[dict[str, Any]]:
     """Load its progress. Gives the edits that each group then needs to have `config`'s settings again."""
-    settings = config.settings()
-    builder = config.entry.builder(settings)
-    if builder.on_core:
+    resolution = config.resolution()
+    if resolution.entry.on_core:
         optimizer.load_state_dict(saved, keep_settings=True)  # type: ignore[call-arg]
         return []
-    names = library_settings(builder, settings)
+    names = library_settings(resolution.entry, resolution.settings)
     wanted = [{key: group[key] for key in names & group.keys()} for group in optimizer.param_groups]
     try:
         optimizer.load_state_dict(saved)

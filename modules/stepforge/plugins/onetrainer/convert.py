@@ -15,7 +15,7 @@ from stepforge.core.checkpoint.files import load_checkpoint, save_checkpoint
 from stepforge.errors import ConfigError, StateError, naming
 from stepforge.interop.checkpoint_format import FROM_SCHEDULERS, Export, Values
 from stepforge.notices import silenced
-from stepforge.options.arguments import AUXILIARY
+from stepforge.options.auxiliary import AUXILIARY
 from stepforge.plugins.onetrainer.run import Backup, is_ours
 from stepforge.plugins.onetrainer.stock_state import FORMATS, stock_arguments
 from stepforge.registry.declaration import CoreFactory

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from stepforge import factory, interop
-from stepforge.config.reading import NESTED
 from stepforge.core.checkpoint import format as checkpoint
 from stepforge.errors import ConfigError, StateError
 from stepforge.notices import building, note, warn
 from stepforge.optimizers import CoreOptimizer
 from stepforge.optimizers.muon import following_share, is_matrix
+from stepforge.options.auxiliary import NESTED
 from stepforge.plugins.onetrainer.run import Backup, Run, is_ours
 from stepforge.storage.rounding import DROPPED_BITS
 from stepforge.trainer_files.onetrainer.keys import (
@@ -38,7 +38,7 @@ def build(run: Run, groups: list[dict[str, Any]], unique_names: Sequence[str], b
             group["stochastic_rounding"] = rounds
     config = run.config(backup)
     settings, trained = config.settings(), [each for each in groups if any(p.requires_grad for p in each["params"])]
-    config.resolution().refuse_idle_rates(group["lr"] for group in trained)
+    config.entry.refuse_idle_rates((group["lr"] for group in trained), settings)
     if AUXILIARY_RATE in settings:
         _check_auxiliary_rate(run, settings, trained, backup)
     optimizer = factory.create_optimizer(groups, config)

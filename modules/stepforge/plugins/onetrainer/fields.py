@@ -45,7 +45,7 @@ _ITERATIVE = replace(
 
 
 def option_of(entry: Entry, name: str) -> Option:
-    return _ITERATIVE if name == ITERATIVE else entry.options[name]
+    return _ITERATIVE if name == ITERATIVE else entry.options.get(name) or OPTIONS[name]
 
 
 def added(plugin: Plugin) -> dict[str, tuple[type, Any]]:

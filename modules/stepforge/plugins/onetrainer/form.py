@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from stepforge import registry
-from stepforge.config.reading import NESTED
 from stepforge.errors import ConfigError
 from stepforge.notices import silenced
 from stepforge.options import Option
+from stepforge.options.auxiliary import NESTED, auxiliary_part
 from stepforge.plugins.onetrainer import fields
 from stepforge.plugins.onetrainer.attachment import Plugin
 from stepforge.plugins.onetrainer.run import Run
@@ -96,8 +96,7 @@ def auxiliary_fields(plugin: Plugin) -> dict[str, Field]:
 
 
 def _auxiliary_defaults() -> Mapping[str, Any]:
-    defaults: Mapping[str, Any] = registry.get("MUON_ADV").defaults[NESTED]
-    return defaults
+    return auxiliary_part(registry.get("MUON_ADV").defaults)
 
 
 def auxiliary_view(offered: Mapping[str, Field], block: Mapping[str, Any]) -> View:

@@ -6,9 +6,9 @@ from typing import Any
 
 from stepforge import registry
 from stepforge.config import OptimizerConfig
-from stepforge.config.reading import NESTED
 from stepforge.errors import ConfigError
 from stepforge.notices import note, silenced
+from stepforge.options.auxiliary import NESTED, auxiliary_part, has_auxiliary
 from stepforge.plugins.onetrainer import fields
 from stepforge.plugins.onetrainer.attachment import Plugin, Seam
 from stepforge.registry import Entry
@@ -79,7 +79,7 @@ class Run:
         entry, known = self.entry, self.plugin.known_keys(self.entry)
         values = {key: value for key, value in self.block.items() if key in known or key in BLANKS}
         if auxiliary := values.get(NESTED):
-            own = {*entry.defaults.get(NESTED, ()), *BLANKS, *known} - {"stochastic_rounding"}
+            own = {*auxiliary_part(entry.defaults), *BLANKS, *known} - {"stochastic_rounding"}
             values[NESTED] = {key: value for key, value in auxiliary.items() if key in own}
         if can_take_over(entry):
             return settings_on_core(entry, values)
@@ -116,7 +116,7 @@ class Run:
         needed = {
             Seam.FACTORY: True,
             Seam.DEFAULTS: entry.name in plugin.added,
-            Seam.MUON_SPLIT: NESTED in entry.defaults,
+            Seam.MUON_SPLIT: has_auxiliary(entry.defaults),
             Seam.FUSED_BACK_PASS: block.get("fused_back_pass") and "fused_back_pass" in plugin.our_keys(entry),
             Seam.SCHEDULE: self.follows_share,
             Seam.EMA: Seam.EMA in plugin.faults and averages_16_bits(dict(self.data)),
@@ -178,7 +178,7 @@ class Run:
     def _unknown_in_use(self, entry: Entry) -> list[str]:
         """A setting that is off, and is off by default, leaves the rule as we know it."""
         plugin, blocks = self.plugin, [(entry, self.block, "")]
-        if NESTED in entry.defaults and not can_take_over(entry) and self.block.get("MuonWithAuxAdam"):
+        if has_auxiliary(entry.defaults) and not can_take_over(entry) and self.block.get("MuonWithAuxAdam"):
             blocks.append((registry.get("ADAMW_ADV"), self.block.get(NESTED) or {}, f"{NESTED}."))
         return [
             prefix + key

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from weakref import WeakSet
 
-from stepforge.config.reading import NESTED
 from stepforge.errors import ConfigError
 from stepforge.notices import note, start_run
+from stepforge.options.auxiliary import has_auxiliary
 from stepforge.plugins.attaching.wrapping import Call, parameters_of, wrap
 from stepforge.plugins.onetrainer.attachment import Plugin, Seam
 from stepforge.plugins.onetrainer.loading import refuse_loss
@@ -46,7 +46,7 @@ def replace_factory(plugin: Plugin, module: Any) -> None:
         if getattr(config.optimizer.optimizer, "is_adv", False) and hasattr(module, "tag_peft_parameters"):
             _call_by_name(module.tag_peft_parameters, call.arguments)
         groups = collection.parameters_for_optimizer(config)
-        if NESTED in run.entry.defaults:
+        if has_auxiliary(run.entry.defaults):
             groups, _ = _call_by_name(module.split_parameters_for_muon, {**call.arguments, "parameters": groups})
         optimizer = factory.build(run, groups, collection.unique_name_mapping, backup)
         plugin.running, plugin.fuses = run.name, bool(run.block.get("fused_back_pass"))

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from stepforge.config.reading import NESTED
 from stepforge.notices import note
+from stepforge.options.auxiliary import NESTED
 from stepforge.plugins.attaching.wrapping import Call, wrap
 from stepforge.plugins.onetrainer import form
 from stepforge.plugins.onetrainer.attachment import Plugin, Seam

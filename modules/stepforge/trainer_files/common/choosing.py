@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from stepforge.registry.library_choice import USE_LIBRARY
 from stepforge.trainer_files.common.optimizer_class import OptimizerClass
 from stepforge.trainer_files.common.own_names import FUSED, OwnClass
-from stepforge.trainer_files.common.trainer_file import RATE, USE_LIBRARY, Request, keeps_small_updates
+from stepforge.trainer_files.common.trainer_file import RATE, Request, keeps_small_updates
 
 # Whoever names an entry alone does not mean Muon on every matrix, or state that is quantised.
 _ALWAYS_MEANT = ("MuonWithAuxAdam", "state_precision")

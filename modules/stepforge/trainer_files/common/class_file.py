@@ -12,7 +12,8 @@ from stepforge.errors import ConfigError, nearest
 from stepforge.interop.library_class import BACK_ENDS
 from stepforge.notices import note, silenced, warn
 from stepforge.options import OPTIONS
-from stepforge.registry import Entry
+from stepforge.registry import Entry, library_choice
+from stepforge.registry.library_choice import outside_core
 from stepforge.trainer_files.common import own_names
 from stepforge.trainer_files.common.choosing import Choice, best_choice, eager_anyway
 from stepforge.trainer_files.common.optimizer_class import OptimizerClass
@@ -221,7 +222,7 @@ class ClassFile(TrainerFile):
             touched -= {_ROUNDING}  # the old class could not, which was nobody's choice
             self.warnings.append(f"{_ROUNDING} is now on, as {name} has it and {old_name} did not.")
         # A library's own default for these may not be the entry's.
-        stated = {*request.entry.for_library} & {*request.required} & {*BACK_ENDS}
+        stated = {*outside_core(request.entry)} & {*request.required} & {*BACK_ENDS}
         touched |= stated & {*built.takes} if request.wants_library else set()
         given = {key: built.given_by(str(key), value) for key, value in old_arguments.items()}
         changes = {key: ABSENT for key in old_arguments if is_new_class or touched & given[key]}
@@ -254,7 +255,9 @@ class ClassFile(TrainerFile):
         found = ((name, self.find(name)) for name in self.names_for(request.entry))
         choices += [self._choice(name, built, request) for name, built in found if built.is_faithful]
         name, selectors = self.own_name(request.entry)
-        if not (objections := request.entry.objections(request.settings)):  # a library's class goes without these
+        if not (
+            objections := library_choice.objections(request.entry, request.settings)
+        ):  # a library's class goes without these
             own = self._choice(name, OwnClass.of(OptimizerConfig(request.entry.name)), request)
             choices.append(own._replace(selectors=selectors))
         if present and self.built().is_taken_over and not request.wants_library:  # an edit keeps it on the core

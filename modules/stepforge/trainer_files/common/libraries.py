@@ -5,15 +5,15 @@ from functools import cache
 from typing import Any
 
 from stepforge import interop, registry
-from stepforge.config import dotted, nested
 from stepforge.interop import adv_optm
 from stepforge.interop.library_class import LibraryClass
 from stepforge.options.defaults import ROUTING_DEFAULTS, UNIVERSAL_DEFAULTS
 from stepforge.registry import Entry
 from stepforge.registry.declaration import CoreFactory
+from stepforge.registry.library_choice import lacking_in_library, outside_core
 from stepforge.trainer_files.common.automagic import AUTOMAGIC
 from stepforge.trainer_files.common.optimizer_class import OptimizerClass
-from stepforge.trainer_files.common.trainer_file import RATE, lacking_in_library
+from stepforge.trainer_files.common.trainer_file import RATE
 
 _NOT_ARGUMENTS = {*UNIVERSAL_DEFAULTS, *ROUTING_DEFAULTS, "fused_back_pass"}
 
@@ -38,11 +38,10 @@ def library_class(name: str) -> OptimizerClass:
 
 
 def _class_of(entry: Entry) -> OptimizerClass:
-    settings = dotted({name: entry.defaults[name] for name in entry.options})
-    names = {each: each for each in settings if each not in (*_NOT_ARGUMENTS, *entry.for_library)}
+    names = {each: each for each in entry.options if each not in (*_NOT_ARGUMENTS, *outside_core(entry))}
     # Given each setting's name as its value, the factory shows which argument it becomes.
     as_arguments: Any = getattr(entry.factory, "arguments", dict)
-    arguments = {key: setting for key, setting in as_arguments(nested(names)).items() if setting != RATE}
+    arguments = {key: setting for key, setting in as_arguments(names).items() if setting != RATE}
     described = interop.CLASSES.get(path_of(entry.library or entry) or "", LibraryClass(entry.name))
     defaults, usual = dict(described.defaults), {}
     if isinstance(entry.factory, CoreFactory):

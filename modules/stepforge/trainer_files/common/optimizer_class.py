@@ -9,16 +9,16 @@ from stepforge.config import OLD_NAMES
 from stepforge.errors import ConfigError
 from stepforge.interop.library_class import LibraryClass
 from stepforge.notices import note, warn
-from stepforge.options.arguments import AUXILIARY
+from stepforge.options.arguments import PAIRS
+from stepforge.options.auxiliary import flat_name
 from stepforge.options.defaults import NEW_DEFAULTS
 from stepforge.options.option import AUTO, looks_off
 from stepforge.registry import Entry
 from stepforge.trainer_files.common.trainer_file import about_unknown, defaults_of
 
 _TUPLES = {
+    **PAIRS,
     "betas": ("beta1", "beta2", "beta3"),
-    "adam_betas": ("muon_adam_config.beta1", "muon_adam_config.beta2"),
-    "betas_1d": ("beta1_1d", "beta2_1d"),
     "eps": ("eps", "eps2"),
 }
 _BACK_ENDS = ("foreach", "fused", "triton", "use_triton", "capturable", "differentiable")
@@ -70,10 +70,7 @@ class OptimizerClass(LibraryClass):
     def settings_in(self, key: str) -> tuple[str, ...]:
         """A class of another version may take more, so any name for one of the entry's settings will do."""
         names = self.arguments.get(key) or _TUPLES.get(key) or self.entry.aliases.get(key) or OLD_NAMES.get(key, key)
-        if isinstance(names, tuple):
-            return names
-        is_auxiliary = names.startswith(AUXILIARY) and "muon_adam_config" in self.entry.options
-        return (f"muon_adam_config.{names.removeprefix(AUXILIARY)}" if is_auxiliary else names,)
+        return names if isinstance(names, tuple) else (flat_name(names),)
 
     def given_by(self, key: str, value: Any) -> set[str]:
         """The settings that an argument gives. A tuple may hold more than the class's own form does."""

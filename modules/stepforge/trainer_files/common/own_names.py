@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stepforge.config import OptimizerConfig, dotted
-from stepforge.config.reading import NESTED
+from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError
-from stepforge.options.arguments import AUXILIARY
+from stepforge.options.auxiliary import NESTED, flattened
 from stepforge.registry import Entry
 from stepforge.trainer_files.common.optimizer_class import Given, LooksOff, OptimizerClass
 from stepforge.trainer_files.common.trainer_file import RATE, LoadPreset
@@ -50,12 +49,12 @@ class OwnClass(OptimizerClass):
 
     @classmethod
     def of(cls, config: OptimizerConfig) -> "OwnClass":
-        settings = dotted(config.settings())
+        settings = config.settings()
         paired = _BETAS if settings.keys() >= {*_BETAS} else ()
         arguments: dict[str, str | tuple[str, ...]] = {"betas": paired} if paired else {}
         others = (RATE, *paired, FUSED)
-        arguments |= {name.replace(f"{NESTED}.", AUXILIARY): name for name in settings if name not in others}
-        named = {name: settings[name] for name in config.to_dotted()}
+        arguments |= {name: name for name in settings if name not in others}
+        named = {name: settings[name] for name in config.named_settings()}
         return cls(config.optimizer, arguments, named, rate=settings[RATE], is_ours=True)
 
     def interpret(self, arguments: Mapping[Any, Any], name: str) -> Given:
@@ -68,12 +67,12 @@ class OwnClass(OptimizerClass):
             for setting, each in self._split(str(key), value).items():
                 if given.setdefault(setting, each) != each:
                     raise ConfigError(f"{setting} is given twice, as {given[setting]!r} and as {each!r}.")
-        return OptimizerConfig.from_dotted(self.entry_name, {**self.defaults, **given})
+        return OptimizerConfig.from_settings(self.entry_name, {**self.defaults, **given})
 
     def _split(self, key: str, value: Any) -> dict[str, Any]:
         """TOML has no null, and kohya's arguments do not tell a list of texts from a text with commas."""
         if key == NESTED and isinstance(value, Mapping):
-            return dotted({key: value})
+            return flattened({key: value})
         value = list(value) if isinstance(value, tuple) else value
         option = self.entry.options.get(key)
         is_word = option is not None and str(value).casefold() in (*option.words, *option.choices)

@@ -10,9 +10,10 @@ from typing import Any
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError
 from stepforge.notices import note
+from stepforge.registry.library_choice import needed_for
 from stepforge.trainer_files.common.optimizer_class import OptimizerClass
 from stepforge.trainer_files.common.own_names import ENTRY
-from stepforge.trainer_files.common.trainer_file import RATE, USE_LIBRARY, ask_for_library, defaults_of
+from stepforge.trainer_files.common.trainer_file import RATE, defaults_of
 
 Keys = Callable[[str], Any]  # gives the value of a key of the trainer's config, or None
 
@@ -35,9 +36,7 @@ class Takeover:
 
     def against_settings(self, built: OptimizerClass, settings: Mapping[str, Any], keys: Keys) -> str:
         """Why it is not taken over with these settings. Empty if it is."""
-        asked = {**settings, USE_LIBRARY: False}
-        ask_for_library(built.entry, asked, {})
-        if asked[USE_LIBRARY]:
+        if needed_for(built.entry, settings):
             return "Only its library has one of these settings."
         return self.objection(built.entry_name, settings, keys)
 
@@ -60,13 +59,13 @@ class Takeover:
             return left_to_trainer(name, why)
         built.read(given, name)  # for what it tells the user
         note(f"{name} runs on stepforge's core, as {built.entry_name}.")
-        named = self._config(name, built, given).to_dotted()
+        named = self._config(name, built, given).named_settings()
         return {ENTRY: built.entry_name, **{key: value for key, value in named.items() if key != RATE}}
 
     def _config(self, name: str, built: OptimizerClass, arguments: Mapping[str, Any]) -> OptimizerConfig:
         given = {setting: value for setting, (value, _) in built.interpret(arguments, name).settings.items()}
         settings, usual = self.on_core(built).bare_settings() | given, defaults_of(built.entry)
-        return OptimizerConfig.from_dotted(built.entry_name, {k: v for k, v in settings.items() if v != usual[k]})
+        return OptimizerConfig.from_settings(built.entry_name, {k: v for k, v in settings.items() if v != usual[k]})
 
 
 def left_to_trainer(name: str, why: str) -> dict[str, Any] | None:

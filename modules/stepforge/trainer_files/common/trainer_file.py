@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from stepforge.config import OptimizerConfig, dotted
+from stepforge.config import OptimizerConfig
 from stepforge.errors import nearest
 from stepforge.notices import note, warn
 from stepforge.options import UNSET
-from stepforge.options.defaults import ABILITIES
 from stepforge.registry import Entry
+from stepforge.registry.library_choice import USE_LIBRARY, needed_for
 from stepforge.trainer_files.common.rates import Rates
 from stepforge.trainer_files.documents import Document
 from stepforge.trainer_files.documents.changes import copied
@@ -20,7 +20,6 @@ LoadPreset = Callable[[str], OptimizerConfig]  # for a config that names one
 RATE = "learning_rate"
 IN_FILE = "the file"
 FROM_PRESET = f"{IN_FILE}: its preset"
-USE_LIBRARY = "use_library"
 KEEPING = ("stochastic_rounding", "kahan_sum", "master_weights")  # each keeps the small updates of 16-bit weights
 TAKEN_OVER = "stepforge's takeover"
 
@@ -54,7 +53,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Request:
-    """What a write is to bring about. Settings have their dotted names."""
+    """What a write is to bring about."""
 
     entry: Entry
     settings: Mapping[str, Any]  # all of the entry's
@@ -186,7 +185,7 @@ class TrainerFile(ABC):
             for name, value in settings.items()
             if name == RATE or name not in usual or sources.get(name, "").startswith(IN_FILE) or value != usual[name]
         }
-        config = OptimizerConfig.from_dotted(entry.name, {RATE: rates.effective, **named})
+        config = OptimizerConfig.from_settings(entry.name, {RATE: rates.effective, **named})
         sources |= self._explain_counterparts(config)
         if not (rates.main.is_in_file or entry.options[RATE].is_active(config.settings())):
             config.learning_rate = UNSET  # or it would be warned of, as a setting that does not act
@@ -219,21 +218,14 @@ def defaults_of(entry: Entry) -> dict[str, Any]:
 
 
 def resolved(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Every setting of the entry, given these. Both have their dotted names."""
-    return dotted(OptimizerConfig.from_dotted(entry.name, values).settings())
-
-
-def lacking_in_library(entry: Entry) -> dict[str, Any]:
-    """What our core does by default and the entry's library does not, switched off. Compiling changes no result."""
-    offered = {*(entry.library or entry).defaults, "compile"}
-    return {name: False for name in ABILITIES if entry.defaults.get(name) and name not in offered}
+    """Every setting of the entry, given these."""
+    return OptimizerConfig.from_settings(entry.name, values).settings()
 
 
 def ask_for_library(entry: Entry, settings: dict[str, Any], sources: dict[str, str]) -> None:
     """Switch `use_library` on if the file changes a setting that acts only with it."""
-    for name in (name for name in entry.for_library if name not in (USE_LIBRARY, *entry.ignored)):
-        if settings.get(name) is not None and entry.options[name].check(settings[name]) != entry.defaults[name]:
-            settings[USE_LIBRARY], sources[USE_LIBRARY] = True, f"needed for {name}"
+    if name := needed_for(entry, settings):
+        settings[USE_LIBRARY], sources[USE_LIBRARY] = True, f"needed for {name}"
 
 
 def keeps_small_updates(settings: Mapping[str, Any]) -> bool:

@@ -12,6 +12,7 @@ from stepforge.errors import ConfigError
 from stepforge.notices import note, warn
 from stepforge.options import OPTIONS
 from stepforge.registry import Entry
+from stepforge.registry.library_choice import USE_LIBRARY, pick
 from stepforge.trainer_files.common import libraries, own_names
 from stepforge.trainer_files.common.class_file import ClassFile, apply_changes, as_name
 from stepforge.trainer_files.common.optimizer_class import OptimizerClass, is_alike
@@ -289,8 +290,8 @@ class SdScriptsFile(ClassFile):
 
     def _can_fuse(self, settings: Mapping[str, Any]) -> bool:
         name = self.name()
-        is_ours = names.is_our_class(name) or (self._may_take_over(name) and not settings.get("use_library"))
-        return self._is_their_adafactor(name) or (is_ours and self.entry().builder(settings).on_core)
+        is_ours = names.is_our_class(name) or (self._may_take_over(name) and not settings.get(USE_LIBRARY))
+        return self._is_their_adafactor(name) or (is_ours and pick(self.entry(), settings).on_core)
 
     def _is_above(self, key: str, limit: int) -> bool:
         try:

@@ -7,6 +7,7 @@ from stepforge import registry
 from stepforge.config import OLD_NAMES, OptimizerConfig
 from stepforge.notices import note, warn
 from stepforge.options import OPTIONS
+from stepforge.options.auxiliary import NESTED, auxiliary_part, flattened, nested
 from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.options.option import AUTO
 from stepforge.registry import Entry
@@ -18,6 +19,7 @@ from stepforge.trainer_files.onetrainer.keys import (
     REPLACED,
     SWITCH_BLANKS,
     WORD_BLANKS,
+    in_block,
     plugin_settings,
     stock_settings,
     their_name,
@@ -51,7 +53,7 @@ def with_newer_meanings(entry: Entry, settings: Mapping[str, Any]) -> dict[str, 
 
 def is_whole(entry: Entry, values: Mapping[str, Any]) -> bool:
     """Whether OneTrainer saved it, which other optimizers' blank keys show."""
-    own = {*entry.options, *entry.aliases, *entry.backend_keys}
+    own = {*map(in_block, entry.options), *entry.aliases, *entry.backend_keys}
     return any(key in BLANKS and key not in own and is_blank(key, value) for key, value in values.items())
 
 
@@ -61,11 +63,11 @@ def settings_from(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
     read_there = {"learning_rate", *stock_settings(entry), *plugin_settings(entry)}
     unread = unread_settings(entry) - (set() if entry.library else {"compile"})
     # Only in a block that OneTrainer has filled up is a blank value nobody's choice.
-    filled = is_whole(entry, values)
+    filled, offered = is_whole(entry, values), set(map(in_block, entry.options))
     settings, idle, backends, unknown = dict[str, Any](), list[str](), list[str](), list[str]()
     for key, value in values.items():
         name = entry.aliases.get(key, key)
-        if name in entry.options and name not in unread and their_name(entry, name) not in unread:
+        if name in offered and name not in unread and their_name(entry, name) not in unread:
             is_filler = filled and name not in read_there and is_blank(key, value)
             # The plugin's keys stand in every block that it has saved, beside the stock name for the same thing.
             shadowed = key == name and their_name(entry, name) != name and their_name(entry, name) in values
@@ -76,19 +78,23 @@ def settings_from(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
         elif not _is_unset(key, value):
             (backends if key in entry.backend_keys else idle).append(key)
     warn_of_unknown(unknown, entry.name, entry.options)
-    if settings.get("muon_adam_config"):
-        auxiliary = _without_switch_for_iterative(table_at(settings, "muon_adam_config"))
-        window = registry.get("ADAMW_ADV").defaults  # which its window fills this block from
-        own = entry.defaults["muon_adam_config"]
-        settings["muon_adam_config"] = {key: value for key, value in auxiliary.items() if key in own}
-        others = [key for key in auxiliary if key not in (*own, "optimizer", "__version")]
-        warn_of_unknown([key for key in others if key not in _KNOWN], "muon_adam_config", own)
-        changed = [key for key in others if not _is_unset(key, auxiliary[key]) and auxiliary[key] != window.get(key)]
-        idle += [f"muon_adam_config.{key}" for key in changed if key in _KNOWN]
+    if NESTED in settings:
+        own, unused = _auxiliary_settings(entry, table_at(settings, NESTED) if settings[NESTED] else {})
+        settings, idle = flattened({**settings, NESTED: own}), idle + unused
     if idle or backends:
         keys = sorted(idle) + [f"{key} (another library's back end)" for key in sorted(backends)]
         note(f"These are set, but do not apply to {entry.name}: {', '.join(keys)}.")
     return with_compile_as_meant(entry, settings) if plugin_settings(entry) else settings
+
+
+def _auxiliary_settings(entry: Entry, block: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """What the auxiliary AdamW takes from its block, and the changed keys that do not apply to it."""
+    values, own = _without_switch_for_iterative(block), auxiliary_part(entry.defaults)
+    window = registry.get("ADAMW_ADV").defaults  # OneTrainer's window fills the block from these
+    others = [key for key in values if key not in (*own, "optimizer", "__version")]
+    warn_of_unknown([key for key in others if key not in _KNOWN], NESTED, own)
+    changed = [key for key in others if not _is_unset(key, values[key]) and values[key] != window.get(key)]
+    return {key: values[key] for key in values if key in own}, [f"{NESTED}.{key}" for key in changed if key in _KNOWN]
 
 
 def compile_as_stored(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,7 +116,7 @@ def with_compile_as_meant(entry: Entry, settings: dict[str, Any]) -> dict[str, A
 
 def block_of(config: OptimizerConfig) -> dict[str, Any]:
     """Every key that the entry reads there. Its GUI would take a missing one as null or off."""
-    entry, settings, plugin = config.entry, config.settings(), plugin_settings(config.entry)
+    entry, settings, plugin = config.entry, nested(config.settings()), plugin_settings(config.entry)
     block = {"optimizer": entry.name}
     settings |= compile_as_stored(entry, settings) if plugin else {}
     for name in (*stock_settings(entry), *plugin):
@@ -119,8 +125,8 @@ def block_of(config: OptimizerConfig) -> dict[str, Any]:
     extra: dict[str, Any] = {ITERATIVE: False} if plugin and "orthogonal_gradient" in block else {}
     if "k_warmup_steps" in block and "k_warmup_steps" not in config.to_dict():
         extra["k_warmup_steps"] = None  # follows the schedule's warm-up
-    if "muon_adam_config" in block:
-        extra["muon_adam_config"] = with_switch_for_iterative(settings["muon_adam_config"])
+    if NESTED in block:
+        extra[NESTED] = with_switch_for_iterative(settings[NESTED])
     return with_switch_for_iterative(block | extra)
 
 

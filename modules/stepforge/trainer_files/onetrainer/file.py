@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepforge.config import OLD_NAMES, OptimizerConfig
-from stepforge.config.reading import NESTED
 from stepforge.errors import ConfigError
 from stepforge.notices import note
 from stepforge.options import OPTIONS
+from stepforge.options.auxiliary import AUXILIARY, AUXILIARY_OPTIONS, as_written
 from stepforge.registry import Entry
+from stepforge.registry.library_choice import USE_LIBRARY, outside_core
 from stepforge.trainer_files.common.tables import table_at
-from stepforge.trainer_files.common.trainer_file import RATE, USE_LIBRARY, Request, defaults_of
+from stepforge.trainer_files.common.trainer_file import RATE, Request, defaults_of
 from stepforge.trainer_files.onetrainer.block import (
     block_of,
     compile_as_stored,
@@ -38,6 +39,7 @@ from stepforge.trainer_files.onetrainer.keys import (
     WARM_UP,
     WORD_BLANKS,
     can_take_over,
+    in_block,
     is_absent,
     needs_plain_kernels,
     plugin_settings,
@@ -64,12 +66,12 @@ class OneTrainerFile(OneTrainerReader):
             raise ConfigError(f"OneTrainer has no optimizer {entry.name}.")
         follows = "k_warmup_steps" not in request.required or "k_warmup_steps" not in request.changed
         named = {name: value for name, value in settings.items() if not (name == "k_warmup_steps" and follows)}
-        whole = block_of(OptimizerConfig.from_dotted(entry.name, named))
+        whole = block_of(OptimizerConfig.from_settings(entry.name, named))
         needs = self._needing_takeover(request)
         takes_over = bool(needs)
         leaves = _asks_for_library(request) and self._is_taken_over(entry) and self._switch(entry) is None
         if takes_over or leaves:
-            self.derived |= {*_FOLLOW_PLUGIN, *entry.for_library} - set(request.changed)
+            self.derived |= {*_FOLLOW_PLUGIN, *outside_core(entry)} - set(request.changed)
             self.warnings.append(self._about_switch(entry, needs))
         gained = takeover_settings(entry) if takes_over or (self._is_taken_over(entry) and not leaves) else {}
         # A new takeover gets only what was asked for, as the rest are the values of OneTrainer's own build.
@@ -97,7 +99,9 @@ class OneTrainerFile(OneTrainerReader):
             note(f"The file keeps OneTrainer's default for {' and '.join(stay)}. For stepforge's, add {better}.")
         changed = [name for name in edits if settings[name] != usual[name]]
         if not self.is_attached and (need_plugin := _needing_plugin(request, changed)):
-            self.warnings.append(f"These work only after `stepforge onetrainer enable`: {', '.join(need_plugin)}.")
+            self.warnings.append(
+                f"These work only after `stepforge onetrainer enable`: {', '.join(map(as_written, need_plugin))}."
+            )
         runs = usual | {name: off for name, off in self._lacking(entry).items() if name in request.required}
         lost = [name for name in lost if not request.is_switch or settings[name] != runs[name]]
         if not self.is_attached and self._awaits_switch(entry) and {*lost} & {*takeover_settings(entry).values()}:
@@ -208,15 +212,15 @@ def _asks_for_library(request: Request) -> bool:
 
 
 def _has_place(entry: Entry, name: str, placed: set[str]) -> bool:
-    is_its_own_adam = name == f"{NESTED}.amsgrad" and not plugin_settings(entry)
-    return name.partition(".")[0] in placed and not is_its_own_adam
+    is_its_own_adam = name == "adam_amsgrad" and not plugin_settings(entry)
+    return in_block(name) in placed and not is_its_own_adam
 
 
 def _needing_plugin(request: Request, changed: list[str]) -> list[str]:
     plugin = plugin_settings(request.entry)
     if request.entry.name in ADDED:
         return [request.entry.name] if request.is_switch else []
-    inner = {name: name.partition(".")[2] for name in changed if "." in name and plugin}
+    inner = {name: name.removeprefix(AUXILIARY) for name in changed if name in AUXILIARY_OPTIONS and plugin}
     ours = [name for name, key in inner.items() if key not in BLANKS or key in ("amsgrad", "nesterov")]
     return [name for name in changed if name in plugin or name in ours or request.settings[name] == "iterative"]
 
@@ -235,15 +239,15 @@ def _clear_for(entry: Entry, block: dict[str, Any], whole: Mapping[str, Any]) ->
 
 
 def _copy_setting(entry: Entry, name: str, source: Mapping[str, Any], block: dict[str, Any]) -> None:
-    key = COMPILE if name == "compile" and COMPILE in source else their_name(entry, name.partition(".")[0])
+    key = COMPILE if name == "compile" and COMPILE in source else their_name(entry, in_block(name))
     if name == "stochastic_rounding" and ROUNDING in source:
         block[ROUNDING] = source[ROUNDING]
     if name in ("compile", "compile_backend") and entry.name in REPLACED:  # together they spell one choice
         pair = {"compile": source["compile"], "compile_backend": source["compile_backend"]}
         block |= {each: value for each, value in pair.items() if each in block or not is_blank(each, value)}
-    if "." in name:
+    if name in AUXILIARY_OPTIONS:
         source, block[key] = source[key], dict(table_at(block, key))
-        block, key = block[key], name.partition(".")[2]
+        block, key = block[key], name.removeprefix(AUXILIARY)
     block[key] = source[key]
     for old in (old for old, new in OLD_NAMES.items() if new == key and old in block):
         block[old] = source[key]

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from stepforge.options.auxiliary import AUXILIARY_OPTIONS, NESTED
 from stepforge.options.defaults import UNIVERSAL_DEFAULTS
 from stepforge.registry import Entry
+from stepforge.registry.library_choice import outside_core
 
 CONFIG_VERSION = 11
 
@@ -100,10 +102,19 @@ def their_name(entry: Entry, name: str) -> str:
     return name if name in BLANKS or not aliases else aliases[0]
 
 
+def in_block(name: str) -> str:
+    """The setting whose key holds this one. All of the auxiliary AdamW's are in one mapping."""
+    return NESTED if name in AUXILIARY_OPTIONS else name
+
+
+def _block_settings(entry: Entry) -> list[str]:
+    return list(dict.fromkeys(map(in_block, entry.options)))
+
+
 def stock_settings(entry: Entry) -> list[str]:
     """The entry's settings that OneTrainer reads by itself."""
     keys = BLANKS.keys() - _unread(entry)
-    return [] if entry.name in ADDED else [name for name in entry.options if their_name(entry, name) in keys]
+    return [] if entry.name in ADDED else [name for name in _block_settings(entry) if their_name(entry, name) in keys]
 
 
 def unread_settings(entry: Entry) -> set[str]:
@@ -119,7 +130,9 @@ def plugin_settings(entry: Entry) -> list[str]:
     if entry.name not in (*REPLACED, *ADDED):
         return []
     elsewhere = {*_SET_ELSEWHERE, *stock_settings(entry)}
-    fitting = [name for name, option in entry.options.items() if name not in elsewhere and option.type is not list]
+    fitting = [
+        name for name in _block_settings(entry) if name not in elsewhere and entry.options[name].type is not list
+    ]
     return [name for name in fitting if entry.name in ADDED or entry.defaults[name] is not True]
 
 
@@ -135,8 +148,8 @@ def takeover_settings(entry: Entry) -> dict[str, str]:
     """
     if not can_take_over(entry):
         return {}
-    elsewhere = {*_SET_ELSEWHERE, *entry.for_library, *stock_settings(entry), *_AS_ITS_OWN_BUILD}
-    names = [name for name in entry.options if name not in elsewhere]
+    elsewhere = {*_SET_ELSEWHERE, *outside_core(entry), *stock_settings(entry), *_AS_ITS_OWN_BUILD}
+    names = [name for name in _block_settings(entry) if name not in elsewhere]
     free = [name for name in names if name in _CORE or their_name(entry, name) not in BLANKS]
     keys = {COMPILE if name == "compile" else name: name for name in free}
     return keys | ({ROUNDING: "stochastic_rounding"} if entry.name in ROUND_TO_NEAREST else {})

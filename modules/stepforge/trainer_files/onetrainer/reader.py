@@ -5,11 +5,13 @@ from contextlib import suppress
 from typing import Any
 
 from stepforge import registry
-from stepforge.config import OLD_NAMES, OptimizerConfig, dotted
+from stepforge.config import OLD_NAMES, OptimizerConfig
 from stepforge.errors import ConfigError
 from stepforge.notices import note, silenced
 from stepforge.options import OPTIONS
+from stepforge.options.auxiliary import as_written
 from stepforge.registry import Entry
+from stepforge.registry.library_choice import lacking_in_library
 from stepforge.trainer_files.common.rates import Rates, count_from
 from stepforge.trainer_files.common.tables import table_at
 from stepforge.trainer_files.common.trainer_file import (
@@ -21,7 +23,6 @@ from stepforge.trainer_files.common.trainer_file import (
     ask_for_library,
     defaults_of,
     in_file,
-    lacking_in_library,
     resolved,
 )
 from stepforge.trainer_files.documents import Document
@@ -37,6 +38,7 @@ from stepforge.trainer_files.onetrainer.keys import (
     SWITCH_BLANKS,
     WARM_UP,
     can_take_over,
+    in_block,
     is_absent,
     plugin_settings,
     stock_settings,
@@ -193,14 +195,14 @@ class OneTrainerReader(TrainerFile):
         if is_whole(entry, values):
             values = {their_name(entry, name): BLANKS[their_name(entry, name)] for name in stock} | values
         found = (settings_on_core if self._is_taken_over(entry) else settings_from)(entry, values)
-        sources = {name: self.by_default for name in defaults_of(entry) if name.partition(".")[0] in stock}
-        for name in (settings := dotted(found)):
-            outer, dot, inner = name.partition(".")
+        sources = {name: self.by_default for name in defaults_of(entry) if in_block(name) in stock}
+        for name in found:
+            outer, dot, inner = as_written(name).partition(".")
             unplaced = f"set by {TAKEN_OVER}" if name in gained.values() else self.by_default
             sources[name] = in_file(places[outer] + dot + inner) if outer in places else unplaced
         # A null that it saved and one that stands for a missing key both come out as what its factory uses.
         nulls = {name: entry.null_means[name] for name in entry.null_means if name in found and name not in places}
-        return settings | {name: value for name, value in nulls.items() if found[name] is None}, sources
+        return found | {name: value for name, value in nulls.items() if found[name] is None}, sources
 
     def _without_idle_keys(self, entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
         """The plugin's keys do nothing while OneTrainer runs its own build. A handwritten block is spared that."""

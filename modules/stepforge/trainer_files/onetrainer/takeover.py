@@ -7,6 +7,7 @@ from stepforge.errors import ConfigError
 from stepforge.notices import note
 from stepforge.options import Option
 from stepforge.registry import Entry
+from stepforge.registry.library_choice import outside_core
 from stepforge.trainer_files.onetrainer.block import compile_as_stored, is_blank, settings_from, with_compile_as_meant
 from stepforge.trainer_files.onetrainer.keys import COMPILE, ROUNDING, SWITCH, UNSWITCHED, takeover_settings
 
@@ -73,7 +74,7 @@ def settings_on_core(entry: Entry, block: Mapping[str, Any]) -> dict[str, Any]:
     if entry.name == "CAME_8BIT":
         settings["factor_matrices_only"] = True
     values = {key: value for key, value in values.items() if not _is_usual_back_end(entry, key, value)}
-    idle = {key: values.pop(key) for key in _LIBRARYS_OWN if key in entry.for_library and key in values}
+    idle = {key: values.pop(key) for key in _LIBRARYS_OWN if key in outside_core(entry) and key in values}
     if changed := [key for key, value in idle.items() if value and not entry.defaults[key]]:
         note(f"These are set, but do not apply to {entry.name} on stepforge's core: {', '.join(changed)}.")
     own = settings_from(entry, values)

@@ -1,0 +1,58 @@
+"""The settings of the AdamW that a Muon optimizer runs on its vectors.
+
+Inside stepforge they are ordinary settings with a prefix, such as `adam_beta1`, as they are in a class's signature.
+Config files keep them in a mapping called `muon_adam_config`, so readers call `flattened` and writers call `nested`.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from stepforge.options.catalog import OPTIONS
+
+AUXILIARY = "adam_"
+NESTED = "muon_adam_config"
+
+# Each one's `name` is the spelling that users write in an override, such as "muon_adam_config.beta1".
+AUXILIARY_OPTIONS = {
+    AUXILIARY + name: replace(
+        option,
+        name=f"{NESTED}.{name}",
+        section="The auxiliary AdamW's settings",
+        needs=option.needs and re.sub(r"\b(?!not |or )(?=\w)", AUXILIARY, option.needs),
+    )
+    for name, option in OPTIONS.items()
+}
+
+
+def has_auxiliary(settings: Mapping[str, Any]) -> bool:
+    return f"{AUXILIARY}weight_decay" in settings
+
+
+def auxiliary_part(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The auxiliary settings alone, without their prefix."""
+    return {name.removeprefix(AUXILIARY): value for name, value in settings.items() if name in AUXILIARY_OPTIONS}
+
+
+def as_written(name: str) -> str:
+    """A setting's name as users write it."""
+    return AUXILIARY_OPTIONS[name].name if name in AUXILIARY_OPTIONS else name
+
+
+def flat_name(written: str) -> str:
+    """The reverse of `as_written`."""
+    outer, dot, inner = written.partition(".")
+    return AUXILIARY + inner if dot and outer == NESTED else written
+
+
+def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` with the settings in its `muon_adam_config` under names of their own."""
+    outer = {name: value for name, value in values.items() if name != NESTED}
+    return outer | {AUXILIARY + str(name): value for name, value in (values.get(NESTED) or {}).items()}
+
+
+def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `flattened`."""
+    outer = {name: value for name, value in settings.items() if name not in AUXILIARY_OPTIONS}
+    return outer | ({NESTED: inner} if (inner := auxiliary_part(settings)) else {})
