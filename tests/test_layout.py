@@ -14,7 +14,7 @@ TREES = {path.relative_to(ROOT): ast.parse(path.read_text(encoding="utf-8")) for
 FOLDERS = sorted({path.parent for path in TREES})
 # A folder imports only from itself and from the rows below its own.
 LAYERS = [
-    "__main__ reference",
+    "__main__ reference stub",
     "cli",
     "lab",
     "plugins",

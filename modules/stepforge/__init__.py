@@ -76,3 +76,6 @@ if not TYPE_CHECKING:  # type checkers cannot follow the registry, so they go by
         if name not in _HOMES:
             raise AttributeError(f"module 'stepforge' has no attribute {name!r}")
         return getattr(import_module(f"stepforge.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -6,6 +6,7 @@ import torch
 from cases import CORE, config_for
 from stepforge import create_optimizer
 from stepforge.options import OPTIONS
+from stepforge.options.auxiliary import AUXILIARY_OPTIONS, auxiliary_part, has_auxiliary
 from stepforge.options.families import FAMILY_OPTIONS
 from stepforge.registry.library_choice import outside_core
 from support import flat, gap, make_params, quietly, run
@@ -13,7 +14,7 @@ from variants import BACK_ENDS, EVERYTHING, mostly_eager
 
 # These change how a step runs or who gets which tensor, and have tests of their own.
 NOT_NUMERICAL = {name for name, option in OPTIONS.items() if option.section == "Execution"}
-NOT_NUMERICAL |= {"k_logging", "fsdp_in_use", "muon_adam_config", "muon_te1_adam_lr", "muon_te2_adam_lr"}
+NOT_NUMERICAL |= {"k_logging", "fsdp_in_use", *AUXILIARY_OPTIONS, "muon_te1_adam_lr", "muon_te2_adam_lr"}
 NOT_NUMERICAL |= {"no_schedule", "ema_offload", "is_paged", "diagnostics", "diagnostics_every", "diagnostics_dir"}
 ONLY_IN_16_BITS = {"stochastic_rounding", "noise_seed", "master_weights", "kahan_sum", "factored_fp32"}
 
@@ -157,7 +158,7 @@ def usual_runs():
 @pytest.mark.parametrize(("entry", "name", "compiles"), each_option())
 def test_option_changes_the_trajectory(entry, name, compiles, usual_runs):
     context = context_for(name, entry.defaults, entry.options) | dict(compile=compiles)
-    if name == "vector_reshape" and "muon_adam_config" in entry.defaults:
+    if name == "vector_reshape" and has_auxiliary(entry.defaults):
         context["muon_adam_config"] = dict(nnmf_factor=True)
     dtype = torch.bfloat16 if name in ONLY_IN_16_BITS else torch.float32
     values = [other_value(name, config_for(entry.name, **context).settings()[name], entry.options)]
@@ -172,12 +173,12 @@ def test_option_changes_the_trajectory(entry, name, compiles, usual_runs):
 
 @mostly_eager(
     "entry name",
-    [(entry, name) for entry in CORE for name in entry.defaults.get("muon_adam_config", ())],
+    [(entry, name) for entry in CORE for name in auxiliary_part(entry.defaults)],
     one_in=9,
     ids=lambda value: getattr(value, "name", value),
 )
 def test_auxiliary_option_changes_the_trajectory(entry, name, compiles):
-    defaults = entry.defaults["muon_adam_config"]
+    defaults = auxiliary_part(entry.defaults)
     context = context_for(name, defaults)
     changed = {**context, name: other_value(name, defaults[name])}
     # AdamW needs matrices too, for the options that factor them.

@@ -101,7 +101,7 @@ def test_a_setting_that_the_library_ignores_is_refused_and_its_preset_still_open
     with pytest.raises(ConfigError, match=f"until {name} is .* does not act on it"):
         built(entry.name, make_params(SHAPES), **changed)
     usual = outcome(entry.name, torch.float32)
-    monkeypatch.setattr(registry.Entry, "objections", lambda *_: [])
+    monkeypatch.setattr(registry.library_choice, "objections", lambda *_: [])
     with suppress(ConfigError):  # some of its classes refuse it themselves
         assert outcome.__wrapped__(entry.name, torch.float32, **changed) == usual
 

@@ -1,5 +1,7 @@
 """From a config and some parameters to an optimizer."""
 
+from typing import cast
+
 from torch.optim import Optimizer
 
 from stepforge.config import OptimizerConfig
@@ -16,10 +18,13 @@ from stepforge.registry.library_state import refuse_core_checkpoints
 from stepforge.wrappers import wrap
 
 
-def create_optimizer(parameters: Parameters, config: OptimizerConfig) -> Optimizer:
+def create_optimizer(parameters: Parameters, config: OptimizerConfig) -> CoreOptimizer:
     """Build the optimizer that `config` describes, for a module, named parameters, parameters or groups.
 
     Muon finds its hidden matrices best in a module. From bare parameters it takes every matrix.
+
+    The return type has the methods of a core entry, which wrappers such as Lookahead pass on. A library entry gives
+    that library's optimizer, which has only its own methods.
     """
     if not isinstance(config, OptimizerConfig):
         raise ConfigError(f"An OptimizerConfig is needed, not {type(config).__name__}. load_preset reads one by name.")
@@ -27,10 +32,11 @@ def create_optimizer(parameters: Parameters, config: OptimizerConfig) -> Optimiz
         resolution = config.resolution()
         for sentence in resolution.advice:
             warn(sentence)
-        return build(take_inventory(parameters), resolution)
+        return cast(CoreOptimizer, build(take_inventory(parameters), resolution))
 
 
 def build(inventory: Inventory, resolution: Resolution) -> Optimizer:
+    """Split the groups as the settings ask, call the entry's factory, and add any wrappers."""
     entry, settings = resolution.entry, resolution.settings
     if "MuonWithAuxAdam" in settings:
         inventory.groups = split_for_muon(inventory, settings)

@@ -31,6 +31,7 @@ class Common:
     beta2: float | None = option(
         "Beta 2", "How much of the squared-gradient average (Lion: the momentum) is kept at each step.", BELOW_ONE
     )
+    beta3: float | None = option("Beta 3", "How much of the third average is kept at each step.", UP_TO_ONE)
     momentum: float | None = option("Momentum", "How much of the gradient sum is kept. 0 keeps no state.", UP_TO_ONE)
     eps: float | None = option("Epsilon", "Added to the divisor of the update.", NON_NEGATIVE, needs="not use_atan2")
     weight_decay: float | None = option("Weight decay", "Shrinks weights by rate x decay a step.", NON_NEGATIVE)
@@ -275,9 +276,6 @@ class Kourkoutas:
 class Prodigy:
     """Prodigy"""
 
-    beta3: float | None = option(
-        "Beta 3", "How much of d's sums is kept at each step. null is the root of beta 2.", UP_TO_ONE, optional=True
-    )
     d0: float | None = option("First d", "The step size that the estimate starts from.", POSITIVE)
     d_coef: float | None = option("d coefficient", "Scales the estimate. Tune this, not the rate.", POSITIVE)
     growth_rate: float | None = option(

@@ -11,7 +11,7 @@ from stepforge.interop import (
 )
 from stepforge.options.option import AUTO
 from stepforge.registry.declaration import AS_ONETRAINER, FOR_FINE_TUNING, Declaration, EntrySpec
-from stepforge.registry.entry import SELF_TUNING, off, redefine
+from stepforge.registry.entry import PRODIGYS_BETA3, SELF_TUNING, off, redefine
 
 
 def fourth_root(step: int) -> float:
@@ -193,6 +193,7 @@ PRODIGY_ADV = Declaration(
         **_KOURKOUTAS,
     },
     keywords={**_NEWER_ADAM, **_CENTRED, **_SCALED},
+    redefined=redefine(beta3=PRODIGYS_BETA3),
     entries=(
         EntrySpec(
             "PRODIGY_ADV",
@@ -209,6 +210,7 @@ LION_PRODIGY_ADV = Declaration(
     family="Prodigy",
     positional={"lr": 1.0, **_LION, **_DISTANCE, "d_limiter": True},
     closed_betas=True,
+    redefined=redefine(beta3=PRODIGYS_BETA3),
     entries=(
         EntrySpec(
             "LION_PRODIGY_ADV",

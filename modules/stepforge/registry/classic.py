@@ -16,7 +16,7 @@ from stepforge.interop import (
     transformers,
 )
 from stepforge.registry.declaration import AS_ONETRAINER, FOR_FINE_TUNING, Declaration, EntrySpec
-from stepforge.registry.entry import SELF_TUNING, off, redefine
+from stepforge.registry.entry import PRODIGYS_BETA3, SELF_TUNING, off, redefine
 
 _ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8}
 _TORCH_ENTRY = {"backend_keys": ("fused", "foreach", "capturable", "differentiable", "is_paged")}
@@ -84,9 +84,7 @@ ADEMAMIX = Declaration(
         "cautious": False,
         "is_paged": False,
     },
-    redefined=redefine(
-        beta3={"help": "How much of the slow momentum is kept at each step.", "optional": False, "section": "Common"}
-    ),
+    redefined=redefine(beta3={"help": "How much of the slow momentum is kept at each step."}),
     stands_for=(bitsandbytes.ADEMAMIX, pytorch_optimizer.CLASSES["AdEMAMix"]),
     continues=(bitsandbytes.ADEMAMIX_FORMAT,),
     entries=(
@@ -162,6 +160,7 @@ PRODIGY = Declaration(
         "fsdp_in_use": False,
         "slice_p": 1,
     },
+    redefined=redefine(beta3=PRODIGYS_BETA3),
     continues=(prodigyopt.FORMAT,),
     entries=(
         EntrySpec(
@@ -262,11 +261,7 @@ CAME = Declaration(
         **off("cautious_mask", "factor_matrices_only"),
     },
     redefined=redefine(
-        beta3={
-            "help": "How much of the average squared difference from the momentum is kept at each step.",
-            "optional": False,
-            "section": "Common",
-        },
+        beta3={"help": "How much of the average squared difference from the momentum is kept at each step."},
         eps=_SQUARE_EPS,
         eps2={"help": "Added to each squared difference from the momentum.", "section": "Common"},
         clip_threshold=_UPDATE_CLIP,

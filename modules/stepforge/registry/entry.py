@@ -138,3 +138,11 @@ def off(*switches: str) -> dict[str, Any]:
 
 def redefine(**changes: dict[str, Any]) -> dict[str, Option]:
     return {name: replace(OPTIONS[name], **changed) for name, changed in changes.items()}
+
+
+# What beta3 means throughout the Prodigy family.
+PRODIGYS_BETA3: dict[str, Any] = {
+    "help": "How much of d's sums is kept at each step. null is the root of beta 2.",
+    "optional": True,
+    "section": "Prodigy",
+}

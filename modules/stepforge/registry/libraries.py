@@ -9,7 +9,7 @@ from stepforge.options import OPTIONS
 from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.options.option import UP_TO_ONE
 from stepforge.registry import library_faults as faults
-from stepforge.registry.entry import RATE_NEAR_ONE, SELF_TUNING, Entry, Package, off, redefine
+from stepforge.registry.entry import PRODIGYS_BETA3, RATE_NEAR_ONE, SELF_TUNING, Entry, Package, off, redefine
 from stepforge.registry.library_factory import LibraryFactory
 
 _REQUIREMENTS = {"prodigyplus": "prodigy-plus-schedule-free"}
@@ -77,7 +77,7 @@ def _torch(name: str, class_name: str, summary: str, defaults: Mapping[str, Any]
 
 
 def _third_beta(help: str, **others: dict[str, Any]) -> dict[str, Any]:
-    return {"betas": 3, "redefined": redefine(**others, beta3={"help": help, "optional": False, "section": "Common"})}
+    return {"betas": 3, "redefined": redefine(**others, beta3={"help": help})}
 
 
 _BETAS = {"beta1": 0.9, "beta2": 0.999}
@@ -147,6 +147,7 @@ OWN_BUILDS = (
         null_means={"split_groups_mean": True},
         redefined=redefine(
             eps={"help": "Added to the divisor of the update. null uses atan2.", "optional": True},
+            beta3=PRODIGYS_BETA3,
             d_limiter={"needs": "not use_speed"},
         ),
         own_dtypes=("s", "p0", "exp_avg_sq_row", "exp_avg_sq_col"),

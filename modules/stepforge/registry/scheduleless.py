@@ -8,7 +8,7 @@ from stepforge.interop import (
     schedulefree,
 )
 from stepforge.registry.declaration import AS_ONETRAINER, FOR_FINE_TUNING, Declaration, EntrySpec
-from stepforge.registry.entry import SELF_TUNING, off, redefine
+from stepforge.registry.entry import PRODIGYS_BETA3, SELF_TUNING, off, redefine
 
 _ADAM = {"lr": 0.0025, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
 _WEIGHTING = {"r": 0.0, "weight_lr_power": 2.0}
@@ -46,6 +46,7 @@ PRODIGY_PLUS = Declaration(
     shardable=False,
     redefined=redefine(
         eps={"help": "Added to the divisor of the update. null uses atan2.", "optional": True},
+        beta3=PRODIGYS_BETA3,
         d_limiter={"needs": "not use_speed"},
         use_bias_correction={"help": "Warms the rate up as RAdam does."},
     ),

@@ -104,9 +104,7 @@ class Run:
             settings["warmup_steps"] = round(warm_up) if warm_up > 1 else 0
             if 0 < warm_up <= 1:
                 note(f"{self.name} takes its warm-up as a number of steps, so {warm_up:g} gives it none.")
-        return OptimizerConfig.from_dict(
-            {**settings, "optimizer": self.name, "learning_rate": self.data["learning_rate"]}
-        )
+        return OptimizerConfig.from_settings(self.name, {**settings, "learning_rate": self.data["learning_rate"]})
 
     def objections(self, backup: Backup | None = None) -> list[str]:
         """Why we cannot build it as it is meant."""
