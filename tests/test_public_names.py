@@ -34,6 +34,7 @@ stepforge.SOAP(params, state_precision="fp32")  # wrong
 stepforge.AdamW(params, torch.tensor(1e-4), (0.9, 0.99), fused=True, ema_decay=0.99, master_weights="24bit")
 stepforge.Adafactor(params, None, (1e-30, 1e-3), relative_step=True)
 stepforge.CAME(params, betas=(0.9, 0.999, 0.9999), eps1=1e-30)
+stepforge.Automagic(params, eps=(1e-30, 1e-3))
 stepforge.Muon_adv(params, adam_betas=(0.9, 0.95)).try_step(muon_lr=0.02)
 optimizer = stepforge.create_optimizer(params, stepforge.OptimizerConfig("ADAMW", ema_decay=0.99))
 with optimizer.averaged_weights():

@@ -23,13 +23,13 @@ _unstepped: Callable[[], object] = lambda: None  # noqa: E731  # the latest opti
 
 
 def print_directly() -> None:
-    """For a trainer that switches off logging or warnings in all of its process."""
+    """Print notes and warnings to standard error, for a trainer that switches off logging or warnings."""
     global _prints_directly
     _prints_directly = True
 
 
 def start_run() -> None:
-    """What is said only once is said again from now on."""
+    """Forget which messages have been shown, so that each appears once in the new run."""
     _said.clear()
 
 
@@ -46,14 +46,14 @@ def building() -> Iterator[None]:
 
 
 def await_first_step(optimizer: object | None) -> None:
-    """With None, an optimizer has stepped."""
+    """Remember the newest optimizer until it takes its first step. Pass None once one has."""
     global _unstepped
     _unstepped = (lambda: None) if optimizer is None else weakref.ref(optimizer)
 
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """For work that repeats what the user has been told, or will be."""
+    """Suppress notes and warnings, for work that would repeat what the user is told elsewhere."""
     token = _SILENCED.set(True)
     try:
         yield
@@ -72,13 +72,14 @@ def note(message: str) -> None:
 
 
 def note_once(message: str) -> None:
-    """Once a run, however many optimizers it has."""
+    """Give a note once in a run, however many optimizers the run has."""
     if not _SILENCED.get() and message not in _said:
         _said[message] = True
         note(message)
 
 
 def warn(message: str, category: type[StepforgeWarning] = StepforgeWarning) -> None:
+    """Raise a Python warning once in a run, or print it after `print_directly`."""
     if _SILENCED.get():
         return
     if not _prints_directly:

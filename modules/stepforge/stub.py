@@ -31,7 +31,7 @@ def _type_text(declaration: Declaration, name: str, default: Any) -> str:
     kind = re.sub(r"\b(typing|collections\.abc)\.", "", formatannotation(type_of(declaration, name, default)))
     if name in PAIRS or kind.startswith("tuple"):
         return "Sequence[float]"
-    if name in declaration.spellings.longer:
+    if name in declaration.spellings.longer or any(f"{name}2" in each.unused for each in declaration.stands_for):
         return f"{kind} | Sequence[float]"
     if name == "lr":
         rate = declaration.redefined.get("learning_rate")

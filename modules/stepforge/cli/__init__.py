@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _is_broken_pipe(error: Exception) -> bool:
-    """Windows reports one as an invalid argument."""
+    """Whether the reader of our output has gone. Windows reports that as an invalid argument."""
     if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
         return error.filename is None and stat.S_ISFIFO(os.fstat(1).st_mode)
     return isinstance(error, BrokenPipeError)
@@ -79,7 +79,7 @@ def _plain_warnings() -> Iterator[None]:
 
 @contextmanager
 def _notes_to_stderr() -> Iterator[None]:
-    """Whatever logging an imported library sets up."""
+    """Print notes to standard error, whatever logging an imported library sets up."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("stepforge: %(message)s"))
     propagates, logger.propagate = logger.propagate, False

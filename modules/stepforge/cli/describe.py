@@ -115,7 +115,7 @@ def _print_readably(preset: Preset) -> None:
 
 
 def _sources(preset: Preset) -> dict[str, str]:
-    """Of a trainer's file, where each value came from."""
+    """Where each value came from, if the preset was read from a trainer's file."""
     if preset.origin is None:
         return {}
     config, read = preset.optimizer, preset.origin.config.settings()

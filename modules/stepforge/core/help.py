@@ -15,7 +15,7 @@ _PARAMS = "params: The parameters to train, (name, parameter) pairs, or paramete
 
 
 def help_text(declaration: Declaration, of_class: str | None, of_file: str | None) -> str:
-    """The first line of the file's docstring is its title, and is left out."""
+    """Join the class's docstring, its file's without the title line, and a line for each argument."""
     equations = cleandoc(of_file or "").partition("\n")[2].strip()
     rows = [_PARAMS, *(_row(declaration, *each) for each in {**declaration.defaults, **EXECUTION_DEFAULTS}.items())]
     arguments = [textwrap.fill(row, 112, initial_indent=" " * 4, subsequent_indent=" " * 8) for row in rows]

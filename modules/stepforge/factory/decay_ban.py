@@ -12,7 +12,7 @@ _DECAYS = ("adam_weight_decay", "weight_decay", "weight_decay_1d", "centered_wd"
 
 
 def split_off_banned(inventory: Inventory, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Each group as up to two, the second without decay."""
+    """Move the parameters that `wd_ban_list` matches out of each group, into a copy of it without decay."""
     if not inventory.is_named:
         warn("wd_ban_list matches names, and these parameters have none, so all of them decay. Pass the module.")
         return inventory.groups

@@ -15,7 +15,7 @@ from stepforge.options.defaults import NEW_DEFAULTS, UNIVERSAL_DEFAULTS
 from stepforge.registry import Entry
 from stepforge.registry.library_factory import LibraryFactory
 
-# Libraries read these as they make their state. Later, a change is ignored or finds some state missing.
+# Libraries read these settings when they create their state. A later change is ignored, or fails on missing state.
 SHAPING_STATE = (
     *("amsgrad", "ams_bound", "adanorm"),
     *("optim_bits", "min_8bit_size", "block_wise", "percentile_clipping", "is_paged"),
@@ -24,13 +24,19 @@ SHAPING_STATE = (
 
 
 def library_settings(entry: Entry, settings: Mapping[str, Any]) -> set[str]:
-    """A library's groups mix these with its progress, such as d. bitsandbytes keeps momentum in its betas."""
+    """The keys in a library's groups that are settings, and not progress such as d.
+
+    bitsandbytes keeps its momentum in `betas`, so that always counts.
+    """
     factory = entry.factory
     return {*(factory.arguments(settings) if isinstance(factory, LibraryFactory) else settings), "betas"} - {"lr"}
 
 
 def follow_config(optimizer: Optimizer, resolution: Resolution, following_muon: Collection[int]) -> None:
-    """`following_muon` has the ids of the parameters whose rate follows Muon's."""
+    """Store the config's settings in each group, so that a load can tell which of them the user has edited.
+
+    `following_muon` has the ids of the parameters whose rate follows Muon's.
+    """
     entry, settings = resolution.entry, resolution.settings
     if isinstance(optimizer, CoreOptimizer):
         unchosen = [name for name in NEW_DEFAULTS if name not in resolution.named]
@@ -48,12 +54,15 @@ def follow_config(optimizer: Optimizer, resolution: Resolution, following_muon: 
 
 
 def rate_is_a_start(entry: Entry) -> bool:
-    """Whether each weight goes on from it with a rate of its own."""
+    """Whether the learning rate is only the first value of a rate that each weight then adapts by itself."""
     return entry.holds_rate or entry.name == "RPROP"
 
 
 def _edit_after_loads(optimizer: Optimizer, keys: Collection[str]) -> None:
-    """For another library's class. bitsandbytes runs no hooks as it loads."""
+    """Make another library's optimizer apply the config's edits when it loads a checkpoint.
+
+    This replaces `load_state_dict`, because bitsandbytes runs no hooks as it loads.
+    """
     held: Callable[[], Any] = weakref.ref(optimizer)
     own_load, kind, edits = vars(optimizer).get("load_state_dict"), type(optimizer), ConfigEdits()
     is_under_way = False

@@ -34,7 +34,7 @@ def state_bytes(optimizer: Optimizer) -> int:
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes. The state of another library's optimizer is not known."""
+    """The memory that a run keeps, in bytes. `state` is None for another library's optimizer."""
 
     weights: int
     gradients: int
@@ -72,12 +72,15 @@ def footprint(
 
 
 def estimate_state_bytes(config: OptimizerConfig, shapes: Mapping[Shape, int], dtype: torch.dtype) -> int | None:
-    """For so many tensors of each shape, with every matrix counted as hidden. None for another library's entry."""
+    """The bytes of state for the given number of tensors of each shape, or None for another library's entry.
+
+    Muon is taken to train every matrix.
+    """
     return _planned_bytes(config, list(Counter(shapes).elements()), dtype)
 
 
 def _planned_bytes(config: OptimizerConfig, shapes: Shapes, dtype: torch.dtype, least: int = 0) -> int | None:
-    """For tensors of at least that many weights. The real optimizer is built on ones that take no memory, and asked."""
+    """The bytes of state of the tensors with at least `least` weights, from a real optimizer on the meta device."""
     settings = config.settings()
     if not config.resolution().entry.on_core:
         return None

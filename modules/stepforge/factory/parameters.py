@@ -38,7 +38,10 @@ class Inventory:
         return [{**group, "params": [(self.names[id(p)][0], p) for p in group["params"]]} for group in self.groups]
 
     def learn_names(self, model: nn.Module) -> None:
-        """diffusion-pipe cuts its model into numbered stages, and leaves each tensor's real name on it."""
+        """Note each parameter's names and modules.
+
+        diffusion-pipe cuts its model into numbered stages, and leaves each tensor's real name on the tensor.
+        """
         self._add_owners(model)
         named = model.named_parameters(remove_duplicate=False)
         self._add((getattr(param, "original_name", name), param) for name, param in named)

@@ -26,7 +26,7 @@ _TEXT_ENCODER_RATES = {
 
 
 def split_for_muon(inventory: Inventory, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Each group as up to two, labelled by `optim_type`. A group that already has a label is left as it is."""
+    """Split each group into a Muon part and an AdamW part, labelled by `optim_type`. A labelled group stays whole."""
     auxiliary = settings["MuonWithAuxAdam"]
     if not auxiliary:
         is_hidden: Callable[[Tensor], bool] = lambda _: True  # noqa: E731
@@ -67,7 +67,7 @@ def _for_muon(group: Mapping[str, Any]) -> list[Tensor]:
 
 
 def _given_rate(group: Mapping[str, Any], settings: Mapping[str, Any]) -> float | None:
-    """None has AdamW follow the group's own rate."""
+    """The rate that the settings give AdamW in this group, or None if it is to follow Muon's."""
     if group.get("lr") == 0 and not group.get("initial_lr"):  # the group is frozen
         return None
     own = [settings[key] for name, key in _TEXT_ENCODER_RATES.items() if name.fullmatch(str(group.get("name")))]
@@ -101,7 +101,7 @@ def _is_embedding(inventory: Inventory, param: Tensor) -> bool:
 
 
 def _by_structure(inventory: Inventory) -> Callable[[Tensor], bool]:
-    """Everything but embeddings, norms, and the layers at the two ends. An adapter goes with its layer."""
+    """Choose every layer but embeddings, norms and those at the two ends of the model. A LoRA goes with its layer."""
     layers = [name for name, param in inventory.in_order if param.dim() > 1 and "lora" not in name]
     ends = {_WITHIN_LAYER.sub("", name) for name in (*layers[:1], *layers[-1:])}
 

@@ -10,13 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from stepforge.errors import StateError
-from stepforge.interop.checkpoint_format import (
-    CheckpointFormat,
-    Export,
-    Shape,
-    Values,
-    present,
-)
+from stepforge.interop.checkpoint_format import CheckpointFormat, Export, Shape, Values, present
 from stepforge.notices import warn
 from stepforge.options.defaults import EXECUTION_DEFAULTS
 
@@ -54,7 +48,7 @@ _NOT_YET = {
     "spectral_normalization": False,
 }
 
-# Our slot: their factors' infix, and their key for the signs.
+# For each of our averages, the infix in the keys of its two factors there, and the key of its sign bits.
 _FACTORED = {
     "exp_avg": ("m", "sign"),
     "exp_avg_slow": ("m_slow", "sign_slow"),
@@ -66,6 +60,7 @@ _DEFAULT_BOUND = 1e-4
 
 
 def has_class(entry_name: str) -> bool:
+    """Whether adv_optm has a class for this entry."""
     return entry_name.endswith("_ADV") or entry_name == "SIMPLIFIED_AdEMAMix"
 
 
@@ -78,6 +73,7 @@ def lacking_arguments(entry_name: str) -> list[str]:
 
 
 def algorithm_of(group: Mapping[str, Any]) -> str | None:
+    """The name of the adv_optm class that saved a group, or None."""
     if "state_precision" in group or "centered_wd" in group:
         return "a release of adv_optm after 2.2.3"
     return next((name for keys, name in _FINGERPRINTS if {*keys.split()} <= group.keys()), None)
@@ -103,16 +99,18 @@ def completed(saved: Values, held: Sequence[Values], current: Values) -> dict[st
 
 
 def translate_group(saved: Values, current: Values) -> dict[str, Any]:
+    """The saved group, with the values whose meaning differs here replaced."""
     group = dict(saved)
     if group.get("cns_a_bound") == _DEFAULT_BOUND:
         del group["cns_a_bound"]
     if group.get("use_muon") and "adam_kourkoutas_beta" in current:
-        # It switched this off in Muon groups, whose vectors now go to AdamW.
+        # adv_optm switches this off in Muon groups, but here their vectors go to AdamW.
         group["adam_kourkoutas_beta"] = current["adam_kourkoutas_beta"]
     return group
 
 
 def translate_state(saved: Values, shape: Shape) -> dict[str, Any]:
+    """One tensor's saved state under our keys, with its factors and sign bits converted."""
     from torch import Tensor
 
     from stepforge.stages.maths import matrix_shape
@@ -129,7 +127,7 @@ def translate_state(saved: Values, shape: Shape) -> dict[str, Any]:
         if tuple(saved.get("effective_shape", ())) != near_square(count):
             raise StateError(f"it was saved for {math.prod(saved.get('effective_shape', (0,)))} elements")
         _translate_factors(state, near_square(count))
-        # These followed the near-square reshape. A row's average starts at their mean, and the vector afresh.
+        # adv_optm keeps these two for the reshaped matrix. So NorMuon's rows start at their mean, and the other afresh.
         if isinstance(state.get("normuon_v"), Tensor):
             state["normuon_v"] = state["normuon_v"].float().mean().repeat(matrix_shape(shape)[0])
         state.pop("spectral_v", None)
@@ -161,6 +159,7 @@ def _translate_factors(state: dict[str, Any], matrix: tuple[int, int]) -> None:
 
 
 def _factors(name: str, matrix: Tensor) -> dict[str, Tensor]:
+    """Factor one average as adv_optm does."""
     import torch
 
     from stepforge.storage.formats import Factored

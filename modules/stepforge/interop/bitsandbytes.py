@@ -8,14 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from stepforge.errors import StateError
-from stepforge.interop.checkpoint_format import (
-    CheckpointFormat,
-    Export,
-    Shape,
-    Values,
-    momentum_or_zeros,
-    present,
-)
+from stepforge.interop.checkpoint_format import CheckpointFormat, Export, Shape, Values, momentum_or_zeros, present
 from stepforge.interop.library_class import BACK_ENDS, LibraryClass, taking
 from stepforge.utils.packages import require
 
@@ -74,7 +67,7 @@ CLASSES = _classes()
 
 
 def decoded(codes: Any, table: Any, peaks: Any, shape: Shape) -> Tensor:
-    """A value is its code's entry in the table, times the peak of its block of the flattened tensor."""
+    """Decode 8-bit state. Each value is its code's entry in the table, times the peak of its block."""
     import torch
 
     if tuple(codes.shape) != shape:
@@ -96,7 +89,7 @@ def decoded(codes: Any, table: Any, peaks: Any, shape: Shape) -> Tensor:
 
 
 def _nearest_codes(values: Tensor, table: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """The reverse of `decoded`. As in the library, no value but 0 loses its sign, which Lion steps by."""
+    """Encode 8-bit state. As in the library, no value loses its sign, because Lion steps by that."""
     import torch
 
     blocks = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % size)).view(-1, size)

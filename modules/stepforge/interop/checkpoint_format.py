@@ -46,10 +46,11 @@ class CheckpointFormat:
     dropped: str = ""  # further optional keys of a group, which mean nothing here
 
     def recognises(self, group: Values, states: Sequence[Values]) -> bool:
+        """Whether this class saved the group, judging by its keys and by the state of its tensors."""
         return {"lr", *self.group_keys.split()} <= group.keys()
 
     def group(self, saved: Values, trainers_keys: set[Any]) -> dict[str, Any]:
-        """The group as we would hold it."""
+        """A saved group under our names. `trainers_keys` are keys that the trainer has added to the groups."""
         known = {"lr", "params", "param_names", *f"{self.group_keys} {self.optional_keys} {self.dropped}".split()}
         if unknown := saved.keys() - known - FROM_SCHEDULERS - trainers_keys:
             raise StateError(
@@ -97,11 +98,12 @@ class CheckpointFormat:
 
 
 def picked(state: Values, names: str) -> dict[str, Any]:
-    """Raises `KeyError` for one that is missing."""
+    """The named entries of `state`. Raises `KeyError` if one is missing."""
     return {name: state[name] for name in names.split()}
 
 
 def present(state: Values, names: str) -> dict[str, Any]:
+    """Those of the named entries that `state` has."""
     return {name: state[name] for name in names.split() if name in state}
 
 
@@ -112,7 +114,7 @@ def with_lines(values: Values) -> dict[str, Any]:
 
 
 def momentum_or_zeros(values: Values, shape: Shape) -> dict[str, Any]:
-    """We keep no momentum at a beta1 of 0, where other libraries do."""
+    """The momentum, or zeros at a beta1 of 0, where other libraries keep one and we do not."""
     import torch
 
     return {"exp_avg": values["exp_avg"] if "exp_avg" in values else torch.zeros(shape, device="cpu")}

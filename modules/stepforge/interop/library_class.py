@@ -49,12 +49,15 @@ class LibraryClass:
     instead: Mapping[str, str] = field(default_factory=dict)  # advice for a call that changes one of `usual`
 
     def but(self, remark: str = "", **defaults: Any) -> Self:
+        """A copy with other defaults, and perhaps another remark."""
         return replace(self, defaults={**self.defaults, **defaults}, remark=remark or self.remark)
 
     def forcing(self, **settings: Any) -> Self:
+        """A copy in which these settings cannot be changed."""
         return replace(self, forced={**self.forced, **settings})
 
     def without(self, keys: Iterable[str]) -> Self:
+        """A copy that does not take these arguments."""
         dropped = set(keys)
         return replace(self, arguments={key: names for key, names in self.arguments.items() if key not in dropped})
 

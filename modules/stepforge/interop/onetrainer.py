@@ -7,15 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from stepforge.interop.checkpoint_format import (
-    LINE_KEYS,
-    CheckpointFormat,
-    Export,
-    Shape,
-    Values,
-    picked,
-    with_lines,
-)
+from stepforge.interop.checkpoint_format import LINE_KEYS, CheckpointFormat, Export, Shape, Values, picked, with_lines
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,7 +22,7 @@ CAME = replace(
 
 
 def _dense(saved: Any) -> Tensor:
-    """The 8-bit build keeps runs of rows, each as even steps up from its least value."""
+    """Decode a momentum. The 8-bit build stores runs of rows, each as bytes with the run's minimum and scale."""
     import torch
 
     if isinstance(saved, torch.Tensor):
@@ -39,6 +31,7 @@ def _dense(saved: Any) -> Tensor:
 
 
 def _coded(rows: Tensor) -> dict[str, Tensor]:
+    """Encode one run of rows as the 8-bit build does."""
     import torch
 
     least, most = rows.aminmax()

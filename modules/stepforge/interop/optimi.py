@@ -9,7 +9,7 @@ from stepforge.interop.library_class import LibraryClass, taking
 
 
 def _class(entry: str, same: str, defaults: dict[str, Any], **usual: Any) -> LibraryClass:
-    """Its kahan_sum of None means on for 16-bit weights, and ours acts on no others."""
+    """Describe one of its classes. There a `kahan_sum` of None means on for 16-bit weights, as True does here."""
     return LibraryClass(
         **taking(entry, f"{same} weight_decay kahan_sum"),
         defaults={**defaults, "kahan_sum": True},

@@ -5,14 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepforge.errors import StateError
-from stepforge.interop.checkpoint_format import (
-    CheckpointFormat,
-    Export,
-    Shape,
-    Values,
-    picked,
-    present,
-)
+from stepforge.interop.checkpoint_format import CheckpointFormat, Export, Shape, Values, picked, present
 from stepforge.interop.schedulefree import average_slots, furthest_of
 from stepforge.notices import warn
 

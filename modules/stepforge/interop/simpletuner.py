@@ -25,7 +25,7 @@ SOAP = LibraryClass(
 
 
 class _AdamWBF16(CheckpointFormat):
-    """The decay that it still owes is under 0.5% of a weight, and starts at a random value, so it is left out."""
+    """Its `accumulated_decay` is not read, since that is under 0.5% of a weight and starts at a random value."""
 
     def recognises(self, group: Values, states: Sequence[Values]) -> bool:
         return super().recognises(group, states) and any("accumulated_decay" in state for state in states)

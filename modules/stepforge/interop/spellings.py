@@ -84,7 +84,7 @@ class Spellings:
                     group.update(self.split(name, group[name]))
 
     def respelled(self, given: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-        """`given` in our spelling."""
+        """`given` under our names. Raises if two keys name one setting."""
         ours: dict[str, Any] = {}
         sources: dict[str, str] = {}
         for key, value in given.items():
@@ -95,6 +95,7 @@ class Spellings:
         return ours
 
     def split(self, name: str, value: Any) -> dict[str, Any]:
+        """Split off the last number of an argument such as three betas, which we take under a name of its own."""
         if not self.is_longer(name, value):
             return {name: value}
         count, last = self.longer[name]
@@ -118,5 +119,5 @@ class Spellings:
 
 
 def _differs(value: Any, usual: Any) -> bool:
-    """None, 0 and False all mean off."""
+    """Whether two values differ, given that None, 0 and False all mean off."""
     return bool(value != usual and (value or usual))

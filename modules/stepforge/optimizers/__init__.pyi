@@ -451,7 +451,7 @@ class Automagic(_Automagic):
 
     def __init__(
         self, params: Params, lr: float | Tensor = 1e-06, min_lr: float = 1e-07, max_lr: float = 0.001,
-        lr_bump: float = 1e-06, eps: float = 1e-30, clip_threshold: float = 1.0, beta2: float = 0.999,
+        lr_bump: float = 1e-06, eps: float | Sequence[float] = 1e-30, clip_threshold: float = 1.0, beta2: float = 0.999,
         weight_decay: float = 0.0, *, stochastic_rounding: bool = True, compiled_optimizer: bool | str = 'auto',
         do_paramiter_swapping: object = ..., paramiter_swapping_factor: object = ..., **execution: Unpack[_Execution],
     ) -> None: ...

@@ -10,7 +10,7 @@ from stepforge.utils.files import atomic_writer, backup_name, move, replacing
 
 
 class Checkpointer:
-    """A resumed run's folder stays as it is until there is a good checkpoint to put in it."""
+    """Saves checkpoints. It changes a resumed run's folder only once it has a good checkpoint to put there."""
 
     def __init__(self, run: RunFolder, preset: Preset, *, resumed: bool) -> None:
         self.run, self._preset, self._is_recorded = run, preset, not resumed

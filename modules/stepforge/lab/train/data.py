@@ -27,7 +27,7 @@ class Images:
         return hashlib.sha256(self.pixels.numpy().tobytes()).hexdigest()
 
     def split(self, share: float) -> tuple["Images", "Images"]:
-        """Those to train on, and a share that is held out: always the same ones, whatever the seed."""
+        """The images to train on and those that are held out. The split is the same for every seed."""
         if len(self.pixels) < 2:
             raise ConfigError("data: at least two images are needed, so that one can be held out.")
         order = torch.randperm(len(self.pixels), generator=generator_for(0, "held out", 0))
@@ -48,7 +48,7 @@ class Images:
 
 
 def seed_for(seed: int, purpose: str, number: int) -> int:
-    """Every draw is a function of its place in the run, so a checkpoint needs no generator's state."""
+    """A seed that depends only on its place in the run, so that a checkpoint needs no generator's state."""
     return int.from_bytes(hashlib.blake2b(f"{seed}/{purpose}/{number}".encode(), digest_size=7).digest(), "little")
 
 

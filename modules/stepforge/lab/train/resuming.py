@@ -26,19 +26,22 @@ _ALWAYS_FIXED = ("optimizer", *FIRST_VALUES, *_GROUPING)
 
 
 def resolved(preset: Preset) -> Preset:
-    """With every setting, and absolute paths, so that the run resumes from any directory."""
+    """The preset with every setting filled in and with absolute paths, so that it resumes from any directory."""
     return anchored(replace(preset, optimizer=preset.optimizer.resolved(), training=asdict(preset.train_settings)))
 
 
 def anchored(preset: Preset) -> Preset:
-    """With absolute paths to its model and images."""
+    """The preset with absolute paths to its model and images."""
     paths = {key: user_path(preset.training[key]) for key in _PATHS if preset.training.get(key)}
     found = {key: str(path.resolve()) for key, path in paths.items() if path.exists()}
     return replace(preset, training={**preset.training, **found})
 
 
 def settings_of(preset: Preset) -> dict[str, Any]:
-    """Those that a checkpoint records. A library's own warm-up has the name of the trainer's, so it gets a prefix."""
+    """The settings that a run's checkpoint stores.
+
+    An optimizer's setting that shares its name with one of the trainer's, such as `warmup_steps`, gets a prefix.
+    """
     preset = resolved(preset)
     own = preset.optimizer.named_settings().items()
     return {
@@ -49,7 +52,7 @@ def settings_of(preset: Preset) -> dict[str, Any]:
 
 
 def without_idle_settings(preset: Preset) -> Preset:
-    """An earlier release let a run hold settings that its library does not act on, and which are now refused."""
+    """Reset the settings that a library ignores. They are refused today, but an earlier release's run may hold them."""
     config = preset.optimizer
     settings, defaults = config.settings(), config.entry.defaults
     idle = [*config.entry.ignored, *(ONLY_FOR_8_BITS if settings.get("optim_bits") == 32 else ())]
@@ -81,13 +84,13 @@ def check_changes(earlier: Mapping[str, Any], preset: Preset, *, steps_done: int
 
 
 def _has_moved(key: str, earlier: Mapping[str, Any]) -> bool:
-    """A new path for a folder that is gone is where it is now, and no new setting."""
+    """Whether a folder that the run used is gone. Its new path then is no change of setting."""
     path = Path(earlier[key] or "") if key in _PATHS else Path()
     return path.is_absolute() and not path.exists()
 
 
 def _is_fixed(key: str, entry: registry.Entry, earlier: Mapping[str, Any]) -> bool:
-    """The core checks for itself what state it can convert."""
+    """Whether a setting cannot change during a run. The core checks for itself which state it can convert."""
     if key == "seed":
         return bool(earlier["lora_rank"] and not earlier["model"])  # it draws the frozen weights under the LoRA
     if key == "learning_rate" and rate_is_a_start(entry):
@@ -102,7 +105,7 @@ def _is_fixed(key: str, entry: registry.Entry, earlier: Mapping[str, Any]) -> bo
 
 
 def load_optimizer(optimizer: Optimizer, saved: Any, config: OptimizerConfig) -> list[dict[str, Any]]:
-    """Load its progress. Gives the edits that each group then needs to have `config`'s settings again."""
+    """Load the optimizer's progress, and return the edits that give each group `config`'s settings again."""
     resolution = config.resolution()
     if resolution.entry.on_core:
         optimizer.load_state_dict(saved, keep_settings=True)  # type: ignore[call-arg]

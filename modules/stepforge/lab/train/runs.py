@@ -43,7 +43,7 @@ class RunFolder:
 
     @property
     def results(self) -> list[Path]:
-        """What it holds of the things that only a finished run writes."""
+        """The files and folders in it that only a finished run writes."""
         return [path for path in (self.path / "model", self.path / "lora", self.samples) if path.exists()]
 
 

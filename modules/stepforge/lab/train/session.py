@@ -73,7 +73,7 @@ class Session:
                 note_once(f"This run began with AdamW at Muon's own rate, so AdamW goes on at {rate:g}.")
 
     def keep_diagnostics_in(self, folder: Path) -> None:
-        """Unless the config names a folder of its own."""
+        """Write diagnostics into this folder, unless the config names one."""
         for group in self.optimizer.param_groups:
             if group.get("diagnostics") and not group["diagnostics_dir"]:
                 group["diagnostics_dir"] = str(folder)
@@ -115,7 +115,7 @@ class Session:
         return loss
 
     def _losses(self) -> Iterator[Tensor]:
-        """One for each of this rank's passes in the coming step."""
+        """The loss of each of this rank's passes in the coming step."""
         settings, step = self.settings, self.steps_done
         torch.manual_seed(data.seed_for(settings.seed, "dropout", step))
         passes = settings.accumulation * self.ranks.world
@@ -148,7 +148,7 @@ class Session:
                 raise DivergedError(f"The run diverged: its {name} NaN or Inf after step {self.steps_done}.")
 
     def state_dict(self) -> dict[str, Any]:
-        """Whole, whatever the number of ranks."""
+        """The run's checkpoint, with sharded tensors joined."""
         return {
             "stepforge_format": FORMAT_VERSION,
             "weights": self.ranks.whole(self.model.trained_weights()),
@@ -160,7 +160,7 @@ class Session:
         }
 
     def load_state_dict(self, saved: Any) -> None:
-        """The session's own settings hold, and the progress is the checkpoint's."""
+        """Take the progress from the checkpoint, and keep the session's own settings."""
         check_format(saved)
         weights = self.model.trained_weights()
         for name in sorted(weights.keys() | saved["weights"].keys()):
