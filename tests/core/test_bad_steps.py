@@ -146,7 +146,9 @@ def test_try_step_takes_separate_rates_for_one_step(compiles):
     assert optimizer.param_groups[0]["lr"] == 1.0
     with pytest.raises(ConfigError, match="muon_lr must be"):
         optimizer.try_step(muon_lr=-1)
-    with pytest.raises(ConfigError, match="only be given to Muon"):
+    with pytest.raises(ConfigError, match=r"takes no adam_lr\. It takes muon_lr and adamw_lr"):
+        optimizer.try_step(adam_lr=0.1)
+    with pytest.raises(ConfigError, match=r"AdamW_adv's try_step takes no muon_lr\. Set the groups' lr"):
         AdamW_adv(mixed).try_step(muon_lr=0.1)
 
 

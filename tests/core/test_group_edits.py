@@ -27,7 +27,7 @@ STRAY_KEYS |= {"step_scale", "frozen", "shard_start", "muon_lr", "adamw_lr", "ba
 def test_a_hosts_own_keys_change_nothing_and_come_back_from_a_checkpoint(case, value):
     params, plain = make_params(SHAPES), make_params(SHAPES)
     optimizer = build(case, params)
-    kept = [key for tracker in optimizer.trackers for key in tracker.group_keys]
+    kept = [key for make in optimizer.trackers for key in make().group_keys]
     own = {*optimizer.defaults, *kept, *optimizer.declaration.spellings.in_groups}
     stray = dict.fromkeys(STRAY_KEYS - own, value)
     for group in optimizer.param_groups:
@@ -270,13 +270,8 @@ def test_a_hosts_own_entry_in_the_state_is_left_alone(case):
     assert optimizer.state["global_step"] == 3
 
 
-def test_a_key_that_the_release_did_not_read_stays_idle_in_its_pickle():
+def test_an_edit_in_another_librarys_spelling_survives_a_copy():
     optimizer = Muon([{"params": make_params(SHAPES), "use_muon": False, "lr": 0.001}])
-    state = optimizer.__getstate__()
-    state["param_groups"][0]["betas"] = (0.5, 0.6)
-    unpickled = Muon.__new__(Muon)
-    unpickled.__setstate__(state)
-    assert unpickled.state_dict()["param_groups"][0]["adam_betas"] == (0.9, 0.95)
     optimizer.param_groups[0]["betas"] = (0.5, 0.6)
     assert copy.deepcopy(optimizer).state_dict()["param_groups"][0]["adam_betas"] == (0.5, 0.6)
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal
 
-from stepforge.core.checkpoint.newer_keys import CONFIGURED, PEAK
+from stepforge.core.group_keys import CONFIGURED, PEAK
 from stepforge.core.group_reader import Group
 from stepforge.core.schedulers import RATE_KEYS, RateEdit, forget_schedulers, mend_schedulers
 from stepforge.notices import note_once

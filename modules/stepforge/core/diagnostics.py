@@ -6,59 +6,43 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from stepforge.core.backward import BackwardEnd, is_in_backward
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.nonfinite import SkipCounter
+from stepforge.core.recording import Recording
 from stepforge.core.results import StepResults
+from stepforge.core.trackers.collection import Trackers
 from stepforge.diagnostics.journal import Journal
 from stepforge.engine import dry
 from stepforge.engine.batch import Member, State
 from stepforge.engine.executor import Executor
 from stepforge.engine.planner import BatchStep, Planner
-from stepforge.engine.plans import Execution, GroupPlan, ShapePlanner
+from stepforge.engine.plans import Execution, GroupPlan
 from stepforge.notices import note, silenced
 from stepforge.stages.tags import tags_of
 from stepforge.utils.models import names_of
 
 _ADAPTER = re.compile(r"(^|[._])(lora|lokr|hada|oft)[._]", re.IGNORECASE)
-_FOR_FINDINGS = ("d0", "d_coef", "lr_bump", "relative_step", "warmup_steps")
-
-
-class Recording:
-    """What optimizers that each step a part of one model share: the file, and the dry kernels.
-
-    Those have a compiler of their own, so that one which fails to build cannot change the real steps' back end.
-    """
-
-    def __init__(self) -> None:
-        self.shapes = ShapePlanner()
-        self.parts = 0
-        self.has_told_of_eager = False
-        self._journals: dict[str | None, Journal] = {}
-
-    def journal(self, folder: str | None) -> Journal:
-        if folder not in self._journals:
-            self._journals[folder] = Journal(
-                folder, dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-            )
-        return self._journals[folder]
+_FOR_FINDINGS = ("d0", "d_coef", "lr_bump", "relative_step", "warmup_steps")  # settings that the report reads
 
 
 class Recorder:
-    """The first step that it sees is recorded, and then each whose number is a multiple of the interval."""
+    """Records the first step that it sees, and then each step whose number is a multiple of the interval.
 
-    def __init__(self, groups: Groups, skips: SkipCounter, executor: Executor) -> None:
+    A recorded step reads six values a tensor back from the GPU.
+    """
+
+    def __init__(self, groups: Groups, trackers: Trackers, skips: SkipCounter, executor: Executor) -> None:
         self.recording = Recording()
         self.is_due = False
-        self._groups, self._skips, self._executor = groups, skips, executor
+        self._groups, self._trackers, self._skips, self._executor = groups, trackers, skips, executor
         self._planner = Planner(groups.index, skips.counter)
         self._results = StepResults()
         self._open: Execution | None = None  # the settings of the open step, if diagnostics are on
-        self._rates: list[dict[str, Any]] = []  # as it began
+        self._rates: list[dict[str, Any]] = []  # each group's, as the open step began
         self._steps_done: int | None = None
         self._has_stepped = False
         self._part: int | None = None
@@ -67,9 +51,11 @@ class Recorder:
         self._members: list[Member] = []
 
     def forget_count(self) -> None:
+        """Read the number of steps from the state again, as after a load."""
         self._steps_done = None
 
     def begin_step(self) -> None:
+        """Decide whether this step is recorded."""
         groups, self._results = self._groups, StepResults()
         self._open, self.is_due = None, False
         switched_on = (groups.plan_of(group).execution for group in groups if group.get("diagnostics"))
@@ -86,16 +72,21 @@ class Recorder:
     def measure(
         self, params: Sequence[Sequence[Tensor]], plans: Sequence[GroupPlan], states: Mapping[Tensor, State], name: str
     ) -> None:
+        """Run the dry kernels for these groups' parameters."""
         watched = [own if plan.execution.diagnostics else [] for own, plan in zip(params, plans, strict=True)]
         self._run_dry(lambda: self._planner.plan(watched, [plan.dry for plan in plans], states, name))
 
     def measure_single(self, param: Tensor, plan: GroupPlan, states: Mapping[Tensor, State]) -> None:
+        """Run the dry kernel for one parameter."""
         if plan.execution.diagnostics:
             self._run_dry(lambda: [self._planner.plan_single(param, plan.dry, states)])
 
     def close_step(self, *, has_stepped: bool) -> None:
-        """Hosts also call `step()` after their hooks have done the work. So an empty step counts only in a run that
-        has never had another, whose user most needs to hear of it."""
+        """Count the step, and write its record if one is due.
+
+        Trainers also call `step()` after their hooks have done the work, so an empty step is not counted. The
+        exception is a run in which nothing has stepped yet, which the report must be able to show.
+        """
         settings, self._open = self._open, None
         is_due, self.is_due = self.is_due, False
         if settings is None or self._steps_done is None or (self._has_stepped and not has_stepped):
@@ -109,7 +100,7 @@ class Recorder:
         recording = self.recording
         self._planner.shapes = recording.shapes
         try:
-            with silenced():  # the real step has said it all
+            with silenced():  # planning the real step gave the same notices
                 batch_steps = plan()
             for each in batch_steps:
                 self._results.entries.append((each.batch, self._executor.run(each)))
@@ -124,12 +115,11 @@ class Recorder:
 
     def _rates_of(self, group: Group) -> dict[str, Any]:
         groups = self._groups
-        settings = groups.settings_of(group)
-        rates = {
-            "lr": settings.lr,
-            **{key: float(group[key]) for key in _FOR_FINDINGS if key in groups.defaults and group.get(key)},
-        }
-        return rates | ({"d": float(getattr(settings, "rate_d", settings.d))} if "d" in groups.extra_keys else {})
+        rates = {"lr": groups.settings_of(group).lr}
+        rates |= {key: float(group[key]) for key in _FOR_FINDINGS if key in groups.defaults and group.get(key)}
+        for tracker in self._trackers.all:
+            rates |= tracker.diagnostics(groups, group)
+        return rates
 
     def _record(self, journal: Journal, step: int) -> None:
         groups, results = self._groups, self._results
@@ -148,15 +138,15 @@ class Recorder:
                 "step": step,
                 "groups": self._rates,
                 **{name: column for name, column in columns.items() if column.count(None) < len(column)},
-                "skipped": [[place, skips[each.index]] for place, each in enumerate(members) if each.index in skips],
+                "skipped": [[row, skips[each.index]] for row, each in enumerate(members) if each.index in skips],
                 "unreached": [
-                    place
-                    for place, each in enumerate(members)
+                    row
+                    for row, each in enumerate(members)
                     if each.owner.requires_grad and "step" not in states.get(each.owner, ())
                 ],
             }
         )
-        if groups.siblings.has_joined and is_in_backward():
+        if self._trackers.siblings.has_joined and is_in_backward():
             BackwardEnd(journal.end_step).watch()
         else:
             journal.end_step()
@@ -187,13 +177,13 @@ class Recorder:
             ]
             labels = [" ".join(str(group[key]) for key in ("name", "optim_type") if group.get(key)) for group in groups]
             journal.describe(
-                {"part": self._part, "algorithm": groups.optimizer.algorithm, "groups": labels, "layers": layers}
+                {"part": self._part, "algorithm": groups.algorithm.name, "groups": labels, "layers": layers}
             )
         return self._members
 
 
 def _steps_taken(groups: Groups) -> int:
-    """By a resumed run. It costs a read from each device."""
+    """How many steps a resumed run has taken. It costs a read from each device."""
     counts: dict[torch.device, list[Tensor]] = {}
     for state in groups.optimizer.state.values():
         if isinstance(state, dict) and isinstance(count := state.get("step"), Tensor) and count.numel() == 1:
@@ -215,7 +205,7 @@ def _layer(number: int, group: Group, param: Tensor, name: str) -> dict[str, Any
 def _row(
     member: Member, ok: float, grad_sq: float, weight_sq: float, update_sq: float, kept: float, beta_rate: float
 ) -> tuple[float | None, ...]:
-    """Four digits are all that a plot shows, and halve the file."""
+    """One tensor's values in a record. They are rounded to about four digits, which halves the file."""
     count = member.param.numel()
     if not (ok and count and math.isfinite(weight_sq + update_sq + kept)):
         return (None,) * 5

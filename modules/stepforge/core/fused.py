@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stepforge.core.backward import BackwardEnd
+from stepforge.core.library_countdown import Countdown
 from stepforge.core.library_stalls import before_hooked_step
 from stepforge.core.positions import Positions
 from stepforge.errors import ConfigError, StepError
@@ -43,7 +44,7 @@ class FusedBackPass:
         self._lock = threading.Lock()
         self._places = Positions()
         self._handles: dict[int, tuple[Tensor, Any]] = {}  # with the parameter, so that its id is not used again
-        self._countdown = _Countdown.inside(optimizer)
+        self._countdown = Countdown.inside(optimizer)
         self._optimizer_handles = [
             optimizer.register_state_dict_pre_hook(self._on_save),
             optimizer.register_load_state_dict_post_hook(self._on_load),
@@ -164,37 +165,3 @@ class HostHookedPass(FusedBackPass):
 
     def _catch_up(self) -> None:
         pass
-
-
-class _Countdown:
-    """prodigy-plus ends a step, and updates d, once every parameter has had a turn, with a gradient or without."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-
-    @classmethod
-    def inside(cls, optimizer: Any) -> "_Countdown | None":
-        while optimizer is not None and not hasattr(optimizer, "parameters_to_process"):
-            optimizer = getattr(optimizer, "optimizer", None)
-        return None if optimizer is None else cls(optimizer)
-
-    def run_out(self, listed: list[tuple[dict[str, Any], int, Tensor]]) -> None:
-        """Use up the turns of the parameters that had no gradient. By now none has one, so any will do."""
-        for group, place, param in listed[: self._optimizer.parameters_to_process or 0]:
-            self._optimizer.step_parameter(param, group, place)
-
-    def reset(self) -> None:
-        self._optimizer.parameters_to_process = None
-
-    def ignore_empty_steps(self) -> list[Any]:
-        """A `step()` after the hooks would count as a second step, and decay d's numerator."""
-
-        def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            has_closure = any(each is not None for each in (*args[1:], *kwargs.values()))
-            if not has_closure and all(p.grad is None for group in optimizer.param_groups for p in group["params"]):
-                optimizer.parameters_to_process = -1  # from where it never reaches zero
-
-        def after(*_: object) -> None:
-            self.reset()
-
-        return [self._optimizer.register_step_pre_hook(before), self._optimizer.register_step_post_hook(after)]

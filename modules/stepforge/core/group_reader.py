@@ -1,4 +1,4 @@
-"""Reads parameter groups, which hosts and schedulers may edit at any time, into checked settings."""
+"""Reads parameter groups, which trainers and schedulers may edit at any time, into checked settings."""
 
 import numbers
 from collections.abc import Collection, Mapping
@@ -9,7 +9,6 @@ from torch import Tensor
 from stepforge.notices import warn
 from stepforge.options.arguments import as_arguments, check_argument
 from stepforge.options.constraints import check_together, overruled
-from stepforge.options.defaults import EXECUTION_DEFAULTS
 from stepforge.registry.declaration import Declaration
 
 Group = dict[str, Any]
@@ -37,9 +36,9 @@ def _is_live(value: Any) -> bool:
 
 
 class GroupReader:
-    """Follows one group. Checking is repeated only for the keys that changed.
+    """Keeps one group's checked `settings` up to date. Only the keys that have changed are checked again.
 
-    Only the keys of `defaults` and `extra_keys` are settings. The rest are the host's.
+    Only the keys of `defaults` and `extra_keys` are settings. The rest are the trainer's.
     """
 
     def __init__(
@@ -51,24 +50,24 @@ class GroupReader:
         *,
         is_new: bool = False,
     ) -> None:
-        self.group, self._record, self._is_new = group, declaration, is_new
-        # The groups of an optimizer that an earlier release pickled lack the newer execution options.
-        self._fallbacks = {**EXECUTION_DEFAULTS, **defaults, **dict.fromkeys(extra_keys)}
+        self.group, self._declaration, self._is_new = group, declaration, is_new
+        self._fallbacks = {**defaults, **dict.fromkeys(extra_keys)}
         self.settings: dict[str, Any] = {}
         self.overshoots = False  # whether a schedule has taken the rate clearly below 0
         self._seen: Group = {}
         self._values: Group = {}
-        self._live: set[str] = set()
-        self._lists: set[str] = set()  # these too can change in place
+        self._live: set[str] = set()  # the keys of tensors and arrays, which can change in place
+        self._lists: set[str] = set()  # the keys of lists, which also can
         self.refresh()
 
     def refresh(self) -> None:
+        """Read the group again. Raises `ConfigError` for a bad value."""
         group, settings, live, lists = self.group, dict(self.settings), set(), set()
         values = {key: group.get(key, fallback) for key, fallback in self._fallbacks.items()}
         earlier, mutable = self._values, self._live | self._lists
         for key in [key for key, value in values.items() if value is not earlier.get(key, _ABSENT) or key in mutable]:
             value = values[key]
-            settings |= check_argument(key, self._rate(value) if key == "lr" else value, self._record.option_for)
+            settings |= check_argument(key, self._rate(value) if key == "lr" else value, self._declaration.option_for)
             if _is_live(value):
                 live.add(key)
             if isinstance(value, list):
@@ -82,13 +81,13 @@ class GroupReader:
 
     def plain_values(self) -> Group:
         """The group's settings as plain Python values. Tensors stay, as their owner may schedule them."""
-        plain = as_arguments(self.settings)
-        if "ns_coeffs" in plain:
-            plain["ns_coeffs"] = tuple(plain["ns_coeffs"])
+        plain = {
+            key: tuple(each) if isinstance(each, list) else each for key, each in as_arguments(self.settings).items()
+        }
         return {key: plain[key] for key in self.group if key in plain and key not in self._live}
 
     def _rate(self, value: Any) -> Any:
-        """A schedule that ends at 0 may miss it, and one that is run past its end goes on down. Both mean 0."""
+        """Read a negative rate as 0: a schedule may round to just below 0, or be run past its end."""
         rate = value.item() if hasattr(value, "item") and value.reshape(-1).shape == (1,) else value
         self.overshoots = False
         if not (isinstance(rate, numbers.Real) and -float("inf") < float(rate) < 0):
@@ -97,9 +96,10 @@ class GroupReader:
         return value if self.overshoots and self._is_new else 0.0
 
     def is_unchanged(self) -> bool:
+        """Whether the group is certain to be as `refresh` last read it."""
         if self._live or not self._values or self.group.get("params") is not self._seen.get("params"):
             return False
         try:
             return self.group == self._seen
-        except (RuntimeError, ValueError):  # a host's own array
+        except (RuntimeError, ValueError):  # the trainer keeps an array in the group
             return False

@@ -1,22 +1,18 @@
-"""An optimizer's parameter groups as they now stand: their parameters, their typed settings and their plans."""
+"""An optimizer's current parameter groups: their parameters, their typed settings and their plans."""
 
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from stepforge.core.group_reader import Group, GroupReader
 from stepforge.core.param_index import ParamIndex
 from stepforge.core.sharding import Sharding
-from stepforge.core.trackers.averages import Averages
-from stepforge.core.trackers.clipping import GlobalNorm, OwnSquares
-from stepforge.core.trackers.lora_plus import LoraMatrices
-from stepforge.core.trackers.paging import Paging
-from stepforge.core.trackers.siblings import Siblings
-from stepforge.engine.batch import Batch, Member
+from stepforge.engine.batch import Member
 from stepforge.engine.numbers import to_device
 from stepforge.engine.plans import Execution, GroupPlan
 from stepforge.engine.recipe import Recipe, fit
@@ -24,34 +20,52 @@ from stepforge.errors import ConfigError
 from stepforge.notices import note, warn
 from stepforge.options.arguments import is_argument
 from stepforge.options.constraints import check_shardable
+from stepforge.registry.declaration import Declaration
 from stepforge.stages.additions import Additions
+from stepforge.stages.rule import Rule
+from stepforge.stages.settings import Settings
+from stepforge.stages.slots import Shape
 from stepforge.stages.tags import tags_of
 
-if TYPE_CHECKING:
-    from stepforge.core.optimizer import CoreOptimizer
+
+class Algorithm(NamedTuple):
+    """What an optimizer's class says about its algorithm. `CoreOptimizer` describes each field."""
+
+    name: str
+    declaration: Declaration
+    settings_type: type[Settings]
+    rule: Callable[[Any, Shape], Rule]
+    role: Callable[[Any, Shape], str]
+    format_version: int
+    rests_at_rate_zero: bool
 
 
 class Groups:
-    """Hosts edit and replace `param_groups` at any time, so it is read from the optimizer whenever it is needed."""
+    """A live view of `param_groups`, which a trainer may edit or replace at any time.
 
-    def __init__(self, optimizer: "CoreOptimizer") -> None:
-        # Weakly: in a cycle, a deleted optimizer would keep its state until the garbage collector came.
-        self.served: Callable[[], Any] = weakref.ref(optimizer)
-        self.declaration = optimizer.declaration
+    `extra_keys` are read from each group beside the optimizer's arguments. `derive` gives values that are added to
+    those, and override them.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        algorithm: Algorithm,
+        extra_keys: tuple[str, ...],
+        derive: Callable[["Groups", Group], Mapping[str, Any]],
+    ) -> None:
+        # Weak, or a deleted optimizer's state would stay in memory until the garbage collector ran.
+        self.optimizer_ref: Callable[[], Any] = weakref.ref(optimizer)
+        self.algorithm, self.declaration = algorithm, algorithm.declaration
+        self.extra_keys, self._derive = extra_keys, derive
         self.sharding = Sharding()
         self.index = ParamIndex(self.sharding)
-        self.averages, self.global_norm, self.siblings = Averages(self), GlobalNorm(self), Siblings(self)
-        own = [kind(self) for kind in type(optimizer).trackers]
-        self.trackers = [self.averages, self.global_norm, OwnSquares(self), self.siblings, LoraMatrices(self)]
-        self.trackers += [Paging(self), *own]
-        self.extra_keys = tuple(key for tracker in self.trackers for key in tracker.group_keys)
-        self._suppliers = {tracker.supplies: tracker for tracker in self.trackers}
-        self.unchosen: set[str] = set()  # those of `NEW_DEFAULTS` that the user has left alone
+        self.unchosen: set[str] = set()  # the names in `NEW_DEFAULTS` that the user has not set
         self._plans: dict[int, tuple[GroupReader, GroupPlan]] = {}
 
     @property
-    def optimizer(self) -> "CoreOptimizer":
-        optimizer: CoreOptimizer = self.served()
+    def optimizer(self) -> Optimizer:
+        optimizer: Optimizer = self.optimizer_ref()
         return optimizer
 
     @property
@@ -60,8 +74,8 @@ class Groups:
 
     @property
     def state_in_step(self) -> defaultdict[Tensor, Any]:
-        """`optimizer.state` for a step, with no wait for offloaded state. Whoever edits it must call `expose`."""
-        state: defaultdict[Tensor, Any] = vars(self.served())["state"]
+        """`optimizer.state` for per-step code, without its wait or its `expose`. Call `expose` after editing it."""
+        state: defaultdict[Tensor, Any] = vars(self.optimizer_ref())["state"]
         return state
 
     @property
@@ -71,39 +85,20 @@ class Groups:
     def __iter__(self) -> Iterator[Group]:
         return iter(self.optimizer.param_groups)
 
-    # What hosts write into groups
-
     def admit(self, group: Group) -> None:
         """Check a group that has just been appended, and list its parameters."""
-        for tracker in self.trackers:
-            tracker.tidy(self, [group])
         reader = self._reader(group, is_new=True)
         group.update(reader.plain_values())
         self.index.append(group)
         self._check_sharded(group, reader.settings)
         own = (*self.defaults, *self.extra_keys)
         if foreign := [key for key in group if isinstance(key, str) and key not in own and is_argument(key)]:
-            name = self.optimizer.algorithm
-            note(f"{name} has no setting {foreign[0]!r}, so that key of a group is left to the trainer.")
-        for tracker in self.trackers:
-            tracker.admit(self, group)
-
-    def tidy(self) -> None:
-        """Bring edits into our spelling, so that a checkpoint does not depend on the one that was used."""
-        self.declaration.spellings.respell_edits(self.optimizer.param_groups)
-        for tracker in self.trackers:
-            tracker.tidy(self, self)
-
-    def drop_unread_keys(self) -> None:
-        """What was saved has these keys only if its release did not read them, so they were no part of the run."""
-        for group in self:
-            for theirs in self.declaration.spellings.in_groups:
-                group.pop(theirs, None)
+            note(f"{self.algorithm.name} has no setting {foreign[0]!r}, so that key of a group is left to the trainer.")
 
     # Settings and plans
 
     def plan_of(self, group: Group) -> GroupPlan:
-        """The same object for as long as the group's settings stay as they are."""
+        """The group's plan, which is reused until its settings change."""
         known = self._plans.get(id(group))
         if known is not None and known[0].is_unchanged():
             return known[1]
@@ -112,7 +107,7 @@ class Groups:
         self._plans.pop(id(group), None)  # stale, even if the edit is refused
         reader = known[0] if known else self._reader(group)
         self._check_sharded(group, reader.settings)
-        if len(self._plans) > 2 * len(self.optimizer.param_groups):  # a host that passes a new dict each time
+        if len(self._plans) > 2 * len(self.optimizer.param_groups):  # a trainer passes a new dict each time
             self._plans.clear()
         if reader.overshoots:
             warn("A group's rate is below 0, as when a schedule runs past its end. Such steps take a rate of 0.")
@@ -121,7 +116,7 @@ class Groups:
         return plan
 
     def plan_of_saved(self, group: Group) -> GroupPlan:
-        """For a group from a checkpoint, which is not one of the optimizer's."""
+        """The plan of a group from a checkpoint, which is not one of the optimizer's."""
         return self._plan(self._reader(group))
 
     def settings_of(self, group: Group) -> Any:
@@ -129,20 +124,21 @@ class Groups:
         return self.plan_of(group).settings
 
     def forget_plans(self) -> None:
-        """For a tracker whose `derive` has a new answer."""
+        """Have every plan made again, as when derived values have changed."""
         self._plans.clear()
 
     def recipe_of(self, member: Member, plan: GroupPlan | None = None) -> Recipe:
+        """The stages and the state formats of one parameter, under `plan` or else its group's."""
         plan = plan or self.plan_of(self.index.group_of(member.owner))
         shape, dtype = member.owner.shape, member.owner.dtype
         return fit(plan.rule_for(shape, tags_of(member.owner)), shape, dtype, dtype, member.shard)[0]
 
-    def supply(self, name: str, batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:
-        """A per-tensor value that a stage wants."""
-        return self._suppliers[name].supply(self, batch, steps_done)
+    def role_of(self, param: Tensor) -> str:
+        """The name of the rule that steps this parameter."""
+        return self.algorithm.role(self.settings_of(self.index.group_of(param)), param.shape)
 
     def over_shards(self, tables: Tensor) -> Tensor:
-        """Rows of one value a member, added up over the ranks. A tensor that every rank has whole counts once."""
+        """Add up rows of one value a parameter over the ranks. A tensor that every rank has whole counts once."""
         sharding = self.sharding
         if sharding.group is None:
             return tables
@@ -153,18 +149,16 @@ class Groups:
         return GroupReader(group, self.declaration, self.defaults, self.extra_keys, is_new=is_new)
 
     def _plan(self, reader: GroupReader) -> GroupPlan:
-        values, kind = reader.settings, type(self.optimizer)
-        for tracker in self.trackers:
-            if derived := tracker.derive(self, reader.group):
-                values = {**values, **derived}
-        rule = Additions.read(values).added_to(kind.rule)
-        return GroupPlan(kind.settings_type.read(values), Execution.read(values), rule)
+        values = reader.settings
+        if derived := self._derive(self, reader.group):
+            values = {**values, **derived}
+        rule = Additions.read(values).added_to(self.algorithm.rule)
+        return GroupPlan(self.algorithm.settings_type.read(values), Execution.read(values), rule)
 
     def _check_sharded(self, group: Group, values: Mapping[str, Any]) -> None:
         if self.sharding.group is not None and any(
             self.index.holds(p) and self.index.member_of(p).shard for p in group["params"]
         ):
             if not self.declaration.shardable:
-                name = self.optimizer.algorithm
-                raise ConfigError(f"{name} needs whole tensors, so it cannot train sharded parameters.")
+                raise ConfigError(f"{self.algorithm.name} needs whole tensors, so it cannot train sharded parameters.")
             check_shardable(values, has_adapters=any(tags_of(p).is_offset for p in group["params"]))

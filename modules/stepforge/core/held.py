@@ -1,4 +1,4 @@
-"""Gradients that came one at a time, and wait for the rest because clipping needs the norm of all."""
+"""Keeps the gradients that hooks deliver one at a time, because clipping needs the norm of all of them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,13 +17,13 @@ class HeldGradients:
         return bool(self._held)
 
     def hold(self, param: Tensor, grad: Tensor, plan: GroupPlan) -> None:
-        """A copy, since the host may now zero its own."""
+        """Keep a copy of the gradient, since the trainer may clear its own."""
         require_storage(f"a parameter of shape {tuple(param.shape)}", {"grad": grad})
         self._held.append((param, grad.detach().clone(), plan))
 
     @contextmanager
-    def in_place(self) -> Iterator[dict[GroupPlan, list[Tensor]]]:
-        """Meanwhile, each parameter has the gradient that is held for it."""
+    def attached(self) -> Iterator[dict[GroupPlan, list[Tensor]]]:
+        """Inside the block, each parameter's `grad` is its held gradient. Yields the parameters by plan."""
         present = [param.grad for param, _, _ in self._held]
         by_plan: dict[GroupPlan, list[Tensor]] = {}
         try:

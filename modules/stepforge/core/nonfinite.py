@@ -15,7 +15,7 @@ from stepforge.notices import warn
 
 POLL_INTERVAL = 100  # steps between looks at an accelerator's counts
 LONGEST_STREAK = 100  # of one tensor's skipped steps
-_WITHHELD_LOOKS = 10  # each waits for the device, so only the end of such a streak is looked at
+_WITHHELD_LOOKS = 10  # how many steps at the end of a withheld streak are checked. Each waits for the device
 _FAULT = "NaN, Inf or values too large to square"
 _CAUSES = (
     "The usual causes are fp16 overflowing in the model or its VAE (use bf16), a damaged model or cached latent, a "
@@ -24,6 +24,7 @@ _CAUSES = (
 
 
 def require_good_gradients(members: Sequence[Member]) -> None:
+    """Raise `NonFiniteGradientError` if any of these parameters has a bad gradient."""
     if bad := _with_bad_gradients(members):
         raise NonFiniteGradientError(f"The gradient of {_listed(bad)} holds {_FAULT}. No step was taken.")
 
@@ -45,21 +46,19 @@ def _listed(members: Sequence[Member]) -> str:
 
 
 class SkipCounter:
-    """Counts stay on their device until a poll. Warnings come at the first skip, and then as the total doubles.
+    """Counts the steps that kernels skip, and warns at the first and whenever the total has doubled.
 
-    Kernels keep two counts in one number: the skips since the last poll, and above them the skips in a row.
+    The counts stay on their device until a poll. One number holds two of them: the skips since the last poll in its
+    low bits, and the skips in a row in its high bits.
     """
 
-    # Here, as a pickle may lack them.
-    _next_poll = POLL_INTERVAL
-    _stuck: Sequence[int] = ()
-    _withheld = _steps_when_cleared = 0
-
     def __init__(self) -> None:
-        self.counts: Counter[int] = Counter()
+        self.counts: Counter[int] = Counter()  # by parameter index
         self._unread: dict[Hashable, Tensor] = {}
-        self._steps = 0
-        self._told = 0
+        self._steps, self._next_poll = 0, POLL_INTERVAL
+        self._told = 0  # the total at the last warning
+        self._stuck: list[int] = []  # the parameters whose streak has reached the limit
+        self._withheld = self._steps_when_cleared = 0
 
     def counter(self, device: torch.device, count: int) -> Tensor:
         """Where kernels on `device` count the skips of `count` parameters."""
@@ -70,6 +69,7 @@ class SkipCounter:
             return self._unread.setdefault(len(self._unread), torch.zeros(count, dtype=torch.int32, device=device))
 
     def close_step(self, members: Sequence[Member]) -> None:
+        """Count a step. Counts on the CPU are read at once, and the others when a poll is due."""
         self._steps += 1
         if is_due := self._steps >= self._next_poll:
             self._next_poll = self._steps + POLL_INTERVAL
@@ -79,12 +79,13 @@ class SkipCounter:
         self._tell(members)
 
     def poll(self, members: Sequence[Member]) -> None:
+        """Read all counts now, which waits for the device."""
         for unread in self._unread.values():
             self._read(unread)
         self._tell(members)
 
     def refuse_long_streaks(self, members: Sequence[Member]) -> None:
-        """Once for each streak, so that a program which has mended the cause can go on."""
+        """Raise if a streak has reached the limit. It raises once, so a trainer that fixes the cause can go on."""
         if stuck := [members[index] for index in self._stuck]:
             self.end_streaks()
             raise NonFiniteGradientError(
@@ -93,7 +94,7 @@ class SkipCounter:
             )
 
     def count_withheld(self, members: Sequence[Member]) -> bool:
-        """GradScaler calls no `step()` for bad gradients, so they are cleared unused. Says whether to judge them."""
+        """Count gradients that are cleared unused, as GradScaler does with bad ones. Returns whether to judge them."""
         if self._steps != self._steps_when_cleared:
             self._steps_when_cleared, self._withheld = self._steps, 0
         elif any(member.owner.grad is not None for member in members):
@@ -102,7 +103,7 @@ class SkipCounter:
         return False
 
     def judge_withheld(self, members: Sequence[Member]) -> None:
-        """A program may well leave good gradients unused."""
+        """Raise after too many withheld steps in a row. Good gradients end the streak, as a trainer may drop those."""
         if not (bad := _with_bad_gradients(members)):
             self._withheld = 0
         elif self._withheld >= LONGEST_STREAK:
@@ -113,12 +114,12 @@ class SkipCounter:
             )
 
     def end_streaks(self) -> None:
-        self._stuck, self._withheld = (), 0
+        self._stuck, self._withheld = [], 0
         for unread in self._unread.values():
             unread.bitwise_and_(STREAK_UNIT - 1)
 
     def renumber(self, moves: Mapping[int, int], count: int) -> None:
-        """Give each count its parameter's new place. Those of parameters that have left are dropped."""
+        """Move each count to its parameter's new index. Those of parameters that have left are dropped."""
         streaks: dict[torch.device, dict[int, int]] = {}
         for unread in self._unread.values():
             found = self._read(unread)
@@ -135,7 +136,7 @@ class SkipCounter:
         self._told = min(self._told, self.counts.total())
 
     def _read(self, unread: Tensor) -> dict[int, int]:
-        """Gives the streaks that are under way. The next poll comes no later than the longest could reach the limit."""
+        """Take in one device's counts, and return its streaks. Polls again by the time one could reach the limit."""
         found = {index: divmod(both, STREAK_UNIT) for index, both in enumerate(unread.tolist()) if both}
         unread.bitwise_and_(-STREAK_UNIT)
         self.counts.update({index: skips for index, (_, skips) in found.items() if skips})

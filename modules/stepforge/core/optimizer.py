@@ -5,20 +5,21 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar, TypeVar, overload
+from typing import Any, ClassVar, overload
 
 import torch
 from torch import Tensor
 
-from stepforge.core.checkpoint import borrowed, format as checkpoint, rank_records
+from stepforge.core.checkpoint import borrowed, rank_records, reading, writing
 from stepforge.core.constructor import read_call, refuse_unread, signature_of
 from stepforge.core.group_reader import Group
-from stepforge.core.groups import Groups
+from stepforge.core.groups import Algorithm, Groups
 from stepforge.core.help import help_text
 from stepforge.core.nonfinite import SkipCounter
 from stepforge.core.stalls import CoreWatch
-from stepforge.core.stepper import Stepper
+from stepforge.core.stepper import Pickled, Stepper
 from stepforge.core.trackers.base import Tracker
+from stepforge.core.trackers.collection import Trackers
 from stepforge.core.trackers.kourkoutas import Kourkoutas, KourkoutasHelper
 from stepforge.engine.backends.compiler import BackendChoice
 from stepforge.engine.freed import require_storage
@@ -36,14 +37,12 @@ from stepforge.stages.settings import Settings
 from stepforge.stages.slots import Shape
 from stepforge.stages.tags import tags_of
 
-T = TypeVar("T", bound=Tracker)
-
 
 class CoreOptimizer(torch.optim.Optimizer):
-    """An algorithm's class is given its `declaration`, for its signature and help, and sets `settings_type` and `rule`.
+    """The base of every algorithm's class, which passes its `declaration` and sets `settings_type` and `rule`.
 
     A step is open from its first `step_parameter` until `step()`, `zero_grad()` or `state_dict()` is called, every
-    parameter has had its turn, or one comes round again. Shared statistics advance once, as it closes.
+    parameter has stepped, or one steps again. Shared statistics advance once, as it closes.
     """
 
     declaration: ClassVar[Declaration]
@@ -51,13 +50,13 @@ class CoreOptimizer(torch.optim.Optimizer):
     rule: ClassVar[Callable[[Any, Shape], Rule]]  # from the settings and a tensor's shape; called on the class
 
     # What an algorithm may refine
-    trackers: ClassVar[tuple[type[Tracker], ...]] = ()
+    trackers: ClassVar[tuple[Callable[[], Tracker], ...]] = ()  # each is called once for each optimizer
     stall_watch: ClassVar[type[CoreWatch[Any]]] = CoreWatch
     format_version: ClassVar[int] = 1  # of its checkpoints
-    rests_at_rate_zero: ClassVar[bool] = False  # if so, a group at that rate takes in no gradient
-    takes_step_rates: ClassVar[bool] = False  # whether its settings have those of `try_step`
+    rests_at_rate_zero: ClassVar[bool] = False  # whether a group at that rate leaves its state unchanged too
+    step_rates: ClassVar[tuple[str, ...]] = ()  # the fields of its settings that `try_step` takes as keywords
 
-    # What hosts read
+    # What trainers read
     algorithm: ClassVar[str]  # its name in checkpoints
     supports_fused_back_pass = True
     supports_memory_efficient_fp16 = True
@@ -98,33 +97,42 @@ class CoreOptimizer(torch.optim.Optimizer):
             note(sentence)
 
     def mark_chosen(self, names: Collection[str]) -> None:
-        """Say which settings the user gave. A default that has changed since a run was saved is no edit of theirs."""
+        """Name the settings that the user gave. A resumed run keeps its saved values for the new defaults."""
         self._core_groups.unchosen = {name for name in NEW_DEFAULTS if name not in names}
 
     @classmethod
     def complete_arguments(cls, arguments: dict[str, Any]) -> None:
-        """An algorithm may edit or refuse the arguments that a call gave."""
+        """Override it to edit or refuse the constructor's arguments."""
 
     @classmethod
     def role(cls, settings: Any, shape: Shape) -> str:
-        """Which of an algorithm's rules steps tensors of this shape."""
+        """The name of the rule that steps tensors of this shape. Override it in an algorithm that has several."""
         return cls.algorithm
 
     def _assemble(self, skips: SkipCounter) -> None:
-        self._core = Stepper(Groups(self), skips)
+        cls = type(self)
+        algorithm = Algorithm(
+            cls.algorithm,
+            cls.declaration,
+            cls.settings_type,
+            cls.rule,
+            cls.role,
+            cls.format_version,
+            cls.rests_at_rate_zero,
+        )
+        trackers = Trackers(make() for make in cls.trackers)
+        groups = Groups(self, algorithm, trackers.group_keys, trackers.derive)
+        self._core = Stepper(groups, trackers, cls.stall_watch(), skips)
 
     @property
     def _stepper(self) -> Stepper:
         core = self._core
-        core.groups.served = weakref.ref(self)  # a host's wrapper may have copied another optimizer's __dict__
+        core.groups.optimizer_ref = weakref.ref(self)  # a trainer's wrapper may have copied our __dict__
         return core
 
     @property
     def _core_groups(self) -> Groups:
         return self._stepper.groups
-
-    def _tracker(self, kind: type[T]) -> T | None:
-        return next((each for each in self._core_groups.trackers if isinstance(each, kind)), None)
 
     # Stepping
 
@@ -145,26 +153,27 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     @torch.optim.Optimizer.profile_hook_step
     @torch.compiler.disable
-    def try_step(self, *, muon_lr: float | None = None, adamw_lr: float | None = None) -> None:
+    def try_step(self, **rates: float | None) -> None:
         """Take the whole step, or raise and leave weights, state and gradients as they were.
 
-        The step is first rehearsed on copies, a batch at a time. The rates hold for this step only. Under
-        torch.distributed every rank must call it, and all of them take the step or none does.
+        The step is first rehearsed on copies, a batch at a time. `rates` are those that the class lists in
+        `step_rates`, and hold for this step only. Under torch.distributed every rank must call it, and all of them
+        take the step or none does.
         """
 
         def checked_rates() -> dict[str, float]:
-            given = {"muon_lr": muon_lr, "adamw_lr": adamw_lr}
-            rates = {key: OPTIONS["learning_rate"].check(rate, key) for key, rate in given.items() if rate is not None}
-            if rates and not self.takes_step_rates:
-                raise ConfigError(f"{' and '.join(rates)} can only be given to Muon. Set the groups' lr instead.")
-            return rates
+            given = {name: rate for name, rate in rates.items() if rate is not None}
+            if unknown := " or ".join(name for name in given if name not in self.step_rates):
+                cure = f"It takes {' and '.join(self.step_rates)}" if self.step_rates else "Set the groups' lr instead"
+                raise ConfigError(f"{self.algorithm}'s try_step takes no {unknown}. {cure}.")
+            return {name: OPTIONS["learning_rate"].check(rate, name) for name, rate in given.items()}
 
         self._stepper.try_step(checked_rates)
         self._opt_called = True
 
     @torch.compiler.disable
     def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
-        """Update one parameter now, as from a gradient hook. `i` is its place in the group, and is not needed."""
+        """Update one parameter now, as from a gradient hook. `i` is its position in the group, and is not needed."""
         grad = p.grad
         if grad is not None:
             self._stepper.step_parameter(p, grad, group)
@@ -209,17 +218,17 @@ class CoreOptimizer(torch.optim.Optimizer):
         """Put the averaged weights into the model, for sampling or saving. Does nothing where there are none."""
         with self._stepper.lock, torch.no_grad():
             self._stepper.catch_up()
-            self._core_groups.averages.show(self._core_groups)
+            self._stepper.trackers.averages.show(self._core_groups)
 
     def train(self) -> None:
         """Put the training weights back, bit for bit. Until then, a step raises `StepError` and changes nothing."""
         with self._stepper.lock, torch.no_grad():
-            self._core_groups.averages.hide(self._core_groups)
+            self._stepper.trackers.averages.hide(self._core_groups)
 
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
         """`eval()` for the length of a `with` block."""
-        were_shown = self._core_groups.averages.are_shown
+        were_shown = self._stepper.trackers.averages.are_shown
         try:
             self.eval()
             yield
@@ -239,12 +248,11 @@ class CoreOptimizer(torch.optim.Optimizer):
                     param_group.setdefault("param_names", [])  # the index fills it
             super().add_param_group(param_group)
             try:
-                self._core_groups.admit(param_group)
+                self._stepper.admit(param_group)
             except BaseException:
                 self.param_groups.pop()
                 self.follow_groups()
                 raise
-            self._stepper.stalls.admit(param_group)
 
     def follow_groups(self) -> None:
         """Take up edits to the groups' lists of parameters now. Steps, saves and loads do so by themselves."""
@@ -254,7 +262,7 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
-        """Reading it waits for offloaded state that is on its way back. The next step checks all of it."""
+        """As in torch. Reading it waits for transfers of offloaded state, and makes the next step check all state."""
         with self._stepper.lock:
             self._stepper.executor.flush()
             expose()
@@ -283,7 +291,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         """Move all state, as to free a card for sampling. The next step brings it back."""
         with self._stepper.lock:
             self._stepper.close_step()
-            for state in (each for each in self.state.values() if isinstance(each, dict)):  # not a host's own entry
+            for state in (each for each in self.state.values() if isinstance(each, dict)):  # not a trainer's entry
                 require_storage("a parameter", state)
                 state.update({key: value.to(device) for key, value in state.items() if isinstance(value, Tensor)})
 
@@ -296,7 +304,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         """
         if borrowed.is_accelerate_placing():
             return borrowed.in_place()
-        return self._after_saving(checkpoint.distributed(self._core_groups, self._local_state_dict()))
+        return self._after_saving(writing.distributed(self._core_groups, self._local_state_dict()))
 
     def load_state_dict(self, state_dict: dict[str, Any], *, keep_settings: bool = False) -> None:
         """Continue from our own checkpoint or a known library's, or raise `StateError` and change nothing.
@@ -312,12 +320,12 @@ class CoreOptimizer(torch.optim.Optimizer):
         with self._stepper.lock, torch.no_grad():
             self._stepper.executor.flush()
             self.follow_groups()
-            loaded = checkpoint.read(self._core_groups, state_dict, keep_settings=keep_settings)
+            loaded = reading.read(self._core_groups, self._stepper.trackers, state_dict, keep_settings=keep_settings)
             self.finish_step()
             self._stepper.borrowed.take(self, loaded.shared)
             for group, saved in zip(self.param_groups, loaded.groups, strict=True):
                 self._stepper.stalls.follow_load(group, saved["lr"])
-            checkpoint.install(self._core_groups, loaded)
+            reading.install(self._core_groups, self._stepper.trackers, loaded)
             self._stepper.follow_load(loaded.edits)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
@@ -327,25 +335,25 @@ class CoreOptimizer(torch.optim.Optimizer):
         self._stepper.edits.mend_schedulers()
 
     def local_record(self) -> dict[str, Any]:
-        """This rank's state as plain tensors, for `load_local_record`. It needs no other rank."""
+        """The rank record: this rank's state as plain tensors, for `load_local_record`. It needs no other rank."""
         return rank_records.write(self._core_groups, self._after_saving(self._local_state_dict()))
 
     def load_local_record(self, record: dict[str, Any]) -> None:
-        """Continue exactly, or raise `StateError` and change nothing if anything about the run differs."""
+        """Continue exactly from a rank record. If the run differs at all, raise `StateError` and change nothing."""
         self.follow_groups()
         rank_records.check(self._core_groups, record)
         self.load_state_dict({key: record[key] for key in ("state", "param_groups")})
 
     def _local_state_dict(self) -> dict[str, Any]:
         self.mend_schedulers()  # they are saved next
-        self._core_groups.tidy()
+        self._stepper.tidy_groups()
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
         with self._stepper.lock:
             self._stepper.catch_up()
             self._stepper.borrowed.settle()  # it may be mapped from the very file that is about to be written
             self._stepper.skips.poll(self._core_groups.index.members)
-            return checkpoint.write(self._core_groups)
+            return writing.write(self._core_groups, self._stepper.trackers)
 
     def _after_saving(self, packed: dict[str, Any]) -> dict[str, Any]:
         for hook in self._optimizer_state_dict_post_hooks.values():
@@ -353,27 +361,27 @@ class CoreOptimizer(torch.optim.Optimizer):
         return packed
 
     def __getstate__(self) -> dict[str, Any]:
-        self._core_groups.tidy()
+        self._stepper.tidy_groups()
         self._stepper.catch_up()
         self._stepper.borrowed.settle()
         functions = {name: value for name, value in vars(self).items() if name in FUNCTIONS}
-        return {**super().__getstate__(), **functions, **self._stepper.pickled()}
+        return {**super().__getstate__(), **functions, "_core": self._stepper.pickled()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_core" in vars(self):  # torch's own load_state_dict gives only the state and the groups
-            state = {**self._stepper.pickled(), **state}
+        is_load = "_core" not in state  # torch's own load_state_dict passes only a checkpoint's state and groups
+        pickled: Pickled = self._stepper.pickled() if is_load else state["_core"]
         super().__setstate__(state)
-        self._assemble(state["_skips"])
-        checkpoint.unpickle(self._core_groups, state)
-        for name in self._stepper.pickled():
-            vars(self).pop(name, None)
+        self._assemble(pickled.skips)
+        if is_load:
+            reading.respell_loaded(self._core_groups)
+        self._stepper.unpickle(pickled)
 
     # Reports
 
     def role_of(self, param: Tensor) -> str:
-        """ "muon" or "adamw" in the Muon classes. Elsewhere, the algorithm's name."""
+        """The name of the rule that steps `param`. Unless an algorithm has several, that is the algorithm's name."""
         self.follow_groups()
-        return self.role(self._core_groups.settings_of(self._core_groups.index.group_of(param)), param.shape)
+        return self._core_groups.role_of(param)
 
     @property
     def skipped_steps(self) -> dict[str, int]:
@@ -386,11 +394,12 @@ class CoreOptimizer(torch.optim.Optimizer):
     @property
     def grad_norm(self) -> Tensor | None:
         """The norm that `clip_grad_norm` last found, before clipping. It stays on its device."""
-        return self._core_groups.global_norm.last
+        return self._stepper.trackers.global_norm.last
 
     @property
     def kourkoutas_helper(self) -> KourkoutasHelper | None:
-        tracker = self._tracker(Kourkoutas)
+        """Kourkoutas-beta's statistics, under adv_optm's name for them. None while it is off."""
+        tracker = self._stepper.trackers.find(Kourkoutas)
         return tracker.helper if tracker and tracker.switched_on(self._core_groups) else None
 
     @property
@@ -417,7 +426,7 @@ class CoreOptimizer(torch.optim.Optimizer):
     @property
     def compiled_launches(self) -> int:
         """How many sweeps generated kernels have made so far. On a GPU, each is one launch."""
-        return self._stepper.executor.launches + self._core_groups.global_norm.norms.launches
+        return self._stepper.executor.launches + self._stepper.trackers.global_norm.norms.launches
 
     @property
     def buffer_bytes(self) -> int:

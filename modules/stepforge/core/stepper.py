@@ -4,8 +4,9 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ from stepforge.core.held import HeldGradients
 from stepforge.core.hooked import HookedBatches
 from stepforge.core.nonfinite import SkipCounter, require_good_gradients
 from stepforge.core.results import StepResults
+from stepforge.core.sharding.voting import together
+from stepforge.core.stalls import StallWatch
+from stepforge.core.trackers.collection import Trackers
 from stepforge.core.trackers.siblings import Family
 from stepforge.engine.batch import Member, State
 from stepforge.engine.executor import Executor
@@ -31,29 +35,39 @@ from stepforge.errors import StepError, StepforgeError
 from stepforge.notices import warn
 
 
-class Stepper:
-    """A step is open from its first parameter until `close_step`. Trackers advance once, as it closes."""
+class Pickled(NamedTuple):
+    """What a pickle or a copy of an optimizer keeps of its stepper."""
 
-    def __init__(self, groups: Groups, skips: SkipCounter) -> None:
+    skips: SkipCounter
+    trackers: list[Any]
+
+
+class Stepper:
+    """Runs the engine over the groups, and calls the trackers.
+
+    A step is open from its first parameter until `close_step`. The trackers advance once, as it closes.
+    """
+
+    def __init__(self, groups: Groups, trackers: Trackers, stalls: StallWatch[Any], skips: SkipCounter) -> None:
         self.lock = threading.RLock()  # autograd has a thread for each device
-        self.skips = skips
+        self.groups, self.trackers, self.stalls, self.skips = groups, trackers, stalls, skips
         self.results = StepResults()
         self.borrowed, self.edits = BorrowedState(), ConfigEdits()
         self._held, self._hooked = HeldGradients(), HookedBatches()
-        self.stalls = type(groups.optimizer).stall_watch()
         self.planner = Planner(groups.index, skips.counter)
-        self.executor = Executor(groups.supply, groups.sharding.collectives)
-        self.recorder = Recorder(groups, skips, self.executor)
-        self.groups, self._index, self._sharding = groups, groups.index, groups.sharding
-        self._rests_at_rate_zero = groups.optimizer.rests_at_rate_zero
+        self.executor = Executor(partial(trackers.supply, groups), groups.sharding.collectives)
+        self.recorder = Recorder(groups, trackers, skips, self.executor)
+        self._index, self._sharding = groups.index, groups.sharding
+        self._rests_at_rate_zero = groups.algorithm.rests_at_rate_zero
         self._build_attempts = 0
+        for tracker in trackers.all:
+            tracker.start(groups)
 
     def step(self) -> None:
+        """Update every parameter whose gradient is unused, and close the step."""
         with self.lock, torch.no_grad():
-            if not self.groups.siblings.has_joined and is_in_backward():
-                family = self.groups.siblings.join(self.groups, Family(self.planner.shapes, self.recorder.recording))
-                self.recorder.recording = family.recording
-                self.planner.shapes, self.stalls.told = family.shapes, family.told
+            if not self.trackers.siblings.has_joined and is_in_backward():
+                self._join_siblings()
             try:
                 self._commit(self._plan(*self._prepare({}, strict=False)))
             finally:
@@ -62,7 +76,7 @@ class Stepper:
     def try_step(self, checked_rates: Callable[[], Mapping[str, float]]) -> None:
         """Rehearse the step on copies, and take it only if that succeeds on every rank.
 
-        The rates are checked once the ranks are acting together, so that a bad one on one rank stops them all.
+        The rates are checked inside the ranks' vote, so that a bad rate on one rank stops them all.
         """
         with self.lock, torch.no_grad():
             self.follow_groups()
@@ -71,7 +85,7 @@ class Stepper:
             earlier = {key: copy(state) for key, state in optimizer.state.items()}  # preparing writes to no tensor
             graded = "".join("01"[member.owner.grad is not None] for member in self._index.members)
             try:
-                with self._sharding.together(self._index.members[0].param.device, graded):
+                with together(self._sharding, self._index.members[0].param.device, graded):
                     due = self._prepare(checked_rates(), strict=True)
                     batch_steps = self._plan(*due)
                     for rehearsed in self.planner.plan(*due, REHEARSAL):
@@ -88,8 +102,9 @@ class Stepper:
                 self._sharding.release()
 
     def step_parameter(self, param: Tensor, grad: Tensor, group: Group | None) -> None:
+        """Update one parameter, and close the step if it was the last."""
         with self.lock:  # the engine switches autograd off where it needs to, which a generated kernel does not
-            # The short cut is written out here, as each call would add a hundredth to a hook's time.
+            # The fast path is inlined, because each call would add 1% to a hook's time.
             results, hooked, groups, key = self.results, self._hooked, self.groups, id(param)
             batch, numbers, followed = hooked.batches.get(key), None, None
             if batch and hooked.numbers and key not in results.turns:
@@ -121,7 +136,7 @@ class Stepper:
             self.follow_groups()
             self._begin_step()
         member = index.member_of(param)
-        if not param.numel():  # it has its turn all the same, or the step would wait for it
+        if not param.numel():  # it still counts as stepped, or the step would never close
             return
         plan = groups.plan_of(index.group_of(param) if group is None else group)
         local = self._sharding.local(param)
@@ -148,7 +163,7 @@ class Stepper:
             self.results.stepped_alone.clear()
 
     def watch_withheld_steps(self) -> None:
-        """Call it before the gradients are cleared."""
+        """Notice a step that the trainer left out for a bad gradient. Call it before the gradients are cleared."""
         members = self._index.members
         with self.lock:
             if self.skips.count_withheld(members):
@@ -160,7 +175,7 @@ class Stepper:
                     self._sharding.release()
 
     def close_step(self) -> None:
-        """Does nothing but wait for offloaded state, if none is open."""
+        """Complete the open step, if there is one, and wait for offloaded state."""
         self._hooked.numbers.clear()
         if self._held:
             self._step_held(measured=False)
@@ -171,10 +186,26 @@ class Stepper:
         self.results.turns.clear()
         if closed.entries:
             with torch.no_grad():
-                for tracker in self.groups.trackers:
+                for tracker in self.trackers.all:
                     tracker.end_step(self.groups, closed)
                 self.skips.close_step(self._index.members)
         self.recorder.close_step(has_stepped=bool(closed.entries))
+
+    def admit(self, group: Group) -> None:
+        """Check and set up a group that has just been appended. Raises if it is refused."""
+        for tracker in self.trackers.all:
+            tracker.tidy(self.groups, [group])
+        self.groups.admit(group)
+        for tracker in self.trackers.all:
+            tracker.admit(self.groups, group)
+        self.stalls.admit(group)
+
+    def tidy_groups(self) -> None:
+        """Rewrite the trainer's edits in our spelling, so that a checkpoint does not depend on the one that it used."""
+        groups = self.groups
+        groups.declaration.spellings.respell_edits(groups.optimizer.param_groups)
+        for tracker in self.trackers.all:
+            tracker.tidy(groups, groups)
 
     def follow_groups(self) -> None:
         """Catch up with edits to which parameters the groups hold."""
@@ -182,27 +213,39 @@ class Stepper:
         if index.matches(groups):
             return
         with self.lock:
-            self.close_step()  # its results are numbered by the old places
+            self.close_step()  # its results are numbered by the old indices
             earlier, self._hooked = index.members, HookedBatches()
             index.list_again(groups)
             kept = [each for each in earlier if index.holds(each.owner)]
             moves = {each.index: index.member_of(each.owner).index for each in reversed(kept)}
             self.skips.renumber(moves, len(index.members))
-            for tracker in self.groups.trackers:
+            for tracker in self.trackers.all:
                 tracker.renumber(moves, len(index.members))
 
     def catch_up(self) -> None:
+        """Close the open step, and follow the groups."""
         self.close_step()
         self.follow_groups()
 
     def follow_load(self, edits: ConfigEdits) -> None:
+        """Carry on from a checkpoint that has just been installed."""
         self.edits = edits.after(self.edits)
         self.skips.end_streaks()
         self.recorder.forget_count()
 
-    def pickled(self) -> dict[str, Any]:
-        held = {name: value for tracker in self.groups.trackers for name, value in tracker.pickled().items()}
-        return {"_skips": self.skips, **held}
+    def pickled(self) -> Pickled:
+        return Pickled(self.skips, [tracker.pickled() for tracker in self.trackers.all])
+
+    def unpickle(self, pickled: Pickled) -> None:
+        self._index.list_again(list(self.groups))
+        for tracker, own in zip(self.trackers.all, pickled.trackers, strict=True):
+            tracker.unpickle(self.groups, own)
+
+    def _join_siblings(self) -> None:
+        """Share kernels, diagnostics and warnings with the other optimizers that step in this backward pass."""
+        own = Family(self.planner.shapes, self.recorder.recording)
+        family = self.trackers.siblings.join(self.groups, own, self.trackers.not_shared)
+        self.planner.shapes, self.recorder.recording, self.stalls.told = family.shapes, family.recording, family.told
 
     def _begin_step(self) -> None:
         """Catch up with edits to the groups' settings."""
@@ -211,12 +254,12 @@ class Stepper:
         self.skips.refuse_long_streaks(self._index.members)
         self.borrowed.settle()
         self.edits.begin_step(groups)
-        groups.tidy()
+        self.tidy_groups()
         self.planner.shapes.retry_building()
         if self._build_attempts != self.planner.shapes.attempts:  # siblings share the count
             self._build_attempts = self.planner.shapes.attempts
             groups.forget_plans()
-        for tracker in groups.trackers:
+        for tracker in self.trackers.all:
             tracker.begin_step(groups)
         self.stalls.look(groups.optimizer.param_groups, groups.settings_of)
         self.recorder.begin_step()
@@ -243,7 +286,7 @@ class Stepper:
         if checked := [p for plan, own in pairs if strict or plan.execution.on_nonfinite == "raise" for p in own]:
             self._require_good_gradients(self._index.members_of(checked))
         if clipped := [(plan, own) for plan, own in pairs if plan.execution.clip_grad_norm]:
-            with self._held.in_place() as held:
+            with self._held.attached() as held:
                 self._measure([*clipped, *((plan, list(map(self._sharding.local, own))) for plan, own in held.items())])
         self.executor.flush()
         states = self._sharding.states(groups.state_in_step)
@@ -279,15 +322,15 @@ class Stepper:
     def _measure(self, clipped: Sequence[tuple[GroupPlan, Sequence[Tensor]]]) -> None:
         if members := self._index.members_of(chain.from_iterable(params for _, params in clipped)):
             generates = all(plan.execution.may_generate for plan, params in clipped if params)
-            self.groups.global_norm.measure(self.groups, members, self.planner.shapes.compiler if generates else None)
+            self.trackers.global_norm.measure(self.groups, members, self.planner.shapes.compiler if generates else None)
 
     def _step_held(self, *, measured: bool) -> None:
-        """Now that the step has all of its gradients, and so their norm."""
+        """Step the parameters that waited for the norm of all gradients."""
         held, self._held = self._held, HeldGradients()
-        with torch.no_grad(), held.in_place() as by_plan:
+        with torch.no_grad(), held.attached() as by_plan:
             try:
                 due = {
-                    plan: sorted(map(self._sharding.local, params), key=self._place) for plan, params in by_plan.items()
+                    plan: sorted(map(self._sharding.local, params), key=self._order) for plan, params in by_plan.items()
                 }
                 if not measured:
                     self._measure(list(due.items()))
@@ -298,7 +341,7 @@ class Stepper:
             finally:
                 self._sharding.release()
 
-    def _place(self, param: Tensor) -> int:
+    def _order(self, param: Tensor) -> int:
         return self._index.member_of(param).index
 
     def _rests(self, plan: GroupPlan) -> bool:
@@ -306,7 +349,7 @@ class Stepper:
 
     def _require_good_gradients(self, members: list[Member]) -> None:
         if any(member.shard for member in members):
-            with self._sharding.together(members[0].param.device):
+            with together(self._sharding, members[0].param.device):
                 require_good_gradients(members)
         else:
             require_good_gradients(members)

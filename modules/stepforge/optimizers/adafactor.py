@@ -83,7 +83,7 @@ def adafactor(settings: AdafactorSettings, shape: Shape) -> Rule:
 class RateReport(Tracker):
     """transformers' `AdafactorSchedule` asks for each group's rate after a step, and writes it, or None, back."""
 
-    def __init__(self, groups: Groups) -> None:
+    def __init__(self) -> None:
         self._sizes_before: dict[int, Tensor] = {}  # by a group's id: its first tensor's RMS as the step began
         self._is_watched = True
 
@@ -165,6 +165,6 @@ class Adafactor(CoreOptimizer, declaration=classic.ADAFACTOR):
 
     def _get_lr(self, param_group: Group, param_state: dict[str, Any]) -> float:
         """`AdafactorSchedule` calls it by this name."""
-        report = self._tracker(RateReport)
+        report = self._stepper.trackers.find(RateReport)
         assert report is not None
         return report.last_rate(self._core_groups, param_group, float(param_state.get("step", 0)))

@@ -75,7 +75,7 @@ def automagic(settings: AutomagicSettings, shape: Shape) -> Rule:
 class FirstRates(Tracker):
     """A scheduler's warm-up must not lower the rates' start, and its user is told that it does nothing."""
 
-    def __init__(self, groups: Groups) -> None:
+    def __init__(self) -> None:
         self._has_told = False
 
     def admit(self, groups: Groups, group: Group) -> None:

@@ -21,7 +21,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from typing_extensions import Self
 
-from stepforge.core.checkpoint.newer_keys import ADAM_SHARE
+from stepforge.core.group_keys import ADAM_SHARE
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.optimizer import CoreOptimizer
@@ -305,7 +305,7 @@ class MuonWithAdamW(CoreOptimizer):
     matrix_rule: ClassVar[Callable[[Any, Shape], Rule]]
     trackers = (_OptimType, BaseRate, DecayRate, _AuxiliaryKourkoutas)
     stall_watch = _MuonWatch
-    takes_step_rates = True
+    step_rates = ("muon_lr", "adamw_lr")
 
     @classmethod
     def rule(cls, settings: SplitSettings, shape: Shape) -> Rule:  # type: ignore[override]

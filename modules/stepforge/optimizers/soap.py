@@ -194,7 +194,7 @@ class BasisSchedule(Tracker):
 
     supplies = "known_steps"
 
-    def __init__(self, groups: Groups) -> None:
+    def __init__(self) -> None:
         # For each place, a lower bound on the calls until a basis is due. Skipped steps only put that off. It holds
         # for one recipe and one tensor of steps, which a load, a reset or an edit of the groups replaces.
         self._not_due: dict[int, tuple[Recipe, Tensor, int]] = {}

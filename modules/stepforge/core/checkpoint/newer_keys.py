@@ -1,4 +1,4 @@
-"""The keys that groups have gained with format 4.
+"""Saves and reads the group keys that came with format 4.
 
 torch.distributed.checkpoint refuses a folder that lacks any key of the optimizer's `state_dict()`. So these are not
 saved as keys, but as JSON after the algorithm's name, and earlier folders go on loading.
@@ -8,19 +8,18 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from stepforge.core.group_keys import ADAM_SHARE, CONFIGURED, PEAK
 from stepforge.errors import StateError
 
 FORMAT = 4
-
-CONFIGURED = "stepforge_configured"  # the settings that a trainer's config gave the group
-PEAK = "stepforge_peak_lr"
-ADAM_SHARE = "stepforge_adam_share"  # of a Muon group's rate, for its vectors
 
 _TYPES = {"warmup_only": bool, CONFIGURED: dict, PEAK: list, ADAM_SHARE: float}
 
 
 def packed(saved: Mapping[str, Any]) -> dict[str, Any]:
-    ours = [key for key, kind in _TYPES.items() if isinstance(saved.get(key), kind | None)]  # a host may use a name too
+    """The saved group, with its newer keys moved into "stepforge_algorithm"."""
+    # A value of another type is the trainer's, under the same name.
+    ours = [key for key, kind in _TYPES.items() if isinstance(saved.get(key), kind | None)]
     group = {key: value for key, value in saved.items() if key not in ours}
     if newer := {key: saved[key] for key in ours if saved.get(key)}:
         group["stepforge_format"] = FORMAT
@@ -29,7 +28,7 @@ def packed(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def unpacked(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """`own` is the optimizer's group. Another library's group, or a later release's, is not unpacked."""
+    """Undo `packed`. `own` is the optimizer's group. Another library's group, or a later release's, is not unpacked."""
     if not isinstance(saved.get("stepforge_format"), int) or saved["stepforge_format"] > FORMAT:
         return {key: value for key, value in saved.items() if key != CONFIGURED}  # it has that library's names
     name, _, text = str(saved.get("stepforge_algorithm", "")).partition(" ")
@@ -39,5 +38,5 @@ def unpacked(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]
             raise TypeError
     except (ValueError, TypeError, KeyError):
         raise StateError("The checkpoint's stepforge_algorithm is damaged.") from None
-    absent = {key: False if kind is bool else None for key, kind in _TYPES.items() if key in own}  # as before they came
+    absent = {key: False if kind is bool else None for key, kind in _TYPES.items() if key in own}  # absent means off
     return {**absent, **saved, **newer, "stepforge_algorithm": name}

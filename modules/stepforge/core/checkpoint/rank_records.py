@@ -1,4 +1,4 @@
-"""One rank's raw state, with everything that must be the same for it to be loaded again."""
+"""Rank records: one rank's raw state, with a description of the run that must match for it to load."""
 
 import json
 from collections.abc import Mapping
@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from stepforge.core.checkpoint import format as checkpoint, newer_keys
+from stepforge.core.checkpoint import newer_keys
+from stepforge.core.checkpoint.format import is_numerical
 from stepforge.core.group_reader import detached
 from stepforge.core.groups import Groups
 from stepforge.core.trackers.averages import SET_ASIDE
@@ -20,11 +21,11 @@ FORMAT_VERSION = 1
 
 def _configuration(groups: Groups) -> str:
     settings = [
-        {key: detached(value) for key, value in group.items() if checkpoint.is_numerical(groups.declaration, key)}
+        {key: detached(value) for key, value in group.items() if is_numerical(groups.declaration, key)}
         for group in groups
     ]
     return json.dumps(
-        [{"algorithm": groups.optimizer.algorithm, **group} for group in settings],
+        [{"algorithm": groups.algorithm.name, **group} for group in settings],
         sort_keys=True,
         default=Tensor.tolist,
     )
@@ -40,11 +41,12 @@ def _described(groups: Groups, member: Member) -> dict[str, Any]:
         "shape": list(member.owner.shape),
         "local shape": list(member.param.shape),
         "dtype": str(member.owner.dtype),
-        "role": groups.optimizer.role_of(member.owner),
+        "role": groups.role_of(member.owner),
     }
 
 
 def write(groups: Groups, local_state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Add the description of the run to this rank's checkpoint."""
     return {
         "stepforge_record": FORMAT_VERSION,
         "configuration": _configuration(groups),
@@ -55,7 +57,7 @@ def write(groups: Groups, local_state_dict: dict[str, Any]) -> dict[str, Any]:
 
 
 def check(groups: Groups, record: Any) -> None:
-    """Raise unless the record would continue exactly, with nothing converted."""
+    """Raise unless the rank record would continue exactly, with nothing converted."""
     if not isinstance(record, Mapping) or "stepforge_record" not in record:
         raise StateError("This is not a record from local_record().")
     if record["stepforge_record"] != FORMAT_VERSION:
@@ -78,8 +80,8 @@ def _check_labels(groups: Groups, record: Mapping[str, Any]) -> None:
     saved_groups, own_groups = json.loads(record["configuration"]), json.loads(_configuration(groups))
     _require_equal("number of groups", len(saved_groups), len(own_groups))
     for number, (saved, group) in enumerate(zip(saved_groups, own_groups, strict=True)):
-        for key in ["algorithm", *saved]:  # a setting that a later release added has no say
-            if key in groups.unchosen and not saved[key]:  # nor has a default that it changed
+        for key in ["algorithm", *saved]:  # settings that a later release added are not compared
+            if key in groups.unchosen and not saved[key]:  # nor are defaults that it changed
                 continue
             _require_equal(f"numerical configuration: {key} of group {number}", saved[key], group.get(key))
     _require_equal("placement", record["placement"], _placement(groups))
@@ -96,7 +98,7 @@ def _check_payload(groups: Groups, member: Member, state: Mapping[str, Any], sav
     own = groups.index.group_of(member.owner)
     group = {**own, **newer_keys.unpacked(saved_group, own)}
     stored = groups.recipe_of(member, groups.plan_of_saved(group)).stored
-    role = groups.optimizer.role_of(member.owner)
+    role = groups.role_of(member.owner)
     for key in sorted(keys - stored.keys() - sampled_keys()):  # Prodigy drops these one step after it freezes
         raise StateError(f"The record's state of {member.label} has {key!r}, which its role ({role}) does not.")
     for key, each in stored.items():

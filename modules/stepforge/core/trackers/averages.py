@@ -1,11 +1,12 @@
 """Puts averaged weights into the model for sampling and saving, and the training weights back."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from stepforge.core.groups import Groups
 from stepforge.core.trackers.base import Tracker
 from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.batch import State
@@ -18,23 +19,21 @@ from stepforge.stages.additions import WEIGHT_AVERAGE
 from stepforge.stages.schedule_free import BLEND, ITERATE, average_from, blend_of
 from stepforge.stages.slots import Kind, Slot
 
-if TYPE_CHECKING:
-    from stepforge.core.groups import Groups
-
-# In the state while the model holds the averages. It is a bool where another library has swapped, and kept no copy.
+# The training weights, while the model holds the averages. It is a bool if another library saved no copy of them.
 SET_ASIDE = Slot("training_weights", Kind.COPY).name
-TRAIN_MODE = "train_mode"  # hosts read it in the groups of schedule-free optimizers
+TRAIN_MODE = "train_mode"  # trainers read it in the groups of schedule-free optimizers
 _SHOWN = Slot("shown_weights", Kind.COPY).name  # the average, if the loaded state no longer gives it
 
 
 class Averages(Tracker):
-    """The training weights wait in host memory, as rounding would not let them be worked out again exactly."""
+    """Keeps a copy of the training weights in host memory, because recomputing them would not be exact."""
 
-    def __init__(self, groups: "Groups") -> None:
+    def __init__(self) -> None:
         self.are_shown = False
         self._mode = True
 
-    def show(self, groups: "Groups") -> None:
+    def show(self, groups: Groups) -> None:
+        """Put the averages into the model, for `eval()`."""
         self.hide(groups)
         averaged = [(param, state) for param, state in _stepped(groups) if _has_average(state)]
         _require_storage(averaged)
@@ -46,7 +45,8 @@ class Averages(Tracker):
         for param, state in averaged:
             param.copy_(_average(state, param.device))
 
-    def hide(self, groups: "Groups") -> None:
+    def hide(self, groups: Groups) -> None:
+        """Put the training weights back, for `train()`."""
         if self.are_shown:
             swapped = [(param, state) for param, state in _stepped(groups) if SET_ASIDE in state]
             _require_storage(swapped)
@@ -57,16 +57,16 @@ class Averages(Tracker):
             self.are_shown = False
         self._tell_mode(groups, True)
 
-    def give_way_to(self, groups: "Groups", incoming: Mapping[Any, Any]) -> None:
-        """A checkpoint from train mode is about to replace the state. What the host has loaded for it stays."""
+    def before_load(self, groups: Groups, incoming: Mapping[Any, Any]) -> None:
+        """Leave eval mode for a checkpoint that was saved in train mode. Weights that the trainer has loaded stay."""
         for owner, state in groups.optimizer.state.items() if self.are_shown else ():
             if isinstance(state, dict) and SET_ASIDE in state and SET_ASIDE not in incoming.get(owner, ()):
                 param = groups.sharding.local(owner, with_grad=False).detach()
                 _require_storage([(param, state)])
                 param.copy_(_training_weights(param, state, lambda loaded, _: loaded))
 
-    def begin_step(self, groups: "Groups") -> None:
-        if self.are_shown and any(SET_ASIDE in state for _, state in _stepped(groups)):
+    def begin_step(self, groups: Groups) -> None:
+        if self.are_shown and shows_averages(groups):
             raise StepError(
                 "The model holds the averaged weights, so no step was taken. Call optimizer.train() and "
                 "zero_grad(), and compute the gradient again. train() is needed after optimizer.eval(), and after "
@@ -76,26 +76,32 @@ class Averages(Tracker):
         if not self._mode:
             self._tell_mode(groups, True)
 
-    def load(self, groups: "Groups", found: Mapping[Tensor, Any]) -> None:
-        self.are_shown = any(SET_ASIDE in state for _, state in _stepped(groups))
+    def load(self, groups: Groups, found: Mapping[Tensor, Any]) -> None:
+        self.are_shown = shows_averages(groups)
         self._tell_mode(groups, not self.are_shown)
 
-    def unpickle(self, groups: "Groups", attributes: Mapping[str, Any]) -> None:
+    def unpickle(self, groups: Groups, pickled: None) -> None:
         self.load(groups, {})
 
-    def _tell_mode(self, groups: "Groups", is_training: bool) -> None:
+    def _tell_mode(self, groups: Groups, is_training: bool) -> None:
         self._mode = is_training
         for group in groups:
             if TRAIN_MODE in group:
                 group[TRAIN_MODE] = is_training
 
 
+def shows_averages(groups: Groups) -> bool:
+    """Whether the model holds averaged weights in place of the training weights."""
+    return any(SET_ASIDE in state for _, state in _stepped(groups))
+
+
 def holds_average(keys: Collection[str]) -> bool:
+    """Whether any of these keys of a parameter's state is needed for its averaged weights."""
     return WEIGHT_AVERAGE.name in keys or ITERATE.name in keys
 
 
 def checked_set_aside(param: Tensor, saved: Any) -> Tensor:
-    """A checkpoint's training weights, in host memory. They are only ever read."""
+    """A checkpoint's training weights, in host memory. They need no copy, as nothing writes to them."""
     is_weights = isinstance(saved, Tensor) and saved.is_floating_point() and saved.shape == param.shape
     if not (is_weights or (isinstance(saved, Tensor) and saved.dtype is torch.bool)):
         raise StateError(f"its {SET_ASIDE!r} does not hold weights of that shape")
@@ -105,7 +111,7 @@ def checked_set_aside(param: Tensor, saved: Any) -> Tensor:
 
 
 def average_to_remember(saved: State, fitted: State) -> State:
-    """train() tells a host's edits by comparing with the average. Converted state may give another than was shown."""
+    """The average that was shown, if converting the state changes it. `train()` needs it to detect edited weights."""
     if _SHOWN in saved:
         return {_SHOWN: saved[_SHOWN]}
     kept = saved.get(SET_ASIDE)
@@ -125,8 +131,8 @@ def _own_tensors(state: State) -> Iterator[tuple[str, Tensor]]:
     return ((key, value) for key, value in state.items() if key in own_keys() and isinstance(value, Tensor))
 
 
-def _stepped(groups: "Groups") -> Iterator[tuple[Tensor, State]]:
-    """This rank's weights with their state, even if a host has since taken them out of the groups."""
+def _stepped(groups: Groups) -> Iterator[tuple[Tensor, State]]:
+    """This rank's weights with their state, even if a trainer has since taken them out of the groups."""
     for param, state in groups.optimizer.state.items():
         if isinstance(param, Tensor) and isinstance(state, dict):
             yield groups.sharding.local(param, with_grad=False).detach(), state
@@ -156,7 +162,7 @@ def _average(state: State, device: torch.device) -> Tensor:
 
 
 def _training_weights(param: Tensor, state: State, if_edited: Callable[[Tensor, State], Tensor]) -> Tensor:
-    """Those that were set aside, except in the rows that the host has written to since."""
+    """The weights that were set aside, except in the rows that the trainer has written to since."""
     kept: Tensor = state[SET_ASIDE].to(param.device)
     if kept.dtype is torch.bool:
         return if_edited(param, state)
@@ -166,7 +172,7 @@ def _training_weights(param: Tensor, state: State, if_edited: Callable[[Tensor, 
         return kept
     shown = (state[_SHOWN] if _SHOWN in state else _average(state, param.device)).to(kept)
     is_untouched = torch.zeros((), dtype=torch.bool, device=param.device)
-    for dtype in (kept.dtype, torch.bfloat16, torch.float16):  # hosts cast the model to sample or to save
+    for dtype in (kept.dtype, torch.bfloat16, torch.float16):  # trainers cast the model to sample or to save
         same = torch.isclose(param, shown.to(dtype).to(param.dtype), rtol=0, atol=0, equal_nan=True)
         is_untouched = is_untouched | same.all(tuple(range(param.dim() > 1, param.dim())), keepdim=True)
         if is_untouched.all():
@@ -175,6 +181,7 @@ def _training_weights(param: Tensor, state: State, if_edited: Callable[[Tensor, 
 
 
 def _taken_as_average(param: Tensor, state: State) -> Tensor:
+    """The training weights that have `param` as their average."""
     if WEIGHT_AVERAGE.name in state or not _is_schedule_free(state):
         return param
     return blend_of(param.to(working_dtype(param.dtype)), *_iterate_and_beta(state, param.device))

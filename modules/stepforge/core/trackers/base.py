@@ -1,76 +1,78 @@
 """A tracker is the part of an algorithm that lives outside the kernels, such as Prodigy's d."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from stepforge.core.group_reader import Group
+from stepforge.core.groups import Groups
 from stepforge.core.results import StepResults
 from stepforge.engine.batch import Batch, State
 
-if TYPE_CHECKING:
-    from stepforge.core.groups import Groups
-
 
 class Tracker:
-    """Each optimizer has one of every class in its `trackers`, and calls these methods. Most algorithms need none.
+    """Override the methods that you need. Most algorithms need no tracker at all.
 
-    A tracker must not keep `groups`: in such a cycle, a deleted optimizer's state would wait for the garbage collector.
+    `groups` is passed to each call. Do not keep it: that reference cycle would delay freeing a deleted optimizer.
     """
 
-    group_keys: ClassVar[tuple[str, ...]] = ()  # what it keeps in each group, which the settings may then read
-    supplies: ClassVar[str] = ""  # the name under which stages want what `supply` gives
-
-    def __init__(self, groups: "Groups") -> None:
-        """The optimizer has no groups yet."""
+    group_keys: tuple[str, ...] = ()  # the keys that it keeps in each group, which the settings may then read
+    supplies: ClassVar[str] = ""  # the name under which stages ask for the result of `supply`
+    not_shared: ClassVar[Mapping[str, str]] = {}  # by group key, a warning for a model split among several optimizers
 
     # Groups
 
-    def tidy(self, groups: "Groups", edited: Iterable[Group]) -> None:
-        """Rewrite what a host may have put into these groups, before they are read or saved."""
+    def start(self, groups: Groups) -> None:
+        """Called once, as the optimizer is built and before it has any group."""
 
-    def admit(self, groups: "Groups", group: Group) -> None:
-        """A new group has been checked. Raising refuses it."""
+    def tidy(self, groups: Groups, edited: Iterable[Group]) -> None:
+        """Normalise what a trainer has written into these groups, before they are read or saved."""
 
-    def derive(self, groups: "Groups", group: Group) -> Mapping[str, Any]:
-        """Further values for the group's settings."""
+    def admit(self, groups: Groups, group: Group) -> None:
+        """Set up a new group, whose settings have been checked. Raise to refuse it."""
+
+    def derive(self, groups: Groups, group: Group) -> Mapping[str, Any]:
+        """Values that add to the group's settings or override them. Call `groups.forget_plans` when they change."""
         return {}
 
     def renumber(self, moves: Mapping[int, int], count: int) -> None:
-        """A host has edited the parameters. `moves` gives the new index for each old one that stays."""
+        """Follow an edit to the parameter lists. `moves` maps each remaining parameter's old index to its new one."""
 
     # Steps
 
-    def begin_step(self, groups: "Groups") -> None:
-        """Before the first parameter of a step moves."""
+    def begin_step(self, groups: Groups) -> None:
+        """Called before the first parameter of a step is updated."""
 
-    def supply(self, groups: "Groups", batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:
+    def supply(self, groups: Groups, batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:
         """One value for each member of the batch, as [members, 1, 1]."""
         raise NotImplementedError
 
-    def end_step(self, groups: "Groups", results: StepResults) -> None:
-        """After the last one has, with the stages' tallies."""
+    def end_step(self, groups: Groups, results: StepResults) -> None:
+        """Called after the last parameter of a step is updated, with the stages' tallies."""
+
+    def diagnostics(self, groups: Groups, group: Group) -> Mapping[str, float]:
+        """Values that a diagnostics record holds beside the group's rate."""
+        return {}
 
     # Checkpoints and pickles
 
     def saved_entries(self) -> Mapping[int, State]:
-        """What to add to the saved state of the parameters with these indices."""
+        """Entries to add to the saved state, by parameter index."""
         return {}
 
-    def saved_remark(self, groups: "Groups", param: Tensor) -> str:
-        """Text for the parameter's label. Unlike a new key, it leaves earlier sharded checkpoints loadable."""
+    def saved_remark(self, groups: Groups, param: Tensor) -> str:
+        """Text to save in the parameter's label. Unlike a new key, it leaves earlier sharded checkpoints loadable."""
         return ""
 
     def read(self, state: State, remark: str) -> Any:
-        """Check and return its part of one parameter's checkpoint, and take its entries out of `state`, a copy."""
+        """Check and return its part of one parameter's checkpoint, and remove its entries from `state`, a copy."""
 
-    def load(self, groups: "Groups", found: Mapping[Tensor, Any]) -> None:
-        """The checkpoint has been accepted and installed. `found` holds what `read` returned."""
+    def load(self, groups: Groups, found: Mapping[Tensor, Any]) -> None:
+        """Called once a checkpoint is installed. `found` holds what `read` returned for each parameter."""
 
-    def pickled(self) -> dict[str, Any]:
-        """What a pickle or a copy of the optimizer must hold. Released pickles fix these names."""
-        return {}
+    def pickled(self) -> Any:
+        """What a pickle or a copy of the optimizer must hold for this tracker."""
 
-    def unpickle(self, groups: "Groups", attributes: Mapping[str, Any]) -> None:
-        pass
+    def unpickle(self, groups: Groups, pickled: Any) -> None:
+        """Restore what `pickled` returned."""

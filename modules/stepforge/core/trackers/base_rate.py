@@ -1,13 +1,11 @@
 """The rate that an optimizer was built with, for settings that are relative to it."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from stepforge.core.group_reader import Group
+from stepforge.core.groups import Groups
 from stepforge.core.trackers.base import Tracker
-
-if TYPE_CHECKING:
-    from stepforge.core.groups import Groups
 
 BASE_RATE, DECAY_RATE = "stepforge_base_lr", "stepforge_decay_lr"
 
@@ -18,13 +16,13 @@ class BaseRate(Tracker):
     key: ClassVar[str] = BASE_RATE
     group_keys = (BASE_RATE,)
 
-    def admit(self, groups: "Groups", group: Group) -> None:
+    def admit(self, groups: Groups, group: Group) -> None:
         self.derive(groups, group)
 
-    def derive(self, groups: "Groups", group: Group) -> Mapping[str, Any]:
+    def derive(self, groups: Groups, group: Group) -> Mapping[str, Any]:
         return {"base_lr": self._rate(groups, group)}
 
-    def _rate(self, groups: "Groups", group: Group) -> float:
+    def _rate(self, groups: Groups, group: Group) -> float:
         if not group.get(self.key):
             given = groups.defaults["lr"]
             if not isinstance(given, float):  # a scheduler writes to a tensor, and the first group saw it before that
@@ -39,5 +37,5 @@ class DecayRate(BaseRate):
     key = DECAY_RATE
     group_keys = (DECAY_RATE,)
 
-    def derive(self, groups: "Groups", group: Group) -> Mapping[str, Any]:
+    def derive(self, groups: Groups, group: Group) -> Mapping[str, Any]:
         return {"decay_lr": self._rate(groups, group) or 1.0} if group.get("scaled_wd") else {}

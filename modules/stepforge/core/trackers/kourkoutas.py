@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stepforge.core.group_reader import Group
+from stepforge.core.groups import Groups
 from stepforge.core.results import StepResults
 from stepforge.core.trackers.base import Tracker
 from stepforge.engine.batch import Batch, Member, State
@@ -18,23 +19,20 @@ from stepforge.stages.moments import KourkoutasSettings
 from stepforge.stages.spikes import spike, warmed
 from stepforge.stages.tags import UNTAGGED, tags_of
 
-if TYPE_CHECKING:
-    from stepforge.core.groups import Groups
-
 # The rows of the table, under their keys in a checkpoint.
 STATE_KEYS = ("kourkoutas_r_ema", "kourkoutas_norm", "kourkoutas_steps")
 _OF_SPIKES = ("ema_alpha", "tiny_spike", "k_warmup_steps", "k_gradual_warmup")
 
 
 class Tuning(NamedTuple):
-    """One group's settings."""
+    """One group's settings for Kourkoutas-beta."""
 
     ema_alpha: float
     tiny_spike: float
     k_warmup_steps: float
     beta2: float
     beta2_min: float
-    k_gradual_warmup: bool = False  # last, as released pickles have the others by position
+    k_gradual_warmup: bool
 
     @property
     def of_spikes(self) -> dict[str, float]:
@@ -53,8 +51,8 @@ class KourkoutasHelper:
     The spike is last / (last + running + tiny). A step uses the previous step's, so it needs no other tensor.
     """
 
-    def __init__(self, layer_key_fn: Callable[[Tensor], Hashable] | None) -> None:
-        self.layer_key_fn = layer_key_fn or default_layer_key
+    def __init__(self) -> None:
+        self.layer_key_fn: Callable[[Tensor], Hashable] = default_layer_key
         self.table = torch.zeros(len(STATE_KEYS), 0, dtype=torch.float32, device="cpu")
         self.members: list[int] = []
         self._layers: list[list[int]] = []
@@ -65,7 +63,7 @@ class KourkoutasHelper:
         self._steps = 0
 
     def arrange(self, groups: Sequence[tuple[Tuning, Sequence[Member]]], count: int) -> None:
-        """Say which of the optimizer's `count` parameters adapt."""
+        """Sort into layers those of the optimizer's `count` parameters whose beta2 adapts."""
         layers: dict[Hashable, list[int]] = defaultdict(list)
         for _, members in groups:
             for member in members:
@@ -76,7 +74,7 @@ class KourkoutasHelper:
         self.renumber({index: index for index in self.members}, count)
 
     def renumber(self, moves: Mapping[int, int], count: int) -> None:
-        """Give each column its parameter's new place. Any other starts afresh."""
+        """Move each column to its parameter's new index. Every other column starts at 0."""
         width = self.table.shape[1]
         sources = {new: old for old, new in moves.items() if old < width}
         columns = torch.tensor([sources.get(index, width) for index in range(count)], dtype=torch.int64, device="cpu")
@@ -91,7 +89,7 @@ class KourkoutasHelper:
         self._groups = [(tuning, indices) for tuning, (_, indices) in zip(tunings, self._groups, strict=True)]
 
     def spikes(self, device: torch.device) -> Tensor:
-        """[parameters, 1, 1]"""
+        """Each parameter's spike, as [parameters, 1, 1]."""
         if device not in self._spikes:
             if self.table.device not in self._spikes:
                 running, last, steps = self.table
@@ -102,6 +100,7 @@ class KourkoutasHelper:
         return self._spikes[device]
 
     def advance(self, results: StepResults, log_interval: int) -> None:
+        """Take in the step's gradient norms, without waiting for the device."""
         home, count = results.home, self.table.shape[1]
         if home != self.table.device:
             self.table = to_device(self.table, home)
@@ -131,6 +130,7 @@ class KourkoutasHelper:
         return {"mean": sum(betas) / len(betas), "min": min(betas), "max": max(betas)}
 
     def export(self) -> dict[int, dict[str, Tensor]]:
+        """The table's columns as entries of a checkpoint, by parameter index."""
         columns = self.table.T.cpu()
         return {
             index: {key: value.clone() for key, value in zip(STATE_KEYS, columns[index], strict=True)}
@@ -139,6 +139,7 @@ class KourkoutasHelper:
         }
 
     def restore(self, saved: Mapping[int, Mapping[str, Any]], count: int) -> None:
+        """Fill the table from what `export` gave."""
         rows = [[float(saved.get(index, {}).get(key, 0)) for index in range(count)] for key in STATE_KEYS]
         self.table = torch.tensor(rows, dtype=torch.float32, device="cpu")
         self._last_spike = None
@@ -172,25 +173,29 @@ class Kourkoutas(Tracker):
     supplies = "spike"
     switch: ClassVar[str] = "kourkoutas_beta"
 
-    def __init__(self, groups: "Groups") -> None:
-        self.helper = KourkoutasHelper(groups.optimizer.layer_key_fn)
+    def __init__(self) -> None:
+        self.helper = KourkoutasHelper()
         self._arrangement: list[Any] = []  # what the layers were last worked out from
 
-    def settings_of(self, groups: "Groups", group: Group) -> KourkoutasSettings:
+    def start(self, groups: Groups) -> None:
+        self.helper.layer_key_fn = getattr(groups.optimizer, "layer_key_fn", None) or default_layer_key
+
+    def settings_of(self, groups: Groups, group: Group) -> KourkoutasSettings:
         settings: KourkoutasSettings = groups.settings_of(group)
         return settings
 
-    def adapting(self, groups: "Groups", group: Group) -> list[Member]:
+    def adapting(self, groups: Groups, group: Group) -> list[Member]:
+        """The group's parameters whose beta2 adapts."""
         return [groups.index.member_of(param) for param in dict.fromkeys(group["params"])]
 
-    def choice(self, groups: "Groups", group: Group) -> Hashable:
+    def choice(self, groups: Groups, group: Group) -> Hashable:
         """Whatever `adapting` depends on besides the group's parameters."""
         return None
 
-    def switched_on(self, groups: "Groups") -> list[Group]:
+    def switched_on(self, groups: Groups) -> list[Group]:
         return [group for group in groups if group.get(self.switch)]
 
-    def begin_step(self, groups: "Groups") -> None:
+    def begin_step(self, groups: Groups) -> None:
         listed = [(group, self.settings_of(groups, group)) for group in self.switched_on(groups)]
         tuned = [(group, _tuning(settings)) for group, settings in listed if settings.kourkoutas_beta]
         count = len(groups.index.members)
@@ -200,10 +205,10 @@ class Kourkoutas(Tracker):
             self.helper.arrange([(tuning, self.adapting(groups, group)) for group, tuning in tuned], count)
         self.helper.retune([tuning for _, tuning in tuned])
 
-    def supply(self, groups: "Groups", batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:
+    def supply(self, groups: Groups, batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:
         return batch.rows_of(self.helper.spikes(batch.device))
 
-    def end_step(self, groups: "Groups", results: StepResults) -> None:
+    def end_step(self, groups: Groups, results: StepResults) -> None:
         if self.helper.members:
             self.helper.advance(results, max((self.settings_of(groups, each).k_logging for each in groups), default=0))
 
@@ -217,17 +222,17 @@ class Kourkoutas(Tracker):
     def read(self, state: State, remark: str) -> dict[str, float]:
         return {name: _number(state.pop(name)) for name in STATE_KEYS if name in state}
 
-    def load(self, groups: "Groups", found: Mapping[Tensor, Any]) -> None:
+    def load(self, groups: Groups, found: Mapping[Tensor, Any]) -> None:
         saved = {groups.index.member_of(param).index: numbers for param, numbers in found.items()}
         self.helper.restore(saved, len(groups.index.members))
         self._arrangement = []
 
-    def pickled(self) -> dict[str, Any]:
-        return {"_kourkoutas": self.helper}
+    def pickled(self) -> KourkoutasHelper:
+        return self.helper
 
-    def unpickle(self, groups: "Groups", attributes: Mapping[str, Any]) -> None:
-        self.helper = attributes["_kourkoutas"]
-        self.helper.forget_derived()  # an earlier release derived less
+    def unpickle(self, groups: Groups, pickled: KourkoutasHelper) -> None:
+        self.helper = pickled
+        self.helper.forget_derived()  # its cache is keyed by device, and torch.load may have moved the tensors
 
 
 def _tuning(settings: KourkoutasSettings) -> Tuning:

@@ -3,14 +3,15 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from stepforge.core.group_reader import Group
+from stepforge.core.groups import Groups
 from stepforge.core.trackers.base import Tracker
+from stepforge.core.trackers.siblings import Siblings
 from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.batch import Batch, Member
 from stepforge.engine.numbers import to_device
@@ -18,23 +19,23 @@ from stepforge.notices import note, warn
 from stepforge.stages.additions import IS_LORA_B
 from stepforge.stages.tags import tags_of
 
-if TYPE_CHECKING:
-    from stepforge.core.groups import Groups
-
 # As PEFT, kohya's scripts, OneTrainer, LyCORIS and diffusers name them.
 _B_NAME = re.compile(r"(^|[._])lora([._]embedding|_linear_layer|_layer)?[._](b|up)($|\.)", re.IGNORECASE)
 
 
 class LoraMatrices(Tracker):
+    """Supplies 1 for each B matrix and 0 for any other tensor. It goes by name, by tag, or else by shape."""
+
     supplies = IS_LORA_B
 
-    def __init__(self, groups: "Groups") -> None:
+    def __init__(self, siblings: Siblings) -> None:
+        self._siblings = siblings
         self._listed: list[Member] = []
         self._count = 0
         self._found: set[int] = set()
         self._flags: WeakKeyDictionary[Batch, Tensor] = WeakKeyDictionary()
 
-    def supply(self, groups: "Groups", batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:
+    def supply(self, groups: Groups, batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:
         members = groups.index.members
         if members is not self._listed or len(members) != self._count:
             self._listed, self._count = members, len(members)
@@ -46,14 +47,14 @@ class LoraMatrices(Tracker):
                 self._flags[batch] = to_device(values, batch.device).view(-1, 1, 1)
         return self._flags[batch]
 
-    def _look(self, groups: "Groups") -> None:
+    def _look(self, groups: Groups) -> None:
         by_name = {id(param) for group in groups for param, name in _named(group) if _B_NAME.search(name)}
         by_tag = {id(param) for group in groups for param in group["params"] if tags_of(param).is_lora_b}
         unnamed = [[param for param, name in _named(group) if not (name or by_tag)] for group in groups]
         by_shape = {id(param) for params in unnamed for param in _second_of_pairs(params)}
         self._found = by_name | by_tag | by_shape
         self._flags.clear()
-        if not self._found and not (groups.siblings.has_joined and not any(unnamed)):  # or a sibling may have them
+        if not self._found and not (self._siblings.has_joined and not any(unnamed)):  # or a sibling may have them
             warn(
                 "loraplus_ratio has no effect, because no parameter is a LoRA's B matrix. Those are known by a name "
                 "with lora_B or lora_up, or without names by following their A matrix in a group."

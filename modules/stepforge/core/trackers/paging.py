@@ -1,17 +1,15 @@
 """Decides when `is_paged` moves state off the card."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from stepforge.core.group_reader import Group
+from stepforge.core.groups import Groups
 from stepforge.core.trackers.base import Tracker
 from stepforge.engine.plans import LEAST_PAGED
 from stepforge.notices import note
-
-if TYPE_CHECKING:
-    from stepforge.core.groups import Groups
 
 _FREE_SHARE = 0.25  # of the card
 
@@ -31,13 +29,13 @@ class Paging(Tracker):
     card free. That is room for a larger batch, or for sampling.
     """
 
-    def __init__(self, groups: "Groups") -> None:
+    def __init__(self) -> None:
         self._has_room: bool | None = None  # until the first step, so that a checkpoint loads into host memory
 
-    def derive(self, groups: "Groups", group: Group) -> Mapping[str, Any]:
+    def derive(self, groups: Groups, group: Group) -> Mapping[str, Any]:
         return {"card_has_room": True} if self._has_room else {}
 
-    def begin_step(self, groups: "Groups") -> None:
+    def begin_step(self, groups: Groups) -> None:
         paged = [group for group in groups if group.get("is_paged") and not group.get("offload_state")]
         if not paged or self._has_room is False:
             return
@@ -52,7 +50,7 @@ class Paging(Tracker):
             self._has_room = has_room
             groups.forget_plans()
 
-    def _still_needed(self, groups: "Groups", paged: list[Group]) -> dict[torch.device, int]:
+    def _still_needed(self, groups: Groups, paged: list[Group]) -> dict[torch.device, int]:
         """For each card, the bytes of state that large tensors will bring to it."""
         states, needed = groups.state_in_step, dict[torch.device, int]()
         for param in (param for group in paged for param in group["params"] if param.numel() >= LEAST_PAGED):

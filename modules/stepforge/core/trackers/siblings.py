@@ -1,43 +1,39 @@
-"""Optimizers that each train a block or a tensor of one model.
+"""Sibling optimizers, which each train a block or a tensor of one model.
 
-Hosts step them from gradient hooks, and that is how they are known: their first `step()` comes in one backward pass.
+Trainers step them from gradient hooks, so optimizers whose first `step()` comes in one backward pass are siblings.
 """
 
 import threading
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from stepforge.core.backward import BackwardEnd
 from stepforge.core.group_reader import Group
+from stepforge.core.groups import Groups
+from stepforge.core.recording import Recording
 from stepforge.core.trackers.base import Tracker
 from stepforge.engine.plans import ShapePlanner
 from stepforge.notices import warn
 
-if TYPE_CHECKING:
-    from stepforge.core.diagnostics import Recording
-    from stepforge.core.groups import Groups
-
-NUMBER = "stepforge_sibling"  # in the groups of all but the first, so a checkpoint keeps it
+NUMBER = "stepforge_sibling"  # kept in the groups, so that checkpoints save it. The first sibling has none
 _SEEDS = 2**33  # more than noise_seed has, so no sibling's noise is another run's
-_NOT_SHARED = {
-    "d": "They do not share Prodigy's d, so each part finds its own rate. A single optimizer would find one for all.",
-    "clip_grad_norm": "They do not share a norm: clip_grad_norm limits the gradients of each by itself.",
-}
 
 
 @dataclass
 class Family:
-    shapes: ShapePlanner  # with the kernels, and what has been said of them
-    recording: "Recording"
-    told: set[str] = field(default_factory=set)
+    """What siblings share."""
+
+    shapes: ShapePlanner  # holds the compiled kernels
+    recording: Recording
+    told: set[str] = field(default_factory=set)  # the warnings that have been given
     size: int = 0
-    numbered: int = 0
+    numbered: int = 0  # how many siblings have been given a number
 
 
 class _Gathering(BackwardEnd):
-    """A backward pass's family. Only autograd holds it, so it also goes with a pass that raises."""
+    """The family of the running backward pass. Only autograd holds it, so it is freed even if the pass raises."""
 
     lock = threading.Lock()
     running: ClassVar[Callable[[], "_Gathering | None"]] = lambda: None
@@ -53,15 +49,15 @@ class _Gathering(BackwardEnd):
 
 
 class Siblings(Tracker):
-    """Every sibling numbers its parameters from 0, so its own number goes into the seed of its noise."""
+    """Gives each sibling its own seed for noise, since all of them number their parameters from 0."""
 
     group_keys = (NUMBER,)
 
-    def __init__(self, groups: "Groups") -> None:
+    def __init__(self) -> None:
         self.has_joined = False
 
-    def join(self, groups: "Groups", own: Family) -> Family:
-        """Call it inside the backward pass. The first to come founds the family."""
+    def join(self, groups: Groups, own: Family, not_shared: Mapping[str, str]) -> Family:
+        """Join the family of the running backward pass, or start it as `own`. Warns of what is `not_shared`."""
         self.has_joined = True
         with _Gathering.lock:
             gathering = _Gathering.running() or _Gathering(own)
@@ -72,12 +68,12 @@ class Siblings(Tracker):
                 for group in groups if family.numbered else ():
                     group[NUMBER] = family.numbered
                 family.numbered += 1
-        for key, sentence in _NOT_SHARED.items():
+        for key, sentence in not_shared.items():
             if family.size > 1 and key not in family.told and any(group.get(key) for group in groups):
                 family.told.add(key)
                 warn(f"The model is split among several optimizers. {sentence}")
         return family
 
-    def derive(self, groups: "Groups", group: Group) -> Mapping[str, Any]:
+    def derive(self, groups: Groups, group: Group) -> Mapping[str, Any]:
         number = group.get(NUMBER)
         return {"noise_seed": int(group.get("noise_seed", 0)) + number * _SEEDS} if number else {}

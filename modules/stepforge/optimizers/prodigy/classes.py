@@ -15,21 +15,27 @@ Paper: Mishchenko and Defazio, "Prodigy: An Expeditiously Adaptive Parameter-Fre
 """
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.optimizer import CoreOptimizer
-from stepforge.core.results import StepResults
-from stepforge.core.stalls import CoreWatch
 from stepforge.core.trackers.base_rate import DecayRate
 from stepforge.core.trackers.kourkoutas import Kourkoutas
 from stepforge.optimizers.lion import LionSettings, lion
-from stepforge.optimizers.prodigy.sums import LIMITED_GROWTH, DistanceSums, EstimateSettings, Share as Share, follow
+from stepforge.optimizers.prodigy.distance import (
+    LIMITED_GROWTH,
+    AddUp,
+    Distance,
+    DistanceWatch,
+    EstimateSettings,
+    Estimator,
+    Tallies,
+)
 from stepforge.registry import advanced, classic
 from stepforge.stages.bias import StepBias
 from stepforge.stages.distance import DistanceProbe, ScaleByDistance
@@ -40,7 +46,6 @@ from stepforge.stages.slots import Shape
 from stepforge.stages.spectral import spectral_scaling
 from stepforge.stages.stage import Stage
 
-_PROGRESS = ("d", "d_max", "d_numerator", "k")
 _SHARED = ("beta3", "d0", "d_coef", "growth_rate", "prodigy_steps", "d_limiter", "fsdp_in_use")
 
 
@@ -71,7 +76,7 @@ class LionProdigySettings(DistanceSettings, LionSettings):
 
 
 def _probe(settings: DistanceSettings) -> Stage | None:
-    """At a rate of 0 the weights cannot add to the first sum, so s stays as it is and both tallies are 0."""
+    """The stage that advances s and tallies r. At a rate of 0, s stays as it is and both tallies are 0."""
     if settings.is_frozen:
         return None
     numbers = (settings.d / settings.d0, settings.sum_beta, 1.0) if settings.lr else (0.0, 1.0, 0.0)
@@ -105,101 +110,52 @@ def _next_estimate(settings: DistanceSettings, numerator: float, denominator: fl
     d, estimate = settings.d, settings.d_coef * numerator / denominator
     if settings.d_limiter:
         estimate = min(estimate, d * LIMITED_GROWTH)
-    if d == settings.d0:  # the first rise is free of growth_rate
+    if d == settings.d0:  # growth_rate does not limit the first rise
         d = max(d, estimate)
     d_max = max(settings.d_max, estimate)
     return {"d": min(d_max, d * settings.growth_rate), "d_max": d_max}
 
 
-class DistanceEstimate(DistanceSums):
-    """Advances d once a step, and writes it into every group. It stays a plain number, as hosts log it."""
+def _over_ranks(groups: Groups, totals: list[float]) -> list[float]:
+    """Add up over the ranks of an FSDP whose shards are plain tensors. DTensors have been added up already.
 
-    group_keys = _PROGRESS
-
-    def __init__(self, groups: Groups) -> None:
-        super().__init__(groups)
-        self._leader: Group = {}  # the last group to have been first
-        self._shared: Group = {}  # as the groups last agreed on them
-        self._beta3 = 0.0  # the one that the open step's sums decay by
-
-    def admit(self, groups: Groups, group: Group) -> None:
-        if group is groups.first:
-            fresh = {"d": float(group["d0"]), "d_max": float(group["d0"]), "d_numerator": 0.0, "k": 0}
-            is_refill = any(groups.optimizer.state.values())  # a host has emptied the groups to fill them again
-            earlier = self._leader if is_refill else {}
-            group.update({name: earlier.get(name, value) for name, value in fresh.items()})
-        self._follow_first(groups, [group], groups.defaults)
-
-    def derive(self, groups: Groups, group: Group) -> Mapping[str, Any]:
-        return {} if group is groups.first else {"beta3": self._beta3}
-
-    def begin_step(self, groups: Groups) -> None:
-        self._shared = self._follow_first(groups, list(groups)[1:], self._shared or groups.defaults)
-        settings: DistanceSettings = groups.settings_of(groups.first)
-        if settings.sum_beta != self._beta3:
-            self._beta3 = settings.sum_beta
-            groups.forget_plans()
-        if settings.is_frozen:
-            self.release(groups, list(self.summing(groups)))
-        else:
-            self.match(groups, [list(groups)])
-
-    def end_step(self, groups: Groups, results: StepResults) -> None:
-        settings: DistanceSettings = groups.settings_of(self._first(groups))
-        progress: dict[str, float] = {"k": settings.k + 1}
-        if not settings.is_frozen:
-            numerator, denominator, added, stepped = self._totals(groups, results, settings)
-            if not stepped:
-                return
-            progress["d_numerator"] = numerator
-            if added:
-                progress |= _next_estimate(settings, numerator, denominator)
-        for group in groups:
-            group.update(progress)
-
-    def load(self, groups: Groups, found: Mapping[Tensor, Any]) -> None:
-        # A host may have put a new group among the saved ones.
-        furthest = max(groups, key=lambda group: group.get("k", 0))
-        for group in groups:
-            group.update({name: furthest[name] for name in _PROGRESS})
-        super().load(groups, found)
-        self._shared = {}
-
-    def unpickle(self, groups: Groups, attributes: Mapping[str, Any]) -> None:
-        super().unpickle(groups, attributes)
-        self._leader = next(iter(groups), {})
-
-    def _first(self, groups: Groups) -> Group:
-        """One that a host has put in front takes over the progress."""
-        first = groups.first
-        if first is not self._leader:
-            first.update({name: self._leader[name] for name in _PROGRESS if name not in first})
-            self._leader = first
-        return first
-
-    def _follow_first(self, groups: Groups, followers: Iterable[Group], unremarkable: Mapping[str, Any]) -> Group:
-        """Returns the settings that they now share."""
-        names = [name for name in _SHARED if name in groups.defaults]
-        return follow(self._first(groups), followers, names, _PROGRESS, unremarkable)
-
-    def _totals(self, groups: Groups, results: StepResults, settings: DistanceSettings) -> list[float]:
-        """The numerator, the denominator, and how many tensors added to them and how many took the step."""
-        params = groups.index.first_listings
-        tables = results.tables(("d_numerator", "d_denominator", "ok"), len(params))
-        gains, denominators, oks = groups.over_shards(tables).tolist()
-        totals = [*self.advance(params, gains, denominators, settings.k, self._beta3), sum(oks)]
-        if groups.sharding.group is None and settings.fsdp_in_use and dist.is_available() and dist.is_initialized():
-            own = torch.tensor(totals, dtype=torch.float64, device="cpu")
-            totals = groups.sharding.collectives.sum(own, None).tolist()
+    It uses torch.distributed's CPU back end if there is one. Without torch.distributed, it acts as one process.
+    """
+    if groups.sharding.group is not None or not (dist.is_available() and dist.is_initialized()):
         return totals
+    return groups.sharding.collectives.sum(torch.tensor(totals, dtype=torch.float64, device="cpu"), None).tolist()
+
+
+class ProdigyEstimator(Estimator):
+    """One d for all groups. Until it is frozen, each step reads three values a tensor back from the GPU."""
+
+    progress = read_by_settings = ("d", "d_max", "d_numerator", "k")
+    tallies = ("d_numerator", "d_denominator", "ok")
+
+    def fresh(self, values: Mapping[str, Any]) -> Group:
+        return {"d": float(values["d0"]), "d_max": float(values["d0"]), "d_numerator": 0.0, "k": 0}
+
+    def shared(self, groups: Groups, *, is_split: bool) -> Iterable[str]:
+        return filter(groups.defaults.__contains__, _SHARED)
+
+    def advance(
+        self, groups: Groups, pool: list[Group], settings: DistanceSettings, tallies: Tallies, add_up: AddUp
+    ) -> Group:
+        if settings.is_frozen:
+            return {"k": settings.k + 1}
+        gains, denominators, oks = tallies.columns
+        totals = [*add_up(tallies.params, gains, denominators), sum(oks)]
+        numerator, denominator, added, stepped = _over_ranks(groups, totals) if settings.fsdp_in_use else totals
+        if not stepped:
+            return {}
+        progress = {"k": settings.k + 1, "d_numerator": numerator}
+        return progress | (_next_estimate(settings, numerator, denominator) if added else {})
+
+
+_DISTANCE = partial(Distance, ProdigyEstimator())
 
 
 # Classes
-
-
-class DistanceWatch(CoreWatch[EstimateSettings]):
-    def estimate(self, settings: EstimateSettings) -> float:
-        return float(settings.d)
 
 
 class _EstimatesDistance(CoreOptimizer):
@@ -223,7 +179,7 @@ class Prodigy(_EstimatesDistance, declaration=classic.PRODIGY):
 
     settings_type = ProdigySettings
     rule = prodigy
-    trackers = (DistanceEstimate,)
+    trackers = (_DISTANCE,)
     rests_at_rate_zero = True
 
 
@@ -235,7 +191,7 @@ class Prodigy_adv(_EstimatesDistance, declaration=advanced.PRODIGY_ADV):
 
     settings_type = ProdigySettings
     rule = prodigy
-    trackers = (DistanceEstimate, Kourkoutas, DecayRate)
+    trackers = (_DISTANCE, Kourkoutas, DecayRate)
 
 
 class Lion_Prodigy_adv(_EstimatesDistance, declaration=advanced.LION_PRODIGY_ADV):
@@ -248,4 +204,4 @@ class Lion_Prodigy_adv(_EstimatesDistance, declaration=advanced.LION_PRODIGY_ADV
 
     settings_type = LionProdigySettings
     rule = lion_prodigy
-    trackers = (DistanceEstimate,)
+    trackers = (_DISTANCE,)

@@ -20,6 +20,7 @@ et al., "The Road Less Scheduled", arXiv 2405.15682. They are combined as in pro
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,8 +30,8 @@ from stepforge.core.groups import Groups
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.core.trackers.base import Tracker
 from stepforge.interop.prodigy_plus import factored_dims
-from stepforge.optimizers.prodigy.classes import DistanceWatch
-from stepforge.optimizers.prodigy.group_distances import GroupDistances, GroupDistanceSettings
+from stepforge.optimizers.prodigy.distance import Distance, DistanceWatch
+from stepforge.optimizers.prodigy.plus_estimator import PlusEstimateSettings, PlusEstimator
 from stepforge.optimizers.prodigy.scaled_moments import FactoredSquares, Focus, SignAndPull, WholeSquares
 from stepforge.optimizers.schedule_free.mode import ScheduleFreeMode
 from stepforge.optimizers.schedule_free.peak_rate import PeakRate
@@ -49,12 +50,12 @@ from stepforge.stages.slots import Shape, Slot
 from stepforge.stages.stage import Number, Stage, WholeTensorStage
 
 _STRIDE = 11
-# Their rounding errors steer d, so they are kept as in the library.
+# The rounding errors of w0 and s affect d, so they are stored in the same dtypes as in prodigy-plus.
 _START = replace(START, in_bf16=(torch.float32,))
 _SUM = replace(SUM, in_bf16=(torch.float32, torch.bfloat16, torch.float16))
 
 
-class ProdigyPlusSettings(GroupDistanceSettings):
+class ProdigyPlusSettings(PlusEstimateSettings):
     beta1: float
     eps: float | None
     weight_decay_by_lr: bool
@@ -73,7 +74,7 @@ class ProdigyPlusSettings(GroupDistanceSettings):
 
     @property
     def moved(self) -> Slot | None:
-        """The slot that takes the plain steps, unless the weights do."""
+        """The slot that the update is subtracted from. None if it is subtracted from the weights."""
         return ITERATE if self.use_schedulefree else None
 
 
@@ -130,6 +131,11 @@ def _divisor(settings: ProdigyPlusSettings, shape: Shape) -> Stage:
 
 
 def _direction(settings: ProdigyPlusSettings) -> tuple[Stage, ...]:
+    """The stages that turn d g into the update.
+
+    Without `use_schedulefree`, they correct two faults of prodigy-plus. It scales the update by d twice under
+    `use_adopt`, and multiplies it by the gradient in place of the mask under `use_cautious`.
+    """
     dividing: Stage = ScaledAtan(0.0, atan2=True) if settings.eps is None else Normalise(settings.eps * settings.d)
     dividing = SignAndPull() if settings.use_focus else dividing
     if settings.use_schedulefree:
@@ -181,6 +187,8 @@ def prodigy_plus(settings: ProdigyPlusSettings, shape: Shape) -> Rule:
 
 
 class _Sampling(Tracker):
+    """Tells storage that s and w0 cover only every 11th weight. There is no option for it."""
+
     def derive(self, groups: Groups, group: Group) -> Mapping[str, Any]:
         return {"slice_p": _STRIDE}
 
@@ -193,5 +201,5 @@ class ProdigyPlusScheduleFree(CoreOptimizer, declaration=scheduleless.PRODIGY_PL
 
     settings_type = ProdigyPlusSettings
     rule = prodigy_plus
-    trackers = (ScheduleFreeMode, PeakRate, GroupDistances, _Sampling)
+    trackers = (ScheduleFreeMode, PeakRate, partial(Distance, PlusEstimator()), _Sampling)
     stall_watch = DistanceWatch

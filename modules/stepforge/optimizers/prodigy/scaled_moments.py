@@ -25,9 +25,10 @@ _PULL = 0.1
 
 
 class _Divisor(Stage):
-    """Sets `step.root`. A `corrected` mean takes values in at (1 - beta2) / (1 - beta2^t).
+    """Keeps a running mean, and sets `step.root` from it.
 
-    A `delayed` one gives its root from before this step, and a tensor's first step only fills it.
+    A `corrected` mean gives a new value the weight (1 - beta2) / (1 - beta2^t). A `delayed` one gives its root from
+    before this step, and a tensor's first step only fills it.
     """
 
     beta2: Number
@@ -65,7 +66,7 @@ class _Divisor(Stage):
 
 
 class WholeSquares(_Divisor):
-    """v follows u^2."""
+    """v is a running mean of u^2."""
 
     def kept(self) -> tuple[Slot, ...]:
         return (EXP_AVG_SQ,)
@@ -88,7 +89,7 @@ def mean_slots(dims: tuple[int, int], tail: Shape, in_bf16: tuple[torch.dtype, .
 
 
 class FactoredSquares(_Divisor):
-    """v = a b / mean(a), where a and b follow the means of u^2 along the two `dims`.
+    """v = a b / mean(a), where a and b are running means of u^2 along the two `dims`.
 
     The mean of a is along the second of them if that comes first, and otherwise along the dimension before it. So
     in a tall matrix a cancels, and each row has one divisor. That is how prodigy-plus computes it.
@@ -124,7 +125,7 @@ class FactoredSquares(_Divisor):
         return ((first / (usual + 1e-30)).sqrt() * second.sqrt()).flatten(2)
 
     def _means(self, step: StepContext) -> list[Tensor]:
-        tails = [tuple(1 if place == dim else size for place, size in enumerate(self.tail, 2)) for dim in self.dims]
+        tails = [tuple(1 if axis == dim else size for axis, size in enumerate(self.tail, 2)) for dim in self.dims]
         return [self._spread(step[slot], tail) for slot, tail in zip(self.slots, tails, strict=True)]
 
     @staticmethod
@@ -133,7 +134,7 @@ class FactoredSquares(_Divisor):
 
 
 class Focus(_Divisor):
-    """FOCUS (arXiv 2501.12243): the root's place is taken by 0.1 sign(w - a), where a follows d^2 w.
+    """FOCUS (arXiv 2501.12243): `step.root` is 0.1 sign(w - a), where a is a running mean of d^2 w.
 
     `moved` is the slot that stands for w. The factor d^2 is prodigy-plus's, and makes the pull one towards 0.
     """
@@ -154,7 +155,7 @@ class Focus(_Divisor):
 
 
 class SignAndPull(Stage):
-    """sign(u), plus the pull that `Focus` has left."""
+    """sign(u), plus the pull that `Focus` has put into `step.root`."""
 
     def apply(self, step: StepContext) -> None:
         step.update = step.update.sign().add_(step.root)

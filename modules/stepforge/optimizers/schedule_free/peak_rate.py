@@ -1,9 +1,9 @@
-"""`warmup_only`: a schedule-free optimizer follows a schedule up, and not down again."""
+"""`warmup_only`, under which a schedule-free optimizer follows a schedule's warm-up and ignores its decay."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from stepforge.core.checkpoint.newer_keys import CONFIGURED, PEAK
+from stepforge.core.group_keys import CONFIGURED, PEAK
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.results import StepResults
@@ -19,7 +19,7 @@ class _Peak(NamedTuple):
 class PeakRate(Tracker):
     """Steps take the highest rate so far. The group's "lr" is left alone, as schedulers compute from it."""
 
-    def __init__(self, groups: Groups) -> None:
+    def __init__(self) -> None:
         self._built_with: dict[int, float] = {}
         self._reached: list[tuple[Group, _Peak]] = []
 
@@ -52,5 +52,5 @@ class PeakRate(Tracker):
 
 
 def _is_held(group: Group) -> bool:
-    """A rate of 0 freezes a group, so it is obeyed."""
+    """Whether the group steps at its peak rate. A rate of 0 freezes a group, so it is not held."""
     return bool(group.get("warmup_only") and group.get("use_schedulefree", True) and float(group["lr"]) > 0)
