@@ -108,7 +108,7 @@ def test_the_average_of_schedule_free_sgd_is_the_mean_of_its_iterates():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_rows_that_a_host_edits_in_eval_mode_are_kept_and_a_cast_is_no_edit(dtype):
+def test_rows_that_a_trainer_edits_in_eval_mode_are_kept_and_a_cast_is_no_edit(dtype):
     params = make_params(dtype=dtype)
     optimizer = build("ADAMW", params, ema_decay=0.9)
     expected = clones(run(optimizer, params, 7))
@@ -180,3 +180,14 @@ def test_an_optimizer_that_has_not_stepped_needs_no_call_of_train():
 def test_a_blend_without_the_average_is_refused(name, arguments):
     with pytest.raises(ConfigError, match="above 0"):
         getattr(stepforge, name)(make_params(), **arguments)
+
+
+def test_a_group_that_is_added_in_eval_mode_is_in_that_mode_too():
+    *params, added = make_params()
+    optimizer = stepforge.AdamWScheduleFree(params)
+    run(optimizer, params, 2)
+    optimizer.eval()
+    optimizer.add_param_group({"params": [added]})
+    assert [group["train_mode"] for group in optimizer.param_groups] == [False, False]
+    optimizer.train()
+    assert [group["train_mode"] for group in optimizer.param_groups] == [True, True]

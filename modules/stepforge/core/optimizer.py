@@ -97,7 +97,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             note(sentence)
 
     def mark_chosen(self, names: Collection[str]) -> None:
-        """Name the settings that the user gave. A resumed run keeps its saved values for the new defaults."""
+        """Name the settings that the user gave. Where another has a new default, a resumed run keeps its value."""
         self._core_groups.unchosen = {name for name in NEW_DEFAULTS if name not in names}
 
     @classmethod
@@ -365,12 +365,12 @@ class CoreOptimizer(torch.optim.Optimizer):
         self._stepper.catch_up()
         self._stepper.borrowed.settle()
         functions = {name: value for name, value in vars(self).items() if name in FUNCTIONS}
-        return {**super().__getstate__(), **functions, "_core": self._stepper.pickled()}
+        return {**super().__getstate__(), **functions, "_pickled": self._stepper.pickled()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        is_load = "_core" not in state  # torch's own load_state_dict passes only a checkpoint's state and groups
-        pickled: Pickled = self._stepper.pickled() if is_load else state["_core"]
+        is_load = "_pickled" not in state  # torch's own load_state_dict passes only a checkpoint's state and groups
         super().__setstate__(state)
+        pickled: Pickled = self._stepper.pickled() if is_load else vars(self).pop("_pickled")
         self._assemble(pickled.skips)
         if is_load:
             reading.respell_loaded(self._core_groups)

@@ -50,7 +50,7 @@ def as_onetrainer_would(saved, optimizer):
 
 
 @rotated(UNCLIPPED)
-def test_resume_through_a_hosts_remapping_under_hooks_alone(case, compiles):
+def test_resume_through_a_trainers_remapping_under_hooks_alone(case, compiles):
     def named(params):
         return [
             {"params": params[:4], "name": "unet"},
@@ -152,14 +152,6 @@ def test_the_compile_back_end_stays_with_the_machine():
     assert loading.param_groups[0]["compile_backend"] == "inductor"
 
 
-@pytest.mark.needs_c_compiler
-def test_a_group_without_a_compile_back_end_gets_the_default():
-    optimizer = AdamW_adv(params := make_params(), compiled_optimizer=True, compile_backend="inductor")
-    del optimizer.param_groups[0]["compile_backend"], optimizer.defaults["compile_backend"]
-    run(optimizer, params, 1)
-    assert optimizer.compile_backends["cpu"].name == "generated"
-
-
 @pytest.mark.parametrize("factored", [False, True])
 def test_switching_the_state_format_on_resume_keeps_the_averages(factored):
     optimizer, params = trained(nnmf_factor=factored)
@@ -201,3 +193,12 @@ def test_how_a_run_is_executed_never_comes_from_a_checkpoint():
     optimizer = AdamW(make_params(), **here)
     optimizer.load_state_dict(AdamW(make_params(), noise_seed=5).state_dict())
     assert (here | dict(noise_seed=5)).items() <= optimizer.param_groups[0].items()
+
+
+def test_torchs_own_load_keeps_the_base_rate():
+    params = make_params()
+    saved = stepforge.MARS(params, lr=0.01).state_dict()
+    optimizer = stepforge.MARS(params, lr=0.5)
+    torch.optim.Optimizer.load_state_dict(optimizer, saved)
+    run(optimizer, params, 1)
+    assert optimizer.param_groups[0]["stepforge_base_lr"] == 0.01

@@ -8,12 +8,7 @@ from torch import Tensor
 
 from stepforge import interop
 from stepforge.core.checkpoint import foreign, newer_keys, shards
-from stepforge.core.checkpoint.format import (
-    LABELS,
-    restore_base_rate,
-    shape_text,
-    size_mismatch,
-)
+from stepforge.core.checkpoint.format import LABELS, restore_base_rate, shape_text, size_mismatch
 from stepforge.core.checkpoint.merging import merged_group, report_replaced
 from stepforge.core.checkpoint.pairing import in_own_order
 from stepforge.core.config_edits import ConfigEdits
@@ -51,9 +46,7 @@ def read(groups: Groups, trackers: Trackers, state_dict: Any, *, keep_settings: 
     for number, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
         saved = newer_keys.unpacked(saved, group)
         as_saved, origin = saved, _check_origin(groups, saved, saved_state)
-        saved = (
-            _converted_group(groups, origin, saved, group) if origin else foreign.completed(saved, saved_state, group)
-        )
+        saved = _translated(groups, origin, saved, group) if origin else foreign.completed(saved, saved_state, group)
         try:
             merged = merged_group(groups, group, saved, loaded.edits, keep_settings=keep_settings)
             plan = groups.plan_of_saved(merged)
@@ -92,7 +85,7 @@ def install(groups: Groups, trackers: Trackers, loaded: Loaded) -> None:
 
 
 def respell_loaded(groups: Groups) -> None:
-    """Fix the keys of groups that torch's own `load_state_dict` has taken from a checkpoint unread."""
+    """Fix the keys of groups that torch's own `load_state_dict` has copied from a checkpoint as they were saved."""
     _drop_unread_keys(groups)
     for group in groups:
         restore_base_rate(groups, group)
@@ -142,7 +135,8 @@ def _check_origin(groups: Groups, saved: Group, states: Mapping[Any, Any]) -> Ch
     return origin
 
 
-def _converted_group(groups: Groups, origin: CheckpointFormat, saved: Group, group: Group) -> Group:
+def _translated(groups: Groups, origin: CheckpointFormat, saved: Group, group: Group) -> Group:
+    """Another library's group under our keys."""
     trainers_keys = {key for key in group if key not in groups.defaults and key not in groups.extra_keys}
     saved = origin.group(saved, trainers_keys)
     if len(groups.optimizer.param_groups) == 1:  # prodigy-plus then switches it off by itself
