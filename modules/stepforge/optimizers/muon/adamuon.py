@@ -15,7 +15,9 @@ import math
 
 import torch
 
-from stepforge.optimizers.muon import AdvancedMuonSettings, MuonWithAdamW, NorMuon, advanced_muon
+from stepforge.optimizers.muon.classes import MuonWithAdamW
+from stepforge.optimizers.muon.rules import NorMuon, advanced_muon
+from stepforge.optimizers.muon.settings import AdvancedMuonSettings
 from stepforge.registry import advanced
 from stepforge.stages.context import StepContext
 from stepforge.stages.maths import TINY, matrix_shape, total
