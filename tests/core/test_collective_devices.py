@@ -1,4 +1,4 @@
-"""Where a collective call is made, for each form in which a host may name torch.distributed's back ends."""
+"""Where a collective call is made, for each form in which a trainer may name torch.distributed's back ends."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""A host may keep its own keys in the groups, and edit the groups and their parameters between steps."""
+"""A trainer may keep its own keys in the groups, and edit the groups and their parameters between steps."""
 
 import copy
 import logging
@@ -23,8 +23,8 @@ STRAY_KEYS |= {"step_scale", "frozen", "shard_start", "muon_lr", "adamw_lr", "ba
 
 
 @every_entry
-@pytest.mark.parametrize("value", [3, "the host's"])
-def test_a_hosts_own_keys_change_nothing_and_come_back_from_a_checkpoint(case, value):
+@pytest.mark.parametrize("value", [3, "the trainer's"])
+def test_a_trainers_own_keys_change_nothing_and_come_back_from_a_checkpoint(case, value):
     params, plain = make_params(SHAPES), make_params(SHAPES)
     optimizer = build(case, params)
     kept = [key for make in optimizer.trackers for key in make().group_keys]
@@ -259,7 +259,7 @@ def test_soap_finds_a_basis_when_it_is_due_whatever_was_edited(edit, compiles):
 
 
 @pytest.mark.parametrize("case", ["ADOPT_ADV", "PRODIGY"])
-def test_a_hosts_own_entry_in_the_state_is_left_alone(case):
+def test_a_trainers_own_entry_in_the_state_is_left_alone(case):
     params = make_params(SHAPES)
     optimizer = build(case, params)
     optimizer.state["global_step"] = 3

@@ -87,7 +87,7 @@ def test_a_schedule_past_its_end_warns_and_never_steps_uphill():
 
 
 @pytest.mark.parametrize("hold", [torch.tensor, numpy.array])
-def test_a_rate_or_beta_that_the_host_writes_in_place_is_followed(hold):
+def test_a_rate_or_beta_that_the_trainer_writes_in_place_is_followed(hold):
     held, plain = make_params(SHAPES), make_params(SHAPES)
     rate, beta1 = hold(0.5), hold(0.75)
     optimizer, reference = AdamW(held, lr=rate, betas=(beta1, 0.9)), AdamW(plain, lr=0.5, betas=(0.75, 0.9))

@@ -278,13 +278,13 @@ def test_repointed_weights_and_replaced_state_are_followed(case, compiles):
 
 
 @rotated(ENTRIES)
-def test_a_state_dict_that_holds_a_hosts_own_keys(case, compiles):
+def test_a_state_dict_that_holds_a_trainers_own_keys(case, compiles):
     filled, plain = make_params(), make_params()
     optimizer = build(case, filled, compile=compiles)
     for param in filled:
-        optimizer.state[param]["note"] = "the host's"
+        optimizer.state[param]["note"] = "the trainer's"
     assert_same(run(optimizer, filled, 3), run(build(case, plain, compile=compiles), plain, 3))
-    assert optimizer.state[filled[0]]["note"] == "the host's"
+    assert optimizer.state[filled[0]]["note"] == "the trainer's"
 
 
 @both_back_ends
@@ -356,7 +356,7 @@ def test_closure_hooks_and_bad_edits():
 
 @pytest.mark.parametrize("case", ["MUON_ADV-sketched", "ADAMUON_ADV-spectral"])
 @both_back_ends
-def test_the_hosts_autocast_and_default_dtype_do_not_reach_the_step(case, compiles):
+def test_the_trainers_autocast_and_default_dtype_do_not_reach_the_step(case, compiles):
     def under_other_defaults(optimizer):
         torch.set_default_dtype(torch.float64)
         try:
@@ -384,7 +384,7 @@ def test_a_gradient_that_is_written_in_place_after_a_hook_is_a_new_one(compiles)
 
 
 @both_back_ends
-def test_averages_that_a_host_has_deleted_are_corrected_as_new_ones(compiles):
+def test_averages_that_a_trainer_has_deleted_are_corrected_as_new_ones(compiles):
     params = make_params([(4, 4)])
     optimizer = AdamW(params, compiled_optimizer=compiles)
     fresh = clones(run(optimizer, params, 20))

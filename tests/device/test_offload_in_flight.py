@@ -1,4 +1,4 @@
-"""What a host may do, and what may go wrong, while offloaded state is on its way back."""
+"""What a trainer may do, and what may go wrong, while offloaded state is on its way back."""
 
 import copy
 import sys

@@ -70,7 +70,7 @@ def test_weights_and_gradients_that_move_between_steps(case, offload, take_step,
 
 
 @every_case_with("offload", (False, True), DISTINCT)
-def test_state_loaded_on_the_cpu_or_moved_by_the_host(case, offload, device, compiles):
+def test_state_loaded_on_the_cpu_or_moved_by_the_trainer(case, offload, device, compiles):
     params = make_params(dtype=torch.bfloat16, devices=(device,))
     optimizer = build(case, params, compile=compiles)
     run(optimizer, params, 2)

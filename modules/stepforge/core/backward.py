@@ -11,7 +11,7 @@ def is_in_backward() -> bool:
 
 
 class BackwardEnd:
-    """Calls back once, as the outermost backward pass that was watched ends. One that raises has no end."""
+    """Calls back once, as the outermost watched backward pass ends. There is no call if the pass raises."""
 
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback
@@ -23,7 +23,7 @@ class BackwardEnd:
         return bool(self._tasks)
 
     def watch(self, *_: object) -> None:
-        """Call it from inside the pass."""
+        """Wait for the end of the running pass. Call it from inside that pass."""
         task = torch._C._current_graph_task_id()
         with self._lock:
             if task not in self._tasks:

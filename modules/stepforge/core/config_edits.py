@@ -1,7 +1,7 @@
-"""Has a resumed run take up what the user has edited in a trainer's config, and nothing else.
+"""Applies to a resumed run the settings that the user has edited in a trainer's config, and no others.
 
-A group that follows a config keeps what the config said under `CONFIGURED`, and checkpoints save that. So an edit is
-told apart from a scheduler's work, and from a default that has changed.
+Each group keeps the config's values under `CONFIGURED`, and checkpoints save them. Comparing those tells an edit from
+a scheduler's work, and from a default that has changed.
 """
 
 import json
@@ -14,17 +14,17 @@ from stepforge.core.schedulers import RATE_KEYS, RateEdit, forget_schedulers, me
 from stepforge.notices import note_once
 from stepforge.options.defaults import FIRST_VALUES
 
-# A group's rate is the config's, is left to stepforge, or is only where each weight's own rate starts.
+# A group's rate is given by the config, is stepforge's default, or is only the start of each weight's own rate.
 RateKind = Literal["given", "default", "start"]
 
 _KIND = "rate_kind"
 _KEPT = "kept"  # the kind of a default rate, in a run that began when the default was another
 _OUTER = "outer"  # settings that no group holds, such as a wrapper's
-_UNMENDED = "unmended"  # until the first step: the bases that a scheduler which is saved now may still have
+_UNMENDED = "unmended"  # until the first step: the old base rates that a scheduler saved meanwhile may still hold
 
 
-def record_config(group: Group, keys: Iterable[str], rate_kind: RateKind, outer: Mapping[str, Any]) -> None:
-    """`keys` are the group's settings, less the new defaults that the user has not chosen."""
+def remember_config(group: Group, keys: Iterable[str], rate_kind: RateKind, outer: Mapping[str, Any]) -> None:
+    """Keep the config's values in the group. `keys` are its settings, less the new defaults that the user left."""
     group[CONFIGURED] = _plain({key: group[key] for key in keys if key in group} | {_KIND: rate_kind, _OUTER: outer})
 
 
@@ -59,18 +59,20 @@ class ConfigEdits:
         return edited
 
     def tell(self) -> None:
+        """Tell the user which edits apply."""
         if changes := sorted(f"{key} {change}" for key, found in self.changes.items() for change in found):
             note_once(f"These settings differ from the checkpoint's, and now apply: {', '.join(changes)}.")
         for remark in sorted(self._remarks):
             note_once(remark)
 
     def after(self, earlier: "ConfigEdits") -> "ConfigEdits":
-        """Some trainers load the optimizer's own state back into it, while a scheduler still waits to be mended."""
+        """Take over an earlier load's pending rates, as some trainers load again before their scheduler is mended."""
         forget_schedulers()
         self._rates = earlier._rates | self._rates
         return self
 
     def mend_schedulers(self) -> None:
+        """Give the edited rates to the schedulers, once."""
         if self._rates:
             rates, self._rates = self._rates, {}
             mend_schedulers(rates)
@@ -86,7 +88,7 @@ class ConfigEdits:
             self.changes.setdefault(key, set()).add(f"{old!r} -> {new!r}")
 
     def _edit_rate(self, own: Group, loaded: Group, edited: Group, settings: Collection[str]) -> None:
-        """The run keeps its place in the schedule."""
+        """Scale the saved rates to an edited one, so that the run keeps its position in the schedule."""
         old, new = self._configured_rates(own, loaded, edited[CONFIGURED])
         if old != new:
             if own[CONFIGURED][_KIND] == "start":
@@ -105,15 +107,15 @@ class ConfigEdits:
                 edit = RateEdit(base, new_base, base * position)
                 self._rates |= {(id(param), base): edit for param in own["params"]}
 
-    def _configured_rates(self, own: Group, loaded: Group, record: dict[str, Any]) -> tuple[float, float]:
+    def _configured_rates(self, own: Group, loaded: Group, configured: dict[str, Any]) -> tuple[float, float]:
         """The config's rate when the run was saved, and now. They are equal where the run is to keep its own."""
-        then, new = loaded.get(CONFIGURED), float(record["lr"])
+        then, new = loaded.get(CONFIGURED), float(configured["lr"])
         if then or "initial_lr" not in loaded:
             old = float((then or loaded)["lr"])
         else:  # a scheduler's base tells the configured rate
             old, new = float(loaded["initial_lr"]), float(own.get("initial_lr", new))
-        if old != new and record[_KIND] == "default" and (not then or then[_KIND] == _KEPT):
-            record |= {"lr": old, _KIND: _KEPT}
+        if old != new and configured[_KIND] == "default" and (not then or then[_KIND] == _KEPT):
+            configured |= {"lr": old, _KIND: _KEPT}
             self._remarks.add(f"The run began with a rate of {old:g} where the default is now {new:g}, and keeps it.")
             return old, old
         if not then and old != new and _may_be_scheduled(own, loaded, new):
@@ -126,18 +128,21 @@ class ConfigEdits:
 
 
 def _presumed_config(now: Mapping[str, Any], loaded: Group) -> dict[str, Any]:
-    """For a checkpoint from release 0.1 or another library, which has no record of its config."""
+    """Guess the config of a checkpoint from release 0.1 or another library, which did not save it."""
     cycled = ("betas", "momentum") if "base_momentum" in loaded else ()  # by a scheduler
     return {key: now[key] if key in cycled else _plain(loaded[key]) for key in now if key in loaded}
 
 
 def _may_be_scheduled(own: Group, loaded: Group, rate: float) -> bool:
-    """Cyclic schedulers take no base from the optimizer. ReduceLROnPlateau lowers the rate and leaves no base."""
+    """Whether a scheduler may explain why the saved rate is not `rate`.
+
+    Cyclic schedulers take no base rate from the optimizer. ReduceLROnPlateau lowers the rate and saves no base rate.
+    """
     if "initial_lr" in loaded:
         return "initial_lr" not in own and not {"max_lr", "base_momentum"}.isdisjoint(loaded.keys() - own.keys())
     return float(loaded["lr"]) < rate
 
 
 def _plain(value: Any) -> Any:
-    """As it comes back from a checkpoint's JSON."""
+    """The value as it would come back from a checkpoint's JSON."""
     return json.loads(json.dumps(value, default=lambda each: each.tolist()))

@@ -19,6 +19,7 @@ _hooked: WeakSet[Optimizer] = WeakSet()
 
 
 def can_step_alone(optimizer: Optimizer) -> bool:
+    """Whether the optimizer can update one parameter at a time."""
     return hasattr(optimizer, "step_parameter") and bool(getattr(optimizer, "supports_fused_back_pass", True))
 
 
@@ -31,6 +32,8 @@ def install_fused_back_pass(optimizer: Optimizer, accumulation_steps: int = 1) -
 
 
 class FusedBackPass:
+    """The gradient hooks that `install_fused_back_pass` has put on an optimizer's parameters."""
+
     def __init__(self, optimizer: Optimizer, accumulation_steps: int) -> None:
         if not can_step_alone(optimizer):
             raise ConfigError(f"{type(optimizer).__name__} cannot step one parameter at a time.")
@@ -42,7 +45,7 @@ class FusedBackPass:
         self._end = BackwardEnd(self._on_backward_end)
         self._stepped: set[int] = set()
         self._lock = threading.Lock()
-        self._places = Positions()
+        self._positions = Positions()
         self._handles: dict[int, tuple[Tensor, Any]] = {}  # with the parameter, so that its id is not used again
         self._countdown = Countdown.inside(optimizer)
         self._optimizer_handles = [
@@ -56,13 +59,13 @@ class FusedBackPass:
     def flush(self) -> None:
         """Step now with whatever has accumulated, as at the end of an epoch. Also starts the count afresh."""
         listed = [
-            (group, place, param)
+            (group, position, param)
             for group in self._optimizer.param_groups
-            for place, param in enumerate(group["params"])
+            for position, param in enumerate(group["params"])
         ]
-        for group, place, param in listed:
+        for group, position, param in listed:
             if param.grad is not None:
-                self._step(group, place, param)
+                self._step(group, position, param)
         if self._countdown:
             self._countdown.run_out(listed)
         if hasattr(self._optimizer, "finish_step"):
@@ -72,7 +75,7 @@ class FusedBackPass:
             self._catch_up()
 
     def remove(self) -> None:
-        """Gradients that have accumulated stay, for `optimizer.step()` to use."""
+        """Take the hooks off. Gradients that have accumulated stay, for `optimizer.step()` to use."""
         for handle in (*(handle for _, handle in self._handles.values()), *self._optimizer_handles):
             handle.remove()
         self._handles.clear()
@@ -98,7 +101,7 @@ class FusedBackPass:
             )
 
     def _on_load(self, _: Optimizer) -> None:
-        """A step that was under way belongs to the run that has been left."""
+        """Drop a step that was under way, since its gradients are from before the load."""
         if self._passes_done or self._end.is_awaited or self._stepped:
             self._optimizer.zero_grad()
             self._start_afresh()
@@ -115,7 +118,7 @@ class FusedBackPass:
                 self._hook(params[key])
 
     def _hook(self, param: Tensor) -> None:
-        """Frozen parameters too: those that a host thaws may be the only ones that a pass reaches."""
+        """Frozen parameters get a hook too, because a later pass may reach only those that the trainer has unfrozen."""
         is_trained = param.requires_grad
         if is_trained or (param.is_floating_point() and not param.is_inference()):
             handle = param.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
@@ -126,9 +129,9 @@ class FusedBackPass:
         self._end.watch()
         if self._passes_done + 1 < self._accumulation_steps:
             return
-        groups = self._optimizer.param_groups  # a load or a host may have replaced them
-        place = self._places.find(param, groups)
-        if place is None:
+        groups = self._optimizer.param_groups  # a load or the trainer may have replaced them
+        position = self._positions.find(param, groups)
+        if position is None:
             self._catch_up()
             return
         if id(param) in self._stepped:
@@ -140,13 +143,13 @@ class FusedBackPass:
             before_hooked_step(self._optimizer)
         self._stepped.add(id(param))
         try:
-            self._step(groups[place.group], place.in_group, param)
+            self._step(groups[position.group], position.in_group, param)
         except StepError:  # it was refused, and has not moved
             self._stepped.discard(id(param))
             raise
 
-    def _step(self, group: dict[str, Any], place: int, param: Tensor) -> None:
-        self._optimizer.step_parameter(param, group, place)
+    def _step(self, group: dict[str, Any], position: int, param: Tensor) -> None:
+        self._optimizer.step_parameter(param, group, position)
         param.grad = None
 
     def _on_backward_end(self) -> None:
@@ -157,8 +160,8 @@ class FusedBackPass:
             self._catch_up()
 
 
-class HostHookedPass(FusedBackPass):
-    """For a host that has gradient hooks of its own, and calls neither `step()` nor `zero_grad()` after them."""
+class TrainerHookedPass(FusedBackPass):
+    """For a trainer that has gradient hooks of its own, and calls neither `step()` nor `zero_grad()` after them."""
 
     def step_param(self, param: Tensor, group: object = None) -> None:
         self._on_gradient(param)

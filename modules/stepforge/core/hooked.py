@@ -1,4 +1,4 @@
-"""The short cut for a hook whose tensor steps in place as it did the last time."""
+"""The fast path of `step_parameter`, for a tensor that steps in place as it did the last time."""
 
 from collections.abc import Hashable
 
@@ -11,14 +11,15 @@ from stepforge.engine.plans import GroupPlan
 
 
 class HookedBatches:
-    """In each step, the first tensor of each kind takes the full way. The others of that kind then use its numbers."""
+    """In each step, only the first tensor of each kind is planned. The others of that kind reuse its numbers."""
 
     def __init__(self) -> None:
         self.batches: dict[int, SingleTensorBatch] = {}  # by a parameter's id
         self.numbers: dict[tuple[GroupPlan, int], Numbers] = {}  # of the open step
-        self._kinds: dict[Hashable, int] = {}  # a number is far quicker to hash
+        self._kinds: dict[Hashable, int] = {}  # kinds are numbered, as a number is far quicker to hash
 
     def remember(self, param: Tensor, plan: GroupPlan, batch: Batch, numbers: Numbers) -> None:
+        """Keep the batch that has just been planned for `param`, if the fast path can run it."""
         if isinstance(batch, SingleTensorBatch):
             _, (_, shape_key), *how = batch.items[0]
             batch.kind_number = self._kinds.setdefault((shape_key, *how), len(self._kinds))

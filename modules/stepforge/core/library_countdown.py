@@ -6,27 +6,31 @@ from torch import Tensor
 
 
 class Countdown:
-    """prodigy-plus ends a step, and updates d, once every parameter has had a turn, with a gradient or without."""
+    """prodigy-plus ends a step, and updates d, after as many calls of `step_parameter` as it has parameters.
+
+    No hook runs for a tensor without a gradient, so its d would go wrong. This makes the missing calls.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
 
     @classmethod
     def inside(cls, optimizer: Any) -> "Countdown | None":
+        """The countdown of a prodigy-plus optimizer, which may stand inside wrappers. None for any other."""
         while optimizer is not None and not hasattr(optimizer, "parameters_to_process"):
             optimizer = getattr(optimizer, "optimizer", None)
         return None if optimizer is None else cls(optimizer)
 
     def run_out(self, listed: list[tuple[dict[str, Any], int, Tensor]]) -> None:
-        """Use up the turns of the parameters that had no gradient. By now none has one, so any will do."""
-        for group, place, param in listed[: self._optimizer.parameters_to_process or 0]:
-            self._optimizer.step_parameter(param, group, place)
+        """Make the calls that are still missing. No parameter has a gradient by now, so any will do."""
+        for group, position, param in listed[: self._optimizer.parameters_to_process or 0]:
+            self._optimizer.step_parameter(param, group, position)
 
     def reset(self) -> None:
         self._optimizer.parameters_to_process = None
 
     def ignore_empty_steps(self) -> list[Any]:
-        """A `step()` after the hooks would count as a second step, and decay d's numerator."""
+        """Add hooks that keep an empty `step()` from counting as a second step, which would decay d's numerator."""
 
         def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             has_closure = any(each is not None for each in (*args[1:], *kwargs.values()))

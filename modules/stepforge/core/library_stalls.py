@@ -19,7 +19,7 @@ _FOLLOW_WEIGHTS = ("TORCH_ADAFACTOR", "LAMB")
 
 
 class LibraryWatch(StallWatch[Group]):
-    """For the optimizer that an entry of this name has had another library build."""
+    """The watch of another library's optimizer. `name` is that of its entry."""
 
     def __init__(self, optimizer: Optimizer, name: str, *, estimates: bool, is_asked_for: bool) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class LibraryWatch(StallWatch[Group]):
         self._is_new = False
 
     def refuses(self, fault: str) -> bool:
-        """Only at a new run's first step, where nothing is lost. One gradient says too little of SGD's steps."""
+        """Refuse only at a new run's first step, where no work is lost. One gradient is too little to judge SGD by."""
         stalls = fault == HOPELESS and not (self._is_asked_for or self._name in _FOLLOW_GRADIENTS)
         return (stalls or fault == "underflow") and bool(self._is_new)
 
@@ -75,7 +75,7 @@ class LibraryWatch(StallWatch[Group]):
 
 
 def _has_stepped(state: Any) -> bool:
-    """Some classes make their state as they are built."""
+    """Having state is not proof, because some classes make it in their constructor."""
     return bool(state.get("step", len(state))) if isinstance(state, dict) else False
 
 
@@ -83,13 +83,13 @@ _WATCHES: WeakKeyDictionary[Optimizer, LibraryWatch] = WeakKeyDictionary()
 
 
 def watch_library(optimizer: Optimizer, name: str, *, estimates: bool, is_asked_for: bool) -> None:
-    """With `is_asked_for`, the user has chosen the library's build over our core, and so its rounding too."""
+    """Check for stalls before each step. With `is_asked_for`, the user chose the library, so a stall only warns."""
     _WATCHES[optimizer] = watch = LibraryWatch(optimizer, name, estimates=estimates, is_asked_for=is_asked_for)
     optimizer.register_step_pre_hook(watch.before_step)
 
 
 def before_hooked_step(optimizer: Any) -> None:
-    """Hooks never call `step()`, where a library's optimizer is watched. It may stand inside wrappers."""
+    """Run the check for a fused back pass, which never calls `step()`. The optimizer may stand inside wrappers."""
     while optimizer is not None and optimizer not in _WATCHES:
         optimizer = getattr(optimizer, "optimizer", None)
     if optimizer is not None:

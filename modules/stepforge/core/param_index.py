@@ -22,7 +22,7 @@ class _Listed(NamedTuple):
 
 
 class ParamIndex:
-    """A snapshot of `param_groups`, which hosts edit and replace."""
+    """A snapshot of `param_groups`, which trainers edit and replace."""
 
     def __init__(self, sharding: Sharding) -> None:
         self._sharding = sharding
@@ -35,6 +35,7 @@ class ParamIndex:
         self._names: dict[int, str] = {}
 
     def matches(self, groups: Sequence[Group]) -> bool:
+        """Whether the groups still hold the same parameters and names."""
         return len(groups) == len(self._listed) and all(
             group is listed.group
             and are_same(group["params"], listed.params)
@@ -43,7 +44,7 @@ class ParamIndex:
         )
 
     def list_again(self, groups: Sequence[Group]) -> None:
-        """Names follow their parameters, unless the host has rewritten them too."""
+        """Take a new snapshot. Names stay with their parameters, unless the trainer has rewritten them too."""
         earlier_names = [listed.names for listed in self._listed]
         fresh = ParamIndex(self._sharding)  # listing may raise
         fresh._names = dict(self._names)
@@ -53,15 +54,16 @@ class ParamIndex:
         vars(self).update(vars(fresh))
 
     def append(self, group: Group, *, stale_names: bool = False) -> None:
+        """Add a group's parameters at the end."""
         params, number = group["params"], len(self._listed)
         names = group.get("param_names")
         if names is not None and (stale_names or len(names) != len(params)):
             names = group["param_names"] = [self._names.get(id(param), UNNAMED) for param in params]
         members = []
-        for place, param in enumerate(params):
-            name = repr(names[place]) if names and names[place] else f"{place} of group {number}"
+        for position, param in enumerate(params):
+            name = repr(names[position]) if names and names[position] else f"{position} of group {number}"
             label = f"parameter {name} {tuple(param.shape)}"
-            members.append(self._sharding.member(param, len(self.members) + place, label))
+            members.append(self._sharding.member(param, len(self.members) + position, label))
         self.members += members
         self._listed.append(_Listed(group, list(params), None if names is None else names[:]))
         self._names.update(zip(map(id, params), names or (), strict=False))
@@ -81,7 +83,7 @@ class ParamIndex:
         return self._by_id[id(param)]
 
     def members_of(self, params: Iterable[Tensor]) -> list[Member]:
-        """For parameters that are known to be listed."""
+        """A quicker `member_of`, for parameters that are known to be listed."""
         return list(map(self._by_id.__getitem__, map(id, params)))
 
     def group_of(self, param: Tensor) -> Group:

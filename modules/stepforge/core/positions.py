@@ -1,4 +1,4 @@
-"""Where a parameter stands in groups that a host may edit or replace at any time."""
+"""Finds a parameter in groups that a trainer may edit or replace at any time."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ class Position(NamedTuple):
 
 
 class Positions:
-    """Each answer is checked against the groups, which are listed again only when it proves wrong."""
+    """A cache of positions. Each answer is checked against the groups, which are listed again only if it is wrong."""
 
     def __init__(self) -> None:
         self._known: dict[int, Position] = {}
@@ -20,16 +20,17 @@ class Positions:
         self._sizes: list[int] = []
 
     def find(self, param: Tensor, groups: Sequence[dict[str, Any]]) -> Position | None:
-        place = self._known.get(id(param))
-        if place is not None and place.group < len(groups):
-            params = groups[place.group]["params"]
-            if place.in_group < len(params) and params[place.in_group] is param:
-                return place
+        """The parameter's first position, or None if it is in no group."""
+        position = self._known.get(id(param))
+        if position is not None and position.group < len(groups):
+            params = groups[position.group]["params"]
+            if position.in_group < len(params) and params[position.in_group] is param:
+                return position
         self._list(groups)
         return self._known.get(id(param))
 
     def number(self, param: Tensor, groups: Sequence[dict[str, Any]]) -> int:
-        """Its place among all the distinct parameters, which also moves when an earlier group changes its size."""
+        """The parameter's index among all distinct parameters, which changes with the size of an earlier group."""
         self.find(param, groups)
         if self._sizes != [len(group["params"]) for group in groups]:
             self._list(groups)

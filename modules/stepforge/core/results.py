@@ -1,4 +1,4 @@
-"""What the parameters reported in the current step."""
+"""The tallies that kernels have reported in the open step."""
 
 import weakref
 from collections import defaultdict
@@ -19,14 +19,14 @@ class StepResults:
         self.entries: list[tuple[Batch, dict[str, Tensor]]] = []
         self.turns: set[int] = set()  # the parameters that `step_parameter` has had in the open step
         self.stepped_alone: dict[int, weakref.ref[Tensor]] = {}  # the gradients that it used
-        self._versions: dict[int, int] = {}  # theirs at the time
+        self._versions: dict[int, int] = {}  # those gradients' version counters at the time
 
     @property
     def is_open(self) -> bool:
         return bool(self.entries or self.turns)
 
     def mark(self, param: Tensor, grad: Tensor) -> None:
-        """It has had its turn."""
+        """Note that `step_parameter` has used this gradient."""
         key = id(param)
         self._versions[key], self.stepped_alone[key] = version_of(grad), weakref.ref(grad)
         self.turns.add(key)

@@ -30,7 +30,10 @@ _SHORT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class StallWatch(Generic[S]):
-    """Each group is judged once, from a sample of its weights, and each kind of fault is told once."""
+    """Checks each group once, on a sample of its weights, and warns once of each kind of fault.
+
+    A weight is stuck if its step is below half of its dtype's spacing, so that rounding to nearest undoes it.
+    """
 
     def __init__(self) -> None:
         self._built_with: dict[int, float] = {}  # by group, its rate before any warm-up
@@ -40,11 +43,12 @@ class StallWatch(Generic[S]):
         self.told: set[str] = set()
 
     def admit(self, group: Group) -> None:
+        """Note a new group's rate, and have it checked at its next step."""
         self._built_with[id(group)] = float(group["lr"] or 0)
         self._judged.pop(id(group), None)
 
     def follow_load(self, group: Group, saved_rate: Any) -> None:
-        """The checkpoint's rate replaces the one that the group was built with, and may be from within a warm-up."""
+        """Forget the group's first rate if a checkpoint replaces it, since the saved rate may be from a warm-up."""
         if float(saved_rate or 0) != float(group["lr"] or 0):
             self._built_with[id(group)] = 0.0
 
@@ -53,7 +57,7 @@ class StallWatch(Generic[S]):
         return self._judged.get(id(group)) != len(group["params"]) or any(param.requires_grad for param in frozen)
 
     def look(self, groups: Sequence[Group], settings_of: Callable[[Group], S]) -> None:
-        """Call it before each step."""
+        """Check the groups that are due. Call it before each step."""
         await_first_step(None)
         due = [group for group in groups if self._is_due(group)]
         if due:
@@ -66,7 +70,7 @@ class StallWatch(Generic[S]):
                     warn(message)
 
     def _faults(self, due: list[tuple[Group, S]]) -> Iterator[tuple[str, str]]:
-        # Groups of one rate count together: a few norms' weights near 1, split off for their decay, stall no run.
+        # Groups of one rate count together, so that a small group of norm weights near 1 causes no warning by itself.
         by_rate: dict[float, list[tuple[Tensor, S]]] = defaultdict(list)
         for group, settings in due:
             trained = [p for p in group["params"] if p.requires_grad or p.grad is not None]
@@ -92,7 +96,7 @@ class StallWatch(Generic[S]):
                 yield HOPELESS if share > _HOPELESS_SHARE and not estimates else "rounding", message
 
     def _highest_rate(self, group: Group, settings: S) -> float | None:
-        """None while a warm-up that began at 0, and has no scheduler to name its end, is still rising."""
+        """The rate after warm-up. None while a warm-up from 0 is still rising and no scheduler gives its end."""
         if (own := self.own_rate(settings)) is not None:
             return own
         now = self.rate(settings)
@@ -124,18 +128,19 @@ class StallWatch(Generic[S]):
         raise NotImplementedError
 
     def cure(self, settings: S) -> str:
+        """The sentence that tells the user what to change."""
         raise NotImplementedError
 
     def refuses(self, fault: str) -> bool:
-        """If not, the fault is warned of. On our core, the user has switched the cure off."""
+        """Whether the fault is an error, and not a warning. On our core it never is, as the user chose the rounding."""
         return False
 
     def own_rate(self, settings: S) -> float | None:
-        """Its highest rate, if it does not follow the group's."""
+        """The optimizer's highest rate, if it ignores the group's."""
         return None
 
     def estimate(self, settings: S) -> float | None:
-        """d, if it estimates its step size."""
+        """d, if the optimizer estimates its step size."""
         return None
 
     def step_over_rate(self, param: Tensor, weights: Tensor, settings: S) -> float:
@@ -143,12 +148,12 @@ class StallWatch(Generic[S]):
         return 1.0
 
     def blow_ups(self, params: list[Tensor], settings: S) -> Iterator[tuple[str, str]]:
-        """Each other fault's name and message."""
+        """The name and message of each fault other than rounding."""
         yield from ()
 
 
 class CoreWatch(StallWatch[CoreS]):
-    """For a class on our core. An algorithm whose step is not the size of Adam's has a subclass."""
+    """The watch of a class on our core. An algorithm whose step differs in size from Adam's has a subclass."""
 
     def rate(self, settings: CoreS) -> float:
         return settings.lr
@@ -171,7 +176,7 @@ def steady_step(rms: float) -> float:
 
 
 def sample(tensor: Any) -> Tensor:
-    """In fp32 on the CPU. Empty for a tensor whose values are not at hand."""
+    """Evenly spaced values of a tensor, in fp32 on the CPU. Empty if it is sparse or has no memory."""
     values: Tensor = (tensor.to_local() if is_dtensor(tensor) else tensor).detach()
     if values.layout is not torch.strided or not values.data_ptr() or is_cut_short(values):
         return torch.empty(0, dtype=torch.float32, device="cpu")

@@ -48,7 +48,7 @@ class AdafactorSettings(Settings):
 
 
 class AdafactorRate(WholeTensorStage):
-    """Work out the rate, and put it into the update. While it `warms_up`, t / 10^6 takes the place of 0.01."""
+    """Work out the rate, and multiply the update by it. With `warms_up`, the relative rate's cap is t / 10^6."""
 
     eps2: Number
     relative: bool
@@ -81,7 +81,7 @@ def adafactor(settings: AdafactorSettings, shape: Shape) -> Rule:
 
 
 class RateReport(Tracker):
-    """transformers' `AdafactorSchedule` asks for each group's rate after a step, and writes it, or None, back."""
+    """Serves transformers' `AdafactorSchedule`, which asks for each group's rate and writes it, or None, back."""
 
     def __init__(self) -> None:
         self._sizes_before: dict[int, Tensor] = {}  # by a group's id: its first tensor's RMS as the step began
@@ -108,7 +108,7 @@ class RateReport(Tracker):
         self._sizes_before, self._is_watched = {}, True
 
     def last_rate(self, groups: Groups, group: Group, steps_taken: float) -> float:
-        """That of the group's first tensor, from the stage that a step runs."""
+        """The last step's rate for the group's first tensor, computed by the same stage as in a step."""
         self.tidy(groups, [group])
         self._is_watched = True
         settings: AdafactorSettings = groups.settings_of(group)

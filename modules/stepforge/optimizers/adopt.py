@@ -88,7 +88,7 @@ class ClipBounds(Tracker):
     supplies = "bound"
 
     def __init__(self) -> None:
-        self._most_steps: int | None = None  # no parameter has taken more
+        self._most_steps: int | None = None  # an upper bound on every parameter's step count
         self._tabulated: Callable[[int], float] | None = None
         self._bounds = [0.0]  # the first step only seeds the second moment
         self._tables: dict[torch.device, Tensor] = {}

@@ -44,7 +44,10 @@ class AutomagicSettings(Settings):
 
 
 class RatesBySign(Stage):
-    """An update of 0 counts as negative, and so does the one before the first."""
+    """Raise a weight's rate if its update keeps its sign, and lower it if not.
+
+    An update of 0 counts as negative, and the first update is compared with a negative one.
+    """
 
     slots = (SIGNED_RATES,)
 
@@ -73,7 +76,7 @@ def automagic(settings: AutomagicSettings, shape: Shape) -> Rule:
 
 
 class FirstRates(Tracker):
-    """A scheduler's warm-up must not lower the rates' start, and its user is told that it does nothing."""
+    """Starts the weights' rates at the group's rate before any warm-up, and warns that a schedule has no effect."""
 
     def __init__(self) -> None:
         self._has_told = False
@@ -117,7 +120,7 @@ class Automagic(CoreOptimizer, declaration=scheduleless.AUTOMAGIC):
 
     @staticmethod
     def mean_rate_in(state: dict[str, Any], group: Group) -> torch.Tensor:
-        """That of one parameter."""
+        """The mean rate of the parameter that has this state."""
         rates = state.get(SIGNED_RATES.name, torch.tensor(float(group["lr"]), device="cpu"))
         mean: torch.Tensor = rates.abs().mean(dtype=torch.float32)
         return mean

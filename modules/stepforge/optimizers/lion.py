@@ -76,7 +76,7 @@ class LionMomentum(Stage):
 
 
 def lion(settings: LionSettings, shape: Shape, before: Stage | None = None, after: Stage | None = None) -> Rule:
-    """`before` and `after` go round the rule proper, for Prodigy."""
+    """Lion's rule. Prodigy adds the stages `before` the momentum and `after` the sign."""
     return assemble(
         settings,
         Centralise() if settings.use_gc and len(shape) > 1 else None,

@@ -46,7 +46,7 @@ class MarsSettings(Settings):
     base_lr: float
 
     def for_vectors(self) -> "MarsSettings":
-        """`lr_1d` follows the schedule of `lr`."""
+        """The settings of the AdamW that steps vectors. `lr_1d` follows the schedule of `lr`."""
         rate = self.lr * (self.lr_1d / (self.base_lr or 1))
         return replace(self, lr=rate, beta1=self.beta1_1d, beta2=self.beta2_1d, weight_decay=self.weight_decay_1d)
 

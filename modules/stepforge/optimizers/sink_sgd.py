@@ -33,7 +33,7 @@ class SinkSGDSettings(ProjectionSettings):
 
 
 class Sinkhorn(WholeTensorStage):
-    """Scale the long lines and the short lines, in turn, to an RMS of 1. `orthogonal` also takes out the weight's."""
+    """Scale rows and columns in turn to an RMS of 1. With `orthogonal`, each is made orthogonal to the weight's."""
 
     needs_rows = True
     reads_weight = True

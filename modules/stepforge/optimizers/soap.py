@@ -54,10 +54,10 @@ class SoapSettings(Settings):
 
 
 class RotatedAdam(WholeTensorStage):
-    """Adam's three stages, with m in the weights' own space and v in the bases'.
+    """Adam's three stages, with m kept in the weights' space and v in the eigenbasis.
 
-    Finding and renewing a basis are chosen on the host, from `known_steps`: each tensor's step count, or -1 where
-    neither is due.
+    Whether to find or renew a basis is decided on the CPU, from `known_steps`. That holds each tensor's step count, or
+    -1 where neither can be due.
     """
 
     multiplies_matrices = True
@@ -124,7 +124,7 @@ class RotatedAdam(WholeTensorStage):
 
 
 def _eigenvectors(covariance: Tensor) -> Tensor:
-    """The strongest first."""
+    """In order of falling eigenvalue."""
     shifted = covariance + 1e-30 * torch.eye(len(covariance), dtype=covariance.dtype, device=covariance.device)
     try:
         vectors: Tensor = torch.linalg.eigh(shifted).eigenvectors
@@ -134,7 +134,7 @@ def _eigenvectors(covariance: Tensor) -> Tensor:
 
 
 def _renew(covariance: Tensor, basis: Tensor, squares: Tensor) -> None:
-    """One step of orthogonal iteration, in place. The vectors are sorted by strength, and v's lines follow them."""
+    """One orthogonal iteration, in place. The vectors are sorted by eigenvalue, and v is reordered to match."""
     product = covariance @ basis
     order = (basis * product).sum(0).argsort(descending=True, stable=True)
     squares.copy_(squares.index_select(0, order))
@@ -142,7 +142,7 @@ def _renew(covariance: Tensor, basis: Tensor, squares: Tensor) -> None:
 
 
 class SoapStep(Stage):
-    """Stand still at first. Decay comes after the update, which it therefore shrinks too."""
+    """Leave the weights unchanged in the first step. SOAP decays after the update, so decay shrinks the update too."""
 
     normalises: bool
 
@@ -195,8 +195,8 @@ class BasisSchedule(Tracker):
     supplies = "known_steps"
 
     def __init__(self) -> None:
-        # For each place, a lower bound on the calls until a basis is due. Skipped steps only put that off. It holds
-        # for one recipe and one tensor of steps, which a load, a reset or an edit of the groups replaces.
+        # By parameter index, a lower bound on the calls until a basis is due. Skipped steps only delay that. It is
+        # valid for one recipe and one tensor of steps, which a load, a reset or an edit of the groups replaces.
         self._not_due: dict[int, tuple[Recipe, Tensor, int]] = {}
 
     def supply(self, groups: Groups, batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:

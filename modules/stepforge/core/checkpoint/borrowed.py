@@ -19,14 +19,14 @@ IN_PLACE = "stepforge_in_place"  # marks a state dict that stands for the optimi
 class BorrowedState:
     """A load uses the checkpoint's own tensors, until the first step or save replaces them by copies, one at a time.
 
-    By then a trainer has dropped the checkpoint, so each copy frees its original. One that is kept is never written to.
+    By then the checkpoint is usually dropped, so each copy frees its original. If it is kept, it is never written to.
     """
 
     def __init__(self) -> None:
         self._borrowed: list[tuple[State, str]] = []
 
     def take(self, optimizer: Optimizer, shared: Sequence[tuple[Tensor, State, str]]) -> None:
-        """`shared` lists the loaded state that is also the checkpoint's. Call it before that is installed."""
+        """Borrow the loaded tensors in `shared`, which are the checkpoint's own. Call it before they are installed."""
         was_borrowed = {_address(state.get(key)) for state, key in self._borrowed}
         present = optimizer.state
         borrowed = [
@@ -42,7 +42,7 @@ class BorrowedState:
         self._borrowed = borrowed
 
     def settle(self) -> None:
-        """Call it before anything writes to the state, or saves it."""
+        """Copy what is still borrowed. Call it before anything writes to the state, or saves it."""
         if self._borrowed:
             _copy(self._borrowed)
 
@@ -57,6 +57,7 @@ def is_accelerate_placing() -> bool:
 
 
 def in_place() -> dict[str, Any]:
+    """A state dict that stands for the optimizer as it is. Loading it does nothing."""
     return {"state": {}, "param_groups": [], IN_PLACE: True}
 
 
@@ -65,17 +66,17 @@ def is_in_place(state_dict: Any) -> bool:
 
 
 @lasting_tensors()
-def _copy(places: list[tuple[State, str]]) -> None:
-    """Empties the list as it goes, so that after running out of memory it goes on where it was."""
-    while places:
-        state, key = places[-1]
+def _copy(entries: list[tuple[State, str]]) -> None:
+    """Copy each entry and drop it from the list, so that a retry after running out of memory does only the rest."""
+    while entries:
+        state, key = entries[-1]
         if _address(state.get(key)):
             replace_entries(state, {key: state[key].clone()})
-        places.pop()
+        entries.pop()
 
 
 def _address(value: Any) -> int:
-    """Of the memory that it lies in. 0 if there is none."""
+    """The address of a tensor's storage, or 0 if the value has none."""
     return value.untyped_storage().data_ptr() if type(value) is Tensor and not value.is_sparse else 0
 
 

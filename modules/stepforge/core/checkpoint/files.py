@@ -33,7 +33,7 @@ def save_checkpoint(content: Any, path: str | os.PathLike[str]) -> None:
             foreign = torch.serialization.get_unsafe_globals_in_checkpoint(stream)
         except pickle.UnpicklingError as error:
             foreign = [f"a value ({error})"]
-    if foreign:  # logged, because a refusal, or a warning that the host has made an error, would lose the run
+    if foreign:  # only logged: the trainer may turn warnings into errors, and an error would lose the save
         logger.warning(
             f"{os.fspath(path)} is saved, but holds {', '.join(sorted(foreign))}, which load_checkpoint refuses. "
             "Store only tensors and plain values, or load it inside torch.serialization.safe_globals."
@@ -41,7 +41,7 @@ def save_checkpoint(content: Any, path: str | os.PathLike[str]) -> None:
 
 
 def _with_plain_numbers(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
-    """A container that needs no change is kept, so what is shared or refers to itself is saved so."""
+    """Replace NumPy's numbers. Containers without any are not copied, so shared and circular references survive."""
     if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
         return value.item()
     is_mapping = type(value) in (dict, OrderedDict, Counter)

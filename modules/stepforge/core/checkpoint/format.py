@@ -43,7 +43,7 @@ def is_saved(key: Any, value: Any) -> bool:
 
 
 def is_setting(declaration: Declaration, key: str) -> bool:
-    """Whether the user chooses this key's value. That leaves out the rate, which a schedule sets, and progress."""
+    """Whether the user chooses this key's value. A schedule sets the rate, and keys such as d are progress."""
     return key != "lr" and declaration.has_setting(key)
 
 

@@ -1,4 +1,4 @@
-"""Pairs a checkpoint's parameters with an optimizer's by name, where torch would go by place alone."""
+"""Pairs a checkpoint's parameters with an optimizer's by name, where torch would go by position alone."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,8 +17,8 @@ _Names = list[list[str]]  # by group
 def in_own_order(state_dict: Any, param_groups: Sequence[Mapping[str, Any]]) -> Any:
     """The checkpoint, with each group's per-parameter lists in the order of `param_groups`. It is not edited.
 
-    Without names, or with names that are all new, the places stand. Whatever is malformed is left for the caller to
-    refuse. Raises `StateError` if the names show that the places are wrong, but not which are right.
+    Without names, or with names that are all new, the order stays. Whatever is malformed is left for the caller to
+    refuse. Raises `StateError` if the names show that the order is wrong, but not which order is right.
     """
     groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
     if not isinstance(groups, list | tuple) or len(groups) != len(param_groups):
@@ -36,7 +36,7 @@ def in_own_order(state_dict: Any, param_groups: Sequence[Mapping[str, Any]]) -> 
                 raise _refusal(own["param_names"][now.index(name)], "was saved in another group")
         order = _order(before, now, saved["params"], own["param_names"])
         if order != sorted(order):
-            lists = {key: [saved[key][place] for place in order] for key in _PER_PARAMETER if key in saved}
+            lists = {key: [saved[key][position] for position in order] for key in _PER_PARAMETER if key in saved}
             if _is_keyed_by_name(saved) and list(saved["params"]) != list(saved["param_names"]):
                 del lists["params"]  # set_optimizer_state_dict has put these in order, and not their labels
             reordered[number] = {**saved, **lists}
@@ -46,23 +46,23 @@ def in_own_order(state_dict: Any, param_groups: Sequence[Mapping[str, Any]]) -> 
 
 
 def _order(before: list[str], now: list[str], keys: Sequence[Any], labels: Sequence[str]) -> list[int]:
-    """The saved place of each of one group's parameters."""
+    """The saved position of each of one group's parameters."""
     (short_before,), (short_now,) = _without_prefix([before]), _without_prefix([now])
     if Counter(short_before) == Counter(short_now):  # each group may be a model with a prefix of its own
         before, now = short_before, short_now
     is_complete = Counter(before) == Counter(now)
-    places: dict[str, list[int]] = {}
-    for place, name in enumerate(before):
-        places.setdefault(name, []).append(place)
-    moved = [place for place, name in enumerate(now) if name != before[place] and name in places]
+    positions: dict[str, list[int]] = {}
+    for position, name in enumerate(before):
+        positions.setdefault(name, []).append(position)
+    moved = [position for position, name in enumerate(now) if name != before[position] and name in positions]
     order = list(range(len(now)))
-    for place in moved:
-        first, *others = places[now[place]]
+    for position in moved:
+        first, *others = positions[now[position]]
         if not is_complete:
-            raise _refusal(labels[place], "was saved in another place, and not all of the names match")
+            raise _refusal(labels[position], "was saved in another place, and not all of the names match")
         if any(keys[other] != keys[first] for other in others):  # a tied weight has one key
-            raise _refusal(labels[place], "was saved in another place, and several parameters have that name")
-        order[place] = first
+            raise _refusal(labels[position], "was saved in another place, and several parameters have that name")
+        order[position] = first
     return order
 
 
@@ -71,6 +71,7 @@ def _is_keyed_by_name(group: Mapping[str, Any]) -> bool:
 
 
 def is_named(group: Any, size: int) -> bool:
+    """Whether the group is well formed, with a name for each of its `size` parameters."""
     return (
         isinstance(group, Mapping)
         and "params" in group
@@ -81,7 +82,7 @@ def is_named(group: Any, size: int) -> bool:
 
 
 def _spellings(groups: Sequence[Mapping[str, Any]]) -> list[_Names]:
-    """The names as they stand, and then with less and less of what a host may have put round the model."""
+    """The names as they are, and without the common prefix or the parts that wrappers of the model add."""
     names = [list(group["param_names"]) for group in groups]
     bare = [[".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS) for name in row] for row in names]
     return [names, _without_prefix(names), bare, _without_prefix(bare)]

@@ -1,4 +1,4 @@
-"""Makes all ranks take a step, or none."""
+"""Makes sure that either all ranks take a step, or none does."""
 
 import zlib
 from collections.abc import Iterator

@@ -11,7 +11,7 @@ BASE_RATE, DECAY_RATE = "stepforge_base_lr", "stepforge_decay_lr"
 
 
 class BaseRate(Tracker):
-    """Gives the settings `base_lr`: the constructor's rate, or if that was 0, the first real one."""
+    """Gives the settings `base_lr`: the constructor's rate, or if that was 0, the group's first rate above 0."""
 
     key: ClassVar[str] = BASE_RATE
     group_keys = (BASE_RATE,)
@@ -25,14 +25,14 @@ class BaseRate(Tracker):
     def _rate(self, groups: Groups, group: Group) -> float:
         if not group.get(self.key):
             given = groups.defaults["lr"]
-            if not isinstance(given, float):  # a scheduler writes to a tensor, and the first group saw it before that
+            if not isinstance(given, float):  # a scheduler overwrites a tensor, but the first group kept its value
                 given = groups.first.get(self.key, given)
             group[self.key] = max(0.0, float(given or group.get("initial_lr") or group["lr"]))
         return float(group[self.key])
 
 
 class DecayRate(BaseRate):
-    """The same as `decay_lr`, for `scaled_wd`. Without that, the groups and their checkpoints get no key."""
+    """Gives the same rate as `decay_lr`, for `scaled_wd`. Other groups, and so their checkpoints, get no key."""
 
     key = DECAY_RATE
     group_keys = (DECAY_RATE,)

@@ -23,14 +23,14 @@ def card_memory(device: torch.device) -> tuple[int, int] | None:
 
 
 class Paging(Tracker):
-    """bitsandbytes has the driver page large tensors out at the moment that the card is full.
+    """Moves the state of large tensors to host memory for good, once it would leave under a quarter of the card free.
 
-    We can only move them in a step, so we do it earlier, and for good: once they would leave less than a quarter of the
-    card free. That is room for a larger batch, or for sampling.
+    bitsandbytes has the driver page state out only when the card is full. We can move it only in a step, so we leave
+    room for a larger batch, or for sampling.
     """
 
     def __init__(self) -> None:
-        self._has_room: bool | None = None  # until the first step, so that a checkpoint loads into host memory
+        self._has_room: bool | None = None  # None until the first step, so that a checkpoint loads into host memory
 
     def derive(self, groups: Groups, group: Group) -> Mapping[str, Any]:
         return {"card_has_room": True} if self._has_room else {}
@@ -39,7 +39,7 @@ class Paging(Tracker):
         paged = [group for group in groups if group.get("is_paged") and not group.get("offload_state")]
         if not paged or self._has_room is False:
             return
-        # Ranks would not agree, and must form the same batches.
+        # Shards are always paged out: ranks must form the same batches, and their free memory differs.
         has_room = groups.sharding.group is None and all(
             (memory := card_memory(card)) is not None and memory[0] - needed >= _FREE_SHARE * memory[1]
             for card, needed in self._still_needed(groups, paged).items()

@@ -46,7 +46,7 @@ class DistanceSums:
         self._terms = {id(param): _Term(param, *values) for param, values in saved.items() if values is not None}
 
     def saved(self) -> dict[Tensor, Saved]:
-        """What the constructor takes."""
+        """The terms as plain numbers, in the form that the constructor takes."""
         return {term.param: term.saved for term in self._terms.values()}
 
     def release(self, groups: Groups, params: Iterable[Tensor]) -> None:
