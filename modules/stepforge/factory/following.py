@@ -7,8 +7,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from stepforge.config.resolving import Resolution
-from stepforge.core.checkpoint.newer_keys import CONFIGURED
-from stepforge.core.config_edits import ConfigEdits, RateKind, record_config
+from stepforge.core.config_edits import ConfigEdits, RateKind, remember_config
+from stepforge.core.group_keys import CONFIGURED
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.errors import StateError
 from stepforge.options.defaults import NEW_DEFAULTS, UNIVERSAL_DEFAULTS
@@ -50,7 +50,7 @@ def follow_config(optimizer: Optimizer, resolution: Resolution, following_muon: 
         follows = any(id(param) in following_muon for param in group["params"][:1])
         is_default = follows or (unchosen_rate is not None and group["lr"] == unchosen_rate)
         kind: RateKind = "start" if rate_is_a_start(entry) else "default" if is_default else "given"
-        record_config(group, keys, kind, outer)
+        remember_config(group, keys, kind, outer)
 
 
 def rate_is_a_start(entry: Entry) -> bool:

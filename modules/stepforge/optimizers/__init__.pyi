@@ -15,8 +15,8 @@ from stepforge.optimizers.prodigy.classes import Lion_Prodigy_adv as _Lion_Prodi
 from stepforge.optimizers.lion import Lion_adv as _Lion_adv
 from stepforge.optimizers.sign_sgd import SignSGD_adv as _SignSGD_adv
 from stepforge.optimizers.sink_sgd import SinkSGD_adv as _SinkSGD_adv
-from stepforge.optimizers.muon import Muon_adv as _Muon_adv
-from stepforge.optimizers.adamuon import AdaMuon_adv as _AdaMuon_adv
+from stepforge.optimizers.muon.classes import Muon_adv as _Muon_adv
+from stepforge.optimizers.muon.adamuon import AdaMuon_adv as _AdaMuon_adv
 from stepforge.optimizers.adamw import AdamW as _AdamW
 from stepforge.optimizers.adamw import Adam as _Adam
 from stepforge.optimizers.adamw_bf16 import AdamWBF16 as _AdamWBF16
@@ -25,7 +25,7 @@ from stepforge.optimizers.mars import MARS as _MARS
 from stepforge.optimizers.soap import SOAP as _SOAP
 from stepforge.optimizers.prodigy.classes import Prodigy as _Prodigy
 from stepforge.optimizers.lion import Lion as _Lion
-from stepforge.optimizers.muon import Muon as _Muon
+from stepforge.optimizers.muon.classes import Muon as _Muon
 from stepforge.optimizers.adafactor import Adafactor as _Adafactor
 from stepforge.optimizers.came import CAME as _CAME
 from stepforge.optimizers.adamw import AdamW8bit as _AdamW8bit

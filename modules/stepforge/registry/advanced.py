@@ -304,7 +304,7 @@ SINKSGD_ADV = Declaration(  # from adv_optm 2.5.16
 
 MUON_ADV = Declaration(
     name="Muon_adv",
-    module="muon",
+    module="muon.classes",
     family="Muon",
     positional={
         "lr": 1e-3,
@@ -335,7 +335,7 @@ MUON_ADV = Declaration(
 
 ADAMUON_ADV = Declaration(
     name="AdaMuon_adv",
-    module="adamuon",
+    module="muon.adamuon",
     family="Muon",
     positional={
         "lr": 1e-3,

@@ -193,7 +193,7 @@ LION = Declaration(
 
 MUON = Declaration(
     name="Muon",
-    module="muon",
+    module="muon.classes",
     family="Muon",
     positional={"lr": 0.02, "weight_decay": 0.0, "momentum": 0.95},
     keywords={

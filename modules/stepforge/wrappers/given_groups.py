@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepforge.core.checkpoint.newer_keys import CONFIGURED
+from stepforge.core.group_keys import CONFIGURED
 from stepforge.core.group_reader import Group
 from stepforge.core.schedulers import RATE_KEYS
 from stepforge.errors import ConfigError

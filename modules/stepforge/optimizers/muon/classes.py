@@ -32,7 +32,7 @@ from stepforge.optimizers.adamw import AdamSettings, adamw
 from stepforge.optimizers.muon.rates import following_share
 from stepforge.optimizers.muon.rules import ADAMS_RMS, jordan_muon, muon
 from stepforge.optimizers.muon.settings import JordanMuonSettings, MuonSettings, SplitSettings
-from stepforge.options.arguments import AUXILIARY
+from stepforge.options.auxiliary import AUXILIARY
 from stepforge.registry import advanced, classic
 from stepforge.stages.maths import matrix_shape
 from stepforge.stages.rule import Rule

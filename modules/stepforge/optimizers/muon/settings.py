@@ -8,7 +8,7 @@ from typing_extensions import Self
 
 from stepforge.core.group_keys import ADAM_SHARE
 from stepforge.optimizers.adamw import AdamSettings
-from stepforge.options.arguments import AUXILIARY
+from stepforge.options.auxiliary import AUXILIARY
 from stepforge.stages.maths import matrix_shape
 from stepforge.stages.settings import ShapingSettings
 from stepforge.stages.slots import Shape

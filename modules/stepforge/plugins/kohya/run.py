@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stepforge import registry
-from stepforge.core.fused import HostHookedPass
+from stepforge.core.fused import TrainerHookedPass
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.errors import ConfigError
 from stepforge.notices import warn
@@ -46,7 +46,7 @@ class Run:
     def fuse(self, prepared: Any) -> None:
         """`prepared` is the optimizer inside accelerate's wrapper, on which the scripts' hooks call `step_param`."""
         self._awaits_hooks = False
-        prepared.step_param = HostHookedPass(self.optimizers[-1], 1).step_param
+        prepared.step_param = TrainerHookedPass(self.optimizers[-1], 1).step_param
 
     def with_step_sizes(self, logs: Mapping[str, Any]) -> Mapping[str, Any]:
         """The scripts log the rates in the order of the groups. Each gains its d*lr, as their Prodigy's does."""
