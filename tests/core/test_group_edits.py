@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from cases import build, every_entry
+from cases import CORE, build, every_entry
 from stepforge import SOAP, AdamW, AdamW_adv, Muon, Muon_adv, SkippedStepWarning, StateError, StepError
 from stepforge.options import OPTIONS
 from support import assert_same, clones, gap, make_params, quietly, run, set_grads, snapshot, step_each, through_file
@@ -293,3 +293,33 @@ def test_a_noise_seed_that_is_edited_acts_at_once(compiles):
     optimizer.param_groups[0]["noise_seed"] = 1
     copied, copies = copy.deepcopy((optimizer, params))
     assert_same(run(optimizer, params, 1, start=2), run(copied, copies, 1, start=2))
+
+
+@pytest.mark.parametrize("position", [0, 1])
+@pytest.mark.parametrize("case", [entry.name for entry in CORE if entry.learning_rate_free])
+def test_a_group_that_is_inserted_by_hand_is_saved_and_copied_before_its_first_step(case, position):
+    def with_inserted_group():
+        params = make_params()
+        optimizer = build(case, params[:4])
+        run(optimizer, params, 3)
+        optimizer.param_groups.insert(position, {**optimizer.defaults, "params": params[4:7]})
+        return optimizer, params
+
+    expected = run(*with_inserted_group(), 3, start=3)
+    assert_same(run(*copy.deepcopy(with_inserted_group()), 3, start=3), expected)
+
+    optimizer, params = with_inserted_group()
+    resumed = build(case, [{"params": group["params"]} for group in optimizer.param_groups])
+    resumed.load_state_dict(through_file(optimizer.state_dict()))
+    assert_same(run(resumed, params, 3, start=3), expected)
+
+    optimizer, params = with_inserted_group()
+    optimizer.add_param_group({"params": params[7:]})
+    assert all(group["d"] > 0 for group in optimizer.param_groups)
+
+
+def test_an_optimizer_that_an_earlier_release_pickled_is_refused_with_the_cure():
+    state = Muon(make_params()).__getstate__()
+    state["_skips"] = state.pop("_pickled").skips
+    with pytest.raises(StateError, match=r"earlier release.*state_dict"):
+        Muon.__new__(Muon).__setstate__(state)

@@ -26,7 +26,7 @@ from stepforge.engine.freed import require_storage
 from stepforge.engine.plans import DTYPES, ShapeKey
 from stepforge.engine.state import decoded
 from stepforge.engine.untouched import expose
-from stepforge.errors import ConfigError
+from stepforge.errors import ConfigError, StateError
 from stepforge.notices import await_first_step, building, note
 from stepforge.options import OPTIONS
 from stepforge.options.arguments import FUNCTIONS
@@ -369,6 +369,11 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         is_load = "_pickled" not in state  # torch's own load_state_dict passes only a checkpoint's state and groups
+        if is_load and "_core" not in vars(self):
+            raise StateError(
+                "This optimizer was pickled whole by an earlier release of stepforge. "
+                "Load it with that release, and save its state_dict(), which every later release reads."
+            )
         super().__setstate__(state)
         pickled: Pickled = self._stepper.pickled() if is_load else vars(self).pop("_pickled")
         self._assemble(pickled.skips)

@@ -115,7 +115,12 @@ class Distance(Tracker):
         self._agreed: Group = {}  # the shared settings at the last step
         self._beta3: float | None = None  # of the open step, if all groups must use the first one's
 
+    def tidy(self, groups: Groups, edited: Iterable[Group]) -> None:
+        if edited is groups:
+            self._start_inserted(groups, groups)
+
     def admit(self, groups: Groups, group: Group) -> None:
+        self._start_inserted(groups, (each for each in groups if each is not group))
         self._start(groups, group)
         self._follow_first(groups, [group], groups.defaults)
 
@@ -125,9 +130,6 @@ class Distance(Tracker):
     def begin_step(self, groups: Groups) -> None:
         listed = list(groups)
         if self._estimator.per_group:
-            for group in listed:
-                if "k" not in group:  # it did not come through add_param_group
-                    self._start(groups, group)
             self._remember(groups)
         self._agreed = self._follow_first(groups, listed[1:], self._agreed or groups.defaults)
         if self._estimator.per_group:
@@ -185,6 +187,16 @@ class Distance(Tracker):
         self._leader = next(iter(groups), {})
         if self._estimator.per_group:
             self._earlier = [(group, list(group["params"])) for group in groups]
+
+    def _start_inserted(self, groups: Groups, among: Iterable[Group]) -> None:
+        """Give their progress to groups that a trainer has put into the list without `add_param_group`."""
+        for group in among:
+            if "k" in group:
+                continue
+            if self._estimator.per_group:
+                self._start(groups, group)
+            else:
+                group.update({name: self._leader[name] for name in self._estimator.progress if name not in group})
 
     def _start(self, groups: Groups, group: Group) -> None:
         """Give a new group its progress. One that a trainer builds during a run continues from an earlier group."""
