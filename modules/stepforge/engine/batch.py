@@ -20,6 +20,7 @@ from stepforge.stages.tags import tags_of
 from stepforge.storage.noise import moved_on, parameter_key
 
 State = dict[str, Any]
+Rows = Mapping[str, Sequence[Tensor]]  # for each key, one tensor for each member of a batch
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ from stepforge.storage import noise, rounding
 from stepforge.storage.eight_bit import PerRoot
 from stepforge.storage.specs import Extent, Format, TensorSpec
 
+Tensors = dict[str, Tensor]
+
 # A gradient whose squared norm is not below this is bad. The margin below fp32's 3e38 is for sums over layers.
 GRAD_SQ_LIMIT = 1e36
 
@@ -82,6 +84,12 @@ class Kernel:
         return not is_eager and self.unrolled <= _MOST_UNROLLED
 
     @cached_property
+    def whole_tensor_results(self) -> frozenset[str]:
+        """The results that every piece of a tensor reports alike. The others are summed over the pieces."""
+        of_stages = (name for stage in self.stages for name in stage.whole_tensor_tallies)
+        return frozenset(("ok", "grad_sq", dry.GRAD_SQ, *of_stages))
+
+    @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
         dtype = working_dtype(self.dtype)
         specs = [TensorSpec("weight", Extent.FULL, self.dtype), TensorSpec("key", Extent.SCALAR, torch.int32), STEP]
@@ -97,7 +105,7 @@ class Kernel:
         specs += [TensorSpec(name, Extent.SCALAR, torch.float32) for stage in self.stages for name in stage.wants]
         return (*specs, *(spec for each in self.formats for spec in each.specs))
 
-    def __call__(self, tensors: Mapping[str, Tensor], numbers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def __call__(self, tensors: Mapping[str, Tensor], numbers: Mapping[str, Tensor]) -> Tensors:
         """Update the weight and state in `tensors` in place. Returns the tallies, and what the next pass needs."""
         step = StepContext()
         ok = self._read_input(step, tensors)
@@ -198,7 +206,7 @@ class Kernel:
         if any(each.wants_even_dither for each in self.formats):
             even_dither = noise.evenly_spread(tensors["key"], tensors["step"], *tensors["weight"].shape[1:])
         exact = {each.squares.name: step.state[each.squares.name] for each in self.formats if isinstance(each, PerRoot)}
-        squares: dict[str, Tensor] = {}
+        squares: Tensors = {}
         for each in self.formats:
             if each.name in self.constant:
                 continue

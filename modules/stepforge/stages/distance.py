@@ -22,6 +22,8 @@ _LEAST_LENGTH = 1e-8
 class ScaleByDistance(Stage):
     """The averages see d g, and the rate is `rate_d` lr."""
 
+    tiny_numbers = ("d",)
+
     d: Number
     rate_d: Number
 

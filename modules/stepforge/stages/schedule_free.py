@@ -16,6 +16,7 @@ ITERATE = Slot("z", Kind.WEIGHTS)
 BLEND = Slot("blend_beta", Kind.SCALAR)  # the beta that y was formed with; 0 before the first step
 PEAK_RATE = Slot("peak_rate", Kind.SCALAR)
 TOTAL_WEIGHT = Slot("total_weight", Kind.SCALAR)  # over t^r peak_rate^power, so that fp32 can hold it
+Y_SHARE = "y_share"  # a tally: the share of z's step that y took
 
 
 def average_from(blended: Tensor, iterate: Tensor, beta: Tensor) -> Tensor:
@@ -43,8 +44,10 @@ class ScheduleFreeStep(Stage):
     c is this step's weight over all so far, times `boost`, and at most 1. A step's weight is t^r rate^power, with the
     highest rate so far if `by_peak`. `flat_decay` is not multiplied by the rate. `shaping` has y move only where it
     goes along with u ("cautious"), or in u's direction throughout ("grams").
-    `reports` tallies how much of z's step y took.
+    With `reports`, it tallies `Y_SHARE`.
     """
+
+    whole_tensor_tallies = (Y_SHARE,)
 
     beta: Number
     decay: Number
@@ -92,7 +95,7 @@ class ScheduleFreeStep(Stage):
         share = 1 - beta * (1 - fresh)
         before.copy_(before * 0 + beta)
         if self.reports:
-            step.tally["y_share"] = share
+            step.tally[Y_SHARE] = share
         return kept * fresh + (1 - kept), share
 
     def _fresh_weight(self, step: StepContext) -> Tensor:

@@ -17,8 +17,7 @@ Runner = Callable[[Mapping[str, Tensor], Numbers], dict[str, Tensor]]
 # Batch, rows and columns. The risky ones are sizes of 1, rows that fill their sign words or not, and several tiles.
 _AUDIT_SHAPES = ((1, 1, 1), (1, 64, 8), (4, 9, 67), (2, 67, 1), (1, 3, 2083))
 _COUNTS = ("step", "skips", "ok")
-# The real rate may be too small to show in a weight, and the scratch tensors are no shards.
-_AUDIT_NUMBERS = {"lr": 0.1, "d": 0.1, "first_sample": 0}
+_VISIBLE = 0.1  # replaces the rate and the stages' `tiny_numbers`, which may be too small to change a weight
 
 
 class CompiledKernelMismatchError(RuntimeError):
@@ -51,9 +50,7 @@ def example_inputs(
 
 def audit(kernel: Kernel, compiled: Runner, numbers: Numbers) -> None:
     """Raise unless `compiled` does what `kernel` does, on scratch tensors of several shapes."""
-    device = numbers.device
-    values = tuple(_AUDIT_NUMBERS.get(name, value) for name, value in zip(numbers.names, numbers.values, strict=True))
-    numbers = Numbers(numbers.names, values, numbers.dtype, device)
+    device, numbers = numbers.device, _audit_numbers(kernel, numbers)
     for batch, rows, columns in _AUDIT_SHAPES:
         eager, fast = (example_inputs(kernel, device, batch, rows, columns) for _ in range(2))
         for tensors in (eager, fast):
@@ -66,7 +63,7 @@ def audit(kernel: Kernel, compiled: Runner, numbers: Numbers) -> None:
             if 1 in (rows, columns) and any(stage.reads_weight for stage in kernel.stages):
                 slots = [slot for stage in kernel.stages for slot in stage.slots if slot.kind is Kind.WEIGHTS]
                 for key in ("weight", *(slot.name for slot in slots)):
-                    tensors[key].zero_()  # OrthoGrad would leave only rounding error, and magnify it
+                    tensors[key].zero_()  # projecting them out of one element would leave only rounding error
         eager.pop("whole_grad_sq", None)
         expected, found = kernel(eager, numbers.by_name), compiled(fast, numbers)
         for name, wanted, got in [
@@ -75,6 +72,13 @@ def audit(kernel: Kernel, compiled: Runner, numbers: Numbers) -> None:
         ]:
             if not _agree(name, wanted.cpu().double(), got.cpu().double()):
                 raise CompiledKernelMismatchError(f"the compiled step disagrees with the eager one about {name!r}")
+
+
+def _audit_numbers(kernel: Kernel, numbers: Numbers) -> Numbers:
+    tiny = ("lr", *(name for stage in kernel.stages for name in stage.tiny_numbers))
+    replaced = {**dict.fromkeys(tiny, _VISIBLE), "first_sample": 0}  # scratch tensors are not shards
+    values = tuple(replaced.get(name, value) for name, value in zip(numbers.names, numbers.values, strict=True))
+    return Numbers(numbers.names, values, numbers.dtype, numbers.device)
 
 
 def _agree(name: str, wanted: Tensor, got: Tensor) -> bool:

@@ -1,0 +1,98 @@
+"""Copies a batch's tensors into stacks for its kernels, and copies the results back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepforge.engine.ambient import version_of
+from stepforge.engine.backends.generated.built import is_dense
+from stepforge.engine.batch import Rows, StackedBatch
+from stepforge.engine.freed import require_memory, require_storage
+from stepforge.engine.kernel import Tensors
+from stepforge.engine.numbers import Numbers
+from stepforge.engine.passes import PassRunner
+from stepforge.engine.transfers import Transfers
+from stepforge.errors import StepError
+from stepforge.storage.specs import Matrix
+
+
+class Operands(NamedTuple):
+    """The tensors for one run of a batch's kernels: all of the batch, or one piece of a large tensor."""
+
+    rows: Rows  # the weights and the state
+    grads: Sequence[Tensor]
+    matrices: Mapping[str, Matrix]  # the shape in which a kernel sees each of `rows`
+    overrides: Tensors  # kernel inputs that replace the batch's own
+
+
+def operands_of(batch: StackedBatch, state: Rows) -> Operands:
+    """The operands of a whole batch. Raises `StepError` if the memory of any has been freed."""
+    grads: list[Any] = [each.grad for each in batch.params]
+    for key, own in (("weight", batch.params), ("grad", grads), *state.items()):
+        require_memory(key, own, list(map(Tensor.data_ptr, own)), batch.members)
+    if len(grads) == 1:  # a hook's batch is not planned again when its weight moves
+        require_storage(batch.members[0].label, {"weight": batch.params[0]})
+    recipe = batch.recipe
+    matrices = {"weight": recipe.passes[0][1], **{key: each.matrix for key, each in recipe.stored.items()}}
+    return Operands({"weight": batch.params, **state}, grads, matrices, {})
+
+
+class StackRunner:
+    """Runs a batch's passes on stacks of its operands. Offloaded state is stacked in an offloader's buffers."""
+
+    def __init__(self, passes: PassRunner, transfers: Transfers) -> None:
+        self._passes, self._transfers = passes, transfers
+
+    def run(self, batch: StackedBatch, numbers: Numbers, operands: Operands, *, rehearsal: bool) -> Tensors:
+        """Stack the operands, run the passes, and copy the stacks back unless this is a rehearsal or a dry run."""
+        rows, grads, matrices, overrides = operands
+        device, count, homes = batch.device, len(grads), batch.placement.homes
+        writes = not (rehearsal or batch.recipe.is_dry)
+        offloaded = {key: own for key, own in rows.items() if key != "weight" and homes.of(key) != device}
+        stacks = {key: _stacked(own, device, copy=rehearsal) for key, own in rows.items() if key not in offloaded}
+        offloader = self._transfers.offloader_for(batch) if offloaded else None
+        version = version_of(rows["weight"][0]) if offloader else 0
+        try:
+            lent = offloader.lend(offloaded) if offloader else {}
+            changing = {key: stack.view(count, *matrices[key]) for key, stack in (stacks | lent).items()}
+            grad = _stacked(grads, device, copy=False).view(count, *matrices["weight"])
+            skips = batch.skips.index_select(0, batch.index).view(count, 1, 1)
+            results = self._passes.run(batch, numbers, {**changing, "grad": grad, "skips": skips, **overrides})
+            if rehearsal:
+                _require_finite(batch, changing)
+            if writes:
+                batch.skips.scatter_(0, batch.index, skips.view(count))
+                for key, stack in stacks.items():
+                    if stack is not rows[key][0] and key not in batch.recipe.constant_keys:
+                        torch._foreach_copy_(list(rows[key]), list(stack.unbind()))
+            if offloader:
+                offloader.take_back(write_back=writes)
+        except BaseException:
+            if offloader:  # written weights cannot be restored, so the state is kept exactly if they were written
+                offloader.take_back(write_back=version_of(rows["weight"][0]) != version)
+            raise
+        return results
+
+
+def is_usable(tensor: Tensor, device: torch.device) -> bool:
+    """Whether a kernel on `device` can use the tensor without a copy."""
+    return tensor.device == device and is_dense(tensor) and tensor.data_ptr() != 0
+
+
+def _stacked(rows: Sequence[Tensor], device: torch.device, *, copy: bool) -> Tensor:
+    """A contiguous stack of `rows`. A single usable row is returned itself, unless `copy` is set."""
+    if len(rows) == 1 and not copy and is_usable(rows[0], device):
+        return rows[0]
+    return torch.stack(list(rows)).to(device).contiguous()
+
+
+def _require_finite(batch: StackedBatch, tensors: Tensors) -> None:
+    floats = {key: values for key, values in tensors.items() if values.is_floating_point()}
+    finite = torch.stack([values.isfinite().flatten(1).all(1) for values in floats.values()]).tolist()
+    for key, flags in zip(floats, finite, strict=True):
+        if not all(flags):
+            raise StepError(
+                f"The step would leave NaN or Inf in the {key} of {batch.members[flags.index(False)].label}."
+            )
