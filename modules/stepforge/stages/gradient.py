@@ -5,7 +5,7 @@ from torch import Tensor
 
 from stepforge.stages.context import StepContext
 from stepforge.stages.lines import Lines
-from stepforge.stages.maths import is_tall, norm, total
+from stepforge.stages.maths import is_tall, norm, total, without_part_along
 from stepforge.stages.settings import ShapingSettings
 from stepforge.stages.slots import Kind, Shape, Slot
 from stepforge.stages.stage import Number, Stage, WholeTensorStage
@@ -14,6 +14,8 @@ LAST_GRAD = Slot("last_grad", Kind.COPY)
 
 
 class Negate(Stage):
+    """-g, for `maximize`."""
+
     def apply(self, step: StepContext) -> None:
         step.grad = step.update = -step.grad
 
@@ -39,7 +41,7 @@ class Centralise(WholeTensorStage):
 
 
 class ClipGradient(WholeTensorStage):
-    """u * min(1, max_norm / |u|). With `keeps_grad`, later masks still compare with the gradient as it came."""
+    """u * min(1, max_norm / |u|). With `keeps_grad`, later masks compare with the unclipped gradient."""
 
     max_norm: Number
     keeps_grad: bool = False
@@ -51,23 +53,34 @@ class ClipGradient(WholeTensorStage):
 
 
 def orthogonal_part(weight: Tensor, grad: Tensor) -> Tensor:
-    """g - w (w.g) / (w.w), scaled back to g's norm. Zero if only rounding error is left, as of a single weight's."""
+    """OrthoGrad: g - w (w.g) / (w.w), scaled back to the norm of g.
+
+    The result is zero where only rounding error is left, as in a tensor of one element. The `OrthoGrad` wrapper and the
+    stage below both use it.
+    """
     least_share = 4 * torch.finfo(grad.dtype).eps
-    along = total(weight * grad) / (total(weight * weight) + 1e-30)
-    across = torch.addcmul(grad, weight, -along)
+    across = without_part_along(weight, grad)
     length, whole = norm(across), norm(grad)
     return across.mul_(torch.where(length <= least_share * whole.nan_to_num(0, 0), 0.0, whole / length))
 
 
-class OrthoGrad(WholeTensorStage):
+class ProjectOutWeights(WholeTensorStage):
+    """Replace the gradient by its `orthogonal_part`, or with `of_update` the update alone."""
+
     reads_weight = True
 
+    of_update: bool = False
+    weights: Slot | None = None  # a second set of weights, to use in place of the model's
+
     def apply(self, step: StepContext) -> None:
-        step.grad = step.update = orthogonal_part(step.weight, step.grad)
+        weight = step.weight if self.weights is None else step[self.weights]
+        step.update = orthogonal_part(weight, step.update if self.of_update else step.grad)
+        if not self.of_update:
+            step.grad = step.update
 
 
-class IterativeOrthoGrad(WholeTensorStage):
-    """OrthoGrad on the long lines and the short lines in turn, three times. Each keeps its first norm."""
+class ProjectOutWeightsByLines(WholeTensorStage):
+    """Iterative OrthoGrad: project the long lines and the short lines in turn, three times. Each keeps its norm."""
 
     needs_rows = True
     reads_weight = True
@@ -85,9 +98,10 @@ class IterativeOrthoGrad(WholeTensorStage):
 
 
 def orthogonal_gradient(settings: ShapingSettings, shape: Shape) -> Stage | None:
+    """The stage that the `orthogonal_gradient` setting selects, if any."""
     if settings.orthogonal_gradient == "iterative" and not settings.is_vector(shape):
-        return IterativeOrthoGrad(is_tall(shape))
-    return OrthoGrad() if settings.orthogonal_gradient else None
+        return ProjectOutWeightsByLines(is_tall(shape))
+    return ProjectOutWeights() if settings.orthogonal_gradient else None
 
 
 class MarsCorrection(Stage):

@@ -51,6 +51,14 @@ def rms(values: Tensor) -> Tensor:
     return mean(values * values).sqrt()
 
 
+def without_part_along(
+    weight: Tensor, values: Tensor, summed: Callable[[Tensor], Tensor] = total, overshoot: float = 1.0
+) -> Tensor:
+    """v - overshoot w (w.v) / (w.w). `summed` adds up the dot products, over whole tensors or along lines."""
+    along = summed(weight * values) / (summed(weight * weight) + 1e-30)
+    return torch.addcmul(values, weight, along * -overshoot)
+
+
 def on_any_device(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
     """By way of the CPU where torch has no kernel. Apple's MPS has none for eigh, nor in older releases for QR."""
     try:
