@@ -4,12 +4,14 @@ import re
 import struct
 import sys
 import zlib
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from cases import REPEATS
+from operator_rules import Evaluating
 from stepforge.engine.backends.compiler import Compiler
 from stepforge.engine.backends.generated import cuda
 from stepforge.engine.backends.generated.cache import cached
@@ -98,6 +100,13 @@ def test_adamw_moves_whole_vectors_and_uses_no_local_memory(dtype, bits, nvrtc):
     assert whole.count("ld") >= 4  # the weight, the gradient and two averages
     assert whole.count("st") >= 3
     assert ".local" not in ptx
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_every_python_operator_builds(dtype, nvrtc):
+    rule = SimpleNamespace(dtype=dtype, build=lambda params, compile: Evaluating(params, compiled_optimizer=compile))
+    (frame,) = frames_of(rule, [(24, 16)])
+    assert_machine_code(built(nvrtc, frame, CARDS[1]), frame, CARDS[1])
 
 
 def test_a_card_older_than_nvrtc_is_refused(nvrtc):

@@ -14,6 +14,7 @@ from stepforge.engine.backends import inductor
 from stepforge.engine.backends.audit import CompiledKernelMismatchError, Runner, audit
 from stepforge.engine.backends.generated import GeneratedKernel, target_for
 from stepforge.engine.backends.generated.target import CardFullError, ToolchainError
+from stepforge.engine.ir.graph import UntraceableError
 from stepforge.engine.kernel import Kernel, without_autocast
 from stepforge.engine.numbers import Numbers
 from stepforge.errors import CompileFallbackWarning
@@ -141,7 +142,7 @@ def _built(backend: str, kernel: Kernel, numbers: Numbers) -> Runner | None:
 
 def _explain(backend: str, error: Exception) -> str:
     """The cause of a failure to compile, and its cure."""
-    if isinstance(error, ToolchainError):
+    if isinstance(error, ToolchainError | UntraceableError):
         return str(error)
     if isinstance(error, torch.OutOfMemoryError):
         return "Cause: The card's memory is full. Cure: Free some of it."

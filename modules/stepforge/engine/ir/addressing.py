@@ -43,8 +43,8 @@ def sampled(values: Symbol, like: Symbol, stride: int, first: Symbol | None = No
     # No number, right or wrong, can lead outside the tensor.
     element = element if first is None else element + first.int()
     element = element.clamp(0, values.length("rows") * columns * unrolled - 1)
-    place = element // unrolled if unrolled > 1 else element
-    row = place // columns
+    place = element.quotient(unrolled) if unrolled > 1 else element
+    row = place.quotient(columns)
     at = {Domain.FULL: place.values[0], Domain.ROW: row.values[0], Domain.COLUMN: (place - row * columns).values[0]}
 
     @cache

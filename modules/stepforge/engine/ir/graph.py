@@ -9,7 +9,17 @@ import torch
 
 
 class UntraceableError(RuntimeError):
-    """A stage does something that the intermediate form cannot say."""
+    """A stage does something that the intermediate form cannot express."""
+
+    def __init__(self, cause: str, cure: str = "Write the stage without it") -> None:
+        super().__init__(f"Cause: {cause}. Cure: {cure}, or set `runs_eagerly = True` on the stage.")
+
+
+class UnknownOperationError(UntraceableError, AttributeError):
+    """A stage calls a method or a torch function that `Symbol` lacks."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name!r} is not among the operations that a stage may use", "Build it from those that are")
 
 
 class Domain(Enum):

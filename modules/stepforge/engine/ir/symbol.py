@@ -2,18 +2,29 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
-from typing import Any, Union
+from typing import Any, NoReturn, Union
 
 import torch
+from torch import Tensor
 
-from stepforge.engine.ir.graph import Domain, Graph, Node, UntraceableError
+from stepforge.engine.ir.graph import Domain, Graph, Node, UnknownOperationError, UntraceableError
 
 Operand = Union["Symbol", float]
 
 _ALONG_ROWS = (Domain.FULL, Domain.ROW)
 _ALONG_COLUMNS = (Domain.FULL, Domain.COLUMN, Domain.SAMPLED)
+_LOGICAL = ("and", "xor", "not")
+_MULTIPLIED_OUT = (-2, -1, 2, 3)  # the same exponents as in torch
+
+
+def _reflected(method: Callable[..., "Symbol"]) -> Callable[["Symbol", Operand], "Symbol"]:
+    return lambda self, other: method(other, self)
+
+
+def _in_place(method: Callable[..., "Symbol"]) -> Callable[..., "Symbol"]:
+    return lambda self, *args, **kwargs: self.copy_(method(self, *args, **kwargs))
 
 
 class Symbol:
@@ -33,16 +44,16 @@ class Symbol:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        """`torch.pow(a, b)` is `Symbol.pow(a, b)`, so a binary method may get a constant as its `self`."""
+        if function.__name__ not in vars(Symbol):
+            raise UnknownOperationError(function.__name__)
         return getattr(cls, function.__name__)(*args, **(kwargs or {}))
-
-    def __bool__(self) -> bool:
-        raise UntraceableError("a stage branches on a tensor's value")
 
     def __getattr__(self, name: str) -> Callable[..., "Symbol"]:
         """The in-place form of any operation."""
         if not (name.endswith("_") and name[:-1] in vars(Symbol)):
-            raise AttributeError(f"{name!r} is not among the operations that a stage may use")
-        return lambda *args, **kwargs: self.copy_(getattr(self, name[:-1])(*args, **kwargs))
+            raise UnknownOperationError(name)
+        return partial(_in_place(getattr(Symbol, name[:-1])), self)
 
     @property
     def values(self) -> list[Node]:
@@ -93,116 +104,125 @@ class Symbol:
         return self
 
     def new_full(self, size: tuple[()], value: Operand) -> "Symbol":
-        return self._lifted(value, self.dtype)
+        return _lifted(self.graph, value, self.dtype)
 
     def full_like(self, value: Operand) -> "Symbol":
-        return self._lifted(value, self.dtype)
+        return _lifted(self.graph, value, self.dtype)
 
     def ones_like(self) -> "Symbol":
         return self.full_like(1)
 
-    # The operations that back ends know
+    # The operations that the back ends implement
 
     def add(self, other: Operand) -> "Symbol":
-        return self._apply("add", self, other)
+        return _apply("add", self, other)
 
     def sub(self, other: Operand) -> "Symbol":
-        return self._apply("sub", self, other)
+        return _apply("sub", self, other)
 
     def mul(self, other: Operand) -> "Symbol":
-        return self._apply("mul", self, other)
+        return _apply("mul", self, other)
 
     def div(self, other: Operand) -> "Symbol":
-        return self._apply("div", self, other, real=True)
+        return _apply("div", self, other, real=True)
 
-    def pow(self, other: Operand) -> "Symbol":
-        return self._apply("pow", self, other, real=True)
+    def pow(self, exponent: Operand) -> "Symbol":
+        return _power(self, exponent)
+
+    def quotient(self, other: Operand) -> "Symbol":
+        """Integer division for indices. Back ends agree on it only for `self >= 0` and `other > 0`."""
+        return _apply("quotient", self, other)
 
     def atan2(self, other: Operand) -> "Symbol":
-        return self._apply("atan2", self, other)
+        return _apply("atan2", self, other)
 
     def copysign(self, other: "Symbol") -> "Symbol":
-        return self._apply("copysign", self, other)
+        return _apply("copysign", self, other)
 
     def addcmul(self, left: Operand, right: Operand) -> "Symbol":
-        return self._apply("addcmul", self, left, right)
+        return _apply("addcmul", self, left, right)
 
     def bitwise_and(self, other: Operand) -> "Symbol":
-        return self._apply("and", self, other)
+        return _apply("and", self, other)
 
     def bitwise_xor(self, other: Operand) -> "Symbol":
-        return self._apply("xor", self, other)
+        return _apply("xor", self, other)
+
+    def bitwise_not(self) -> "Symbol":
+        return _apply("not", self)
+
+    def bitwise_left_shift(self, other: Operand) -> "Symbol":
+        return _apply("shift_left", self, other)
+
+    def bitwise_right_shift(self, other: Operand) -> "Symbol":
+        return _apply("shift_right", self, other)
 
     def neg(self) -> "Symbol":
-        return self._apply("neg", self)
+        return _apply("neg", self)
 
     def abs(self) -> "Symbol":
-        return self._apply("abs", self)
+        return _apply("abs", self) if self.dtype.is_floating_point else self.clamp(min=-self)
 
     def floor(self) -> "Symbol":
-        return self._apply("floor", self)
+        return _apply("floor", self)
 
     def sqrt(self) -> "Symbol":
-        return self._apply("sqrt", self)
+        return _apply("sqrt", self, real=True)
 
     def exp(self) -> "Symbol":
-        return self._apply("exp", self)
+        return _apply("exp", self, real=True)
 
     def expm1(self) -> "Symbol":
-        return self._apply("expm1", self)
+        return _apply("expm1", self, real=True)
 
     def erfinv(self) -> "Symbol":
-        return self._apply("erfinv", self)
+        return _apply("erfinv", self, real=True)
 
     def where(self, chosen: Operand, other: Operand, *, out: "Symbol | None" = None) -> "Symbol":
         """As `torch.where`, with `self` as the condition."""
         dtype = _promoted((chosen, other))
-        result = _combined("where", dtype, [self, self._lifted(chosen, dtype), self._lifted(other, dtype)])
+        result = _combined(
+            "where", dtype, [self, _lifted(self.graph, chosen, dtype), _lifted(self.graph, other, dtype)]
+        )
         return result if out is None else out.copy_(result)
 
     def clamp(self, min: Operand | None = None, max: Operand | None = None) -> "Symbol":
-        raised = self if min is None else self._apply("at_least", self, min)
-        return raised if max is None else self._apply("at_most", raised, max)
+        raised = self if min is None else _apply("at_least", self, min)
+        return raised if max is None else _apply("at_most", raised, max)
 
-    def __invert__(self) -> "Symbol":
-        return self._apply("not", self)
+    def lt(self, other: Operand) -> "Symbol":
+        return _apply("less", self, other, compares=True)
 
-    def __lshift__(self, other: Operand) -> "Symbol":
-        return self._apply("shift_left", self, other)
+    def le(self, other: Operand) -> "Symbol":
+        return _apply("less_equal", self, other, compares=True)
 
-    def __rshift__(self, other: Operand) -> "Symbol":
-        return self._apply("shift_right", self, other)
+    def eq(self, other: Operand) -> "Symbol":
+        return _apply("equal", self, other, compares=True)
 
-    def __floordiv__(self, other: Operand) -> "Symbol":
-        """For places, which are never negative."""
-        return self._apply("quotient", self, other)
+    # Operations built from those
 
-    def __rsub__(self, other: Operand) -> "Symbol":
-        return self._apply("sub", other, self)
+    def gt(self, other: Operand) -> "Symbol":
+        return _apply("less", other, self, compares=True)
 
-    def __rtruediv__(self, other: Operand) -> "Symbol":
-        return self._apply("div", other, self, real=True)
+    def ge(self, other: Operand) -> "Symbol":
+        return _apply("less_equal", other, self, compares=True)
 
-    def __lt__(self, other: Operand) -> "Symbol":
-        return self._apply("less", self, other, result=torch.bool)
+    def ne(self, other: Operand) -> "Symbol":
+        return ~_apply("equal", self, other, compares=True)
 
-    def __le__(self, other: Operand) -> "Symbol":
-        return self._apply("less_equal", self, other, result=torch.bool)
+    def bitwise_or(self, other: Operand) -> "Symbol":
+        return _apply("xor", self, other) ^ _apply("and", self, other)
 
-    def __gt__(self, other: Operand) -> "Symbol":
-        return self._apply("less", other, self, result=torch.bool)
+    def floor_divide(self, other: Operand) -> "Symbol":
+        divisor = _whole_divisor(self, other, "//", "(a / b).floor()")
+        if divisor.bit_count() == 1:
+            return self >> (divisor.bit_length() - 1)
+        quotient = self.quotient(divisor)
+        return quotient - (quotient * divisor > self)  # C rounds towards zero
 
-    def __ge__(self, other: Operand) -> "Symbol":
-        return self._apply("less_equal", other, self, result=torch.bool)
-
-    def __eq__(self, other: Operand) -> "Symbol":  # type: ignore[override]
-        return self._apply("equal", self, other, result=torch.bool)
-
-    __add__ = __radd__ = add
-    __mul__ = __rmul__ = mul
-    __sub__, __truediv__, __and__, __neg__ = sub, div, bitwise_and, neg
-
-    # Operations made of those
+    def remainder(self, other: Operand) -> "Symbol":
+        divisor = _whole_divisor(self, other, "%", "a - b * (a / b).floor()")
+        return self - self // divisor * divisor
 
     def square(self) -> "Symbol":
         return self * self
@@ -259,16 +279,41 @@ class Symbol:
             nodes = [self.graph.node(op, self.dtype, node, domain=target) for node in nodes]
         return Symbol(self.graph, nodes, tuple(1 if goes else n for n, goes in zip(self.inner, joined, strict=False)))
 
-    def _lifted(self, operand: Operand, dtype: torch.dtype) -> "Symbol":
-        if isinstance(operand, Symbol):
-            return operand.to(dtype)
-        return Symbol(self.graph, [self.graph.constant(operand, dtype)])
+    # Python's operators
 
-    def _apply(self, op: str, *operands: Operand, real: bool = False, result: torch.dtype | None = None) -> "Symbol":
-        dtype = _promoted((*operands, 1.0) if real else operands)
-        return _combined(op, result or dtype, [self._lifted(each, dtype) for each in operands])
+    __add__, __sub__, __mul__, __truediv__, __pow__ = add, sub, mul, div, pow
+    __floordiv__, __mod__, __neg__, __abs__, __invert__ = floor_divide, remainder, neg, abs, bitwise_not
+    __and__, __or__, __xor__ = bitwise_and, bitwise_or, bitwise_xor
+    __lshift__, __rshift__ = bitwise_left_shift, bitwise_right_shift
+    __lt__, __le__, __gt__, __ge__ = lt, le, gt, ge
+    __eq__, __ne__ = eq, ne  # type: ignore[assignment]
 
-    # Last, as their names hide Python's own within the class.
+    __radd__, __rmul__, __rand__, __ror__, __rxor__ = add, mul, bitwise_and, bitwise_or, bitwise_xor
+    __rsub__, __rtruediv__, __rpow__ = _reflected(sub), _reflected(div), _reflected(pow)
+    __rfloordiv__, __rmod__ = _reflected(floor_divide), _reflected(remainder)
+    __rlshift__, __rrshift__ = _reflected(bitwise_left_shift), _reflected(bitwise_right_shift)
+
+    # Without these, `x *= y` would only rebind the name, where torch writes to the tensor.
+    __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = map(_in_place, (add, sub, mul, div, pow))
+    __iand__, __ior__, __ixor__ = map(_in_place, (bitwise_and, bitwise_or, bitwise_xor))
+    __ifloordiv__, __imod__ = map(_in_place, (floor_divide, remainder))
+    __ilshift__, __irshift__ = map(_in_place, (bitwise_left_shift, bitwise_right_shift))
+
+    def __pos__(self) -> "Symbol":
+        return self
+
+    def __matmul__(self, other: Operand) -> NoReturn:
+        raise UntraceableError("a stage multiplies matrices with `@`", "Set `multiplies_matrices = True`")
+
+    def __bool__(self) -> NoReturn:
+        raise UntraceableError("a stage branches on a tensor's value", "Use `torch.where`")
+
+    def __float__(self) -> NoReturn:
+        raise UntraceableError("a stage turns a tensor into a Python number", "Use the tensor's own methods")
+
+    __int__ = __float__
+
+    # These come last, because they hide the built-in `int` and `float` in the class body.
 
     def int(self) -> "Symbol":
         return self.to(torch.int32)
@@ -282,9 +327,58 @@ def _gathers(index: Any) -> bool:
 
 
 def _promoted(operands: Sequence[Operand]) -> torch.dtype:
-    dtype = reduce(torch.promote_types, [each.dtype for each in operands if isinstance(each, Symbol)])
-    real = any(isinstance(each, float) for each in operands)
-    return torch.float32 if real and not dtype.is_floating_point else dtype
+    """The type of a result. As in torch, a constant changes it only from a flag to an integer, or to a float."""
+    dtype = reduce(torch.promote_types, [each.dtype for each in operands if isinstance(each, Symbol)], torch.bool)
+    for constant in (_dtype_of(each) for each in operands if not isinstance(each, Symbol)):
+        if not dtype.is_floating_point and (constant.is_floating_point or dtype is torch.bool):
+            dtype = constant
+    return dtype
+
+
+def _dtype_of(constant: float | Tensor) -> torch.dtype:
+    if isinstance(constant, Tensor):
+        return constant.dtype if constant.is_floating_point() else _dtype_of(constant.item())
+    return torch.float32 if isinstance(constant, float) else torch.bool if isinstance(constant, bool) else torch.int32
+
+
+def _lifted(graph: Graph, operand: Operand, dtype: torch.dtype) -> Symbol:
+    return operand.to(dtype) if isinstance(operand, Symbol) else Symbol(graph, [graph.constant(operand, dtype)])
+
+
+def _apply(op: str, *operands: Operand, real: bool = False, compares: bool = False) -> Symbol:
+    """Record an elementwise operation. With `real`, integers are converted to floats first."""
+    graph = next(each.graph for each in operands if isinstance(each, Symbol))
+    dtype = _promoted((*operands, 1.0) if real else operands)
+    if dtype is torch.bool and op not in _LOGICAL:  # back ends have no arithmetic on flags
+        return _apply(op, *(_lifted(graph, each, torch.int32) for each in operands), compares=compares) != 0
+    return _combined(op, torch.bool if compares else dtype, [_lifted(graph, each, dtype) for each in operands])
+
+
+def _power(base: Operand, exponent: Operand) -> Symbol:
+    """`torch.pow`. A small Python int as the exponent is multiplied out, which is far quicker than the C library.
+
+    Float exponents always call the library. A product or a root can differ from it in the last bit, and so would
+    change the results of rules whose exponent is a setting.
+    """
+    if not isinstance(base, Symbol) or not isinstance(exponent, int | float):
+        return _apply("pow", base, exponent)
+    base = base.to(_promoted((base, exponent)))
+    if exponent < 0 and not base.dtype.is_floating_point:
+        raise UntraceableError(f"a stage raises integers to the power {exponent}", f"Write it as {float(exponent)}")
+    if isinstance(exponent, int) and exponent in _MULTIPLIED_OUT:
+        factors = reduce(Symbol.mul, [base] * abs(exponent))
+        return factors if exponent > 0 else 1 / factors
+    power = _apply("pow", base, exponent)
+    if abs(exponent) == 0.5:  # torch takes a root, which differs from `pow` at -0 and -Inf
+        return (base > 0).where(power, base.sqrt() if exponent > 0 else base.rsqrt())
+    return power
+
+
+def _whole_divisor(dividend: Operand, divisor: Operand, sign: str, cure: str) -> int:
+    """The divisor of `//` or `%`. An integer division by a tensor could meet a zero, which would end the process."""
+    if not (isinstance(divisor, int) and divisor > 0) or _promoted((dividend,)).is_floating_point:
+        raise UntraceableError(f"`{sign}` needs an integer tensor and a positive Python int", f"Write `{cure}`")
+    return divisor
 
 
 def _combined(op: str, dtype: torch.dtype, operands: list[Symbol]) -> Symbol:

@@ -42,6 +42,13 @@ APART f64 inverse_erf(f64 x) {
 
 /* Library calls work out the first n lanes only. */
 #define CALLED(T, expression) { v##T r = splat_##T(0); EACH_LANE if (l < n) r[l] = (T)(expression); return r; }
+/* As in torch, an integer power wraps around, and a negative one is rounded towards zero. */
+INLINE i32 whole_power(i32 base, i32 exponent) {
+    u32 power = exponent >= 0 || base == 1 || base == -1, factor = (u32)base;
+    for (u32 left = (u32)exponent; left; left >>= 1, factor *= factor) power *= left & 1 ? factor : 1;
+    return (i32)power;
+}
+APART vi32 pow_i32(vi32 a, vi32 b, int n) CALLED(i32, whole_power(a[l], b[l]))
 /* Every lane and teammate joined, in a fixed order. Only the first of the team gets the result. */
 #define FOLD(T, join) \
     INLINE T fold_##join##_##T(v##T a) { \
