@@ -9,20 +9,8 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from stepforge.lab.studies.held_out import Trial, run_trial
-from stepforge.lab.studies.plan import check_comparable
+from stepforge.lab.studies.held_out import Trial
 from stepforge.utils.files import atomic_writer
-
-__all__ = [
-    "Trial",
-    "check_comparable",
-    "rate_summary",
-    "run_trial",
-    "save_plot",
-    "save_rate_plot",
-    "summary",
-    "verdict",
-]
 
 
 def _grouped(trials: Sequence[Trial], field: str = "name") -> dict[Any, list[Trial]]:

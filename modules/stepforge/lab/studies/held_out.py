@@ -137,7 +137,3 @@ class TrialRun:
                 total += count * model.loss(*self._held_out.draw(0, start, count), noise).item()
         model.unet.train()
         return total / draws
-
-
-def run_trial(name: str, preset: Preset, seed: int, on_step: Callable[[], object]) -> Trial:
-    return TrialRun(Trial(name, seed), preset, Measure()).finish(on_step)
