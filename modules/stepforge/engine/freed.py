@@ -32,6 +32,17 @@ def require_dense_storage(label: str, key: str, tensor: Tensor) -> None:
         require_storage(label, {key: tensor})
 
 
+def in_memory(grad: Tensor) -> Tensor:
+    """The gradient itself, or real zeros if it is autograd's zero tensor, which has no memory."""
+    return grad if grad.data_ptr() else grad.clone()
+
+
+def put_in_memory(grads: list[Tensor]) -> list[int]:
+    """Apply `in_memory` to the list in place, and return the addresses. Keep the list alive until the launch."""
+    grads[:] = map(in_memory, grads)
+    return list(map(Tensor.data_ptr, grads))
+
+
 def is_cut_short(tensor: Tensor) -> bool:
     if not _needs_memory(tensor):
         return False

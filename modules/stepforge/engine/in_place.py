@@ -20,7 +20,7 @@ from stepforge.engine.backends.generated.frame import Sizes
 from stepforge.engine.backends.generated.table import LaunchTable
 from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.batch import Batch, BatchItem, State, make_ready, shape_key_of
-from stepforge.engine.freed import LARGEST_STORAGE, is_cut_short, require_dense_storage, require_memory
+from stepforge.engine.freed import LARGEST_STORAGE, in_memory, is_cut_short, require_dense_storage, require_memory
 from stepforge.engine.ir.trace import RESULT
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.plans import ShapeKey
@@ -201,11 +201,6 @@ def check_for(tensors: Sequence[Tensor]) -> Check:
 
 def never(*_: Any) -> bool:
     return False
-
-
-def in_memory(grad: Tensor) -> Tensor:
-    """Autograd has a zero that takes no memory."""
-    return grad if grad.data_ptr() else grad.clone()
 
 
 def is_as_planned(item: BatchItem) -> bool:

@@ -8,16 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from stepforge.engine.batch import BatchItem, State
-from stepforge.engine.freed import LARGEST_STORAGE, require_memory
-from stepforge.engine.in_place import (
-    InPlaceBatch,
-    SingleTensorBatch,
-    check_for,
-    in_memory,
-    is_as_planned,
-    kernel_of,
-    sizes_of,
-)
+from stepforge.engine.freed import LARGEST_STORAGE, put_in_memory, require_memory
+from stepforge.engine.in_place import InPlaceBatch, SingleTensorBatch, check_for, is_as_planned, kernel_of, sizes_of
 
 _MOST_PINNED = 2**28  # bytes that one launch moves over the bus. Windows resets a card whose kernel takes two seconds
 _grad_of = attrgetter("grad")
@@ -75,7 +67,6 @@ class MultiTensorBatch(InPlaceBatch):
         if min(addresses) < LARGEST_STORAGE:
             require_memory("grad", grads, addresses, self.members)
             if 0 in addresses:
-                grads[:] = map(in_memory, grads)
-                addresses = list(map(Tensor.data_ptr, grads))
+                addresses = put_in_memory(grads)
         self._table.point("grad", addresses)
         self._addresses["grad"] = addresses

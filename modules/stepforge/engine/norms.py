@@ -16,8 +16,7 @@ from stepforge.engine.backends.generated.frame import Sizes
 from stepforge.engine.backends.generated.table import LaunchTable
 from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.batch import Member
-from stepforge.engine.freed import require_memory
-from stepforge.engine.in_place import in_memory
+from stepforge.engine.freed import put_in_memory, require_memory
 from stepforge.engine.ir.trace import RESULT
 from stepforge.engine.kernel import Kernel, working_dtype
 from stepforge.engine.numbers import Numbers
@@ -80,8 +79,7 @@ class GradientNorms:
             )
         table, (squares,) = self._tables[kernel][1], kernel.new_results(len(grads), (1, 1)).values()
         if 0 in (addresses := list(map(Tensor.data_ptr, grads))):
-            grads = list(map(in_memory, grads))
-            addresses = list(map(Tensor.data_ptr, grads))
+            addresses = put_in_memory(grads)
         table.point("grad", addresses)
         table.point_along(RESULT + "grad_sq", squares)
         kernel.launch(table, squares, Scratch())  # it reads no numbers

@@ -69,6 +69,12 @@ class Contender:
                     self.optimizer.step_parameter(param, group, place)
                     param.grad = None
 
+    def count_launches(self) -> int:
+        """Take a step, and return how many sweeps of generated kernels it launched."""
+        before = self.optimizer.compiled_launches
+        self.step()
+        return int(self.optimizer.compiled_launches - before)
+
     @property
     def state_bytes(self) -> int:
         return state_bytes(self.optimizer)

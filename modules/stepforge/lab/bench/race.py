@@ -80,18 +80,12 @@ def _warmed_up(result: Result, case: Case, tensors: Tensors, *, memory: bool) ->
     result.backend = contender.backend
     result.graphs = contender.optimizer.compiled_graphs if result.backend else meters.graphs_so_far() - graphs
     if result.backend == "generated":
-        result.launches = _launches(contender, tensors)
+        tensors.give_fresh_gradients()
+        result.launches = contender.count_launches()
     result.state_bytes_per_parameter = contender.state_bytes / tensors.count
     if memory:
         result.extra_memory_mb = _extra_bytes(contender, tensors) / 2**20
     return contender
-
-
-def _launches(contender: Contender, tensors: Tensors) -> int:
-    before = contender.optimizer.compiled_launches
-    tensors.give_fresh_gradients()
-    contender.step()
-    return int(contender.optimizer.compiled_launches - before)
 
 
 def _extra_bytes(contender: Contender, tensors: Tensors) -> int:

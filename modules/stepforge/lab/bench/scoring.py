@@ -89,9 +89,7 @@ class Scorer:
         if target.on_idle_card:
             contender = self._started(target, torch.device("cpu"))
             outcome.unit, outcome.backend = "launches", contender.backend
-            before = contender.optimizer.compiled_launches
-            contender.step()
-            outcome.measured = contender.optimizer.compiled_launches - before
+            outcome.measured = contender.count_launches()
             return
         outcome.unit = launch_word(self._device)
         (ours,) = self._race(target, [cases.OURS_COMPILED], 1)
