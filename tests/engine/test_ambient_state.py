@@ -1,4 +1,4 @@
-"""Whatever a host has set on torch, a run is bit for bit the same."""
+"""Whatever a trainer has set on torch, a run is bit for bit the same."""
 
 import random
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -57,7 +57,7 @@ def is_exact(backend):
     return torch.get_float32_matmul_precision() == "highest" and not torch.backends.cuda.matmul.allow_tf32
 
 
-HOSTS = {
+TRAINERS = {
     "sampling": lambda: all_of(default_dtype(torch.bfloat16), torch.inference_mode(), torch.autocast("cpu")),
     "loading": lambda: all_of(default_dtype(torch.float16), torch.device("meta"), torch.no_grad(), loose_products()),
     "debugging": lambda: all_of(
@@ -68,16 +68,16 @@ HOSTS = {
 }
 
 
-def trained(case, host, **settings):
-    """Builds, steps and resumes under the host's settings, and takes a step without them after each."""
+def trained(case, trainer, **settings):
+    """Builds, steps and resumes under the trainer's settings, and takes a step without them after each."""
     params, generators = make_params(SHAPES, (torch.bfloat16,)), (torch.get_rng_state(), random.getstate())
     set_grads(params, 0)
-    with host():
+    with trainer():
         optimizer = build(case, params, **settings)
         optimizer.step()
     run(optimizer, params, 1, start=1)
     set_grads(params, 2)
-    with host():
+    with trainer():
         step_each(optimizer)
         saved, optimizer = through_file(optimizer.state_dict()), build(case, params, **settings)
         optimizer.load_state_dict(saved)
@@ -88,15 +88,15 @@ def trained(case, host, **settings):
 
 @rotated([case for case in CASES if case not in REPEATS])
 def test_a_run_is_the_same(case, compiles):
-    runs = {name: trained(case, host, compile=compiles) for name, host in HOSTS.items()}
-    assert_same(runs, dict.fromkeys(HOSTS, trained(case, nullcontext, compile=compiles)))
+    runs = {name: trained(case, trainer, compile=compiles) for name, trainer in TRAINERS.items()}
+    assert_same(runs, dict.fromkeys(TRAINERS, trained(case, nullcontext, compile=compiles)))
 
 
 @pytest.mark.needs_c_compiler
-@pytest.mark.parametrize("host", ["sampling", "loading"])
-def test_kernels_that_were_generated_under_those_settings_are_the_same(host, monkeypatch):
+@pytest.mark.parametrize("trainer", ["sampling", "loading"])
+def test_kernels_that_were_generated_under_those_settings_are_the_same(trainer, monkeypatch):
     runs = []
-    for each in (HOSTS[host], nullcontext):
+    for each in (TRAINERS[trainer], nullcontext):
         monkeypatch.setattr(compiler, "_audited", {})
         trace.cache_clear()
         runs.append(trained("MUON_ADV-sketched", each, compile=True))
@@ -107,8 +107,8 @@ def test_kernels_that_were_generated_under_those_settings_are_the_same(host, mon
 def test_so_is_a_graph_that_torch_compile_traced_under_them(monkeypatch):
     monkeypatch.setattr(compiler, "_audited", {})
     monkeypatch.setattr(inductor, "compile_graph", lambda graph, inputs: graph.forward)
-    hosts = (lambda: all_of(HOSTS["sampling"](), torch.device("meta")), nullcontext)
-    assert_same(*(trained("LION", host, compile=True, compile_backend="inductor") for host in hosts))
+    trainers = (lambda: all_of(TRAINERS["sampling"](), torch.device("meta")), nullcontext)
+    assert_same(*(trained("LION", trainer, compile=True, compile_backend="inductor") for trainer in trainers))
 
 
 @pytest.mark.parametrize("take_step", [AdamW_adv.step, step_each])
@@ -162,7 +162,7 @@ def test_matrix_products_are_asked_for_in_full_precision(case, compiles):
     assert seen == {True}
 
 
-def test_the_hosts_tf32_comes_back_as_it_was_set():
+def test_the_trainers_tf32_comes_back_as_it_was_set():
     matmul = torch.backends.cuda.matmul
     with loose_products(lambda: setattr(matmul, "allow_tf32", True)):
         with pytest.raises(KeyboardInterrupt), exact_products(torch.device("cuda")):

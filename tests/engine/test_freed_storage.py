@@ -1,4 +1,4 @@
-"""Tensors whose storage a host has resized to nothing. Torch's own operations crash the process on them."""
+"""Tensors whose storage a trainer has resized to nothing. Torch's own operations crash the process on them."""
 
 import pytest
 import torch

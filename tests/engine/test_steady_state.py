@@ -57,7 +57,7 @@ def _lies_at(tensor, address):
     return tensor.layout is torch.strided and tensor.data_ptr() == address
 
 
-# What a host keeps while the optimizer steps, and how it then gets from there to a tensor of state.
+# What a trainer keeps while the optimizer steps, and how it then gets from there to a tensor of state.
 WAYS_IN = {
     "nothing": lambda optimizer, p: lambda: optimizer.state[p]["exp_avg"],
     "nothing, and saves": lambda optimizer, p: lambda: optimizer.state_dict()["state"][1]["exp_avg"],
@@ -78,7 +78,7 @@ def _moved_with_the_old_memory_kept(tensor):
 @both_drives
 @pytest.mark.parametrize("edit", [_moved_with_the_old_memory_kept, torch.Tensor.t_])
 @pytest.mark.parametrize("way_in", WAYS_IN)
-def test_an_edit_after_quiet_steps_is_noticed_whatever_the_host_has_kept(way_in, edit, take_step):
+def test_an_edit_after_quiet_steps_is_noticed_whatever_the_trainer_has_kept(way_in, edit, take_step):
     runs = []
     for compiled in (False, True):
         optimizer, params = started(take_step, compiled)
@@ -160,7 +160,7 @@ def _free_and_restore(param, state):
     return lambda: setattr(param, "data", values)
 
 
-# What a host does to a parameter while it has no gradient. Each may give what undoes it.
+# What a trainer does to a parameter while it has no gradient. Each may give what undoes it.
 WHILE_ABSENT = {
     "weights freed": _free_and_restore,
     "weights converted": lambda p, state: setattr(p, "data", p.data.double()),

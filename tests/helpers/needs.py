@@ -7,7 +7,7 @@ import torch
 
 from stepforge.engine.backends.generated import toolchain_version
 from stepforge.engine.backends.generated.target import ToolchainError
-from stepforge.lab.doctor import checks as findings
+from stepforge.lab.doctor import checks
 
 
 @functools.cache
@@ -20,7 +20,7 @@ def no_c_compiler():
 
 
 def no_cpp_compiler():
-    return None if findings._compiler() else "torch.compile needs a C++ compiler, and none is on the PATH or in CXX"
+    return None if checks._compiler() else "torch.compile needs a C++ compiler, and none is on the PATH or in CXX"
 
 
 NEEDS = {"needs_c_compiler": no_c_compiler, "needs_cpp_compiler": no_cpp_compiler}

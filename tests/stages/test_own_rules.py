@@ -168,7 +168,7 @@ def test_settings_hold_only_their_own_fields():
     assert not {"name", "params", "offload_state"} & vars(seen[0]).keys()
 
 
-def test_a_field_that_the_record_lacks_is_named():
+def test_a_field_that_the_declaration_lacks_is_named():
     class Lacking(MomentumSettings):
         beta1: float
 
@@ -194,7 +194,7 @@ def test_an_argument_that_no_field_reads_is_refused():
         (dict(entries=(EntrySpec("OWN", "", {"why": {"beta2": 0.9}}),)), "lists 'beta2', which is no default"),
     ],
 )
-def test_a_faulty_record_is_refused(changes, message):
+def test_a_faulty_declaration_is_refused(changes, message):
     with pytest.raises(ConfigError, match=message):
         made = declaration(**changes)
         made.entry(*made.entries)

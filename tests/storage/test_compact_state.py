@@ -82,7 +82,7 @@ def test_master_weights_follow_fp32_and_the_weights_are_their_rounding(dtype, ma
 @pytest.mark.parametrize("master", ["fp32", "24bit"])
 @pytest.mark.parametrize("written", [0.0, -3.0])
 @both_back_ends
-def test_a_weight_that_the_host_overwrites_wins_over_its_master(dtype, master, written, compiles):
+def test_a_weight_that_the_trainer_overwrites_wins_over_its_master(dtype, master, written, compiles):
     params = make_params(dtype=dtype)
     optimizer = AdamW_adv(params, master_weights=master, compiled_optimizer=compiles)
     run(optimizer, params, 3)
@@ -159,7 +159,7 @@ def test_fp16_trains_on_gradients_whose_squares_underflow(compiles):
 
 
 @both_back_ends
-def test_a_zero_that_the_host_writes_over_a_24_bit_weight_is_stepped_from(compiles):
+def test_a_zero_that_the_trainer_writes_over_a_24_bit_weight_is_stepped_from(compiles):
     params = make_params([(32, 32)], torch.bfloat16)
     optimizer = AdamW_adv(params, lr=1e-4, master_weights="24bit", compiled_optimizer=compiles)
     run(optimizer, params, 3)

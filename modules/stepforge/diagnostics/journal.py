@@ -40,7 +40,7 @@ class Journal:
             with self._path.open("a", encoding="utf-8") as stream:
                 stream.write("\n" * self._has_failed + lines)  # half a line may have been written
         except (OSError, ValueError) as error:
-            if not self._has_failed:  # logged, as a host may have made warnings into errors
+            if not self._has_failed:  # logged, as a trainer may have made warnings into errors
                 logger.warning(f"Diagnostics cannot be written, and training goes on. {one_line(error)}")
             self._has_failed = True
             return

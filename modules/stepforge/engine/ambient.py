@@ -1,4 +1,4 @@
-"""Shields against the settings that a host leaves on torch, none of which may change a step."""
+"""Shields against the settings that a trainer leaves on torch, none of which may change a step."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Since torch 2.9. There the single, older setting cannot be read once a host has used these.
+# Since torch 2.9. There the single, older setting cannot be read once a trainer has used these.
 PRECISION_BY_BACKEND = hasattr(torch.backends, "fp32_precision")
 _EXACT = ("none", "ieee")
 
@@ -28,7 +28,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 def exact_products(device: torch.device) -> AbstractContextManager[None]:
-    """Multiply fp32 matrices in fp32, where the host has allowed TF32 or bf16 for its model's."""
+    """Multiply fp32 matrices in fp32, where the trainer has allowed TF32 or bf16 for its model's."""
     return _exact_on(device) if PRECISION_BY_BACKEND else _exact_everywhere()
 
 

@@ -50,7 +50,7 @@ class BatchItem(NamedTuple):
 class Batch:
     """Members with the same keys of state, on one device. `skips` has a count for each of the optimizer's parameters.
 
-    Only `optimizer.state` holds the state, and a batch keeps just a description of it. So a host that moves or
+    Only `optimizer.state` holds the state, and a batch keeps just a description of it. So a trainer that moves or
     replaces state frees the memory, and the next step notices.
     """
 
@@ -104,7 +104,7 @@ class StackedBatch(Batch):
     def _footprint_of(self, states: Sequence[State]) -> Iterator[tuple[Any, ...]]:
         """One at a time: thousands of live tuples a step would keep Python's garbage collector busy.
 
-        State that a host has moved in inference mode may come back to its address, and torch cannot write to it.
+        State that a trainer has moved in inference mode may come back to its address, and torch cannot write to it.
         """
         return (
             ((held := state[key]).data_ptr(), held.nbytes, held.dtype, held.is_contiguous(), held.is_inference())

@@ -51,5 +51,5 @@ def is_cut_short(tensor: Tensor) -> bool:
 
 
 def _needs_memory(tensor: Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and type(tensor.data) is Tensor
-    return is_dense and tensor.numel() > 0 and not tensor.is_meta and not tensor._is_zerotensor()  # autograd's zero
+    is_strided = tensor.layout is torch.strided and type(tensor.data) is Tensor
+    return is_strided and tensor.numel() > 0 and not tensor.is_meta and not tensor._is_zerotensor()  # autograd's zero

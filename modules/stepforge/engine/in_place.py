@@ -17,7 +17,7 @@ from torch._C._dynamo import guards
 from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.backends.generated.built import GeneratedKernel
 from stepforge.engine.backends.generated.frame import Sizes
-from stepforge.engine.backends.generated.table import LaunchTable
+from stepforge.engine.backends.generated.launch_table import LaunchTable
 from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.batch import Batch, BatchItem, State, make_ready, shape_key_of
 from stepforge.engine.freed import LARGEST_STORAGE, in_memory, is_cut_short, require_dense_storage, require_memory

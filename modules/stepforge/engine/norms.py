@@ -13,7 +13,7 @@ from torch import Tensor
 from stepforge.engine.backends.compiler import Compiler
 from stepforge.engine.backends.generated.built import MOST_ELEMENTS, GeneratedKernel, is_dense
 from stepforge.engine.backends.generated.frame import Sizes
-from stepforge.engine.backends.generated.table import LaunchTable
+from stepforge.engine.backends.generated.launch_table import LaunchTable
 from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.batch import Member
 from stepforge.engine.freed import put_in_memory, require_memory
@@ -61,10 +61,10 @@ class GradientNorms:
             require_memory("grad", grads, list(map(Tensor.data_ptr, grads)), measured)
             dtype, device = grads[0].dtype, grads[0].device
             kernel = compiler.generated(*_first_sweep(dtype, device)) if compiler and dtype in DTYPES else None
-            sizes, are_plain = list(map(Tensor.numel, grads)), all(map(is_dense, grads))
+            sizes, are_dense = list(map(Tensor.numel, grads)), all(map(is_dense, grads))
             if kernel is None or max(sizes) > MOST_ELEMENTS:
-                squares = torch.stack(_norms(grads, are_plain=are_plain)).square()
-            elif are_plain:
+                squares = torch.stack(_norms(grads, are_dense=are_dense)).square()
+            elif are_dense:
                 squares = self._generated(kernel, grads, sizes)
             else:  # one copy at a time. The order of a sum must not follow the strides
                 copies = (grad.resolve_neg().contiguous() for grad in grads)
@@ -96,8 +96,8 @@ def _alike(members: Sequence[Member]) -> Iterator[tuple[list[Member], list[Tenso
             yield list(compress(members, chosen)), list(compress(grads, chosen))
 
 
-def _norms(grads: list[Tensor], *, are_plain: bool) -> tuple[Tensor, ...]:
-    if grads[0].is_cuda and are_plain:
+def _norms(grads: list[Tensor], *, are_dense: bool) -> tuple[Tensor, ...]:
+    if grads[0].is_cuda and are_dense:
         return torch._foreach_norm(grads, 2, working_dtype(grads[0].dtype))
     return tuple(map(_norm, grads))
 

@@ -32,7 +32,7 @@ class Card(Protocol):
 
 
 class PinnedMemory:
-    """One card's. A block lives for as long as any tensor in it, so a host that drops state frees the memory."""
+    """One card's. A block lives for as long as any tensor in it, so a trainer that drops state frees the memory."""
 
     def __init__(self, card: Card) -> None:
         self.card, self.has_failed = card, False

@@ -62,7 +62,7 @@ class Collectives:
         self.before: Callable[[], None] | None = None
 
     def sum(self, values: Tensor, group: Any) -> Tensor:
-        """Without a group it is over all ranks, whose hosts may each keep their tensors somewhere else."""
+        """Without a group it is over all ranks, whose trainers may each keep their tensors somewhere else."""
         choices = (HOST, values.device) if group is None else (values.device,)
         carried = values.to(carrier(group, *choices)).contiguous()
         self._begin(carried.nbytes)

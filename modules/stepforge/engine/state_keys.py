@@ -6,7 +6,7 @@ import torch
 
 from stepforge.engine.kernel import STEP
 from stepforge.engine.layout import Storage
-from stepforge.stages.slots import declared_count, declared_slots
+from stepforge.stages.slots import known_slot_count, known_slots
 from stepforge.storage.eight_bit import EightBit, PerRoot
 from stepforge.storage.formats import Factored, Quantised
 from stepforge.storage.specs import Extent, Format
@@ -14,24 +14,24 @@ from stepforge.storage.weights import BlockAnchor
 
 
 def own_keys() -> frozenset[str]:
-    """Every key that a rule may own. Anything else in a parameter's state is the host's, and is left alone."""
-    return _own_keys(declared_count())
+    """Every key that a rule may own. Anything else in a parameter's state is the trainer's, and is left alone."""
+    return _own_keys(known_slot_count())
 
 
 def sampled_keys() -> set[str]:
     """Those that hold a value for every n-th weight."""
-    return {spec.key for each in _formats(declared_count()) for spec in each.specs if spec.extent is Extent.SAMPLED}
+    return {spec.key for each in _formats(known_slot_count()) for spec in each.specs if spec.extent is Extent.SAMPLED}
 
 
 def compact_keys() -> set[str]:
     """Those of the formats that need the whole tensor."""
     kinds = (Factored, EightBit, PerRoot, Quantised, BlockAnchor)
-    compact = [each for each in _formats(declared_count()) if isinstance(each, kinds)]
+    compact = [each for each in _formats(known_slot_count()) if isinstance(each, kinds)]
     return {spec.key for each in compact for spec in each.specs}
 
 
 def eight_bit_keys() -> set[str]:
-    return {s.key for each in _formats(declared_count()) if isinstance(each, EightBit | PerRoot) for s in each.specs}
+    return {s.key for each in _formats(known_slot_count()) if isinstance(each, EightBit | PerRoot) for s in each.specs}
 
 
 @lru_cache(maxsize=1)
@@ -42,4 +42,4 @@ def _own_keys(slot_count: int) -> frozenset[str]:
 @lru_cache(maxsize=1)
 def _formats(slot_count: int) -> list[Format]:
     """The count renews the cache. 16-bit weights have every format, and a key does not depend on the type."""
-    return [each for slot in declared_slots() for each in Storage(torch.bfloat16).alternatives(slot)]
+    return [each for slot in known_slots() for each in Storage(torch.bfloat16).alternatives(slot)]

@@ -80,8 +80,8 @@ def _signature(member: Member) -> tuple[Any, ...]:
     grad: Any = p.grad
     if grad.layout is not torch.strided:
         return ()
-    is_plain = is_dense(p) and is_dense(grad)
-    return p.shape, p.stride(), p.dtype, p.device, grad.shape, grad.dtype, grad.device, is_plain
+    are_dense = is_dense(p) and is_dense(grad)
+    return p.shape, p.stride(), p.dtype, p.device, grad.shape, grad.dtype, grad.device, are_dense
 
 
 def reach_of(member: Member) -> int:

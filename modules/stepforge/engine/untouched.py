@@ -1,7 +1,7 @@
 """Proves that nobody can have changed an optimizer's state, so that a step need not read all of it again.
 
 Reading a tensor's address misses the processor's cache, and for a LoRA's state that takes longer than a card takes to
-step. But state can be changed only through a reference to it. A host either kept one, which reference counts show, or
+step. But state can be changed only through a reference to it. A trainer either kept one, which reference counts show, or
 gets one from `optimizer.state`, which calls `expose`.
 """
 
@@ -19,7 +19,7 @@ StateOf = Callable[[Any], Iterable[Tensor]]
 
 COUNTS_ALIASES = hasattr(torch._C, "_storage_Use_Count")  # older CPU builds cannot, and so get no proof
 
-_PATIENCE = 50  # checks that go by without another attempt, once a host has been found to hold some state
+_PATIENCE = 50  # checks that go by without another attempt, once a trainer has been found to hold some state
 _exposures = 0
 
 

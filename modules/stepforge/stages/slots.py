@@ -29,7 +29,7 @@ class Kind(Enum):
     MASTER = "the weights, more exactly than their own type holds them"
 
 
-_declared: set[tuple[str, Kind]] = set()
+_known: set[tuple[str, Kind]] = set()
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ class Slot:
     needs_first_step: bool = False  # only a tensor's first step fills it, so the step count restarts if it is lost
 
     def __post_init__(self) -> None:
-        _declared.add((self.name, self.kind))
+        _known.add((self.name, self.kind))
 
 
-def declared_slots() -> list[Slot]:
-    return [Slot(name, kind) for name, kind in tuple(_declared)]
+def known_slots() -> list[Slot]:
+    return [Slot(name, kind) for name, kind in tuple(_known)]
 
 
-def declared_count() -> int:
-    return len(_declared)
+def known_slot_count() -> int:
+    return len(_known)

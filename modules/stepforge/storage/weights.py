@@ -21,7 +21,7 @@ from stepforge.storage.specs import Extent, Format, TensorSpec
 
 @dataclass(frozen=True)
 class Master(Format):
-    """An fp32 copy, of which the weight is the nearest rounding. A weight that the host has overwritten wins."""
+    """An fp32 copy, of which the weight is the nearest rounding. A weight that the trainer has overwritten wins."""
 
     @property
     def specs(self) -> tuple[TensorSpec, ...]:
@@ -68,7 +68,7 @@ class Remainder(Format):
         bits = ordinals(weight, self.dtype) + stored[f"{self.name}_remainder"].int() * (1 << self._shift)
         values = from_ordinals(bits, self.dtype)
         values = torch.where(weight.abs() < math.inf, values, weight)  # just below Inf lies a finite value
-        # Below a bf16 zero that the host has written lies NaN. fp16 needs a zero's remainder, which reaches 3e-8.
+        # Below a bf16 zero that the trainer has written lies NaN. fp16 needs a zero's remainder, which reaches 3e-8.
         return torch.where(weight == 0, weight, values) if self.dtype is torch.bfloat16 else values
 
     def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ from stepforge.engine.plans import LEAST_PAGED
 from stepforge.engine.state import master_in, set_weights
 from stepforge.errors import ConfigError, StateError, StepError
 
-# What a host may read through a wrapper. Anything that steps must not pass, or it would skip the wrapper.
+# What a trainer may read through a wrapper. Anything that steps must not pass, or it would skip the wrapper.
 _REPORTS = ("compiled_graphs", "compiled_launches", "compile_backends", "compile_failures", "buffer_bytes")
 _RATES = ("get_learning_rates", "get_avg_learning_rate")
 _MODES = ("train", "eval", "averaged_weights")
@@ -34,7 +34,7 @@ def innermost(optimizer: Optimizer) -> Optimizer:
 
 
 def _inner(name: str) -> Any:
-    """An attribute that is the inner optimizer's, which a load or a host may replace."""
+    """An attribute that is the inner optimizer's, which a load or a trainer may replace."""
     return property(lambda self: getattr(self.optimizer, name), lambda self, new: setattr(self.optimizer, name, new))
 
 
@@ -42,7 +42,7 @@ class Wrapper(Optimizer):
     """A subclass acts `_before` and `_after` the inner step, on the parameters that have gradients.
 
     In a checkpoint its keys begin with `prefix`, and stand in the groups and the parameters' state, which is all
-    that some hosts keep. Its tensors are replaced and never written to, so those made in inference mode serve too.
+    that some trainers keep. Its tensors are replaced and never written to, so those made in inference mode serve too.
     """
 
     prefix: ClassVar[str]
@@ -73,7 +73,7 @@ class Wrapper(Optimizer):
         """The step was refused or interrupted."""
 
     def _has_started(self, param: Tensor) -> bool:
-        """A parameter that the host has resized starts afresh."""
+        """A parameter that the trainer has resized starts afresh."""
         own = self.own.get(param)
         return bool(own and own[self._own_keys[0]].shape == param.shape)
 
@@ -148,8 +148,8 @@ class Wrapper(Optimizer):
             raise ConfigError(f"{type(self).__name__} around this optimizer cannot step one parameter at a time.")
         inner: Any = self.optimizer
         if group is None:  # only our core can do without
-            place = self._place(p)
-            group, i = self.optimizer.param_groups[place.group], place.in_group
+            position = self._position(p)
+            group, i = self.optimizer.param_groups[position.group], position.in_group
         self._around([p] if p.grad is not None and p.numel() else [], lambda: inner.step_parameter(p, group, i))
 
     def finish_step(self) -> None:
@@ -183,14 +183,14 @@ class Wrapper(Optimizer):
     def _params(self) -> list[Tensor]:
         return list(dict.fromkeys(param for group in self.optimizer.param_groups for param in group["params"]))
 
-    def _place(self, param: Tensor) -> Position:
-        place = self._places.find(param, self.optimizer.param_groups)
-        if place is None:
+    def _position(self, param: Tensor) -> Position:
+        position = self._positions.find(param, self.optimizer.param_groups)
+        if position is None:
             raise StepError(f"A parameter of shape {tuple(param.shape)} does not belong to this optimizer.")
-        return place
+        return position
 
     def _home(self, param: Tensor) -> torch.device:
-        group = self.optimizer.param_groups[self._place(param).group]
+        group = self.optimizer.param_groups[self._position(param).group]
         is_paged = group.get("is_paged") and param.numel() >= LEAST_PAGED and isinstance(innermost(self), CoreOptimizer)
         return torch.device("cpu") if group.get("offload_state") or is_paged else param.device
 
@@ -258,7 +258,7 @@ class Wrapper(Optimizer):
         return {self.prefix + key: value for key, value in entries.items()}
 
     def _split(self, entries: Mapping[Any, Any], keys: tuple[str, ...]) -> tuple[dict[str, Any], dict[Any, Any]]:
-        """Only these very keys are ours. A host's may begin in the same way, or be no strings."""
+        """Only these very keys are ours. A trainer's may begin in the same way, or be no strings."""
         rest = dict(entries)
         return {key: rest.pop(self.prefix + key) for key in keys if self.prefix + key in rest}, rest
 
@@ -277,7 +277,7 @@ class Wrapper(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # also sets up torch's hooks
-        self._places = Positions()
+        self._positions = Positions()
 
 
 def _either(returned: dict[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class GivenGroup(MutableMapping[str, Any]):
     def __init__(self, optimizer: Optimizer, params: Sequence[Tensor], *, holds_rate: bool) -> None:
         self._optimizer, self._params, self._holds_rate = optimizer, tuple(params), holds_rate
         ids, groups = set(map(id, params)), optimizer.param_groups
-        self._places = [place for place, part in enumerate(groups) if not ids.isdisjoint(map(id, part["params"]))]
+        self._indices = [index for index, part in enumerate(groups) if not ids.isdisjoint(map(id, part["params"]))]
         self._built_with = [part["lr"] for part in self._parts]
         self._split_for = [
             {key for key in part if key != "params" and part[key] != self.get(key)} for part in self._parts
@@ -32,11 +32,11 @@ class GivenGroup(MutableMapping[str, Any]):
 
     @property
     def _parts(self) -> list[Group]:
-        return [self._optimizer.param_groups[place] for place in self._places]  # a load may replace them
+        return [self._optimizer.param_groups[index] for index in self._indices]  # a load may replace them
 
     @property
     def first_part(self) -> Group:
-        return self._optimizer.param_groups[self._places[0]]
+        return self._optimizer.param_groups[self._indices[0]]
 
     @property
     def _configured(self) -> list[float]:

@@ -19,7 +19,7 @@ _NOISE_SEED = -1  # no noise_seed is negative, so these draws are apart from the
 class Lookahead(Wrapper):
     """After every k-th step of a parameter, slow = slow + alpha (w - slow), and the weights return to it.
 
-    A host's edit to w is part of the way since the last pull.
+    A trainer's edit to w is part of the way since the last pull.
     """
 
     prefix = "lookahead_"
@@ -64,7 +64,7 @@ class Lookahead(Wrapper):
                 pulled = fast.lerp(own["slow"].to(param.device, dtype), 1 - self.alpha).contiguous()
                 if exact is None and param.dtype in rounding.DROPPED_BITS:  # to the nearest, a small alpha never moves
                     seed = _NOISE_SEED - self.param_groups[0].get(NUMBER, 0)
-                    key = noise.parameter_key(seed, self._places.number(param, self.param_groups))
+                    key = noise.parameter_key(seed, self._positions.number(param, self.param_groups))
                     pulled = _rounded(pulled, param.dtype, key, own["steps"])
                 self.write_weights(param, pulled)
                 own["slow"] = pulled.to(self._home(param), param.dtype if exact is None else dtype)

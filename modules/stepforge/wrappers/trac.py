@@ -56,7 +56,7 @@ class _Path(NamedTuple):
         return torch.add(self.start, self.direction, alpha=self.scale)
 
     def through(self, weights: Tensor) -> "_Path":
-        """The path that has reached weights which a host has edited.
+        """The path that has reached weights which a trainer has edited.
 
         A move back towards w0 takes that share out of D, so restored rows do not count as progress. Any other move
         shifts w0, where no later s can magnify it.
@@ -150,7 +150,7 @@ class TRAC(Wrapper):
             (min(1.0, limit / size) if limit else 1.0) * (-1 if group.get("maximize") else 1)
             for group, limit in zip(groups, limits, strict=True)
         ]
-        return sum(slope * factors[self._place(param).group] for param, slope in slopes.items())
+        return sum(slope * factors[self._position(param).group] for param, slope in slopes.items())
 
     def _undo(self, params: list[Tensor], prepared: _Earlier) -> None:
         """The inner step has not been scaled, so it must not stay in the weights."""

@@ -144,7 +144,7 @@ def test_adamw_takes_three_sweeps_whatever_the_shapes_and_groups():
 
 @pytest.mark.needs_c_compiler
 @pytest.mark.slow
-def test_a_step_inside_the_hosts_own_compiled_function():
+def test_a_step_inside_the_trainers_own_compiled_function():
     ours, plain = make_params(), make_params()
     optimizer = AdamW_adv(ours, compiled_optimizer=True)
     compiled_step = torch.compile(lambda optimizer: optimizer.step(), backend="eager")

@@ -15,7 +15,7 @@ from stepforge.engine.backends import compiler
 from stepforge.engine.backends.generated import cache
 from stepforge.engine.backends.generated.c import CTarget
 from stepforge.engine.backends.generated.frame import Frame, Sizes
-from stepforge.engine.backends.generated.table import LaunchTable
+from stepforge.engine.backends.generated.launch_table import LaunchTable
 from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.ir.graph import Address, Domain, Graph, Store
 from stepforge.engine.ir.schedule import schedule
@@ -122,7 +122,7 @@ EDITS = {
 @pytest.mark.needs_c_compiler
 @pytest.mark.parametrize("take_step", [AdamW_adv.step, step_each])
 @pytest.mark.parametrize("edit", EDITS)
-def test_what_a_host_does_between_steps_is_noticed(edit, take_step):
+def test_what_a_trainer_does_between_steps_is_noticed(edit, take_step):
     runs = []
     for compiled in (False, True):
         params = make_params([(24, 24)] * 3)

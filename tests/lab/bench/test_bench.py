@@ -104,8 +104,8 @@ def test_every_target_is_measured_and_judged(tiny_workloads, tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("row", ["launches-int8", "launches-adafactor"])
 def test_a_loras_step_takes_few_launches_on_a_card(row):
-    outcome = scoring.Scorer(CPU, 1).score(row)
-    assert 0 < outcome.measured <= TARGETS[row].at_most
+    score = scoring.Scorer(CPU, 1).score(row)
+    assert 0 < score.measured <= TARGETS[row].at_most
 
 
 def test_the_copy_meter_counts_copies_in_host_memory():
@@ -117,9 +117,9 @@ def test_the_copy_meter_counts_copies_in_host_memory():
 def test_contenders_take_turns_and_the_medians_are_compared(tiny_workloads, monkeypatch):
     turns, clock = [], iter([3, 2, 1, 90, 2, 1, 3, 50, 1] * 2)
     monkeypatch.setattr(meters, "seconds", lambda step, _: turns.append(step.__self__.name) or next(clock))
-    outcome = scoring.Scorer(CPU, 3).score("adamw-sdxl")
+    score = scoring.Scorer(CPU, 3).score("adamw-sdxl")
     assert turns == ["stepforge-compiled", "torch-fused", "copy"] * 3
-    assert (outcome.measured, outcome.copy_ms, outcome.verdict) == (1.5, 1000, "missed")
+    assert (score.measured, score.copy_ms, score.verdict) == (1.5, 1000, "missed")
     monkeypatch.setitem(TARGETS, "adamw-sdxl", replace(TARGETS["adamw-sdxl"], at_most=1.5))
     assert scoring.Scorer(CPU, 3).score("adamw-sdxl").verdict == "met"
 
@@ -137,9 +137,9 @@ def test_rows_can_be_picked_and_a_missing_peer_is_named(monkeypatch, capsys):
 @pytest.mark.parametrize(("row", "backend"), [("adamw-sdxl", "eager"), ("launches", "eager"), ("launches", "inductor")])
 def test_a_fallback_earns_no_verdict(row, backend, tiny_workloads, monkeypatch):
     monkeypatch.setattr(contenders.Contender, "backend", property(lambda self: self.name in cases.OURS and backend))
-    outcome = scoring.Scorer(CPU, 1).score(row)
-    assert (outcome.measured, outcome.verdict) == (None, "skipped")
-    assert "stepforge doctor" in outcome.why
+    score = scoring.Scorer(CPU, 1).score(row)
+    assert (score.measured, score.verdict) == (None, "skipped")
+    assert "stepforge doctor" in score.why
 
 
 @pytest.mark.needs_c_compiler

@@ -15,7 +15,7 @@ from stepforge.engine.backends.compiler import BackendChoice
 from stepforge.engine.backends.generated import toolchain_version
 from stepforge.lab.bench import cases, scoring
 from stepforge.lab.bench.contenders import Contender
-from stepforge.lab.doctor import agreement, checks as findings, report
+from stepforge.lab.doctor import agreement, checks, report
 from stepforge.lab.doctor.privacy import anonymous
 
 CPU = torch.device("cpu")
@@ -40,21 +40,21 @@ def test_it_names_the_back_end_and_the_toolchain(capsys):
 @pytest.mark.needs_c_compiler
 def test_it_says_why_a_later_back_end_was_taken(monkeypatch):
     monkeypatch.setattr(AdamW_adv, "compile_backends", {"cpu": BackendChoice("inductor", "No C compiler\nwas found.")})
-    finding = findings.try_compiled_step(CPU)
-    assert not finding.failed
-    assert "the inductor back end" in finding.text
-    assert finding.text.endswith("No C compiler was found.")
+    check = checks.try_compiled_step(CPU)
+    assert not check.failed
+    assert "the inductor back end" in check.text
+    assert check.text.endswith("No C compiler was found.")
 
 
 @pytest.mark.needs_c_compiler
 def test_a_step_that_is_wrong_or_raises_is_a_failure(monkeypatch):
     step = AdamW_adv.step
     monkeypatch.setattr(AdamW_adv, "step", lambda self: (step(self), step(self)))
-    finding = findings.try_compiled_step(CPU)
-    assert finding.failed and "wrong result" in finding.text
+    check = checks.try_compiled_step(CPU)
+    assert check.failed and "wrong result" in check.text
     monkeypatch.setattr(torch, "ones_like", lambda _: 1 / 0)
-    finding = findings.try_compiled_step(CPU)
-    assert finding.failed and "ZeroDivisionError" in finding.text
+    check = checks.try_compiled_step(CPU)
+    assert check.failed and "ZeroDivisionError" in check.text
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ from stepforge.engine.numbers import Numbers
 _TRACED_SHAPE = (3, 521, 509)
 
 _OPTIONS = {
-    "compile_threads": 1,  # errors surface here, and no worker pool starts inside the host
+    "compile_threads": 1,  # errors surface here, and no worker pool starts inside the trainer
     "deterministic": True,  # a reduction tuned by timing could sum in another order after a resume
     "dynamic_scale_rblock": False,  # likewise, for a torch that lacks the option above
     "joint_graph_constant_folding": False,  # in torch 2.6 it fixes any length that is used as a number

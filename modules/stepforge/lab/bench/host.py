@@ -13,7 +13,7 @@ from stepforge.factory import create_optimizer
 from stepforge.lab.bench import cases
 from stepforge.lab.bench.idle_card import idle_card
 from stepforge.lab.bench.race import WARM_UP_STEPS
-from stepforge.lab.bench.targets import Goal
+from stepforge.lab.bench.targets import SpeedTarget
 
 Params = list[torch.nn.Parameter]
 
@@ -45,7 +45,7 @@ _BEFORE_STEPS: dict[str, Callable[[Any, Params, int], object]] = {
 
 
 class _Run:
-    def __init__(self, target: Goal, *, is_torchs: bool = False) -> None:
+    def __init__(self, target: SpeedTarget, *, is_torchs: bool = False) -> None:
         shapes = cases.workloads()[target.workload]
         self._params = [torch.nn.Parameter(torch.zeros(shape, dtype=torch.bfloat16)) for shape in shapes]
         self._target, self.seconds = target, list[float]()
@@ -78,9 +78,9 @@ class _Run:
         return statistics.median(self.seconds[WARM_UP_STEPS + 1 :]) * 1e3
 
 
-def host_times(targets: Mapping[str, Goal], steps: int) -> dict[str, HostTime]:
+def host_times(targets: Mapping[str, SpeedTarget], steps: int) -> dict[str, HostTime]:
     """All take turns, so that none finds its tensors in the processor's cache."""
-    torchs = _Run(Goal(0, workload="tiny-tensors"), is_torchs=True)
+    torchs = _Run(SpeedTarget(0, workload="tiny-tensors"), is_torchs=True)
     runs = {row: _Run(target) for row, target in targets.items()}
     for step in range(WARM_UP_STEPS + 1 + max(steps, _LEAST_STEPS)):
         with patch.multiple(torch, _fused_adamw_=_nothing, _foreach_add_=_nothing):

@@ -55,7 +55,7 @@ def race_rows(results: Sequence[Result], device: torch.device) -> list[dict[str,
     ]
 
 
-def target_rows(outcomes: Sequence[Score]) -> list[dict[str, Any]]:
+def target_rows(scores: Sequence[Score]) -> list[dict[str, Any]]:
     return [
         {
             "row": each.row,
@@ -69,7 +69,7 @@ def target_rows(outcomes: Sequence[Score]) -> list[dict[str, Any]]:
             "back end": each.backend,
             "why": each.why,
         }
-        for each in outcomes
+        for each in scores
     ]
 
 

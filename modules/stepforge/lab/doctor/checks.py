@@ -14,7 +14,7 @@ from stepforge.engine.backends.generated import toolchain_version
 from stepforge.notices import silenced
 from stepforge.optimizers import AdamW_adv
 from stepforge.plugins.attaching import checks
-from stepforge.trainer_files import hook_file as hook_file
+from stepforge.trainer_files import hook_file
 from stepforge.trainer_files.trainers import TRAINERS
 from stepforge.utils.check import Check
 from stepforge.utils.packages import is_installed
@@ -38,10 +38,10 @@ def examine() -> Iterator[Check]:
     yield Check("Triton", triton or "not installed. Only the inductor back end needs it, on a GPU.")
     for device in [*gpus, torch.device("cpu")]:
         yield Check(f"Toolchain on {device}", _toolchain(device))
-        finding = try_compiled_step(device)
-        if finding.failed and gpus and device.type == "cpu":
-            finding = Check(finding.subject, f"{finding.text} This matters only for weights on the CPU.")
-        yield finding
+        check = try_compiled_step(device)
+        if check.failed and gpus and device.type == "cpu":
+            check = Check(check.subject, f"{check.text} This matters only for weights on the CPU.")
+        yield check
     yield from _trainers()
 
 

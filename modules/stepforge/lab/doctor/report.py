@@ -1,4 +1,4 @@
-"""What `stepforge doctor --report` gathers: the findings, a check against eager, and a short race."""
+"""What `stepforge doctor --report` gathers: the checks of the machine, a comparison with eager steps, and a short race."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -28,7 +28,7 @@ _TIMED_STEPS = 9
 @dataclass
 class Report:
     device: torch.device
-    findings: Sequence[Check]
+    machine_checks: Sequence[Check]
     checks: list[Agreement] = field(default_factory=list)
     race: list[Score] = field(default_factory=list)
     error: str | None = None
@@ -62,7 +62,7 @@ class Report:
             "machine": describe_machine(self.device),
             "device": str(self.device),
             "backend": self.checks[0].backend if self.checks else None,
-            "findings": [asdict(replace(each, text=anonymous(each.text))) for each in self.findings],
+            "findings": [asdict(replace(each, text=anonymous(each.text))) for each in self.machine_checks],
             "checks": list(map(asdict, self.checks)),
             "steps": _TIMED_STEPS,
             "race": [asdict(replace(each, why=each.why and anonymous(each.why))) for each in self.race],

@@ -9,7 +9,7 @@ import torch
 from generated_runs import GENERATED, assert_follows_eager, train
 from stepforge.engine.backends.generated.built import MOST_ELEMENTS
 from stepforge.engine.backends.generated.frame import Sizes
-from stepforge.engine.backends.generated.table import LaunchTable
+from stepforge.engine.backends.generated.launch_table import LaunchTable
 from stepforge.engine.backends.generated.target import Scratch
 from stepforge.engine.in_place import InPlaceBatch
 from support import assert_same, make_params, run, step_each

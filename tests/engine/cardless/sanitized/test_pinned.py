@@ -64,7 +64,7 @@ def test_state_that_is_read_in_an_open_step_waits_for_the_card(card):
     assert_same(*found)
 
 
-def test_state_that_a_host_has_moved_or_loaded_is_pinned_again():
+def test_state_that_a_trainer_has_moved_or_loaded_is_pinned_again():
     optimizer, params = fresh(**OFFLOADED)
     run(optimizer, params, 2)
     for state in optimizer.state.values():

@@ -8,7 +8,7 @@ from torch import Tensor
 from stepforge.engine.backends.generated.c import CTarget
 from stepforge.engine.backends.generated.cuda import CudaTarget
 from stepforge.engine.backends.generated.frame import Frame, Sizes
-from stepforge.engine.backends.generated.table import LaunchTable
+from stepforge.engine.backends.generated.launch_table import LaunchTable
 from stepforge.engine.backends.generated.target import Scratch, Target, ToolchainError
 from stepforge.engine.ir.trace import RESULT, trace
 from stepforge.engine.kernel import Kernel

@@ -15,7 +15,7 @@ from torch import Tensor
 from stepforge.engine.backends.generated import printer
 from stepforge.engine.backends.generated.cache import cached
 from stepforge.engine.backends.generated.frame import Frame, Tiling
-from stepforge.engine.backends.generated.table import LaunchTable
+from stepforge.engine.backends.generated.launch_table import LaunchTable
 from stepforge.engine.backends.generated.target import Launch, Scratch, ToolchainError, first_error
 from stepforge.engine.kernel import Kernel
 

@@ -11,9 +11,9 @@ from stepforge.engine.backends.generated import printer
 from stepforge.engine.backends.generated.cache import cached
 from stepforge.engine.backends.generated.driver import Driver, Launches
 from stepforge.engine.backends.generated.frame import Frame, Tiling
+from stepforge.engine.backends.generated.launch_table import LaunchTable
 from stepforge.engine.backends.generated.nvrtc import ZLUDA_OPTIONS, Nvrtc, RuntimeCompiler
 from stepforge.engine.backends.generated.rocm import HipDriver, Hiprtc
-from stepforge.engine.backends.generated.table import LaunchTable
 from stepforge.engine.backends.generated.target import Launch, Scratch
 from stepforge.engine.kernel import Kernel
 from stepforge.errors import StepError

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from stepforge.engine.backends.generated.frame import Frame, Tiling
-from stepforge.engine.backends.generated.table import LaunchTable
+from stepforge.engine.backends.generated.launch_table import LaunchTable
 from stepforge.engine.kernel import Kernel
 
 

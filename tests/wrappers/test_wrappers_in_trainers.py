@@ -1,4 +1,4 @@
-"""The wrappers, under what a host does round them: edits, interruptions, hooks, its own keys and resumes."""
+"""The wrappers, under what a trainer does round them: edits, interruptions, hooks, its own keys and resumes."""
 
 import copy
 import pickle
@@ -94,7 +94,7 @@ def test_rows_that_are_restored_after_each_step_have_no_say_in_tracs_scale():
     assert gap(*results) < 1e-6
 
 
-def test_trac_learns_under_a_host_that_renormalises_every_step():
+def test_trac_learns_under_a_trainer_that_renormalises_every_step():
     (param,) = params = make_params(SMALL[:1])
     optimizer, target = TRAC(torch.optim.SGD(params, lr=0.05)), torch.eye(4)[[0, 1, 2, 3, 0, 1]]
     for _ in range(150):
@@ -260,7 +260,7 @@ def test_an_assignment_reaches_the_inner_optimizer_and_back(wrap, name):
         assert getattr(optimizer.optimizer, name) is new
 
 
-def test_a_hosts_own_keys_are_kept_and_change_nothing():
+def test_a_trainers_own_keys_are_kept_and_change_nothing():
     keys = {"trac_foo": 1, "lookahead_k": 2, "orthograd_mask": torch.ones(2), 7: "seven"}
     plain, params = make_params(SMALL), make_params(SMALL)
     run(stacked(torch.optim.SGD(plain, momentum=0.9)), plain, 12)
@@ -364,7 +364,7 @@ def test_a_trac_checkpoint_without_directions_continues(dtype):
     resumed = build("ADAMW", later, trac=True)
     resumed.load_state_dict(saved)
     resumed.load_state_dict(resumed.state_dict())
-    for param, weights in zip(later, params, strict=True):  # a host may load these last
+    for param, weights in zip(later, params, strict=True):  # a trainer may load these last
         param.data.copy_(weights)
     assert gap(run(resumed, later, 5, start=40), run(first, params, 5, start=40), start) < 1e-3
 
