@@ -1,1 +1,1 @@
-"""Runs rules on real parameters: planning, placement and compiling."""
+"""Runs update rules on real parameters: planning, placement of state, compiling and execution."""

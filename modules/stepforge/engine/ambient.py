@@ -1,4 +1,4 @@
-"""Shields against the settings that a trainer leaves on torch, none of which may change a step."""
+"""Keeps a trainer's global torch settings, such as inference mode and TF32, from changing a step."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Since torch 2.9. There the single, older setting cannot be read once a trainer has used these.
+# Torch 2.9 sets the precision for each back end. Once a trainer has done that, reading the older setting raises.
 PRECISION_BY_BACKEND = hasattr(torch.backends, "fp32_precision")
 _EXACT = ("none", "ieee")
 
 
 @contextmanager
 def lasting_tensors() -> Iterator[None]:
-    """For making tensors that later steps write to. Those made in inference mode could be written only in it."""
+    """A context for creating tensors that later steps write to, even if inference mode is on now."""
     with torch.inference_mode(False), torch.no_grad():  # in this order, as leaving inference mode enables autograd
         yield
 
 
 def version_of(tensor: Tensor) -> int:
-    """How often it has been written to. Torch does not count that for a tensor made in inference mode."""
+    """A tensor's count of in-place writes. It is 0 for one made in inference mode, where torch does not count."""
     try:
         return tensor._version
     except RuntimeError:
@@ -28,7 +28,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 def exact_products(device: torch.device) -> AbstractContextManager[None]:
-    """Multiply fp32 matrices in fp32, where the trainer has allowed TF32 or bf16 for its model's."""
+    """A context that multiplies fp32 matrices in full precision, even if the trainer allows TF32 or bf16."""
     return _exact_on(device) if PRECISION_BY_BACKEND else _exact_everywhere()
 
 
@@ -53,6 +53,6 @@ def _exact_on(device: torch.device) -> Iterator[None]:
     try:
         yield
     finally:
-        backend.matmul.fp32_precision = "none"  # which follows torch's general setting, as it may have done before
+        backend.matmul.fp32_precision = "none"  # inherit torch's general setting, if that restores the value
         if backend.matmul.fp32_precision != allowed:
             backend.matmul.fp32_precision = allowed

@@ -1,4 +1,4 @@
-"""Parameters that take their step together."""
+"""Batches: the sets of parameters that are stepped together."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,9 +25,9 @@ Rows = Mapping[str, Sequence[Tensor]]  # for each key, one tensor for each membe
 
 @dataclass(frozen=True)
 class Member:
-    """A parameter, with its place among all of the optimizer's and its name for messages.
+    """A parameter, with its index in the optimizer and its label for messages.
 
-    `param` is the plain tensor that is stepped. It is `owner` itself, unless that is a DTensor.
+    `param` is the plain tensor that is stepped. It is `owner` itself, or the local rows if `owner` is a DTensor.
     """
 
     param: Tensor
@@ -38,20 +38,20 @@ class Member:
 
 
 class BatchItem(NamedTuple):
-    """A member, and how it takes its step."""
+    """A member, with the recipe and placement of its step."""
 
     member: Member
-    kind: tuple[int, ShapeKey]  # its group's place and its shape key; those of one kind share their numbers
+    kind: tuple[int, ShapeKey]  # its group's index and its shape key; items of one kind share their numbers
     recipe: Recipe
     placement: Placement
     seed: int
 
 
 class Batch:
-    """Members with the same keys of state, on one device. `skips` has a count for each of the optimizer's parameters.
+    """Members on one device whose state has the same keys. `skips` counts skipped steps for the whole optimizer.
 
-    Only `optimizer.state` holds the state, and a batch keeps just a description of it. So a trainer that moves or
-    replaces state frees the memory, and the next step notices.
+    A batch describes the state but holds no reference to it. A trainer that moves or replaces state therefore frees the
+    memory, and the next step notices the change.
     """
 
     def __init__(self, items: Sequence[BatchItem], skips: Tensor) -> None:
@@ -65,25 +65,28 @@ class Batch:
         self.noise_keys = to_device(torch.tensor(keys, dtype=torch.int32, device="cpu"), self.device).view(-1, 1, 1)
 
     def follow(self, state: Mapping[Tensor, State]) -> Any:
-        """Make the state ready, and give what must be held until the run. None if a member needs another batch."""
+        """Check the members' tensors and prepare their state for a step.
+
+        Returns an object to keep alive until the batch has run, or None if a member now needs another batch.
+        """
         raise NotImplementedError
 
     def rows_of(self, table: Tensor) -> Tensor:
-        """The members' rows of a table that has one for each parameter. A hook's is a view, which costs no launch."""
+        """The members' rows of a table with one row for each parameter. A single row is a view, to save a launch."""
         if len(self.members) == 1:
             return table.narrow(0, self.members[0].index, 1)
         return table.index_select(0, self.index)
 
 
 class StackedBatch(Batch):
-    """Members of one shape and recipe, which are stacked for the length of their step."""
+    """Members of one shape and recipe, which are copied into one stack for their step."""
 
     def __init__(self, items: Sequence[BatchItem], skips: Tensor) -> None:
         super().__init__(items, skips)
         self.recipe, self.placement, self.shard = items[0].recipe, items[0].placement, items[0].member.shard
         self._footprint: list[tuple[Any, ...]] = []
         self.whole_keys = self.noise_keys
-        if self.shard is not None:  # noise follows an element's place in the whole tensor
+        if self.shard is not None:  # noise depends on an element's index in the whole tensor
             self.noise_keys = moved_on(self.whole_keys, self.shard.start)
 
     def follow(self, state: Mapping[Tensor, State]) -> list[State]:
@@ -102,9 +105,10 @@ class StackedBatch(Batch):
             return False
 
     def _footprint_of(self, states: Sequence[State]) -> Iterator[tuple[Any, ...]]:
-        """One at a time: thousands of live tuples a step would keep Python's garbage collector busy.
+        """The address and kind of each state tensor, lazily, as thousands of live tuples would trigger collections.
 
-        State that a trainer has moved in inference mode may come back to its address, and torch cannot write to it.
+        The inference flag is included because state that was moved in inference mode can return to its old address, and
+        torch cannot write to it.
         """
         return (
             ((held := state[key]).data_ptr(), held.nbytes, held.dtype, held.is_contiguous(), held.is_inference())
@@ -114,7 +118,7 @@ class StackedBatch(Batch):
 
 
 def are_same(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
-    """The same objects in the same order."""
+    """Whether two sequences hold the same objects in the same order."""
     return len(tensors) == len(others) and all(map(is_, tensors, others))
 
 
@@ -130,7 +134,7 @@ def make_ready(item: BatchItem, state: State) -> None:
 
 
 def shape_key_of(member: Member, *, in_place: bool) -> ShapeKey:
-    """What decides how it is stepped. Raises if it cannot be."""
+    """The properties of a member that decide how it is stepped. Raises `StepError` if it cannot be stepped."""
     param, grad = member.param, _checked_gradient(member)
     in_place = in_place and param.device == grad.device and is_dense(param) and is_dense(grad)
     tags = tags_of(member.owner)
@@ -138,7 +142,7 @@ def shape_key_of(member: Member, *, in_place: bool) -> ShapeKey:
 
 
 def _checked_gradient(member: Member) -> Tensor:
-    """The gradient, if this is a kind of tensor that can be stepped."""
+    """The member's gradient. Raises `StepError` if it or the weight is of an unsupported kind."""
     param, grad, label = member.param, member.param.grad, member.label
     assert grad is not None
     if type(param.data) is not Tensor:

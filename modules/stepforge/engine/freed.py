@@ -1,4 +1,4 @@
-"""Refuses a tensor whose storage has been cut short, as FSDP does. Using it would end the process."""
+"""Detects tensors without memory, which would crash a kernel. FSDP, for one, frees a storage by resizing it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +12,10 @@ LARGEST_STORAGE = 2**40
 
 
 def require_memory(key: str, tensors: Sequence[Tensor], addresses: Sequence[int], members: Sequence[Any]) -> None:
-    """Quick enough for every step. A freed tensor's address is only its offset, so the lowest clears most lists."""
+    """Raise `StepError` if any tensor's storage has been freed. Cheap enough for every step.
+
+    A freed tensor's address is just its storage offset, so a high enough lowest address clears the whole list.
+    """
     if min(addresses) >= LARGEST_STORAGE or (0 not in addresses and not any(map(Tensor.storage_offset, tensors))):
         return
     for tensor, member in zip(tensors, members, strict=True):
@@ -20,14 +23,14 @@ def require_memory(key: str, tensors: Sequence[Tensor], addresses: Sequence[int]
 
 
 def require_storage(label: str, tensors: Mapping[str, Any]) -> None:
-    """Values that are no tensors are passed over."""
+    """Raise `StepError` if any tensor's storage has been freed. Values that are not tensors are ignored."""
     for key, tensor in tensors.items():
         if isinstance(tensor, Tensor) and is_cut_short(tensor):
             raise StepError(f"The memory of the {key} of {label} has been freed.")
 
 
 def require_dense_storage(label: str, key: str, tensor: Tensor) -> None:
-    """The same, and far quicker, for a tensor that is known to be contiguous."""
+    """A faster `require_storage` for one contiguous tensor."""
     if tensor.untyped_storage().nbytes() < tensor.storage_offset() * tensor.itemsize + tensor.nbytes:
         require_storage(label, {key: tensor})
 
@@ -44,6 +47,7 @@ def put_in_memory(grads: list[Tensor]) -> list[int]:
 
 
 def is_cut_short(tensor: Tensor) -> bool:
+    """Whether a tensor's storage is too small for its elements."""
     if not _needs_memory(tensor):
         return False
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -1,7 +1,7 @@
-"""Parameters that one generated kernel steps where they lie.
+"""Batches that a generated kernel steps in place, with no copies.
 
-The kernel writes through bare addresses, so each step must first check the tensors that they come from. One
-call checks the kinds of many tensors, and a column of the table is written only if one of its addresses has changed.
+The kernel writes through raw addresses, so each step first checks the tensors behind them. One call checks the types
+and shapes of many tensors, and a column of the launch table is rewritten only if an address in it has changed.
 """
 
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -30,24 +30,27 @@ from stepforge.engine.untouched import Untouched
 
 Check = Callable[..., bool]
 
-_checks_by_kind: dict[ShapeKey, Check] = {}  # hooks share them, and so find them in the processor's cache
+_checks_by_kind: dict[ShapeKey, Check] = {}  # shared between hooks, so that they stay in the CPU's cache
 
 
 class InPlaceBatch(Batch):
-    """Each member has a row in the kernel's table, and keeps it through steps in which it is not due."""
+    """Members that each have a row in one kernel's launch table.
+
+    A member is *due* if it has a gradient in this step. One that is not due keeps its row, which is switched off.
+    """
 
     def __init__(self, items: Sequence[BatchItem], skips: Tensor) -> None:
         super().__init__(items, skips)
         self.kernel = kernel = kernel_of(items[0])
         self.wants, self.pinned = items[0].recipe.wants, items[0].placement.pinned
         self.due_params = self.params
-        self.weight_moves = 0  # how often a weight may have been found at another address
+        self.weight_moves = 0  # grows whenever a weight's address may have changed
         self._due, self._ids = [True] * len(items), list(map(id, self.params))
         self._state_of = _getter(*self.keys)
         self._untouched = Untouched(self.params, self._state_of)
         self._are_alike: Check = never  # for the weights and gradients
         self._state_is_alike: Check = never
-        self._addresses: dict[str, list[int]] = {}  # as the table has them
+        self._addresses: dict[str, list[int]] = {}  # as last written to the table
         self._on_host = [key for key in self.keys if self.pinned and items[0].placement.homes.of(key) == CPU]
         self._specs = {spec.key: spec for spec in kernel.frame.specs}
         self._sizes = [sizes_of(kernel, item.recipe) for item in items]
@@ -56,10 +59,11 @@ class InPlaceBatch(Batch):
         self._table = table = LaunchTable(kernel.frame, self._sizes, [offsets[item.kind] for item in items])
         with lasting_tensors():
             self._results = kernel.new_results(len(items), (1, 1))
-        self._untold = torch.zeros(1, dtype=kernel.program.dtype, device=self.device)
+        # A `whole_grad_sq` of 0 makes the kernel compute the sum itself.
+        self._zero_grad_sq = torch.zeros(1, dtype=kernel.program.dtype, device=self.device)
         kernel.require(self._specs["skips"], skips, max(len(skips), 1 + max(member.index for member in self.members)))
         table.point("skips", [skips.data_ptr() + member.index * skips.itemsize for member in self.members])
-        table.point("whole_grad_sq", [self._untold.data_ptr()] * len(items))
+        table.point("whole_grad_sq", [self._zero_grad_sq.data_ptr()] * len(items))
         self._point_along({"key": self.noise_keys, **{RESULT + name: each for name, each in self._results.items()}})
 
     @property
@@ -67,18 +71,21 @@ class InPlaceBatch(Batch):
         return len(self._table.cells) * self._table.cells.itemsize
 
     def choose(self, ids: Container[int]) -> None:
-        """From now on, only the parameters with these ids are due."""
+        """Mark the parameters with these ids as due, and all others as not due."""
         self._due = list(map(ids.__contains__, self._ids))
         self.due_params = self.params if all(self._due) else list(compress(self.params, self._due))
         self._table.choose(self._due)
 
     def steps_done(self, state: Mapping[Tensor, State]) -> Tensor:
-        """A row that is not due gets another's count."""
+        """Each member's step count. A member that is not due may lack state, so it gets a due member's count."""
         rows = (param if is_due else self.due_params[0] for param, is_due in zip(self.params, self._due, strict=True))
         return torch.stack([state[param]["step"] for param in rows]).to(self.device)
 
     def run(self, numbers: Numbers, given: Mapping[str, Tensor], scratch: Scratch) -> dict[str, Tensor]:
-        """After `follow`, while what that gave is held. The results last until the next run, and are 0 if not due."""
+        """Launch the kernel. Call it after `follow`, and keep that call's result alive meanwhile.
+
+        The results are 0 for members that are not due, and the next run overwrites them.
+        """
         if given:
             self._point_along(given)
         due = self.due_params
@@ -90,7 +97,7 @@ class InPlaceBatch(Batch):
         return self._results
 
     def _follow_state(self, state: Mapping[Tensor, State]) -> bool:
-        """False if a member that is not due can no longer keep its row."""
+        """Check the state and update its addresses. False if a member that is not due cannot keep its row."""
         if not self._check_state(state):
             return False
         self._untouched.checked(state)
@@ -111,7 +118,7 @@ class InPlaceBatch(Batch):
         return all(self._follow_addresses(key, tensors[place::width]) for place, key in enumerate(self.keys))
 
     def _state_tensors(self, state: Mapping[Tensor, State]) -> tuple[Tensor, ...]:
-        """Row after row. Empty if any is missing."""
+        """All state tensors, member by member, or nothing if any is missing."""
         try:
             return tuple(chain.from_iterable(map(self._state_of, map(state.get, self.params))))
         except (KeyError, TypeError):
@@ -130,11 +137,11 @@ class InPlaceBatch(Batch):
             self.kernel.require(self._specs[key], state[key], sizes.of(self._specs[key]), item.placement.homes.of(key))
 
     def _follow_addresses(self, key: str, tensors: Sequence[Tensor]) -> bool:
-        """A tensor at a new address may have had its memory freed. That is no fault in a row that is not due."""
+        """Write changed addresses to the table. Freed memory raises for a due member, and gives False for another."""
         addresses = list(map(Tensor.data_ptr, tensors))
         if addresses == self._addresses.get(key):
             return True
-        known, rows = self._addresses.pop(key, None), range(len(addresses))  # after an exception, none is trusted
+        known, rows = self._addresses.pop(key, None), range(len(addresses))  # an exception leaves none cached
         self.weight_moves += key == "weight"
         for row in compress(rows, map(ne, addresses, known)) if known else rows:
             if self._due[row]:
@@ -152,13 +159,13 @@ class InPlaceBatch(Batch):
 
 
 class SingleTensorBatch(InPlaceBatch):
-    """For a hook, which comes a thousand times a step, and has no time for lists."""
+    """A batch of one parameter. It avoids lists, because gradient hooks run a thousand of these in a step."""
 
     def __init__(self, items: Sequence[BatchItem], skips: Tensor) -> None:
         super().__init__(items, skips)
         self._param, self._grad_cell = self.params[0], self._table.starts["grad"]
         self._weight_address = -1
-        self.kind_number = -1  # the same for all that are planned alike, once a caller has numbered them
+        self.kind_number = -1  # set by the caller, to the same number for batches that are planned alike
 
     def follow(self, state: Mapping[Tensor, State]) -> Any:
         param, table = self._param, self._table
@@ -183,16 +190,17 @@ class SingleTensorBatch(InPlaceBatch):
 
 
 def can_wait(item: BatchItem, state: State | None) -> bool:
-    """Whether a member that is not due may keep a row: whether it would pass the checks, given a gradient."""
+    """Whether a member without a gradient may keep its row, because it would pass the checks if it had one."""
     if not (state and item.kind[1].would_suit(item.member.param) and fits(state, item.recipe, item.placement.homes)):
         return False
     return not any(map(is_cut_short, [item.member.param, *(state[key] for key in item.recipe.stored)]))
 
 
 def check_for(tensors: Sequence[Tensor]) -> Check:
-    """Tells whether other tensors have the class, type, device, shape, strides and flags of these, which it lets go.
+    """A function that tells whether other tensors have the class, dtype, device, shape, strides and flags of these.
 
-    It is the check that torch.compile makes of its inputs. Torch's public calls would take four times as long.
+    It keeps no reference to them. This is torch.compile's guard on its inputs, which is four times as fast as torch's
+    public calls.
     """
     sizes: Any = [list(each.shape) for each in tensors]
     strides: Any = [list(each.stride()) for each in tensors]
@@ -200,15 +208,17 @@ def check_for(tensors: Sequence[Tensor]) -> Check:
 
 
 def never(*_: Any) -> bool:
+    """A `Check` that always fails."""
     return False
 
 
 def is_as_planned(item: BatchItem) -> bool:
-    """Whether its weight and gradient are still of the kind that the batch was formed for."""
+    """Whether a member's weight and gradient are still of the kind that its batch was formed for."""
     return shape_key_of(item.member, in_place=True) == item.kind[1]
 
 
 def kernel_of(item: BatchItem) -> GeneratedKernel:
+    """The generated kernel of an item that steps in place."""
     (kernel,) = item.placement.runners
     assert isinstance(kernel, GeneratedKernel)
     return kernel
@@ -216,10 +226,11 @@ def kernel_of(item: BatchItem) -> GeneratedKernel:
 
 @cache
 def sizes_of(kernel: GeneratedKernel, recipe: Recipe) -> Sizes:
+    """The sizes that the kernel's launch table needs for a tensor with this recipe."""
     return kernel.sizes(recipe.passes[0][1], {key: each.matrix for key, each in recipe.stored.items()})
 
 
 @cache
 def _getter(*keys: Any) -> Callable[[Any], tuple[Any, ...]]:
-    """As `itemgetter`, which gives no tuple for a single key."""
+    """Like `itemgetter`, but it returns a tuple for a single key too."""
     return itemgetter(*keys) if len(keys) > 1 else lambda items: (items[keys[0]],)

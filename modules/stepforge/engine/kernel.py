@@ -1,4 +1,4 @@
-"""Decode, stages, encode: the one function that a step runs, compiled or not."""
+"""The function that every step runs, compiled or not: decode the state, apply the stages, encode the state."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -22,21 +22,23 @@ from stepforge.storage.specs import Extent, Format, TensorSpec
 
 Tensors = dict[str, Tensor]
 
-# A gradient whose squared norm is not below this is bad. The margin below fp32's 3e38 is for sums over layers.
+# A tensor skips its step unless its gradient's squared norm is below this. It leaves room in fp32 to sum over layers.
 GRAD_SQ_LIMIT = 1e36
 
 STEP = TensorSpec("step", Extent.SCALAR, torch.int32)
 SKIPS = TensorSpec("skips", Extent.SCALAR, torch.int32)
-STREAK_UNIT = 2**16  # "skips" counts all skips below this, and in multiples of it those since the last good step
+STREAK_UNIT = 2**16  # "skips" holds all skips, plus this many for each skip since the last good step
 
-_MOST_UNROLLED = 32  # each neighbour has code of its own
+_MOST_UNROLLED = 32  # the code grows with each unrolled neighbour
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type of the arithmetic for weights of `dtype`: fp32, or fp64 for fp64."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """A context that switches autocast off on the device, if it is on."""
     if device.type in ("cpu", "cuda", "xpu", "mps") and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
@@ -44,10 +46,10 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 @dataclass(frozen=True)
 class Kernel:
-    """One pass of stages over a batch, for any shape. Most rules are a single pass.
+    """One pass of stages over a batch of any shape. Most rules need a single pass.
 
-    The first pass reads the gradient and decides, as `ok`, which tensors take the step. The last writes the
-    weights and counts the step, or the skip. Between passes only `ok` and `update` travel.
+    The first pass reads the gradient and sets `ok` for the tensors that take the step. The last writes the weights, and
+    counts the step or the skip. Only `ok` and `update` go from one pass to the next.
 
     A dry kernel writes nothing, and tallies what the step would do.
     """
@@ -58,7 +60,7 @@ class Kernel:
     number_names: tuple[str, ...]
     dtype: torch.dtype
     grad_dtype: torch.dtype | None  # set in the first pass
-    update_in: torch.dtype | None  # set in the others
+    update_in: torch.dtype | None  # set in every later pass
     update_out: torch.dtype | None  # None in the last pass
     dithers_weight: bool
     flat: bool  # tensors arrive as one row
@@ -70,7 +72,7 @@ class Kernel:
 
     @property
     def elementwise(self) -> bool:
-        """If not, its sums over a sharded tensor are collective calls, which only eager code can make."""
+        """Whether it needs no sum over a tensor. On a shard such a sum is a collective call, which must be eager."""
         return all(stage.elementwise for stage in self.stages)
 
     @property
@@ -79,7 +81,7 @@ class Kernel:
 
     @cached_property
     def traces(self) -> bool:
-        """Whether it has an intermediate form, from which it can be compiled or run in tiles."""
+        """Whether it can be traced, which compiling it or running it in tiles needs."""
         is_eager = any(stage.multiplies_matrices or stage.runs_eagerly for stage in self.stages)
         return not is_eager and self.unrolled <= _MOST_UNROLLED
 
@@ -91,6 +93,7 @@ class Kernel:
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """The tensors that it is called with."""
         dtype = working_dtype(self.dtype)
         specs = [TensorSpec("weight", Extent.FULL, self.dtype), TensorSpec("key", Extent.SCALAR, torch.int32), STEP]
         if self.grad_dtype is not None:
@@ -109,7 +112,7 @@ class Kernel:
         """Update the weight and state in `tensors` in place. Returns the tallies, and what the next pass needs."""
         step = StepContext()
         ok = self._read_input(step, tensors)
-        # Masking needs the old values, and costs eager code a pass a tensor. On the CPU, looking is free.
+        # Masking costs eager code a copy of the old values. On a CPU, reading `ok` needs no wait and can save that.
         mask = None if ok.is_cpu and bool(ok.all()) else ok
         self._decode(step, tensors, numbers, copy=mask is not None or self.is_dry)
         before = step.weight.to(step.weight.dtype, copy=True) if self.is_dry and self.update_out is None else None
@@ -143,7 +146,7 @@ class Kernel:
             step.update = tensors["update"] if self.multiplies_matrices else tensors["update"].to(dtype)
             return tensors["ok"]
         step.grad = step.update = grad = tensors["grad"].to(dtype)
-        # Clipping has found the sum already, in fp32. A piece of a tensor is told the whole tensor's.
+        # Reuse the sum if it is given: by global clipping, in fp32, or for a piece or a shard of a tensor.
         told = OWN_GRAD_SQ if OWN_GRAD_SQ in tensors and dtype is torch.float32 else "whole_grad_sq"
         grad_sq = tensors[told] if told in tensors else total(grad * grad)
         if any(stage.tallies_gradient for stage in self.stages):
@@ -153,7 +156,7 @@ class Kernel:
         return grad_sq < GRAD_SQ_LIMIT
 
     def _rounding(self, step: StepContext, tensors: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor] | None:
-        """What storing does to the new weights. None where they are kept with more than 16 bits."""
+        """The rounding that storing applies to the new weights, or None if they are kept in more than 16 bits."""
         if self.dtype not in rounding.DROPPED_BITS or "master" in step.state:
             return None
         if not self.dithers_weight:

@@ -1,4 +1,4 @@
-"""Which format holds each slot, and the tensors that this takes."""
+"""Chooses the storage format of each slot, and lays out the tensors that hold it."""
 
 import math
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ _LEAST_QUANTISED_ROW = 16
 
 @dataclass(frozen=True)
 class TensorLayout:
-    """A tensor in a parameter's state. `matrix` is how a kernel sees it."""
+    """A tensor in a parameter's state, with the `shape` that it is stored in and the `matrix` that a kernel sees."""
 
     spec: TensorSpec
     shape: Shape
@@ -47,6 +47,7 @@ class Storage:
 
     @classmethod
     def chosen(cls, settings: StorageSettings, shape: Shape, dtype: torch.dtype) -> "Storage":
+        """The choices that the settings make for a tensor of this shape and dtype."""
         signed = "factored" if settings.nnmf_factor else settings.state_precision
         factors = len(shape) != 1 or settings.vector_reshape
         if signed == "factored" and not factors:
@@ -76,7 +77,7 @@ class Storage:
             case Kind.COPY | Kind.ANCHOR:
                 return Dense(name, Extent.FULL, dtype)
             case Kind.WEIGHTS:
-                # Never compact, and as exact as the first set. bf16 has fewer digits than fp16.
+                # At least as precise as the model's weights, so fp16 weights need fp32: bf16 has fewer digits.
                 is_wide = dtype is torch.float16 or self.master or (dtype in DROPPED_BITS and self.signed == "fp32")
                 return self._average(name, Extent.FULL, "fp32" if is_wide else "auto")
             case Kind.MASTER if self.master == "kahan":
@@ -97,9 +98,9 @@ class Storage:
         return [*dict.fromkeys(choice.format_for(slot) for choice in choices), *released]
 
     def arrange(self, slots: list[Slot], shape: Shape, *, by_rows: bool) -> tuple[dict[Slot, Format], Matrix | None]:
-        """The formats of one pass's slots, and the matrix that it sees. None is a single row.
+        """The formats of one pass's slots, and the matrix that the pass sees, which is None for a single row.
 
-        Tiny and prime-sized tensors have no compact factors or blocks, and stay dense.
+        Tensors that are tiny or of prime size have no compact factors or blocks, and stay dense.
         """
         formats, count = {slot: self.format_for(slot) for slot in slots}, math.prod(shape)
         matrix = matrix_shape(shape) if by_rows else None
@@ -126,7 +127,7 @@ class Storage:
             return Squares(name)
         if name not in self.divided or self.positive != "int8_sr":
             return Tapered(name, slot.keeps_sign)
-        # A slow momentum outlasts the root, so an idle weight's ratio grows far beyond its neighbours'.
+        # A slow momentum decays more slowly than the root. An idle weight's ratio then grows, and needs a wide range.
         ratios = Even if name == EXP_AVG.name else Tapered
         return PerRoot(name, ratios(f"{name}_ratio"), Squares(EXP_AVG_SQ.name))
 

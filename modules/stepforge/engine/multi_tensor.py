@@ -16,12 +16,13 @@ _grad_of = attrgetter("grad")
 
 
 def in_place_batches(items: Sequence[BatchItem], skips: Tensor) -> Iterator[InPlaceBatch]:
+    """Form batches from items that share a generated kernel."""
     for together in _split(items):
         yield (MultiTensorBatch if len(together) > 1 else SingleTensorBatch)(together, skips)
 
 
 def _split(items: Sequence[BatchItem]) -> Iterator[Sequence[BatchItem]]:
-    """Batches whose scratch memory is small beside the weights. A rule without row or column sums needs only one."""
+    """Split the items so that one launch needs little scratch memory, and moves a bounded amount of pinned state."""
     kernel, weights = kernel_of(items[0]), [item.member.param.nbytes for item in items]
     budget = max(kernel.target.scratch_budget, max(weights) // 4, sum(weights) // 512)
     first = scratch = pinned = 0
@@ -36,6 +37,8 @@ def _split(items: Sequence[BatchItem]) -> Iterator[Sequence[BatchItem]]:
 
 
 class MultiTensorBatch(InPlaceBatch):
+    """An in-place batch of several parameters, whose checks each cover all of them in one call."""
+
     def __init__(self, items: Sequence[BatchItem], skips: Tensor) -> None:
         super().__init__(items, skips)
         self._absent: list[int] = []  # the rows that are not due
@@ -48,7 +51,7 @@ class MultiTensorBatch(InPlaceBatch):
         params = self.params
         grads: list[Any] = list(map(_grad_of, params))
         for row in self._absent:
-            grads[row] = params[row].detach()  # of its gradient's kind, and never read
+            grads[row] = params[row].detach()  # passes the gradient's check, and is never read
         if not self._are_alike(*params, *grads):
             for item, is_due in zip(self.items, self._due, strict=True):
                 if not (is_as_planned(item) if is_due else item.kind[1].would_suit(item.member.param)):

@@ -1,4 +1,4 @@
-"""The squared norms of gradients, each read once and with no wait for the device."""
+"""The squared norms of gradients, computed in one read of each and without waiting for the device."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _grad_of, _kind_of = attrgetter("param.grad"), attrgetter("device", "dtype", "la
 
 @dataclass(frozen=True)
 class _FirstSweep(Kernel):
-    """What every step begins with, by itself. It reads the gradient alone."""
+    """A kernel of only the sweep that every step begins with: the sum of the gradient's squares."""
 
     @property
     def unrolled(self) -> int:
@@ -47,16 +47,16 @@ def _first_sweep(dtype: torch.dtype, device: torch.device) -> tuple[Kernel, Numb
 
 
 class GradientNorms:
-    """Torch finds them, unless `compiler` is given and can generate a kernel."""
+    """Computes squared norms with a generated kernel if a `compiler` can build one, and otherwise with torch."""
 
     def __init__(self) -> None:
         self.launches = 0
-        self._tables: dict[GeneratedKernel, tuple[list[int], LaunchTable]] = {}  # for tensors of these sizes
+        self._tables: dict[GeneratedKernel, tuple[list[int], LaunchTable]] = {}  # each with the sizes that it is for
 
     def squares(
         self, members: Sequence[Member], compiler: Compiler | None = None
     ) -> Iterator[tuple[Sequence[Member], Tensor]]:
-        """The members that have a dense gradient, in sets of one device and type, with the squares in fp32."""
+        """Yield the members with a dense gradient, by device and dtype, with their squared norms in fp32."""
         for measured, grads in _alike(members):
             require_memory("grad", grads, list(map(Tensor.data_ptr, grads)), measured)
             dtype, device = grads[0].dtype, grads[0].device
@@ -66,7 +66,7 @@ class GradientNorms:
                 squares = torch.stack(_norms(grads, are_dense=are_dense)).square()
             elif are_dense:
                 squares = self._generated(kernel, grads, sizes)
-            else:  # one copy at a time. The order of a sum must not follow the strides
+            else:  # copy one at a time, because the order of a sum must not depend on the strides
                 copies = (grad.resolve_neg().contiguous() for grad in grads)
                 squares = torch.cat([self._generated(kernel, [each], [each.numel()]) for each in copies])
             yield measured, squares.float()
@@ -103,8 +103,8 @@ def _norms(grads: list[Tensor], *, are_dense: bool) -> tuple[Tensor, ...]:
 
 
 def _norm(grad: Tensor) -> Tensor:
-    dtype, flat = working_dtype(grad.dtype), grad.reshape(-1)  # the order of the sum must not follow the strides
-    if grad.is_cpu and len(flat) > _PIECE:  # the CPU converts all of it first
+    dtype, flat = working_dtype(grad.dtype), grad.reshape(-1)  # so the sum's order does not depend on the strides
+    if grad.is_cpu and len(flat) > _PIECE:  # in pieces, because torch converts its whole input first
         flat = torch.stack([torch.linalg.vector_norm(piece, dtype=dtype) for piece in flat.split(_PIECE)])
     norm: Tensor = torch.linalg.vector_norm(flat, dtype=dtype)
     return norm

@@ -1,4 +1,4 @@
-"""Hyperparameters on their way to a kernel."""
+"""Passes hyperparameters to a kernel."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -8,16 +8,16 @@ from torch import Tensor
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """Move without making the host wait, where that is safe.
+    """Copy to a device without making the host wait, where that is safe.
 
-    A copy to the host is read at once. CUDA stages pageable values before it returns, so they may be temporary, but
-    MPS reads them later.
+    CUDA stages pageable memory before it returns, so `values` may be a temporary. MPS reads it later, and a copy to the
+    host is used at once, so those two copies block.
     """
     return values.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
 class Numbers:
-    """One small tensor on the kernel's own device, so that a schedule needs no new kernel."""
+    """A kernel's hyperparameters as one small tensor on its device, so that changing them needs no new kernel."""
 
     def __init__(
         self, names: tuple[str, ...], values: tuple[float, ...], dtype: torch.dtype, device: torch.device
@@ -26,7 +26,7 @@ class Numbers:
 
     @classmethod
     def joined(cls, sets: Sequence["Numbers"]) -> "Numbers":
-        """Sets with the same names, one after another."""
+        """Concatenate sets that have the same names."""
         first = sets[0]
         values = tuple(value for each in sets for value in each.values)
         return first if len(sets) == 1 else cls(first.names, values, first.dtype, first.device)

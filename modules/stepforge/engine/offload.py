@@ -1,4 +1,4 @@
-"""Lends a device the state that lives in host memory, a batch at a time."""
+"""Moves offloaded state to a device and back through buffers, one batch at a time."""
 
 import threading
 import weakref
@@ -13,7 +13,7 @@ from stepforge.engine.ambient import lasting_tensors
 LANES = 2  # one is in transit while the other is worked on
 ALIGNMENT = 64
 
-_Copies = list[tuple[Tensor, Tensor]]  # rows of state, each with its place in a pinned buffer
+_Copies = list[tuple[Tensor, Tensor]]  # state tensors, each with its view in a pinned buffer
 
 
 def lane_capacity(budget_mb: float, parts: int) -> int:
@@ -37,7 +37,7 @@ class Link:
 
 
 class StreamLink(Link):
-    """Copies on a stream of their own, ordered against the stream that computes."""
+    """Asynchronous copies on a separate stream, synchronised with the compute stream."""
 
     pins = True
 
@@ -65,11 +65,12 @@ class StreamLink(Link):
 
 
 def open_link(device: torch.device) -> Link:
+    """The best kind of `Link` that the device supports."""
     return StreamLink(device) if device.type == "cuda" and torch.cuda.is_available() else Link()
 
 
 class _Lane:
-    """A pinned host buffer and its twin on the device."""
+    """A pinned host buffer and a device buffer of the same size."""
 
     def __init__(self, device: torch.device, size: int) -> None:
         self.link = open_link(device)
@@ -79,19 +80,20 @@ class _Lane:
         self.owed: _Copies | None = None  # None while no copy is in flight
 
     def drain(self) -> None:
-        """If it is interrupted, the next call does all of it again."""
+        """Wait for the lane's copy, and write the state back. It can be repeated after an interruption."""
         if self.owed is not None:
             self.link.wait()
-            with torch.inference_mode():  # only there can state that was made in it be written
+            with torch.inference_mode():  # state that was created in inference mode can be written only there
                 for row, pinned in self.owed:
                     row.copy_(pinned)
             self.owed = None
 
 
 class Offloader:
-    """Each `lend` is followed by a `take_back`, with `lock` held from one to the other.
+    """Lends state to one device through two alternating lanes.
 
-    Rows must not be lent again, or read, until a `flush`.
+    Follow each `lend` with a `take_back`, and hold `lock` between them. Do not read those rows or lend them again
+    before a `flush`.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -100,11 +102,11 @@ class Offloader:
         self._lanes: list[_Lane | None] = [None] * LANES
         self._turn = 0
         self._loan: tuple[_Lane, int, _Copies] | None = None
-        # The allocator knows nothing of a lane's stream, and would hand out memory that it is still using.
+        # Drain before the buffers are freed. The allocator does not know that a lane's stream may still use them.
         weakref.finalize(self, _drain, self._lanes).atexit = False
 
     def lend(self, rows: Mapping[str, Sequence[Tensor]]) -> dict[str, Tensor]:
-        """A stack on the device for each key's rows."""
+        """Copy each key's rows to the device, and return them as a stack for each key."""
         spans, size = {}, 0
         for key, own in rows.items():
             spans[key] = slice(size, size + len(own) * own[0].nbytes)
@@ -132,10 +134,11 @@ class Offloader:
 
     @property
     def nbytes(self) -> int:
-        """On the device."""
+        """The device memory that the lanes take."""
         return sum(lane.device.nbytes for lane in self._lanes if lane is not None)
 
     def flush(self) -> None:
+        """Wait until all state that was taken back has reached its rows."""
         with self.lock:
             _drain(self._lanes)
 
@@ -154,7 +157,7 @@ _in_use: weakref.WeakValueDictionary[tuple[torch.device, float], Offloader] = we
 
 
 def shared_offloader(device: torch.device, budget_mb: float) -> Offloader:
-    """Optimizers with one budget use the same buffers, so that it holds for all of them together."""
+    """The offloader for a device and a budget. Optimizers share it, so the budget covers all of them together."""
     return _in_use.get((device, budget_mb)) or _in_use.setdefault((device, budget_mb), Offloader(device))
 
 

@@ -72,7 +72,7 @@ def _pieces(batch: StackedBatch, state: Rows, size: int, whole_grad_sq: Tensor) 
 
 
 def _slices(param: Tensor, size: int, unit: int) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Slices of a weight and its gradient, each after the index of its first element, a multiple of `unit`."""
+    """Yield (start, weight slice, gradient slice), where `start` counts elements and is a multiple of `unit`."""
     weight, grad = param, param.grad
     assert grad is not None
     if weight.is_contiguous() and grad.is_contiguous():

@@ -1,4 +1,4 @@
-"""Host memory that a card's kernels read and write where it lies, so that offloaded state needs no copies."""
+"""Pinned host memory that a card's kernels access directly, so that offloaded state needs no copies."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -20,32 +20,35 @@ _LARGEST_SHARER = _SHARED_BLOCK // 16
 
 
 class PinningError(RuntimeError):
-    """The step must be planned again, with buffers."""
+    """Pinned memory has run out. The step must be planned again, with offloading buffers."""
 
 
 @runtime_checkable
 class Card(Protocol):
+    """A target whose kernels can access pinned host memory."""
+
     def pinned(self, size: int) -> Any:
-        """A buffer, which is freed once nothing refers to it and the card has finished with it."""
+        """Allocate a pinned buffer. It is freed once nothing refers to it and the card has finished with it."""
 
     def synchronize(self) -> None: ...
 
 
 class PinnedMemory:
-    """One card's. A block lives for as long as any tensor in it, so a trainer that drops state frees the memory."""
+    """One card's pinned blocks. Each lives as long as a tensor in it, so dropping the state frees the memory."""
 
     def __init__(self, card: Card) -> None:
         self.card, self.has_failed = card, False
-        self._addresses: set[int] = set()  # of the tensors that live blocks were given
+        self._addresses: set[int] = set()  # of the tensors in live blocks
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._shared: Callable[[], Any] = lambda: None
 
     def holds(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether all of these tensors are in this memory."""
         return self._addresses.issuperset(map(Tensor.data_ptr, tensors))
 
     @lasting_tensors()
     def pin(self, state: dict[str, Any], keys: Iterable[str]) -> None:
-        """Move these contiguous host tensors here, unless they are already. Once that has failed, it always does."""
+        """Move these contiguous host tensors into pinned memory. After one failure, it always raises `PinningError`."""
         try:
             if not self.has_failed:
                 moved = {key: self._copy_of(state[key]) for key in keys if not self.holds([state[key]])}
@@ -71,7 +74,7 @@ class PinnedMemory:
         if block is None or block.used + size > len(block):
             block = self._new_block(_SHARED_BLOCK)
             self._shared = weakref.ref(block)
-        # Each has a storage of its own, or saving one tensor would write its whole block.
+        # Each tensor gets its own storage, because saving a tensor writes its whole storage.
         copy = torch.frombuffer(block, dtype=tensor.dtype, count=tensor.numel(), offset=block.used)
         copy = copy.view(tensor.shape).data  # no longer a view, whose base would keep the block alive
         block.used += size
@@ -91,6 +94,7 @@ _by_device: dict[torch.device, PinnedMemory] = {}
 
 
 def pinned_memory(device: torch.device, card: Card) -> PinnedMemory:
+    """The pinned memory of a device, which all optimizers share."""
     return _by_device.get(device) or _by_device.setdefault(device, PinnedMemory(card))
 
 

@@ -1,4 +1,4 @@
-"""Decides which parameters step together."""
+"""Groups the parameters of a step into batches."""
 
 import math
 from collections import defaultdict
@@ -24,11 +24,13 @@ from stepforge.errors import StepError
 _FEWEST_WORTH_STACKING = 4  # on a CPU, copying larger tensors costs more than calling for each
 _MOST_ATTEMPTS = 10  # the old plan, a new one, and another for each card that runs out of pinned memory
 
-STEP, REHEARSAL, HELD = "step", "rehearsal", "held"  # each has batches of its own
+STEP, REHEARSAL, HELD = "step", "rehearsal", "held"  # the names of plans that are cached apart
 
 
 class Members(Protocol):
-    members: list[Member]  # a new list whenever a parameter may have changed its place
+    """The optimizer's index of its parameters."""
+
+    members: list[Member]  # replaced by a new list whenever a parameter's index may have changed
 
     def member_of(self, param: Tensor) -> Member: ...
 
@@ -39,14 +41,15 @@ class BatchStep(NamedTuple):
     batch: Batch
     numbers: Numbers
     state: Mapping[Tensor, State]
-    followed: Any  # what `batch.follow` gave
+    followed: Any  # the result of `batch.follow`
     checked_at: int  # the count of `exposures` at that time
 
 
 class Planner:
-    """Stacked batches depend only on the tensors and settings of this step, so a resumed run forms the same ones.
+    """Forms the batches of a step, and reuses them for as long as they fit.
 
-    What a tensor gives in place does not depend on its batch.
+    Stacked batches depend only on this step's tensors and settings, so a resumed run forms the same ones. The result of
+    a step in place does not depend on its batch.
     """
 
     def __init__(self, index: Members, skip_counter: Callable[[torch.device, int], Tensor]) -> None:
@@ -62,7 +65,7 @@ class Planner:
         state: Mapping[Tensor, State],
         name: Hashable = STEP,
     ) -> list[BatchStep]:
-        """Jobs for each group's parameters, which all have gradients, with their state made ready."""
+        """The batches for these parameters, which all have gradients, with their state prepared."""
         if self._listed is not self._index.members:
             self._listed, self._plans = self._index.members, {}
         plan = self._plans.get(name)
@@ -74,6 +77,7 @@ class Planner:
         raise StepError("The parameters kept changing while their step was planned. Does another thread edit them?")
 
     def plan_single(self, param: Tensor, group_plan: GroupPlan, state: Mapping[Tensor, State]) -> BatchStep:
+        """The batch for one parameter, as a gradient hook needs it."""
         return self.plan(((param,),), (group_plan,), state, id(param))[0]
 
     @property
@@ -98,7 +102,7 @@ class Planner:
         return batch_steps if plan.shares_as_planned(groups) else None
 
     def _renumber(self, plan: StepPlan, group_plans: Sequence[GroupPlan]) -> bool:
-        """Take the numbers of new group plans, unless those need other batches."""
+        """Update the plan's hyperparameters from new group plans. False if those need other batches."""
         if plan.group_plans == group_plans:
             return True
         numbers = []
@@ -112,7 +116,7 @@ class Planner:
                     return False
                 sets.append(shape.numbers)
             numbers.append(Numbers.joined(sets))
-        plan.group_plans, plan.numbers = (), numbers  # so that no Ctrl-C pairs them wrongly
+        plan.group_plans, plan.numbers = (), numbers  # so a Ctrl-C cannot pair old plans with new numbers
         plan.group_plans = group_plans
         return True
 
@@ -136,7 +140,7 @@ class Planner:
         due = list(chain(*members))
         params = [member.param for member in due]
         sharers = sharing_memory(params, list(map(reach_of, due)))
-        # Under module dropout, those that have no gradient now will have one soon.
+        # Keep the rows of parameters without a gradient. Under module dropout they will soon have one again.
         ids = set(map(id, params))
         for member, (group, key), *_ in chain(*(batch.items for batch in earlier.in_place)) if earlier else ():
             if id(member.param) not in ids and group < len(groups) and key.would_suit(member.param):
@@ -147,7 +151,7 @@ class Planner:
         return StepPlan(members, list(self._batches(items, sharers)), sharers)
 
     def _batches(self, items: Sequence[BatchItem], sharers: set[int]) -> Iterator[Batch]:
-        """Parameters that share memory go alone and in order, or one's update would overwrite the other's."""
+        """Parameters that share memory each get a batch, in order, or one's update would overwrite the other's."""
         alike: dict[Hashable, list[BatchItem]] = defaultdict(list)
         for item in items:
             param, placement = item.member.param, item.placement
@@ -173,7 +177,7 @@ class Planner:
 
 
 def _batch_size(items: Sequence[BatchItem]) -> int:
-    """Batches of about equal size. Where ranks take a matrix each, a batch has enough for all of them."""
+    """A size that gives about equal batches. Where each rank multiplies whole matrices, all ranks get some."""
     shard, recipe, placement = items[0].member.shard, items[0].recipe, items[0].placement
     most = max(1, placement.batch_elements // (shard.largest if shard else math.prod(recipe.shape)))
     if shard is not None and len(recipe.passes) > 1 and not placement.offloads:

@@ -1,4 +1,4 @@
-"""Decides how a kind of tensor takes its step: by which recipe and back end, where, and in pieces of what size."""
+"""Decides how each kind of tensor is stepped: its recipe, back end, device and size of pieces."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -39,7 +39,7 @@ LEAST_PAGED = 100_000  # weights; bitsandbytes keeps the state of smaller tensor
 
 
 class ShapeKey(NamedTuple):
-    """A kind of tensor."""
+    """The properties of a parameter that decide how it is stepped."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -47,10 +47,10 @@ class ShapeKey(NamedTuple):
     grad_dtype: torch.dtype
     shard: Shard | None
     tags: Tags
-    is_usable: bool  # whether a kernel can take the weight and the gradient where they lie
+    is_usable: bool  # whether a kernel can use the weight and the gradient without a copy
 
     def would_suit(self, weight: Tensor) -> bool:
-        """Whether a weight that has no gradient now would be of this kind, in place, with one like itself."""
+        """Whether a weight without a gradient would have this key and step in place, given a gradient like itself."""
         return (weight.shape, weight.dtype, weight.device, weight.dtype) == self[:4] and is_dense(weight)
 
 
@@ -60,9 +60,9 @@ class Placement:
 
     device: torch.device  # does the arithmetic
     homes: Homes
-    runners: tuple[Runner | None, ...]  # one a pass; None is eager
+    runners: tuple[Runner | None, ...]  # one for each pass; None is eager
     batch_elements: int
-    piece_elements: int  # of a tensor that needs no copy
+    piece_elements: int  # the largest piece of a tensor that needs no copy
     offload_budget_mb: float
     steps_in_place: bool = False  # its whole step is one generated kernel, and nothing is copied
     pinned: PinnedMemory | None = None  # where such a kernel finds offloaded state
@@ -80,7 +80,7 @@ class Execution(TypedValues):
     compile_backend: str
     offload_state: bool
     is_paged: bool = False
-    card_has_room: bool = False  # for state that `is_paged` would otherwise move off it
+    card_has_room: bool = False  # if so, `is_paged` leaves the state on the card
     offload_budget_mb: float
     noise_seed: int
     on_nonfinite: str
@@ -93,7 +93,7 @@ class Execution(TypedValues):
 
     @property
     def backends(self) -> str:
-        """The choice that the compiler is given."""
+        """The choice of back ends to pass to `Compiler.runner`."""
         is_unasked = self.compiled_optimizer == self.compile_backend == AUTO
         return UNASKED if is_unasked else self.compile_backend
 
@@ -102,7 +102,7 @@ class Execution(TypedValues):
         return bool(self.compiled_optimizer) and self.compile_backend != "inductor"
 
     def homes(self, device: torch.device, weights: int) -> Homes:
-        """For the state of a parameter on `device`."""
+        """Where to keep the state of a parameter on `device` that has this many weights."""
         is_paged_out = self.is_paged and not self.card_has_room and weights >= LEAST_PAGED
         if self.offload_state or is_paged_out or device == CPU:
             return Homes(CPU)
@@ -118,7 +118,7 @@ class ShapePlan(NamedTuple):
 
 
 class GroupPlan:
-    """One group's settings as they stand, and the shapes' plans that have been worked out from them so far."""
+    """One group's current settings, with a cache of the shape plans that follow from them."""
 
     def __init__(
         self, settings: Settings, execution: Execution, rule: Callable[[Any, Shape], Rule], *, is_dry: bool = False
@@ -129,7 +129,7 @@ class GroupPlan:
 
     @cached_property
     def dry(self) -> "GroupPlan":
-        """The plan of a step that is measured, and not taken."""
+        """The same plan with dry kernels, which measure a step without taking it."""
         return GroupPlan(self.settings, self.execution, self.rule, is_dry=True)
 
     def rule_for(self, shape: Shape, tags: Tags) -> Rule:
@@ -137,6 +137,8 @@ class GroupPlan:
 
 
 class ShapePlanner:
+    """Works out a `ShapePlan` for each kind of tensor, and builds its kernels."""
+
     def __init__(self) -> None:
         self.compiler = Compiler()
         self._placements: dict[Placement, Placement] = {}
@@ -178,7 +180,7 @@ class ShapePlanner:
                     device, homes, most, compiles = CPU, Homes(CPU), MOST_ELEMENTS, False
         numbers = numbers_on(device)
         choice = (recipe, device, compiles and execution.backends, shard is None)
-        if choice not in self._runners:  # a recipe is far quicker to look up than its kernels
+        if choice not in self._runners:  # keyed by recipe, which hashes far faster than its kernels
             self._runners[choice] = tuple(
                 self.compiler.runner(kernel, numbers, execution.backends)
                 if compiles and kernel.traces and (shard is None or kernel.elementwise)
@@ -193,7 +195,7 @@ class ShapePlanner:
         return ShapePlan(recipe, self._placements.setdefault(placement, placement), numbers)
 
     def retry_building(self) -> None:
-        """Call it once a step. Each time that `attempts` grows, the groups' plans should be worked out again."""
+        """Retry builds that ran out of memory. Call it once a step, and replan whenever `attempts` has grown."""
         if self.compiler.is_due_to_retry():
             self._runners.clear()
             self.attempts += 1

@@ -24,7 +24,10 @@ _CONSTANT = (Kind.SAMPLED_START, Kind.ANCHOR)
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """Equal recipes are the same object. For a shard, `shape` is the local one."""
+    """How tensors of one shape and dtype are stored and stepped.
+
+    Equal recipes are the same object. For a shard, `shape` is the local one.
+    """
 
     stages: tuple[Stage, ...]
     shape: Shape
@@ -65,7 +68,7 @@ def fit(
     *,
     is_dry: bool = False,
 ) -> tuple[Recipe, tuple[float, ...]]:
-    """The recipe, and the values of its kernels' numbers."""
+    """Fit a rule to a tensor. Returns the recipe, and the values of its kernels' numbers."""
     settings = rule.settings.storage
     storage = Storage.chosen(settings, shape, dtype)
     first_sample = -shard.start % storage.stride if shard else 0

@@ -1,4 +1,4 @@
-"""A tensor whose rows are shared out among ranks, and the traffic between those ranks."""
+"""Describes a tensor that is split by rows among ranks, and makes the collective calls between them."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ HOST = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Shard:
-    """Rows are dealt as by `torch.chunk`, so the last ranks may have fewer, or none."""
+    """One rank's rows of a tensor. They are split as by `torch.chunk`, so the last ranks may have fewer, or none."""
 
     shape: Shape  # of the whole tensor
     group: Any
@@ -34,20 +34,20 @@ class Shard:
 
     @property
     def start(self) -> int:
-        """The place of its first element in the whole tensor."""
+        """The index of its first element in the whole tensor."""
         return self.rows_of(self.rank).start * math.prod(self.shape[1:])
 
     @property
     def largest(self) -> int:
-        """Elements on the fullest rank. Every rank must size its batches alike."""
+        """The elements in the largest shard. All ranks size their batches by it, so that they agree."""
         return len(self.rows_of(0)) * math.prod(self.shape[1:])
 
 
 def carrier(group: Any, *choices: torch.device) -> torch.device:
-    """The first of `choices` that the group has a back end for, or else this rank's device of a type that it has.
+    """The device to communicate on: the first of `choices` that the group supports, or else one that it does.
 
-    NCCL serves only CUDA, and FSDP's CPU offload keeps shards on the host. Where a group has a back end for each
-    type, all ranks must choose the same one.
+    NCCL supports only CUDA, while FSDP's CPU offload keeps shards on the host. If a group has a back end for each type
+    of device, all ranks must choose the same one.
     """
     served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
     return next((device for device in choices if device.type in served), None) or torch.device(served[0])
@@ -62,7 +62,7 @@ class Collectives:
         self.before: Callable[[], None] | None = None
 
     def sum(self, values: Tensor, group: Any) -> Tensor:
-        """Without a group it is over all ranks, whose trainers may each keep their tensors somewhere else."""
+        """Sum over the group. With no group, sum over all ranks, and prefer the CPU, as their devices may differ."""
         choices = (HOST, values.device) if group is None else (values.device,)
         carried = values.to(carrier(group, *choices)).contiguous()
         self._begin(carried.nbytes)
@@ -72,9 +72,9 @@ class Collectives:
     def on_whole_matrices(
         self, rows: Tensor, shard: Shard, turn: int, work: Callable[[Tensor, slice], Tensor]
     ) -> Tensor:
-        """Give each of a batch's matrices whole to one rank for `work`, and get this rank's rows of every result.
+        """Gather each matrix of a batch on one rank, apply `work` there, and return this rank's rows of the results.
 
-        `turn` moves the odd ones on to other ranks.
+        `turn` rotates which ranks take the extra matrices when they do not divide evenly.
         """
         batch, height, columns = rows.shape
         even, odd = divmod(batch, shard.world)

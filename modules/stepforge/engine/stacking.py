@@ -70,7 +70,7 @@ class StackRunner:
             if offloader:
                 offloader.take_back(write_back=writes)
         except BaseException:
-            if offloader:  # written weights cannot be restored, so the state is kept exactly if they were written
+            if offloader:  # the weights cannot be restored, so write the state back only if they have changed
                 offloader.take_back(write_back=version_of(rows["weight"][0]) != version)
             raise
         return results

@@ -1,4 +1,4 @@
-"""Brings one parameter's state into the form that its recipe wants."""
+"""Creates, converts and moves one parameter's state to match its recipe."""
 
 import math
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ class Homes(NamedTuple):
     """The devices that keep a parameter's state."""
 
     usual: torch.device
-    on_host: tuple[str, ...] = ()  # the keys that are kept there whatever is usual
+    on_host: tuple[str, ...] = ()  # the keys that always stay in host memory
 
     def of(self, key: str) -> torch.device:
         return CPU if key in self.on_host else self.usual
@@ -40,9 +40,9 @@ class Homes(NamedTuple):
 
 @lasting_tensors()
 def conformed(param: Tensor, state: Mapping[str, Any], recipe: Recipe, homes: Homes) -> dict[str, Tensor]:
-    """The recipe's tensors in their homes: taken from `state`, converted from another format, or new.
+    """The state tensors that the recipe needs, on their devices: reused, converted from another format, or new.
 
-    `state` is not changed, and its tensors are reused where they fit.
+    `state` itself is not changed.
     """
     fitted: dict[str, Tensor] = {}
     missing = []
@@ -51,7 +51,7 @@ def conformed(param: Tensor, state: Mapping[str, Any], recipe: Recipe, homes: Ho
         if found is None and slot.kind not in _FROM_WEIGHTS:
             missing.append(slot)
         fitted |= found or _new(param, slot, recipe, homes.of(slot.name))
-    # With every average new, the old count would defeat the bias correction.
+    # If every average is new, the count restarts too, or the bias correction would be wrong.
     restarts = len(missing) == sum(slot.kind not in _FROM_WEIGHTS for slot in recipe.formats) > 0
     step = 0 if restarts or any(slot.needs_first_step for slot in missing) else state.get("step", 0)
     step = torch.tensor(step, dtype=torch.float64, device="cpu") if isinstance(step, int | float) else step
@@ -77,7 +77,7 @@ def fits(state: Mapping[str, Any], recipe: Recipe, homes: Homes) -> bool:
 
 
 def decoded(param: Tensor, state: Mapping[str, Any], recipe: Recipe) -> dict[str, Tensor]:
-    """Each slot's values, whatever format holds them."""
+    """Each slot's values as a plain tensor, whatever format stores them."""
     if "step" not in state:
         return {}
     fitted = conformed(param, state, recipe, Homes(param.device))
@@ -91,7 +91,7 @@ def decoded(param: Tensor, state: Mapping[str, Any], recipe: Recipe) -> dict[str
 
 
 def master_in(param: Tensor, state: Mapping[str, Any]) -> Tensor | None:
-    """The weights as exactly as `state` holds them, if it has a master."""
+    """The master weights in fp32, or None if `state` has none."""
     for format in _masters(param):
         if (key := format.specs[0].key) in state:
             return format.decode({"weight": param.detach(), key: state[key].to(param.device)}, torch.float32, copy=True)
@@ -107,12 +107,14 @@ def set_weights(param: Tensor, state: Mapping[str, Any], values: Tensor) -> None
 
 
 def install(state: dict[str, Any], fitted: Mapping[str, Tensor]) -> None:
+    """Replace stepforge's own entries in `state` by `fitted`. The trainer's entries stay."""
     for key in own_keys().intersection(state).difference(fitted):
         del state[key]
     replace_entries(state, fitted)
 
 
 def replace_entries(state: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """Update `state`, and make batches check their addresses again."""
     if tensors:
         expose()
         state.update(tensors)
@@ -150,7 +152,7 @@ def _find(
 
 
 def _matrix_held(state: Mapping[str, Any], format: Format, slot: Slot, recipe: Recipe) -> Matrix:
-    """How a compact average saw the tensor. That follows the settings, which may have been edited."""
+    """The matrix shape that a compact average was stored in, which differs if the settings have been edited."""
     wanted, count = recipe.formats[slot][1], math.prod(recipe.shape)
     rows = next((state.get(spec.key) for spec in format.specs if spec.extent is Extent.ROW), None)
     if slot.kind not in (Kind.SIGNED, Kind.POSITIVE) or not isinstance(rows, Tensor):

@@ -1,4 +1,4 @@
-"""Which keys of a parameter's state are ours, derived from the declared slots and the formats that can hold them."""
+"""The keys of a parameter's state that stepforge owns, derived from the known slots and their possible formats."""
 
 from functools import lru_cache
 
@@ -19,18 +19,19 @@ def own_keys() -> frozenset[str]:
 
 
 def sampled_keys() -> set[str]:
-    """Those that hold a value for every n-th weight."""
+    """The keys that hold a value for every n-th weight."""
     return {spec.key for each in _formats(known_slot_count()) for spec in each.specs if spec.extent is Extent.SAMPLED}
 
 
 def compact_keys() -> set[str]:
-    """Those of the formats that need the whole tensor."""
+    """The keys of the compact formats, which need the whole tensor."""
     kinds = (Factored, EightBit, PerRoot, Quantised, BlockAnchor)
     compact = [each for each in _formats(known_slot_count()) if isinstance(each, kinds)]
     return {spec.key for each in compact for spec in each.specs}
 
 
 def eight_bit_keys() -> set[str]:
+    """The keys of the 8-bit formats."""
     return {s.key for each in _formats(known_slot_count()) if isinstance(each, EightBit | PerRoot) for s in each.specs}
 
 
@@ -41,5 +42,5 @@ def _own_keys(slot_count: int) -> frozenset[str]:
 
 @lru_cache(maxsize=1)
 def _formats(slot_count: int) -> list[Format]:
-    """The count renews the cache. 16-bit weights have every format, and a key does not depend on the type."""
+    """Every format of every slot. `slot_count` only invalidates the cache, and bf16 weights allow all formats."""
     return [each for slot in known_slots() for each in Storage(torch.bfloat16).alternatives(slot)]

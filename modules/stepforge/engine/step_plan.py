@@ -1,4 +1,4 @@
-"""The batches of one step, and whether they still serve in the next."""
+"""The batches of one step, and the checks of whether the next step can reuse them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,12 +18,15 @@ from stepforge.engine.plans import GroupPlan
 
 
 class StepPlan:
-    """Batches for some groups' parameters. Those that step in place may come and go, and may move in memory."""
+    """The batches for some groups' parameters.
+
+    It stays valid when parameters that step in place lose or regain their gradients, or move in memory.
+    """
 
     def __init__(self, groups: Sequence[Sequence[Member]], batches: list[Batch], sharers: set[int]) -> None:
         self.batches = batches
         self.in_place = [batch for batch in batches if isinstance(batch, InPlaceBatch)]
-        self.group_plans: Sequence[GroupPlan] = ()  # what `numbers` come from
+        self.group_plans: Sequence[GroupPlan] = ()  # the source of `numbers`
         self.numbers: list[Numbers] = []
         self._groups = [{id(member.param) for member in group} for group in groups]
         with_rows = {id(param) for batch in self.in_place for param in batch.params}
@@ -32,11 +35,11 @@ class StepPlan:
         self._reaches = {id(member.param): reach_of(member) for member in chain(*groups)}
         self._sharers = sharers
         self._due: list[list[Tensor]] | None = None
-        self._addresses: list[int] = []  # of the others
-        self._moves: list[int] | None = None  # each batch's count, when the sharers were last looked for
+        self._addresses: list[int] = []  # of `_others`, the members that do not step in place
+        self._moves: list[int] | None = None  # each batch's `weight_moves` at the last search for shared memory
 
     def takes(self, groups: Sequence[Sequence[Tensor]]) -> bool:
-        """Make these parameters the ones that are due, unless that needs other batches."""
+        """Mark these parameters as due. False if they need other batches."""
         is_as_before = self._due is not None and len(groups) == len(self._due) and all(map(are_same, groups, self._due))
         if not (is_as_before or self._choose(groups)):
             return False
@@ -50,7 +53,7 @@ class StepPlan:
         return True
 
     def shares_as_planned(self, groups: Sequence[Sequence[Tensor]]) -> bool:
-        """Whether the same weights share memory as before. Ask after the batches have followed their tensors."""
+        """Whether the same weights overlap in memory as when it was formed. Call it after each batch's `follow`."""
         moves = [batch.weight_moves for batch in self.in_place]
         if moves != self._moves:
             params = list(chain(*groups))
@@ -85,7 +88,7 @@ def _signature(member: Member) -> tuple[Any, ...]:
 
 
 def reach_of(member: Member) -> int:
-    """The bytes from its first element to the end of its last. 0 for a shard, as ranks could not agree on sharing."""
+    """The bytes that a weight spans in memory. It is 0 for a shard, because ranks could disagree about overlaps."""
     param = member.param
     if member.shard is not None or not param.numel():
         return 0
@@ -94,7 +97,7 @@ def reach_of(member: Member) -> int:
 
 
 def sharing_memory(params: Sequence[Tensor], reaches: Sequence[int]) -> set[int]:
-    """The ids of those whose span of memory meets another's."""
+    """The ids of the parameters that overlap another in memory."""
     addresses = list(map(Tensor.data_ptr, params))
     if not any(map(lt, sorted(addresses)[1:], sorted(map(add, addresses, reaches)))):  # far quicker, and the usual case
         return set()

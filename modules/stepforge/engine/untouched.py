@@ -1,8 +1,8 @@
-"""Proves that nobody can have changed an optimizer's state, so that a step need not read all of it again.
+"""Proves that an optimizer's state has not changed, so that a step can skip checking it.
 
-Reading a tensor's address misses the processor's cache, and for a LoRA's state that takes longer than a card takes to
-step. But state can be changed only through a reference to it. A trainer either kept one, which reference counts show, or
-gets one from `optimizer.state`, which calls `expose`.
+Reading each tensor's address misses the CPU's cache, and for a LoRA that takes longer than the card's step. But state
+can be changed only through a reference. Either the trainer has kept one, which reference counts show, or it gets one
+from `optimizer.state`, which calls `expose`.
 """
 
 import sys
@@ -17,31 +17,31 @@ from torch import Tensor
 
 StateOf = Callable[[Any], Iterable[Tensor]]
 
-COUNTS_ALIASES = hasattr(torch._C, "_storage_Use_Count")  # older CPU builds cannot, and so get no proof
+COUNTS_ALIASES = hasattr(torch._C, "_storage_Use_Count")  # without it, as in older CPU builds, every step checks
 
-_PATIENCE = 50  # checks that go by without another attempt, once a trainer has been found to hold some state
+_PATIENCE = 50  # checks to wait before the next attempt at a proof, once a trainer was found holding state
 _exposures = 0
 
 
 def expose() -> None:
-    """Some optimizer's state has been changed, or handed out."""
+    """Note that some optimizer's state has been changed or handed out, which voids all proofs."""
     global _exposures
     _exposures += 1
 
 
 def exposures() -> int:
-    """What was checked at another count may have been freed."""
+    """The count of `expose` calls. Addresses that were checked at another count may be stale."""
     return _exposures
 
 
 def expose_if_held(optimizer: Any) -> None:
-    """Call it before each step. Whoever holds the mapping of states can reach all of them unseen."""
+    """Call `expose` if anyone else holds the `state` mapping, and so could edit it. Use it before each step."""
     if _mapping_references(optimizer) != _OWN_MAPPING_REFERENCES:
         expose()
 
 
 class Untouched:
-    """For one batch. `holds` says whether its state is certain to be as it was when `checked` was last called."""
+    """The proof for one batch. `holds` is true if its state is certainly as it was at the last `checked`."""
 
     def __init__(self, params: Sequence[Tensor], state_of: StateOf) -> None:
         self._params, self._state_of = params, state_of
@@ -54,7 +54,7 @@ class Untouched:
         return self._proven_at == _exposures and not self._freed
 
     def checked(self, state: Mapping[Tensor, Any]) -> None:
-        """Call it after a check of the state has passed, with no reference left to any part of it."""
+        """Attempt a proof. Call it after the state has passed a check, while holding no reference to the state."""
         was_quiet, self._checked_at, self._proven_at = self._checked_at == _exposures, _exposures, -1
         self._watches = []
         self._waits = max(0, self._waits - 1)
@@ -64,7 +64,7 @@ class Untouched:
         if _references(state, self._params, self._state_of) != _OWN_REFERENCES:
             self._waits = _PATIENCE
             return
-        # Code that finds tensors through the garbage collector needs no reference. It must not get at freed memory.
+        # Code can still reach tensors through the garbage collector, so watch for any storage that it frees.
         self._freed = []
         tensors = chain.from_iterable(map(self._state_of, map(state.get, self._params)))
         self._watches = [weakref.ref(tensor.untyped_storage(), self._freed.append) for tensor in tensors]
@@ -77,7 +77,7 @@ def _mapping_references(optimizer: Any) -> tuple[int, int]:
 
 
 def _references(state: Mapping[Any, Any], params: Sequence[Any], state_of: StateOf) -> list[int]:
-    """The most that there are to any parameter's state, to any tensor in it, and to any of their storages."""
+    """The highest counts of references to the parameters' state dicts, their tensors and their storages."""
     states = list(map(state.get, params))
     tensors = list(chain.from_iterable(map(state_of, states)))
     storages = list(map(Tensor.untyped_storage, tensors))
@@ -86,6 +86,6 @@ def _references(state: Mapping[Any, Any], params: Sequence[Any], state_of: State
     return [*strong, aliases, max(map(weakref.getweakrefcount, tensors))]
 
 
-# What those give when nobody else holds anything. It depends on the versions of Python and torch.
+# The counts when nobody else holds a reference. They depend on the versions of Python and torch.
 _OWN_MAPPING_REFERENCES = _mapping_references(SimpleNamespace(state={}))
 _OWN_REFERENCES = COUNTS_ALIASES and _references({0: {0: torch.zeros(1, device="cpu")}}, [0], dict.values)

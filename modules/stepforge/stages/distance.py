@@ -1,4 +1,4 @@
-"""What each tensor does for an estimate d of the distance to a solution, as in Prodigy (arXiv 2306.06101)."""
+"""The per-tensor sums behind an estimate d of the distance to a solution, as in Prodigy (arXiv 2306.06101)."""
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ class DistanceProbe(Stage):
     counts: Number  # 1, or 0 to tally no denominator
     stride: int
     safeguard: bool  # s leaves lr out
-    by_rate: bool = True  # if not, both do
+    by_rate: bool = True  # if false, the numerator leaves lr out too
     sum: Slot = SUM
     start: Slot = START
     moved: Slot | None = None

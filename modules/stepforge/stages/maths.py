@@ -36,6 +36,7 @@ def size(values: Tensor) -> int:
 
 
 def local_total(values: Tensor) -> Tensor:
+    """Each tensor's sum over this rank's elements only."""
     return values.sum((1, 2), keepdim=True)
 
 
@@ -60,7 +61,7 @@ def without_part_along(
 
 
 def on_any_device(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
-    """By way of the CPU where torch has no kernel. Apple's MPS has none for eigh, nor in older releases for QR."""
+    """Apply `function`, on the CPU if the device lacks it. MPS has no eigh, nor QR in older releases."""
     try:
         return function(matrices)
     except NotImplementedError:
@@ -73,12 +74,12 @@ def orthonormal(matrices: Tensor) -> Tensor:
 
 
 def log_of(beta: float) -> float:
-    """Betas travel as logarithms: 1 - beta**t loses most of its digits in fp32, and expm1 does not."""
+    """log(beta), which kernels take because 1 - beta**t loses most of its digits in fp32, and expm1 does not."""
     return math.log(max(beta, TINY))
 
 
 def matrix_shape(shape: Shape) -> tuple[int, int]:
-    """A weight as outputs by everything else."""
+    """A weight's shape as a matrix: its first dimension by all the others."""
     return (shape[0], math.prod(shape[1:])) if shape else (1, 1)
 
 

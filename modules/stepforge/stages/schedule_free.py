@@ -88,7 +88,7 @@ class ScheduleFreeStep(Stage):
             blended.addcmul_(shrink, -share)
 
     def _shares(self, step: StepContext) -> tuple[Tensor, Tensor]:
-        """How far y goes towards the old z, and how much of z's step it takes. x stays put if beta has changed."""
+        """How far y moves towards the old z, and its share of z's step. A change of beta leaves x unchanged."""
         beta, before = step.numbers["beta"], step[BLEND]
         fresh = (self._fresh_weight(step) * step.numbers["boost"]).clamp(max=1)
         kept = torch.where(before > 0, beta / before.clamp(min=TINY), 1.0)

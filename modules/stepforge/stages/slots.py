@@ -34,9 +34,9 @@ _known: set[tuple[str, Kind]] = set()
 
 @dataclass(frozen=True)
 class Slot:
-    """Making a slot declares it, and the keys of state and of checkpoints are derived from the declared slots.
+    """Creating a slot registers it, and the keys of state and checkpoints are derived from the registered slots.
 
-    Make each at the top of its module, so that it is known before any step has used it.
+    Create each at the top of its module, so that it is known before any step has used it.
     """
 
     name: str
@@ -52,6 +52,7 @@ class Slot:
 
 
 def known_slots() -> list[Slot]:
+    """The name and kind of every slot that has been created so far."""
     return [Slot(name, kind) for name, kind in tuple(_known)]
 
 

@@ -23,7 +23,7 @@ class Stage:
 
     # Matrix products are library calls that compiling cannot speed up, and has been known to break.
     multiplies_matrices: ClassVar[bool] = False
-    runs_eagerly: ClassVar[bool] = False  # has operations that no kernel is generated for, but no pass of its own
+    runs_eagerly: ClassVar[bool] = False  # uses operations that cannot be traced, so its whole pass runs eagerly
     needs_rows: ClassVar[bool] = False  # must see the weight as its own matrix
     input_is_bf16: ClassVar[bool] = False
     reads_weight: ClassVar[bool] = False
@@ -75,7 +75,7 @@ class Stage:
         raise NotImplementedError
 
     def without_numbers(self) -> Self:
-        """The copy that a kernel keeps. A kernel outlives a schedule's values, so `apply` must not see them."""
+        """A copy without the `Number` fields, for a kernel to keep. They change, so `apply` must not read them."""
         bare = object.__new__(type(self))
         vars(bare).update({name: _bare(value) for name, value in vars(self).items() if name not in self._number_fields})
         return bare

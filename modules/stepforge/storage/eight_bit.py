@@ -1,7 +1,10 @@
-"""Averages in one byte a value, on a scale that each row fits to its own values at every step.
+"""8-bit formats for averages. Each row, usually a block of about 256 values, refits its scale at every step.
 
-A float's bits, read as an integer, are a logarithm that is straight within each octave. The scales are built on that.
-A compiled step waits on the chain from the old square to the new momentum's code, so that chain is kept short.
+A block's scale takes 8 bytes for a second moment (`Squares`), 2 for Adam's momentum (`Even`), and 5 for a slow momentum
+or any other (`Tapered`), against 4 in bitsandbytes.
+
+The scales treat a float's bits, read as an integer, as a logarithm that is linear within each octave. The chain of
+operations from the old square to the new momentum's code is kept short, because it limits a compiled step's speed.
 """
 
 from collections.abc import Mapping
@@ -25,7 +28,7 @@ _POINT = 24
 
 @dataclass(frozen=True)
 class EightBit(Format):
-    """Its tensors are the codes, and then their scale. Encoding leaves the values as they are."""
+    """A format whose tensors are the codes, followed by their scale. Encoding does not overwrite its input."""
 
     @property
     def wants_even_dither(self) -> bool:
@@ -40,11 +43,11 @@ class EightBit(Format):
 
 @dataclass(frozen=True)
 class Squares(EightBit):
-    """A mean square lies (code / 255)^2 of the way from its row's highest to its lowest, on a logarithmic scale.
+    """Mean squares. A value lies (code / 255)^2 of the way from its row's highest to its lowest, on a log scale.
 
-    The square keeps the steps near the top fine when one idle weight stretches the range, which ends at 2^-48.
-    Both ends must be exact. A scale that moved in jumps would round the whole row afresh at each, and a slow average
-    would add those errors up.
+    Squaring the code keeps the steps near the top fine when one idle weight stretches the range, which is limited to
+    2^-48. Both ends are stored exactly. A scale that moved in jumps would re-round the whole row at each jump, and a
+    slow average would accumulate those errors.
     """
 
     @property
@@ -65,7 +68,7 @@ class Squares(EightBit):
         # Rounded to fp32, a span must not reach below zero, where the bits mean NaN.
         span = (_bits(high) - _bits(low.clamp(min=high * 2**-48).clamp(min=_TINY))).float().clamp(min=0)
         depth, gain = (_bits(high) - _bits(values)).float().sqrt_(), 255 / span.clamp(min=1).sqrt()
-        # The low bits, as a momentum that is stored over these squares must be rounded independently of them.
+        # Use the dither's low bits, so that this rounding is independent of the momentum's, which uses the high ones.
         fraction = torch.full_like(depth, 0.5) if dither is None else (dither & 0xFFFF).float().mul_(2**-16)
         codes = torch.addcmul(fraction, depth, gain).clamp_(max=255).floor_()
         return self._named(codes, (high, span * (1 / _OCTAVE)))
@@ -76,10 +79,11 @@ class Signed(EightBit):
     """Codes from -127 to 127. Rounding is unbiased, as a slow average needs."""
 
     def fit(self, values: Tensor) -> Scale:
+        """The scale for each row of `values`."""
         raise NotImplementedError
 
     def gain(self, scale: Scale) -> Tensor:
-        """What `places` wants the values multiplied by."""
+        """The factor to multiply the values by before `places`."""
         raise NotImplementedError
 
     def places(self, gained: Tensor, scale: Scale) -> Tensor:
@@ -178,9 +182,9 @@ class Tapered(Signed):
 
 @dataclass(frozen=True)
 class PerRoot(Format):
-    """A momentum over the root of the mean square that its update is divided by.
+    """A momentum that is stored divided by the root of the second moment.
 
-    Each weight then has its own scale, and rounding disturbs every step alike, however small a weight's gradients are.
+    Each weight then has its own scale, so rounding disturbs every update equally, however small its gradients are.
     """
 
     ratios: Signed
@@ -214,17 +218,17 @@ def _bits(values: Tensor) -> Tensor:
 
 
 def _up_to_bf16(size: Tensor) -> Tensor:
-    """By its bits, because torch.compile drops a cast there and back."""
+    """Round up to bf16. It works on the bits, because torch.compile drops a cast there and back."""
     return keeping_nan(size, ((_bits(size) + 0xFFFF) & ~0xFFFF).view(torch.float32))
 
 
 def _inverse_root(squares: Tensor) -> Tensor:
-    """Within 9%, and finite for zero."""
+    """1 / sqrt(squares) within 9%, and finite at zero."""
     return (3 * _ONE // 2 - (_bits(squares) >> 1)).view(torch.float32)
 
 
 def _octaves(size: Tensor) -> Tensor:
-    """log2(1 + size), straight between whole numbers."""
+    """log2(1 + size), interpolated linearly between whole results."""
     return _bits(size + 1).sub_(_ONE).float().mul_(1 / _OCTAVE)
 
 

@@ -21,7 +21,7 @@ from stepforge.storage.specs import Extent, Format, TensorSpec
 
 @dataclass(frozen=True)
 class Master(Format):
-    """An fp32 copy, of which the weight is the nearest rounding. A weight that the trainer has overwritten wins."""
+    """An fp32 copy that rounds to the weights. A weight that the trainer has overwritten takes precedence."""
 
     @property
     def specs(self) -> tuple[TensorSpec, ...]:
@@ -35,7 +35,7 @@ class Master(Format):
 
 
 def exact_weights(master: Tensor, weight: Tensor) -> Tensor:
-    """`master` wherever `weight` is still its rounding. Inductor may drop a cast there and back, so none is used."""
+    """`master` where it still rounds to `weight`, else `weight`. It avoids casts, which Inductor may drop."""
     kind, current = torch.finfo(weight.dtype), weight.float()
     half_step = current.abs().clamp_(min=kind.smallest_normal).mul_(kind.eps / 2)
     return torch.where((master - current).abs_().sub_(half_step) <= 0, master, current)
@@ -67,8 +67,8 @@ class Remainder(Format):
         weight = stored["weight"].float()
         bits = ordinals(weight, self.dtype) + stored[f"{self.name}_remainder"].int() * (1 << self._shift)
         values = from_ordinals(bits, self.dtype)
-        values = torch.where(weight.abs() < math.inf, values, weight)  # just below Inf lies a finite value
-        # Below a bf16 zero that the trainer has written lies NaN. fp16 needs a zero's remainder, which reaches 3e-8.
+        values = torch.where(weight.abs() < math.inf, values, weight)  # a remainder could turn Inf into a finite value
+        # A stale remainder could turn a bf16 zero that the trainer wrote into NaN. In fp16 it is needed, up to 3e-8.
         return torch.where(weight == 0, weight, values) if self.dtype is torch.bfloat16 else values
 
     def encode(self, values: Tensor, dither: Tensor | None) -> dict[str, Tensor]:
@@ -86,7 +86,7 @@ class Remainder(Format):
 
 @dataclass(frozen=True)
 class Compensated(Format):
-    """Kahan summation: the nearest 16-bit value, and in bf16 what it falls short by."""
+    """Kahan summation: the nearest 16-bit value, and its rounding error in bf16."""
 
     dtype: torch.dtype  # the weight's
 

@@ -14,6 +14,7 @@ __all__ = ["TRAC", "Lookahead", "OrthoGrad", "Wrapper", "innermost", "wrap"]
 
 
 def wrap(optimizer: Optimizer, settings: Mapping[str, Any]) -> Optimizer:
+    """Add the wrappers that `settings` switch on, from the inside out: TRAC, OrthoGrad, Lookahead."""
     if settings["trac"]:
         optimizer = TRAC(optimizer, settings["trac_num_coefs"])
     if settings["orthograd"]:

@@ -1,4 +1,4 @@
-"""What every wrapper does alike: sharing the groups, and saving its own state beside the inner optimizer's."""
+"""The base class of wrappers, which share the inner optimizer's groups and add their state to its checkpoints."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ from stepforge.engine.plans import LEAST_PAGED
 from stepforge.engine.state import master_in, set_weights
 from stepforge.errors import ConfigError, StateError, StepError
 
-# What a trainer may read through a wrapper. Anything that steps must not pass, or it would skip the wrapper.
+# Attributes that are forwarded to the inner optimizer. Methods that step are not, as they would bypass the wrapper.
 _REPORTS = ("compiled_graphs", "compiled_launches", "compile_backends", "compile_failures", "buffer_bytes")
 _RATES = ("get_learning_rates", "get_avg_learning_rate")
 _MODES = ("train", "eval", "averaged_weights")
@@ -30,23 +30,25 @@ _FORWARDED = frozenset((*_MODES, "grad_norm", "kourkoutas_helper", "skipped_step
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside all wrappers."""
     return innermost(optimizer.optimizer) if isinstance(optimizer, Wrapper) else optimizer
 
 
 def _inner(name: str) -> Any:
-    """An attribute that is the inner optimizer's, which a load or a trainer may replace."""
+    """A property that forwards to the inner optimizer, where a load or a trainer may replace the value."""
     return property(lambda self: getattr(self.optimizer, name), lambda self, new: setattr(self.optimizer, name, new))
 
 
 class Wrapper(Optimizer):
-    """A subclass acts `_before` and `_after` the inner step, on the parameters that have gradients.
+    """An optimizer around another. Subclasses act `_before` and `_after` its step, on parameters with gradients.
 
-    In a checkpoint its keys begin with `prefix`, and stand in the groups and the parameters' state, which is all
-    that some trainers keep. Its tensors are replaced and never written to, so those made in inference mode serve too.
+    In a checkpoint, the wrapper's keys begin with `prefix`. They are stored in the groups and the parameters' state,
+    because some trainers keep nothing else. Its tensors are replaced and never written in place, so they may come from
+    inference mode.
     """
 
     prefix: ClassVar[str]
-    _own_keys: ClassVar[tuple[str, ...]] = ()  # of a parameter's state, which always has the first
+    _own_keys: ClassVar[tuple[str, ...]] = ()  # of its state for a parameter; the first is always present
     _touches_tensors: ClassVar[bool] = True
 
     param_groups = _inner("param_groups")
@@ -64,16 +66,17 @@ class Wrapper(Optimizer):
             raise ConfigError(f"{type(self).__name__} cannot wrap an optimizer of sharded parameters.")
 
     def _before(self, params: list[Tensor]) -> Any:
+        """Run before the inner step. The result is passed to `_after` or `_undo`."""
         return None
 
     def _after(self, params: list[Tensor], prepared: Any) -> None:
         pass
 
     def _undo(self, params: list[Tensor], prepared: Any) -> None:
-        """The step was refused or interrupted."""
+        """Clean up after an inner step that raised or was interrupted."""
 
     def _has_started(self, param: Tensor) -> bool:
-        """A parameter that the trainer has resized starts afresh."""
+        """Whether the wrapper has state for this parameter. A resized parameter starts afresh."""
         own = self.own.get(param)
         return bool(own and own[self._own_keys[0]].shape == param.shape)
 
@@ -84,7 +87,7 @@ class Wrapper(Optimizer):
         return master_in(param, self._core_state(param))
 
     def write_weights(self, param: Tensor, values: Tensor) -> None:
-        """Write to the weights, and to every more exact copy."""
+        """Write to the weights, and to every higher-precision copy of them."""
         if isinstance(self.optimizer, Wrapper):
             self.optimizer.write_weights(param, values)
         else:
@@ -96,7 +99,7 @@ class Wrapper(Optimizer):
         return dict(self.optimizer.state.get(param, {}))
 
     def _unwaited_state(self, param: Tensor) -> Mapping[str, Any]:
-        """Without the wait for offloaded state, so only for a look at its sizes."""
+        """The inner state, without waiting for offloaded tensors. Use only their sizes."""
         state: Mapping[str, Any] = vars(innermost(self)).get("state", {}).get(param, {})
         return state
 
@@ -129,7 +132,7 @@ class Wrapper(Optimizer):
         return loss
 
     def _step_inside(self) -> None:
-        """The inner step with its own hooks. torch's global hooks have this step, and must not see a second."""
+        """Run the inner step with its own hooks, but without torch's global ones, which ran for the wrapper's step."""
         inner: Any = self.optimizer
         is_stock = "step" not in vars(inner) and getattr(inner.step, "hooked", False)
         if not (is_stock and (_global_optimizer_pre_hooks or _global_optimizer_post_hooks)):
@@ -147,7 +150,7 @@ class Wrapper(Optimizer):
         if not self.supports_fused_back_pass:
             raise ConfigError(f"{type(self).__name__} around this optimizer cannot step one parameter at a time.")
         inner: Any = self.optimizer
-        if group is None:  # only our core can do without
+        if group is None:  # other libraries' optimizers need it
             position = self._position(p)
             group, i = self.optimizer.param_groups[position.group], position.in_group
         self._around([p] if p.grad is not None and p.numel() else [], lambda: inner.step_parameter(p, group, i))
@@ -212,14 +215,14 @@ class Wrapper(Optimizer):
         return packed
 
     def load_state_dict(self, state_dict: dict[str, Any], **options: Any) -> None:
-        """From a checkpoint without this wrapper, it starts afresh. Its own settings are never loaded."""
+        """Load a checkpoint, but keep the wrapper's settings. If it has no state of this wrapper, start afresh."""
         if borrowed.is_in_place(state_dict):
             return
         state_dict = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = _either(pre_hook(self, state_dict), state_dict)
         if isinstance(core := innermost(self), CoreOptimizer):
-            core.follow_groups()  # so that the names are those of the parameters as they now stand
+            core.follow_groups()  # bring the parameters' names up to date
         state_dict = in_own_order(state_dict, self.optimizer.param_groups)
         earlier = self.state, self.optimizer.param_groups
         try:
@@ -228,7 +231,7 @@ class Wrapper(Optimizer):
             raise StateError(f"The checkpoint does not fit {type(self).__name__}: {error}") from None
         try:
             self.optimizer.load_state_dict(inner, **options)
-        except KeyError as error:  # torch's classes install another algorithm's state before they miss a key
+        except KeyError as error:  # torch installs the state before it finds a key missing, so restore it
             self.state, self.optimizer.param_groups = earlier
             raise StateError(
                 f"The checkpoint does not fit {type(self.optimizer).__name__}: it has no {error}."
@@ -238,7 +241,7 @@ class Wrapper(Optimizer):
             post_hook(self)
 
     def _read(self, state_dict: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The attributes to set, and the inner optimizer's checkpoint."""
+        """Split a checkpoint into the wrapper's attributes and the inner optimizer's checkpoint."""
         groups, state = state_dict["param_groups"], dict(state_dict["state"])
         if mismatch := size_mismatch(groups, self.optimizer.param_groups):
             raise ValueError(f"its {mismatch}")
@@ -258,12 +261,12 @@ class Wrapper(Optimizer):
         return {self.prefix + key: value for key, value in entries.items()}
 
     def _split(self, entries: Mapping[Any, Any], keys: tuple[str, ...]) -> tuple[dict[str, Any], dict[Any, Any]]:
-        """Only these very keys are ours. A trainer's may begin in the same way, or be no strings."""
+        """Separate the wrapper's entries by exact key. A trainer's keys may share the prefix, or not be strings."""
         rest = dict(entries)
         return {key: rest.pop(self.prefix + key) for key in keys if self.prefix + key in rest}, rest
 
     def _checked_own(self, param: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """A parameter's saved tensors in their home. Nothing writes to them, so they need no copy."""
+        """Check a parameter's saved tensors and move them to their device. They are never written, so not copied."""
         for key in (self._own_keys[0], *saved):
             value = saved.get(key)
             if not (isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())):
@@ -281,5 +284,5 @@ class Wrapper(Optimizer):
 
 
 def _either(returned: dict[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:
-    """A hook may return a checkpoint to take the place of the one that it was given."""
+    """The checkpoint that a hook returned, or else the one that it was given."""
     return given if returned is None else returned

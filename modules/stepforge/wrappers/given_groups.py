@@ -1,6 +1,6 @@
-"""Shows a trainer the parameter groups that it gave, whatever they were split into.
+"""Shows a trainer the parameter groups that it passed in, even where stepforge has split them.
 
-Trainers label their logs by a group's place, and fail on a group that they do not know.
+Trainers label their logs by a group's index, and fail on a group that they do not know.
 """
 
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
@@ -18,7 +18,10 @@ from stepforge.wrappers.base import Wrapper
 
 
 class GivenGroup(MutableMapping[str, Any]):
-    """Reads as the first of its parts. A write goes to all of them, and their rates keep their proportions."""
+    """A trainer's group, as a view of the parts that it was split into.
+
+    Reads come from the first part. Writes go to all parts, whose learning rates keep their ratios.
+    """
 
     def __init__(self, optimizer: Optimizer, params: Sequence[Tensor], *, holds_rate: bool) -> None:
         self._optimizer, self._params, self._holds_rate = optimizer, tuple(params), holds_rate
@@ -40,7 +43,7 @@ class GivenGroup(MutableMapping[str, Any]):
 
     @property
     def _configured(self) -> list[float]:
-        """A resumed run may have kept a rate that had another default when it began."""
+        """Each part's configured rate. A resumed run may have kept an earlier default."""
         pairs = zip(self._parts, self._built_with, strict=True)
         return [part[CONFIGURED]["lr"] if part.get(CONFIGURED) else rate for part, rate in pairs]
 
@@ -61,7 +64,7 @@ class GivenGroup(MutableMapping[str, Any]):
                 if key not in split_for:
                     part[key] = value
             return
-        # After a load, some trainers put the configured rate back. The other parts' come back with it.
+        # After a load, some trainers restore the configured rate. That restores the other parts' rates too.
         restores = key == "initial_lr" and value == self._configured[0]
         bases: list[Any] = [part.get("initial_lr", part["lr"]) for part in self._parts]
         rates = self._configured if restores or not bases[0] else bases
@@ -85,7 +88,7 @@ class GivenGroup(MutableMapping[str, Any]):
 
 
 class GivenGroups(Wrapper):
-    """Its checkpoints are the inner optimizer's own. With `holds_rate`, no schedule moves a rate."""
+    """Presents `GivenGroup`s as its groups, and adds nothing to checkpoints. `holds_rate` ignores schedules."""
 
     prefix = ""
     _touches_tensors = False
@@ -111,7 +114,7 @@ class GivenGroups(Wrapper):
 
     def load_state_dict(self, state_dict: dict[str, Any], **options: Any) -> None:
         super().load_state_dict(state_dict, **options)
-        for part in self.optimizer.param_groups if self.holds_rate else ():  # it may have followed a schedule so far
+        for part in self.optimizer.param_groups if self.holds_rate else ():  # the saved rate may be a schedule's
             part["lr"] = part.get("initial_lr", part["lr"])
 
     def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:

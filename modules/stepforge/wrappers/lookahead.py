@@ -13,13 +13,13 @@ from stepforge.options import OPTIONS
 from stepforge.storage import noise, rounding
 from stepforge.wrappers.base import Wrapper
 
-_NOISE_SEED = -1  # no noise_seed is negative, so these draws are apart from the inner optimizer's
+_NOISE_SEED = -1  # no noise_seed is negative, so these draws differ from the inner optimizer's
 
 
 class Lookahead(Wrapper):
-    """After every k-th step of a parameter, slow = slow + alpha (w - slow), and the weights return to it.
+    """After every k-th step of a parameter, set slow = slow + alpha (w - slow), and then w = slow.
 
-    A trainer's edit to w is part of the way since the last pull.
+    A trainer's edit of w counts as part of the progress since the last such step.
     """
 
     prefix = "lookahead_"
@@ -31,7 +31,7 @@ class Lookahead(Wrapper):
 
     @property
     def supports_fused_back_pass(self) -> bool:
-        """A parameter that waits for the global norm has not moved when its turn ends."""
+        """False with global clipping, where `step_parameter` defers the step until the norm is known."""
         return super().supports_fused_back_pass and not any(group.get("clip_grad_norm") for group in self.param_groups)
 
     def _shared(self) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class Lookahead(Wrapper):
             if is_due:
                 fast = param.to(dtype) if exact is None else exact
                 pulled = fast.lerp(own["slow"].to(param.device, dtype), 1 - self.alpha).contiguous()
-                if exact is None and param.dtype in rounding.DROPPED_BITS:  # to the nearest, a small alpha never moves
+                if exact is None and param.dtype in rounding.DROPPED_BITS:  # a small pull must not be rounded away
                     seed = _NOISE_SEED - self.param_groups[0].get(NUMBER, 0)
                     key = noise.parameter_key(seed, self._positions.number(param, self.param_groups))
                     pulled = _rounded(pulled, param.dtype, key, own["steps"])

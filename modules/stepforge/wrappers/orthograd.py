@@ -9,7 +9,7 @@ from stepforge.wrappers.base import Wrapper
 
 
 class OrthoGrad(Wrapper):
-    """Rewrites each gradient, in place, without its part along the weights."""
+    """Before each step, replaces every gradient in place by its `orthogonal_part` with respect to the weights."""
 
     prefix = "orthograd_"
 

@@ -46,7 +46,7 @@ def erfi(x: float, terms: int) -> float:
 
 
 class _Path(NamedTuple):
-    """One parameter's w0 and D, and the s of its last step, which is 0 or more."""
+    """One parameter's start w0 and direction D, and the scale s >= 0 of its last step."""
 
     start: Tensor
     direction: Tensor
@@ -56,10 +56,10 @@ class _Path(NamedTuple):
         return torch.add(self.start, self.direction, alpha=self.scale)
 
     def through(self, weights: Tensor) -> "_Path":
-        """The path that has reached weights which a trainer has edited.
+        """The path adjusted to pass through weights that a trainer has edited.
 
-        A move back towards w0 takes that share out of D, so restored rows do not count as progress. Any other move
-        shifts w0, where no later s can magnify it.
+        A move back towards w0 shrinks D by the same share, so restored rows do not count as progress. Any other move
+        shifts w0, where a later s cannot magnify it.
         """
         stays = self.weights() == weights
         share = ((weights - self.start) / (self.direction * self.scale)).clamp_(0, 1)
@@ -67,10 +67,10 @@ class _Path(NamedTuple):
         return _Path(torch.where(stays, self.start, weights - direction * self.scale), direction, self.scale)
 
     def at(self, scale: float) -> "_Path":
-        """The same weights, for a parameter that had no gradient while s changed.
+        """The path with the same weights at another scale, for a parameter that had no gradient while s changed.
 
-        After a rise D shrinks, as in the reference. After a fall it would grow there without bound. Here it shrinks
-        then too, and w0 takes up the rest, so that the way is not gone again when s recovers.
+        If s rose, D shrinks, as in the reference. If s fell, the reference grows D without bound. Here D shrinks then
+        too and w0 absorbs the rest, so the same move is not repeated when s recovers.
         """
         direction = self.direction * (min(scale, self.scale) / max(scale, self.scale))
         start = self.start if scale > self.scale else self.weights().sub_(direction, alpha=scale)
@@ -78,10 +78,10 @@ class _Path(NamedTuple):
 
 
 class TRAC(Wrapper):
-    """w = w0 + s D, where D sums the inner optimizer's steps, and s is learnt from whether going along D pays.
+    """w = w0 + s D, where D sums the inner optimizer's steps, and s is learnt from the loss's slope along D.
 
-    s starts near 1e-8. The weights cannot show so small an s D, and whatever else had moved them would be magnified
-    if D were worked out from them. So w0 and D are both stored, in fp32 at least.
+    s starts near 1e-8, so s D is lost in the weights' rounding, and recovering D from them would magnify any other
+    change. Both w0 and D are therefore stored, in fp32 at least.
     """
 
     prefix = "trac_"
@@ -97,7 +97,7 @@ class TRAC(Wrapper):
         return False
 
     def _before(self, params: list[Tensor]) -> _Earlier:
-        """The weights as they stand, with the inner optimizer's masters, and the slope of the loss along D."""
+        """Return copies of the weights and the inner optimizer's masters, and the slope of the loss along D."""
         slopes, edited = self._survey(params)
         for param in edited:
             self._keep(param, self._path(param).through(self._weights(param)))
@@ -105,7 +105,7 @@ class TRAC(Wrapper):
         return [(param.detach().clone(), self._master(param)) for param in params], slopes
 
     def _survey(self, params: list[Tensor]) -> tuple[dict[Tensor, float], list[Tensor]]:
-        """Each gradient's product with D, and the parameters that are not at w0 + s D. One read from each device."""
+        """Each gradient's dot product with D, and the parameters that are not at w0 + s D. Syncs each device once."""
         found: dict[torch.device, dict[Tensor, tuple[Tensor, ...]]] = {}
         scale = max(self.scale, 0.0)
         for param in params:
@@ -121,7 +121,7 @@ class TRAC(Wrapper):
         for rows in found.values():
             numbers = torch.stack([number for row in rows.values() for number in row]).view(-1, 3).tolist()
             for param, (slope, norm, gap) in zip(rows, numbers, strict=True):
-                is_good = norm * norm < GRAD_SQ_LIMIT and math.isfinite(slope)  # a bad gradient has no say
+                is_good = norm * norm < GRAD_SQ_LIMIT and math.isfinite(slope)  # ignore a bad gradient
                 slopes[param] = slope if is_good else 0.0
                 if gap:
                     edited.append(param)
@@ -142,7 +142,7 @@ class TRAC(Wrapper):
             super().write_weights(param, path.weights())
 
     def _as_stepped(self, slopes: dict[Tensor, float]) -> float:
-        """Their sum for the gradients that the inner optimizer used, which it may have clipped or negated."""
+        """The total slope for the gradients as the inner optimizer used them, after any clipping or negation."""
         groups, norm = self.optimizer.param_groups, getattr(self.optimizer, "grad_norm", None)
         limits = [0.0 if norm is None else group.get("clip_grad_norm") for group in groups]
         size = float(norm) + NORM_EPS if norm is not None and any(limits) else 1.0
@@ -153,26 +153,26 @@ class TRAC(Wrapper):
         return sum(slope * factors[self._position(param).group] for param, slope in slopes.items())
 
     def _undo(self, params: list[Tensor], prepared: _Earlier) -> None:
-        """The inner step has not been scaled, so it must not stay in the weights."""
+        """Restore the weights, because the inner step in them has not been scaled by s."""
         for param, (before, _) in zip(params, prepared[0], strict=True):
             param.copy_(before)
 
     @property
     def _carried(self) -> float:
-        """The share of D that goes on to the next step. The reference recovers D as (w - w0) / (s + 1e-8).
+        """The share of D that is carried to the next step. The reference recovers D as (w - w0) / (s + 1e-8).
 
-        At s <= 0 it thereby loses D, sees no slope again, and stays at w0 for good. Here all of D goes on.
+        At s <= 0 the reference thereby loses D, and stays at w0 for good. Here all of D is carried in that case.
         """
         return self.scale / (self.scale + _TINY) if self.scale > 0 else 1.0
 
     def _path(self, param: Tensor) -> _Path:
-        """On the parameter's device."""
+        """The parameter's path, on its device. It is created at the first call."""
         dtype, scale = working_dtype(param.dtype), max(self.scale, 0.0)
         if not self._has_started(param):
             start = self._inner_weights(param).clone()
             self._keep(param, _Path(start, torch.zeros_like(start), scale))
         own = self.own[param]
-        if "direction" not in own:  # not at the load, which may come before that of the weights
+        if "direction" not in own:  # an earlier release's state, converted now as weights may be loaded after it
             start, weights = own["start"].to(param.device, dtype), self._inner_weights(param)
             if "exact" in own and param.dtype in DROPPED_BITS:
                 weights = exact_weights(own["exact"].to(param.device), param.detach())
@@ -192,7 +192,7 @@ class TRAC(Wrapper):
         return param.detach().to(working_dtype(param.dtype)) if master is None else master
 
     def _weights(self, param: Tensor) -> Tensor:
-        """w0 + s D, wherever the parameter is still its rounding."""
+        """w0 + s D where the parameter still equals its rounding, and the parameter's own value elsewhere."""
         followed = self._path(param).weights()
         return torch.where(followed.to(param.dtype) == param, followed, self._inner_weights(param))
 
@@ -201,7 +201,7 @@ class TRAC(Wrapper):
         return self._weights(param) if is_followed else self._master(param)
 
     def write_weights(self, param: Tensor, values: Tensor) -> None:
-        """Lookahead's pull goes into D, as in the reference, wherever D then stays within the range that it had."""
+        """Write the weights. As in the reference, Lookahead's pull goes into D, wherever D stays within its range."""
         path = self._path(param)
         implied = (values - path.start).div_(path.scale)
         is_taken = (implied.abs() <= path.direction.abs().max()) & (path.weights() != values)

@@ -1,4 +1,4 @@
-"""Scratch inputs for a kernel, and the check that its compiled form agrees with it."""
+"""Checks a compiled kernel against its eager form, on scratch tensors."""
 
 from collections.abc import Callable, Mapping
 
@@ -21,12 +21,13 @@ _VISIBLE = 0.1  # replaces the rate and the stages' `tiny_numbers`, which may be
 
 
 class CompiledKernelMismatchError(RuntimeError):
-    pass
+    """A compiled kernel gave other results than its eager form."""
 
 
 def example_inputs(
     kernel: Kernel, device: torch.device, batch: int, rows: int, columns: int, *, fewer_samples: int = 0
 ) -> dict[str, Tensor]:
+    """Seeded scratch tensors for all of a kernel's inputs."""
     columns *= kernel.unrolled
     if kernel.flat:
         rows, columns = 1, rows * columns
@@ -87,7 +88,7 @@ def _agree(name: str, wanted: Tensor, got: Tensor) -> bool:
     if wanted.shape != got.shape:
         return False
     scale = wanted.nan_to_num(0, 0, 0).abs().mean().item()
-    # A unit of an fp16 weight's remainder is only 32 of fp32's, so a last-digit difference often reaches it.
+    # One unit of an fp16 weight's remainder is only 32 units of fp32, so rounding differences often change it.
     slack = 4.0 if name == "master_remainder" else 1e-3 * scale
     close = torch.isclose(got, wanted, rtol=0.02, atol=slack, equal_nan=True)
     # A last-digit difference can flip a sign or a mask here and there.

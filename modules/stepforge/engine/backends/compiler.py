@@ -21,7 +21,7 @@ from stepforge.errors import CompileFallbackWarning
 from stepforge.notices import note_once, warn
 
 _TITLES = {"generated": "Generated kernels", "inductor": "torch.compile"}
-UNASKED = "unasked"  # torch.compile takes minutes to start, so only a user's own choice brings it in
+UNASKED = "unasked"  # the default, which leaves out torch.compile because that takes minutes to start
 _TRIED = {UNASKED: ("generated",), "auto": ("generated", "inductor")}
 _OUT_OF_MEMORY = (CardFullError, torch.OutOfMemoryError)
 
@@ -30,14 +30,16 @@ _audited: dict[tuple[str, Kernel, torch.device], Runner] = {}
 
 
 class BackendChoice(NamedTuple):
+    """The back end that steps on a type of device use, and the reason for it."""
+
     name: str  # "generated", "inductor" or "eager"
     why: str
 
 
 class Compiler:
-    """One optimizer's compiled kernels. A back end that has failed on a type of device is not tried there again.
+    """Builds one optimizer's kernels. A back end that has failed on a type of device is not tried there again.
 
-    Unless it only lacked memory: kernels are first needed when the card is at its fullest, and that may pass.
+    A lack of memory is the exception, because kernels are first needed when the card is at its fullest.
     """
 
     def __init__(self) -> None:
@@ -61,12 +63,12 @@ class Compiler:
         return self._runners[key]
 
     def generated(self, kernel: Kernel, numbers: Numbers) -> GeneratedKernel | None:
-        """For work that no other back end can do. A failure is left for `runner` to report."""
+        """The generated kernel or None, with no fallback. Only `runner` reports failures."""
         runner = self._attempt("generated", kernel, numbers)
         return runner if isinstance(runner, GeneratedKernel) else None
 
     def is_due_to_retry(self) -> bool:
-        """Counts a step. After 1, 2, 4 and so on, it forgets what failed for lack of memory."""
+        """Count a step. After 1, 2, 4, ... steps, forget the failures for lack of memory and return True."""
         self._steps_waited += bool(self._lacked_memory)
         if self._steps_waited < self._steps_to_wait:
             return False
@@ -94,7 +96,7 @@ class Compiler:
     def _build(self, backend: str, kernel: Kernel, numbers: Numbers) -> Runner | None:
         with suppress(CardFullError):
             return _built(backend, kernel, numbers)
-        torch.cuda.empty_cache()  # the driver cannot use what torch keeps for later
+        torch.cuda.empty_cache()  # the driver cannot use the memory that torch has cached
         return _built(backend, kernel, numbers)
 
     def _first_that_works(self, kernel: Kernel, numbers: Numbers, wanted: str) -> Runner | None:
@@ -107,7 +109,7 @@ class Compiler:
                 self._announce(kind, BackendChoice(backend, " ".join(reasons) or "compile_backend asks for it."))
                 return runner
             reasons.append(self._refusals[backend, kind])
-            if (backend, kind) in self._lacked_memory:  # the next would take minutes, and need as much
+            if (backend, kind) in self._lacked_memory:  # the next would take minutes, and run out too
                 break
         first, why, self._has_told = not self._has_told, " ".join(reasons), True
         self.failures[kind], self.choices[kind] = why, BackendChoice("eager", why)

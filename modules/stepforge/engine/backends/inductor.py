@@ -1,8 +1,7 @@
-"""Kernels through torch.compile, with one graph each, for where none can be generated.
+"""Compiles kernels with torch.compile, where they cannot be generated.
 
-A kernel is traced on scratch tensors of a fixed size, with every size symbolic. Steps then call the compiled graph
-directly. So the code does not depend on which tensor came first, and no shape, thread or global setting causes
-another graph.
+A kernel is traced once, on scratch tensors with symbolic sizes, and steps call the compiled graph directly. The code
+therefore does not depend on which tensor came first, and no shape, thread or global setting causes another graph.
 """
 
 import itertools
@@ -37,13 +36,14 @@ _OPTIONS = {
     "use_fast_math": False,
     "cpp.enable_unsafe_math_opt_flag": False,
     "cpp.dynamic_threads": True,
-    # Only decides which loops are shared out. Planned for one thread, and cached, a tensor would never get two.
+    # Only decides which loops are parallel. Code that was planned and cached for one thread would never use more.
     "cpp.threads": 2,
 }
 _serial = itertools.count()
 
 
 def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Compile with Inductor, using those of `_OPTIONS` that this version of torch has."""
     from torch import _inductor
 
     known = set(_inductor.list_options())
@@ -52,6 +52,7 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callabl
 
 
 def build(kernel: Kernel, numbers: Numbers) -> Runner:
+    """Trace and compile a kernel."""
     program, calls = interpreter(trace(kernel)), []
 
     def step(tensors: Mapping[str, Tensor], numbers: Tensor) -> dict[str, Tensor]:
@@ -103,7 +104,7 @@ def explain(error: BaseException) -> str:
 
 
 def version_advice() -> str:
-    """What to add to a cure. The Inductor of torch 2.6 cannot build the packing of signs for a CPU."""
+    """Advice to upgrade, on torch 2.6, whose Inductor cannot compile the packing of signs for a CPU."""
     if torch.__version__ >= "2.7":
         return ""
     return f" This is torch {torch.__version__}, and torch.compile may need torch 2.7 for this kernel."
@@ -117,7 +118,7 @@ def _direct_call(
     vector: Tensor,
     results: Mapping[str, Tensor],
 ) -> Runner:
-    """Work out from one traced call where each of the graph's arguments comes from."""
+    """A runner that calls the compiled graph without Dynamo, with its arguments matched from one traced call."""
     names = {id(tensor): name for name, tensor in tensors.items()}
     sizes = {size: (name, dim) for name, tensor in tensors.items() for dim, size in enumerate(tensor.shape)}
     tensor_places = [(place, names[id(each)]) for place, each in enumerate(arguments) if id(each) in names]

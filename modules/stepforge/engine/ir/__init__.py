@@ -1,1 +1,1 @@
-"""A kernel as a small graph of operations, and as the sweeps over memory that compute it."""
+"""The intermediate form of a kernel: a graph of operations, and the sweeps over memory that compute it."""

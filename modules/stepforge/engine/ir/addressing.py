@@ -1,4 +1,4 @@
-"""What the operations of `storage.addressing` mean for a traced tensor."""
+"""The traced forms of the operations in `storage.addressing`."""
 
 from functools import cache
 
@@ -34,13 +34,13 @@ def unpack_signs(packed: Symbol, rows: Operand) -> Symbol:  # type: ignore[misc]
 
 @addressing.sampled.register(Symbol)
 def sampled(values: Symbol, like: Symbol, stride: int, first: Symbol | None = None) -> Symbol:  # type: ignore[misc]
-    """The same expression, with everything that it reads taken at the samples' places."""
+    """Rebuild the expression so that it reads its inputs only at the sampled elements."""
     if like.nodes[0].domain is Domain.FULL:  # every element is a sample
         return values
     graph, unrolled = values.graph, values.graph.unrolled
     columns = values.length("columns")
     element = Symbol(graph, [graph.node("place", torch.int32, domain=Domain.SAMPLED)]) * stride
-    # No number, right or wrong, can lead outside the tensor.
+    # Clamped, so that even a wrong `first` cannot read outside the tensor.
     element = element if first is None else element + first.int()
     element = element.clamp(0, values.length("rows") * columns * unrolled - 1)
     place = element.quotient(unrolled) if unrolled > 1 else element

@@ -1,4 +1,4 @@
-"""The intermediate form: values that hold for any size of tensor, and the stores that they end in."""
+"""The graph of a traced kernel. It does not depend on the sizes of the tensors."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class UnknownOperationError(UntraceableError, AttributeError):
 
 
 class Domain(Enum):
-    """What a value has one of."""
+    """The extent of a value: one entry for each tensor, row, column, sample or element."""
 
     SCALAR = "tensor"
     ROW = "row"
@@ -41,7 +41,7 @@ class Address(NamedTuple):
     banded: bool = False
 
 
-# Besides these, an operation is elementwise, and is named after the function that a back end has for it.
+# Any other operation is elementwise, and has the name of the back ends' function for it.
 FREE = ("constant", "number", "length")  # known before any sweep
 REDUCTIONS = ("sum", "amax")
 
@@ -54,18 +54,20 @@ class Node:
     dtype: torch.dtype
     domain: Domain
     args: tuple["Node", ...]
-    detail: Any  # a constant's value, a number's place, a length's name, or where a load or a gather reads
+    detail: Any  # a constant's value, a number's index, a length's name, or where a load or a gather reads
     order: int
 
 
 class Store(NamedTuple):
+    """A write of `value` to memory."""
+
     address: Address
     value: Node
-    guard: Node | None  # one flag a tensor
+    guard: Node | None  # a flag for each tensor; where it is false, nothing is written
 
 
 class Graph:
-    """`unrolled` neighbours in a row count as one column, and each has nodes of its own."""
+    """Creates nodes, and reuses equal ones. `unrolled` neighbours in a row form one column, with a node for each."""
 
     def __init__(self, unrolled: int) -> None:
         self.unrolled = unrolled
@@ -75,14 +77,14 @@ class Graph:
         self, op: str, dtype: torch.dtype, *args: Node, domain: Domain | None = None, detail: Hashable = None
     ) -> Node:
         domain = domain or _joined({each.domain for each in args})
-        key = (op, dtype, domain, args, repr(detail))  # 0.0 equals -0.0
+        key = (op, dtype, domain, args, repr(detail))  # repr tells 0.0 from -0.0
         return self._nodes.setdefault(key, Node(op, dtype, domain, args, detail, len(self._nodes)))
 
     def constant(self, value: float, dtype: torch.dtype) -> Node:
         return self.node("constant", dtype, detail=float(value) if dtype.is_floating_point else int(value))
 
     def cast(self, value: Node, dtype: torch.dtype) -> Node:
-        """Narrow floats convert through fp32 and narrow integers through int32, so few conversions exist."""
+        """Convert a value. Narrow types go through fp32 or int32, so the back ends need few conversions."""
         if value.dtype is dtype:
             return value
         if value.op == "constant":

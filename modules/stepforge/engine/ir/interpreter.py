@@ -1,4 +1,4 @@
-"""Runs a program with torch's own operations: in tiles, so that temporaries stay small, or whole, for torch.compile."""
+"""Runs a program with torch operations: in tiles to keep temporaries small, or whole for torch.compile."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -30,7 +30,7 @@ _pack_signs = pack_signs.dispatch(Tensor)  # torch.compile cannot follow the dis
 
 
 class _Tile(NamedTuple):
-    """For samples, `left` and `right` count those."""
+    """A range of rows and columns. In a sweep over samples, `left` and `right` count samples."""
 
     top: int
     bottom: int
@@ -39,12 +39,14 @@ class _Tile(NamedTuple):
 
 
 class Interpreter:
+    """Runs a program's sweeps in order."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self._steps = [_steps(sweep) for sweep in program.sweeps]
 
     def __call__(self, tensors: Mapping[str, Tensor], numbers: Tensor, most: int | None = None) -> dict[str, Tensor]:
-        """Do what the kernel does, on about `most` elements of each tensor at a time."""
+        """Run the program as its kernel would, on about `most` elements of each tensor at a time."""
         run = _Run(self._program, tensors, numbers)
         for sweep, steps in zip(self._program.sweeps, self._steps, strict=True):
             run.sweep(sweep, steps, most)
@@ -57,7 +59,7 @@ def interpreter(program: Program) -> Interpreter:
 
 
 def _steps(sweep: Sweep) -> list[tuple[Node, list[int]]]:
-    """Each value to work out, with those that nothing needs after it."""
+    """The nodes to compute, each with the values that can be freed after it."""
     needed = {node.order for node in sweep.keeps} | {node.args[0].order for node in sweep.reductions}
     needed |= {node.order for store in sweep.stores for node in (store.value, store.guard) if node is not None}
     steps = []
@@ -178,7 +180,7 @@ class _Run:
 
 
 def _cut(values: Tensor, domain: Domain, swept: Domain, tile: _Tile) -> Tensor:
-    """The tile's part of `values`. Samples pick from whole rows and columns."""
+    """The tile's part of `values`. A sweep over samples gets rows and columns whole, because it indexes into them."""
     if domain is Domain.SAMPLED:
         return values[:, :, tile.left : tile.right]
     if swept is not Domain.FULL or domain is Domain.SCALAR:

@@ -1,8 +1,8 @@
-"""Cuts a graph into sweeps, each of which is one loop over a tensor's elements, samples, rows or columns.
+"""Splits a graph into sweeps. A sweep is one loop over a tensor's elements, samples, rows or columns.
 
-A reduction ends a sweep. It leaves partial results, one for each tile, which a later sweep joins in a fixed order.
-Values with one for each element are never kept: a sweep that needs them works them out again from the inputs. So
-only the last sweep over the elements may store. Smaller values are worked out once, and kept in scratch memory.
+A reduction ends a sweep. It leaves one partial result for each tile, and a later sweep combines those in a fixed order.
+Elementwise values are never kept, but recomputed from the inputs, so only the last sweep over the elements may store.
+Smaller values are computed once, and kept in scratch memory.
 """
 
 from collections.abc import Iterable
@@ -20,16 +20,18 @@ _LARGE = (Domain.SAMPLED, Domain.FULL)  # in this order, as samples are taken of
 
 @dataclass(eq=False)
 class Sweep:
+    """One loop, with what it reads, computes and writes."""
+
     domain: Domain
     imports: list[Node] = field(default_factory=list)  # read from scratch memory
-    nodes: list[Node] = field(default_factory=list)  # worked out here, in order; a reduction is joined
+    nodes: list[Node] = field(default_factory=list)  # computed here, in order; for a reduction, from its partials
     reductions: list[Node] = field(default_factory=list)  # whose partial results it leaves
     keeps: list[Node] = field(default_factory=list)  # written to scratch memory
     stores: list[Store] = field(default_factory=list)
 
     @property
     def by_rows(self) -> bool:
-        """Whether it must know where a row ends. Otherwise a tensor is one long row."""
+        """Whether it needs the tensor's rows and columns. If not, it treats the tensor as one long row."""
         touched = [*self.imports, *self.nodes, *self.reductions]
         return self.domain is Domain.FULL and any(
             node.domain in (Domain.ROW, Domain.COLUMN) or node.op in ("pack", "row_in_band") for node in touched
@@ -38,6 +40,8 @@ class Sweep:
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """A kernel as a sequence of sweeps, which every compiled back end starts from."""
+
     sweeps: tuple[Sweep, ...]
     inputs: tuple[TensorSpec, ...]
     results: tuple[TensorSpec, ...]
@@ -52,6 +56,7 @@ def schedule(
     dtype: torch.dtype,
     unrolled: int,
 ) -> Program:
+    """Order the work that `stores` need into sweeps."""
     return Program(tuple(_Scheduler(stores).sweeps), inputs, results, dtype, unrolled)
 
 
@@ -85,7 +90,7 @@ class _Scheduler:
         return node.op in FREE or (node.op == "load" and node.detail.key not in self._stored)
 
     def _needs(self, sweep: Sweep, own: Iterable[Node] = ()) -> list[Node]:
-        """Everything that it works out or reads, in order."""
+        """All nodes that a sweep computes or reads, in order."""
         own = set(own)
         pending = [*own, *_operands(sweep.stores), *(node.args[0] for node in sweep.reductions)]
         found: set[Node] = set()
@@ -107,7 +112,7 @@ class _Scheduler:
         self.sweeps.append(sweep)
 
     def _work_out(self, wanted: Iterable[Node], *, finish: bool = False) -> None:
-        """Add the small sweeps that `wanted` takes. They also make the stores that can be made by then."""
+        """Add the small sweeps that compute `wanted`, and give them any stores that are ready by then."""
         missing = self._missing(wanted)
         while missing or (finish and self._waiting):
             for domain in _SMALL:
@@ -136,7 +141,7 @@ class _Scheduler:
         return load is not None and not self._is_known(load, own)
 
     def _missing(self, wanted: Iterable[Node]) -> list[Node]:
-        """The small values behind `wanted` that no sweep has yet, in order."""
+        """The small values that `wanted` depends on and that no sweep computes yet, in order."""
         pending, found = list(wanted), set()
         while pending:
             node = pending.pop()
@@ -146,7 +151,7 @@ class _Scheduler:
         return sorted(found, key=attrgetter("order"))
 
     def _ready(self, missing: list[Node], domain: Domain) -> list[Node]:
-        """Those that one more sweep over `domain` can work out."""
+        """The missing values that one more sweep over `domain` can compute."""
         ready: dict[Node, None] = {}
         for node in missing:
             if node.domain is domain and (
@@ -173,7 +178,7 @@ def _reachable(stores: list[Store]) -> list[Node]:
 
 
 def _rounds(stores: list[Store]) -> dict[Node, int]:
-    """For each reduction of a large value, how many rounds of large sweeps must follow it. Late is cheapest."""
+    """For each reduction of a large value, how many rounds of large sweeps follow it. Each runs as late as it can."""
     # A value's deadline is the round that first needs it, counted from the end. -1 is after the last.
     deadlines: dict[Node, int] = {}
     for store in stores:

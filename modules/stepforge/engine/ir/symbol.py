@@ -28,10 +28,10 @@ def _in_place(method: Callable[..., "Symbol"]) -> Callable[..., "Symbol"]:
 
 
 class Symbol:
-    """Stands for [batch, rows, columns], of any size.
+    """A traced tensor of shape [batch, rows, columns], with unknown sizes.
 
-    Neighbours that a stage tells apart are unrolled: each has a node of its own, and `inner` is their shape.
-    `unflatten` makes them dimensions 3 and up. Views share `nodes`, so an operation in place reaches them all.
+    Neighbouring elements that a stage treats differently are unrolled: each has its own node, and `inner` is their
+    shape. `unflatten` makes them dimensions 3 and up. Views share `nodes`, so they all see an in-place operation.
     """
 
     is_cpu = False
@@ -89,7 +89,7 @@ class Symbol:
         return Symbol(self.graph, self.nodes, (), self.dtype)
 
     def __getitem__(self, index: Any) -> "Symbol":
-        """`[:, 0, places]` reads a stored tensor at those places. Dimensions of size 1 come and go freely."""
+        """`[:, 0, places]` gathers from a stored tensor. Adding or dropping a dimension of size 1 changes nothing."""
         if not _gathers(index) and index in (0, (..., None, None)):
             return self
         if not _gathers(index) or self.nodes[0].op != "load":
@@ -247,7 +247,7 @@ class Symbol:
         return (self == self).where(finite, nan)
 
     def lerp(self, end: "Symbol", weight: "Symbol") -> "Symbol":
-        """From the nearer end, as torch does, so that a weight of 1 gives `end` exactly."""
+        """Interpolate from the nearer end, as torch does, so that a weight of 1 gives `end` exactly."""
         near = weight < 0.5
         return near.where(self, end).addcmul(near.where(weight, weight - 1), end - self)
 

@@ -1,4 +1,4 @@
-"""Runs a kernel on stand-ins, and keeps what it did."""
+"""Traces a kernel by running it on `Symbol`s."""
 
 from functools import cache
 from typing import Any
@@ -25,6 +25,7 @@ _DOMAINS = {
 
 @cache
 def trace(kernel: Kernel) -> Program:
+    """The kernel's program. Raises `UntraceableError` if a stage uses an operation that cannot be traced."""
     graph, dtype = Graph(kernel.unrolled), working_dtype(kernel.dtype)
     loads = {spec.key: _loads(graph, spec) for spec in kernel.inputs}
     tensors: dict[str, Any] = {key: Symbol(graph, list(nodes)) for key, nodes in loads.items()}
@@ -33,7 +34,7 @@ def trace(kernel: Kernel) -> Program:
         for place, name in enumerate(kernel.number_names)
     }
     given = dict(tensors)
-    if "grad" in tensors:  # a program's inputs are fixed, so 0 means that the sum is not given
+    if "grad" in tensors:  # a program has no optional inputs, so 0 stands for a sum that is not given
         grad, told = tensors["grad"].to(dtype), tensors["whole_grad_sq"]
         given["whole_grad_sq"] = torch.where(told == 0, total(grad * grad), told)
     results: dict[str, Any] = kernel(given, numbers)
@@ -54,7 +55,7 @@ def trace(kernel: Kernel) -> Program:
 
 
 def _loads(graph: Graph, spec: TensorSpec) -> list[Node]:
-    """One for each unrolled neighbour."""
+    """The load of an input, once for each unrolled neighbour."""
     domain = _DOMAINS.get(spec.extent, Domain.FULL)
     if spec.extent is Extent.SAMPLED and spec.every > 1:
         domain = Domain.SAMPLED
@@ -68,7 +69,7 @@ def _loads(graph: Graph, spec: TensorSpec) -> list[Node]:
 
 
 def _store(before: Node, after: Node) -> Store:
-    """Keeping the old value for a skipped tensor takes no store at all."""
+    """The store of a changed value. `where(ok, new, old)` becomes a guarded store, which a skipped tensor omits."""
     if after.op == "where" and after.args[2] is before and after.args[0].domain is Domain.SCALAR:
         return Store(before.detail, after.args[1], after.args[0])
     return Store(before.detail, after, None)

@@ -81,7 +81,7 @@ class Contender:
 
     @property
     def backend(self) -> str | None:
-        """The one that stepforge took. None for a peer."""
+        """The back end that stepforge used, or None for a peer."""
         if self.name not in cases.OURS:
             return None
         return str(next((choice.name for choice in self.optimizer.compile_backends.values()), "eager"))
@@ -137,7 +137,7 @@ def build_optimizer(name: str, case: Case, params: list[torch.nn.Parameter]) -> 
 
 @contextmanager
 def room_to_compile(name: str) -> Iterator[None]:
-    """The peers need a graph a shape. stepforge runs under the stock limit."""
+    """Raise Dynamo's recompile limit for the peers, which need a graph for each shape."""
     if name in (cases.ADV_COMPILED, cases.HEAVYBALL):
         with torch._dynamo.config.patch(recompile_limit=4096, accumulated_recompile_limit=65536):
             yield

@@ -1,4 +1,4 @@
-"""The host's time for a step, which is what a card waits for. It is measured on tensors in host memory."""
+"""Measures the host time of a step, which is what a card waits for. The tensors are in host memory."""
 
 import statistics
 import time
@@ -79,7 +79,7 @@ class _Run:
 
 
 def host_times(targets: Mapping[str, SpeedTarget], steps: int) -> dict[str, HostTime]:
-    """All take turns, so that none finds its tensors in the processor's cache."""
+    """Each target's host time. The runs alternate, so that none finds its tensors in the CPU's cache."""
     torchs = _Run(SpeedTarget(0, workload="tiny-tensors"), is_torchs=True)
     runs = {row: _Run(target) for row, target in targets.items()}
     for step in range(WARM_UP_STEPS + 1 + max(steps, _LEAST_STEPS)):

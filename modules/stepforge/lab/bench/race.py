@@ -18,6 +18,8 @@ WARM_UP_STEPS = 3
 
 @dataclass
 class Result:
+    """One contender's measurements for one case and workload."""
+
     workload: str
     case: str
     contender: str
@@ -42,6 +44,7 @@ def race(
     *,
     memory: bool,
 ) -> list[Result]:
+    """Time the named contenders, which take alternating steps on the same weights."""
     torch.compiler.reset()  # so that each case counts its own graphs
     gc.collect()
     case = CASES[case_name]

@@ -16,6 +16,8 @@ from stepforge.lab.bench.targets import TARGETS, SpeedTarget
 
 @dataclass
 class Score:
+    """The measurement of one speed target, and whether it is met."""
+
     row: str
     workload: str
     case: str
@@ -23,7 +25,7 @@ class Score:
     unit: str = ""
     measured: float | None = None
     verdict: str = "skipped"
-    why: str | None = None  # it was skipped
+    why: str | None = None  # the reason, if it was skipped
     backend: str | None = None
     ms: float | None = None
     peer_ms: float | None = None
@@ -31,11 +33,14 @@ class Score:
 
 
 class Scorer:
+    """Measures speed targets on one device."""
+
     def __init__(self, device: torch.device, steps: int) -> None:
         self._device, self._steps = device, steps
         self._host_times: dict[str, HostTime] = {}
 
     def score(self, row: str) -> Score:
+        """Measure the target of this name in `TARGETS`."""
         target = TARGETS[row]
         score = Score(row, target.workload, target.case, target.at_most)
         measure = {
@@ -51,7 +56,7 @@ class Scorer:
             measure[target.measure](target, score)
         else:
             score.why = f"{target.peer} is not installed. Run: pip install {target.peer}"
-        if score.backend == "eager":  # which builds nothing, and so would meet the first step's target
+        if score.backend == "eager":  # eager code builds nothing, so it would wrongly meet the first-step target
             score.measured, score.why = None, "It fell back to eager. Run: stepforge doctor"
         if score.measured is not None:
             score.verdict = "met" if score.measured <= target.at_most else "missed"
@@ -99,7 +104,7 @@ class Scorer:
 
     def _host(self, target: SpeedTarget, score: Score) -> None:
         if score.row not in self._host_times:
-            # Reading one optimizer's state makes all of them check theirs, so that row takes its turns apart.
+            # Reading one optimizer's state makes all of them check theirs, so that row is measured alone.
             rows = {
                 row: each for row, each in TARGETS.items() if each.measure == "host" and each.trainer_does != "reading"
             }
@@ -116,7 +121,7 @@ class Scorer:
         score.measured, score.backend = host_copies(contender.step), contender.backend
 
     def _started(self, target: SpeedTarget, device: torch.device) -> Contender:
-        """After its first step, with the gradients still there."""
+        """A contender that has taken its first step, and still has its gradients."""
         case = cases.CASES[target.case]
         tensors = Tensors(cases.workloads()[target.workload], case, device)
         with idle_card(wanted=target.on_idle_card):

@@ -9,9 +9,11 @@ from stepforge.lab.bench import cases
 
 @dataclass(frozen=True)
 class SpeedTarget:
-    """A "ratio" is the compiled step's time over the peer's, and "state" its bytes. A "first step" is in seconds.
+    """An upper limit on one measurement of the compiled step.
 
-    "host" is the host's time over that of the Python in torch's fused AdamW. "copies" are those in host memory.
+    `measure` says which: "ratio" and "state" are its time and its state's bytes over the peer's, and "first step" is in
+    seconds. "host" is its host time over that of the Python in torch's fused AdamW. "launches" and "copies" count
+    kernel launches and copies within host memory.
     """
 
     at_most: float

@@ -21,6 +21,7 @@ from stepforge.utils.packages import is_installed
 
 
 def examine() -> Iterator[Check]:
+    """Check the versions, devices, toolchains, compiled steps and attached trainers."""
     gpus = [
         torch.device("cuda", index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     ]
@@ -46,7 +47,7 @@ def examine() -> Iterator[Check]:
 
 
 def _trainers() -> Iterator[Check]:
-    """Nothing has failed for someone who has not attached the trainer."""
+    """Check each trainer that is present. A problem counts as a failure only if that trainer is attached."""
     attached = hook_file.attached()
     found = [(trainer, trainer.find()) for trainer in TRAINERS.values()]
     present = [(trainer, root) for trainer, root in found if root or trainer.name in attached]
@@ -59,6 +60,7 @@ def _trainers() -> Iterator[Check]:
 
 
 def try_compiled_step(device: torch.device) -> Check:
+    """Take one compiled step on the device, and check its result."""
     subject, start = f"Compiled step on {device}", time.perf_counter()  # the panel looks for these words
     try:
         weight = torch.nn.Parameter(torch.ones(8, 8, dtype=torch.bfloat16, device=device))

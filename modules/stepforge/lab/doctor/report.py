@@ -1,4 +1,4 @@
-"""What `stepforge doctor --report` gathers: the checks of the machine, a comparison with eager steps, and a short race."""
+"""The content of `stepforge doctor --report`: the machine's checks, agreement with eager, and a short race."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -53,10 +53,11 @@ class Report:
 
     @property
     def failed(self) -> bool:
-        """A missed speed target is no fault of the installation."""
+        """Whether a comparison failed or crashed. A missed speed target does not count."""
         return self.error is not None or not all(check.passed for check in self.checks)
 
     def shareable(self) -> dict[str, Any]:
+        """The report as JSON data, without the user's name or home folder."""
         return {
             "report_format": 1,
             "machine": describe_machine(self.device),

@@ -34,7 +34,7 @@ def _loss_cells(group: Sequence[Trial]) -> dict[str, str | None]:
 
 
 def summary(trials: Sequence[Trial]) -> list[dict[str, Any]]:
-    """A row a preset. Each seed's loss is compared with the first preset's on that seed."""
+    """One row for each preset. Each seed's loss is compared with the first preset's on that seed."""
     groups = _grouped(trials)
     baseline = {each.seed: each.loss for each in next(iter(groups.values()))}
     rows = []
@@ -56,7 +56,7 @@ def summary(trials: Sequence[Trial]) -> list[dict[str, Any]]:
 
 
 def rate_summary(trials: Sequence[Trial], key: str) -> list[dict[str, Any]]:
-    """A row a rate, for the trials of one config."""
+    """One row for each rate, from the trials of one config."""
     rows = []
     for rate, group in sorted(_grouped(trials, "rate").items()):
         change = _mean_loss(group) / statistics.fmean(each.first_loss for each in group) - 1

@@ -32,6 +32,8 @@ class Measure:
 
 @dataclass
 class Trial:
+    """The results of one config on one seed."""
+
     name: str
     seed: int
     steps: list[int] = field(default_factory=list)
@@ -53,13 +55,13 @@ class Trial:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Trial":
-        """JSON holds NaN as text."""
+        """Read a trial from JSON data, where NaN is stored as text."""
         numbers = {key: float(data[key]) for key in ("step_ms", "first_loss")}
         return cls(**{**data, **numbers, "held_out_losses": list(map(float, data["held_out_losses"]))})
 
 
 class TrialRun:
-    """A trial under way. One whose rate a search has set is also given up when it stays far worse than it began."""
+    """A running trial. In a rate search, it stops early if its loss stays far above the initial one."""
 
     def __init__(self, trial: Trial, preset: Preset, measure: Measure) -> None:
         self.trial, self._measure = trial, measure

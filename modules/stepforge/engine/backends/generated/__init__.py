@@ -1,4 +1,4 @@
-"""Kernels that are printed from the intermediate form, and that walk a whole list of tensors in one call."""
+"""Kernels in C and CUDA C, generated from the intermediate form. One call steps a whole list of tensors."""
 
 from stepforge.engine.backends.generated.built import GeneratedKernel, target_for, toolchain_version
 

@@ -16,15 +16,16 @@ from stepforge.engine.numbers import Numbers
 from stepforge.errors import StepError
 from stepforge.storage.specs import Extent, Matrix, TensorSpec
 
-MOST_ELEMENTS = 2**30  # places in a tensor have 32 bits
+MOST_ELEMENTS = 2**30  # element indices have 32 bits
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its memory holds its values, in order. Torch can negate a tensor with a flag alone."""
+    """Whether a tensor's memory holds its values in order: it is contiguous, and not negated lazily by a flag."""
     return tensor.is_contiguous() and not tensor.is_neg()
 
 
 def target_for(device: torch.device) -> Target:
+    """The target that builds kernels for a device. Raises `ToolchainError` if there is none."""
     if device.type == "cpu":
         return CTarget()
     if device.type == "cuda":
@@ -38,7 +39,7 @@ def toolchain_version(device: torch.device) -> str:
 
 
 class GeneratedKernel:
-    """It works on bare addresses, so every tensor must pass `require` before a table points at it."""
+    """A built kernel. It uses raw addresses, so each tensor must pass `require` before a table points at it."""
 
     def __init__(self, kernel: Kernel, device: torch.device, target: Target) -> None:
         self.device, self.target = device, target
@@ -49,14 +50,14 @@ class GeneratedKernel:
         self._sampled = [spec.key for spec in kernel.inputs if spec.extent is Extent.SAMPLED]
 
     def sizes(self, matrix: Matrix, shapes: Mapping[str, Matrix]) -> Sizes:
-        """`shapes` has the matrices of the state, as a shard has its own number of samples."""
+        """One tensor's sizes. The count of samples is read from the state's `shapes`, as it varies between shards."""
         sizes = Sizes(matrix, shapes[self._sampled[0]][1] if self._sampled else 0)
         if not sizes.samples <= matrix[0] * matrix[1] <= MOST_ELEMENTS or matrix[1] % self.program.unrolled:
             raise StepError(f"A generated kernel cannot take a matrix of {matrix}. Please report this.")
         return sizes
 
     def require(self, spec: TensorSpec, tensor: Tensor, elements: int, home: torch.device | None = None) -> None:
-        """`home` is the CPU for a tensor that has been pinned for the kernel's card."""
+        """Raise `StepError` unless the tensor fits `spec`. For a pinned tensor, `home` is the CPU."""
         home = home or self.device
         found = (tensor.dtype, tensor.numel(), tensor.device, is_dense(tensor))
         if found != (spec.dtype, elements, home, True) or (elements and not tensor.data_ptr()):
@@ -66,6 +67,7 @@ class GeneratedKernel:
             )
 
     def new_results(self, count: int, matrix: Matrix) -> dict[str, Tensor]:
+        """Uninitialised tensors for the results of `count` tensors."""
         return {
             spec.key.removeprefix(RESULT): torch.empty(
                 count, *spec.matrix(*matrix), dtype=spec.dtype, device=self.device
@@ -74,7 +76,7 @@ class GeneratedKernel:
         }
 
     def __call__(self, tensors: Mapping[str, Tensor], numbers: Numbers) -> dict[str, Tensor]:
-        """Run on stacks, as the kernel itself does."""
+        """Run on stacked tensors, like `Kernel.__call__`."""
         count, rows, columns = tensors["weight"].shape
         sizes = self.sizes((rows, columns), {key: (1, tensors[key].shape[2]) for key in self._sampled})
         table, results = LaunchTable(self.frame, [sizes] * count, [0] * count), self.new_results(count, sizes.matrix)

@@ -30,6 +30,7 @@ _FLAGS = (
 
 
 def source(frame: Frame) -> str:
+    """The complete C source of a kernel."""
     columns = frame.columns
     sweeps = [f"{{tile_{number}, {columns['ends', sweep]}}}" for number, sweep in enumerate(frame.program.sweeps)]
     macros = {
@@ -48,6 +49,8 @@ def _allocate(size: int) -> Tensor:
 
 
 class CTarget:
+    """Builds kernels with the system's C compiler, and calls them through ctypes."""
+
     scratch_budget = 4 * 2**20
 
     def __init__(self) -> None:
@@ -55,7 +58,7 @@ class CTarget:
             raise ToolchainError("Kernels for the CPU are not generated on Windows.", "Train on an NVIDIA or AMD card.")
         self._command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
         self.version = self._call("--version").partition("\n")[0]
-        # These name the processor's features, so a home folder that machines share keeps their kernels apart.
+        # The macros list the CPU's features. As part of the cache key, they keep apart machines that share a cache.
         self._macros = self._call("-dM", "-E", "-x", "c", os.devnull)
 
     @staticmethod
@@ -65,7 +68,7 @@ class CTarget:
     def build(self, frame: Frame) -> Launch:
         text = source(frame)
         built = cached("\n".join([*self._command, self.version, self._macros, text]), lambda: self._compile(text))
-        # From a copy, since a change to a loaded file would crash the process.
+        # Load a copy, since a change to a loaded file would crash the process.
         with tempfile.TemporaryDirectory(prefix="stepforge-") as folder:
             path = Path(folder, "kernel.so")
             path.write_bytes(built)

@@ -1,4 +1,4 @@
-"""Built kernels on disk, for one user and any number of processes."""
+"""The on-disk cache of built kernels, which a user's processes share."""
 
 import hashlib
 import os
@@ -17,10 +17,10 @@ def folder() -> Path:
 
 
 def cached(recipe: str, build: Callable[[], bytes]) -> bytes:
-    """What `build` gives. `recipe` says everything that this depends on.
+    """The result of `build`, from the cache if possible. `recipe` must hold everything that the result depends on.
 
-    A file begins with a digest of its name and the rest, so a damaged one is built again. A cache that cannot be
-    read or written only costs time.
+    Each file begins with a digest of its name and content, so a damaged one is rebuilt. A cache that cannot be read or
+    written only costs time.
     """
     path = folder() / hashlib.sha256(recipe.encode()).hexdigest()
     with suppress(OSError):

@@ -32,10 +32,12 @@ _NARROW = Tiling(chunk=2048, line=_WARP, strip=128, band=16, lanes=1)
 
 
 def entry_names(frame: Frame) -> list[str]:
+    """The name of each sweep's CUDA kernel."""
     return [f"sweep_{number}" for number in range(len(frame.program.sweeps))]
 
 
 def source(frame: Frame) -> str:
+    """The complete CUDA C source of a kernel."""
     entries = [
         f"ENTRY({name}, tile_{number}, {frame.columns['ends', sweep]})\n"
         for number, (name, sweep) in enumerate(zip(entry_names(frame), frame.program.sweeps, strict=True))
@@ -60,9 +62,10 @@ def _toolchain(device: torch.device, ordinal: int) -> tuple[RuntimeCompiler, tup
 
 
 class CudaTarget:
-    """Tables and scratch memory come from torch's allocator, on the stream that the kernels are launched on.
+    """Builds and launches kernels on one card.
 
-    So they may be dropped as soon as the launch is queued: their next user on that stream comes after it.
+    Tables and scratch memory come from torch's allocator, on the stream of the launch. They can therefore be dropped as
+    soon as the launch is queued, because any reuse on that stream comes after it.
     """
 
     scratch_budget = 32 * 2**20  # each further batch costs a launch for every sweep
@@ -84,7 +87,7 @@ class CudaTarget:
             "\n".join([self.version, *self._options, text]), lambda: self._compiler.compile(text, self._options)
         )
         functions = self._driver.load(image, entry_names(frame))
-        # The public call for the stream makes an object, and takes far longer.
+        # The public `current_stream` creates an object, and is far slower.
         return self._launcher(frame, functions, torch._C._cuda_getCurrentRawStream)
 
     def _launcher(self, frame: Frame, functions: list[ctypes.c_void_p], current_stream: Callable[[int], int]) -> Launch:
@@ -105,14 +108,14 @@ class CudaTarget:
         return launch
 
     def pinned(self, size: int) -> "ctypes.Array[ctypes.c_char]":
-        """Host memory that this card's kernels can use where it lies."""
+        """Allocate host memory that this card's kernels can access directly."""
         return self._driver.pinned(size)
 
     def synchronize(self) -> None:
         self._driver.synchronize()
 
     def _uploaded(self, table: LaunchTable, stream: int) -> Tensor:
-        """A stream has a copy of its own, so a change to it waits behind the kernels that read it as it was."""
+        """The table on the device. Each stream gets its own copy, so that updates queue behind earlier launches."""
         if table.uploaded is None or table.uploaded[0] != stream:
             table.changed, table.uploaded = slice(0, len(table.cells)), None
             with lasting_tensors():

@@ -17,7 +17,7 @@ _MAPPED_FOR_THE_CARD = 2  # CU_MEMHOSTALLOC_DEVICEMAP
 
 
 class Launches:
-    """The arguments of one table's launches, made once. The driver copies their values before it returns.
+    """The arguments for launching one table, prepared once. The driver copies their values at each launch.
 
     Each kernel takes the table's address, its number of rows, the numbers, the scratch memory, and one row by value.
     """
@@ -35,15 +35,15 @@ class Launches:
 
 
 class Driver:
-    """For one card's primary context, which torch uses too. The context and the modules last as long as the process."""
+    """The driver's calls in one card's primary context, which torch shares. Loaded modules are never unloaded."""
 
     title = "NVIDIA's driver"
-    names: ClassVar[Mapping[str, str]] = {}  # another vendor's, for the same calls
+    names: ClassVar[Mapping[str, str]] = {}  # another vendor's names for the same calls
 
     def __init__(self, ordinal: int, library: str | None = None) -> None:
         try:
             self._library = ctypes.CDLL(library or LIBRARY)
-            # These calls keep Python's lock. A busy thread would otherwise take it for 5 ms after each launch.
+            # PyDLL keeps the GIL. A busy thread would otherwise take it for 5 ms after each launch.
             quick = ctypes.PyDLL(library or LIBRARY)
         except OSError as error:
             raise ToolchainError(f"{self.title} cannot be loaded: {error}", f"Update {self.title}.") from None
@@ -57,7 +57,7 @@ class Driver:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """A gradient hook's thread may have no context, or another card's."""
+        """Make the card's context current. A gradient hook's thread may have none, or another card's."""
         self._call("cuCtxPushCurrent_v2", self._context)
         try:
             yield
@@ -86,7 +86,7 @@ class Driver:
             self._call("cuCtxSynchronize")
 
     def pinned(self, size: int) -> "ctypes.Array[c_char]":
-        """The card sees it at the same address. Torch's own allocator would round the size up to a power of two."""
+        """Allocate pinned memory, mapped at the same address on the card. Torch would round up to a power of two."""
         address = c_void_p()
         with self.current():
             self._call("cuMemHostAlloc", byref(address), c_size_t(size), _MAPPED_FOR_THE_CARD)
@@ -105,7 +105,7 @@ class Driver:
                 raise self._error("cuLaunchKernel", status)
 
     def _call(self, name: str, *arguments: Any) -> None:
-        """A Python int goes as a C int, so anything wider must come as a ctypes value."""
+        """Call the driver, and raise on an error. A Python int is passed as a C int, so wrap wider values in ctypes."""
         if status := getattr(self._library, self.names.get(name, name))(*arguments):
             raise self._error(name, status)
 

@@ -1,4 +1,4 @@
-"""What a generated kernel and its caller agree on: the tiles, the table's columns, and the scratch memory."""
+"""The layout that a generated kernel and its caller share: tiles, launch table columns and scratch memory."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -14,12 +14,12 @@ _LINE_ALIGNMENT = 16  # of the widest load
 
 
 class Tiling(NamedTuple):
-    """Sums follow the tiles, so these depend on the target and the kernel alone."""
+    """The sizes of tiles. They fix the order of sums, so they depend only on the target and the kernel."""
 
     chunk: int  # elements or samples in a tile of a flat sweep
     line: int  # values in a tile of a sweep over rows or columns
     strip: int  # columns in a tile of a sweep that goes row by row
-    band: int = WORD  # its rows, unless it sums columns or holds sign words, which take 32
+    band: int = WORD  # rows in such a tile; always 32 if it sums columns or holds sign words
     lanes: int = 0  # neighbours that a thread holds, where the compiler does not decide that
 
 
@@ -37,16 +37,18 @@ class Sizes(NamedTuple):
 
 
 class Geometry(NamedTuple):
+    """The tiles and scratch memory that one tensor needs."""
+
     fields: tuple[int, ...]  # the table's first columns
     tiles: tuple[int, ...]  # in each sweep
     scratch_bytes: int
 
 
 class Frame:
-    """A table has one row of int64 for each tensor, and is stored column by column.
+    """The layout of a program's launch table and scratch memory.
 
-    A tensor's scratch memory begins with the single values that it keeps. The table says where the rest lies.
-    A row that is not `due` is passed over.
+    The table has a row of int64 for each tensor, and is stored by columns. Rows that are not `due` are skipped. A
+    tensor's scratch memory begins with its kept scalars, and the table has the offsets of the rest.
     """
 
     def __init__(self, program: Program, tiling: Tiling) -> None:
@@ -118,9 +120,9 @@ def _aligned(size: int) -> int:
 
 
 def _share_slots(sweeps: Sequence[Sweep]) -> dict[tuple[str, Node], int]:
-    """A slot of scratch memory for each line that is kept, and for each reduction's partial results.
+    """Assign scratch slots to kept rows and columns, and to the partial results of reductions.
 
-    Once its last reader is done, a slot goes to another value of the same kind.
+    After its last reader, a slot is reused for another value of the same kind.
     """
     last_read = {("kept", node): at for at, sweep in enumerate(sweeps) for node in sweep.imports}
     last_read |= {("partials", node): at for at, sweep in enumerate(sweeps) for node in sweep.nodes}

@@ -11,7 +11,7 @@ from stepforge.engine.backends.generated.frame import Frame, Sizes
 
 
 class LaunchTable:
-    """It holds no tensor. Whoever points it at one keeps that alive, and of the right size, until the launch.
+    """Addresses without references: the caller keeps each tensor alive, and of the right size, until the launch.
 
     `number_offsets` says where each tensor's numbers begin in the vector that the launch is given.
     """
@@ -27,19 +27,20 @@ class LaunchTable:
         self.tiles = [each[-1] for each in ends]
         self.starts = {spec.key: frame.columns["address", spec.key] * self.count for spec in frame.specs}
         self._due_start = frame.columns["due"] * self.count
-        self.uploaded: tuple[int, Tensor] | None = None  # a stream, and the cells as a device has them there
-        self.changed: slice | None = None  # covers those that have been written since
-        self.launches: Any = None  # what a target has prepared for it
+        self.uploaded: tuple[int, Tensor] | None = None  # a stream, and the device's copy of the cells for it
+        self.changed: slice | None = None  # covers the cells that were written after that upload
+        self.launches: Any = None  # launch arguments that the target caches here
 
     def point(self, key: str, addresses: Iterable[int]) -> None:
+        """Set each row's address for `key`."""
         self._write(self.starts[key], addresses)
 
     def choose(self, due: Iterable[bool]) -> None:
-        """Launches pass over the other rows, whose addresses may then be anything."""
+        """Set which rows are due. Launches skip the others, whose addresses may then be invalid."""
         self._write(self._due_start, due)
 
     def point_along(self, key: str, stack: Tensor) -> None:
-        """At the rows of a contiguous stack."""
+        """Point each row at its slice of a contiguous stack."""
         first, stride = stack.data_ptr(), stack.nbytes // self.count
         self.point(key, range(first, first + stride * self.count, stride) if stride else [first] * self.count)
 

@@ -26,7 +26,7 @@ def file_names(major: str, platform: str) -> tuple[str, str]:
 
 
 def _load() -> ctypes.CDLL:
-    """From torch's own folder on Windows, from NVIDIA's wheels on Linux, or else wherever the system looks."""
+    """Load NVRTC from torch's folder on Windows, from NVIDIA's wheels on Linux, or else from the system's path."""
     name, builtins = file_names((torch.version.cuda or "*").partition(".")[0], sys.platform)
     folders = [
         Path(torch.__file__).with_name("lib"),
@@ -62,7 +62,7 @@ class RuntimeCompiler:
             self._call("DestroyProgram", byref(program))
 
     def _product(self, options: tuple[str, ...]) -> str:
-        """What these options build, as it is named in the call that fetches it."""
+        """The name of the output that these options build, as in `nvrtcGetCUBIN`."""
         raise NotImplementedError
 
     def _fetch(self, program: c_void_p, what: str) -> bytes:
@@ -91,7 +91,7 @@ class Nvrtc(RuntimeCompiler):
         self.version = f"NVRTC {major.value}.{minor.value}"
 
     def options(self, capability: tuple[int, int]) -> tuple[str, ...]:
-        """Machine code for a card that this NVRTC knows. For a newer one, PTX, which the driver finishes."""
+        """Options that build machine code for a card that this NVRTC knows, and PTX for a newer one."""
         count = c_int()
         self._call("GetNumSupportedArchs", byref(count))
         architectures = (c_int * count.value)()

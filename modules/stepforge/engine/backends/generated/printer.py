@@ -29,15 +29,16 @@ _TYPES = {
 _LENGTHS = {Domain.ROW: "rows", Domain.COLUMN: "columns", Domain.SAMPLED: "samples", Domain.FULL: "rows * columns"}
 _JOINS = {"sum": "add", "amax": "at_least"}
 _LIBRARY_CALLS = ("pow", "exp", "expm1", "erfinv")
-_BITWISE = ("where", "and", "xor", "not")  # what a narrow type can do in a wide register
+_BITWISE = ("where", "and", "xor", "not")  # these work on a narrow type in its wide register
 
 
 def header(name: str) -> str:
+    """The text of a file in `include/`."""
     return files(__package__).joinpath("include").joinpath(name).read_text(encoding="utf-8")
 
 
 def source(frame: Frame, target_header: str, macros: Mapping[str, object]) -> str:
-    """Everything but the entry points. The function of sweep N is `tile_N`."""
+    """A kernel's source without its entry points. The function of sweep N is `tile_N`."""
     dtype = frame.program.dtype
     macros = {"REAL_BYTES": dtype.itemsize, "DUE": frame.columns["due"], **macros}
     lines = [f"#define {name} {value}" for name, value in macros.items()]
@@ -57,7 +58,7 @@ class _Memory(NamedTuple):
 
 
 class _Tile:
-    """In a loop, `i` is the place along a line, `at` the place in the tensor, and `n` the number of live lanes."""
+    """Prints one sweep. In its loops, `i` indexes a line, `at` the tensor, and `n` counts the live lanes."""
 
     def __init__(self, frame: Frame, sweep: Sweep) -> None:
         self._frame, self._sweep = frame, sweep
@@ -144,7 +145,7 @@ class _Tile:
         yield from (self._folded(node, "strip * rows + row") for node in self._reductions(Domain.ROW))
 
     def _loops(self, place: str, body: Callable[[], Iterator[str]]) -> Iterator[str]:
-        """The body twice: for whole vectors, and for what is left. Both add up in the same order."""
+        """Print the body twice: for whole vectors, and for the remainder. Both sum in the same order."""
         touched = {node.detail.key for node in self._values if node.op == "load" and node.domain is not Domain.SCALAR}
         touched |= {store.address.key for store in self._sweep.stores}
         starts = [f"(i64)in{place}" for place in sorted(self._places[key] for key in touched)]
@@ -283,7 +284,7 @@ def _operation(node: Node) -> str:
 
 
 def _before_truncation(node: Node) -> Node | None:
-    """If it is some bits with their low half cleared, as after stochastic rounding, those bits."""
+    """If `node` is `bits & ~0xFFFF` seen as a float, as after stochastic rounding, the node of `bits`."""
     if node.op != "bitcast" or node.args[0].op != "and":
         return None
     bits, mask = node.args[0].args

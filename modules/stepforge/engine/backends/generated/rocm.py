@@ -33,9 +33,9 @@ def file_name(library: str, release: str, platform: str) -> str:
 
 
 def library_path(library: str, release: str) -> str:
-    """The copy that torch uses, since another runtime would not know torch's streams.
+    """The path of the library that torch uses, since another copy would not know torch's streams.
 
-    That is in torch's own folder, or in AMD's wheels if torch has imported them, or else wherever the system looks.
+    It is in torch's own folder, or in AMD's wheels if torch has imported them, or else on the system's path.
     """
     name, folder = file_name(library, release, sys.platform), Path(torch.__file__).with_name("lib")
     for path in (folder / f"lib{library}.so", folder / name):
@@ -48,6 +48,8 @@ def library_path(library: str, release: str) -> str:
 
 
 class Hiprtc(RuntimeCompiler):
+    """AMD's run-time compiler."""
+
     def __init__(self, release: str) -> None:
         try:
             super().__init__(ctypes.CDLL(library_path("hiprtc", release)), "hiprtc", _CURE)
@@ -56,7 +58,7 @@ class Hiprtc(RuntimeCompiler):
         self.version = f"hiprtc {release}"  # hiprtcVersion says 9.0 in every release
 
     def options(self, architecture: str) -> tuple[str, ...]:
-        """For a card's `gcnArchName`, such as gfx1100 or gfx90a:sramecc+:xnack-."""
+        """The options for a card's `gcnArchName`, such as gfx1100 or gfx90a:sramecc+:xnack-."""
         return (f"--offload-arch={architecture}", *_OPTIONS)
 
     def _product(self, options: tuple[str, ...]) -> str:
@@ -64,6 +66,8 @@ class Hiprtc(RuntimeCompiler):
 
 
 class HipDriver(Driver):
+    """The same calls, through AMD's HIP runtime."""
+
     title = "AMD's HIP runtime"
     names: ClassVar[Mapping[str, str]] = {
         "cuInit": "hipInit",
@@ -84,7 +88,7 @@ class HipDriver(Driver):
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """By the card's number, because hipCtxPopCurrent leaves the thread on the card that was pushed."""
+        """Select the card by number, because hipCtxPopCurrent does not restore the previous one."""
         before = c_int()
         self._call("hipGetDevice", byref(before))
         self._call("hipSetDevice", self._ordinal)

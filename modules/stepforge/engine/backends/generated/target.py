@@ -1,4 +1,4 @@
-"""What a kind of device must offer for kernels to be generated for it."""
+"""The interface that a kind of device implements to get generated kernels."""
 
 from collections.abc import Callable, Hashable
 from typing import Protocol
@@ -11,12 +11,13 @@ from stepforge.engine.kernel import Kernel
 
 
 class Scratch:
-    """Working memory that launches in one queue share, as they follow each other. Two threads must not share it."""
+    """Working memory that the launches of one queue reuse in turn. It is not thread-safe."""
 
     def __init__(self) -> None:
         self._blocks: dict[Hashable, tuple[int, int, Tensor]] = {}  # a size, an address and its owner
 
     def address(self, queue: Hashable, size: int, allocate: Callable[[int], Tensor]) -> int:
+        """The address of at least `size` bytes for this queue."""
         blocks = self._blocks
         if queue not in blocks or blocks[queue][0] < size:
             blocks.pop(queue, None)  # free the old one first
@@ -32,15 +33,19 @@ Launch = Callable[[LaunchTable, Tensor, Scratch], None]  # runs every sweep over
 
 
 class ToolchainError(RuntimeError):
+    """A compiler or a driver is missing or has failed."""
+
     def __init__(self, cause: str, cure: str) -> None:
         super().__init__(f"Cause: {cause.removesuffix('.')}. Cure: {cure}")
 
 
 class CardFullError(ToolchainError):
-    """The driver found no memory. It cannot use what torch has cached."""
+    """The driver ran out of memory. It cannot use what torch has cached."""
 
 
 class Target(Protocol):
+    """Builds and launches generated kernels on one device."""
+
     version: str  # of the compiler
     scratch_budget: int  # the bytes that one launch may use, however small its tensors are
 
@@ -50,5 +55,6 @@ class Target(Protocol):
 
 
 def first_error(log: str) -> str:
+    """The line of a compiler's log to show to the user."""
     lines = [line.strip() for line in log.splitlines() if line.strip()]
     return next((line for line in lines if "error" in line), " ".join(lines[:2]))[:400]
