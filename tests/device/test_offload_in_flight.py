@@ -10,7 +10,7 @@ import torch
 
 from cases import build
 from stepforge import StepforgeWarning
-from stepforge.engine import executor, kernel, offload
+from stepforge.engine import executor, kernel, offload, passes, pieces, stacking, transfers
 from support import assert_same, clones, make_params, run, set_grads, snapshot, through_file
 
 SMALL = [(6, 8), (6, 8), (40,)]  # a stack, and a tensor that is stepped where it lies
@@ -125,7 +125,8 @@ def test_a_tensor_that_steps_again_before_its_state_is_back(device, monkeypatch)
 
 def interrupt(function, *, after):
     """Raise KeyboardInterrupt at the first pass over one more of the engine's lines. False if none is left."""
-    files, seen = {module.__file__ for module in (executor, kernel, offload)}, set()
+    files = {module.__file__ for module in (executor, kernel, offload, passes, pieces, stacking, transfers)}
+    seen = set()
 
     def trace(frame, event, _):
         if frame.f_code.co_filename not in files:

@@ -209,5 +209,5 @@ def test_the_offload_budget_holds_for_many_optimizers_together(device):
 
     params, optimizers = each_alone(offload_state=True, offload_budget_mb=budget_mb)
     assert gap(params, each_alone()[0]) < 1e-5
-    offloaders = {optimizer._stepper.executor._offloaders[device] for optimizer in optimizers}
+    offloaders = {optimizer._stepper.executor._transfers._offloaders[device] for optimizer in optimizers}
     assert budget_mb * 2**19 < sum(each.nbytes for each in offloaders) <= budget_mb * 2**20

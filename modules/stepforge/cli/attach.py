@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from stepforge.cli.doctor import show_finding
+from stepforge.cli.doctor import show_check
 from stepforge.errors import ConfigError
 from stepforge.notices import note
 from stepforge.plugins.attaching import checks
@@ -42,10 +42,10 @@ def attach_to(trainer: Trainer, *, takes_all: bool) -> None:
 
 def show_checks(trainer: Trainer, root: Path | None) -> bool:
     """Whether any failed."""
-    findings = list(checks.examine(trainer, root))
-    for finding in findings:
-        show_finding(finding)
-    return any(finding.failed for finding in findings)
+    examined = list(checks.examine(trainer, root))
+    for check in examined:
+        show_check(check)
+    return any(check.failed for check in examined)
 
 
 def _attach(arguments: argparse.Namespace) -> int:

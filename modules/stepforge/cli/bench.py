@@ -98,7 +98,7 @@ def _bench(arguments: argparse.Namespace) -> None:
     print(machine, flush=True)
     results: list[race.Result] = []
     studies: dict[str, Any] = {}
-    outcomes: list[scoring.Score] = []
+    scores: list[scoring.Score] = []
 
     def save() -> None:
         if arguments.json:
@@ -107,7 +107,7 @@ def _bench(arguments: argparse.Namespace) -> None:
                 "steps": arguments.steps,
                 "results": list(map(asdict, results)),
                 "studies": studies,
-                "targets": list(map(asdict, outcomes)),
+                "targets": list(map(asdict, scores)),
             }
             write_text(arguments.json, to_json(content))
 
@@ -124,12 +124,12 @@ def _bench(arguments: argparse.Namespace) -> None:
             save()
     scorer = scoring.Scorer(device, arguments.steps)
     for place, row in enumerate(rows, 1):
-        outcomes.append(outcome := scorer.score(row))
-        figure = "" if outcome.measured is None else f" with {cell(outcome.measured)}"
-        note(f"Target {place} of {len(rows)}, {row}: {outcome.verdict}{figure}")
+        scores.append(score := scorer.score(row))
+        figure = "" if score.measured is None else f" with {cell(score.measured)}"
+        note(f"Target {place} of {len(rows)}, {row}: {score.verdict}{figure}")
         save()
-    if outcomes:
-        print(f"\n{table(report.target_rows(outcomes))}", flush=True)
+    if scores:
+        print(f"\n{table(report.target_rows(scores))}", flush=True)
     for name in study_names:
         studies[name] = STUDIES[name](names, device, arguments.steps)
         print(f"\n{STUDIES[name].__doc__}\n\n{table(studies[name])}", flush=True)

@@ -45,13 +45,13 @@ def _doctor(arguments: argparse.Namespace) -> int:
     from stepforge.utils.devices import choose_device
 
     device = choose_device(arguments.device) if arguments.device else None
-    findings = []
-    for finding in examine():
-        show_finding(finding)
-        findings.append(finding)
-    failed = any(finding.failed for finding in findings)
+    examined = []
+    for check in examine():
+        show_check(check)
+        examined.append(check)
+    failed = any(check.failed for check in examined)
     if arguments.report:
-        report = Report(device or choose_device("auto"), findings)
+        report = Report(device or choose_device("auto"), examined)
         report.measure()
         _show(report)
         _check_destination(arguments.report, overwrite=arguments.overwrite)  # a minute has passed
@@ -62,8 +62,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return int(failed)
 
 
-def show_finding(finding: Check) -> None:
-    print(f"{'FAIL' if finding.failed else '':4} {finding.subject + ':':24} {finding.text}", flush=True)
+def show_check(check: Check) -> None:
+    print(f"{'FAIL' if check.failed else '':4} {check.subject + ':':24} {check.text}", flush=True)
 
 
 def _check_destination(path: Path, *, overwrite: bool) -> None:
@@ -76,7 +76,7 @@ def _check_destination(path: Path, *, overwrite: bool) -> None:
 def _show(report: "Report") -> None:
     from stepforge.lab.bench.report import target_rows
 
-    checks = [
+    agreements = [
         {
             "case": each.case,
             "back end": each.backend,
@@ -84,9 +84,9 @@ def _show(report: "Report") -> None:
             "at most": f"{each.at_most:g}",
             "verdict": "passed" if each.passed else "FAIL",
         }
-        for each in report.checks
+        for each in report.agreements
     ]
-    for rows in filter(None, (checks, target_rows(report.race))):
+    for rows in filter(None, (agreements, target_rows(report.race))):
         print(f"\n{table(rows)}", flush=True)
     if report.error:
         print(f"\nFAIL The measurements stopped early. {report.error}", flush=True)

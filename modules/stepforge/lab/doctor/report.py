@@ -29,16 +29,16 @@ _TIMED_STEPS = 9
 class Report:
     device: torch.device
     machine_checks: Sequence[Check]
-    checks: list[Agreement] = field(default_factory=list)
+    agreements: list[Agreement] = field(default_factory=list)
     race: list[Score] = field(default_factory=list)
     error: str | None = None
 
     def measure(self) -> None:
         try:
-            self._check("adamw")
-            more_cases, rows = _PLANS.get(self.checks[0].backend or "", ((), ()))
+            self._compare("adamw")
+            more_cases, rows = _PLANS.get(self.agreements[0].backend or "", ((), ()))
             for case in more_cases:
-                self._check(case)
+                self._compare(case)
             for row in rows:
                 note(f"Measuring {row}")
                 with silenced():
@@ -46,15 +46,15 @@ class Report:
         except Exception as error:  # the report of a crash is the one most worth having
             self.error = describe_error(error)
 
-    def _check(self, case: str) -> None:
+    def _compare(self, case: str) -> None:
         note(f"Checking {case} against eager")
         with silenced():
-            self.checks.append(compare_with_eager(case, self.device))
+            self.agreements.append(compare_with_eager(case, self.device))
 
     @property
     def failed(self) -> bool:
         """Whether a comparison failed or crashed. A missed speed target does not count."""
-        return self.error is not None or not all(check.passed for check in self.checks)
+        return self.error is not None or not all(each.passed for each in self.agreements)
 
     def shareable(self) -> dict[str, Any]:
         """The report as JSON data, without the user's name or home folder."""
@@ -62,9 +62,9 @@ class Report:
             "report_format": 1,
             "machine": describe_machine(self.device),
             "device": str(self.device),
-            "backend": self.checks[0].backend if self.checks else None,
+            "backend": self.agreements[0].backend if self.agreements else None,
             "findings": [asdict(replace(each, text=anonymous(each.text))) for each in self.machine_checks],
-            "checks": list(map(asdict, self.checks)),
+            "checks": list(map(asdict, self.agreements)),
             "steps": _TIMED_STEPS,
             "race": [asdict(replace(each, why=each.why and anonymous(each.why))) for each in self.race],
             "error": self.error and anonymous(self.error),

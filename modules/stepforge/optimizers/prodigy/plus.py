@@ -40,7 +40,7 @@ from stepforge.stages.bias import Rectify
 from stepforge.stages.context import StepContext
 from stepforge.stages.descent import ATAN_SCALE, Descend
 from stepforge.stages.distance import START, SUM, DistanceProbe, ScaleByDistance, SpeedProbe
-from stepforge.stages.gradient import orthogonal_part
+from stepforge.stages.gradient import ProjectOutWeights
 from stepforge.stages.maths import rms
 from stepforge.stages.momentum import Cautious, Grams, Momentum
 from stepforge.stages.rule import Rule
@@ -92,15 +92,6 @@ class ClampByStep(Stage):
     def apply(self, step: StepContext) -> None:
         bound = (step.steps_done + 1).to(step.update.dtype).sqrt().sqrt()
         step.update = step.unless_idle(torch.minimum(step.update, bound).clamp_(min=-bound))
-
-
-class OrthogonalUpdate(WholeTensorStage):
-    """Take out the part of the update that only scales the weights."""
-
-    moved: Slot | None
-
-    def apply(self, step: StepContext) -> None:
-        step.update = orthogonal_part(step.weight if self.moved is None else step[self.moved], step.update)
 
 
 class SoftClipRms(WholeTensorStage):
@@ -178,7 +169,7 @@ def prodigy_plus(settings: ProdigyPlusSettings, shape: Shape) -> Rule:
         Rectify(settings.beta2) if settings.use_bias_correction else None,
         _divisor(settings, shape),
         *_direction(settings),
-        OrthogonalUpdate(settings.moved) if settings.use_orthograd else None,
+        ProjectOutWeights(of_update=True, weights=settings.moved) if settings.use_orthograd else None,
         SoftClipRms() if settings.use_stableadamw and settings.eps is not None else None,
         _probe(settings),
         *_descent(settings),

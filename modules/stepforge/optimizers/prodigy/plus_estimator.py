@@ -8,6 +8,7 @@ from typing import Any
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.optimizers.prodigy.distance import LIMITED_GROWTH, AddUp, EstimateSettings, Estimator, Tallies
+from stepforge.stages.schedule_free import Y_SHARE
 
 _SUMS = ("d_numerator", "d_denom", "prev_d_numerator", "max_d_numerator")
 _FOR_ALL = ("split_groups", "split_groups_mean")
@@ -32,7 +33,7 @@ class PlusEstimator(Estimator):
 
     progress = ("d", "d_prev", *_SUMS, "shared_d", "k")
     read_by_settings = ("d", "shared_d", "k")
-    tallies = ("d_numerator", "d_denominator", "ok", "y_share")
+    tallies = ("d_numerator", "d_denominator", "ok", Y_SHARE)
     per_group = True
 
     def fresh(self, values: Mapping[str, Any]) -> Group:
