@@ -1,8 +1,25 @@
-"""The errors and warnings that stepforge raises."""
+"""The errors and warnings that stepforge raises, and `Problem`, which describes a fault as data."""
 
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that is wrong with the user's settings, or that will not do what it seems to.
+
+    `setting` is the setting to look at, such as "beta1" or "adam_beta1", or None if the problem has no single one.
+    `message` says what is wrong. `cure` says what to do, unless the message already makes that plain.
+    """
+
+    setting: str | None
+    message: str
+    cure: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.cure}" if self.cure else self.message
 
 
 class StepforgeError(Exception):
@@ -10,7 +27,14 @@ class StepforgeError(Exception):
 
 
 class ConfigError(StepforgeError, ValueError):
-    """A name, key, value or file that cannot be used."""
+    """A name, key, value or file that cannot be used.
+
+    `problems` holds the causes as data. A plain text becomes a problem that names no setting.
+    """
+
+    def __init__(self, *problems: Problem | str) -> None:
+        super().__init__(" ".join(map(str, problems)))
+        self.problems = tuple(each if isinstance(each, Problem) else Problem(None, str(each)) for each in problems)
 
 
 class UnknownArgumentError(ConfigError, TypeError):
@@ -59,21 +83,23 @@ def nearest(name: object, valid: Iterable[str]) -> str:
 
 
 def clipped(text: str, most: int = 300) -> str:
-    """For messages that quote a user's value, which may be of any length."""
+    """Cut the middle out of a long text, such as a message that quotes a user's value."""
     return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
 
 
 def one_line(error: Exception) -> str:
-    """An `OSError` as its file and cause, without Python's number and quotes."""
+    """An error's text. For an `OSError` that is its file and cause, without Python's error number and quotes."""
     return f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else str(error)
 
 
 @contextmanager
 def naming(path: object, doing: str = "read") -> Iterator[None]:
-    """Have the errors inside start with the file that they are about."""
+    """Put `path` before the text of a `ConfigError` or `OSError` from the block. The error keeps its problems."""
     try:
         yield
     except ConfigError as error:
-        raise ConfigError(f"{path}: {clipped(str(error), 800)}") from None
+        named = ConfigError(f"{path}: {clipped(str(error), 800)}")
+        named.problems = error.problems
+        raise named from None
     except OSError as error:
         raise ConfigError(f"{path}: it cannot be {doing}: {error.strerror or error}.") from None

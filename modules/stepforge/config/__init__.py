@@ -1,4 +1,4 @@
-"""A config goes one way: `reading` settles the names, `checking` the values, and `resolving` what they come to.
+"""A config takes three passes: `reading` settles the names, `checking` the values, and `resolving` the rest.
 
 `stepforge.factory` then builds the optimizer.
 """

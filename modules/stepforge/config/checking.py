@@ -1,24 +1,24 @@
-"""The second pass: each value by itself, against its option."""
+"""The second pass: checks each value against its option, apart from the other values."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from stepforge import registry
-from stepforge.errors import ConfigError, nearest
+from stepforge.errors import ConfigError, Problem, nearest
 from stepforge.options import OPTIONS
-from stepforge.options.auxiliary import NESTED, auxiliary_part, has_auxiliary
+from stepforge.options.auxiliary import AUXILIARY, AUXILIARY_OPTIONS, NESTED, auxiliary_part, has_auxiliary
 from stepforge.options.defaults import ABILITIES
 from stepforge.options.option import AUTO
 
 
 def check(entry: registry.Entry, fields: Mapping[str, Any], extra: Any) -> dict[str, Any]:
-    """The values that are given, each in its option's type. None stays, as its meaning depends on the entry."""
+    """Convert each given value to its option's type, or raise `ConfigError`. None is left for `resolve` to read."""
     options = entry.options
     if not isinstance(extra, Mapping):
         raise ConfigError(f"extra must be a mapping, not {extra!r}.")
     for name in extra:
         if name not in entry.extra_options:
-            raise ConfigError(f"{entry.name} has no extra setting {name!r}. {nearest(name, options)}")
+            raise ConfigError(Problem(None, f"{entry.name} has no extra setting {name!r}.", nearest(name, options)))
     chosen = {**fields, **extra}
     for name in ABILITIES:
         if name in chosen and name not in options and OPTIONS[name].check(chosen[name] or False) in (False, AUTO):
@@ -36,18 +36,19 @@ def _offers(entry: registry.Entry, name: str) -> bool:
     return has_auxiliary(entry.defaults) if name == NESTED else name in entry.defaults
 
 
-def _not_offered(entry: registry.Entry, name: str) -> str:
+def _not_offered(entry: registry.Entry, name: str) -> Problem:
     having = [other.name for other in registry.entries() if _offers(other, name)]
     others = ", ".join(having[:4]) + (" and others" if len(having) > 4 else "")
     cure = "Switch it off" if name in ABILITIES else "Remove it"
-    return f"{entry.name} has no setting {name!r}, which belongs to {others}. {cure}, or change the optimizer."
+    message = f"{entry.name} has no setting {name!r}, which belongs to {others}."
+    return Problem(name, message, f"{cure}, or change the optimizer.")
 
 
 def _checked_auxiliary(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     for name in values:
         if name not in defaults:
-            raise ConfigError(f"{NESTED} has no setting {name!r}. {nearest(name, defaults)}")
+            raise ConfigError(Problem(None, f"{NESTED} has no setting {name!r}.", nearest(name, defaults)))
     return {
-        name: None if value is None else OPTIONS[name].check(value, f"{NESTED}.{name}")
+        name: None if value is None else AUXILIARY_OPTIONS[AUXILIARY + name].check(value)
         for name, value in values.items()
     }

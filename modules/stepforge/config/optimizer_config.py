@@ -15,8 +15,9 @@ from stepforge.options.auxiliary import flattened, nested
 
 @dataclass
 class OptimizerConfig(Options):
-    """Values are checked and converted on construction, and again when they are used, since fields can be edited.
+    """The name of an entry, and the settings that differ from its defaults.
 
+    Values are checked and converted on construction, and again when they are used, since fields can be edited.
     A field that is left `UNSET` takes the entry's default. None is a value: it means what null means in OneTrainer.
     `extra` holds an entry's own settings, for which there is no field. docs/reference.md lists every field.
     """
@@ -31,7 +32,7 @@ class OptimizerConfig(Options):
     def __post_init__(self) -> None:
         entry = self.entry
         checked = check(entry, self._set_fields(), without_back_ends(entry, self.extra))
-        resolve(entry, checked)  # for its errors
+        resolve(entry, checked)  # raises for settings that cannot go together
         self.optimizer = entry.name
         self.extra = {name: value for name, value in checked.items() if name in entry.extra_options}
         for name in OPTIONS:
@@ -46,22 +47,22 @@ class OptimizerConfig(Options):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "OptimizerConfig":
-        """Also takes old names, other programs' names, and `extra`'s keys at the top."""
+        """Make a config from a mapping, which may have old names, other programs' names and loose keys of `extra`."""
         return cls(**as_fields(registry.get(values.get("optimizer", cls.optimizer)), values))
 
     @classmethod
     def from_settings(cls, optimizer: str, values: Mapping[str, Any]) -> "OptimizerConfig":
-        """From settings under the names that `settings()` gives them."""
+        """Make a config from settings that are named as in `settings()`."""
         return cls.from_dict({"optimizer": optimizer, **nested(values)})
 
     def named_settings(self) -> dict[str, Any]:
-        """The settings that it gives a value, under the names that `settings()` gives them."""
+        """Only the settings that are set, named as in `settings()`."""
         values = self.to_dict()
         del values["optimizer"]
         return flattened({**values.pop("extra", {}), **values})
 
     def to_dict(self) -> dict[str, Any]:
-        """The name and the fields that are set."""
+        """The entry's name and the fields that are set, as `from_dict` takes them."""
         extra = {"extra": self.extra} if self.extra else {}
         return copy.deepcopy({"optimizer": self.optimizer, **self._set_fields(), **extra})
 
@@ -75,8 +76,8 @@ class OptimizerConfig(Options):
         return self.resolution().config_settings
 
     def advice(self) -> list[str]:
-        """What is allowed, but will not do what it seems to."""
-        return [*self.resolution().advice]
+        """A sentence for each setting that is allowed, but will not do what it seems to."""
+        return self.resolution().advice
 
     def resolved(self) -> "OptimizerConfig":
         """A copy in which every field that the entry has is set."""

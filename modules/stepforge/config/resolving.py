@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from stepforge.errors import Problem
 from stepforge.options.auxiliary import AUXILIARY, AUXILIARY_OPTIONS, as_written, flattened
 from stepforge.options.constraints import check_together, check_wrappers, overruled
 from stepforge.options.defaults import ABILITIES
@@ -10,58 +11,70 @@ from stepforge.registry import Entry, library_choice
 
 
 class Resolution(NamedTuple):
-    """What a config comes to. `entry` is a plain one, for the choice of `use_library` has been made."""
+    """A config with its defaults filled in, its clashes settled and its build chosen."""
 
-    entry: Entry
-    settings: dict[str, Any]  # a value for each of that entry's options
-    config_settings: dict[str, Any]  # and for each option that the config offers, whichever build it chose
-    named: frozenset[str]  # the settings that the config gives a value
-    clashes: list[str]  # a sentence for each setting that gave way to another
-    offering: Entry  # the entry that the config names
+    entry: Entry  # the plain entry that builds the optimizer, which `use_library` has picked
+    settings: dict[str, Any]  # a value for each option of `entry`
+    config_settings: dict[str, Any]  # a value for each option of `offering`
+    named: frozenset[str]  # the settings to which the config gives a value
+    clashes: list[Problem]  # one for each setting that was changed to suit another
+    offering: Entry  # the entry that the config names, which may offer two builds
 
     @property
     def objections(self) -> list[str]:
-        """Why it will not be built. A config that has objections still opens, so that it can be mended."""
-        return library_choice.objections(self.offering, self.config_settings)
+        """Why the optimizer will not be built. The config itself still opens, so that the user can correct it."""
+        return [str(problem) for problem in library_choice.objections(self.offering, self.config_settings)]
+
+    @property
+    def problems(self) -> list[Problem]:
+        """Everything that the config allows but that will not do what it seems to, clashes and objections included."""
+        entry, settings = self.offering, self.config_settings
+        problems = list(self.clashes)
+        problems += [
+            Problem(name, f"{entry.name} will not start until {name} is above 0.")
+            for name in entry.above_zero
+            if not settings[name]
+        ]
+        problems += library_choice.objections(entry, settings)
+        if settings.get("clip_grad_norm") and settings.get("fused_back_pass"):
+            message = "clip_grad_norm needs all gradients at once, so fused_back_pass saves no memory beside it."
+            problems.append(Problem("clip_grad_norm", message))
+        problems += filter(None, (constraint(settings) for constraint in entry.soft_constraints))
+        return [*problems, *self._implausible_rate(), *self._idle_settings()]
 
     @property
     def advice(self) -> list[str]:
-        """What is allowed, but will not do what it seems to."""
+        """The text of each of `problems`."""
+        return [str(problem) for problem in self.problems]
+
+    def _implausible_rate(self) -> Iterator[Problem]:
         entry, settings = self.offering, self.config_settings
-        advice = list(self.clashes)
-        advice += [
-            f"{entry.name} will not start until {name} is above 0." for name in entry.above_zero if not settings[name]
-        ]
-        advice += self.objections
-        if settings.get("clip_grad_norm") and settings.get("fused_back_pass"):
-            advice.append("clip_grad_norm needs all gradients at once, so fused_back_pass saves no memory beside it.")
         rate, (low, high) = settings["learning_rate"], entry.plausible_rates
-        if rate > settings.get("max_lr", rate):
-            advice.append(f"{entry.name} will not start until max_lr is at least the learning rate, {rate:g}.")
         if rate and entry.options["learning_rate"].is_active(settings) and not low <= rate <= high:
             usual = entry.defaults["learning_rate"]
-            advice.append(f"A learning rate of {rate:g} is implausible for {entry.name}, whose default is {usual:g}.")
-        return advice + list(self._about_idle_settings())
+            message = f"A learning rate of {rate:g} is implausible for {entry.name}, whose default is {usual:g}."
+            yield Problem("learning_rate", message)
 
-    def _about_idle_settings(self) -> Iterator[str]:
-        """A sentence for each changed setting whose switch keeps it from acting."""
+    def _idle_settings(self) -> Iterator[Problem]:
+        """A problem for each changed setting whose switch keeps it from acting."""
         entry, settings = self.offering, self.config_settings
         for name, option in entry.options.items():
             is_changed = settings[name] != _as_setting(entry.defaults[name])
-            is_off = name in ABILITIES and not settings[name]  # which is what its switches do too
+            is_off = name in ABILITIES and not settings[name]  # an idle ability is off too, as the user asked
             is_objected_to = self.entry is entry.library and name not in self.settings
             if is_changed and not (is_off or is_objected_to) and (cause := option.idle_because(settings)):
-                yield f"{as_written(name)} has no effect while {cause.removeprefix(AUXILIARY)}."
+                yield Problem(name, f"{as_written(name)} has no effect while {cause.removeprefix(AUXILIARY)}.")
 
 
 def resolve(entry: Entry, checked: Mapping[str, Any]) -> Resolution:
     """Fill in the defaults, settle clashes, and raise `ConfigError` for settings that cannot go together."""
     chosen = flattened(checked)
     settings = {name: _as_setting(_value_of(entry, name, chosen)) for name in entry.options}
-    losers = overruled(settings)
-    clashes = [sentence for _, sentence in losers.values()] + library_choice.settle(entry, chosen, settings)
+    losers = overruled(settings, entry.clashes)
+    clashes = [Problem(name, sentence) for name, (_, sentence) in losers.items()]
+    clashes += library_choice.settle(entry, chosen, settings)
     settings |= {name: value for name, (value, _) in losers.items()}
-    check_together(settings)
+    check_together(settings, entry.constraints)
     check_wrappers(settings, schedule_free=entry.schedule_free)
     plain = library_choice.pick(entry, settings)
     named = frozenset(name for name, value in chosen.items() if value is not None)

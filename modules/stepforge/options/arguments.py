@@ -14,18 +14,19 @@ ARGUMENT_NAMES = {"learning_rate": "lr", "compile": "compiled_optimizer"}
 OPTION_NAMES = {argument: name for name, argument in ARGUMENT_NAMES.items()}
 PAIRS = {"betas": ("beta1", "beta2"), "adam_betas": ("adam_beta1", "adam_beta2"), "betas_1d": ("beta1_1d", "beta2_1d")}
 
-# The arguments that are functions, which no config can hold: what each must be, and what it is for.
+# The arguments that take a function, which no config can hold. Each has the valid values in words, and its help.
 FUNCTIONS = {
     "layer_key_fn": ("a function of a parameter", "Tensors with the same key are one layer to Kourkoutas-beta."),
     "clip_lambda": ("a function of the step or None", "Bounds each element of the normalised gradient."),
 }
 
-# Rules that divide by no 1 - beta can hold a beta at 1.
+# A beta may be 1 in an algorithm that never divides by 1 - beta.
 _CLOSED_BETAS = {name: replace(OPTIONS[name], range=UP_TO_ONE) for name in ("beta1", "beta2")}
 _USE_MUON = Option("Use Muon", "Sends a group's matrices to Muon or to AdamW.", type=bool, optional=True)
 
 
 def option_for(argument: str, *, closed_betas: bool = False) -> Option | None:
+    """The catalog's option for a constructor argument, or None if it has none."""
     name = OPTION_NAMES.get(argument, argument.removeprefix(AUXILIARY))
     if closed_betas and name in _CLOSED_BETAS:
         return _CLOSED_BETAS[name]
@@ -33,11 +34,12 @@ def option_for(argument: str, *, closed_betas: bool = False) -> Option | None:
 
 
 def is_argument(name: str) -> bool:
+    """Whether the catalog knows this name as a constructor argument."""
     return name in PAIRS or option_for(name) is not None
 
 
 def check_argument(name: str, value: Any, find_option: Callable[[str], Option | None]) -> dict[str, Any]:
-    """The argument's checked value by name. A pair of betas gives two, and a key that is no option stays as it is."""
+    """Check an argument, and return its value by name. A pair of betas gives two, and a non-option is not checked."""
     if name in PAIRS:
         if isinstance(value, str) or not hasattr(value, "__len__") or len(value) != 2:
             raise ConfigError(f"{name} must be a pair of numbers, not {value!r}.")

@@ -14,11 +14,12 @@ from stepforge.options.catalog import OPTIONS
 AUXILIARY = "adam_"
 NESTED = "muon_adam_config"
 
-# Each one's `name` is the spelling that users write in an override, such as "muon_adam_config.beta1".
+# Messages spell each option as users do in an override, such as "muon_adam_config.beta1".
 AUXILIARY_OPTIONS = {
     AUXILIARY + name: replace(
         option,
-        name=f"{NESTED}.{name}",
+        name=AUXILIARY + name,
+        shown_as=f"{NESTED}.{name}",
         section="The auxiliary AdamW's settings",
         needs=option.needs and re.sub(r"\b(?!not |or )(?=\w)", AUXILIARY, option.needs),
     )
@@ -27,6 +28,7 @@ AUXILIARY_OPTIONS = {
 
 
 def has_auxiliary(settings: Mapping[str, Any]) -> bool:
+    """Whether these are the settings of an optimizer that has an auxiliary AdamW."""
     return f"{AUXILIARY}weight_decay" in settings
 
 
@@ -37,7 +39,7 @@ def auxiliary_part(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def as_written(name: str) -> str:
     """A setting's name as users write it."""
-    return AUXILIARY_OPTIONS[name].name if name in AUXILIARY_OPTIONS else name
+    return AUXILIARY_OPTIONS[name].shown_as if name in AUXILIARY_OPTIONS else name
 
 
 def flat_name(written: str) -> str:

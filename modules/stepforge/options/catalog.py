@@ -1,4 +1,7 @@
-"""The declarations, one dataclass a section. Names are OneTrainer's wherever it has the setting."""
+"""The options that are fields of a config, in one dataclass for each section, whose docstring is its heading.
+
+A setting that OneTrainer also has takes OneTrainer's name.
+"""
 
 import math
 from dataclasses import dataclass
@@ -121,7 +124,7 @@ class WeightAverage:
     ema_warmup: bool | None = option(
         "EMA warm-up", "Keeps at most (1 + t) / (10 + t) of the average in step t.", needs="ema_decay"
     )
-    ema_offload: bool | None = option("Offload the EMA", "Keeps the average in host memory.", needs="ema_decay")
+    ema_offload: bool | None = option("Offload the EMA", "Keeps the average in RAM.", needs="ema_decay")
 
 
 @dataclass(kw_only=True)
@@ -143,7 +146,7 @@ class Execution:
     fused_back_pass: bool | None = option(
         "Fused back pass", "Asks the trainer to step each tensor during backward and free its gradient."
     )
-    offload_state: bool | None = option("Offload state", "Keeps optimizer state in host memory.")
+    offload_state: bool | None = option("Offload state", "Keeps optimizer state in RAM.")
     offload_budget_mb: float | None = option(
         "Offload budget (MB)",
         "The most device memory that offloaded state may use.",
@@ -482,7 +485,7 @@ class Options(
     Prodigy,
     Common,
 ):
-    """Every section together. A dataclass lists its last base's fields first."""
+    """Every section together. The bases are in reverse order, because a dataclass lists its last base first."""
 
 
 OPTIONS: dict[str, Option] = {

@@ -1,12 +1,21 @@
-"""Rules that involve more than one option."""
+"""The rules between options that hold for every optimizer that has those options.
 
-from collections.abc import Mapping
+A rule of one algorithm goes in the `clashes` or `constraints` of its declaration.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from stepforge.errors import ConfigError
+from stepforge.errors import ConfigError, Problem
+from stepforge.options.auxiliary import AUXILIARY
 
-# (kept, switched off). Those that adv_optm has are settled as it settles them.
-CLASHES = (
+# Two switches that cannot both be on. The first is kept, and the second is switched off with a warning.
+Clash = tuple[str, str]
+# Takes an optimizer's settings, and returns a problem if they break the rule.
+Constraint = Callable[[Mapping[str, Any]], Problem | None]
+
+# Where adv_optm has both switches, the one that it keeps is kept.
+_CLASHES: tuple[Clash, ...] = (
     ("Simplified_AdEMAMix", "use_AdEMAMix"),
     ("Simplified_AdEMAMix", "grams_moment"),
     ("Simplified_AdEMAMix", "cautious_mask"),
@@ -20,11 +29,8 @@ CLASHES = (
     ("polar_express", "accelerated_ns"),
     ("master_weights", "kahan_sum"),
 )
-# In AdaMuon atan2 acts after the orthogonalisation, where summed momentum does it no harm.
-ELEMENTWISE_CLASHES = (*CLASHES, ("Simplified_AdEMAMix", "use_atan2"))
 
-
-# These need whole columns or blocks of a tensor, where a rank has only some of its rows.
+# These values need whole columns or blocks of a tensor, but a rank has only some of its rows.
 _UNSHARDABLE: dict[str, tuple[Any, ...]] = {
     "nnmf_factor": (True,),
     "factored_2nd": (True,),
@@ -36,60 +42,73 @@ _UNSHARDABLE: dict[str, tuple[Any, ...]] = {
 }
 
 
-def overruled(settings: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
-    """The settings that must give way, each with its new value and the sentence that tells the user."""
+def overruled(settings: Mapping[str, Any], own_clashes: Iterable[Clash] = ()) -> dict[str, tuple[Any, str]]:
+    """The settings that must give way to another, each with its new value and a sentence that tells the user."""
     losers: dict[str, tuple[Any, str]] = {}
-    for kept, lost in CLASHES if "ns_steps" in settings else ELEMENTWISE_CLASHES:
+    for kept, lost in (*_CLASHES, *own_clashes):
         if settings.get(kept) and settings.get(lost) and kept not in losers:
             losers.setdefault(lost, (False, f"{lost} does not work with {kept}, so {lost} is switched off."))
-    for prefix in ("", "adam_"):
+    for prefix in ("", AUXILIARY):
         name = f"{prefix}state_precision"
         if settings.get(f"{prefix}nnmf_factor") and settings.get(name, "auto") not in ("auto", "factored"):
             losers[name] = ("factored", f"{prefix}nnmf_factor is on, so {name} is factored and not {settings[name]}.")
     return losers
 
 
-def check_shardable(settings: Mapping[str, Any], *, has_adapters: bool = False) -> None:
-    """Kourkoutas-beta follows the lines of an adapter's tagged matrices."""
-    refused = [name for name, value in settings.items() if value in _UNSHARDABLE.get(name.removeprefix("adam_"), ())]
-    if settings.get("centered_wd") and settings["centered_wd_mode"] in ("int8", "int4"):
-        refused.append("centered_wd_mode")
-    refused += [name for name in ("kourkoutas_beta", "adam_kourkoutas_beta") if has_adapters and settings.get(name)]
-    if refused:
-        raise ConfigError(f"{refused[0]}={settings[refused[0]]!r} needs whole tensors, so it cannot be sharded.")
+def check_together(settings: Mapping[str, Any], own_constraints: Iterable[Constraint] = ()) -> None:
+    """Raise `ConfigError` for the first rule that the settings break. The shared rules come before the algorithm's."""
+    _raise_first(_shared_problems(settings))
+    _raise_first(constraint(settings) for constraint in own_constraints)
 
 
 def check_wrappers(settings: Mapping[str, Any], *, schedule_free: bool) -> None:
-    if settings["trac"] and settings.get("fused_back_pass"):
-        raise ConfigError("trac needs all gradients at once, and fused_back_pass frees each as it comes.")
-    if settings["trac"] and settings.get("ema_decay"):
-        raise ConfigError("trac rewrites the weights after each step, so ema_decay would average others than those.")
-    if settings["lookahead"] and settings.get("fused_back_pass") and settings.get("clip_grad_norm"):
-        raise ConfigError("lookahead cannot follow a fused back pass whose steps wait for clip_grad_norm.")
-    for wrapper in ("trac", "lookahead"):
-        if settings[wrapper] and schedule_free and settings.get("use_schedulefree", True):
-            raise ConfigError(f"{wrapper} rewrites the weights, from which a schedule-free optimizer derives its own.")
+    """Raise `ConfigError` if TRAC or Lookahead is on and cannot wrap an optimizer with these settings."""
+    _raise_first(_wrapper_problems(settings, schedule_free))
 
 
-def check_together(settings: Mapping[str, Any]) -> None:
-    for prefix in ("", "adam_"):
-        if settings.get(f"{prefix}kourkoutas_beta"):
+def check_shardable(settings: Mapping[str, Any], *, has_adapters: bool = False) -> None:
+    """Raise `ConfigError` for a setting that cannot work on sharded tensors.
+
+    Kourkoutas-beta is one only if `has_adapters`, because it tracks each row or column of an adapter's tagged matrix.
+    """
+    refused = [name for name, value in settings.items() if value in _UNSHARDABLE.get(name.removeprefix(AUXILIARY), ())]
+    if settings.get("centered_wd") and settings["centered_wd_mode"] in ("int8", "int4"):
+        refused.append("centered_wd_mode")
+    refused += [name for name in ("kourkoutas_beta", "adam_kourkoutas_beta") if has_adapters and settings.get(name)]
+    _raise_first(
+        Problem(name, f"{name}={settings[name]!r} needs whole tensors, so it cannot be sharded.") for name in refused
+    )
+
+
+def _raise_first(problems: Iterable[Problem | None]) -> None:
+    for problem in problems:
+        if problem:
+            raise ConfigError(problem)
+
+
+def _shared_problems(settings: Mapping[str, Any]) -> Iterator[Problem]:
+    for prefix in ("", AUXILIARY):
+        if settings.get(switch := f"{prefix}kourkoutas_beta"):
             highest, lowest = settings[f"{prefix}beta2"], settings[f"{prefix}beta2_min"]
             if highest <= lowest:
-                raise ConfigError(
-                    f"{prefix}kourkoutas_beta needs beta2 ({highest}) to be above {prefix}beta2_min ({lowest})."
-                )
-    if settings.get("Simplified_AdEMAMix") and settings.get("beta1") == 0 and "ns_steps" not in settings:
-        raise ConfigError("Simplified_AdEMAMix needs beta1 to be above 0.")
+                yield Problem(switch, f"{switch} needs beta2 ({highest}) to be above {prefix}beta2_min ({lowest}).")
     if settings.get("beta1_warmup") and settings["min_beta1"] is None:
-        raise ConfigError("beta1_warmup needs a min_beta1 to start from.")
+        yield Problem("beta1_warmup", "beta1_warmup needs a min_beta1 to start from.")
     if settings.get("Simplified_AdEMAMix") and settings.get("normed_momentum"):
-        raise ConfigError("normed_momentum averages gradients, and Simplified_AdEMAMix sums them. Switch one off.")
-    if settings.get("snr_cond") and not settings["normed_momentum"] and "sinkhorn_iterations" not in settings:
-        raise ConfigError("snr_cond needs normed_momentum.")
-    if settings.get("scaled_wd") and settings.get("spectral_normalization") and "ns_steps" in settings:
-        raise ConfigError("Muon's spectral_normalization scales the decay too. Switch it or scaled_wd off.")
+        message = "normed_momentum averages gradients, and Simplified_AdEMAMix sums them."
+        yield Problem("normed_momentum", message, "Switch one off.")
     if settings.get("warmup_init") and not settings["relative_step"]:
-        raise ConfigError("warmup_init needs relative_step.")
-    if "lr_bump" in settings and settings["min_lr"] > settings["max_lr"]:
-        raise ConfigError(f"min_lr ({settings['min_lr']:g}) must not be above max_lr ({settings['max_lr']:g}).")
+        yield Problem("warmup_init", "warmup_init needs relative_step.")
+
+
+def _wrapper_problems(settings: Mapping[str, Any], schedule_free: bool) -> Iterator[Problem]:
+    if settings["trac"] and settings.get("fused_back_pass"):
+        yield Problem("trac", "trac needs all gradients at once, and fused_back_pass frees each as it comes.")
+    if settings["trac"] and settings.get("ema_decay"):
+        message = "trac rewrites the weights after each step, so ema_decay would average others than those."
+        yield Problem("trac", message)
+    if settings["lookahead"] and settings.get("fused_back_pass") and settings.get("clip_grad_norm"):
+        yield Problem("lookahead", "lookahead cannot follow a fused back pass whose steps wait for clip_grad_norm.")
+    for name in ("trac", "lookahead"):
+        if settings[name] and schedule_free and settings.get("use_schedulefree", True):
+            yield Problem(name, f"{name} rewrites the weights, from which a schedule-free optimizer derives its own.")

@@ -27,7 +27,7 @@ EXECUTION_DEFAULTS: dict[str, Any] = {
     **DIAGNOSTICS_DEFAULTS,
 }
 
-# `create_optimizer` splits the parameters between Muon and AdamW by these, so the entries have them and no class does.
+# `create_optimizer` splits the parameters between Muon and AdamW by these, so Muon's entries have them, not its class.
 ROUTING_DEFAULTS: dict[str, Any] = {
     "MuonWithAuxAdam": True,
     "muon_hidden_layers": None,
@@ -52,10 +52,10 @@ UNIVERSAL_DEFAULTS: dict[str, Any] = {
 # Defaults that were off before 0.2. A saved run keeps its own value of these, unless the user chooses one.
 NEW_DEFAULTS = ("stochastic_rounding", "warmup_only")
 
-# These only say where a run starts.
+# These settings only give state its first value, so changing one has no effect on a resumed run.
 FIRST_VALUES = ("d0", "initial_accumulator", "initial_accumulator_value")
 
-# Any optimizer can go without these, so switching one off is no error where it is not on offer.
+# Features that any optimizer can go without. A config may switch one off even if its entry does not have it.
 ABILITIES = (
     "compile",
     "fused_back_pass",

@@ -1,4 +1,4 @@
-"""The settings of single families on our core. They go in a config's `extra`, where released presets have them."""
+"""The options that only one family on our core has. They go in a config's `extra`, as in released presets."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ class _EightBit:
 
     min_8bit_size: int = option("Least 8-bit size", "Smaller tensors keep 32-bit state.", NON_NEGATIVE)
     is_paged: bool = option(
-        "Paged", "Keeps the state of tensors with 100,000 weights or more in host memory, once the card is nearly full."
+        "Paged", "Keeps the state of tensors with 100,000 weights or more in RAM, once the card is nearly full."
     )
 
 

@@ -1,4 +1,4 @@
-"""What an option's declaration holds, and how a value is checked against it."""
+"""`Option`: a setting's type, range, label and help, and the check of a value against them."""
 
 import math
 import numbers
@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, get_args, get_origin, get_type_hints
 
-from stepforge.errors import ConfigError, nearest
+from stepforge.errors import ConfigError, Problem, nearest
 
 
 class _Unset(str):
-    """Falsy, and equal to omegaconf's mark for a missing value, so structured configs understand it."""
+    """The type of `UNSET`, which is falsy and equals omegaconf's missing value, so structured configs accept it."""
 
     __slots__ = ()
 
@@ -31,12 +31,13 @@ _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no"
 
 
 def looks_off(text: str) -> bool:
+    """Whether the text is a way of writing false, such as "off" or "0"."""
     return _TRUTH.get(text.strip().casefold()) is False
 
 
 @dataclass(frozen=True)
 class Range:
-    """An interval of numbers. Infinity lies inside only as a closed end."""
+    """An interval of numbers. It contains infinity only if that end is closed."""
 
     low: float = -math.inf
     high: float = math.inf
@@ -74,12 +75,16 @@ class Option:
     needs: str | None = None
     length: int | None = None
     optional: bool = False  # None is a value in its own right
-    aliases: Mapping[str, Any] = field(default_factory=dict)
+    aliases: Mapping[str, Any] = field(default_factory=dict)  # words, and the values that they stand for
     name: str = ""
     type: type = float
+    shown_as: str = ""  # what messages call the option, if that is not its name
 
-    def check(self, value: Any, shown_as: str | None = None) -> Any:
-        """The value meant by `value`, in the option's type. Raises `ConfigError` if there is none."""
+    def check(self, value: Any, given_as: str | None = None) -> Any:
+        """Convert `value` to the option's type, or raise `ConfigError`.
+
+        For a value that was given under another name than the option's, the error names `given_as`.
+        """
         if value is None and self.optional:
             return None
         if self.aliases and str(value).strip().casefold() in self.aliases:
@@ -87,12 +92,12 @@ class Option:
         try:
             return self._convert(value)
         except (ValueError, TypeError, OverflowError):
-            hint = f" {nearest(value, self.words)}" if self.words else ""
-            raise ConfigError(f"{shown_as or self.name} must be {self.expects}, not {value!r}.{hint}") from None
+            message = f"{given_as or self.shown_as or self.name} must be {self.expects}, not {value!r}."
+            raise ConfigError(Problem(given_as or self.name, message, nearest(value, self.words))) from None
 
     @property
     def words(self) -> dict[str, Any]:
-        """For an option that has named values, each one by its first name."""
+        """The words that a menu offers, with their values: the choices, or else the first alias of each value."""
         firsts = {value: word for word, value in reversed(list(self.aliases.items()))}
         named = {word: value for word, value in self.aliases.items() if firsts[value] == word}
         return {choice: choice for choice in self.choices} or named
@@ -103,6 +108,7 @@ class Option:
 
     @property
     def expects(self) -> str:
+        """The valid values in words, such as "a number in [0, 1)"."""
         if self.words:
             return f"{'true, false or ' if self.type is bool else ''}one of {', '.join(self.words)}"
         if self.type in (int, float):
@@ -113,15 +119,16 @@ class Option:
         return {bool: "true or false", str: "text", dict: "a mapping", list: "a list of texts"}[self.type]
 
     def is_active(self, settings: Mapping[str, Any]) -> bool:
+        """Whether the switches in `settings` let the option act."""
         return self.idle_because(settings) is None
 
     @property
     def switches(self) -> list[str]:
-        """Those that `needs` names."""
+        """The names of the settings in `needs`."""
         return self.needs.removeprefix("not ").split(" or ") if self.needs else []
 
     def idle_because(self, settings: Mapping[str, Any]) -> str | None:
-        """Such as "x is off"."""
+        """Why the option does nothing with these settings, such as "x is off", or None if it acts."""
         offered = [switch for switch in self.switches if switch in settings]
         on = [switch for switch in offered if settings[switch]]
         if self.needs and self.needs.startswith("not "):

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stepforge.errors import ConfigError
+from stepforge.errors import ConfigError, Problem
 from stepforge.options.option import AT_LEAST_ONE, NON_NEGATIVE, POSITIVE, Range, declared, option
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
+    """The settings of one run of the built-in trainer."""
+
     model: str | None = option(
         "Model",
         "A diffusers UNet2DModel: a hub name or a folder. null is a small new UNet.",
@@ -69,12 +71,13 @@ class TrainSettings:
     sample_steps: int = option("Sampling steps", "Denoising steps a sample.", Range(1, 1001), default=40)
 
     def lora_layers(self, names: Sequence[str]) -> list[str]:
-        """Those of a model's linear and convolutional layers that `lora_targets` picks."""
+        """The layers that `lora_targets` picks, from the `names` of a model's linear and convolutional layers."""
         picked = []
         for target in [target.strip() for target in self.lora_targets.split(",") if target.strip()] or [""]:
             if not (found := [name for name in names if name == target or name.endswith(f".{target}")]):
                 endings = sorted({name.rpartition(".")[2] for name in names if not name[-1:].isdigit()})
-                raise ConfigError(f"lora_targets: no layer's name ends in {target!r}. Endings: {', '.join(endings)}.")
+                message = f"lora_targets: no layer's name ends in {target!r}."
+                raise ConfigError(Problem("lora_targets", message, f"Endings: {', '.join(endings)}."))
             picked += found
         return picked
 

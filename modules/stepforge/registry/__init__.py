@@ -3,7 +3,7 @@
 from functools import cache
 from importlib.metadata import entry_points
 
-from stepforge.errors import ConfigError, nearest
+from stepforge.errors import ConfigError, Problem, nearest
 from stepforge.notices import warn
 from stepforge.registry import advanced, classic, eight_bit, libraries, scheduleless
 from stepforge.registry.declaration import Declaration
@@ -14,7 +14,7 @@ __all__ = ["Entry", "Package", "entries", "get", "is_built_in", "names"]
 
 ENTRY_POINT_GROUP = "stepforge.optimizers"
 
-# By the name of their class, in the order in which they are written. Lists and dropdowns have that order.
+# The declarations by their classes' names. Lists and dropdowns show them in the order of these files.
 _FILES = (advanced, classic, eight_bit, scheduleless)
 DECLARATIONS = {each.name: each for file in _FILES for each in vars(file).values() if isinstance(each, Declaration)}
 
@@ -35,7 +35,7 @@ def get(name: str) -> Entry:
     folded = name.strip().casefold() if isinstance(name, str) else ""
     entry = _BUILT_IN.get(folded) or _plugged_in().get(folded)
     if entry is None:
-        raise ConfigError(f"There is no optimizer {name!r}. {nearest(name, names())}")
+        raise ConfigError(Problem(None, f"There is no optimizer {name!r}.", nearest(name, names())))
     return entry
 
 
@@ -45,20 +45,23 @@ def has(name: str) -> bool:
 
 
 def entries() -> list[Entry]:
+    """Every entry: the built-in ones, then those that other packages add."""
     return [*_BUILT_IN.values(), *_plugged_in().values()]
 
 
 def is_built_in(entry: Entry) -> bool:
+    """Whether the entry is stepforge's own, and not one that another package adds."""
     return entry.name.casefold() in _BUILT_IN
 
 
 def names() -> list[str]:
+    """The name of every entry."""
     return [entry.name for entry in entries()]
 
 
 @cache
 def _plugged_in() -> dict[str, Entry]:
-    """An entry point gives an `Entry` or several. A broken one must not take the others with it."""
+    """Load other packages' entries. An entry point that fails gives a warning, and the others still load."""
     found: dict[str, Entry] = {}
     for point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda point: point.value):
         try:

@@ -1,14 +1,14 @@
 """The declarations of the classes that stand for adv_optm's.
 
-Positions and defaults are those of adv_optm 2.2.3, except that the step is compiled unasked.
+Positions and defaults are those of adv_optm 2.2.3, except that the step is compiled by default.
 """
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
-from stepforge.interop import (
-    ADAM_FORMATS,
-    LION_FORMATS,
-)
+from stepforge.errors import Problem
+from stepforge.interop import ADAM_FORMATS, LION_FORMATS
 from stepforge.options.option import AUTO
 from stepforge.registry.declaration import AS_ONETRAINER, FOR_FINE_TUNING, Declaration, EntrySpec
 from stepforge.registry.entry import PRODIGYS_BETA3, SELF_TUNING, off, redefine
@@ -18,6 +18,28 @@ def fourth_root(step: int) -> float:
     """ADOPT's bound on the normalised gradient."""
     return float(step**0.25)
 
+
+def _summed_momentum_needs_beta1(settings: Mapping[str, Any]) -> Problem | None:
+    if settings["Simplified_AdEMAMix"] and settings["beta1"] == 0:
+        return Problem("Simplified_AdEMAMix", "Simplified_AdEMAMix needs beta1 to be above 0.")
+    return None
+
+
+def _snr_needs_normed_momentum(settings: Mapping[str, Any]) -> Problem | None:
+    if settings["snr_cond"] and not settings["normed_momentum"]:
+        return Problem("snr_cond", "snr_cond needs normed_momentum.")
+    return None
+
+
+def _muon_scales_decay_once(settings: Mapping[str, Any]) -> Problem | None:
+    if settings["scaled_wd"] and settings["spectral_normalization"]:
+        message = "Muon's spectral_normalization scales the decay too."
+        return Problem("spectral_normalization", message, "Switch it or scaled_wd off.")
+    return None
+
+
+# AdaMuon does not have this clash: its atan2 acts after the orthogonalisation, where summed momentum does no harm.
+_SUMMED_MOMENTUM_OVER_ATAN2 = ("Simplified_AdEMAMix", "use_atan2")
 
 # Runs of arguments that several classes have in the same order.
 _DECAY = {"weight_decay": 0.0, "cautious_wd": False}
@@ -136,6 +158,8 @@ ADOPT_ADV = Declaration(
         **_FACTORS,
     },
     keywords={**_NEWER_ADAM, **_CENTRED, **_SCALED},
+    clashes=(_SUMMED_MOMENTUM_OVER_ATAN2,),
+    constraints=(_summed_momentum_needs_beta1,),
     entries=(
         EntrySpec(
             "ADOPT_ADV",
@@ -194,6 +218,8 @@ PRODIGY_ADV = Declaration(
     },
     keywords={**_NEWER_ADAM, **_CENTRED, **_SCALED},
     redefined=redefine(beta3=PRODIGYS_BETA3),
+    clashes=(_SUMMED_MOMENTUM_OVER_ATAN2,),
+    constraints=(_summed_momentum_needs_beta1,),
     entries=(
         EntrySpec(
             "PRODIGY_ADV",
@@ -261,6 +287,7 @@ SIGNSGD_ADV = Declaration(
         **_CENTRED,
         **_SCALED,
     },
+    constraints=(_snr_needs_normed_momentum,),
     entries=(
         EntrySpec(
             "SIGNSGD_ADV",
@@ -323,6 +350,7 @@ MUON_ADV = Declaration(
         **_MUON_TAIL,
     },
     keywords=_NEWER_MUON,
+    constraints=(_muon_scales_decay_once,),
     entries=(
         EntrySpec(
             "MUON_ADV",
@@ -356,6 +384,7 @@ ADAMUON_ADV = Declaration(
         **_MUON_TAIL,
     },
     keywords={**_NEWER_MUON, "factored_2nd": False},
+    constraints=(_muon_scales_decay_once,),
     entries=(
         EntrySpec(
             "ADAMUON_ADV",

@@ -1,4 +1,4 @@
-"""The well-known optimizers. A class that stands for another library's has that one's defaults."""
+"""The declarations of the well-known optimizers. One that stands for another library's class has its defaults."""
 
 import math
 

@@ -14,6 +14,7 @@ from stepforge.interop.spellings import Spellings
 from stepforge.options import OPTIONS, Option
 from stepforge.options.arguments import ARGUMENT_NAMES, FUNCTIONS, as_arguments, as_settings, is_argument, option_for
 from stepforge.options.auxiliary import has_auxiliary
+from stepforge.options.constraints import Clash, Constraint
 from stepforge.options.defaults import EXECUTION_DEFAULTS, ROUTING_DEFAULTS
 from stepforge.options.families import FAMILY_OPTIONS
 from stepforge.options.option import AUTO
@@ -51,20 +52,28 @@ class EntrySpec:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Declaration:
-    """`positional` and `keywords` together are the class's one table of defaults, under its arguments' names."""
+    """Describes an optimizer class on our core, without importing it.
+
+    `positional` and `keywords` together are the class's one table of defaults, under its arguments' names.
+
+    `clashes` and `constraints` are the algorithm's own rules between settings. They apply to its entries' configs and
+    to its parameter groups, where the rate is called `lr` and each beta has a name of its own.
+    """
 
     name: str  # of the class
     module: str  # its file in stepforge/optimizers
     family: str
     positional: Mapping[str, Any]  # in order, after `params`
     keywords: Mapping[str, Any] = field(default_factory=dict)
-    without: tuple[str, ...] = ()  # of the arguments that every other class takes
+    without: tuple[str, ...] = ()  # the arguments that every other class takes and this one does not
     entries: tuple[EntrySpec, ...]
-    options: Mapping[str, Option] = field(default_factory=dict)  # those that are not in the catalog
-    redefined: Mapping[str, Option] = field(default_factory=dict)  # those that have another meaning here
+    options: Mapping[str, Option] = field(default_factory=dict)  # its own options, which the catalog lacks
+    redefined: Mapping[str, Option] = field(default_factory=dict)  # catalog options with another meaning here
+    clashes: tuple[Clash, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
     stands_for: tuple[LibraryClass, ...] = ()  # other libraries' classes whose calls it takes
     continues: tuple[CheckpointFormat, ...] = ()  # other libraries' checkpoints that it loads
-    closed_betas: bool = False  # its rule divides by no 1 - beta, so a beta may be 1
+    closed_betas: bool = False  # its rule never divides by 1 - beta, so a beta may be 1
     shardable: bool = True  # its rule needs no whole row or column
 
     def __post_init__(self) -> None:
@@ -81,26 +90,29 @@ class Declaration:
 
     @cached_property
     def defaults(self) -> Mapping[str, Any]:
-        """Each argument of the signature, in order."""
+        """The default of each argument in the signature, in order."""
         listed = {**self.positional, **self.keywords}
         rest = {name: value for name, value in _EVERY_CLASS.items() if name not in (*listed, *self.without)}
         return MappingProxyType(listed | rest)
 
     @cached_property
     def spellings(self) -> Spellings:
+        """How the classes that it stands for name their arguments."""
         return Spellings.of(self.stands_for, self.defaults)
 
     @cached_property
     def own_options(self) -> dict[str, Option]:
+        """Its options that a config keeps in `extra`: its own and its family's."""
         own = {name: replace(each, name=name, section=each.section or self.name) for name, each in self.options.items()}
         return {name: each for name, each in FAMILY_OPTIONS.items() if name in self.defaults} | own
 
     def option_for(self, argument: str) -> Option | None:
+        """The option that checks this argument, or None if it has none."""
         own = self.own_options.get(argument) or self.redefined.get(argument)
         return own or option_for(argument, closed_betas=self.closed_betas)
 
     def has_setting(self, key: str) -> bool:
-        """Whether a group's key is one that the user chose for this class."""
+        """Whether a key of a parameter group is one of this class's settings."""
         return (key in self.defaults or key in EXECUTION_DEFAULTS) and (key in self.own_options or is_argument(key))
 
     @cached_property
@@ -110,6 +122,7 @@ class Declaration:
         return {**settings, **ROUTING_DEFAULTS} if has_auxiliary(settings) else settings
 
     def entry(self, spec: EntrySpec) -> Entry:
+        """Make one of the class's entries."""
         changes = {name: value for changed in spec.differs.values() for name, value in changed.items()}
         for name, value in changes.items():
             if self.config_defaults.get(name, value) == value:
@@ -128,12 +141,16 @@ class Declaration:
             aliases={theirs: ours for theirs, ours in aliases.items() if ours in self.config_defaults},
             closed_betas=self.closed_betas,
             sharding=self.shardable,
+            clashes=self.clashes,
+            constraints=self.constraints,
             **spec.details,
         )
 
 
 @dataclass(frozen=True, eq=False)
 class CoreFactory:
+    """Builds a declared class from an entry's settings. The class is imported on the first call."""
+
     declaration: Declaration
     spec: EntrySpec
 
@@ -152,5 +169,6 @@ class CoreFactory:
         return f"stepforge.{self.class_name}"
 
     def arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The constructor's arguments for these settings."""
         arguments = {ARGUMENT_NAMES.get(key, key): value for key, value in settings.items()}
         return as_arguments({key: value for key, value in arguments.items() if key not in ROUTING_DEFAULTS})

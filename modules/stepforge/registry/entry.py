@@ -7,10 +7,11 @@ from pkgutil import resolve_name
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from stepforge.errors import ConfigError, nearest
+from stepforge.errors import ConfigError, Problem, nearest
 from stepforge.options import OPTIONS, Option
 from stepforge.options.arguments import option_for
 from stepforge.options.auxiliary import AUXILIARY_OPTIONS, NESTED
+from stepforge.options.constraints import Clash, Constraint
 from stepforge.options.defaults import UNIVERSAL_DEFAULTS
 from stepforge.utils.packages import is_installed, require
 
@@ -20,14 +21,15 @@ if TYPE_CHECKING:
 Factory = Callable[[list[dict[str, Any]], dict[str, Any]], "Optimizer"]
 
 _LEAST_MULTIPLIER, _USUAL_D0 = 0.01, 1e-6
-# The fields of an entry whose rate only multiplies a step size that it finds itself, and of one that calls that d.
+# Fields for an entry whose rate only multiplies a step size that it finds itself. `SELF_TUNING` is for one that
+# estimates that size as d.
 RATE_NEAR_ONE: dict[str, Any] = {"plausible_rates": (_LEAST_MULTIPLIER, 10.0)}
 SELF_TUNING: dict[str, Any] = {"learning_rate_free": True, **RATE_NEAR_ONE}
 
 
 @dataclass(frozen=True)
 class Package:
-    """What to import, and what pip calls it."""
+    """A package that an entry needs, by the name of its module and by its name for pip."""
 
     module: str
     requirement: str
@@ -43,6 +45,9 @@ class Entry:
 
     `redefined` gives a field another range or meaning here, and `aliases` are other programs' names for settings.
     `backend_keys` only choose another library's back end, and are dropped with a note.
+
+    `clashes` and `constraints` are its own rules between settings, beside those of `options.constraints`. A config that
+    breaks a constraint is refused. One that breaks only `soft_constraints` opens, and gets their problems as advice.
     """
 
     name: str
@@ -64,10 +69,13 @@ class Entry:
     holds_rate: bool = False  # no schedule acts on it, so `no_schedule` is on by default
     sharding: bool = False
     ignored: tuple[str, ...] = ()  # settings that the library takes and does not act on
-    # For an entry that has two builds, the plain entry of each. `library_choice` chooses between them.
+    # An entry that has two builds holds a plain entry for each. `library_choice` chooses between them.
     core: "Entry | None" = None
     library: "Entry | None" = None
-    has_core_twin: bool = False  # it is such a `library`
+    has_core_twin: bool = False  # it is the `library` of such an entry
+    clashes: tuple[Clash, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
+    soft_constraints: tuple[Constraint, ...] = ()
 
     def __post_init__(self) -> None:
         universal = {**UNIVERSAL_DEFAULTS, "no_schedule": self.holds_rate}
@@ -100,32 +108,34 @@ class Entry:
 
     @property
     def fused_back_pass(self) -> bool:
+        """Whether it can step each tensor during the backward pass."""
         return "fused_back_pass" in self.defaults
 
     @property
     def on_core(self) -> bool:
+        """Whether it can run on our core."""
         return "offload_state" in self.defaults
 
     @property
     def is_available(self) -> bool:
+        """Whether the package that it needs, if any, is installed."""
         return self.package is None or is_installed(self.package.module)
 
     def keeps_average(self, settings: Mapping[str, Any]) -> bool:
-        """Whether samples and saved models need `eval()`."""
+        """Whether it keeps an average of the weights, which `eval()` must swap in for sampling and saving."""
         return bool(settings.get("ema_decay") or (self.schedule_free and settings.get("use_schedulefree", True)))
 
     def refuse_idle_rates(self, rates: Iterable[float], settings: Mapping[str, Any]) -> None:
-        """For the rates of a trainer's groups. Its default suits AdamW, and keeps d from growing."""
+        """Raise `ConfigError` if the entry needs a rate near 1 and a trainer's group has one that suits AdamW."""
         lowest = min(filter(None, map(float, rates)), default=1.0)  # a rate of 0 freezes a group
         gain = max(1.0, settings.get("d_coef", 1.0), settings.get("d0", 0.0) / _USUAL_D0)
         if self.plausible_rates[0] >= _LEAST_MULTIPLIER > lowest * gain:
-            raise ConfigError(
-                f"{self.name} finds its own step size, and would learn next to nothing at a learning rate of "
-                f"{lowest:g}. Set every learning rate in the trainer's config to 1."
-            )
+            harm = f"would learn next to nothing at a learning rate of {lowest:g}"
+            cure = "Set every learning rate in the trainer's config to 1."
+            raise ConfigError(Problem("learning_rate", f"{self.name} finds its own step size, and {harm}.", cure))
 
     def build(self, groups: list[dict[str, Any]], settings: dict[str, Any]) -> "Optimizer":
-        """Only a plain entry builds. A config's `resolution()` has it, with its settings."""
+        """Build the optimizer. Call this on the plain entry of a config's `resolution()`, with its `settings`."""
         if self.package is not None:
             require(self.name, {self.package.module: self.package.requirement})
         factory: Factory = resolve_name(self.factory) if isinstance(self.factory, str) else self.factory
@@ -133,10 +143,12 @@ class Entry:
 
 
 def off(*switches: str) -> dict[str, Any]:
+    """Defaults with each of these switches off."""
     return dict.fromkeys(switches, False)
 
 
 def redefine(**changes: dict[str, Any]) -> dict[str, Option]:
+    """Copies of the catalog's options with some fields changed, as in `redefine(eps={"help": "..."})`."""
     return {name: replace(OPTIONS[name], **changed) for name, changed in changes.items()}
 
 

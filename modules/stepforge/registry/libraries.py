@@ -28,10 +28,11 @@ def _row(
     betas: int = 2,
     without: tuple[str, ...] = (),
     ignored: tuple[str, ...] = (),
-    checks: tuple[faults.Check, ...] = (),
+    checks: tuple[faults.BuildCheck, ...] = (),
     own_dtypes: tuple[str, ...] = (),
     **rest: Any,
 ) -> Entry:
+    """The entry for the class at `path`. `without` drops usual defaults, and `rest` holds fields of `Entry`."""
     module, renames = path.partition(".")[0], renames or {}
     defaults = {"learning_rate": 1.0 if rest.get("learning_rate_free") else 1e-4, "weight_decay": 0.0, **defaults}
     defaults = {key: value for key, value in defaults.items() if key not in without}

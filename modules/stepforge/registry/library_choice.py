@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from stepforge.errors import Problem
 from stepforge.interop.library_class import BACK_ENDS
 from stepforge.options import OPTIONS
 from stepforge.options.defaults import ABILITIES
@@ -18,7 +19,7 @@ USE_LIBRARY = "use_library"
 
 
 def offering_both(core: Entry, library: Entry) -> Entry:
-    """The entry that configs name. It has the core's settings, `use_library`, and those that only the library has."""
+    """Join two builds into one entry, with the core's settings, `use_library`, and those that only the library has."""
     own = {name: value for name, value in library.defaults.items() if name not in core.defaults}
     options = {name: library.options[name] for name in own}
     options |= {name: replace(options[name], needs=USE_LIBRARY) for name in own if name in BACK_ENDS}
@@ -58,36 +59,57 @@ def needed_for(entry: Entry, values: Mapping[str, Any]) -> str | None:
 
 
 def lacking_in_library(entry: Entry) -> dict[str, Any]:
-    """What our core does by default and the entry's library does not, switched off. Compiling changes no result."""
+    """The abilities that are on by default and that the library lacks, each switched off.
+
+    `compile` is not among them, because it changes no result.
+    """
     offered = {*(entry.library or entry).defaults, "compile"}
     return {name: False for name in ABILITIES if entry.defaults.get(name) and name not in offered}
 
 
-def settle(entry: Entry, chosen: Mapping[str, Any], settings: dict[str, Any]) -> list[str]:
-    """Switch `use_library` on in `settings` if another setting needs it, and return a sentence that says so.
+def implied(entry: Entry, values: Mapping[str, Any]) -> dict[str, bool]:
+    """`use_library` switched on if these checked values call for the library's build, and otherwise nothing."""
+    return {USE_LIBRARY: True} if entry.library and (values[USE_LIBRARY] or _asking(entry, values)) else {}
+
+
+def unused_settings(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that only our core has, if the library builds the optimizer, each with the value it must keep."""
+    if (plain := pick(entry, settings)) is not entry.library:
+        return {}
+    return {
+        name: False if name in ABILITIES else default
+        for name, default in entry.defaults.items()
+        if name not in (*plain.defaults, USE_LIBRARY)
+    }
+
+
+def settle(entry: Entry, chosen: Mapping[str, Any], settings: dict[str, Any]) -> list[Problem]:
+    """Switch `use_library` on in `settings` if another setting needs it, and return a problem that says so.
 
     With it on, each ability of the core that nobody has asked for is switched off.
     """
-    asking = [name for name in asking_settings(entry) if settings[name] != entry.defaults[name]]
-    if entry.library is None or not (asking or settings[USE_LIBRARY]):
-        return []
-    lacking = [name for name in ABILITIES if name in settings and name not in entry.library.defaults]
+    asking, was_on = _asking(entry, settings), settings.get(USE_LIBRARY)
+    settings |= implied(entry, settings)
+    lacking = [name for name in unused_settings(entry, settings) if name in ABILITIES]
     settings |= {name: False for name in lacking if chosen.get(name) in (None, AUTO)}
-    was_on, settings[USE_LIBRARY] = settings[USE_LIBRARY], True
-    return [] if was_on else [f"Only the library's own {entry.name} has {asking[0]}, so {USE_LIBRARY} is on."]
+    if was_on or not asking:
+        return []
+    return [Problem(asking[0], f"Only the library's own {entry.name} has {asking[0]}, so {USE_LIBRARY} is on.")]
 
 
-def objections(entry: Entry, settings: Mapping[str, Any]) -> list[str]:
-    """A sentence for each changed setting that the library which builds the optimizer would not act on."""
+def objections(entry: Entry, settings: Mapping[str, Any]) -> list[Problem]:
+    """A problem for each changed setting that the library which builds the optimizer would not act on."""
     faults = [(name, entry.defaults[name], "its library does not act on it") for name in entry.ignored]
-    if (plain := pick(entry, settings)) is entry.library:
-        faults += [
-            (name, False if name in ABILITIES else value, f"{USE_LIBRARY} is on and only our core has it")
-            for name, value in entry.defaults.items()
-            if name not in (*plain.defaults, USE_LIBRARY)
-        ]
+    faults += [
+        (name, value, f"{USE_LIBRARY} is on and only our core has it")
+        for name, value in unused_settings(entry, settings).items()
+    ]
     return [
-        f"{entry.name} will not start until {name} is {value}, because {cause}."
+        Problem(name, f"{entry.name} will not start until {name} is {value}, because {cause}.")
         for name, value, cause in faults
         if settings[name] != value
     ]
+
+
+def _asking(entry: Entry, values: Mapping[str, Any]) -> list[str]:
+    return [name for name in asking_settings(entry) if values[name] != entry.defaults[name]]

@@ -1,4 +1,4 @@
-"""Builds another library's optimizer class, without letting it swallow a setting."""
+"""Builds another library's optimizer class, and refuses any setting that the class would silently ignore."""
 
 import inspect
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from stepforge.errors import ConfigError, MissingPackageError
-from stepforge.registry.library_faults import Check
+from stepforge.registry.library_faults import BuildCheck
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LibraryFactory:
-    """`renames` gives the library's name for a setting, and `keywords` are those that it reads from `**kwargs`.
+    """Builds the class at `path` from an entry's settings.
 
+    `renames` gives the library's name for a setting, and `keywords` are the arguments that it reads from `**kwargs`.
     `own_dtypes` are the keys of state that the library does not keep in the weights' type.
     """
 
@@ -25,11 +26,12 @@ class LibraryFactory:
     renames: Mapping[str, str] = field(default_factory=dict)
     keywords: tuple[str, ...] = ()
     betas: int = 2
-    checks: tuple[Check, ...] = ()
+    checks: tuple[BuildCheck, ...] = ()
     own_dtypes: tuple[str, ...] = ()
 
     def arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        # Given fused_back_pass, prodigy-plus would make step() do nothing. It is a request to the trainer.
+        """The constructor's arguments for these settings."""
+        # fused_back_pass is only a request to the trainer. If prodigy-plus got it, its step() would do nothing.
         names = {"learning_rate": "lr", **self.renames}
         arguments = {names.get(key, key): value for key, value in settings.items() if key != "fused_back_pass"}
         if "beta1" in arguments:

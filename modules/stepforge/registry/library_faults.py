@@ -1,16 +1,18 @@
-"""What shows only once another library's optimizer is built: a check gives the reason why it would not do as asked."""
+"""Checks of another library's optimizer, for faults that show only once it has been built."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from stepforge.notices import warn
 
-Check = Callable[[Any, Mapping[str, Any]], str | None]  # of the optimizer, and its arguments that are not the default
+# Takes the optimizer and its changed arguments, and returns the reason why it would not do as asked, if there is one.
+BuildCheck = Callable[[Any, Mapping[str, Any]], str | None]
 
 ONLY_FOR_8_BITS = ("min_8bit_size", "block_wise")
 
 
 def bitsandbytes_bits(optimizer: Any, changed: Mapping[str, Any]) -> str | None:
+    """State has 8 or 32 bits, and the settings for 8 bits do nothing with 32."""
     bits = optimizer.args.optim_bits
     if bits not in (8, 32):
         return f"optim_bits must be 8 or 32, not {bits}."
@@ -40,6 +42,7 @@ def bitsandbytes_trust_ratio(optimizer: Any, changed: Mapping[str, Any]) -> str 
 
 
 def dadaptation_ranks(optimizer: Any, changed: Mapping[str, Any]) -> str | None:
+    """D-Adaptation's `fsdp_in_use` needs a process group and a GPU."""
     import torch
 
     has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -49,6 +52,7 @@ def dadaptation_ranks(optimizer: Any, changed: Mapping[str, Any]) -> str | None:
 
 
 def torch_leaves(optimizer: Any, changed: Mapping[str, Any]) -> str | None:
+    """torch's `differentiable` cannot update a leaf tensor in place."""
     if "differentiable" in changed and any(param.is_leaf and param.requires_grad for param in _params_of(optimizer)):
         return "differentiable cannot step a model's own parameters, which are leaves of the graph. Switch it off."
     return None

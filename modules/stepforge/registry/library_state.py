@@ -11,7 +11,7 @@ from stepforge.errors import StateError
 
 
 def keep_saved_dtypes(optimizer: Optimizer, keys: tuple[str, ...]) -> None:
-    """torch casts state to the weights' type as it loads."""
+    """Have these keys of state keep their saved types, where `load_state_dict` would cast them to the weights'."""
     kept: list[tuple[Tensor, str, Tensor]] = []
 
     def remember(loading: Optimizer, saved: dict[str, Any]) -> None:
@@ -33,7 +33,10 @@ def keep_saved_dtypes(optimizer: Optimizer, keys: tuple[str, ...]) -> None:
 
 
 def refuse_core_checkpoints(optimizer: Optimizer, entry: str) -> None:
-    """A library would take our state without a word, and then start afresh or fail. bitsandbytes runs no hooks."""
+    """Have `load_state_dict` refuse our core's state, which a library would accept and then ignore or fail on.
+
+    The method is replaced, because bitsandbytes runs no load hooks.
+    """
     held: Callable[[], Any] = weakref.ref(optimizer)
     load = type(optimizer).load_state_dict
 

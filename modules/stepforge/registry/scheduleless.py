@@ -1,12 +1,10 @@
 """The declarations of the optimizers that need no schedule, with the defaults of the libraries that they stand for."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from stepforge.interop import (
-    ai_toolkit,
-    prodigy_plus,
-    schedulefree,
-)
+from stepforge.errors import Problem
+from stepforge.interop import ai_toolkit, prodigy_plus, schedulefree
 from stepforge.registry.declaration import AS_ONETRAINER, FOR_FINE_TUNING, Declaration, EntrySpec
 from stepforge.registry.entry import PRODIGYS_BETA3, SELF_TUNING, off, redefine
 
@@ -114,6 +112,20 @@ SCHEDULE_FREE_RADAM = Declaration(
     ),
 )
 
+
+def _rate_bounds_are_in_order(settings: Mapping[str, Any]) -> Problem | None:
+    lowest, highest = settings["min_lr"], settings["max_lr"]
+    if lowest > highest:
+        return Problem("min_lr", f"min_lr ({lowest:g}) must not be above max_lr ({highest:g}).")
+    return None
+
+
+def _first_rate_is_within_bounds(settings: Mapping[str, Any]) -> Problem | None:
+    if (rate := settings["learning_rate"]) > settings["max_lr"]:
+        return Problem("max_lr", f"AUTOMAGIC will not start until max_lr is at least the learning rate, {rate:g}.")
+    return None
+
+
 AUTOMAGIC = Declaration(
     name="Automagic",
     module="automagic",
@@ -127,12 +139,13 @@ AUTOMAGIC = Declaration(
         eps={"help": "Added to each squared gradient."},
         clip_threshold={"help": "Limits each tensor's update to this RMS. 0 is off."},
     ),
+    constraints=(_rate_bounds_are_in_order,),
     stands_for=(ai_toolkit.AUTOMAGIC,),
     entries=(
         EntrySpec(
             "AUTOMAGIC",
             "Adafactor with a rate for each weight, which rises while the update keeps its sign.",
-            details={"holds_rate": True},
+            details={"holds_rate": True, "soft_constraints": (_first_rate_is_within_bounds,)},
         ),
     ),
 )
