@@ -20,7 +20,7 @@ LAYERS = [
     "plugins",
     "sizing",
     "presets",
-    "trainer_files factory",
+    "trainer_files factory forms",
     "config wrappers optimizers",
     "core",
     "registry engine diagnostics",

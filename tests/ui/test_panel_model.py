@@ -1,9 +1,13 @@
 """The panel's logic, with no window."""
 
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given
 
 from stepforge import ConfigError, OptimizerConfig, load_preset, registry
+from stepforge.options.auxiliary import as_written
 from stepforge_ui.model import PanelModel
 from strategies import SEEDED, configs
 
@@ -24,9 +28,15 @@ def test_a_config_comes_back_and_retyping_what_is_shown_changes_nothing(config):
 @pytest.mark.parametrize("entry", registry.entries(), ids=lambda entry: entry.name)
 def test_an_entry_shows_its_own_settings_with_the_rate_first(entry):
     view = PanelModel(OptimizerConfig(entry.name)).view()
-    assert {key.partition(".")[0] for key in view.fields} == entry.defaults.keys()
+    assert view.fields.keys() == {*map(as_written, entry.defaults)}
     assert (next(iter(view.sections)), next(iter(view.fields))) == ("Common", "learning_rate")
     assert not any(field.changed or field.error for field in view.fields.values())
+
+
+def test_it_needs_neither_torch_nor_a_toolkit():
+    code = "import sys; from stepforge_ui.model import PanelModel; PanelModel().view(); "
+    code += "sys.exit(any(name in sys.modules for name in ('torch', 'tkinter')))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_errors_warnings_marks_and_reset():
@@ -46,12 +56,21 @@ def test_errors_warnings_marks_and_reset():
 
 def test_a_field_follows_its_switch_and_a_clash_is_shown_at_a_field():
     model = PanelModel(OptimizerConfig("MUON_ADV"))
-    assert not model.view().fields["adam_beta2_min"].enabled
-    model.edit("adam_kourkoutas_beta", True)
-    model.edit("adam_beta2", "0.5")
+    assert not model.view().fields["muon_adam_config.beta2_min"].enabled
+    model.edit("muon_adam_config.kourkoutas_beta", True)
+    model.edit("muon_adam_config.beta2", "0.5")
     fields = model.view().fields
-    assert fields["adam_beta2_min"].enabled
-    assert "above" in fields["adam_kourkoutas_beta"].error
+    assert fields["muon_adam_config.beta2_min"].enabled
+    assert "above" in fields["muon_adam_config.kourkoutas_beta"].error
+
+
+def test_a_switch_that_is_refused_can_be_switched_off_again():
+    model = PanelModel(OptimizerConfig("ADAFACTOR", relative_step=True, warmup_init=True))
+    model.edit("relative_step", False)
+    field = model.view().fields["warmup_init"]
+    assert field.enabled and model.view().errors == [field.error] == ["warmup_init needs relative_step."]
+    model.edit("warmup_init", False)
+    assert not model.view().fields["warmup_init"].enabled and not model.view().errors
 
 
 def test_the_librarys_build_greys_out_what_only_the_core_has():

@@ -1,4 +1,4 @@
-"""Work that must not hold up the window: other processes. The window polls for results."""
+"""Slow work that runs in other processes, so that the window stays responsive. The window polls for results."""
 
 import json
 import queue
@@ -21,7 +21,7 @@ MODEL_SIZES = {
 
 
 class Child:
-    """`python -m ...`, with its output as lines."""
+    """A process that runs `python -m ...`, whose output can be read line by line without waiting."""
 
     def __init__(self, *arguments: str) -> None:
         self._process = subprocess.Popen(
@@ -43,11 +43,12 @@ class Child:
                 self._lines.put(line.rstrip())
 
     def tell(self, line: str) -> None:
-        with suppress(OSError, ValueError):  # it has ended, which `poll` reports
+        """Write a line to the process's standard input."""
+        with suppress(OSError, ValueError):  # the process has ended, which `poll` reports
             print(line, file=self._process.stdin, flush=True)
 
     def poll(self) -> tuple[list[str], int | None]:
-        """New lines, and the exit status once they are all in."""
+        """The lines since the last call, and the exit status, which is None until all output has been read."""
         status = None if self._reader.is_alive() else self._process.returncode
         return [self._lines.get() for _ in range(self._lines.qsize())], status
 
@@ -57,11 +58,13 @@ class Child:
 
 
 class DoctorCheck:
+    """A run of `stepforge doctor`."""
+
     def __init__(self) -> None:
         self._child, self._lines = Child("stepforge", "doctor"), list[str]()
 
     def poll(self) -> tuple[bool, str] | None:
-        """Whether a compiled step works on the first device, and what the doctor says of it."""
+        """Whether a compiled step works on the first device, with the doctor's line on it. None while it runs."""
         lines, status = self._child.poll()
         self._lines += lines
         if status is None:
@@ -76,7 +79,7 @@ class DoctorCheck:
 
 
 class Trial:
-    """The built-in digits training. It writes only to a temporary folder."""
+    """A run of the built-in trainer on digits. It writes only to a temporary folder."""
 
     def __init__(self, config: OptimizerConfig, steps: int) -> None:
         self.steps, self.losses, self.outcome = steps, list[float](), ""
@@ -88,6 +91,7 @@ class Trial:
         self._child = Child("stepforge.lab.train.trial", str(path))
 
     def poll(self) -> None:
+        """Update `losses`, `samples` and `outcome` from the run's output."""
         lines, status = self._child.poll()
         for line in lines:
             if line.startswith('{"loss"'):
@@ -104,18 +108,21 @@ class Trial:
         self._child.stop()
 
     def close(self) -> None:
+        """Stop the run, and delete its files."""
         self.stop()
         self._folder.cleanup()
 
 
 class Estimator:
+    """Asks `stepforge_ui.estimate` for memory estimates, one at a time."""
+
     def __init__(self) -> None:
         self._child = Child("stepforge_ui.estimate")
         self._asked = ""
         self._answer: str | None = ""
 
     def poll(self, config: OptimizerConfig, model_size: str | tuple[str, int], dtype: str) -> str | None:
-        """The answer for one of `MODEL_SIZES`, or for a model's path and a LoRA's rank, once there is one."""
+        """The estimate, or None until it is ready. `model_size` is in `MODEL_SIZES`, or a model's path and a rank."""
         lines, status = self._child.poll()
         if status is not None:
             return "It could not be worked out."

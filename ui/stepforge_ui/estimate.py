@@ -1,6 +1,6 @@
 """Answers each line of JSON on standard input with what that config takes in memory, as `stepforge memory` does.
 
-It runs apart from the window, which would otherwise wait for torch to load.
+It runs in its own process, apart from the window, which would otherwise wait for torch to load.
 """
 
 import json
@@ -20,7 +20,7 @@ from stepforge.utils.tables import amount
 
 
 def describe(config: OptimizerConfig, workload: str | tuple[str, int], dtype: str) -> str:
-    """`workload` is a name, or a model's path and a LoRA's rank, which is 0 for a full fine-tune."""
+    """The estimate in words. `workload` is a name, or a model's path and a LoRA's rank (0 for a full fine-tune)."""
     if isinstance(workload, str):
         shapes = workloads()[workload]
         size = footprint(config, shapes, {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype])
@@ -35,7 +35,7 @@ def describe(config: OptimizerConfig, workload: str | tuple[str, int], dtype: st
     if size.state is None:
         return f"State is not known for another library's optimizer. {rest}"
     state = size.state + size.offloaded
-    place = f", with {amount(size.offloaded)} of it in host memory" if size.offloaded else ""
+    place = f", with {amount(size.offloaded)} of it in RAM" if size.offloaded else ""
     return f"State {amount(state)}{place}: {state / sum(map(math.prod, shapes)):.2f} bytes a weight. {rest}"
 
 

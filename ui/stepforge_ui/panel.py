@@ -1,4 +1,4 @@
-"""The frame that a trainer embeds."""
+"""`OptimizerPanel`: the settings panel as a frame, which any customtkinter program can embed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +9,9 @@ from typing import Any
 import customtkinter as ctk
 
 from stepforge import OptimizerConfig, registry
+from stepforge.forms.config_form import ConfigForm
 from stepforge_ui.background import MODEL_SIZES, DoctorCheck, Estimator
-from stepforge_ui.model import PanelModel, View
+from stepforge_ui.model import PanelModel
 from stepforge_ui.rows import Row, Section
 from stepforge_ui.widgets import ERROR, GOOD, WARNING, Dropdown, MenuItem, Note, Scroller, quiet_button
 
@@ -59,14 +60,16 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
         self._timer = self.after(_POLL_MS, self._poll)
 
     def get(self) -> OptimizerConfig:
-        """Raises `ConfigError` while a field has an error."""
+        """The config that the panel shows. Raises `ConfigError` while a field has an error."""
         return self.model.config()
 
     def set(self, config: OptimizerConfig) -> None:
+        """Show `config`, and forget all edits."""
         self.model.load(config)
         self._rebuild()
 
     def choose(self, name: str) -> None:
+        """Switch to the entry of that name, as the dropdown does."""
         self.model.choose(name)
         self._rebuild()
         self._tell()
@@ -136,7 +139,7 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
         for section in self.sections.values():
             section.destroy()
         self.sections, self._verdict_note = {}, None
-        self.view: View = self.model.view()
+        self.view: ConfigForm = self.model.view()
         for title, fields in self.view.sections.items():
             section = self.sections[title] = Section(self.scroller, title, self._edit, self._reset, self._show_verdict)
             section.pack(fill="x", pady=3)
@@ -156,7 +159,8 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
         (self.remarks.grid if missing or view.remarks else self.remarks.grid_remove)()
         for title, fields in view.sections.items():
             self.sections[title].show(fields)
-        is_asked = "compile" in view.fields and view.fields["compile"].shown == "on"  # the doctor may try torch.compile
+        # The check may run torch.compile, so it starts only for "on", which allows that, and not for "auto".
+        is_asked = "compile" in view.fields and view.fields["compile"].shown == "on"
         if self._checks_compile and self._doctor is None and is_asked:
             self._doctor = DoctorCheck()
         self._show_verdict()

@@ -7,7 +7,7 @@ from typing import Any
 
 import customtkinter as ctk
 
-from stepforge_ui.model import Field
+from stepforge.forms.form import Field
 from stepforge_ui.widgets import ACCENT, ERROR, MUTED, WARNING, Dropdown, Note, enable, quiet_button, take_keys
 
 OnEdit = Callable[[str, str | bool], None]
@@ -15,7 +15,7 @@ OnReset = Callable[[str], None]
 
 
 class Row:
-    """A label, a control, a reset button while the value is changed, and help that an error takes the place of."""
+    """A field's label, control and reset button, and a note with its error, its warning or else its help."""
 
     variable: Any
 
@@ -73,7 +73,7 @@ class Row:
 
 
 class Section(ctk.CTkFrame):  # type: ignore[misc]
-    """Rows are made when it is first opened, as customtkinter's widgets are slow to make."""
+    """A heading that folds its rows away. They are made when it first opens, because customtkinter is slow at that."""
 
     def __init__(
         self, master: Any, title: str, on_edit: OnEdit, on_reset: OnReset, on_open: Callable[[], None]
@@ -101,12 +101,12 @@ class Section(ctk.CTkFrame):  # type: ignore[misc]
 
     def show(self, fields: list[Field]) -> None:
         self._fields = fields
-        changed, faulty = sum(field.changed for field in fields), any(field.error for field in fields)
+        changed, faulty = sum(field.changed for field in fields), any(field.has_error for field in fields)
         arrow = "\u25be" if self.is_open else "\u25b8"
         text = f"{arrow}  {self.title}{f'   ({changed} changed)' if changed else ''}"
         if (text, ERROR if faulty else ACCENT) != (self.heading.cget("text"), self.heading.cget("text_color")):
             self.heading.configure(text=text, text_color=ERROR if faulty else ACCENT)
         for place, field in enumerate(fields if self.is_open else ()):
-            if field.key not in self.rows:  # odd grid rows are left for remarks
+            if field.key not in self.rows:  # the odd grid rows stay free for notes, such as the doctor's
                 self.rows[field.key] = Row(self.body, 2 * place, field, *self._callbacks)
             self.rows[field.key].show(field)

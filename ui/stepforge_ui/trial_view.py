@@ -22,6 +22,8 @@ _POLL_MS = 200
 
 
 class TrialView(ctk.CTkFrame):  # type: ignore[misc]
+    """Trains on digits with the config that `get_config` returns, and shows the progress."""
+
     def __init__(self, master: Any, get_config: Callable[[], OptimizerConfig]) -> None:
         super().__init__(master)
         self.trial: Trial | None = None
@@ -95,7 +97,7 @@ class TrialView(ctk.CTkFrame):  # type: ignore[misc]
         self._timer = None if trial.outcome else self.after(_POLL_MS, self._poll)
 
     def draw_plot(self) -> None:
-        """Means over a few steps each, on a logarithmic axis."""
+        """Plot the loss on a logarithmic axis. Each point is the mean of a few steps."""
         plot, ink = self.plot, themed(MUTED)
         plot.delete("all")
         plot.configure(background=themed(("gray95", "gray14")))

@@ -6,7 +6,7 @@ from typing import Any
 
 import customtkinter as ctk
 
-# Light theme, dark theme.
+# Each colour is a pair, for the light theme and the dark one.
 MUTED = ("gray35", "gray68")
 ERROR = ("#b3261e", "#ff8a80")
 WARNING = ("#8a5300", "#ffc857")
@@ -17,11 +17,12 @@ MenuItem = tuple[str, str, Callable[[], object]]  # label, a line about it, acti
 
 
 def themed(colours: Sequence[str]) -> str:
+    """The colour of a pair that suits the current theme."""
     return colours[1 if ctk.get_appearance_mode() == "Dark" else 0]
 
 
 def take_keys(widget: Any, action: Callable[[], object]) -> Any:
-    """Put a widget in the Tab order, with a ring while it has the focus. Space and Return act."""
+    """Put a widget in the Tab order, with a ring while it has the focus. Space and Return call `action`."""
 
     def ring(width: int) -> None:
         tk.Frame.configure(widget, highlightthickness=width, highlightcolor=themed(ACCENT))
@@ -35,6 +36,7 @@ def take_keys(widget: Any, action: Callable[[], object]) -> Any:
 
 
 def enable(widget: Any, enabled: bool) -> None:
+    """Enable or disable a widget. A disabled one also leaves the Tab order."""
     if (widget.cget("state") == "normal") != enabled:
         widget.configure(state="normal" if enabled else "disabled")
         if not isinstance(widget, ctk.CTkEntry):
@@ -42,10 +44,12 @@ def enable(widget: Any, enabled: bool) -> None:
 
 
 def button(master: Any, text: str, action: Callable[[], object], **look: Any) -> Any:
+    """A button that also works by keyboard."""
     return take_keys(ctk.CTkButton(master, text=text, command=action, **{"width": 80, **look}), action)
 
 
 def quiet_button(master: Any, text: str, action: Callable[[], object], **look: Any) -> Any:
+    """A button that is drawn as coloured text."""
     plain = {"fg_color": "transparent", "hover_color": ("gray78", "gray28"), "text_color": ACCENT}
     return button(master, text, action, **{**plain, **look})
 
@@ -68,7 +72,7 @@ class Note(ctk.CTkLabel):  # type: ignore[misc]
 
 
 class Dropdown(ctk.CTkButton):  # type: ignore[misc]
-    """A button that opens a menu, which the arrow keys can walk. A mapping gives a submenu a key."""
+    """A button that opens a menu, which the arrow keys can walk. If `items` gives a mapping, each key is a submenu."""
 
     def __init__(
         self, master: Any, text: str, items: Callable[[], Mapping[str, list[MenuItem]] | list[MenuItem]], **look: Any
@@ -109,7 +113,7 @@ class Dropdown(ctk.CTkButton):  # type: ignore[misc]
 
 
 class Scroller(ctk.CTkScrollableFrame):  # type: ignore[misc]
-    """Also scrolls by the wheel on X11, and to whatever has the focus."""
+    """A scrollable frame that also follows the wheel on X11, and keeps the focused widget in view."""
 
     def __init__(self, master: Any) -> None:
         super().__init__(master, fg_color="transparent")

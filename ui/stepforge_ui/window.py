@@ -25,6 +25,8 @@ _FILES = [("Configs", "*.json *.toml *.yaml *.yml *.sh *.bat *.cmd *.ps1"), ("Al
 
 
 class Window(ctk.CTk):  # type: ignore[misc]
+    """The panel and the trial run, under a bar that opens, saves and exports files."""
+
     def __init__(self, *, check_compile: bool = True) -> None:
         super().__init__()
         self.geometry("1180x740")
@@ -71,6 +73,8 @@ class Window(ctk.CTk):  # type: ignore[misc]
         self.trial_view.draw_plot()
 
     def open(self, source: str) -> bool:
+        """Open a preset or a file, after asking about unsaved edits. Returns whether it was opened."""
+
         def read() -> None:
             self._preset = read_preset(source)
             self.path = Path(source) if Path(source).is_file() else None  # a shipped preset is not saved over
@@ -86,7 +90,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
             self.open(chosen)
 
     def save(self, path: Path | None = None) -> bool:
-        """In the format that the file has. Only the keys that the edits need are changed."""
+        """Save in the file's own format, changing only the keys that the edits need. Returns whether it was saved."""
         target = path or self.path
         if target is None:
             return self.ask_save()
@@ -114,7 +118,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
         return self.path is not None and self.path.resolve() == path.resolve()
 
     def _adopt(self, path: Path) -> None:
-        """Show what the file now runs: it keeps the settings that were not edited, and cannot hold every other."""
+        """Read a saved file back. It may differ from the panel, as it keeps unedited values and cannot hold all."""
         with silenced():
             self._preset = read_preset(path)
         self.path, self._source = path, path.name
@@ -148,7 +152,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
         return self.save() if answer else answer is not None
 
     def _attempt(self, action: Callable[[], Any]) -> bool:
-        """Show what the library has to say in the status line."""
+        """Run `action`, and show its notes, warnings or error in the status line. Returns whether it succeeded."""
         notes = BufferingHandler(100)
         notes.setLevel(logging.INFO)
         logger.addHandler(notes)
@@ -172,6 +176,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
 
 
 def run(source: str | None) -> None:
+    """Open the window, with the preset or file `source` if there is one, and return when it is closed."""
     try:
         window = Window()
     except tk.TclError as error:

@@ -58,12 +58,12 @@ def test_a_takeover_rounds_stochastically_and_its_window_has_one_switch_for_that
     assert not rounds(onetrainer.create(name, make_params(), **ON, **{key: False}))
     entry, switches = registry.get(name), {"stepforge_rounding", "stochastic_rounding"}
     offered, theirs = (
-        form.fields_of(onetrainer.plugin, entry),
+        form.specs_of(onetrainer.plugin, entry),
         {*WINDOWS[name]} - {*form.moved_keys(onetrainer.plugin, entry)},
     )
     for switch, acting in (("on", {key}), ("off", switches & WINDOWS[name].keys())):
-        view = form.view_of(Run(onetrainer.plugin, onetrainer.config(name, use_stepforge=switch).to_dict()), offered)
-        assert switches & (view.active | theirs) == acting
+        view = form.form_of(Run(onetrainer.plugin, onetrainer.config(name, use_stepforge=switch).to_dict()), offered)
+        assert switches & ({key for key, field in view.fields.items() if field.enabled} | theirs) == acting
 
 
 @pytest.mark.parametrize("name", ROUND_TO_NEAREST)
@@ -134,7 +134,7 @@ def test_an_export_writes_the_rounding_key_that_acts(file_of, updated):
 def test_a_compile_switch_of_ours_means_auto(name, block, meant, onetrainer, file_of):
     path = file_of(name, is_short=True, use_stepforge="on", **block)
     assert settings_of_run(onetrainer, path)["compile"] == settings_in(path)["compile"] == meant
-    offered = form.fields_of(onetrainer.plugin, registry.get(name))
+    offered = form.specs_of(onetrainer.plugin, registry.get(name))
     assert all(field.is_switch for field in offered.values() if field.option.name == "compile")
 
 

@@ -147,7 +147,7 @@ def test_a_layer_leaves_the_card_only_after_our_fused_step(switch, onetrainer):
     assert (weight == 7).all() == (switch == "on")
 
 
-def test_the_plugin_offers_the_additions_that_the_host_lacks(onetrainer):
+def test_the_plugin_offers_the_additions_that_the_trainer_lacks(onetrainer):
     """Its own EMA and clipping would run beside ours, and it never asks these entries for their average."""
     assert fields.added(onetrainer.plugin).keys() & ADDITION_DEFAULTS.keys() == {"kahan_sum", "loraplus_ratio"}
     optimizer = onetrainer.create("MUON_ADV", make_params(), kahan_sum=True, loraplus_ratio=4.0, polar_express=True)
@@ -192,7 +192,7 @@ def test_a_new_part_starts_afresh_beside_prodigys_saved_estimate(onetrainer):
     assert [group["d"] for group in resumed.param_groups] == [optimizer.param_groups[0]["d"]] * 2
 
 
-def test_the_hosts_faults_are_mended(onetrainer):
+def test_the_trainers_faults_are_mended(onetrainer):
     for warm_up, steps in ((0.1, 25), (30, 15)):
         data = dict(learning_rate_warmup_steps=warm_up, gradient_accumulation_steps=2)
         block = dict(use_AdEMAMix=True, beta3_ema=0.5, kourkoutas_beta=True)
@@ -252,19 +252,24 @@ def test_an_adv_entry_that_is_switched_off_is_read_as_onetrainer_reads_it(onetra
 
 
 def shown(onetrainer, name, **block):
-    offered = form.fields_of(onetrainer.plugin, registry.get(name))
-    return offered, form.view_of(Run(onetrainer.plugin, onetrainer.config(name, **block).to_dict()), offered)
+    offered = form.specs_of(onetrainer.plugin, registry.get(name))
+    return offered, form.form_of(Run(onetrainer.plugin, onetrainer.config(name, **block).to_dict()), offered)
+
+
+def enabled(view):
+    return {key for key, field in view.fields.items() if field.enabled}
 
 
 @pytest.mark.parametrize("name", [*REPLACED, *ADDED, *ON_REQUEST])
 def test_the_form_has_each_section_once_and_stores_what_it_shows(name, onetrainer):
     offered, view = shown(onetrainer, name, use_stepforge="on")
     sections = [field.option.section for field in offered.values()]
-    assert sections == sorted(sections, key=sections.index) and view.active.isdisjoint(WINDOWS.get(name, ()))
+    assert sections == sorted(sections, key=sections.index) and enabled(view).isdisjoint(WINDOWS.get(name, ()))
     assert offered.keys() & WINDOWS.get(name, {}).keys() == {*form.moved_keys(onetrainer.plugin, registry.get(name))}
-    assert not view.remark and "offload_state" in view.active and "offload_budget_mb" not in view.active
+    assert not view.problems and "offload_state" in enabled(view) and "offload_budget_mb" not in enabled(view)
+    assert not any(field.problem for field in view.fields.values())
     block = onetrainer.config(name, use_stepforge="on").optimizer.to_dict()
-    stored = {key: field.stored(field.shown(block[key])) for key, field in offered.items()}
+    stored = {key: field.stored(field.show(block[key])) for key, field in offered.items()}
     configs = [
         onetrainer.config(name, **each) for each in (block, block | {k: v for k, v in stored.items() if v != ""})
     ]
@@ -273,12 +278,13 @@ def test_the_form_has_each_section_once_and_stores_what_it_shows(name, onetraine
 
 
 def test_the_form_hides_what_does_not_act_and_names_what_is_wrong(onetrainer):
-    assert shown(onetrainer, "ADAMW")[1] == form.View({"use_stepforge", "stochastic_rounding"})
-    assert "compile_backend" in shown(onetrainer, "ADAMW", use_stepforge="on")[1].active
-    assert "compile_backend" not in shown(onetrainer, "ADAMW", **ON)[1].active
-    assert "mars_gamma" in shown(onetrainer, "MARS")[1].active
-    assert "beta2_min" not in shown(onetrainer, "ADAMW_ADV")[1].active
+    _, view = shown(onetrainer, "ADAMW")
+    assert (enabled(view), view.problems, view.is_refused) == ({"use_stepforge", "stochastic_rounding"}, (), False)
+    assert "compile_backend" in enabled(shown(onetrainer, "ADAMW", use_stepforge="on")[1])
+    assert "compile_backend" not in enabled(shown(onetrainer, "ADAMW", **ON)[1])
+    assert "mars_gamma" in enabled(shown(onetrainer, "MARS")[1])
+    assert "beta2_min" not in enabled(shown(onetrainer, "ADAMW_ADV")[1])
     offered, view = shown(onetrainer, "ADAMW_ADV", kourkoutas_beta=True, beta2_min=0.995)
-    assert view.is_error and "beta2_min" in view.active and "to be above beta2_min" in view.remark
+    assert view.is_refused and "beta2_min" in enabled(view) and "to be above beta2_min" in view.remarks[0]
     with pytest.raises(ConfigError, match=re.escape("Lowest beta 2 must be a number in [0, 1), not '0,9'")):
         offered["beta2_min"].stored("0,9")

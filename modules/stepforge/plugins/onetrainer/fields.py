@@ -1,4 +1,4 @@
-"""Our settings as fields of OneTrainer's config."""
+"""The keys that the plugin adds to OneTrainer's optimizer config, with their types and defaults."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -32,6 +32,7 @@ from stepforge.trainer_files.onetrainer.takeover import switched
 
 
 def as_switch(option: Option) -> Option:
+    """The option as a plain switch, without its words."""
     return replace(option, aliases={})
 
 
@@ -45,6 +46,7 @@ _ITERATIVE = replace(
 
 
 def option_of(entry: Entry, name: str) -> Option:
+    """The option of one of the entry's settings, or of a key that only OneTrainer's block has."""
     return _ITERATIVE if name == ITERATIVE else entry.options.get(name) or OPTIONS[name]
 
 
@@ -60,20 +62,20 @@ def added(plugin: Plugin) -> dict[str, tuple[type, Any]]:
 
 
 def window_of(plugin: Plugin, entry: Entry) -> dict[str, Any]:
-    """The defaults of an entry that the plugin adds."""
+    """The row of OneTrainer's table of window defaults, for an entry that the plugin adds."""
     block = _spelled(plugin, block_of(OptimizerConfig(entry.name)))
     return {key: value for key, value in block.items() if key != "optimizer"}
 
 
 def chosen(plugin: Plugin, entry: Entry, block: Mapping[str, Any]) -> list[str]:
-    """The keys that only we read, and that somebody has changed."""
+    """The keys of the block that the user has changed, and that OneTrainer's own build would not read."""
     keys = []
     for key, name in plugin.our_keys(entry).items():
         if is_blank(key, value := block.get(key)) or value == plugin.blanks.get(key):
             continue
         with suppress(ConfigError):
             value = option_of(entry, name).check(value)
-        if entry.name in REPLACED and (key, value) == ("compile_backend", "generated"):  # as an export spells "auto"
+        if entry.name in REPLACED and (key, value) == ("compile_backend", "generated"):  # an export's "auto"
             continue
         if key in (COMPILE, "state_precision") or value != entry.defaults.get(name):
             keys.append(key)
@@ -83,17 +85,17 @@ def chosen(plugin: Plugin, entry: Entry, block: Mapping[str, Any]) -> list[str]:
 def with_both_blocks(
     plugin: Plugin, data: Mapping[str, Any], entry: Entry, current: Mapping[str, Any], remembered: Mapping[str, Any]
 ) -> Mapping[str, Any]:
-    """Its GUI reads `optimizer_defaults` and its CLI `optimizer`, so give both what either says.
+    """Merge the entry's two blocks in `data`: OneTrainer's GUI reads `optimizer_defaults`, and its CLI `optimizer`.
 
-    `current` and `remembered` are what the data is loaded over. Of an entry that we only build on request, or are told
-    not to build, this moves just our own keys, so that the others keep their meaning.
+    `current` and `remembered` are those two as they were before `data` is loaded. For an entry that we build only on
+    request, or are told not to build, only our own keys are merged, so that OneTrainer's keep their meaning.
     """
     name, block, blanks = entry.name, data["optimizer"], {key: blank for key, (_, blank) in added(plugin).items()}
     remembered = data.get("optimizer_defaults", remembered) or {}
     saved, window = remembered.get(name, {}), plugin.windows.get(name) or window_of(plugin, entry)
     said = {**saved, **block, "optimizer": name}
     is_off = False
-    with suppress(ConfigError):  # which the run will raise
+    with suppress(ConfigError):  # an invalid switch is reported when the run starts
         is_off = entry.name not in plugin.added and switched({**current, **said}) is False
     if can_take_over(entry) or is_off:
         ours = {key: value for key, value in said.items() if key in blanks}
@@ -106,9 +108,9 @@ def with_both_blocks(
 
 
 def _spelled(plugin: Plugin, block: dict[str, Any]) -> dict[str, Any]:
-    """With OrthoGrad as this OneTrainer holds it: a word, or a switch with a second one of ours."""
+    """Spell OrthoGrad as this OneTrainer stores it: as a word, or as its switch and our switch for "iterative"."""
     if plugin.has_worded_orthograd:
         return with_word_for_orthograd(block)
-    if (mode := block.get("orthogonal_gradient")) in ("disabled", "flattened"):  # any text would be on
+    if (mode := block.get("orthogonal_gradient")) in ("disabled", "flattened"):  # a switch reads any text as on
         return {**block, "orthogonal_gradient": mode == "flattened"}
     return with_switch_for_iterative(block)

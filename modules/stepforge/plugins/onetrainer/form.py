@@ -1,14 +1,16 @@
-"""What our part of OneTrainer's settings window shows for a config as it stands, with no widgets."""
+"""The form for our part of OneTrainer's settings window: which of its config's keys we show, and how it stores them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from stepforge import registry
-from stepforge.errors import ConfigError
+from stepforge.errors import ConfigError, Problem
+from stepforge.forms.form import Form, build_form
+from stepforge.forms.spec import FieldSpec
 from stepforge.notices import silenced
-from stepforge.options import Option
+from stepforge.options import UNSET
 from stepforge.options.auxiliary import NESTED, auxiliary_part
 from stepforge.plugins.onetrainer import fields
 from stepforge.plugins.onetrainer.attachment import Plugin
@@ -19,113 +21,117 @@ from stepforge.trainer_files.onetrainer.takeover import SWITCH_OPTION
 
 # With adv_optm 2.5, OneTrainer's own settings decide these.
 _DECIDED_WHEN_NEWER = (ITERATIVE, "k_gradual_warmup", "spectral_scaling", "n_layers")
-_ITS_ROUNDING = "stochastic_rounding"
+_STOCK_ROUNDING = "stochastic_rounding"
 _COMPILE_HELP = "Runs the step on generated kernels where they can be built, and otherwise eagerly."
 
 
-class Field(NamedTuple):
-    """One of the config's keys. `default` is what acts while it is blank."""
+@dataclass(frozen=True)
+class KeySpec(FieldSpec):
+    """A field whose content is the unchecked value of a key in OneTrainer's optimizer block."""
 
-    option: Option
-    default: Any
-    is_worded: bool = False  # a switch that is stored as a word, so that it can be left unset
+    is_worded: bool = False  # a switch that is stored as "on" or "off", so that it can also be left unset
 
-    @property
-    def is_switch(self) -> bool:
-        return self.option.type is bool and not self.option.words
+    def read(self, content: Any) -> Any:
+        value = self.default if content in (UNSET, None, UNSWITCHED) else content
+        return None if value is None else self.option.check(value)
 
-    def meant(self, value: Any) -> Any:
-        return self.option.check(self.default if value in (None, UNSWITCHED) else value)
-
-    def shown(self, value: Any) -> str | bool:
+    def show(self, content: Any) -> str | bool:
+        value = content  # an invalid one is shown as it is stored
         with suppress(ConfigError):
-            value = self.meant(value)
+            value = self.read(content)
         if self.is_switch:
             return value is True
         return self.option.words_by_value.get(value) or ("" if value is None else str(value))
 
     def stored(self, shown: str | bool) -> str | bool:
-        """For the config's variable. Raises `ConfigError` for a bad value."""
+        """What OneTrainer's variable should hold for what the widget shows. Raises `ConfigError` for invalid text."""
         if self.is_worded:
             return "on" if shown else "off"
-        if isinstance(shown, bool) or self.option.words or not shown.strip():
-            return shown.strip() if isinstance(shown, str) else shown
-        return str(self.option.check(shown.strip(), self.option.label))
-
-
-class View(NamedTuple):
-    active: set[str]
-    remark: str = ""
-    is_error: bool = False
+        if isinstance(shown, bool):
+            return shown
+        text = shown.strip()
+        return text if self.option.words or not text else str(self.check_input(text))
 
 
 def moved_keys(plugin: Plugin, entry: Entry) -> list[str]:
-    """OneTrainer's own that our form draws, so that it can hide them while one of ours is in force."""
-    return [_ITS_ROUNDING] if ROUNDING in plugin.our_keys(entry) and _ITS_ROUNDING in plugin.own_window(entry) else []
+    """The keys of OneTrainer's own window that our form draws instead, to hide them while a key of ours overrules."""
+    has_both = ROUNDING in plugin.our_keys(entry) and _STOCK_ROUNDING in plugin.own_window(entry)
+    return [_STOCK_ROUNDING] if has_both else []
 
 
-def fields_of(plugin: Plugin, entry: Entry) -> dict[str, Field]:
-    """In the order of their sections, after the switch if the entry has one."""
+def specs_of(plugin: Plugin, entry: Entry) -> dict[str, KeySpec]:
+    """The entry's fields by their keys: "Run on stepforge" if it has that switch, then the rest by section."""
     keys = {key: name for key, name in plugin.our_keys(entry).items() if key != NESTED}
     keys |= {key: key for key in moved_keys(plugin, entry)}
     if plugin.has_worded_orthograd:
         keys = {key: name for key, name in keys.items() if key not in _DECIDED_WHEN_NEWER}
     order = {name: place for place, name in enumerate(entry.options)}
     order[ITERATIVE] = order.get("orthogonal_gradient", 0)
-    found = {} if entry.name in plugin.added else {SWITCH: Field(SWITCH_OPTION, plugin.builds_by_default(entry), True)}
-    for key, name in sorted(keys.items(), key=lambda item: order[item[1]]):
-        option, default = fields.option_of(entry, name), entry.defaults.get(name, False)
-        if name == "compile":
-            option, default = replace(fields.as_switch(option), help=_COMPILE_HELP), True
-        if key in moved_keys(plugin, entry):
-            option = replace(option, help=f"{option.help} This switch is for OneTrainer's own {entry.name}.")
-        if key == "orthogonal_gradient" and not plugin.has_worded_orthograd:
-            option = fields.as_switch(option)
-        if key == "state_precision" and can_take_over(entry):
-            option = replace(option, help="How averages are kept. auto follows OneTrainer's own build.")
-        found[key] = Field(option, None if key == "k_warmup_steps" else default, key == ROUNDING)
-    return found
+    specs = {key: _spec(plugin, entry, key, keys[key]) for key in sorted(keys, key=lambda key: order[keys[key]])}
+    if entry.name in plugin.added:
+        return specs
+    return {SWITCH: KeySpec(SWITCH, SWITCH_OPTION, plugin.builds_by_default(entry), is_worded=True), **specs}
 
 
-def auxiliary_fields(plugin: Plugin) -> dict[str, Field]:
-    own = _auxiliary_defaults()
-    offered = fields_of(plugin, registry.get("ADAMW_ADV"))
-    return {
-        key: field._replace(default=own.get(key, False)) for key, field in offered.items() if key in (*own, ITERATIVE)
-    }
+def form_of(run: Run, specs: Mapping[str, KeySpec]) -> Form:
+    """The form for the config as it stands. It leaves out the fields that belong to the build which is not chosen."""
+    moved = moved_keys(run.plugin, run.entry)
+    for_stock = {key: spec for key, spec in specs.items() if key in (SWITCH, *moved)}
+    try:
+        if not run.is_wanted:
+            return build_form(for_stock, run.block, {})
+    except ConfigError as error:
+        return build_form(for_stock, run.block, {}, error.problems, is_refused=True)
+    for_core = {key: spec for key, spec in specs.items() if key not in moved}
+    problems, is_refused = _problems_of(run)
+    stock = _stock_settings(for_core, run.block, run.entry.defaults)
+    return build_form(for_core, run.block, stock, problems, is_refused=is_refused)
+
+
+def auxiliary_specs(plugin: Plugin) -> dict[str, KeySpec]:
+    """The fields that we add to the window of Muon's auxiliary Adam, which has ADAMW_ADV's keys."""
+    defaults, specs = _auxiliary_defaults(), specs_of(plugin, registry.get("ADAMW_ADV"))
+    offered = [key for key in specs if key in (*defaults, ITERATIVE)]
+    return {key: replace(specs[key], default=defaults.get(key, False)) for key in offered}
+
+
+def auxiliary_form(specs: Mapping[str, KeySpec], block: Mapping[str, Any]) -> Form:
+    """The form for the auxiliary Adam's block. The main window reports the problems of the config as a whole."""
+    return build_form(specs, block, _stock_settings(specs, block, _auxiliary_defaults()))
+
+
+def _spec(plugin: Plugin, entry: Entry, key: str, name: str) -> KeySpec:
+    option, default = fields.option_of(entry, name), entry.defaults.get(name, False)
+    if name == "compile":
+        option, default = replace(fields.as_switch(option), help=_COMPILE_HELP), True
+    if key in moved_keys(plugin, entry):
+        option = replace(option, help=f"{option.help} This switch is for OneTrainer's own {entry.name}.")
+    if key == "orthogonal_gradient" and not plugin.has_worded_orthograd:
+        option = fields.as_switch(option)
+    if key == "state_precision" and can_take_over(entry):
+        option = replace(option, help="How averages are kept. auto follows OneTrainer's own build.")
+    if key == "k_warmup_steps":
+        default = None  # follows the schedule's warm-up
+    return KeySpec(name, option, default, is_worded=key == ROUNDING)
+
+
+def _problems_of(run: Run) -> tuple[Sequence[Problem], bool]:
+    """The problems of a run on our core, and whether they keep us from building it."""
+    try:
+        with silenced():
+            objections, problems = run.objections(), run.config().resolution().problems
+    except ConfigError as error:
+        return error.problems, True
+    return ([Problem(None, run.cannot_build(objections))], True) if objections else (problems, False)
 
 
 def _auxiliary_defaults() -> Mapping[str, Any]:
     return auxiliary_part(registry.get("MUON_ADV").defaults)
 
 
-def auxiliary_view(offered: Mapping[str, Field], block: Mapping[str, Any]) -> View:
-    return View(_acting(offered, block, _auxiliary_defaults()))
-
-
-def view_of(run: Run, offered: Mapping[str, Field]) -> View:
-    theirs = moved_keys(run.plugin, run.entry)
-    try:
-        if not run.is_wanted:
-            return View({SWITCH, *theirs})
-    except ConfigError as error:
-        return View({SWITCH, *theirs}, str(error), is_error=True)
-    offered = {key: field for key, field in offered.items() if key not in theirs}
-    active = _acting(offered, run.block, run.entry.defaults)
-    try:
-        with silenced():
-            objections, advice = run.objections(), run.config().advice()
-    except ConfigError as error:  # the field that it names stays, or it could not be mended
-        return View(active | {key for key in offered if key in str(error)}, str(error), is_error=True)
-    if objections:
-        return View(active, run.cannot_build(objections), is_error=True)
-    return View(active, " ".join(advice))
-
-
-def _acting(offered: Mapping[str, Field], block: Mapping[str, Any], defaults: Mapping[str, Any]) -> set[str]:
-    """The keys whose switches let them act. The block also has other optimizers' switches, which do not count."""
-    settings = {name: block.get(name, default) for name, default in defaults.items()}
-    for key, field in offered.items():
-        with suppress(ConfigError):
-            settings[field.option.name] = field.meant(block.get(key))
-    return {key for key, field in offered.items() if field.option.is_active(settings)}
+def _stock_settings(
+    specs: Mapping[str, KeySpec], block: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The settings in `defaults` that have no field of ours. The block's keys for other optimizers must not count."""
+    ours = {spec.setting for spec in specs.values()}
+    return {name: block.get(name, default) for name, default in defaults.items() if name not in ours}

@@ -1,4 +1,4 @@
-"""What OneTrainer's components lack for a form that rearranges itself, in each of its two toolkits."""
+"""Places, hides and rewrites widgets in each of OneTrainer's two toolkits, which its own components cannot do."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,12 @@ _PAD = 10
 
 
 class Tk:
+    """A frame for our form in OneTrainer's customtkinter UI."""
+
     def __init__(self, components: Any, master: Any, row: int) -> None:
         from customtkinter import CTkFrame
 
-        # Its window clears itself by each child's row, so the widgets that we hide need a parent of their own.
+        # OneTrainer clears its window by each child's grid row. Hidden widgets have none, so ours get their own frame.
         self.components, self.frame = components, CTkFrame(master, fg_color="transparent")
         self.frame.grid(row=row, column=0, columnspan=COLUMNS, sticky="ew")
         self.frame.grid_columnconfigure((1, 4), weight=1, uniform="fields")
@@ -28,7 +30,7 @@ class Tk:
         widget.grid_forget()
 
     def heading(self, text: str) -> Any:
-        label = self.components.label(self.frame, 0, 0, text)  # which cannot underline in older versions
+        label = self.components.label(self.frame, 0, 0, text)  # older OneTrainers have no `underline` here
         label.cget("font").configure(underline=True)
         return label
 
@@ -46,6 +48,8 @@ class Tk:
 
 
 class Qt:
+    """A frame for our form in OneTrainer's Qt UI."""
+
     def __init__(self, components: Any, master: Any, row: int) -> None:
         self.components, self.frame = components, components.inline_frame(master, row, 0, COLUMNS)
         self._grid = self.frame.layout()
@@ -68,7 +72,7 @@ class Qt:
         return self.components.label(self.frame, 0, 0, text, underline=True)
 
     def write(self, label: Any, text: str, colour: str) -> None:
-        label.setText(text.replace("<", "<\u200b"))  # or it would be taken for markup
+        label.setText(text.replace("<", "<\u200b"))  # Qt would read a bare "<" as markup
         label.setWordWrap(True)
         label.setStyleSheet(f"color: {colour}")
 
@@ -77,4 +81,5 @@ class Qt:
 
 
 def toolkit_for(components: Any, master: Any, row: int) -> Tk | Qt:
+    """Make a frame in `master`'s toolkit, at that row of its grid."""
     return (Tk if hasattr(master, "grid_columnconfigure") else Qt)(components, master, row)

@@ -1,9 +1,10 @@
-"""Puts our form under OneTrainer's own settings, in the windows that both of its UIs share or in its older ones."""
+"""Patches OneTrainer's settings windows, so that each draws our form below its own fields."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from stepforge.forms.form import Form
 from stepforge.notices import note
 from stepforge.options.auxiliary import NESTED
 from stepforge.plugins.attaching.wrapping import Call, wrap
@@ -11,16 +12,18 @@ from stepforge.plugins.onetrainer import form
 from stepforge.plugins.onetrainer.attachment import Plugin, Seam
 from stepforge.plugins.onetrainer.run import Run
 from stepforge.plugins.onetrainer.toolkits import toolkit_for
-from stepforge.plugins.onetrainer.window import Form
+from stepforge.plugins.onetrainer.window import FormWidgets
 from stepforge.trainer_files.onetrainer.keys import REPLACED
 
-_BELOW_THEIRS = 200  # a row; those between take no room
+_BELOW_THEIRS = 200  # the grid row of our form; the empty rows above it take no room
 
 
 def extend(plugin: Plugin, module: Any) -> None:
+    """Patch the optimizer settings window that OneTrainer's two UIs share."""
+
     def build(call: Call) -> None:
         view, master, controller, state, changed = (call[name] for name in needed.split())
-        view.muon_adam_button = None  # under Qt it would keep a deleted one, on which `changed` then fails
+        view.muon_adam_button = None  # under Qt the view keeps a deleted button, on which `changed` would fail
         _draw(plugin, module, call, lambda: (view.components, master, controller.config, state, changed))
 
     needed = "self master controller optimizer_ui_state update_user_pref_cb"
@@ -28,6 +31,8 @@ def extend(plugin: Plugin, module: Any) -> None:
 
 
 def extend_older(plugin: Plugin, module: Any) -> None:
+    """Patch the optimizer settings window of a OneTrainer from before its Qt UI."""
+
     def build(call: Call) -> None:
         own, master = call["self"], call["master"]
         _draw(
@@ -41,6 +46,8 @@ def extend_older(plugin: Plugin, module: Any) -> None:
 
 
 def extend_auxiliary(plugin: Plugin, module: Any) -> None:
+    """Patch the window of Muon's auxiliary Adam that OneTrainer's two UIs share."""
+
     def build(call: Call) -> None:
         call()
         with _standing_down(plugin, Seam.AUXILIARY_WINDOW):
@@ -51,6 +58,8 @@ def extend_auxiliary(plugin: Plugin, module: Any) -> None:
 
 
 def extend_older_auxiliary(plugin: Plugin, module: Any) -> None:
+    """Patch the window of Muon's auxiliary Adam in a OneTrainer from before its Qt UI."""
+
     def build(call: Call) -> None:
         call()
         with _standing_down(plugin, Seam.AUXILIARY_WINDOW):
@@ -62,7 +71,7 @@ def extend_older_auxiliary(plugin: Plugin, module: Any) -> None:
 
 @contextmanager
 def _standing_down(plugin: Plugin, seam: Seam) -> Iterator[None]:
-    """The components are OneTrainer's, and only using them shows whether they have changed."""
+    """Record any error in the block as a fault of the seam. Only using OneTrainer's components shows a change."""
     try:
         yield
     except Exception as error:
@@ -76,8 +85,9 @@ def _can_draw(plugin: Plugin, seam: Seam) -> bool:
 
 
 def _draw(plugin: Plugin, module: Any, call: Call, parts: Callable[[], tuple[Any, ...]]) -> None:
+    """Have OneTrainer draw its fields, without those that our form takes over, and then draw ours."""
     entry = windows = None
-    ours: list[str] = []  # the keys of its table that go into our sections
+    ours: list[str] = []  # the keys in OneTrainer's table for the entry that our form draws
     with _standing_down(plugin, Seam.WINDOW):
         components, master, config, state, changed = parts()
         member = config.optimizer.optimizer
@@ -97,21 +107,21 @@ def _draw(plugin: Plugin, module: Any, call: Call, parts: Callable[[], tuple[Any
     if entry is None:
         return
 
-    def view() -> form.View | None:
-        return form.view_of(Run(plugin, config.to_dict()), offered) if config.optimizer.optimizer is member else None
+    def current() -> Form | None:
+        return form.form_of(Run(plugin, config.to_dict()), specs) if config.optimizer.optimizer is member else None
 
     with _standing_down(plugin, Seam.WINDOW):
-        offered, watched = form.fields_of(plugin, entry), [key for key in plugin.own_window(entry) if key != NESTED]
-        watched = [key for key in watched if key in plugin.types and key not in offered]
+        specs, watched = form.specs_of(plugin, entry), [key for key in plugin.own_window(entry) if key != NESTED]
+        watched = [key for key in watched if key in plugin.types and key not in specs]
         toolkit = toolkit_for(components, master, _BELOW_THEIRS)
-        call["self"].stepforge = Form(toolkit, state, offered, config.optimizer.to_dict, view, watched, changed)
-        if entry.name in config.optimizer_defaults:  # it has remembered the entry while its values were still changing
+        call["self"].stepforge = FormWidgets(toolkit, state, specs, config.optimizer.to_dict, current, watched, changed)
+        if entry.name in config.optimizer_defaults:  # OneTrainer stored it there before all its values were loaded
             changed()
 
 
 def _draw_auxiliary(plugin: Plugin, components: Any, master: Any, state: Any, parent: Any) -> None:
     if parent.name in REPLACED and _can_draw(plugin, Seam.AUXILIARY_WINDOW):
-        offered, values = form.auxiliary_fields(plugin), state.obj.to_dict
+        specs, values = form.auxiliary_specs(plugin), state.obj.to_dict
         watched = [key for key in plugin.windows.get("ADAMW_ADV", ()) if key in plugin.types]
         toolkit = toolkit_for(components, master, _BELOW_THEIRS)
-        Form(toolkit, state, offered, values, lambda: form.auxiliary_view(offered, values()), watched, lambda: None)
+        FormWidgets(toolkit, state, specs, values, lambda: form.auxiliary_form(specs, values()), watched, lambda: None)
