@@ -21,9 +21,9 @@ class Resolution(NamedTuple):
     offering: Entry  # the entry that the config names, which may offer two builds
 
     @property
-    def objections(self) -> list[str]:
+    def objections(self) -> list[Problem]:
         """Why the optimizer will not be built. The config itself still opens, so that the user can correct it."""
-        return [str(problem) for problem in library_choice.objections(self.offering, self.config_settings)]
+        return library_choice.objections(self.offering, self.config_settings)
 
     @property
     def problems(self) -> list[Problem]:
@@ -35,7 +35,7 @@ class Resolution(NamedTuple):
             for name in entry.above_zero
             if not settings[name]
         ]
-        problems += library_choice.objections(entry, settings)
+        problems += self.objections
         if settings.get("clip_grad_norm") and settings.get("fused_back_pass"):
             message = "clip_grad_norm needs all gradients at once, so fused_back_pass saves no memory beside it."
             problems.append(Problem("clip_grad_norm", message))

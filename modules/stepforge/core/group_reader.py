@@ -72,10 +72,10 @@ class GroupReader:
                 live.add(key)
             if isinstance(value, list):
                 lists.add(key)
-        for switch, (off, message) in overruled(settings).items():
+        for switch, (off, message) in overruled(settings, self._declaration.clashes).items():
             warn(message)
             settings[switch] = values[switch] = group[switch] = off
-        check_together(settings)
+        check_together(settings, self._declaration.constraints)
         self.settings, self._values, self._live, self._lists = settings, values, live, lists
         self._seen = group | {key: list(values[key]) for key in lists if key in group}
 

@@ -43,7 +43,7 @@ def build(inventory: Inventory, resolution: Resolution) -> Optimizer:
     if settings["wd_ban_list"]:
         inventory.groups = split_off_banned(inventory, settings)
     if objections := resolution.objections:
-        raise ConfigError(" ".join(objections))
+        raise ConfigError(*objections)
     # Not every library takes named parameters.
     groups = inventory.named_groups() if entry.on_core else inventory.groups
     optimizer = entry.build(groups, settings)

@@ -42,7 +42,7 @@ _UNSHARDABLE: dict[str, tuple[Any, ...]] = {
 }
 
 
-def overruled(settings: Mapping[str, Any], own_clashes: Iterable[Clash] = ()) -> dict[str, tuple[Any, str]]:
+def overruled(settings: Mapping[str, Any], own_clashes: Iterable[Clash]) -> dict[str, tuple[Any, str]]:
     """The settings that must give way to another, each with its new value and a sentence that tells the user."""
     losers: dict[str, tuple[Any, str]] = {}
     for kept, lost in (*_CLASHES, *own_clashes):
@@ -55,7 +55,7 @@ def overruled(settings: Mapping[str, Any], own_clashes: Iterable[Clash] = ()) ->
     return losers
 
 
-def check_together(settings: Mapping[str, Any], own_constraints: Iterable[Constraint] = ()) -> None:
+def check_together(settings: Mapping[str, Any], own_constraints: Iterable[Constraint]) -> None:
     """Raise `ConfigError` for the first rule that the settings break. The shared rules come before the algorithm's."""
     _raise_first(_shared_problems(settings))
     _raise_first(constraint(settings) for constraint in own_constraints)
