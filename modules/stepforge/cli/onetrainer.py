@@ -1,23 +1,21 @@
 """`stepforge onetrainer`."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
-from stepforge.cli.attach import attach_to, show_checks
+from stepforge.cli.attach import run_attach, run_detach, run_status
 from stepforge.errors import ConfigError
-from stepforge.plugins.onetrainer import switch
 from stepforge.trainer_files.trainers import ONETRAINER
 from stepforge.utils.files import user_path
 
-_ACTIONS = """enable loads the plugin whenever OneTrainer starts, and disable ends that. status checks the environment,
-the hook and each seam. convert copies a backup, with optimizer state that OneTrainer continues without stepforge"""
+_ACTIONS = """enable, disable and status are other names for `stepforge attach onetrainer`, `detach` and `status`.
+convert copies a backup, with optimizer state that OneTrainer continues without stepforge"""
 # Each argument as it is typed, and the actions that take it.
 _ARGUMENTS = {
     "backup": ("BACKUP", ("convert",)),
     "output": ("--output", ("convert",)),
     "all": ("--all", ("enable",)),
-    "onetrainer": ("--onetrainer", ("enable", "status")),
+    "folder": ("--onetrainer", ("enable", "status")),
 }
 
 
@@ -32,6 +30,7 @@ def add_commands(commands: Any) -> None:
     )
     parser.add_argument(
         "--onetrainer",
+        dest="folder",
         type=user_path,
         metavar="FOLDER",
         help="for enable and status: OneTrainer's folder (default: the one around this environment or this directory)",
@@ -39,36 +38,18 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--output", type=user_path, metavar="FOLDER", help="for convert: the copy (default: BACKUP-stock)"
     )
-    parser.set_defaults(run=_onetrainer)
+    parser.set_defaults(run=_onetrainer, trainer=ONETRAINER.name)
 
 
-def _onetrainer(arguments: argparse.Namespace) -> int | None:
+def _onetrainer(arguments: argparse.Namespace) -> int:
     for name, (typed, actions) in _ARGUMENTS.items():
         if getattr(arguments, name) and arguments.action not in actions:
             raise ConfigError(f"{typed} is for {' and '.join(actions)}, and not for {arguments.action}.")
-    return {"enable": _enable, "disable": _disable, "status": _status, "convert": _convert}[arguments.action](arguments)
+    actions = {"enable": run_attach, "disable": run_detach, "status": run_status, "convert": _convert}
+    return actions[arguments.action](arguments)
 
 
-def _enable(arguments: argparse.Namespace) -> int:
-    root = ONETRAINER.find(arguments.onetrainer)  # its error comes before anything is changed
-    attach_to(ONETRAINER, takes_all=arguments.all)
-    return _report(root)
-
-
-def _disable(arguments: argparse.Namespace) -> None:
-    print(f"Disabled. {switch.AFTER_DISABLING}" if switch.disable() else "It was not enabled.")
-
-
-def _status(arguments: argparse.Namespace) -> int:
-    return _report(ONETRAINER.find(arguments.onetrainer))
-
-
-def _report(root: Path | None) -> int:
-    print(switch.describe(), flush=True)
-    return int(show_checks(ONETRAINER, root))
-
-
-def _convert(arguments: argparse.Namespace) -> None:
+def _convert(arguments: argparse.Namespace) -> int:
     from stepforge.plugins.onetrainer.convert import convert
 
     if arguments.backup is None:
@@ -76,3 +57,4 @@ def _convert(arguments: argparse.Namespace) -> None:
     copy, lost = convert(arguments.backup, arguments.output)
     print(f"Wrote {copy}. The original is unchanged.")
     print("\n- ".join(["Not carried over:", *lost]) if lost else "All of the optimizer's state is carried over.")
+    return 0

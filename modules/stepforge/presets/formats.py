@@ -13,7 +13,7 @@ from stepforge.options import OPTIONS
 from stepforge.presets import native
 from stepforge.presets.locating import locate, shipped_presets
 from stepforge.presets.native import Preset
-from stepforge.trainer_files import hook_file as hook_file
+from stepforge.trainer_files import hook_file
 from stepforge.trainer_files.common.trainer_file import Surroundings, TrainerFile
 from stepforge.trainer_files.documents import Document, read_document
 from stepforge.trainer_files.recognition import WHAT_IS_READ, recognise

@@ -34,18 +34,17 @@ def attached() -> dict[str, bool]:
     return found
 
 
-def describe(trainer: Trainer, words: tuple[str, str] = ("Attached", "Not attached")) -> str:
+def describe(trainer: Trainer) -> str:
     takes_all = attached().get(trainer.name)
     if takes_all is None:
-        return f"{words[1]}."
+        return "Not attached."
     which = "every optimizer that our core has" if takes_all else f"{trainer.by_default}, and others on request"
-    return f"{words[0]}, through {hook_file(trainer)}. It runs {which}."
+    return f"Attached, through {hook_file(trainer)}. It runs {which}."
 
 
-def attach(trainer: Trainer, *, takes_all: bool = False) -> Path:
+def attach(trainer: Trainer, *, takes_all: bool = False) -> None:
     with editing():
         _store({**attached(), trainer.name: takes_all}, trainer)
-    return hook_file()
 
 
 def detach(trainer: Trainer) -> bool:

@@ -46,7 +46,8 @@ class Plugin:
 
     def switch(self, action, *more):
         if action == "enable" and not more:  # as the command does, without its checks
-            return self.python("-c", "from stepforge.plugins.onetrainer import switch; switch.enable()")
+            imports = "from stepforge.trainer_files import hook_file, trainers"
+            return self.python("-c", f"{imports}; hook_file.attach(trainers.ONETRAINER)")
         return self.python("-m", "stepforge", "onetrainer", action, *more)
 
     def report(self, script, *arguments):

@@ -17,9 +17,9 @@ def environment(tmp_path):
 def test_the_switch_and_what_it_costs_other_programs(environment, tmp_path):
     listing = ("-c", "import sys; print(*sys.modules)")
     before = set(environment.python(*listing).stdout.split())
-    first, place, hook = environment.stepforge("onetrainer", "enable", status=1)
-    assert first.startswith("Enabled,") and first.endswith("and others on request.")
-    assert place.startswith("FAIL Environment: is not OneTrainer's") and hook == "Hook: loads in a new process."
+    first, where, hook = environment.stepforge("onetrainer", "enable", status=1)
+    assert first.startswith("Attached,") and first.endswith("and others on request.")
+    assert where.startswith("FAIL Environment: is not OneTrainer's") and hook == "Hook: loads in a new process."
     assert set(environment.python(*listing).stdout.split()) - before == {"stepforge_hook"}
     (tmp_path / "modules/util").mkdir(parents=True)
     (tmp_path / "modules/util/create.py").write_text("print('not OneTrainer')")
@@ -45,10 +45,10 @@ def test_a_line_that_an_uninstalled_release_left_is_harmless(environment):
 @pytest.mark.slow
 def test_the_seams_are_checked_in_a_real_process(environment, tmp_path, capsys):
     miniature_onetrainer.write(tmp_path, ("num_epochs", "epochs"))
-    first, place, hook, held, broken = environment.stepforge("onetrainer", "enable", "--all", status=1)
+    first, where, hook, held, broken = environment.stepforge("onetrainer", "enable", "--all", status=1)
     assert (
         first.endswith("every optimizer that our core has.")
-        and place == f"Environment: runs the OneTrainer in {tmp_path}."
+        and where == f"Environment: runs the OneTrainer in {tmp_path}."
     )
     assert hook == "Hook: loads in a new process." and held.startswith("Seams that hold: 15 of 16")
     assert broken.startswith("FAIL Seam: schedule:") and "no longer takes num_epochs" in broken

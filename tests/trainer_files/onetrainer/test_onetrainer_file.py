@@ -67,7 +67,7 @@ def test_an_export_keeps_a_onetrainer_files_other_keys(tmp_path):
     )
     for block in (after["optimizer"], after["optimizer_defaults"]["ADAMW"]):
         assert (block["beta2"], block["fused"], block.get("compile", False)) == (0.9, False, False)
-    with pytest.warns(StepforgeWarning, match="onetrainer enable.*SOAP"):
+    with pytest.warns(StepforgeWarning, match="attach onetrainer.*SOAP"):
         export_onetrainer(OptimizerConfig("SOAP"), path)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stepforge.plugins.attaching.seams import BaseSeam, plugin_module
-from stepforge.trainer_files import hook_file as hook_file
+from stepforge.trainer_files import hook_file
 from stepforge.trainer_files.trainers import ONETRAINER, Trainer
 from stepforge.utils.check import Check
 from stepforge.utils.packages import is_installed

@@ -9,7 +9,7 @@ from stepforge.plugins.onetrainer import fields
 from stepforge.plugins.onetrainer.attachment import Plugin, Seam
 from stepforge.trainer_files.onetrainer.keys import ADDED, AUXILIARY_RATE, REPLACED
 
-_ADDED_BY = "which stepforge added; `stepforge onetrainer disable` removes it"
+_ADDED_BY = "which stepforge added; `stepforge detach onetrainer` removes it"
 
 
 def add_entries(plugin: Plugin, module: Any) -> None:

@@ -105,7 +105,7 @@ def _read(plugin: Plugin, config: Any) -> Run | None:
     except (AttributeError, KeyError, TypeError) as error:
         message = f"stepforge cannot find the optimizer in this OneTrainer's config ({error!r})"
         if plugin.takes_all:
-            raise ConfigError(f"{message}. Upgrade it, or run `stepforge onetrainer disable`.") from None
+            raise ConfigError(f"{message}. Upgrade it, or run `stepforge detach onetrainer`.") from None
         note(f"{message}, so OneTrainer builds its own.")
         return None
     if name is None:

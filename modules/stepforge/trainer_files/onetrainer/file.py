@@ -100,7 +100,7 @@ class OneTrainerFile(OneTrainerReader):
         changed = [name for name in edits if settings[name] != usual[name]]
         if not self.is_attached and (need_plugin := _needing_plugin(request, changed)):
             self.warnings.append(
-                f"These work only after `stepforge onetrainer enable`: {', '.join(map(as_written, need_plugin))}."
+                f"These work only after `stepforge attach onetrainer`: {', '.join(map(as_written, need_plugin))}."
             )
         runs = usual | {name: off for name, off in self._lacking(entry).items() if name in request.required}
         lost = [name for name in lost if not request.is_switch or settings[name] != runs[name]]
@@ -134,7 +134,7 @@ class OneTrainerFile(OneTrainerReader):
             return f"{SWITCH} is now off, so that OneTrainer builds {entry.name} from its library."
         return (
             f"{needs[0]} needs stepforge's {entry.name}, so {SWITCH} is now on. "
-            + "That works only after `stepforge onetrainer enable`. " * (not self.is_attached)
+            + "That works only after `stepforge attach onetrainer`. " * (not self.is_attached)
             + f"Unless set, these then have the plugin's values: {', '.join(_FOLLOW_PLUGIN)}."
         )
 
