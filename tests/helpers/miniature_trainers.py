@@ -1,4 +1,4 @@
-"""Stand-ins with the seams and habits of five trainers. They are imported into this process, through the real hook."""
+"""Stand-ins for five trainers, with their seams. They are imported into this process, through the real hook."""
 
 from importlib import import_module
 

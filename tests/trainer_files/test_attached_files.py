@@ -20,28 +20,28 @@ TAKEN = {
     "simpletuner": simple("optimi-lion", learning_rate=1e-4),
     "diffusion-pipe": pipe("adamw"),
 }
-each_host = pytest.mark.parametrize("host", TAKEN)
+each_trainer = pytest.mark.parametrize("trainer", TAKEN)
 
 
-@each_host
-def test_show_gives_what_will_run(host, attach, tmp_path, capsys):
-    path = written(TAKEN[host], tmp_path)
+@each_trainer
+def test_show_gives_what_will_run(trainer, attach, tmp_path, capsys):
+    path = written(TAKEN[trainer], tmp_path)
     for other in TAKEN:
-        attach(other, takes_all=other != host)
+        attach(other, takes_all=other != trainer)
     assert main(["show", str(path)]) == 0 and "runs its own" in capsys.readouterr().out
     assert settings_in(path)["stochastic_rounding"] is False
-    attach(host)
+    attach(trainer)
     assert main(["show", str(path)]) == 0 and "on stepforge's core" in capsys.readouterr().out
     assert (settings_in(path)["stochastic_rounding"], settings_in(path)["compile"]) == (True, "auto")
 
 
-@each_host
+@each_trainer
 @pytest.mark.parametrize(
     "edit", ["offload_state=true", "diagnostics=true", "compile=false", "stochastic_rounding=false"]
 )
-def test_an_edit_acts_and_changes_nothing_else_that_runs(host, edit, attach, tmp_path, capsys):
-    attach(host)
-    before, (key, value) = settings_in(path := written(TAKEN[host], tmp_path)), edit.split("=")
+def test_an_edit_acts_and_changes_nothing_else_that_runs(trainer, edit, attach, tmp_path, capsys):
+    attach(trainer)
+    before, (key, value) = settings_in(path := written(TAKEN[trainer], tmp_path)), edit.split("=")
     assert main(["export", edit, "--into", str(path)]) == 0
     assert settings_in(path) == {**before, key: value == "true"} != before
     said = capsys.readouterr().err
@@ -49,7 +49,7 @@ def test_an_edit_acts_and_changes_nothing_else_that_runs(host, edit, attach, tmp
 
 
 @pytest.mark.parametrize(
-    ("host", "content", "why"),
+    ("trainer", "content", "why"),
     [
         ("sd-scripts", kohya("Adafactor"), "relative step"),
         ("sd-scripts", kohya("Adafactor", ["relative_step=False,"]), "relative step"),
@@ -59,9 +59,9 @@ def test_an_edit_acts_and_changes_nothing_else_that_runs(host, edit, attach, tmp
         ("simpletuner", simple("optimi-lion", optimizer_release_gradients=True), "optimizer_release_gradients"),
     ],
 )
-def test_what_is_left_to_the_trainer_reads_as_the_trainers(host, content, why, attach, tmp_path):
+def test_what_is_left_to_the_trainer_reads_as_the_trainers(trainer, content, why, attach, tmp_path):
     unattached = settings_in(path := written(content, tmp_path))
-    attach(host)
+    attach(trainer)
     assert settings_in(path) == unattached and why in quietly(read_preset, path).origin.runner
 
 

@@ -64,10 +64,10 @@ def _refuse_bare_entry(name: str) -> None:
 
 
 def _build(plugin: Plugin, params: Any, rate: float, arguments: dict[str, Any]) -> Any:
-    from stepforge.plugins.optimizer import Hosting, Optimizer
+    from stepforge.plugins.optimizer import Optimizer, TrainerContext
 
     plugin.require(Seam.RESUME)
-    with Hosting(fused_by="hooks that ai-toolkit does not have").applied():
+    with TrainerContext(fused_switch="hooks that ai-toolkit does not have").active():
         optimizer: Any = Optimizer(params, rate, **arguments)
     if has_average(optimizer):
         plugin.require(Seam.AVERAGES)

@@ -28,24 +28,24 @@ from stepforge.wrappers.given_groups import GivenGroups
 
 
 @dataclass
-class Hosting:
+class TrainerContext:
     """What an attached trainer's adapter knows of the run."""
 
-    fused_by: str = "a switch of its own"  # how the trainer is asked for a fused back pass
-    fuses: bool = False
-    builds_many: bool = False  # an optimizer for each block or tensor
-    built: int = 0
+    fused_switch: str = "a switch of its own"  # how the trainer is asked for a fused back pass
+    steps_in_backward: bool = False
+    splits_model: bool = False  # an optimizer for each block or tensor
+    optimizers_built: int = 0
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
-        token = _HOSTING.set(self)
+    def active(self) -> Iterator[None]:
+        token = _CONTEXT.set(self)
         try:
             yield
         finally:
-            _HOSTING.reset(token)
+            _CONTEXT.reset(token)
 
 
-_HOSTING = ContextVar[Hosting | None]("hosting", default=None)
+_CONTEXT = ContextVar[TrainerContext | None]("trainer_context", default=None)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -62,17 +62,17 @@ class Optimizer(torch.optim.Optimizer):
     def __new__(  # type: ignore[misc]
         cls, params: Parameters, lr: float | None = None, preset: str | os.PathLike[str] | None = None, **overrides: Any
     ) -> torch.optim.Optimizer:
-        hosting = _HOSTING.get() or Hosting()
+        context = _CONTEXT.get() or TrainerContext()
         with building():
-            with silenced() if hosting.built else nullcontext():
+            with silenced() if context.optimizers_built else nullcontext():
                 config = _config({PRESET: preset, **overrides}, lr)
-                inventory = take_inventory(_with_lists(params))
-                resolution = _with_usable_rates(config, inventory)
+                inventory = take_inventory(_listed_params(params))
+                resolution = _resolve_with_group_rates(config, inventory)
                 _refuse_unsaved_average(resolution)
-                for sentence in (*resolution.advice, *_advice(resolution, hosting)):
+                for sentence in (*resolution.advice, *_advice(resolution, context)):
                     warn(sentence)
-            hosting.built += 1
-            with silenced() if hosting.builds_many else nullcontext():  # one part's split says nothing of the model's
+            context.optimizers_built += 1
+            with silenced() if context.splits_model else nullcontext():  # one part's split says nothing of the model's
                 return _build(inventory, resolution)
 
     def __init__(
@@ -100,7 +100,7 @@ def _preset_config(source: str) -> OptimizerConfig:
     return preset.optimizer
 
 
-def _with_lists(params: Any) -> Any:
+def _listed_params(params: Any) -> Any:
     """torch leaves a list in each group that it is given, and trainers go on to use it."""
     for group in params if isinstance(params, list | tuple) else ():
         if isinstance(group, dict) and isinstance(group.get("params"), Iterator):
@@ -108,7 +108,7 @@ def _with_lists(params: Any) -> Any:
     return params
 
 
-def _with_usable_rates(config: OptimizerConfig, inventory: Inventory) -> Resolution:
+def _resolve_with_group_rates(config: OptimizerConfig, inventory: Inventory) -> Resolution:
     """Where every group has a rate of its own, a trainer's base rate may still be its default, and is not judged."""
     resolution = config.resolution()
     rates = [group.get("lr", resolution.settings[RATE]) for group in inventory.groups if group["params"]]
@@ -118,17 +118,18 @@ def _with_usable_rates(config: OptimizerConfig, inventory: Inventory) -> Resolut
     return resolution
 
 
-def _advice(resolution: Resolution, hosting: Hosting) -> Iterator[str]:
+def _advice(resolution: Resolution, context: TrainerContext) -> Iterator[str]:
     entry, settings = resolution.entry, resolution.settings
-    if settings.get("fused_back_pass") and not hosting.fuses:
-        yield f"fused_back_pass saves no memory here: the trainer must step during backward, with {hosting.fused_by}."
-    if entry.learning_rate_free and hosting.builds_many and not entry.on_core:  # ours says so itself
+    if settings.get("fused_back_pass") and not context.steps_in_backward:
+        switch = context.fused_switch
+        yield f"fused_back_pass saves no memory here: the trainer must step during backward, with {switch}."
+    if entry.learning_rate_free and context.splits_model and not entry.on_core:  # ours says so itself
         yield f"The model is split among several optimizers, and they do not share the d of {entry.name}."
 
 
 def _refuse_unsaved_average(resolution: Resolution) -> None:
-    is_bare_kohya = "library.train_util" in sys.modules and _HOSTING.get() is None
-    if is_bare_kohya and resolution.entry.keeps_average(resolution.settings):
+    is_unattached_kohya = "library.train_util" in sys.modules and _CONTEXT.get() is None
+    if is_unattached_kohya and resolution.entry.keeps_average(resolution.settings):
         raise ConfigError(
             "sd-scripts would sample and save without the averaged weights. Run `stepforge attach sd-scripts`."
         )

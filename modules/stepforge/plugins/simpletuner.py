@@ -36,9 +36,9 @@ def _add_rows(plugin: Plugin, module: Any) -> None:
     print_directly()  # it switches all warnings off
 
     def build(params: Any, **arguments: Any) -> Any:
-        from stepforge.plugins.optimizer import Hosting, Optimizer
+        from stepforge.plugins.optimizer import Optimizer, TrainerContext
 
-        with Hosting(fused_by="hooks that SimpleTuner has only for optimi").applied():
+        with TrainerContext(fused_switch="hooks that SimpleTuner has only for optimi").active():
             optimizer = Optimizer(params, **arguments)
         if has_average(optimizer):
             plugin.require(Seam.AVERAGES)

@@ -10,7 +10,7 @@ from stepforge.notices import note, silenced, warn
 from stepforge.options import OPTIONS
 from stepforge.presets.export import export_kohya, export_onetrainer
 from stepforge.presets.formats import preset_in, read, trainer_file
-from stepforge.presets.locating import Source, locate, shipped_presets
+from stepforge.presets.locating import AnyPath, locate, shipped_presets
 from stepforge.presets.native import (
     FORMAT_KEY,
     KEYS,
@@ -43,7 +43,7 @@ __all__ = [
 _PROFILE = "profile-"
 
 
-def load_preset(source: Source, overrides: Sequence[str] = ()) -> OptimizerConfig:
+def load_preset(source: AnyPath, overrides: Sequence[str] = ()) -> OptimizerConfig:
     """The optimizer in a shipped preset, in our own file or in another trainer's, after `key=value` overrides."""
     config = read_preset(source, overrides).optimizer
     for sentence in config.advice():
@@ -62,7 +62,7 @@ def load_profile(name: str, shuffle: bool = False, no_schedule: bool = False) ->
     return OptimizerConfig.from_dict(values)
 
 
-def save_preset(config: OptimizerConfig, path: Source, *, description: str = "") -> None:
+def save_preset(config: OptimizerConfig, path: AnyPath, *, description: str = "") -> None:
     """Write the fields that are set, as JSON unless the name ends in .yaml or .toml. It is all or nothing."""
     write_preset(Preset(OptimizerConfig.from_dict(config.to_dict()), description=description), path)
 
@@ -72,11 +72,11 @@ def list_presets() -> dict[str, str]:
     return {name: read(path).description for name, path in shipped_presets().items()}
 
 
-def read_preset(source: Source, overrides: Sequence[str] = ()) -> Preset:
+def read_preset(source: AnyPath, overrides: Sequence[str] = ()) -> Preset:
     return with_overrides(read(locate(source)), overrides)
 
 
-def write_preset(preset: Preset, path: Source) -> None:
+def write_preset(preset: Preset, path: AnyPath) -> None:
     """Replace all of a preset's file. `write_back` edits it, and keeps a backup."""
     target = user_path(path)
     syntax = new_document(target).syntax
@@ -86,7 +86,7 @@ def write_preset(preset: Preset, path: Source) -> None:
 
 
 def write_back(
-    preset: Preset, path: Source, *, opened: OptimizerConfig | None = None, dry_run: bool = False, tell: Tell = note
+    preset: Preset, path: AnyPath, *, opened: OptimizerConfig | None = None, dry_run: bool = False, tell: Tell = note
 ) -> None:
     """Save in the format that the file already has, and change only the keys that must change.
 
@@ -119,7 +119,7 @@ def write_back(
             )
 
 
-def format_at(path: Source) -> FileFormat | None:
+def format_at(path: AnyPath) -> FileFormat | None:
     """None where there is no readable config. It is "kohya" for every trainer that has kohya's keys."""
     try:
         file = trainer_file(read_document(user_path(path)))

@@ -1,6 +1,5 @@
 """Writes a config's optimizer into another trainer's file, new or existing."""
 
-import os
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,6 +8,7 @@ from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, naming
 from stepforge.notices import note, warn
 from stepforge.presets.formats import surroundings, trainer_file
+from stepforge.presets.locating import AnyPath
 from stepforge.presets.native import FORMAT_KEY
 from stepforge.presets.saving import Tell, document_at, rewritten, write_into
 from stepforge.trainer_files.common.trainer_file import TrainerFile
@@ -21,7 +21,6 @@ from stepforge.trainer_files.onetrainer.file import OneTrainerFile
 from stepforge.trainer_files.recognition import WHAT_IS_READ
 from stepforge.utils.files import editing, user_path
 
-AnyPath = str | os.PathLike[str]
 # What a new file becomes, by its syntax.
 _NEW: Mapping[str, Mapping[str, type[TrainerFile]]] = {
     "onetrainer": {"json": OneTrainerFile},

@@ -6,10 +6,10 @@ from pathlib import Path
 from stepforge.errors import ConfigError, nearest
 from stepforge.utils.files import user_path
 
-Source = str | os.PathLike[str]
+AnyPath = str | os.PathLike[str]
 
 
-def locate(source: Source) -> Path:
+def locate(source: AnyPath) -> Path:
     path, shipped = user_path(source), shipped_presets()
     name = os.fspath(source).casefold().removesuffix(".json")
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)

@@ -21,7 +21,7 @@ FORMAT_KEY = "stepforge_format"
 FORMAT_VERSION = 1
 _NULL_WORD = "none"  # TOML has no null
 
-_IN_EXTRA = (*LIBRARY_OPTIONS, *(name for record in registry.DECLARATIONS.values() for name in record.options))
+_IN_EXTRA = (*LIBRARY_OPTIONS, *(name for each in registry.DECLARATIONS.values() for name in each.options))
 _OPTIMIZER_KEYS = ("optimizer", "extra", *OPTIONS, *OLD_NAMES, *(key for key in _IN_EXTRA if key not in TRAIN_OPTIONS))
 KEYS = (FORMAT_KEY, "description", *_OPTIMIZER_KEYS, *TRAIN_OPTIONS)
 ALSO_ONETRAINERS = ("batch_size", "resolution", "lora_rank", "lora_alpha", "samples")
@@ -103,9 +103,9 @@ def edited_data(data: Mapping[str, Any], preset: Preset) -> dict[str, Any]:
     aliases = {**OLD_NAMES, **old.optimizer.entry.aliases}
     for change in changes_between(_flattened(old), _flattened(preset)):
         name, *inner = change.path
-        places = [(table, key) for table in tables for key in table if aliases.get(key, key) == name]
-        places = [(table, key) for table, key in places if table[key] is not block]
-        for table, key in places or [(edited if name in (*preset.training, "description") else block, name)]:
+        holders = [(table, key) for table in tables for key in table if aliases.get(key, key) == name]
+        holders = [(table, key) for table, key in holders if table[key] is not block]
+        for table, key in holders or [(edited if name in (*preset.training, "description") else block, name)]:
             table, key = (table[key], inner[0]) if inner else (table, key)
             if change.new is ABSENT:
                 table.pop(key, None)

@@ -60,9 +60,9 @@ def rewritten(
     request = request_for(config, file, before, edits, is_new=is_new)
     if not request.changed:
         return file.document, []
-    lost = file.write(request)
+    left_out = file.edit(request)
     edited = file.document.edited(file.edited_data(), for_others=True)
-    reading = _checked(edited, file, request, {*lost, *file.derived})
+    reading = _checked(edited, file, request, {*left_out, *file.derived})
     if faults := [fault for fault in reading.faults if before is None or fault not in before.faults]:
         raise ConfigError(f"it was left as it is, because {file.title} would not run it after the change: {faults[0]}.")
     if request.keeps_small_updates and file.trains_16_bits and not reading.keeps_small_updates:
@@ -72,7 +72,7 @@ def rewritten(
     if was_fused and not after.get("fused_back_pass") and "fused_back_pass" not in config.to_dict():
         cause = f"{file.title} has no fused back pass for this optimizer"
         file.warnings.append(f"{cause}, so fused_back_pass is off and the run needs more memory.")
-        lost = [name for name in lost if name != "fused_back_pass"]
+        left_out = [name for name in left_out if name != "fused_back_pass"]
     named, usual = config.named_settings(), defaults_of(request.entry)
     others = [
         f"{as_written(name)}={shown(after[name])}" for name in usual if name not in named and after[name] != usual[name]
@@ -81,8 +81,8 @@ def rewritten(
     if others and (hides_some or (request.is_switch and (file.document.data or request.entry.library))):
         note(f"The config does not name these, so they are the file's or its trainer's: {', '.join(others)}.")
     sentences = (
-        [f"{file.title} has no place for these, so they are left out: {', '.join(map(as_written, lost))}."]
-        if lost
+        [f"{file.title} has no place for these, so they are left out: {', '.join(map(as_written, left_out))}."]
+        if left_out
         else []
     )
     return edited, sentences + file.warnings
@@ -116,7 +116,7 @@ def _about_lost_updates(file: TrainerFile, request: Request) -> str:
     if request.wants_library:
         cure = "Leave use_library off"
     else:
-        cure = "Set use_stepforge to on" if file.is_attached else f"Run `stepforge attach {file.host}` first"
+        cure = "Set use_stepforge to on" if file.is_attached else f"Run {file.attach_command} first"
     return f"{cause} {cure}, or add stochastic_rounding=false to accept that."
 
 

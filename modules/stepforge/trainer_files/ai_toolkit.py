@@ -67,7 +67,7 @@ def classes() -> dict[str, OptimizerClass]:
 
 class AiToolkitFile(ClassFile):
     format = "ai-toolkit"
-    title = host = "ai-toolkit"
+    title = trainer_name = "ai-toolkit"
     takeover = TAKEOVER
 
     @classmethod
@@ -152,14 +152,14 @@ class AiToolkitFile(ClassFile):
     def counterparts(self) -> Mapping[str, Counterpart]:
         return {"clip_grad_norm": Counterpart("max_grad_norm", self.train.get("optimizer") != "adafactor")}
 
-    def carries_elsewhere(self, name: str, setting: str) -> bool:
+    def has_key_for(self, name: str, setting: str) -> bool:
         return setting == "ema_decay" and not self.is_old
 
     @property
     def _averages(self) -> bool:
         return not self.is_old and one_table(table_at(self.train, _EMA)).is_on("use_ema")
 
-    def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
+    def edit_other_keys(self, request: Request) -> Mapping[str, Any]:
         """An average stays with whichever of the two keeps it. A new one is the optimizer's, if that is ours."""
         if self.is_ours and not self._averages:
             return request.settings
@@ -190,10 +190,10 @@ class AiToolkitFile(ClassFile):
             note(f"The job has {len(self.processes)} training processes, and the first is read.")
         return super().read()
 
-    def write(self, request: Request) -> list[str]:
+    def edit(self, request: Request) -> list[str]:
         if request.changed and self.processes[1:]:
             raise ConfigError(f"it has {len(self.processes)} training processes, so it was left as it is.")
-        return super().write(request)
+        return super().edit(request)
 
     def _read_average(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
         """Its own average is ours without a warm-up. If there are both, its own reaches the saved model."""

@@ -46,7 +46,7 @@ def classes() -> dict[str, OptimizerClass]:
         "sgd": libraries.get("torch.optim.SGD"),
         "AdamW8bitKahan": kahan,
         "automagic": AUTOMAGIC.but(kahan_sum=True),
-        "offload": adamw.but("It is AdamW with its state in host memory.", offload_state=True),
+        "offload": adamw.but("It is AdamW with its state in RAM.", offload_state=True),
     }
     theirs = {
         path.removeprefix(package): each for path, each in libraries.classes().items() if path.startswith(package)
@@ -60,7 +60,7 @@ def arguments_in(table: Mapping[str, Any]) -> dict[str, Any]:
 
 class DiffusionPipeFile(ClassFile):
     format = "diffusion-pipe"
-    title = host = "diffusion-pipe"
+    title = trainer_name = "diffusion-pipe"
     takeover = TAKEOVER
 
     @classmethod
@@ -138,10 +138,10 @@ class DiffusionPipeFile(ClassFile):
         is_off = self.releases or is_alike(self.data.get("gradient_clipping"), 0)
         return {"clip_grad_norm": Counterpart("gradient_clipping", not is_off)}
 
-    def carries_elsewhere(self, name: str, setting: str) -> bool:
+    def has_key_for(self, name: str, setting: str) -> bool:
         return setting == "fused_back_pass"
 
-    def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
+    def edit_other_keys(self, request: Request) -> Mapping[str, Any]:
         if request.settings.get("fused_back_pass", self.releases) != self.releases:
             self.table[RELEASE] = not self.releases
             if self.accumulation > 1 and not request.is_switch and {*request.changed}.isdisjoint(self._rooted()):

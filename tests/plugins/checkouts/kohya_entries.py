@@ -1,6 +1,6 @@
 """Every core entry through a trainer's own factory and fused patch, and through a save and a load by accelerate.
 
-A job for the launcher: `kohya_entries.py HOST FOLDER`. It writes each case's distance from a plain, unbroken loop.
+A job for the launcher: `kohya_entries.py TRAINER FOLDER`. It writes each case's distance from a plain, unbroken loop.
 """
 
 import json
@@ -14,8 +14,8 @@ from accelerate import Accelerator
 import stepforge
 from stepforge import OptimizerConfig, create_optimizer, registry
 
-HOST, FOLDER = sys.argv[1], Path(sys.argv[2])
-if HOST == "sd-scripts":
+TRAINER, FOLDER = sys.argv[1], Path(sys.argv[2])
+if TRAINER == "sd-scripts":
     from library.adafactor_fused import patch_adafactor_fused
     from library.train_util import get_optimizer
 else:

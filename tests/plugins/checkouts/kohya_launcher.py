@@ -1,4 +1,4 @@
-"""Runs in the trainer's environment: `kohya_launcher.py HOST CHECKOUT`, with one job on each line of its input.
+"""Runs in the trainer's environment: `kohya_launcher.py TRAINER CHECKOUT`, with one job on each line of its input.
 
 Importing torch and diffusers takes longer than a run, so that happens once and each job is a fork. Neither stepforge
 nor the trainer is imported before the fork. The job's exit code is the answer.
@@ -15,7 +15,7 @@ import kohya_models
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-HOST, CHECKOUT = sys.argv[1], Path(sys.argv[2])
+TRAINER, CHECKOUT = sys.argv[1], Path(sys.argv[2])
 
 
 def scalars(folder):
@@ -35,7 +35,7 @@ def work(script, arguments, attach, folder):
 
         stepforge_hook.attach(attach)
     sys.path[:0] = [str(CHECKOUT), str(CHECKOUT / "src")]
-    name = HOST.replace("-", "_")
+    name = TRAINER.replace("-", "_")
     getattr(kohya_models, f"shrink_{name}")()
     if script == "models":
         torch.manual_seed(0)

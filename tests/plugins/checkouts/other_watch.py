@@ -1,4 +1,4 @@
-"""What the three launchers share. Each runs in its trainer's environment and folder: `inside_NAME.py [HOST[:all]]`.
+"""What the three launchers share. Each runs in its trainer's environment and folder: `inside_NAME.py [TRAINER[:all]]`.
 
 Importing a trainer takes far longer than a tiny job, so a launcher imports it once and forks for each job it is sent.
 """

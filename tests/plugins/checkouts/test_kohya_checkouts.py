@@ -80,12 +80,12 @@ class Run:
         return max(self.folder.glob("sample/*.png")).read_bytes()
 
 
-class Plugin:
+class Checkout:
     def __init__(self, name, folder, launcher):
         self.name, self.folder, self.launcher = name, folder, launcher
 
     def run(self, script, flags="", attach="", fails=False):
-        """`attach` follows the host's name, so it is "" or ":all". None leaves the hook out."""
+        """`attach` follows the trainer's name, so it is "" or ":all". None leaves the hook out."""
         folder = Path(tempfile.mkdtemp(prefix="run-", dir=self.folder))
         job = dict(script=str(script), arguments=flags.replace("{out}", folder.name).split(), folder=str(folder))
         job["attach"] = None if attach is None else self.name + attach
@@ -105,30 +105,30 @@ def launched(name, folder):
     settings = dict(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", PYTHONUTF8="1")
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     with subprocess.Popen(command, cwd=folder, env=os.environ | settings, **pipes) as launcher:
-        host = Plugin(name, folder, launcher)
-        host.run("models", attach=None)
-        yield host
+        trainer = Checkout(name, folder, launcher)
+        trainer.run("models", attach=None)
+        yield trainer
 
 
 @pytest.fixture(scope="module")
-def hosts(tmp_path_factory):
+def trainers(tmp_path_factory):
     with ExitStack() as stack:
         yield cache(lambda name: stack.enter_context(launched(name, tmp_path_factory.mktemp(name))))
 
 
 @pytest.fixture
-def train(hosts, script):
+def train(trainers, script):
     name, needed = SCRIPTS[script]
-    host = hosts(name)
+    trainer = trainers(name)
 
     def train(flags, epochs=2, resume=None, **how):
         flags = f"{needed} {COMMON} --max_train_epochs {epochs} {flags}"
         if resume:
-            flags += f" --resume {resume.relative_to(host.folder)}"
-        return host.run(f"{script}.py", flags, **how)
+            flags += f" --resume {resume.relative_to(trainer.folder)}"
+        return trainer.run(f"{script}.py", flags, **how)
 
     yield train
-    for folder in host.folder.glob("run-*"):  # a fine-tune leaves 100 MB an epoch
+    for folder in trainer.folder.glob("run-*"):  # a fine-tune leaves 100 MB an epoch
         shutil.rmtree(folder)
 
 
@@ -210,8 +210,8 @@ def test_fused_is_unfused(train, flags):
 
 
 @pytest.mark.parametrize("name", ["sd-scripts", "musubi-tuner"])
-def test_every_core_entry_steps_saves_and_loads_in_its_fused_pass(hosts, name):
-    run = hosts(name).run(HERE / "kohya_entries.py", f"{name} {{out}}")
+def test_every_core_entry_steps_saves_and_loads_in_its_fused_pass(trainers, name):
+    run = trainers(name).run(HERE / "kohya_entries.py", f"{name} {{out}}")
     gaps = json.loads((run.folder / "gaps.json").read_text())
     assert len(gaps) == len(CORE) + len(registry.DECLARATIONS)
     assert {case: found for case, found in gaps.items() if found != 0} == {}

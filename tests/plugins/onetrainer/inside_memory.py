@@ -19,7 +19,7 @@ from support import flat, through_file
 
 DEVICE = simdev.install("sim")
 torch.sim.get_amp_supported_dtype = lambda: [torch.float16]  # checkpointing asks for it
-HOST = sys.modules["stepforge_hook"].finders["onetrainer"].plugin
+PLUGIN = sys.modules["stepforge_hook"].finders["onetrainer"].plugin
 
 
 def set_up(params, backup=None, **settings):
@@ -52,7 +52,7 @@ def fine_tune(*, streams, mended):
     torch.manual_seed(0)
     layers = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(6)))
     model = set_up(list(layers.parameters()), fused_back_pass=True)
-    HOST.fuses, config = mended, model.train_config
+    PLUGIN.fuses, config = mended, model.train_config
     part = SimpleNamespace(offload_fraction=0.5, activation_offloading=False)
     conductor = LayerOffloadConductor.LayerOffloadConductor(layers, config, part)
     for number, layer in enumerate(layers):

@@ -22,7 +22,7 @@ from modules.util.optimizer_util import OPTIMIZER_DEFAULT_PARAMETERS, change_opt
 from stepforge.plugins.onetrainer.convert import to_stock
 from support import clones, flat, gap, make_params, run, step_each, through_file
 
-HOST = sys.modules["stepforge_hook"].finders["onetrainer"].plugin
+PLUGIN = sys.modules["stepforge_hook"].finders["onetrainer"].plugin
 SHAPES = {
     "lora_down.weight": (8, 40),
     "lora_up.weight": (36, 8),
@@ -116,7 +116,7 @@ def gaps(config, dtype=torch.float32):
     if not flat(runs[False]).isfinite().all():
         return {"stock fails": "not finite"}
     found = {"fresh": gap(runs[True], runs[False])}
-    if not (HOST.has_worded_orthograd and str(config.optimizer.optimizer).endswith("_ADV")):
+    if not (PLUGIN.has_worded_orthograd and str(config.optimizer.optimizer).endswith("_ADV")):
 
         def continued(saved, weights, ours):
             params = clones(weights)
@@ -152,8 +152,8 @@ def settings():
     found = {}
     for member, window in OPTIMIZER_DEFAULT_PARAMETERS.items():
         if (
-            HOST.entry(name := member.name) is None
-            or name in HOST.added
+            PLUGIN.entry(name := member.name) is None
+            or name in PLUGIN.added
             or not name.endswith(tuple(sys.argv[3:] or [""]))
         ):
             continue
@@ -189,14 +189,14 @@ def ema():
         config = config_with("ADAMW", {"use_stepforge": "on"})
         config.from_dict({"__version": version(), "ema": mode, "learning_rate": 1e-4, "ema_update_step_interval": 1})
         params = make_params(SHAPES.values(), torch.bfloat16)
-        HOST.running, start = None, clones(params)
+        PLUGIN.running, start = None, clones(params)
         averages = {"stock": create.create_ema(params, None, config)}
         optimizer = built(config, params, ours=True)
         averages["ours"], exact = create.create_ema(params, None, config), [each.detach().double() for each in params]
         for step in range(200):
             if step == 100:
                 for label, running in (("resumed", "ADAMW"), ("continued without us", None)):
-                    HOST.running = running
+                    PLUGIN.running = running
                     averages[label] = create.create_ema(params, through_file(averages["ours"].state_dict()), config)
             stepped(config, optimizer, params, 1, step)
             for average in averages.values():

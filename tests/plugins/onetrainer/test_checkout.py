@@ -33,7 +33,7 @@ of_this_age = pytest.mark.skipif(VERSION < 11, reason="the checkout is from befo
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHECKOUT, reason="STEPFORGE_ONETRAINER names no checkout")]
 
 
-class Plugin:
+class Checkout:
     def __init__(self, folder):
         self.folder, self.root = folder, folder / "OneTrainer"
         shutil.copytree(CHECKOUT, self.root, ignore=shutil.ignore_patterns(".git", "venv", "workspace*", "models"))
@@ -88,11 +88,11 @@ class Plugin:
 
 
 @pytest.fixture(scope="module")
-def host(tmp_path_factory):
-    host = Plugin(tmp_path_factory.mktemp("onetrainer"))
-    host.python(INSIDE, "model", host.folder)
-    yield host
-    host.switch("disable")
+def trainer(tmp_path_factory):
+    trainer = Checkout(tmp_path_factory.mktemp("onetrainer"))
+    trainer.python(INSIDE, "model", trainer.folder)
+    yield trainer
+    trainer.switch("disable")
 
 
 def steps_of(backup):
@@ -100,10 +100,10 @@ def steps_of(backup):
 
 
 @pytest.mark.skipif(IS_NEWER, reason="the tables are those of adv_optm 2.2.3")
-def test_our_tables_are_its_own(host):
-    host.switch("disable")
-    host.python(INSIDE, "tables", host.folder)
-    blanks, windows = json.loads((host.folder / "tables.json").read_text())
+def test_our_tables_are_its_own(trainer):
+    trainer.switch("disable")
+    trainer.python(INSIDE, "tables", trainer.folder)
+    blanks, windows = json.loads((trainer.folder / "tables.json").read_text())
     assert blanks == {**BLANKS, "__version": 0, "optimizer": "ADAMW", "muon_adam_config": {}}
     assert {*windows, *ADDED} == {*STOCK, *ADDED}
     for name, window in windows.items():
@@ -117,17 +117,17 @@ def test_our_tables_are_its_own(host):
 
 
 @of_this_age
-def test_its_presets_run_as_we_read_them_and_the_plugin_changes_none(host):
+def test_its_presets_run_as_we_read_them_and_the_plugin_changes_none(trainer):
     loaded = []
     for action in ("disable", "enable"):
-        host.switch(action)
-        host.python(INSIDE, "presets", host.folder)
-        loaded.append(json.loads((host.folder / "presets.json").read_text()))
+        trainer.switch(action)
+        trainer.python(INSIDE, "presets", trainer.folder)
+        loaded.append(json.loads((trainer.folder / "presets.json").read_text()))
     assert len(loaded[0]) >= 60
     for name, stock in loaded[0].items():
         for way in ("command line", "window"):
             assert {key: loaded[1][name][way][key] for key in stock[way]} == stock[way], (name, way)
-        config = quietly(load_preset, host.root / name)
+        config = quietly(load_preset, trainer.root / name)
         settings, window = config.settings(), stock["window"]
         assert (config.optimizer, config.learning_rate) == (window["optimizer"], stock["rate"]), name
         for key in stock_settings(config.entry):
@@ -135,14 +135,14 @@ def test_its_presets_run_as_we_read_them_and_the_plugin_changes_none(host):
 
 
 @pytest.mark.skipif(IS_NEWER, reason="its backups are those of adv_optm 2.5")
-def test_a_lora_continues_from_a_stock_backup_with_edits(host):
-    host.switch("disable")
-    log, backup = host.train("lora", OptimizerConfig("ADAMW_ADV"))
+def test_a_lora_continues_from_a_stock_backup_with_edits(trainer):
+    trainer.switch("disable")
+    log, backup = trainer.train("lora", OptimizerConfig("ADAMW_ADV"))
     assert "built by stepforge" not in log
     assert steps_of(backup) == {4} and "stepforge_format" not in backup["param_groups"][0]
-    host.switch("enable")
+    trainer.switch("enable")
     edited = OptimizerConfig("ADAMW_ADV", beta1=0.5, kourkoutas_beta=True, state_precision="int8_sr", compile=True)
-    log, backup = host.train("lora", edited, epochs=2)
+    log, backup = trainer.train("lora", edited, epochs=2)
     assert log.count("ADAMW_ADV was built by stepforge, compiled") == 1 and "(0.9, 0.99) -> (0.5, 0.99)" in log
     assert "eagerly" not in log
     group = backup["param_groups"][0]
@@ -161,24 +161,24 @@ def test_a_lora_continues_from_a_stock_backup_with_edits(host):
     ],
     ids=["fused fine-tune", "added entry"],
 )
-def test_it_trains_backs_up_and_resumes(host, optimizer, job):
-    host.switch("enable")
+def test_it_trains_backs_up_and_resumes(trainer, optimizer, job):
+    trainer.switch("enable")
     for epochs in (1, 2):
-        log, backup = host.train(optimizer.optimizer, optimizer, epochs=epochs, **job)
+        log, backup = trainer.train(optimizer.optimizer, optimizer, epochs=epochs, **job)
         assert f"{optimizer.optimizer} was built by stepforge" in log and "afresh" not in log
         assert steps_of(backup) == {4 * epochs}
 
 
-def test_a_spawned_rank_has_the_plugin(host):
-    status = host.switch("enable", "--all")
+def test_a_spawned_rank_has_the_plugin(trainer):
+    status = trainer.switch("enable", "--all")
     assert "FAIL" not in status and "loads in a new process" in status and "Settings:" not in status
-    host.python(INSIDE, "spawn", host.folder)
+    trainer.python(INSIDE, "spawn", trainer.folder)
 
 
 @of_this_age
-def test_every_preset_builds_on_our_core_and_follows_its_own(host):
-    host.switch("enable", "--all")
-    found = host.report(STEPS, "presets")
+def test_every_preset_builds_on_our_core_and_follows_its_own(trainer):
+    trainer.switch("enable", "--all")
+    found = trainer.report(STEPS, "presets")
     assert len(found) >= 2 * 60
     # At a rate of 3e-6, torch's factor of decay is half a unit in fp32's last place. In fp64 only the rule is left.
     for dtype, most in (("fp32", 1e-2), ("fp64", 1e-6)):
@@ -205,9 +205,9 @@ def bound(case):
     return 0.03 if "MUON" in case else 0.01 if "PLUS" in case else 1e-3
 
 
-def test_each_setting_means_what_it_does_there_and_backups_go_both_ways(host):
-    host.switch("enable", "--all")
-    found = host.report(STEPS, "settings")
+def test_each_setting_means_what_it_does_there_and_backups_go_both_ways(trainer):
+    trainer.switch("enable", "--all")
+    found = trainer.report(STEPS, "settings")
     assert len(found) > 250 and {case for case, gaps in found.items() if "stock fails" in gaps} <= CANNOT_RUN_THERE
     compared = {case: max(gaps.values()) for case, gaps in found.items() if "stock fails" not in gaps}
     assert {case for case, most in compared.items() if not most < bound(case)} == DIFFERENT
@@ -228,68 +228,68 @@ def lora_in(backup):
     ],
     ids=lambda block: block["optimizer"],
 )
-def test_a_run_goes_from_stock_to_us_and_back(host, block):
+def test_a_run_goes_from_stock_to_us_and_back(trainer, block):
     name, job = block["optimizer"], dict(learning_rate=1e-3, learning_rate_warmup_steps=0)
-    line, backups = f"{name} was built by stepforge", host.folder / name / "backup"
-    host.switch("enable")
-    log, saved = host.train(name, block, **job)
+    line, backups = f"{name} was built by stepforge", trainer.folder / name / "backup"
+    trainer.switch("enable")
+    log, saved = trainer.train(name, block, **job)
     assert "stepforge:" not in log and "stepforge_format" not in saved["param_groups"][0]
     for epochs in (2, 3):
-        log, saved = host.train(name, {**block, "use_stepforge": "on"}, epochs=epochs, **job)
+        log, saved = trainer.train(name, {**block, "use_stepforge": "on"}, epochs=epochs, **job)
         assert f"{line}, compiled to generated kernels, with " in log and "afresh" not in log and "differ" not in log
         assert steps_of(saved) == {4 * epochs} and "stepforge_format" in saved["param_groups"][0]
     last = max(backups.iterdir())
     before = {path: path.read_bytes() for path in last.rglob("*") if path.is_file()}
-    shutil.copytree(host.folder / name, host.folder / f"{name}-ours")
-    host.train(f"{name}-ours", {**block, "use_stepforge": "on"}, epochs=4, **job)
-    host.switch("disable")
-    said = host.switch("convert", last)
+    shutil.copytree(trainer.folder / name, trainer.folder / f"{name}-ours")
+    trainer.train(f"{name}-ours", {**block, "use_stepforge": "on"}, epochs=4, **job)
+    trainer.switch("disable")
+    said = trainer.switch("convert", last)
     assert "All of the optimizer's state is carried over" in said  # ADAMW has gone on rounding to nearest
     assert before == {path: path.read_bytes() for path in last.rglob("*") if path.is_file()}
-    log, saved = host.train(name, block, epochs=4, **job)
-    assert "stepforge" not in log.replace(str(host.folder), "") and f"{last.name}-stock" in log
+    log, saved = trainer.train(name, block, epochs=4, **job)
+    assert "stepforge" not in log.replace(str(trainer.folder), "") and f"{last.name}-stock" in log
     assert steps_of(saved) == {16} and "stepforge_format" not in saved["param_groups"][0]
-    theirs, ours = (lora_in(max((host.folder / run / "backup").iterdir())) for run in (name, f"{name}-ours"))
+    theirs, ours = (lora_in(max((trainer.folder / run / "backup").iterdir())) for run in (name, f"{name}-ours"))
     assert gap(theirs, ours, lora_in(last)) < (0.1 if "8BIT" in name else 1e-3)
 
 
-def test_its_ema_follows_an_fp32_average_of_bf16_weights(host):
-    host.switch("enable")
-    for case, gaps in host.report(STEPS, "ema").items():
+def test_its_ema_follows_an_fp32_average_of_bf16_weights(trainer):
+    trainer.switch("enable")
+    for case, gaps in trainer.report(STEPS, "ema").items():
         assert max(gaps["ours"], gaps["resumed"], gaps["continued without us"]) < 1e-3 < 0.5 < gaps["stock"], case
 
 
-def test_a_bf16_run_keeps_its_rounding_and_its_ema_from_stock_to_us_and_back(host):
+def test_a_bf16_run_keeps_its_rounding_and_its_ema_from_stock_to_us_and_back(trainer):
     block = {"optimizer": "ADAMW", "stochastic_rounding": False}
     job = dict(lora_weight_dtype="BFLOAT_16", train_dtype="BFLOAT_16", ema="CPU", ema_update_step_interval=1)
 
     def train(epochs, **ours):
-        log, saved = host.train("ema", block | ours, epochs=epochs, learning_rate=1e-3, **job)
-        averages = load_checkpoint(max(host.folder.glob("ema/backup/*/ema/ema.pt")))["ema_parameters"]
+        log, saved = trainer.train("ema", block | ours, epochs=epochs, learning_rate=1e-3, **job)
+        averages = load_checkpoint(max(trainer.folder.glob("ema/backup/*/ema/ema.pt")))["ema_parameters"]
         assert steps_of(saved) == {4 * epochs}
         return log, saved["param_groups"][0].get("stochastic_rounding"), averages
 
-    host.switch("enable")
+    trainer.switch("enable")
     assert train(1)[2][0].dtype is torch.bfloat16
     log, rounds, averages = train(2, use_stepforge="on")
     assert "goes on rounding to nearest" in log and not rounds and averages[0].dtype is torch.float32
     log, rounds, averages = train(3, use_stepforge="on", stepforge_rounding="on")
     assert "stochastic_rounding False -> True" in log and rounds
-    result = load_file(host.folder / "ema/result.safetensors")
+    result = load_file(trainer.folder / "ema/result.safetensors")
     weights = [each for name, each in result.items() if name.endswith(".weight")]
     assert torch.equal(flat(weights).sort().values, flat([each.bfloat16() for each in averages]).sort().values)
-    host.switch("disable")
-    host.switch("convert", max((host.folder / "ema/backup").iterdir()))
+    trainer.switch("disable")
+    trainer.switch("convert", max((trainer.folder / "ema/backup").iterdir()))
     assert train(4)[2][0].dtype is torch.float32
 
 
 @pytest.mark.skipif(not IS_NEWER, reason="it needs a checkout that has moved to adv_optm 2.5")
-def test_its_newer_keys_and_tags_act_in_a_real_run(host):
-    host.switch("enable")
+def test_its_newer_keys_and_tags_act_in_a_real_run(trainer):
+    trainer.switch("enable")
     block = {"optimizer": "ADAMW_ADV", "orthogonal_gradient": "iterative", "state_precision": "bf16_sr"}
     block |= dict(kourkoutas_beta=True, spectral_normalization=True, centered_wd=0.1, fisher_wd=True, weight_decay=0.1)
     for epochs in (1, 2):
-        log, saved = host.train("newer", block, epochs=epochs, lora_decompose=True)
+        log, saved = trainer.train("newer", block, epochs=epochs, lora_decompose=True)
         assert "ADAMW_ADV was built by stepforge" in log and steps_of(saved) == {4 * epochs}
     group, states = saved["param_groups"][0], saved["state"].values()
     assert (group["orthogonal_gradient"], group["fisher_wd"], group["k_gradual_warmup"]) == ("iterative", True, True)
@@ -298,34 +298,34 @@ def test_its_newer_keys_and_tags_act_in_a_real_run(host):
 
 
 @of_this_age
-def test_offloaded_state_stays_off_the_card_and_no_fused_update_is_lost(host):
-    host.switch("enable")
-    found = host.report(MEMORY)
+def test_offloaded_state_stays_off_the_card_and_no_fused_update_is_lost(trainer):
+    trainer.switch("enable")
+    found = trainer.report(MEMORY)
     assert found["uploaded"]["with the plugin"] == 0 and found["uploaded"]["without"] >= 2 * 4 * 256**2
     assert found["wrong weights"]["True"] == 0 < found["wrong weights"]["False"]
 
 
 @pytest.mark.parametrize("toolkit", ["ctk", pytest.param("qt", marks=of_this_age)])
-def test_its_window_shows_checks_loads_and_saves_our_settings(host, toolkit):
-    host.switch("enable")
+def test_its_window_shows_checks_loads_and_saves_our_settings(trainer, toolkit):
+    trainer.switch("enable")
     last_used = {"__version": VERSION, "optimizer": {"optimizer": "SOAP", "shampoo_beta": 0.5}}
-    (host.root / "training_presets/#.json").write_text(json.dumps(last_used))
+    (trainer.root / "training_presets/#.json").write_text(json.dumps(last_used))
     with virtual_screen():
-        log = host.python(WINDOW, toolkit, host.folder)
+        log = trainer.python(WINDOW, toolkit, trainer.folder)
     assert "stepforge:" not in log and "Traceback" not in log
-    saved = quietly(load_preset, host.folder / "saved.json")
+    saved = quietly(load_preset, trainer.folder / "saved.json")
     assert (saved.optimizer, saved.offload_budget_mb, saved.beta1) == ("ADAMW", 64, 0.8)
     assert (saved.settings()["compile"], saved.stochastic_rounding) == ("auto", False)
-    remembered = json.loads((host.folder / "saved.json").read_text())["optimizer_defaults"]
+    remembered = json.loads((trainer.folder / "saved.json").read_text())["optimizer_defaults"]
     assert (remembered["SOAP"]["shampoo_beta"], remembered["ADAMW"]["use_stepforge"]) == (0.5, "on")
     assert (remembered["ADAMW_ADV"]["beta2_min"], remembered["ADAMW_ADV"]["master_weights"]) == (0.8, "24bit")
     assert not remembered["ADAMW_ADV"]["offload_state"]
 
 
-def test_diagnostics_name_its_loras_layers(host):
-    host.switch("enable")
-    folder = host.folder / "records"
-    host.train(
+def test_diagnostics_name_its_loras_layers(trainer):
+    trainer.switch("enable")
+    folder = trainer.folder / "records"
+    trainer.train(
         "diagnosed", OptimizerConfig("ADAMW", diagnostics=True, diagnostics_every=2, diagnostics_dir=str(folder))
     )
     history = read_history(folder)

@@ -47,7 +47,7 @@ class SeamSite(NamedTuple):
     module: str  # where it was last seen
     name: str  # the class, function or table that marks the module
     patch: Callable[[Any, Any], None]  # takes the attachment and the module
-    is_older: bool = False  # tried only if the seam's other place is missing
+    is_older: bool = False  # tried only if the seam's other site is missing
 
 
 Patches = dict[str, Callable[[Any], None]]
@@ -60,7 +60,7 @@ _PLUGIN_MODULES = {
     "musubi-tuner": "kohya.musubi_tuner",
     "ai-toolkit": "ai_toolkit",
     "simpletuner": "simpletuner",
-    "diffusion-pipe": "diffusion_pipe.adapter",
+    "diffusion-pipe": "diffusion_pipe.plugin",
 }
 
 
@@ -77,13 +77,13 @@ def attach_in(folders: Sequence[str], name: str, *, takes_all: bool) -> tuple[At
     plugin: Attachment = plugin_module(name).Plugin(takes_all)
     by_module, missing = dict[str, list[SeamSite]](), dict[BaseSeam, str]()
     for seam in plugin_module(name).Seam:
-        places = [place for place in plugin_module(name).SITES if place.seam is seam]
-        if not (found := list(_found(root, places))):
-            missing[seam] = f"{trainer.title} no longer has {places[0].name}"
-        for module, place in found:
-            by_module.setdefault(module, []).append(place)
+        sites = [site for site in plugin_module(name).SITES if site.seam is seam]
+        if not (found := list(_found(root, sites))):
+            missing[seam] = f"{trainer.title} no longer has {sites[0].name}"
+        for module, site in found:
+            by_module.setdefault(module, []).append(site)
     _give_up(plugin, missing)
-    return plugin, {module: partial(_attach, plugin, places) for module, places in by_module.items()}
+    return plugin, {module: partial(_attach, plugin, sites) for module, sites in by_module.items()}
 
 
 def _give_up(plugin: Attachment, faults: dict[BaseSeam, str]) -> None:
@@ -93,19 +93,19 @@ def _give_up(plugin: Attachment, faults: dict[BaseSeam, str]) -> None:
         note(f"{causes}. Until stepforge is upgraded, {losses}. Only a run that needs this is refused.")
 
 
-def _found(root: Path, places: Sequence[SeamSite]) -> Iterator[tuple[str, SeamSite]]:
-    """A place that is not in its usual module is looked for in the others of its package."""
-    usual = [(place, root.joinpath(*place.module.split(".")).with_suffix(".py")) for place in places]
-    found = [(place, path) for place, path in usual if path.is_file() and _defines(path, place.name)]
+def _found(root: Path, sites: Sequence[SeamSite]) -> Iterator[tuple[str, SeamSite]]:
+    """A site that is not in its usual module is looked for in the others of its package."""
+    usual = [(site, root.joinpath(*site.module.split(".")).with_suffix(".py")) for site in sites]
+    found = [(site, path) for site, path in usual if path.is_file() and _defines(path, site.name)]
     found = found or [
-        (place, path)
-        for place in places
-        for path in (root / place.module.partition(".")[0]).rglob("*.py")
-        if _defines(path, place.name)
+        (site, path)
+        for site in sites
+        for path in (root / site.module.partition(".")[0]).rglob("*.py")
+        if _defines(path, site.name)
     ]
-    for place, path in found:
-        if not place.is_older or all(each.is_older for each, _ in found):
-            yield ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"), place
+    for site, path in found:
+        if not site.is_older or all(each.is_older for each, _ in found):
+            yield ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"), site
 
 
 def _defines(path: Path, name: str) -> bool:
@@ -113,13 +113,13 @@ def _defines(path: Path, name: str) -> bool:
     return name in source and bool(re.search(rf"^((class|def) {name}\b|{name}\s*[:=])", source, re.MULTILINE))
 
 
-def _attach(plugin: Attachment, places: Sequence[SeamSite], module: Any) -> None:
+def _attach(plugin: Attachment, sites: Sequence[SeamSite], module: Any) -> None:
     faults = {}
-    for place in places:
+    for site in sites:
         try:
-            place.patch(plugin, module)
+            site.patch(plugin, module)
         except Exception as error:
-            faults[place.seam] = f"{module.__name__} has changed ({type(error).__name__}: {error})"
+            faults[site.seam] = f"{module.__name__} has changed ({type(error).__name__}: {error})"
         else:
-            plugin.held.add(place.seam)
+            plugin.held.add(site.seam)
     _give_up(plugin, faults)

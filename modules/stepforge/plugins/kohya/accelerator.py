@@ -16,7 +16,7 @@ from stepforge.plugins.kohya.run import Run
 from stepforge.wrappers import innermost
 
 
-def follow(current: Callable[[], Run | None], *, switches_averages: bool) -> None:
+def patch_accelerator(current: Callable[[], Run | None], *, switches_averages: bool) -> None:
     """`current` gives the run, if its optimizer is ours."""
     stock_init_trackers = Accelerator.init_trackers
 

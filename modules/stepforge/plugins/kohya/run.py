@@ -18,14 +18,14 @@ from stepforge.wrappers import innermost
 
 
 class Run:
-    def __init__(self, args: Any, hosting: Any) -> None:
-        self.args, self.hosting = args, hosting
+    def __init__(self, args: Any, context: Any) -> None:
+        self.args, self.context = args, context
         self.optimizers: list[Any] = []
         self.averages = LazyAverages()
         self.resumes_from: Path | None = None  # until every block's state has been loaded
         self._awaits_hooks = bool(getattr(args, FUSED, False))
 
-    def admit(self, optimizer: Any) -> None:
+    def add(self, optimizer: Any) -> None:
         if self._awaits_hooks:
             if not isinstance(innermost(optimizer), CoreOptimizer):
                 kind = type(innermost(optimizer))

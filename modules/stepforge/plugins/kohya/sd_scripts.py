@@ -27,7 +27,7 @@ class Seam(BaseSeam):
 class Plugin(Attachment):
     run: "Run | None" = None  # the latest, if the optimizer is ours
     taken_with: Mapping[str, Any] | None = None  # the arguments with which it took over
-    follows_accelerate: bool = False
+    has_patched_accelerator: bool = False
 
     fused_seam: ClassVar[BaseSeam] = Seam.FUSED_BACKWARD_PASS
     averages_seam: ClassVar[BaseSeam | None] = Seam.AVERAGES  # None if the trainer calls eval() well by itself
@@ -47,9 +47,9 @@ def replace_factory(plugin: Plugin, owner: Any) -> None:
             _start_run(plugin, args)
         assert plugin.run is not None
         call.arguments["args"] = ours
-        with plugin.run.hosting.applied():
+        with plugin.run.context.active():
             results = call()
-        plugin.run.admit(next(each for each in results if hasattr(each, "param_groups")))
+        plugin.run.add(next(each for each in results if hasattr(each, "param_groups")))
         if plugin.averages_seam and plugin.run.averages.exist:
             plugin.require(plugin.averages_seam)
         return results
@@ -108,19 +108,19 @@ def _taken_over(plugin: Plugin, name: str, args: Any) -> dict[str, Any] | None:
 
 
 def _start_run(plugin: Plugin, args: Any) -> None:
-    from stepforge.plugins.kohya.accelerator import follow
+    from stepforge.plugins.kohya.accelerator import patch_accelerator
     from stepforge.plugins.kohya.run import Run
-    from stepforge.plugins.optimizer import Hosting
+    from stepforge.plugins.optimizer import TrainerContext
 
     if is_fused := getattr(args, FUSED, False):
         plugin.require(plugin.fused_seam)
         if why := names.against_fusing(vars(args).get):
             raise ConfigError(f"--{FUSED} cannot run {why}.")
     by_block = any(getattr(args, flag, None) for flag in ("blockwise_fused_optimizers", "fused_optimizer_groups"))
-    if not plugin.follows_accelerate:
-        follow(lambda: plugin.run, switches_averages=plugin.averages_seam is not None)
-        plugin.follows_accelerate = True
-    plugin.run = Run(args, Hosting(f"--{FUSED}", fuses=is_fused or by_block, builds_many=by_block))
+    if not plugin.has_patched_accelerator:
+        patch_accelerator(lambda: plugin.run, switches_averages=plugin.averages_seam is not None)
+        plugin.has_patched_accelerator = True
+    plugin.run = Run(args, TrainerContext(f"--{FUSED}", steps_in_backward=is_fused or by_block, splits_model=by_block))
 
 
 SITES = (

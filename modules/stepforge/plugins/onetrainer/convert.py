@@ -36,7 +36,7 @@ from stepforge.trainer_files.onetrainer.takeover import KEEP_FP32
 from stepforge.utils.files import move
 
 _STATE, _CONFIG = Path("optimizer/optimizer.pt"), Path("onetrainer_config/args.json")
-_HOSTS_KEYS = ("params", "name", "lr", "optim_type", *FROM_SCHEDULERS)
+_TRAINERS_KEYS = ("params", "name", "lr", "optim_type", *FROM_SCHEDULERS)
 _PER_TENSOR = ("params", "stepforge_shapes", "stepforge_keys", "param_names")
 _DENSE = {"state_precision": "fp32", "nnmf_factor": False, "factored_2nd": False, "centered_wd": 0.0}
 # Nobody would miss these, or OneTrainer sets them itself.
@@ -147,7 +147,7 @@ def _rewritten(name: str, group: Values, states: dict[Any, Any], block: Values, 
         lost.append(f"Tensors of one row or column in {group.get('name')} go from AdamW to Muon, and start afresh.")
     if stock.counts_by_group and len({each["step"] for each in scalars}) > 1:
         lost.append(f"Its {name} counts steps by group, so all of {group.get('name')} takes the highest count.")
-    return {**{key: group[key] for key in _HOSTS_KEYS if key in group}, **settings}
+    return {**{key: group[key] for key in _TRAINERS_KEYS if key in group}, **settings}
 
 
 def _own_settings_in_use(entry: registry.Entry, group: Values) -> list[str]:
@@ -175,12 +175,12 @@ def _decoded(
     dense = {
         prefix + key: value for key, value in _DENSE.items() for prefix in ("", AUXILIARY) if prefix + key in group
     }
-    for place, key in enumerate(group["params"]):
+    for index, key in enumerate(group["params"]):
         if "step" not in (state := states.get(key) or {}):
             continue
-        shape = tuple(int(size) for size in group["stepforge_shapes"][place].strip("()").split(",") if size.strip())
+        shape = tuple(int(size) for size in group["stepforge_shapes"][index].strip("()").split(",") if size.strip())
         param = torch.nn.Parameter(torch.empty(shape, dtype=torch.float32, device="cpu"))
-        alone = {**group, **dense, **{label: [group[label][place]] for label in _PER_TENSOR if label in group}}
+        alone = {**group, **dense, **{label: [group[label][index]] for label in _PER_TENSOR if label in group}}
         with silenced():
             optimizer = getattr(optimizers, class_name)([param])
             optimizer.load_state_dict({"state": {key: state}, "param_groups": [alone]})

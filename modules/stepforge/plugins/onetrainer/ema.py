@@ -41,7 +41,7 @@ def keep_in_fp32(plugin: Plugin, wrapper: Any) -> None:
 
     def copy_ema_to(call: Call) -> Any:
         if call["self"] in ours and call["store_temp"]:
-            # It takes no copy of a weight that is in host memory, and training would go on from the average.
+            # It takes no copy of a weight that is in RAM, and training would go on from the average.
             params = call.arguments["parameters"] = list(call["parameters"])
             call["self"].temp_stored_parameters = [param.detach().to("cpu", copy=True) for param in params]
             call.arguments["store_temp"] = False
@@ -65,9 +65,9 @@ def _update(ema: Any, params: Sequence[Tensor], step: int) -> None:
     averages, is_due = ema.ema_parameters, (step + 1) % ema.update_step_interval == 0
     if len(averages) != len(params):
         raise ValueError(f"The EMA holds {len(averages)} tensors, and the run trains {len(params)}.")
-    for place, param in enumerate(params):
-        if averages[place].dtype in DROPPED_BITS:
-            averages[place] = averages[place].float()
+    for index, param in enumerate(params):
+        if averages[index].dtype in DROPPED_BITS:
+            averages[index] = averages[index].float()
         if is_due and param.requires_grad:
-            average = averages[place]
+            average = averages[index]
             average.lerp_(param.to(average.device).to(average.dtype), 1 - ema.get_current_decay(step))

@@ -52,9 +52,9 @@ def build(run: Run, groups: list[dict[str, Any]], unique_names: Sequence[str], b
             f'stochastically, set {ROUNDING} to "on", or in the window switch Stochastic rounding off and on again.'
         )
     size = sum(optimizer.planned_state_bytes(param) for group in groups for param in group["params"])
-    place = " in host memory" if settings["offload_state"] else ""
+    where = " in RAM" if settings["offload_state"] else ""
     back_end = _BACK_ENDS[optimizer.backend_on(run.data.get("train_device") or groups[0]["params"][0].device)]
-    note(f"{run.name} was built by stepforge, {back_end}, with {amount(size)} of state{place}.")
+    note(f"{run.name} was built by stepforge, {back_end}, with {amount(size)} of state{where}.")
     if can_take_over(run.entry) and settings["fused_back_pass"] and "fused_back_pass" in run.plugin.our_keys(run.entry):
         note(f"fused_back_pass is on. OneTrainer's own {run.name} has none, and would ignore that.")
     return optimizer

@@ -32,4 +32,4 @@ _UNDER_MODULES = (
     ),
     SeamSite(Seam.AUXILIARY_WINDOW, "ui.MuonAdamWindow", "MuonAdamWindow", window_patches.extend_older_auxiliary, True),
 )
-SITES = tuple(place._replace(module=f"modules.{place.module}") for place in _UNDER_MODULES)
+SITES = tuple(site._replace(module=f"modules.{site.module}") for site in _UNDER_MODULES)

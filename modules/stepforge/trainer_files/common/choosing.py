@@ -36,14 +36,13 @@ class Choice(NamedTuple):
 
 
 def best_choice(
-    choices: Sequence[Choice], request: Request, carries_elsewhere: Callable[[str, str], bool]
+    choices: Sequence[Choice], request: Request, has_key_for: Callable[[str, str], bool]
 ) -> tuple[Choice, list[str]]:
     """The earliest that keeps small updates if it must, and leaves out the least. Also what it leaves out."""
     wanted = request.wants_library
     fitting = [each for each in choices if isinstance(each.built, OwnClass) or wanted in (None, each.built.is_library)]
     scored = [
-        (each, _missing(each, request, carries_elsewhere) + [USE_LIBRARY] * (not fitting))
-        for each in fitting or choices
+        (each, _missing(each, request, has_key_for) + [USE_LIBRARY] * (not fitting)) for each in fitting or choices
     ]
     return min(scored, key=lambda pair: (_loses_updates(pair[0], request), len(pair[1]), pair[0].adds_hook))
 
@@ -59,7 +58,7 @@ def _loses_updates(choice: Choice, request: Request) -> bool:
     return request.keeps_small_updates and not keeps
 
 
-def _missing(choice: Choice, request: Request, carries_elsewhere: Callable[[str, str], bool]) -> list[str]:
+def _missing(choice: Choice, request: Request, has_key_for: Callable[[str, str], bool]) -> list[str]:
     """Another class of the same algorithm must also keep what the present one does by default."""
     built = choice.built
     bare = built.bare_settings() | ({FUSED: False} if isinstance(built, OwnClass) else {})
@@ -71,6 +70,6 @@ def _missing(choice: Choice, request: Request, carries_elsewhere: Callable[[str,
         if setting not in (RATE, USE_LIBRARY, *replaced, *eager_anyway(built, request))
         and (setting in (*request.required, *built.ignored, *_ALWAYS_MEANT) or not request.is_switch)
         and value != bare[setting]
-        and not (built.carries(setting, value) or carries_elsewhere(choice.name, setting))
+        and not (built.carries(setting, value) or has_key_for(choice.name, setting))
         and (setting in request.changed or not choice.is_present)
     ]

@@ -72,11 +72,11 @@ class ClassFile(TrainerFile):
     def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
         """Do to the settings what the trainer does between the file and the class."""
 
-    def carries_elsewhere(self, name: str, setting: str) -> bool:
+    def has_key_for(self, name: str, setting: str) -> bool:
         """Whether a key outside the arguments gives the class of that name the setting."""
         return False
 
-    def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
+    def edit_other_keys(self, request: Request) -> Mapping[str, Any]:
         """Write those keys, and mend the ones that would clash. Returns the settings for the arguments to give."""
         return request.settings
 
@@ -111,7 +111,7 @@ class ClassFile(TrainerFile):
             why = f" It is not taken over. {self._why_left(built)}" if self._may_take_over(name) else ""
             return f"{self.title} runs its own {name}.{why}"
         if self.needs_hook(name, config.entry, config.settings()) and not self.is_attached:
-            return f"{self.title} runs {name}, once `stepforge attach {self.host}` has been run."
+            return f"{self.title} runs {name}, once {self.attach_command} has been run."
         return f"{self.title} runs {name}."
 
     def salvaged(self) -> dict[str, Any]:
@@ -166,7 +166,7 @@ class ClassFile(TrainerFile):
         return reading
 
     def _loses_average(self, name: str, built: OptimizerClass, settings: Mapping[str, Any]) -> bool:
-        own = {**settings, "ema_decay": 0} if self.carries_elsewhere(name, "ema_decay") else settings
+        own = {**settings, "ema_decay": 0} if self.has_key_for(name, "ema_decay") else settings
         return built.entry.keeps_average(own) and not self.saves_average(name, built)
 
     def _tell_of_lost_average(self, name: str, built: OptimizerClass) -> None:
@@ -175,26 +175,26 @@ class ClassFile(TrainerFile):
             cure = " with ".join([ours, *(f"{key}={value!r}" for key, value in arguments.items())])
             warn(f"{self.title} saves this model without the averaged weights of {name}. Attach it, and name {cure}.")
         elif not self.is_attached:
-            note(f"The averaged weights of {name} reach no saved model until you run `stepforge attach {self.host}`.")
+            note(f"The averaged weights of {name} reach no saved model until you run {self.attach_command}.")
 
-    def write(self, request: Request) -> list[str]:
+    def edit(self, request: Request) -> list[str]:
         clipped = self.counterparts()["clip_grad_norm"].is_on
-        lost = super().write(request)
+        left_out = super().edit(request)
         if (clipping := self.counterparts()["clip_grad_norm"]).is_on and not clipped:
             self.warnings.append(f"{self.title} now clips gradients by its {clipping.key}, which it did not before.")
         rate, entry = request.settings[RATE], request.entry
         rates = self.rates()
         if entry.options[RATE].is_active(request.settings) and not math.isclose(rates.effective, rate):
             if self.is_ours and entry.learning_rate_free:  # the trainer raised it only for its own
-                rates.write(rate, finds_own=True, rescales=True)
+                rates.set(rate, finds_own=True, rescales=True)
             elif not rates.main.is_in_file:  # the old class had another default
-                rates.write(rate, finds_own=entry.learning_rate_free, rescales=False)
-        needs_hook = self.needs_hook(self.name(), entry, {**request.settings, **dict.fromkeys(lost)})
+                rates.set(rate, finds_own=entry.learning_rate_free, rescales=False)
+        needs_hook = self.needs_hook(self.name(), entry, {**request.settings, **dict.fromkeys(left_out)})
         if set(request.changed) - {RATE} and needs_hook and not self.is_attached:
-            note(f"{self.title} needs stepforge in its environment for this, and `stepforge attach {self.host}`.")
-        return lost
+            note(f"{self.title} needs stepforge in its environment for this, and {self.attach_command}.")
+        return left_out
 
-    def write_optimizer(self, request: Request) -> list[str]:
+    def edit_optimizer(self, request: Request) -> list[str]:
         old_name, old_arguments = None, self.arguments()
         with suppress(ConfigError):
             old_name = self.name()
@@ -208,7 +208,7 @@ class ClassFile(TrainerFile):
         if not choice.is_present and (choice.selectors or not old_arguments.keys().isdisjoint(own_names.SELECTORS)):
             self.set_arguments({**dict.fromkeys(own_names.SELECTORS, ABSENT), **choice.selectors})
         old_arguments = {key: value for key, value in old_arguments.items() if key not in own_names.SELECTORS}
-        settings, bare = self.write_elsewhere(request), built.bare_settings()
+        settings, bare = self.edit_other_keys(request), built.bare_settings()
         self.derived |= eager_anyway(built, request)
         is_new_class = not choice.is_present
         touched = {*settings} if is_new_class else {*request.changed} & {*built.takes}
@@ -271,7 +271,7 @@ class ClassFile(TrainerFile):
         ]
         if not usable:
             raise ConfigError(f"it was left as it is, because {objections[0]}")
-        return best_choice(usable, request, self.carries_elsewhere)
+        return best_choice(usable, request, self.has_key_for)
 
     def _choice(self, name: str, built: OptimizerClass, request: Request, *, is_present: bool = False) -> Choice:
         """The new settings decide whether it is taken over."""

@@ -47,7 +47,7 @@ class Rates:
         if self.by_block:
             warn(f"{self.by_block} gives blocks their own rates, which win over the one that is read here.")
 
-    def write(self, effective: float, *, finds_own: bool, rescales: bool) -> None:
+    def set(self, effective: float, *, finds_own: bool, rescales: bool) -> None:
         """Other parts keep their rates, unless the optimizer needs them equal, or `rescales` moves them in step."""
         old, new = self.main.value, effective if self.scale == 1 else _tidy(effective / self.scale)
         is_new = not math.isclose(old, new, rel_tol=1e-12)

@@ -71,14 +71,14 @@ class Tables:
         found: list[Rate | None] = []
         for key in keys:
             if isinstance(values := self.get(key), list):
-                for place, value in enumerate(values[:10]):
-                    found.append(rate_from(self.where(key), value, partial(self._set_item, key, place)))
+                for index, value in enumerate(values[:10]):
+                    found.append(rate_from(self.where(key), value, partial(self._set_item, key, index)))
             else:
                 found.append(self.rate(key))
         return [rate for rate in found if rate]
 
-    def _set_item(self, key: str, place: int, value: float) -> None:
-        self.set(key, [value if each == place else old for each, old in enumerate(self.get(key))])
+    def _set_item(self, key: str, index: int, value: float) -> None:
+        self.set(key, [value if each == index else old for each, old in enumerate(self.get(key))])
 
     def _winner(self, key: str) -> Layer | None:
         having = (layer for layer in reversed(self.layers) if _holds(layer.table, key))

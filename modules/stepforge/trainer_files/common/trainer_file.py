@@ -89,14 +89,14 @@ class TrainerFile(ABC):
 
     format: ClassVar[FileFormat]
     title: str
-    host: str  # as `stepforge attach` names it
+    trainer_name: str  # as `stepforge attach` names it
     form = "config"
 
     def __init__(self, document: Document, surroundings: Surroundings) -> None:
         self.document, self.load_preset = document, surroundings.load_preset
         self.is_attached, self.takes_all = (
-            self.host in surroundings.attached,
-            bool(surroundings.attached.get(self.host)),
+            self.trainer_name in surroundings.attached,
+            bool(surroundings.attached.get(self.trainer_name)),
         )
         self.data: dict[str, Any] = copied(document.data)
         self.warnings: list[str] = []
@@ -118,7 +118,7 @@ class TrainerFile(ABC):
     def rates(self) -> Rates: ...
 
     @abstractmethod
-    def write_optimizer(self, request: Request) -> list[str]:
+    def edit_optimizer(self, request: Request) -> list[str]:
         """Write all but the rate. Returns the required settings that the trainer has no place for."""
 
     @property
@@ -154,21 +154,27 @@ class TrainerFile(ABC):
         """By our setting. These stay the trainer's business, so they are neither read as that setting nor edited."""
         return {}
 
-    def write(self, request: Request) -> list[str]:
+    def edit(self, request: Request) -> list[str]:
         theirs, usual = self.counterparts(), request.entry.defaults
         asked = [name for name in theirs if name in request.changed and request.settings[name] != usual[name]]
         doubled = [name for name in asked if theirs[name].is_on]
         rest = request.without(doubled)
-        lost = (self.write_optimizer(rest) if set(rest.changed) - {RATE} else []) + doubled
-        self.warnings += [f"For {name}, {self.title} has its own {theirs[name].key}." for name in asked if name in lost]
+        left_out = (self.edit_optimizer(rest) if set(rest.changed) - {RATE} else []) + doubled
+        self.warnings += [
+            f"For {name}, {self.title} has its own {theirs[name].key}." for name in asked if name in left_out
+        ]
         self.derived |= {USE_LIBRARY}  # a library's class reads as the entry, which our core builds
         if RATE in request.changed:
             finds_own = request.entry.learning_rate_free
-            self.rates().write(request.settings[RATE], finds_own=finds_own, rescales=request.rescales)
-        return lost
+            self.rates().set(request.settings[RATE], finds_own=finds_own, rescales=request.rescales)
+        return left_out
 
     def edited_data(self) -> dict[str, Any]:
         return self.data
+
+    @property
+    def attach_command(self) -> str:
+        return f"`stepforge attach {self.trainer_name}`"
 
     @property
     def by_default(self) -> str:

@@ -100,10 +100,10 @@ class CommandFile(SdScriptsFile):
                 warn(f"{self.title} takes {flag} for {whole[0]}, which is read here only when it is written in full.")
         return super().read()
 
-    def write(self, request: Request) -> list[str]:
+    def edit(self, request: Request) -> list[str]:
         if request.changed and self.commands[1:]:
             raise ConfigError(f"it has {len(self.commands)} training commands, so it was left as it is.")
-        return super().write(request)
+        return super().edit(request)
 
     def _config_file(self, flags: Flags, written: str | None) -> list[Layer]:
         if "config_file" not in flags:

@@ -118,9 +118,9 @@ class GuiFile(SdScriptsFile):
         trains_unet = not (skips_unet or flags.is_on("network_train_text_encoder_only"))
         return self.rates_of(base, unet, encoders, trains_unet, follows=False)
 
-    def write(self, request: Request) -> list[str]:
+    def edit(self, request: Request) -> list[str]:
         before = dict(self.extra)
-        lost = super().write(request)
+        left_out = super().edit(request)
         if changes := changes_between(before, self.extra):
             self.fields.set(_EXTRA, edit_bare(self.fields.get(_EXTRA), changes))
-        return lost
+        return left_out

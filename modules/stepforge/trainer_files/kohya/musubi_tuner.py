@@ -27,7 +27,7 @@ def has_musubis_keys(keys: Collection[str], network_module: Any) -> bool:
 
 
 class MusubiFile(SdScriptsFile):
-    title = host = "musubi-tuner"
+    title = trainer_name = "musubi-tuner"
     takeover = replace(names.TAKEOVER, names=_SHORT_NAMES)
 
     @classmethod

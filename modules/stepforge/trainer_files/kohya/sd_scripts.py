@@ -65,7 +65,7 @@ def tables_of(layers: list[Layer]) -> Tables:
 
 class SdScriptsFile(ClassFile):
     format = "kohya"
-    title = host = "sd-scripts"
+    title = trainer_name = "sd-scripts"
     name_key = "optimizer_type"
     default_rate = 2e-6
     takeover = names.TAKEOVER
@@ -242,23 +242,23 @@ class SdScriptsFile(ClassFile):
             faults += [f"Adafactor's relative step needs {key} to be 0" for key in _WARM_UPS if self._is_above(key, 0)]
         return faults
 
-    def carries_elsewhere(self, name: str, setting: str) -> bool:
+    def has_key_for(self, name: str, setting: str) -> bool:
         if setting == "no_schedule":
             return _has_no_scheduler(name)
         can_fuse = self._is_their_adafactor(name) or names.is_our_class(name) or self._may_take_over(name)
         return setting == "fused_back_pass" and bool(self.fused_key) and can_fuse
 
-    def write_optimizer(self, request: Request) -> list[str]:
+    def edit_optimizer(self, request: Request) -> list[str]:
         """A class whose name stops the scheduler may give way to one whose name does not."""
         holds_rate = not (request.is_switch or "no_schedule" in request.changed) and _has_no_scheduler(self.name())
-        lost = super().write_optimizer(request)
+        left_out = super().edit_optimizer(request)
         if holds_rate and self.is_ours:
             self.set_arguments({"no_schedule": True})
             self.derived |= {"no_schedule"}
             self.warnings.append(f"no_schedule is now on, since {self.title} had no scheduler for the old class.")
-        return lost
+        return left_out
 
-    def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
+    def edit_other_keys(self, request: Request) -> Mapping[str, Any]:
         is_theirs, was_fused = self._is_their_adafactor(self.name()), self.keys.is_on(self.fused_key)
         wanted = bool(request.settings.get("fused_back_pass", was_fused))
         if self.fused_key and (wanted and self._can_fuse(request.settings)) != was_fused:

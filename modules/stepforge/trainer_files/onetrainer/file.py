@@ -55,12 +55,12 @@ _FOLLOW_PLUGIN = ("compile", "stochastic_rounding", "state_precision", "factor_m
 
 
 class OneTrainerFile(OneTrainerReader):
-    def write(self, request: Request) -> list[str]:
+    def edit(self, request: Request) -> list[str]:
         if AUXILIARY_RATE not in request.changed and self._block().get(AUXILIARY_RATE) is None:
             self.derived.add(AUXILIARY_RATE)  # an empty one moves with the rate
-        return super().write(request)
+        return super().edit(request)
 
-    def write_optimizer(self, request: Request) -> list[str]:
+    def edit_optimizer(self, request: Request) -> list[str]:
         entry, settings, usual = request.entry, request.settings, defaults_of(request.entry)
         if is_absent(entry):
             raise ConfigError(f"OneTrainer has no optimizer {entry.name}.")
@@ -85,14 +85,14 @@ class OneTrainerFile(OneTrainerReader):
             self._explain_compile(request)
         placed = {*stock_settings(entry), *self._plugin_settings(entry), *gained.values()}
         wanted = [name for name in settings if name in request.changed and name not in (RATE, USE_LIBRARY)]
-        lost = [name for name in wanted if not _has_place(entry, name, placed)]
-        if "warmup_steps" in lost and settings["warmup_steps"] != 1:  # 1 would mean the whole run
-            lost.remove("warmup_steps")
+        left_out = [name for name in wanted if not _has_place(entry, name, placed)]
+        if "warmup_steps" in left_out and settings["warmup_steps"] != 1:  # 1 would mean the whole run
+            left_out.remove("warmup_steps")
             if "warmup_steps" in request.required:
                 self.data[WARM_UP] = settings["warmup_steps"]
         edits = [name for name in wanted if _has_place(entry, name, placed)]
         if edits or leaves:
-            self._write_blocks(request, whole, edits, "on" if takes_over else "off" if leaves else None)
+            self._edit_blocks(request, whole, edits, "on" if takes_over else "off" if leaves else None)
         stay = [name for name in self._window_defaults(entry, settings) if name not in request.required]
         if entry.name in REPLACED and stay:
             better = " ".join(f"{name}={'null' if usual[name] is None else usual[name]}" for name in stay)
@@ -100,13 +100,13 @@ class OneTrainerFile(OneTrainerReader):
         changed = [name for name in edits if settings[name] != usual[name]]
         if not self.is_attached and (need_plugin := _needing_plugin(request, changed)):
             self.warnings.append(
-                f"These work only after `stepforge attach onetrainer`: {', '.join(map(as_written, need_plugin))}."
+                f"These work only after {self.attach_command}: {', '.join(map(as_written, need_plugin))}."
             )
         runs = usual | {name: off for name, off in self._lacking(entry).items() if name in request.required}
-        lost = [name for name in lost if not request.is_switch or settings[name] != runs[name]]
-        if not self.is_attached and self._awaits_switch(entry) and {*lost} & {*takeover_settings(entry).values()}:
-            note(f"stepforge's {entry.name} has more settings. To write them, run `stepforge attach onetrainer` first.")
-        return lost + [USE_LIBRARY] * (request.wants_library is bool(gained))
+        left_out = [name for name in left_out if not request.is_switch or settings[name] != runs[name]]
+        if not self.is_attached and self._awaits_switch(entry) and {*left_out} & {*takeover_settings(entry).values()}:
+            note(f"stepforge's {entry.name} has more settings. To write them, run {self.attach_command} first.")
+        return left_out + [USE_LIBRARY] * (request.wants_library is bool(gained))
 
     def _awaits_switch(self, entry: Entry) -> bool:
         return can_take_over(entry) and self._switch(entry) is None and not self.takes_all
@@ -134,7 +134,7 @@ class OneTrainerFile(OneTrainerReader):
             return f"{SWITCH} is now off, so that OneTrainer builds {entry.name} from its library."
         return (
             f"{needs[0]} needs stepforge's {entry.name}, so {SWITCH} is now on. "
-            + "That works only after `stepforge attach onetrainer`. " * (not self.is_attached)
+            + f"That works only after {self.attach_command}. " * (not self.is_attached)
             + f"Unless set, these then have the plugin's values: {', '.join(_FOLLOW_PLUGIN)}."
         )
 
@@ -170,7 +170,7 @@ class OneTrainerFile(OneTrainerReader):
             pair = " and ".join(f"{name}={value}" for name, value in meant.items())
             self.warnings.append(f"OneTrainer holds compile as a switch, so the file reads as {pair}.")
 
-    def _write_blocks(self, request: Request, whole: dict[str, Any], edits: list[str], switch: str | None) -> None:
+    def _edit_blocks(self, request: Request, whole: dict[str, Any], edits: list[str], switch: str | None) -> None:
         entry, block = request.entry, self._block()
         if not self.data:
             self.data["__version"] = CONFIG_VERSION

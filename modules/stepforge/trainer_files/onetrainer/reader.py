@@ -57,7 +57,7 @@ _COMMON_KEYS = {"epochs", ACCUMULATION}
 
 class OneTrainerReader(TrainerFile):
     format = "onetrainer"
-    title, host = "OneTrainer", "onetrainer"
+    title, trainer_name = "OneTrainer", "onetrainer"
 
     @classmethod
     def recognises(cls, document: Document) -> bool:
@@ -86,7 +86,7 @@ class OneTrainerReader(TrainerFile):
         entry = config.entry
         is_asked = entry.name in ADDED or (entry.on_core and self._switch(entry))
         if is_asked and not self.is_attached:
-            return f"OneTrainer runs {entry.name} on stepforge's core, once `stepforge attach onetrainer` has been run."
+            return f"OneTrainer runs {entry.name} on stepforge's core, once {self.attach_command} has been run."
         if is_asked or self._is_taken_over(entry) or (self.is_attached and self._plugin_settings(entry)):
             return f"OneTrainer is attached here, and runs {entry.name} on stepforge's core."
         return f"OneTrainer runs its own {entry.name}."
@@ -122,8 +122,8 @@ class OneTrainerReader(TrainerFile):
         with silenced(), suppress(ConfigError):
             settings, _ = self._settings(entry, {REMEMBERED: self._saved(entry)})
             chosen, usual = resolved(entry, settings), defaults_of(entry)
-            nobodys = (RATE, *self._window_defaults(entry, chosen), *self._lacking(entry))
-            return {name: value for name, value in chosen.items() if value != usual[name] and name not in nobodys}
+            unchosen = (RATE, *self._window_defaults(entry, chosen), *self._lacking(entry))
+            return {name: value for name, value in chosen.items() if value != usual[name] and name not in unchosen}
         return {}
 
     def faults(self, config: OptimizerConfig) -> list[str]:
@@ -183,14 +183,14 @@ class OneTrainerReader(TrainerFile):
 
     def _settings(self, entry: Entry, blocks: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, Any], dict[str, str]]:
         """The last block wins. A short one has the window's values for what it lacks, and a whole one blanks."""
-        values, places = dict[str, Any](), dict[str, str]()
+        values, paths = dict[str, Any](), dict[str, str]()
         gained = takeover_settings(entry) if self._is_taken_over(entry) else {}
-        for place, block in blocks.items():
+        for prefix, block in blocks.items():
             values |= _renamed(block)
             for key in _renamed(block):
                 if key in gained or key not in gained.values():  # a key of ours takes the place of its own
                     name = gained.get(key) or entry.aliases.get(key, key)
-                    places[name] = FLAT + key if self.is_flat else f"{place}.{key}"
+                    paths[name] = FLAT + key if self.is_flat else f"{prefix}.{key}"
         values, stock = self._without_idle_keys(entry, values), stock_settings(entry)
         if is_whole(entry, values):
             values = {their_name(entry, name): BLANKS[their_name(entry, name)] for name in stock} | values
@@ -198,10 +198,10 @@ class OneTrainerReader(TrainerFile):
         sources = {name: self.by_default for name in defaults_of(entry) if in_block(name) in stock}
         for name in found:
             outer, dot, inner = as_written(name).partition(".")
-            unplaced = f"set by {TAKEN_OVER}" if name in gained.values() else self.by_default
-            sources[name] = in_file(places[outer] + dot + inner) if outer in places else unplaced
+            fallback = f"set by {TAKEN_OVER}" if name in gained.values() else self.by_default
+            sources[name] = in_file(paths[outer] + dot + inner) if outer in paths else fallback
         # A null that it saved and one that stands for a missing key both come out as what its factory uses.
-        nulls = {name: entry.null_means[name] for name in entry.null_means if name in found and name not in places}
+        nulls = {name: entry.null_means[name] for name in entry.null_means if name in found and name not in paths}
         return found | {name: value for name, value in nulls.items() if found[name] is None}, sources
 
     def _without_idle_keys(self, entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:

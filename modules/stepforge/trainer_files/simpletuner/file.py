@@ -62,7 +62,7 @@ class _Undashed(MutableMapping[str, Any]):
 
 class SimpleTunerFile(ClassFile):
     format = "simpletuner"
-    title, host = "SimpleTuner", "simpletuner"
+    title, trainer_name = "SimpleTuner", "simpletuner"
     takeover = TAKEOVER
     _had_our_arguments = False
 
@@ -122,10 +122,10 @@ class SimpleTunerFile(ClassFile):
     def runner(self, config: OptimizerConfig) -> str:
         return f"{_BY_DEEPSPEED}." if self.keys.get(_DEEPSPEED) else super().runner(config)
 
-    def write_optimizer(self, request: Request) -> list[str]:
+    def edit_optimizer(self, request: Request) -> list[str]:
         if self.keys.get(_DEEPSPEED):
             raise ConfigError(f"{_BY_DEEPSPEED}, so it was left as it is.")
-        return super().write_optimizer(request)
+        return super().edit_optimizer(request)
 
     def saves_average(self, name: str, built: OptimizerClass) -> bool:
         """It copies a finished LoRA of the standard kind, and a sharded model, before it calls `eval()`."""
@@ -181,7 +181,7 @@ class SimpleTunerFile(ClassFile):
 
     def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
         for setting, (key, _) in _KEYS.items():
-            if setting in settings and self.carries_elsewhere(self.name(), setting):
+            if setting in settings and self.has_key_for(self.name(), setting):
                 sources.setdefault(setting, self.by_default)
                 if self.keys.get(key):
                     settings[setting], sources[setting] = self.keys.get(key), in_file(key)
@@ -213,17 +213,17 @@ class SimpleTunerFile(ClassFile):
             "ema_decay": Counterpart("use_ema", is_alike(self.keys.get("use_ema"), True)),
         }
 
-    def carries_elsewhere(self, name: str, setting: str) -> bool:
+    def has_key_for(self, name: str, setting: str) -> bool:
         return setting in _KEYS and name.casefold().startswith(_KEYS[setting][1])
 
-    def write_elsewhere(self, request: Request) -> Mapping[str, Any]:
+    def edit_other_keys(self, request: Request) -> Mapping[str, Any]:
         if self.is_ours and self.keys.is_on(RELEASE):
             self.keys.set(RELEASE, False)
         for setting, (key, _) in _KEYS.items():
             if setting in request.changed and setting in request.required:
                 value, present = request.settings[setting], self.keys.get(key)
                 is_argument = setting == "prodigy_steps" and not present
-                if self.carries_elsewhere(self.name(), setting) and not is_argument and value != (present or 0):
+                if self.has_key_for(self.name(), setting) and not is_argument and value != (present or 0):
                     self.keys.set(key, value)
         return request.settings
 

@@ -13,17 +13,17 @@ from stepforge.wrappers import innermost
 _RATES = ("lr", "initial_lr")
 
 
-def suit(optimizer: Any, *, releases: bool, keeps_settings: bool) -> None:
+def patch_optimizer(optimizer: Any, *, gradient_release: bool, keeps_settings: bool) -> None:
     train([optimizer])  # the libraries' schedule-free classes start in eval mode
-    if releases:
-        _hide_writes(optimizer)
+    if gradient_release:
+        _preserve_version_counter(optimizer)
     if keeps_settings:
-        _keep_settings(optimizer)
+        _keep_settings_on_load(optimizer)
     if isinstance(optimizer, Automagic):  # it goes by the class's name, and logs a histogram of these
         vars(optimizer)["_get_lr"] = lambda group, state: Automagic.mean_rate_in(state, group).cpu()
 
 
-def _hide_writes(optimizer: Any) -> None:
+def _preserve_version_counter(optimizer: Any) -> None:
     """A pipeline steps a tensor while later micro-batches still need it for their backward pass."""
     (param,) = optimizer.param_groups[0]["params"]
 
@@ -34,7 +34,7 @@ def _hide_writes(optimizer: Any) -> None:
     wrap(optimizer, "step", "", step)
 
 
-def _keep_settings(optimizer: Any) -> None:
+def _keep_settings_on_load(optimizer: Any) -> None:
     """For --reset_optimizer_params, which puts the old groups back. Our load has by then written into those."""
     core = innermost(optimizer)
 

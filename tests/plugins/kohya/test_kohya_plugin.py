@@ -17,7 +17,7 @@ from stepforge.trainer_files.common.own_names import OwnClass
 from stepforge.trainer_files.kohya.optimizer_args import edited, tokens
 from support import assert_same, clones, gap, make_params, quietly, set_grads
 
-both = pytest.mark.parametrize("host", ["sd-scripts", "musubi-tuner"])
+both = pytest.mark.parametrize("trainer_name", ["sd-scripts", "musubi-tuner"])
 
 
 class Log(GeneralTracker):
@@ -77,8 +77,8 @@ def named(case):
 
 @both
 @every_entry
-def test_the_fused_backward_pass_takes_the_steps_of_the_ordinary_one(host, case, attached):
-    trainer = attached(host)
+def test_the_fused_backward_pass_takes_the_steps_of_the_ordinary_one(trainer_name, case, attached):
+    trainer = attached(trainer_name)
     plain = quietly(Script, trainer, *named(case))
     expected = clones(quietly(plain.train, 4))
     fused = quietly(Script, trainer, *named(case), fused_backward_pass=True)
@@ -96,9 +96,9 @@ def test_the_fused_backward_pass_takes_the_steps_of_the_ordinary_one(host, case,
         ("stepforge.Optimizer", ["optimizer='RADAM'"], {}, "RAdam is a library's"),
     ],
 )
-def test_a_fused_pass_that_would_be_wrong_is_refused(host, name, arguments, flags, cause, attached):
+def test_a_fused_pass_that_would_be_wrong_is_refused(trainer_name, name, arguments, flags, cause, attached):
     with pytest.raises(ConfigError, match=cause):
-        Script(attached(host), name, arguments, fused_backward_pass=True, **flags)
+        Script(attached(trainer_name), name, arguments, fused_backward_pass=True, **flags)
 
 
 def test_a_script_that_ignores_the_flag_is_said_to(attached):
@@ -107,8 +107,8 @@ def test_a_script_that_ignores_the_flag_is_said_to(attached):
 
 
 @both
-def test_prodigys_step_size_is_logged_beside_each_rate(host, attached):
-    script = Script(attached(host), "stepforge.Prodigy_adv", ["d0=1e-3"], 1.0)
+def test_prodigys_step_size_is_logged_beside_each_rate(trainer_name, attached):
+    script = Script(attached(trainer_name), "stepforge.Prodigy_adv", ["d0=1e-3"], 1.0)
     script.train(5)
     script.accelerator.log({"loss": 1, "lr/te": 0.5, "lr/unet": 0.5})
     size = script.built.param_groups[0]["d"] * 0.9**5
@@ -195,13 +195,13 @@ def test_a_takeover_rounds_stochastically_and_keeps_its_schedule(name, attached)
 
 
 @both
-def test_an_edited_rate_is_logged_from_the_moment_that_the_state_is_loaded(host, attached, tmp_path):
+def test_an_edited_rate_is_logged_from_the_moment_that_the_state_is_loaded(trainer_name, attached, tmp_path):
     def start(rate):
         script = Script(trainer, "stepforge.Optimizer", ["optimizer='ADAMW'"], rate)
         script.accelerator.prepare(script.schedule)
         return script
 
-    trainer = attached(host)
+    trainer = attached(trainer_name)
     (first := start(0.01)).train(2)
     first.accelerator.save_state(tmp_path / "state")
     (second := start(0.001)).accelerator.load_state(tmp_path / "state")
@@ -209,11 +209,11 @@ def test_an_edited_rate_is_logged_from_the_moment_that_the_state_is_loaded(host,
 
 
 @both
-def test_its_own_optimizer_is_taken_over_only_on_request(host, attached):
+def test_its_own_optimizer_is_taken_over_only_on_request(trainer_name, attached):
     arguments = ["weight_decay=0.1", "betas=(0.8,0.9)"]
-    stock = Script(attached(host), "AdamW", arguments)
+    stock = Script(attached(trainer_name), "AdamW", arguments)
     expected = stock.train(4)
-    taken = Script(attached(f"{host}:all"), "AdamW", arguments, fused_backward_pass=True)
+    taken = Script(attached(f"{trainer_name}:all"), "AdamW", arguments, fused_backward_pass=True)
     assert (type(stock.built), type(taken.built)) == (torch.optim.AdamW, stepforge.AdamW)
     assert gap(taken.train(4), expected, taken.start) < 1e-5 and taken.args.optimizer_type == "AdamW"
 

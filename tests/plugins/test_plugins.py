@@ -38,7 +38,7 @@ def in_kohya(trainer, params, data):
     return trainer.get_optimizer(Namespace(**usual | data), params)[2]
 
 
-HOSTS = {
+TRAINERS = {
     "ai-toolkit": (toolkit(optimizer="adamw", lr=0.01), in_toolkit),
     "simpletuner": (simple("torch-adamw", learning_rate=0.01), in_simpletuner),
     "diffusion-pipe": (
@@ -46,7 +46,7 @@ HOSTS = {
         lambda trainer, params, data: trainer.start(params, **data["optimizer"]),
     ),
 }
-each_host = pytest.mark.parametrize("host", HOSTS)
+each_trainer = pytest.mark.parametrize("trainer_name", TRAINERS)
 
 
 def data_in(path):
@@ -54,16 +54,16 @@ def data_in(path):
     return json.loads(text) if text.startswith("{") else tomlkit.parse(text).unwrap()
 
 
-def with_name(host, name):
-    content = HOSTS[host][0]
+def with_name(trainer_name, name):
+    content = TRAINERS[trainer_name][0]
     text = content if isinstance(content, str) else json.dumps(content)
     return text.replace("torch-adamw", "adamw").replace("adamw", name)
 
 
-@pytest.mark.parametrize("host", [*HOSTS, "sd-scripts"])
-def test_every_preset_that_is_exported_is_what_the_trainer_then_builds(host, attached, tmp_path):
-    trainer, build = attached(host), HOSTS[host][1] if host in HOSTS else in_kohya
-    content = with_name(host, "stepforge-tiger") if host in HOSTS else kohya("SGD")
+@pytest.mark.parametrize("trainer_name", [*TRAINERS, "sd-scripts"])
+def test_every_preset_that_is_exported_is_what_the_trainer_then_builds(trainer_name, attached, tmp_path):
+    trainer, build = attached(trainer_name), TRAINERS[trainer_name][1] if trainer_name in TRAINERS else in_kohya
+    content = with_name(trainer_name, "stepforge-tiger") if trainer_name in TRAINERS else kohya("SGD")
     for preset in list_presets():
         config = quietly(load_preset, preset, ["fused_back_pass=false", "orthograd=true"])
         path = written(content, tmp_path)
@@ -74,12 +74,14 @@ def test_every_preset_that_is_exported_is_what_the_trainer_then_builds(host, att
         assert (type(innermost(built)), built.defaults) == (type(innermost(reference)), reference.defaults), preset
 
 
-@pytest.mark.parametrize("host", [*HOSTS, "sd-scripts"])
-def test_diagnostics_that_are_exported_into_a_trainers_file_are_recorded(host, attached, tmp_path, monkeypatch):
+@pytest.mark.parametrize("trainer_name", [*TRAINERS, "sd-scripts"])
+def test_diagnostics_that_are_exported_into_a_trainers_file_are_recorded(trainer_name, attached, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    trainer, build = attached(host), HOSTS[host][1] if host in HOSTS else in_kohya
+    trainer, build = attached(trainer_name), TRAINERS[trainer_name][1] if trainer_name in TRAINERS else in_kohya
     path, folder = (
-        written(HOSTS[host][0] if host in HOSTS else kohya("AdamW8bit", learning_rate=1e-4), tmp_path),
+        written(
+            TRAINERS[trainer_name][0] if trainer_name in TRAINERS else kohya("AdamW8bit", learning_rate=1e-4), tmp_path
+        ),
         tmp_path / "my records",
     )
     quietly(export, quietly(load_preset, path, ["diagnostics=true", f"diagnostics_dir={folder}"]), path)
@@ -88,37 +90,40 @@ def test_diagnostics_that_are_exported_into_a_trainers_file_are_recorded(host, a
     assert len(read_history(folder).layers) == len(params)
 
 
-@each_host
-def test_every_entry_and_preset_can_be_named(host, attached, tmp_path):
-    trainer = attached(host)
+@each_trainer
+def test_every_entry_and_preset_can_be_named(trainer_name, attached, tmp_path):
+    trainer = attached(trainer_name)
     for name in (*list_presets(), *(entry.name for entry in registry.entries() if entry.on_core)):
         expected = quietly(load_preset, name).entry if name in list_presets() else registry.get(name)
         rate = 0.5 if expected.learning_rate_free else 2e-4
-        path = written(with_name(host, f"stepforge-{name.lower()}").replace("0.01", str(rate)), tmp_path)
-        built = quietly(HOSTS[host][1], trainer, make_params(), data_in(path))
+        path = written(with_name(trainer_name, f"stepforge-{name.lower()}").replace("0.01", str(rate)), tmp_path)
+        built = quietly(TRAINERS[trainer_name][1], trainer, make_params(), data_in(path))
         assert quietly(load_preset, path).entry is expected
         assert (innermost(built).algorithm, built.defaults["lr"]) == (expected.factory.class_name, rate)
 
 
-@each_host
-def test_a_trainer_that_is_not_attached_builds_nothing_for_our_names(host, attached, tmp_path):
-    data = data_in(written(with_name(host, "stepforge-prodigy_adv"), tmp_path))
+@each_trainer
+def test_a_trainer_that_is_not_attached_builds_nothing_for_our_names(trainer_name, attached, tmp_path):
+    data = data_in(written(with_name(trainer_name, "stepforge-prodigy_adv"), tmp_path))
     with pytest.raises((KeyError, AttributeError), match="stepforge-prodigy_adv"):
-        HOSTS[host][1](attached(host, attached=False), [], data)
+        TRAINERS[trainer_name][1](attached(trainer_name, attached=False), [], data)
 
 
-@each_host
-def test_its_own_adamw_is_taken_over_only_on_request(host, attached, tmp_path):
-    content, build = HOSTS[host]
+@each_trainer
+def test_its_own_adamw_is_taken_over_only_on_request(trainer_name, attached, tmp_path):
+    content, build = TRAINERS[trainer_name]
     export(OptimizerConfig("ADAMW", weight_decay=0.2, beta2=0.9), path := written(content, tmp_path))
     theirs, ours = make_params(), make_params()
-    stock, taken = build(attached(host), theirs, data_in(path)), build(attached(f"{host}:all"), ours, data_in(path))
+    stock, taken = (
+        build(attached(trainer_name), theirs, data_in(path)),
+        build(attached(f"{trainer_name}:all"), ours, data_in(path)),
+    )
     assert (type(stock), type(taken)) == (torch.optim.AdamW, stepforge.AdamW)
     assert gap(run(taken, ours, 4), run(stock, theirs, 4)) < 1e-5
 
 
 @pytest.mark.parametrize(
-    ("host", "content"),
+    ("trainer_name", "content"),
     [
         ("simpletuner", simple("adamw_bf16", learning_rate=0.01, optimizer_config="eps=0.1")),
         ("simpletuner", simple("optimi-lion", learning_rate=0.01)),
@@ -127,29 +132,31 @@ def test_its_own_adamw_is_taken_over_only_on_request(host, attached, tmp_path):
         ("sd-scripts", kohya("Adafactor", ["relative_step=False"], learning_rate=0.01)),
     ],
 )
-def test_a_takeover_builds_what_the_file_reads_as(host, content, attached, attach, tmp_path):
-    attach(host)
-    path, build = written(content, tmp_path), HOSTS[host][1] if host in HOSTS else in_kohya
-    built = build(attached(f"{host}:all"), params := make_params(), data_in(path))
+def test_a_takeover_builds_what_the_file_reads_as(trainer_name, content, attached, attach, tmp_path):
+    attach(trainer_name)
+    path, build = written(content, tmp_path), TRAINERS[trainer_name][1] if trainer_name in TRAINERS else in_kohya
+    built = build(attached(f"{trainer_name}:all"), params := make_params(), data_in(path))
     reference = stepforge.create_optimizer(make_params(), load_preset(path))
     assert (type(built), built.defaults) == (type(reference), reference.defaults)
     assert params[0].dtype == (torch.bfloat16 if "adamw_bf16" in path.read_text() else torch.float32)  # as its own has
 
 
 @pytest.mark.parametrize(
-    ("host", "edit"),
+    ("trainer_name", "edit"),
     [
         ("ai-toolkit", ("setup_ema", "start_average")),
         ("simpletuner", ("use_deepspeed_optimizer", "by_deepspeed")),
         ("diffusion-pipe", ("client_optimizer", "factory")),
     ],
 )
-def test_an_unknown_version_runs_its_own_optimizers_and_none_of_ours(host, edit, attached, tmp_path, caplog, capsys):
-    trainer, (content, build) = attached(f"{host}:all", edit), HOSTS[host]
+def test_an_unknown_version_runs_its_own_optimizers_and_none_of_ours(
+    trainer_name, edit, attached, tmp_path, caplog, capsys
+):
+    trainer, (content, build) = attached(f"{trainer_name}:all", edit), TRAINERS[trainer_name]
     assert (caplog.text + capsys.readouterr().err).count("Until stepforge is upgraded") == 1
     assert not isinstance(build(trainer, make_params(), data_in(written(content, tmp_path))), CoreOptimizer)
     with pytest.raises((ConfigError, KeyError, AttributeError), match=r"stepforge-tiger|This run is refused"):
-        build(trainer, make_params(), data_in(written(with_name(host, "stepforge-tiger"), tmp_path)))
+        build(trainer, make_params(), data_in(written(with_name(trainer_name, "stepforge-tiger"), tmp_path)))
 
 
 @pytest.mark.parametrize(
@@ -265,16 +272,16 @@ def test_simpletuner_is_not_left_to_skip_or_replace_ours(keys, deepspeed, cause,
 
 
 def test_simpletuner_is_given_the_average_where_it_marks_evaluation(attached):
-    host, params = attached("simpletuner"), make_params()
+    simpletuner, params = attached("simpletuner"), make_params()
     data = simple("stepforge-schedule_free_adamw", learning_rate=0.01)
-    trainer = host.Trainer(Namespace(**data), in_simpletuner(host, params, data))
+    trainer = simpletuner.Trainer(Namespace(**data), in_simpletuner(simpletuner, params, data))
     for start, steps in ((0, 3), (3, 2)):
         trainer.mark_optimizer_train()
         run(trainer.optimizer, params, steps, start)
         trainer.mark_optimizer_eval()
         assert_same(params, averages_after(start + steps))
     trainer.mark_optimizer_train()
-    assert_same(host.get_peft_model_state_dict(params), averages_after(5))
+    assert_same(simpletuner.get_peft_model_state_dict(params), averages_after(5))
 
 
 def test_diffusion_pipe_evaluates_and_saves_the_average(attached):

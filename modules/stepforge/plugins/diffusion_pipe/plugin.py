@@ -61,17 +61,17 @@ def _configure(plugin: Plugin, call: Call, script: dict[str, Any], name: str, fi
     """It looks for any name that it does not know in pytorch_optimizer."""
     import pytorch_optimizer
 
-    from stepforge.plugins.diffusion_pipe import habits
-    from stepforge.plugins.optimizer import Hosting, Optimizer
+    from stepforge.plugins.diffusion_pipe.optimizer_patches import patch_optimizer
+    from stepforge.plugins.optimizer import Optimizer, TrainerContext
 
     table = script["config"]["optimizer"]
     releases = bool(table.get(RELEASE))
     resets = getattr(script.get("args"), "reset_optimizer_params", False)
-    hosting, plugin.optimizers = Hosting(RELEASE, fuses=releases, builds_many=releases), []
+    context, plugin.optimizers = TrainerContext(RELEASE, steps_in_backward=releases, splits_model=releases), []
 
     def build(params: Any, **arguments: Any) -> Any:
         optimizer = Optimizer(params, **{**fixed, **arguments})
-        habits.suit(optimizer, releases=releases, keeps_settings=resets)
+        patch_optimizer(optimizer, gradient_release=releases, keeps_settings=resets)
         plugin.optimizers.append(optimizer)
         return optimizer
 
@@ -82,7 +82,7 @@ def _configure(plugin: Plugin, call: Call, script: dict[str, Any], name: str, fi
     if releases and "model" in script:
         wrap(script["model"], "get_param_groups", "", with_rates)
     setattr(pytorch_optimizer, name, build)
-    with hosting.applied():
+    with context.active():
         result = call()
     if any(map(has_average, plugin.optimizers)):
         plugin.require(Seam.AVERAGES)
