@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from stepforge import ConfigError, OptimizerConfig, load_preset, registry, save_preset
-from stepforge.presets import read_preset, saving, write_back
+from stepforge.presets import checking, read_preset, write_back
 from stepforge.presets.export import export
 from support import quietly
 from trainer_files import easy, kohya, onetrainer, pipe, sample, settings_in, simple, toolkit, written
@@ -146,13 +146,13 @@ def test_commands_that_write_at_once_lose_nothing(tmp_path):
 
 
 def test_what_another_program_saves_meanwhile_stays(tmp_path, monkeypatch):
-    path, theirs, rewritten = written(kohya("AdamW"), tmp_path), json.dumps(kohya("Lion")), saving.rewritten
+    path, theirs, check_edit = written(kohya("AdamW"), tmp_path), json.dumps(kohya("Lion")), checking.check_edit
 
     def slowly(*args, **kwargs):
         path.write_text(theirs)
-        return rewritten(*args, **kwargs)
+        return check_edit(*args, **kwargs)
 
-    monkeypatch.setattr(saving, "rewritten", slowly)
+    monkeypatch.setattr("stepforge.presets.export.check_edit", slowly)
     with pytest.raises(ConfigError, match="another program has just saved it"):
         export(OptimizerConfig("ADAMW", eps=0.5), path)
     assert path.read_text() == theirs

@@ -352,7 +352,7 @@ def test_a_switch_keeps_how_the_run_is_done_and_what_the_file_remembers(tmp_path
 
 def test_kohyas_fused_backward_pass_stays_on_our_core_and_goes_with_a_library(tmp_path, caplog):
     path = sample("sd-scripts.toml", tmp_path)
-    export_kohya(OptimizerConfig("ADAMW_8BIT"), path, edits_only=True)
+    export_kohya(OptimizerConfig("ADAMW_8BIT"), path)
     section = tomlkit.parse(path.read_text())["optimizer_arguments"]
     assert (section["optimizer_type"], section["fused_backward_pass"]) == ("stepforge.AdamW8bit", True)
     assert "`stepforge attach sd-scripts`" in caplog.text

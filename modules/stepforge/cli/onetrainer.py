@@ -45,8 +45,8 @@ def _onetrainer(arguments: argparse.Namespace) -> int:
     for name, (typed, actions) in _ARGUMENTS.items():
         if getattr(arguments, name) and arguments.action not in actions:
             raise ConfigError(f"{typed} is for {' and '.join(actions)}, and not for {arguments.action}.")
-    actions = {"enable": run_attach, "disable": run_detach, "status": run_status, "convert": _convert}
-    return actions[arguments.action](arguments)
+    runs = {"enable": run_attach, "disable": run_detach, "status": run_status, "convert": _convert}
+    return runs[arguments.action](arguments)
 
 
 def _convert(arguments: argparse.Namespace) -> int:

@@ -47,7 +47,7 @@ def _replace_factory(plugin: Plugin, module: Any) -> None:
                 raise ConfigError(f"ai-toolkit now also gives its optimizers {unknown[0]}. Upgrade stepforge.")
             return _build(plugin, call["params"], rate, own_names.with_selector(name, arguments))
         _refuse_bare_entry(name)
-        is_taken = plugin.takes_all and TAKEOVER.has(name) and not (unknown or plugin.faults)
+        is_taken = TAKEOVER.is_requested(name, takes_all=plugin.takes_all) and not (unknown or plugin.faults)
         if is_taken and (
             ours := TAKEOVER.our_arguments(name, classes()[name], with_texts_marked(arguments), {RATE: rate}.get)
         ):

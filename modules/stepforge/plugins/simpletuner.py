@@ -16,7 +16,7 @@ from stepforge.trainer_files.common import own_names
 from stepforge.trainer_files.common.optimizer_class import with_texts_marked
 from stepforge.trainer_files.common.takeover import Keys
 from stepforge.trainer_files.kohya import optimizer_args
-from stepforge.trainer_files.simpletuner.names import BF16, TAKEOVER, clash, rows
+from stepforge.trainer_files.simpletuner.names import BF16, TAKEOVER, clashing_key, rows
 
 _TRAINING = "simpletuner.helpers.training"
 
@@ -48,7 +48,7 @@ def _add_rows(plugin: Plugin, module: Any) -> None:
         name, args = call["optimizer"], call["args"]
         if not own_names.is_ours(name):
             return call()
-        if fault := clash(_keys(args)):
+        if fault := clashing_key(_keys(args)):
             raise ConfigError(f"{name} cannot run with {fault}. Switch that off.")
         call.arguments["args"] = bare = copy.copy(args)
         bare.optimizer_config = None  # its own reader fails on a path and on a list
@@ -63,7 +63,7 @@ def _add_rows(plugin: Plugin, module: Any) -> None:
         arguments, kind = call()
         name = args.optimizer
         is_replaced = name == BF16 and kind is not module.optimizer_choices[name]["class"]  # by optimi-adamw
-        if not (plugin.takes_all and TAKEOVER.has(name)) or by_deepspeed or plugin.faults or is_replaced:
+        if not TAKEOVER.is_requested(name, takes_all=plugin.takes_all) or by_deepspeed or plugin.faults or is_replaced:
             return arguments, kind
         if not (taken := TAKEOVER.our_arguments(name, rows()[name], with_texts_marked(arguments), _keys(args))):
             return arguments, kind

@@ -8,7 +8,7 @@ from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, naming, nearest
 from stepforge.notices import note, silenced, warn
 from stepforge.options import OPTIONS
-from stepforge.presets.export import export_kohya, export_onetrainer
+from stepforge.presets.export import export_kohya, export_onetrainer, write_into
 from stepforge.presets.formats import preset_in, read, trainer_file
 from stepforge.presets.locating import AnyPath, locate, shipped_presets
 from stepforge.presets.native import (
@@ -21,7 +21,7 @@ from stepforge.presets.native import (
     with_others_edits,
     with_overrides,
 )
-from stepforge.presets.saving import Tell, document_at, replace_file, write_into
+from stepforge.presets.saving import Tell, document_at, replace_file
 from stepforge.trainer_files.common.trainer_file import FileFormat
 from stepforge.trainer_files.documents import Document, new_document, read_document, to_text
 from stepforge.utils.files import editing, user_path, write_text
@@ -108,11 +108,10 @@ def write_back(
                 data = edited_data(data_of(old), preset) if old.data else preset.to_data()
             replace_file(old, old.edited(spelled_for(old.syntax, data)), dry_run=dry_run, tell=tell)
             return
-        config, edits = preset.optimizer, None
-        if opened is not None and opened.entry is config.entry:
-            was, now = opened.settings(), config.settings()
-            edits = [name for name in was if was[name] != now[name]]
-        write_into(config, file, edits=edits, dry_run=dry_run, tell=tell)
+        if (edits := _edited_settings(preset, opened)) == []:
+            replace_file(old, old, dry_run=dry_run, tell=tell)
+        else:
+            write_into(preset.optimizer, file, edits=edits, dry_run=dry_run, tell=tell)
         if preset.training:
             warn(
                 f"Only the optimizer is written for {file.title}, so these are left out: {', '.join(preset.training)}."
@@ -126,6 +125,15 @@ def format_at(path: AnyPath) -> FileFormat | None:
     except ConfigError:
         return None
     return file.format if file else "stepforge"
+
+
+def _edited_settings(preset: Preset, opened: OptimizerConfig | None) -> list[str] | None:
+    """The settings that `write_back` is to write into a trainer's file, or None for all that the config names."""
+    config = preset.optimizer
+    if opened is not None and opened.entry is config.entry:
+        was, now = opened.settings(), config.settings()
+        return [name for name in was if was[name] != now[name]]
+    return None
 
 
 def _document_to_save_over(path: Path) -> Document:

@@ -1,17 +1,20 @@
 """Writes a config's optimizer into another trainer's file, new or existing."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, naming
-from stepforge.notices import note, warn
+from stepforge.notices import note, silenced, warn
+from stepforge.presets.checking import check_edit, note_inherited, warnings_about
 from stepforge.presets.formats import surroundings, trainer_file
 from stepforge.presets.locating import AnyPath
 from stepforge.presets.native import FORMAT_KEY
-from stepforge.presets.saving import Tell, document_at, rewritten, write_into
-from stepforge.trainer_files.common.trainer_file import TrainerFile
+from stepforge.presets.request import request_for
+from stepforge.presets.saving import Tell, document_at, replace_file
+from stepforge.registry import Entry
+from stepforge.trainer_files.common.trainer_file import Reading, TrainerFile
 from stepforge.trainer_files.documents import Document
 from stepforge.trainer_files.documents.script.editing import quoted
 from stepforge.trainer_files.kohya.command import for_any_shell
@@ -33,13 +36,8 @@ def export_onetrainer(config: OptimizerConfig, path: AnyPath, *, dry_run: bool =
     return export(config, path, "onetrainer", dry_run=dry_run)
 
 
-def export_kohya(
-    config: OptimizerConfig, path: AnyPath, *, edits_only: bool = False, dry_run: bool = False
-) -> list[str]:
-    """As `export_onetrainer`. A new file is TOML for the scripts, or JSON for the GUI.
-
-    A file always keeps its class where that can run the config, so `edits_only` makes no difference.
-    """
+def export_kohya(config: OptimizerConfig, path: AnyPath, *, dry_run: bool = False) -> list[str]:
+    """As `export_onetrainer`, for kohya's trainers. A new file is TOML for the scripts, or JSON for the GUI."""
     return export(config, path, "kohya", dry_run=dry_run)
 
 
@@ -53,24 +51,68 @@ def export(
         if file is not None and format not in (None, file.format):
             raise ConfigError(f"it is a {file.form} for {file.title}, so it was left as it is.")
         is_new = file is None and "optimizer" not in document.data
-        return write_into(config, file or _unclaimed(document, format), is_new=is_new, dry_run=dry_run, tell=tell)
+        return write_into(config, file or _new_file(document, format), is_new=is_new, dry_run=dry_run, tell=tell)
+
+
+def write_into(
+    config: OptimizerConfig,
+    file: TrainerFile,
+    *,
+    is_new: bool = False,
+    edits: Collection[str] | None = None,
+    dry_run: bool = False,
+    tell: Tell = note,
+) -> list[str]:
+    """Read a trainer's file, edit it to run the config, check the result, and write it. Returns the warnings.
+
+    An `is_new` file names no optimizer yet. `edits` are the settings to write, if not those that the config names.
+    """
+    before = _read(file, config.entry, is_new=is_new)
+    request = request_for(config, file, before, edits, is_new=is_new)
+    edited, warnings = file.document, []
+    if request.changed:
+        left_out = file.edit(request)
+        edited = file.document.edited(file.edited_data(), for_others=True)
+        after = check_edit(file, edited, request, before, left_out)
+        named = config.named_settings()
+        note_inherited(file, request, named, before, after)
+        warnings = warnings_about(file, named, before, after, left_out)
+    replace_file(file.document, edited, dry_run=dry_run, tell=tell)
+    for sentence in warnings:
+        warn(sentence)
+    return warnings
 
 
 def kohya_command_line(config: OptimizerConfig) -> str:
     """The flags that have kohya's scripts run the config. They mean the same to sh, cmd and PowerShell."""
-    document, sentences = rewritten(
-        config, SdScriptsFile(Document({}, "toml", "", Path()), surroundings()), is_new=True
-    )
-    for sentence in sentences:
-        warn(sentence)
-    values, rate = document.data, config.settings()["learning_rate"]
+    file = SdScriptsFile(Document({}, "toml", "", Path()), surroundings())
+    write_into(config, file, is_new=True, dry_run=True, tell=lambda _: None)
+    values, rate = file.data, config.settings()["learning_rate"]
     words = ["--optimizer_type", values["optimizer_type"], "--learning_rate", str(rate)]
     words += ["--fused_backward_pass"] * values.get("fused_backward_pass", False)
     words += ["--optimizer_args", *map(for_any_shell, values["optimizer_args"])] if "optimizer_args" in values else []
     return " ".join(map(quoted, words))
 
 
-def _unclaimed(document: Document, format: str | None) -> TrainerFile:
+def _read(file: TrainerFile, entry: Entry, *, is_new: bool) -> Reading | None:
+    """What the file runs before the edit, or None if it is new or its optimizer cannot be read.
+
+    An unreadable optimizer can be replaced. It cannot be edited, since its other settings would be lost.
+    """
+    with silenced():
+        file.rates()  # no edit can do without them, so their error comes first
+        is_same_optimizer = False
+        try:
+            if not is_new:
+                is_same_optimizer = file.entry() is entry
+                return file.read()
+        except ConfigError:
+            if is_same_optimizer:
+                raise
+    return None
+
+
+def _new_file(document: Document, format: str | None) -> TrainerFile:
     """A trainer's file may hold nothing yet that shows whose it is."""
     if format is None:
         raise ConfigError(f"it is no trainer's config. {WHAT_IS_READ}" if document.data else "there is no such file.")

@@ -182,8 +182,9 @@ def _switched(preset: Preset, overrides: Sequence[str]) -> Preset:
     names = [text for key, _, text in pairs if key.strip() in ("optimizer", "optimizer.optimizer")]
     if preset.origin is None or not names or (entry := registry.get(names[-1])) is preset.optimizer.entry:
         return preset
-    rate = preset.optimizer.settings()[RATE]
-    kept = carried_over(preset.origin, entry) | ({} if needs_own_rate(preset.optimizer, entry, rate) else {RATE: rate})
+    kept, settings = carried_over(preset.origin, entry), preset.optimizer.settings()
+    if not needs_own_rate(preset.optimizer.entry, settings, entry):
+        kept[RATE] = settings[RATE]
     return replace(preset, optimizer=OptimizerConfig.from_settings(entry.name, kept))
 
 

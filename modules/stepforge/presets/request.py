@@ -27,33 +27,16 @@ def request_for(
     config: OptimizerConfig, file: TrainerFile, before: Reading | None, edits: Collection[str] | None, *, is_new: bool
 ) -> Request:
     """What the config does not name stays as the file has it. `before` is None if that cannot be read."""
-    request, named = _request_for(config, file, before, edits), config.named_settings()
-    waivers = KEEPING[:1] if request.is_switch else KEEPING  # the others are off unless they are asked for
-    is_waived = any(named.get(name) is False and name in request.changed for name in waivers)
-    # An optimizer that is unknown here may have kept them too.
+    given, names = config.settings(), config.named_settings()
+    if before is not None and before.config.entry is config.entry:
+        request = _edit(before, {name: given[name] for name in (names if edits is None else edits)})
+    else:
+        request = _switch(config.entry, {name: given[name] for name in (*names, *(edits or ()))}, file, before)
+    waivers = KEEPING[:1] if request.is_switch else KEEPING  # on a switch, only rounding is on by default
+    is_waived = any(names.get(name) is False and name in request.changed for name in waivers)
+    # An optimizer that cannot be read may have kept small updates too.
     kept = before.keeps_small_updates if before else not is_new and file.trains_16_bits
     return replace(request, keeps_small_updates=kept and not is_waived)
-
-
-def _request_for(
-    config: OptimizerConfig, file: TrainerFile, before: Reading | None, edits: Collection[str] | None
-) -> Request:
-    entry, given = config.entry, config.settings()
-    named = {name: given[name] for name in config.named_settings()}
-    if before is not None and before.config.entry is entry:
-        return _edit(before, named if edits is None else {name: given[name] for name in edits})
-    named |= {name: given[name] for name in edits or ()}
-    rate, rescales = _rate_on_switch(entry, file, before)
-    old = carried_over(before, entry) if before else file.salvaged()
-    kept = {name: value for name, value in old.items() if name in entry.options} | file.remembered(entry)
-    if rescales and RATE not in named:
-        note(f"The file's rate does not suit {entry.name}, so it becomes that optimizer's default, {rate:g}.")
-    try:
-        settings = resolved(entry, {RATE: rate, **kept, **named})
-    except ConfigError:  # what was kept does not go with what is named
-        kept, settings = {}, resolved(entry, {RATE: rate, **named})
-    required = {RATE, *kept, *named}
-    return Request(entry, settings | named, required, set(settings), is_switch=True, rescales=rescales)
 
 
 def carried_over(before: Reading, entry: Entry) -> dict[str, Any]:
@@ -63,7 +46,7 @@ def carried_over(before: Reading, entry: Entry) -> dict[str, Any]:
     chosen = before.in_file - {RATE, "no_schedule", *AUXILIARY_OPTIONS}
     return {
         name: value
-        for name, value in before.config.settings().items()
+        for name, value in before.settings.items()
         if name in chosen
         and name in entry.options
         and entry.options[name] == old.options[name]
@@ -71,12 +54,15 @@ def carried_over(before: Reading, entry: Entry) -> dict[str, Any]:
     }
 
 
-def needs_own_rate(old: OptimizerConfig | None, entry: Entry, rate: float) -> bool:
-    """Whether the rate that `old` ran with means something else to `entry`."""
-    if old is not None and old.entry is not entry and (_finds_rate(old.entry) or _finds_rate(entry)):
+def needs_own_rate(old: Entry, settings: Mapping[str, Any], entry: Entry) -> bool:
+    """Whether the rate among the `old` entry's settings does not suit `entry`, which then gets its default rate."""
+    if old is not entry and (_finds_rate(old) or _finds_rate(entry)):
         return True
-    was_used = old is not None and old.entry.options[RATE].is_active(old.settings())
-    return not was_used and not entry.plausible_rates[0] <= rate <= entry.plausible_rates[1]
+    return not old.options[RATE].is_active(settings) and not _is_plausible(settings[RATE], entry)
+
+
+def _is_plausible(rate: float, entry: Entry) -> bool:
+    return entry.plausible_rates[0] <= rate <= entry.plausible_rates[1]
 
 
 def _finds_rate(entry: Entry) -> bool:
@@ -85,9 +71,9 @@ def _finds_rate(entry: Entry) -> bool:
 
 
 def _edit(before: Reading, named: Mapping[str, Any]) -> Request:
-    entry, old = before.config.entry, before.config.settings()
+    entry, old = before.config.entry, before.settings
     settings = resolved(entry, {**old, **named}) | dict(named)
-    takes_up_rate = entry.options[RATE].is_active(settings) and needs_own_rate(before.config, entry, old[RATE])
+    takes_up_rate = entry.options[RATE].is_active(settings) and needs_own_rate(entry, old, entry)
     if takes_up_rate and RATE not in named:
         settings[RATE] = entry.defaults[RATE]
         note(f"The file's rate was not in use, and does not suit {entry.name}. It becomes {settings[RATE]:g}.")
@@ -98,12 +84,27 @@ def _edit(before: Reading, named: Mapping[str, Any]) -> Request:
     return Request(entry, settings, required, changed, is_switch=False, rescales=takes_up_rate)
 
 
+def _switch(entry: Entry, named: Mapping[str, Any], file: TrainerFile, before: Reading | None) -> Request:
+    """The request to run another optimizer, with those of the file's settings that still apply."""
+    rate, rescales = _rate_on_switch(entry, file, before)
+    old = carried_over(before, entry) if before else file.salvaged()
+    kept = {name: value for name, value in old.items() if name in entry.options} | file.remembered(entry)
+    if rescales and RATE not in named:
+        note(f"The file's rate does not suit {entry.name}, so it becomes that optimizer's default, {rate:g}.")
+    try:
+        settings = resolved(entry, {RATE: rate, **kept, **named})
+    except ConfigError:  # the kept settings clash with the named ones
+        kept, settings = {}, resolved(entry, {RATE: rate, **named})
+    required = {RATE, *kept, *named}
+    return Request(entry, settings | dict(named), required, set(settings), is_switch=True, rescales=rescales)
+
+
 def _rate_on_switch(entry: Entry, file: TrainerFile, before: Reading | None) -> tuple[float, bool]:
     """The rate if the config names none, and whether the file's rates must all move."""
-    rates = file.rates()
-    if before is None and not rates.main.is_in_file:
-        return entry.defaults[RATE], False
-    rate = before.config.settings()[RATE] if before else rates.effective
-    if needs_own_rate(before.config if before else None, entry, rate) or (not before and file.rate_is_only_a_start()):
-        return entry.defaults[RATE], True
-    return rate, False
+    if before is not None:
+        rate, rescales = before.settings[RATE], needs_own_rate(before.config.entry, before.settings, entry)
+    elif (rates := file.rates()).main.is_in_file:
+        rate, rescales = rates.effective, not _is_plausible(rates.effective, entry) or file.rate_is_only_a_start()
+    else:
+        rate, rescales = entry.defaults[RATE], False
+    return entry.defaults[RATE] if rescales else rate, rescales

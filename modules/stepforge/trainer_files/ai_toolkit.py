@@ -17,7 +17,7 @@ from stepforge.trainer_files.common.optimizer_class import OptimizerClass, is_al
 from stepforge.trainer_files.common.rates import Rates
 from stepforge.trainer_files.common.tables import one_table, table_at
 from stepforge.trainer_files.common.takeover import Keys, Takeover
-from stepforge.trainer_files.common.trainer_file import RATE, Counterpart, Reading, Request, in_file
+from stepforge.trainer_files.common.trainer_file import RATE, Counterpart, Reading, Request, Source, in_file, set_by
 from stepforge.trainer_files.documents import Document
 
 _LEAST_SELF_TUNED_RATE = 0.1
@@ -30,12 +30,12 @@ _COARSE = "It rounds its averages to 127 steps of each tensor's largest value, w
 _UNLIKE = {"adamw8": _COARSE, "adam8": _COARSE, "prodigy8bit": f"{_COARSE} Its step size soon runs away."}
 
 
-def _against_takeover(entry_name: str, settings: Mapping[str, Any], keys: Keys) -> str:
+def _takeover_objection(entry_name: str, settings: Mapping[str, Any], keys: Keys) -> str | None:
     is_raised = entry_name == "PRODIGY" and settings[RATE] < _LEAST_SELF_TUNED_RATE
-    return "At this rate ai-toolkit trains some groups at 1, and others at that rate." if is_raised else ""
+    return "At this rate ai-toolkit trains some groups at 1, and others at that rate." if is_raised else None
 
 
-TAKEOVER = Takeover("adamw adam adamw8bit adam8bit ademamix8bit lion lion8bit prodigy", _against_takeover)
+TAKEOVER = Takeover("adamw adam adamw8bit adam8bit ademamix8bit lion lion8bit prodigy", _takeover_objection)
 
 
 @cache
@@ -133,10 +133,10 @@ class AiToolkitFile(ClassFile):
     def key(self, name: str) -> Any:
         return self.rates().effective if name == RATE else None
 
-    def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+    def adjust(self, settings: dict[str, Any], sources: dict[str, Source]) -> None:
         rate = self.rates().effective
         if self.name().casefold().startswith(("prodigy", "dadaptation")) and rate < _LEAST_SELF_TUNED_RATE:
-            settings[RATE], sources[RATE] = 1.0, f"set by {self.title}"
+            settings[RATE], sources[RATE] = 1.0, set_by(self.title)
             warn(
                 f"ai-toolkit builds {self.name()} with a rate of 1 in place of lr = {rate:g}, but a parameter "
                 "group that is handed the file's rate keeps it. Set lr to 1 in the file to be sure."
@@ -195,7 +195,7 @@ class AiToolkitFile(ClassFile):
             raise ConfigError(f"it has {len(self.processes)} training processes, so it was left as it is.")
         return super().edit(request)
 
-    def _read_average(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+    def _read_average(self, settings: dict[str, Any], sources: dict[str, Source]) -> None:
         """Its own average is ours without a warm-up. If there are both, its own reaches the saved model."""
         table = {} if self.is_old else table_at(self.train, _EMA)
         keys = one_table(table, f"{_EMA}.{{}}")

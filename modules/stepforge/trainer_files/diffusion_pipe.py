@@ -18,7 +18,7 @@ from stepforge.trainer_files.common.optimizer_class import OptimizerClass, is_al
 from stepforge.trainer_files.common.rates import Rates, count_from
 from stepforge.trainer_files.common.tables import one_table, table_at
 from stepforge.trainer_files.common.takeover import Takeover
-from stepforge.trainer_files.common.trainer_file import Counterpart, Request, in_file
+from stepforge.trainer_files.common.trainer_file import Counterpart, Request, Source, in_file
 from stepforge.trainer_files.documents import Document
 
 RELEASE, HALF_LIFE = "gradient_release", "beta2_half_life"
@@ -107,8 +107,8 @@ class DiffusionPipeFile(ClassFile):
     def where(self, argument: str) -> str:
         return f"optimizer.{argument}"
 
-    def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
-        built = self.built()
+    def adjust(self, settings: dict[str, Any], sources: dict[str, Source]) -> None:
+        built = self.built
         options = built.entry.options
         if "lr" not in self.table and built.rate is None:
             raise ConfigError(f"optimizer.lr is missing, and {self.name()} has no default for it.")
@@ -151,7 +151,7 @@ class DiffusionPipeFile(ClassFile):
             self.table.pop(HALF_LIFE, None)
         if not self.releases or self.accumulation == 1:
             return request.settings
-        built = self.built()
+        built = self.built
         bare, raised = built.bare_settings(), dict[str, float]()
         for key in ("betas", "momentum"):
             names = built.settings_in(key) if key in built.arguments else ()
@@ -164,7 +164,7 @@ class DiffusionPipeFile(ClassFile):
     def rates(self) -> Rates:
         default = None
         with silenced(), suppress(ConfigError):  # an optimizer that is unknown here can still be replaced
-            default = self.built().rate
+            default = self.built.rate
         base = one_table(self.table, "optimizer.{}").rate_or("lr", default or 0.0)
         if constant := one_table(self.data).rate("force_constant_lr"):
             return Rates(base, constant)
@@ -175,7 +175,7 @@ class DiffusionPipeFile(ClassFile):
 
     def _rooted(self) -> list[str]:
         """The settings of which gradient release takes a root: only those that the file gives."""
-        built = self.built()
+        built = self.built
         given = [key for key in ("betas", "momentum") if key in self.table and key in built.arguments]
         return [name for key in given for name in built.settings_in(key)]
 

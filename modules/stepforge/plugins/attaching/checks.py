@@ -14,16 +14,18 @@ from stepforge.trainer_files.trainers import ONETRAINER, Trainer
 from stepforge.utils.check import Check
 from stepforge.utils.packages import is_installed
 
-_PATIENCE = 300  # seconds; a trainer imports all of its models
+_TIMEOUT = 300  # seconds; a trainer imports all of its models
 _OWN_ENVIRONMENTS = ("venv", "conda_env")  # the folders that OneTrainer's start scripts use
 
 
 def examine(trainer: Trainer, root: Path | None) -> Iterator[Check]:
-    report = _probe(trainer, root)
-    yield _environment(trainer, root, report)
-    if isinstance(report, str):
-        yield Check("Hook", f"could not be checked, as a new process failed. {report}", failed=True)
+    try:
+        report = _probe(trainer, root)
+    except ChildProcessError as error:
+        yield _environment(trainer, root)
+        yield Check("Hook", f"could not be checked, as a new process failed. {error}", failed=True)
         return
+    yield _environment(trainer, root, report.get("import_error"))
     if trainer.name not in hook_file.attached():
         elsewhere = "loads in a new process all the same, through another .pth file."
         cure = f"does not load. `stepforge attach {trainer.name}` adds it."
@@ -37,31 +39,31 @@ def examine(trainer: Trainer, root: Path | None) -> Iterator[Check]:
         yield from _seams(list(plugin_module(trainer.name).Seam), report)
 
 
-def _probe(trainer: Trainer, root: Path | None) -> dict[str, Any] | str:
-    """The report, or why there is none."""
+def _probe(trainer: Trainer, root: Path | None) -> dict[str, Any]:
+    """The report of `probe.py` from a new process. Raises `ChildProcessError` if it writes none."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "report.json"
         command = [sys.executable, "-B", "-m", "stepforge.plugins.attaching.probe", trainer.name, str(path)]
         try:
-            done = subprocess.run(command, cwd=root or scratch, capture_output=True, timeout=_PATIENCE, check=False)
+            done = subprocess.run(command, cwd=root or scratch, capture_output=True, timeout=_TIMEOUT, check=False)
         except subprocess.TimeoutExpired:
-            return f"It took over {_PATIENCE} s."
+            raise ChildProcessError(f"It took over {_TIMEOUT} s.") from None
         if not path.is_file():
             lines = done.stderr.decode(errors="replace").strip().splitlines()
-            return lines[-1] if lines else f"Its exit code was {done.returncode}."
+            raise ChildProcessError(lines[-1] if lines else f"Its exit code was {done.returncode}.")
         report: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
         return report
 
 
-def _environment(trainer: Trainer, root: Path | None, report: dict[str, Any] | str) -> Check:
+def _environment(trainer: Trainer, root: Path | None, import_error: str | None = None) -> Check:
     subject, title = "Environment", trainer.title
     if root is None and is_installed(trainer.needs):
         return Check(subject, f"has {trainer.possessive} packages. To check its seams, run this in its folder.")
     if root is None:
         fault = f"is not {trainer.possessive}, so the plugin will not reach it. Install stepforge in its venv."
         return Check(subject, fault, failed=True)
-    if not isinstance(report, str) and "import_error" in report:
-        return Check(subject, f"cannot run the {title} in {root}. {report['import_error']}", failed=True)
+    if import_error is not None:
+        return Check(subject, f"cannot run the {title} in {root}. {import_error}", failed=True)
     own = [root / name for name in _OWN_ENVIRONMENTS if trainer is ONETRAINER and (root / name).is_dir()]
     if own and not any(folder.samefile(sys.prefix) for folder in own):
         return Check(

@@ -15,7 +15,7 @@ from stepforge.trainer_files.trainers import TRAINERS
 
 def examine(name: str) -> dict[str, Any]:
     """A trainer that is not attached is attached here, so that its seams can be checked beforehand."""
-    report: dict[str, Any] = {"hook_loaded": name in stepforge_hook.finders, "held": [], "faults": {}, "unknown": ""}
+    report: dict[str, Any] = {"hook_loaded": name in stepforge_hook.finders, "held": [], "faults": {}, "unknown": None}
     stepforge_hook.attach(name)
     finder, package = stepforge_hook.finders[name], stepforge_hook.PACKAGES[name][0]
     if not TRAINERS[name].is_in(Path.cwd()):

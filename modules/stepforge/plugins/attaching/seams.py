@@ -37,9 +37,9 @@ class Attachment:
         if seam in self.faults:
             raise ConfigError(f"This run is refused, because {seam.value}: {self.faults[seam]}. Upgrade stepforge.")
 
-    def unknown_settings(self) -> str:
+    def unknown_settings(self) -> str | None:
         """A sentence about the trainer's settings that stepforge would ignore, or nothing."""
-        return ""
+        return None
 
 
 class SeamSite(NamedTuple):

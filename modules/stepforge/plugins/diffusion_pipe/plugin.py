@@ -37,7 +37,7 @@ def _replace_factory(plugin: Plugin, _: Any) -> None:
         name = str(table.get("type"))
         if own_names.is_ours(name):
             return _configure(plugin, call, script, name, own_names.with_selector(name, _selectors(table)))
-        if plugin.takes_all and TAKEOVER.has(name) and not plugin.faults:
+        if TAKEOVER.is_requested(name, takes_all=plugin.takes_all) and not plugin.faults:
             built = classes()[name.casefold()]
             if ours := TAKEOVER.our_arguments(name, built, arguments_in(table)):
                 # It takes roots of the file's betas, and may work the second out, so those stay the file's.

@@ -9,7 +9,7 @@ from stepforge.errors import ConfigError
 from stepforge.plugins.attaching.seams import Attachment, BaseSeam, SeamSite
 from stepforge.plugins.attaching.wrapping import Call, wrap
 from stepforge.trainer_files.common.own_names import CLASS_PATH
-from stepforge.trainer_files.common.takeover import Takeover, left_to_trainer
+from stepforge.trainer_files.common.takeover import Takeover, note_not_taken_over
 from stepforge.trainer_files.kohya import names, optimizer_args
 from stepforge.trainer_files.kohya.names import FUSED
 
@@ -83,10 +83,10 @@ def _our_arguments(plugin: Plugin, args: Any) -> Any:
     if names.is_our_class(name):
         return ours
     old_switches = [switch for switch in names.OLD_SWITCHES if getattr(args, switch, False)]
-    if not plugin.takes_all or len(old_switches) + bool(name) > 1:
+    if len(old_switches) + bool(name) > 1:
         return None
     name = name or next((names.OLD_SWITCHES[switch] for switch in old_switches), "AdamW")
-    if not plugin.takeover.has(name):
+    if not plugin.takeover.is_requested(name, takes_all=plugin.takes_all):
         return None
     if plugin.run is not None and plugin.run.args is args:  # the next block's
         arguments: Mapping[str, Any] | None = plugin.taken_with
@@ -101,7 +101,8 @@ def _our_arguments(plugin: Plugin, args: Any) -> Any:
 
 def _taken_over(plugin: Plugin, name: str, args: Any) -> dict[str, Any] | None:
     if plugin.faults:
-        return left_to_trainer(name, "The trainer has changed since this release of stepforge.")
+        note_not_taken_over(name, "The trainer has changed since this release of stepforge.")
+        return None
     return plugin.takeover.our_arguments(
         name, names.find(name), optimizer_args.parse(args.optimizer_args), vars(args).get
     )
@@ -114,7 +115,7 @@ def _start_run(plugin: Plugin, args: Any) -> None:
 
     if is_fused := getattr(args, FUSED, False):
         plugin.require(plugin.fused_seam)
-        if why := names.against_fusing(vars(args).get):
+        if why := names.fusing_objection(vars(args).get):
             raise ConfigError(f"--{FUSED} cannot run {why}.")
     by_block = any(getattr(args, flag, None) for flag in ("blockwise_fused_optimizers", "fused_optimizer_groups"))
     if not plugin.has_patched_accelerator:

@@ -14,6 +14,7 @@ from stepforge.trainer_files.onetrainer.keys import (
     ITERATIVE,
     REPLACED,
     STOCK,
+    TAKEOVER,
     can_take_over,
     plugin_settings,
     stock_settings,
@@ -78,8 +79,14 @@ class Plugin(Attachment):
     def entries(self) -> list[Entry]:
         return [entry for entry in map(self.entry, (*self.names, *self.added)) if entry]
 
+    def builds(self, entry: Entry, switch: bool | None) -> bool:
+        """Whether our core is to run the entry, given the config's `use_stepforge`."""
+        if can_take_over(entry):
+            return TAKEOVER.is_requested(entry.name, takes_all=self.takes_all, switch=switch)
+        return entry.name in self.added or switch is not False
+
     def builds_by_default(self, entry: Entry) -> bool:
-        return self.takes_all or not can_take_over(entry)
+        return self.builds(entry, None)
 
     def own_window(self, entry: Entry) -> Mapping[str, Any]:
         """The keys that OneTrainer itself offers for the entry."""
@@ -113,7 +120,7 @@ class Plugin(Attachment):
         """Unlike a switch, a number has no value that is sure to leave the rule as it was."""
         return [key for key in self.vanished_keys(entry) if not isinstance(BLANKS[key], bool)]
 
-    def unknown_settings(self) -> str:
+    def unknown_settings(self) -> str | None:
         """A sentence about all of them, or nothing."""
         unknown = {
             entry.name: keys
@@ -121,7 +128,7 @@ class Plugin(Attachment):
             if (keys := self.unknown_keys(entry) + self.vanished_numbers(entry))
         }
         if not (unknown and self.windows):
-            return ""
+            return None
         keys = sorted({key for each in unknown.values() for key in each})
         names = "any optimizer" if len(unknown) == len(self.entries()) else ", ".join(unknown)
         return (

@@ -23,6 +23,7 @@ from stepforge.trainer_files import documents
 from stepforge.trainer_files.common.tables import table_at
 from stepforge.trainer_files.onetrainer.block import is_newer
 from stepforge.trainer_files.onetrainer.keys import (
+    KEEP_FP32,
     LABELS,
     OWNERS,
     REPLACED,
@@ -32,7 +33,6 @@ from stepforge.trainer_files.onetrainer.keys import (
     plugin_settings,
     takeover_settings,
 )
-from stepforge.trainer_files.onetrainer.takeover import KEEP_FP32
 from stepforge.utils.files import move
 
 _STATE, _CONFIG = Path("optimizer/optimizer.pt"), Path("onetrainer_config/args.json")

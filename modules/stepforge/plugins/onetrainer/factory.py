@@ -13,6 +13,7 @@ from stepforge.notices import building, note, warn
 from stepforge.optimizers import CoreOptimizer
 from stepforge.optimizers.muon import following_share, is_matrix
 from stepforge.options.auxiliary import NESTED
+from stepforge.options.option import AUTO
 from stepforge.plugins.onetrainer.run import Backup, Run, is_ours
 from stepforge.storage.rounding import DROPPED_BITS
 from stepforge.trainer_files.onetrainer.keys import (
@@ -108,14 +109,11 @@ def _resume(optimizer: CoreOptimizer, run: Run, backup: Backup, unique_names: Se
         pairs = zip(group["params"], saved["params"], strict=True)
         state |= {new: backup["state"][old] for new, old in pairs if old in backup["state"]}
         groups[number] = {**saved, **{key: group[key] for key in ("params", "name", "lr", "initial_lr")}}
-        edits |= _edits(optimizer, saved, backup["state"], optimizer.param_groups[number])
+        edits |= _edits(optimizer, run, saved, backup["state"], optimizer.param_groups[number])
     try:
         optimizer.load_state_dict({"state": state, "param_groups": groups}, keep_settings=True)
     except StateError as error:
         raise StateError(f"stepforge cannot continue this backup's {name}. {error}") from None
-    edits -= {"compiled_optimizer True -> 'auto'"}  # the same switch, as earlier releases saved it
-    if run.follows_share:  # which is not known yet
-        edits = {edit for edit in edits if not edit.startswith("k_warmup_steps")}
     if edits:
         note(f"These settings differ from the backup's, and now apply: {', '.join(sorted(edits))}.")
 
@@ -126,10 +124,16 @@ def _clear_card(states: dict[Any, Any]) -> None:
         states[key] = tree_map_only(Tensor, Tensor.cpu, states[key])
 
 
-def _edits(optimizer: CoreOptimizer, saved: dict[str, Any], states: Mapping[Any, Any], now: dict[str, Any]) -> set[str]:
+def _edits(
+    optimizer: CoreOptimizer, run: Run, saved: dict[str, Any], states: Mapping[Any, Any], now: dict[str, Any]
+) -> set[str]:
     is_foreign = not (is_ours(saved) or interop.algorithm_of(saved))
     if is_foreign and (origin := interop.format_of(saved, [states.get(key) for key in saved["params"]])):
         saved = origin.settings(dict(saved))
     declaration = optimizer.declaration
     acting = {key: now[key] for key in now if (option := declaration.option_for(key)) is None or option.is_active(now)}
+    if saved.get("compiled_optimizer") is True and acting.get("compiled_optimizer") == AUTO:
+        del acting["compiled_optimizer"]  # earlier releases saved the same switch as True
+    if run.follows_share:
+        acting.pop("k_warmup_steps", None)  # it is known only once the schedule is built
     return checkpoint.differences(declaration, saved, acting)

@@ -53,10 +53,8 @@ class Run:
     @property
     def is_wanted(self) -> bool:
         """Whether the config, or the default, has our core run the entry."""
-        entry, choice = self.plugin.entry(self.name), switched(self.block)
-        if entry is None:
-            return bool(choice)
-        return entry.name in self.plugin.added or (self.plugin.builds_by_default(entry) if choice is None else choice)
+        entry, switch = self.plugin.entry(self.name), switched(self.block)
+        return bool(switch) if entry is None else self.plugin.builds(entry, switch)
 
     @property
     def follows_share(self) -> bool:

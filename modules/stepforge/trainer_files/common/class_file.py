@@ -4,10 +4,10 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, MutableMapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
 from stepforge import registry
-from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, nearest
 from stepforge.interop.library_class import BACK_ENDS
 from stepforge.notices import note, silenced, warn
@@ -17,17 +17,19 @@ from stepforge.registry.library_choice import outside_core
 from stepforge.trainer_files.common import own_names
 from stepforge.trainer_files.common.choosing import Choice, best_choice, eager_anyway
 from stepforge.trainer_files.common.optimizer_class import OptimizerClass
-from stepforge.trainer_files.common.own_names import OwnClass
+from stepforge.trainer_files.common.own_names import SELECTORS, OwnClass
 from stepforge.trainer_files.common.takeover import Takeover
 from stepforge.trainer_files.common.trainer_file import (
     FROM_PRESET,
+    FROM_TAKEOVER,
     RATE,
-    TAKEN_OVER,
     Reading,
     Request,
+    Source,
     TrainerFile,
     ask_for_library,
     in_file,
+    set_by,
 )
 from stepforge.trainer_files.documents.changes import ABSENT
 
@@ -36,6 +38,7 @@ _ROUNDING, _DECAY = "stochastic_rounding", "weight_decay"
 
 class ClassFile(TrainerFile):
     takeover: ClassVar[Takeover]
+    _takeover_objection: str | None = None  # set with `built`, if a takeover was wanted and refused
 
     @abstractmethod
     def name(self) -> str:
@@ -69,7 +72,7 @@ class ClassFile(TrainerFile):
         """Whether the trainer has that class swap its average in before saving, or else refuses to run."""
         return isinstance(built, OwnClass)
 
-    def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+    def adjust(self, settings: dict[str, Any], sources: dict[str, Source]) -> None:
         """Do to the settings what the trainer does between the file and the class."""
 
     def has_key_for(self, name: str, setting: str) -> bool:
@@ -92,32 +95,41 @@ class ClassFile(TrainerFile):
     def is_ours(self) -> bool:
         return own_names.is_ours(self.name())
 
+    @cached_property
     def built(self) -> OptimizerClass:
-        """The class that the file names, as the trainer runs it."""
+        """The class that the file names, as the trainer runs it. An edit replaces it with the class that it chose."""
         name = self.name()
         if self.is_ours:
             return OwnClass.of(own_names.selected(own_names.with_selector(name, self.arguments()), self.load_preset))
         built = self.find(name)
-        return self.takeover.on_core(built) if self._may_take_over(name) and not self._why_left(built) else built
+        if self.wants_takeover(name):
+            config, self._takeover_objection = self.takeover.decide(name, built, self.arguments(), self.key)
+            if config is not None:
+                return self.takeover.on_core(built)
+        return built
+
+    def wants_takeover(self, name: str) -> bool:
+        """Whether the class of that name is taken over, provided that our core can follow its arguments."""
+        return self.takeover.is_requested(name, takes_all=self.takes_all)
 
     def entry(self) -> Entry:
-        return self.built().entry
+        return self.built.entry
 
-    def runner(self, config: OptimizerConfig) -> str:
-        name, built = self.name(), self.built()
+    def runner(self, entry: Entry, settings: Mapping[str, Any]) -> str:
+        name, built = self.name(), self.built
         if built.is_taken_over:
             return f"{self.title} is attached here with --all, so it runs {name} on stepforge's core."
         if not built.is_ours:
-            why = f" It is not taken over. {self._why_left(built)}" if self._may_take_over(name) else ""
+            why = f" It is not taken over. {self._takeover_objection}" if self._takeover_objection else ""
             return f"{self.title} runs its own {name}.{why}"
-        if self.needs_hook(name, config.entry, config.settings()) and not self.is_attached:
+        if self.needs_hook(name, entry, settings) and not self.is_attached:
             return f"{self.title} runs {name}, once {self.attach_command} has been run."
         return f"{self.title} runs {name}."
 
     def salvaged(self) -> dict[str, Any]:
         with suppress(ConfigError):
             arguments = self.arguments()
-            if dropped := [str(key) for key in arguments if key not in (_DECAY, *own_names.SELECTORS)]:
+            if dropped := [str(key) for key in arguments if key not in (_DECAY, *SELECTORS)]:
                 self.warnings.append(f"The arguments of the old optimizer are removed: {', '.join(dropped[:10])}.")
             return {_DECAY: OPTIONS[_DECAY].check(arguments[_DECAY])} if _DECAY in arguments else {}
         return {}
@@ -128,28 +140,21 @@ class ClassFile(TrainerFile):
         return False
 
     def compensates(self) -> bool:
-        return self.built().compensates
-
-    def _may_take_over(self, name: str) -> bool:
-        return self.takes_all and self.takeover.has(name)
-
-    def _why_left(self, built: OptimizerClass) -> str:
-        return self.takeover.against_arguments(self.name(), built, self.arguments(), self.key)
+        return self.built.compensates
 
     def read(self) -> Reading:
-        name, built = self.name(), self.built()
+        name, built = self.name(), self.built
         if built.remark:
             note(f"{name} is read as {built.entry_name}. {built.remark}")
         settings, sources = built.bare_settings(), dict.fromkeys([*built.takes, *built.defaults], self.by_default)
         if self.is_ours:
-            sources = dict.fromkeys(built.takes, "default") | dict.fromkeys(built.defaults, FROM_PRESET)
+            sources = dict.fromkeys(built.takes, Source("default")) | dict.fromkeys(built.defaults, FROM_PRESET)
             if settings.get(own_names.FUSED):
-                settings[own_names.FUSED], sources[own_names.FUSED] = False, f"left to {self.title}"
-        sources |= dict.fromkeys(built.forced, f"set by {self.title}")
-        sources |= dict.fromkeys(built.ignored, f"{name} does not act on it")
+                settings[own_names.FUSED], sources[own_names.FUSED] = False, Source(f"left to {self.title}")
+        sources |= dict.fromkeys(built.forced, set_by(self.title))
+        sources |= dict.fromkeys(built.ignored, Source(f"{name} does not act on it"))
         if built.is_taken_over:
-            ours = ("compile", _ROUNDING, *self.takeover.keeps.get(built.entry_name, ()))
-            sources |= dict.fromkeys(ours, f"set by {TAKEN_OVER}")
+            sources |= dict.fromkeys(self.takeover.settings_for(built.entry_name), FROM_TAKEOVER)
         del settings[RATE]
         sources.pop(RATE, None)
         for setting, (value, argument) in built.read(self.arguments(), name).items():
@@ -161,7 +166,7 @@ class ClassFile(TrainerFile):
             ask_for_library(built.entry, settings, sources)
         self.adjust(settings, sources)
         reading = self.reading(built.entry, settings, sources)
-        if self._loses_average(name, built, reading.config.settings()):
+        if self._loses_average(name, built, reading.settings):
             self._tell_of_lost_average(name, built)
         return reading
 
@@ -200,50 +205,39 @@ class ClassFile(TrainerFile):
             old_name = self.name()
         with silenced():
             choice, missing = self._choose(request, None if request.is_switch else old_name)
-        name, built = choice.name, choice.built
         if not (request.is_switch or choice.is_present):
-            self._refuse_to_drop_arguments(name)
-        if name != old_name or not self.document.data:
-            self.set_name(name)
-        if not choice.is_present and (choice.selectors or not old_arguments.keys().isdisjoint(own_names.SELECTORS)):
-            self.set_arguments({**dict.fromkeys(own_names.SELECTORS, ABSENT), **choice.selectors})
-        old_arguments = {key: value for key, value in old_arguments.items() if key not in own_names.SELECTORS}
-        settings, bare = self.edit_other_keys(request), built.bare_settings()
-        self.derived |= eager_anyway(built, request)
-        is_new_class = not choice.is_present
-        touched = {*settings} if is_new_class else {*request.changed} & {*built.takes}
-        is_moved = not (request.is_switch or choice.is_present)
+            self._refuse_to_drop_arguments(choice.name)
+        if choice.name != old_name or not self.document.data:
+            self.set_name(choice.name)
+        if not choice.is_present and (choice.selectors or not old_arguments.keys().isdisjoint(SELECTORS)):
+            self.set_arguments({**dict.fromkeys(SELECTORS, ABSENT), **choice.selectors})
+        self.built = choice.built
+        settings = self.edit_other_keys(request)
+        self.derived |= eager_anyway(choice.built, request)
+        touched = self._settings_to_write(choice, request, settings, missing, old_name)
+        if changes := _argument_changes(choice, request, settings, touched, old_arguments):
+            self.set_arguments(changes)
+        return [setting for setting in missing if setting not in choice.built.forced]
+
+    def _settings_to_write(
+        self, choice: Choice, request: Request, settings: Mapping[str, Any], missing: list[str], old_name: str | None
+    ) -> set[str]:
+        """The changed settings, or all of them for a new class, without those that are left to the class's default."""
+        touched = {*request.changed} & {*choice.built.takes} if choice.is_present else {*settings}
+        is_moved = not (request.is_switch or choice.is_present)  # to another class of the same algorithm
         if ("kahan_sum" not in request.required and not is_moved) or "master_weights" in missing:
-            touched -= {"kahan_sum"}  # a class that keeps small updates by default goes on so
+            touched -= {"kahan_sum"}  # a class that has it by default keeps it
             self.derived |= {"kahan_sum"}
         elif not request.is_switch and {"kahan_sum", "master_weights"} <= {*request.changed}:
             self.warnings += ["master_weights takes the place of kahan_sum."] * bool(settings["master_weights"])
-        if built.is_ours and is_new_class and not (settings.get(_ROUNDING, True) or _ROUNDING in request.required):
-            touched -= {_ROUNDING}  # the old class could not, which was nobody's choice
-            self.warnings.append(f"{_ROUNDING} is now on, as {name} has it and {old_name} did not.")
-        # A library's own default for these may not be the entry's.
-        stated = {*outside_core(request.entry)} & {*request.required} & {*BACK_ENDS}
-        touched |= stated & {*built.takes} if request.wants_library else set()
-        given = {key: built.given_by(str(key), value) for key, value in old_arguments.items()}
-        changes = {key: ABSENT for key in old_arguments if is_new_class or touched & given[key]}
-        if not is_new_class:  # a tuple is removed whole, so all that it gave is written again
-            touched |= {each for key in changes for each in given[key]} & {*built.takes}
-        for key in built.arguments:
-            held = built.settings_in(key)
-            is_needed = any(settings[each] != bare[each] for each in held)
-            is_kept = (key in changes or key in stated) and any(each in request.required for each in held)
-            if (
-                touched & {*held}
-                and (is_needed or is_kept)
-                and all(built.carries(each, settings[each]) for each in held)
-            ):
-                changes[key] = built.argument(key, settings)
-        if changes:
-            self.set_arguments(changes)
-        return [setting for setting in missing if setting not in built.forced]
+        is_off_unasked = not settings.get(_ROUNDING, True) and _ROUNDING not in request.required
+        if choice.built.is_ours and not choice.is_present and is_off_unasked:
+            touched -= {_ROUNDING}  # it was off only because the old class lacks it
+            self.warnings.append(f"{_ROUNDING} is now on, as {choice.name} has it and {old_name} did not.")
+        return touched
 
     def _refuse_to_drop_arguments(self, new_name: str) -> None:
-        if lacking := self.built().interpret(self.arguments(), self.name()).lacking:
+        if lacking := self.built.interpret(self.arguments(), self.name()).lacking:
             raise ConfigError(
                 f"it was left as it is, because this edit needs {new_name}, which would not run as {self.name()} "
                 f"does. {lacking[0].strip()} Remove that argument first."
@@ -251,16 +245,15 @@ class ClassFile(TrainerFile):
 
     def _choose(self, request: Request, present: str | None) -> tuple[Choice, list[str]]:
         """Ours needs no other library, so it comes last."""
-        choices = [self._choice(present, self.built(), request, is_present=True)] if present else []
+        choices = [self._choice(present, self.built, request, is_present=True)] if present else []
         found = ((name, self.find(name)) for name in self.names_for(request.entry))
         choices += [self._choice(name, built, request) for name, built in found if built.is_faithful]
         name, selectors = self.own_name(request.entry)
-        if not (
-            objections := library_choice.objections(request.entry, request.settings)
-        ):  # a library's class goes without these
-            own = self._choice(name, OwnClass.of(OptimizerConfig(request.entry.name)), request)
+        objections = library_choice.objections(request.entry, request.settings)
+        if not objections:  # our class refuses such settings, where a library's leaves them out
+            own = self._choice(name, OwnClass.of_entry(request.entry), request)
             choices.append(own._replace(selectors=selectors))
-        if present and self.built().is_taken_over and not request.wants_library:  # an edit keeps it on the core
+        if present and self.built.is_taken_over and not request.wants_library:  # an edit keeps it on the core
             choices = [each for each in choices if each.built.is_ours or each.built.is_taken_over]
         keeps_its_average = {"ema_decay", "use_schedulefree"}.isdisjoint(request.changed)
         usable = [
@@ -275,14 +268,35 @@ class ClassFile(TrainerFile):
 
     def _choice(self, name: str, built: OptimizerClass, request: Request, *, is_present: bool = False) -> Choice:
         """The new settings decide whether it is taken over."""
-        if self._may_take_over(name):
+        if self.wants_takeover(name):
             plain = self.find(name)
             settings = {**Choice(name, plain).settings(request), RATE: request.settings[RATE]}
             is_lacking = is_present and plain.interpret(self.arguments(), name).lacking
-            is_left = is_lacking or self.takeover.against_settings(plain, settings, self.key)
+            is_left = is_lacking or self.takeover.objection_to(plain, settings, self.key)
             built = plain if is_left else self.takeover.on_core(plain)
         adds_hook = not is_present and self.needs_hook(name, request.entry, request.settings)
         return Choice(name, built, is_present, adds_hook)
+
+
+def _argument_changes(
+    choice: Choice, request: Request, settings: Mapping[str, Any], touched: set[str], old_arguments: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arguments to set, or to remove with `ABSENT`, so that the chosen class runs with the `touched` settings."""
+    built, bare = choice.built, choice.built.bare_settings()
+    # A back end that was asked for is always written, as the library's default may not be the entry's.
+    stated = {*outside_core(request.entry)} & {*request.required} & {*BACK_ENDS}
+    touched = touched | (stated & {*built.takes} if request.wants_library else set())
+    given = {key: built.given_by(str(key), old_arguments[key]) for key in old_arguments if key not in SELECTORS}
+    changes = {key: ABSENT for key in given if not choice.is_present or touched & given[key]}
+    if choice.is_present:  # a tuple is removed whole, so all that it gave is written again
+        touched |= {each for key in changes for each in given[key]} & {*built.takes}
+    for key in built.arguments:
+        held = built.settings_in(key)
+        is_needed = any(settings[each] != bare[each] for each in held)
+        is_kept = (key in changes or key in stated) and any(each in request.required for each in held)
+        if touched & {*held} and (is_needed or is_kept) and all(built.carries(each, settings[each]) for each in held):
+            changes[key] = built.argument(key, settings)
+    return changes
 
 
 def as_name(value: Any, key: str) -> str:

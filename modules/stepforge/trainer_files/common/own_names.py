@@ -1,6 +1,6 @@
 """How a trainer's config names any entry or preset, and gives it settings. `stepforge.Optimizer` builds these."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stepforge.config import OptimizerConfig
@@ -8,7 +8,7 @@ from stepforge.errors import ConfigError
 from stepforge.options.auxiliary import NESTED, flattened
 from stepforge.registry import Entry
 from stepforge.trainer_files.common.optimizer_class import Given, LooksOff, OptimizerClass
-from stepforge.trainer_files.common.trainer_file import RATE, LoadPreset
+from stepforge.trainer_files.common.trainer_file import RATE, LoadPreset, defaults_of
 
 CLASS_PATH, PLAIN, PREFIX = "stepforge.Optimizer", "stepforge", "stepforge-"
 PRESET, ENTRY = SELECTORS = ("preset", "optimizer")
@@ -49,13 +49,20 @@ class OwnClass(OptimizerClass):
 
     @classmethod
     def of(cls, config: OptimizerConfig) -> "OwnClass":
-        settings = config.settings()
+        """The class with a config's settings as its defaults."""
+        return cls._with_defaults(config.optimizer, config.settings(), config.named_settings())
+
+    @classmethod
+    def of_entry(cls, entry: Entry) -> "OwnClass":
+        return cls._with_defaults(entry.name, defaults_of(entry), ())
+
+    @classmethod
+    def _with_defaults(cls, entry_name: str, settings: Mapping[str, Any], named: Iterable[str]) -> "OwnClass":
         paired = _BETAS if settings.keys() >= {*_BETAS} else ()
         arguments: dict[str, str | tuple[str, ...]] = {"betas": paired} if paired else {}
         others = (RATE, *paired, FUSED)
         arguments |= {name: name for name in settings if name not in others}
-        named = {name: settings[name] for name in config.named_settings()}
-        return cls(config.optimizer, arguments, named, rate=settings[RATE], is_ours=True)
+        return cls(entry_name, arguments, {name: settings[name] for name in named}, rate=settings[RATE], is_ours=True)
 
     def interpret(self, arguments: Mapping[Any, Any], name: str) -> Given:
         self.configured(arguments)  # the class refuses what another library's might pass over

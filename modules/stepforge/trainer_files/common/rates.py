@@ -28,7 +28,7 @@ class Rates:
     shares_base: bool = False  # another trained part has no rate of its own
     scale: float = 1.0
     scaled_by: str = ""
-    by_block: str = ""  # a key whose text gives blocks their own rates
+    by_block: str | None = None  # a key whose text gives blocks their own rates
 
     @property
     def main(self) -> Rate:

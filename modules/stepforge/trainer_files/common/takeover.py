@@ -1,15 +1,16 @@
-"""Which of a trainer's own optimizers `attach --all` runs on our core, and how.
+"""Decides whether one of a trainer's own optimizers runs on our core, and with which settings.
 
-The plugin and the file tools both go by this.
+Each trainer declares one `Takeover`. Its plugin and its file reader both ask that, so `show` agrees with the run.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError
 from stepforge.notices import note
+from stepforge.options.option import AUTO
 from stepforge.registry.library_choice import needed_for
 from stepforge.trainer_files.common.optimizer_class import OptimizerClass
 from stepforge.trainer_files.common.own_names import ENTRY
@@ -18,56 +19,74 @@ from stepforge.trainer_files.common.trainer_file import RATE, defaults_of
 Keys = Callable[[str], Any]  # gives the value of a key of the trainer's config, or None
 
 
+class Decision(NamedTuple):
+    """Either the config that our core runs, or the reason why the trainer keeps its own optimizer."""
+
+    config: OptimizerConfig | None = None
+    objection: str | None = None
+
+
 @dataclass(frozen=True)
 class Takeover:
-    """`objection` says why the trainer's own must run some settings, if it must. `keeps` is by the entry's name."""
+    """One trainer's table of the optimizers that our core can run in place of its own."""
 
-    names: str
-    objection: Callable[[str, Mapping[str, Any], Keys], str] = lambda *_: ""
-    keeps: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # what else the core needs to do the same
+    names: str  # as the trainer's configs spell them, separated by spaces
+    # Given an entry's name and settings, why this trainer's own optimizer must run them, if it must.
+    trainers_objection: Callable[[str, Mapping[str, Any], Keys], str | None] = lambda *_: None
+    # By entry, the settings that make our core behave as the trainer's own optimizer does.
+    keeps: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
-    def has(self, name: str) -> bool:
+    def covers(self, name: str) -> bool:
         return name.casefold() in self.names.casefold().split()
 
-    def on_core(self, built: OptimizerClass) -> OptimizerClass:
-        """Nobody chose to lose small updates, so it rounds stochastically."""
-        changed = built.but(stochastic_rounding=True, **self.keeps.get(built.entry_name, {}))
-        return replace(changed, is_library=False, is_taken_over=True)
+    def is_requested(self, name: str, *, takes_all: bool, switch: bool | None = None) -> bool:
+        """Whether the user wants this optimizer taken over. A `switch` in the config wins over `attach --all`."""
+        return self.covers(name) and (takes_all if switch is None else switch)
 
-    def against_settings(self, built: OptimizerClass, settings: Mapping[str, Any], keys: Keys) -> str:
-        """Why it is not taken over with these settings. Empty if it is."""
+    def settings_for(self, entry_name: str) -> dict[str, Any]:
+        """The settings that a takeover gives the entry, unless the trainer's config sets them."""
+        return {"compile": AUTO, "stochastic_rounding": True, **self.keeps.get(entry_name, {})}
+
+    def on_core(self, built: OptimizerClass) -> OptimizerClass:
+        """The class as it behaves once it is taken over."""
+        return replace(built.but(**self.settings_for(built.entry_name)), is_library=False, is_taken_over=True)
+
+    def objection_to(self, built: OptimizerClass, settings: Mapping[str, Any], keys: Keys) -> str | None:
+        """Why the class cannot be taken over with these settings, or None if it can."""
         if needed_for(built.entry, settings):
             return "Only its library has one of these settings."
-        return self.objection(built.entry_name, settings, keys)
+        return self.trainers_objection(built.entry_name, settings, keys)
 
-    def against_arguments(self, name: str, built: OptimizerClass, arguments: Mapping[str, Any], keys: Keys) -> str:
-        """The same for a call of the class. The core must not have to leave out or change anything."""
+    def decide(self, name: str, built: OptimizerClass, arguments: Mapping[str, Any], keys: Keys) -> Decision:
+        """Decide for a call of the class. It is taken over only if our core follows every argument."""
         try:
-            if lacking := built.interpret(arguments, name).lacking:
-                return f"On the core, it would differ: {lacking[0]}"
+            given = built.interpret(arguments, name)
+            if given.lacking:
+                return Decision(objection=f"On the core, it would differ: {given.lacking[0]}")
             rate = {} if keys(RATE) is None else {RATE: keys(RATE)}
-            return self.against_settings(built, self._config(name, built, arguments).settings() | rate, keys)
-        except ConfigError as fault:
-            return str(fault)
+            settings = self.on_core(built).bare_settings() | {key: value for key, (value, _) in given.settings.items()}
+            usual = defaults_of(built.entry)
+            changed = {key: value for key, value in settings.items() if value != usual[key]}
+            config = OptimizerConfig.from_settings(built.entry_name, changed)
+            objection = self.objection_to(built, config.settings() | rate, keys)
+        except ConfigError as error:
+            objection = str(error)
+        return Decision(config) if objection is None else Decision(objection=objection)
 
     def our_arguments(
         self, name: str, built: OptimizerClass, arguments: Mapping[str, Any], keys: Keys = lambda _: None
     ) -> dict[str, Any] | None:
-        """Those with which `stepforge.Optimizer` does the same, or else None. A note says which."""
+        """Decide and tell the user. Returns the arguments for `stepforge.Optimizer`, or None if not taken over."""
         given = {key: list(value) if type(value) is tuple else value for key, value in arguments.items()}
-        if why := self.against_arguments(name, built, given, keys):
-            return left_to_trainer(name, why)
-        built.read(given, name)  # for what it tells the user
+        config, objection = self.decide(name, built, given, keys)
+        if config is None:
+            note_not_taken_over(name, objection)
+            return None
+        built.read(given, name)  # for its warnings and notes
         note(f"{name} runs on stepforge's core, as {built.entry_name}.")
-        named = self._config(name, built, given).named_settings()
+        named = config.named_settings()
         return {ENTRY: built.entry_name, **{key: value for key, value in named.items() if key != RATE}}
 
-    def _config(self, name: str, built: OptimizerClass, arguments: Mapping[str, Any]) -> OptimizerConfig:
-        given = {setting: value for setting, (value, _) in built.interpret(arguments, name).settings.items()}
-        settings, usual = self.on_core(built).bare_settings() | given, defaults_of(built.entry)
-        return OptimizerConfig.from_settings(built.entry_name, {k: v for k, v in settings.items() if v != usual[k]})
 
-
-def left_to_trainer(name: str, why: str) -> dict[str, Any] | None:
-    note(f"{name} is not taken over, and stays the trainer's own. {why}")
-    return None
+def note_not_taken_over(name: str, objection: str | None) -> None:
+    note(f"{name} is not taken over, and stays the trainer's own. {objection}")

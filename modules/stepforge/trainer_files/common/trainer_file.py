@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from stepforge.config import OptimizerConfig
@@ -18,10 +19,25 @@ from stepforge.trainer_files.documents.changes import copied
 FileFormat = Literal["stepforge", "onetrainer", "kohya", "ai-toolkit", "simpletuner", "diffusion-pipe"]
 LoadPreset = Callable[[str], OptimizerConfig]  # for a config that names one
 RATE = "learning_rate"
-IN_FILE = "the file"
-FROM_PRESET = f"{IN_FILE}: its preset"
 KEEPING = ("stochastic_rounding", "kahan_sum", "master_weights")  # each keeps the small updates of 16-bit weights
-TAKEN_OVER = "stepforge's takeover"
+
+
+class Source(NamedTuple):
+    """Where a setting's value came from, in words for the user."""
+
+    text: str
+    is_in_file: bool = False
+
+
+def in_file(key: str) -> Source:
+    return Source(f"the file: {key}", is_in_file=True)
+
+
+def set_by(who: str) -> Source:
+    return Source(f"set by {who}")
+
+
+FROM_PRESET, FROM_TAKEOVER = in_file("its preset"), set_by("stepforge's takeover")
 
 
 class Surroundings(NamedTuple):
@@ -33,34 +49,30 @@ class Surroundings(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """`config` names what the file sets, and whatever else the trainer does differently from the entry.
+    """What a trainer would run for a file."""
 
-    `sources` says where each value came from. A setting that has none does not exist in that trainer.
-    """
-
-    trainer: str
+    trainer: str  # its title
     form: str
-    config: OptimizerConfig
-    sources: Mapping[str, str]
-    faults: Sequence[str]
-    runner: str  # a sentence on whose build the trainer runs
+    config: OptimizerConfig  # names what the file sets, and what the trainer does differently from the entry
+    settings: Mapping[str, Any]  # the config, resolved
+    sources: Mapping[str, str]  # where each value came from. A setting that the trainer lacks has none
+    in_file: frozenset[str]  # the settings that the file gives, itself or through a preset
+    uses_preset: bool
+    faults: Sequence[str]  # why the trainer would refuse to run the file
+    runner: str  # a sentence that says whose build of the optimizer runs
     keeps_small_updates: bool
-
-    @property
-    def in_file(self) -> set[str]:
-        return {name for name, source in self.sources.items() if source.startswith(IN_FILE)}
 
 
 @dataclass(frozen=True)
 class Request:
-    """What a write is to bring about."""
+    """What a file is to run after an edit."""
 
     entry: Entry
-    settings: Mapping[str, Any]  # all of the entry's
-    required: Collection[str]  # those that the user named, or that the file is to keep
-    changed: Collection[str]  # those that the file does not give yet: all of them on a switch
-    is_switch: bool  # to another optimizer
-    rescales: bool  # the old rates mean something else, so every part's must move
+    settings: Mapping[str, Any]  # all of the entry's, resolved
+    required: Collection[str]  # the settings that the user asked for, or that the file is to keep
+    changed: Collection[str]  # the settings that the file does not give yet. On a switch, that is all of them
+    is_switch: bool  # the optimizer changes
+    rescales: bool  # the old rates do not suit the new optimizer, so every part's rate must change
     keeps_small_updates: bool = False  # the file's optimizer did, and the user has not switched that off
 
     @property
@@ -94,10 +106,8 @@ class TrainerFile(ABC):
 
     def __init__(self, document: Document, surroundings: Surroundings) -> None:
         self.document, self.load_preset = document, surroundings.load_preset
-        self.is_attached, self.takes_all = (
-            self.trainer_name in surroundings.attached,
-            bool(surroundings.attached.get(self.trainer_name)),
-        )
+        self.is_attached = self.trainer_name in surroundings.attached
+        self.takes_all = surroundings.attached.get(self.trainer_name, False)
         self.data: dict[str, Any] = copied(document.data)
         self.warnings: list[str] = []
         self.derived: set[str] = set()  # settings that the trainer itself works out anew after the write
@@ -127,7 +137,7 @@ class TrainerFile(ABC):
         """Whether the weights that the optimizer gets are bf16 or fp16."""
 
     @abstractmethod
-    def runner(self, config: OptimizerConfig) -> str:
+    def runner(self, entry: Entry, settings: Mapping[str, Any]) -> str:
         """A sentence on whose build of the optimizer the trainer runs."""
 
     def compensates(self) -> bool:
@@ -146,7 +156,7 @@ class TrainerFile(ABC):
         """Whether an optimizer that cannot be read goes on to find its own rate."""
         return False
 
-    def faults(self, config: OptimizerConfig) -> list[str]:
+    def faults(self, entry: Entry, settings: Mapping[str, Any]) -> list[str]:
         """Why the trainer would refuse to run the file, which reads as `config`."""
         return []
 
@@ -177,49 +187,67 @@ class TrainerFile(ABC):
         return f"`stepforge attach {self.trainer_name}`"
 
     @property
-    def by_default(self) -> str:
-        return f"default in {self.title}"
+    def by_default(self) -> Source:
+        return Source(f"default in {self.title}")
 
-    def reading(self, entry: Entry, settings: Mapping[str, Any], sources: Mapping[str, str]) -> Reading:
-        """Adds the rate, and leaves unnamed those of the trainer's defaults that are the entry's too."""
+    def reading(self, entry: Entry, values: Mapping[str, Any], sources: Mapping[str, Source]) -> Reading:
+        """Finish `read`: add the rate to the values that were found, and resolve them."""
         rates, usual = self.rates(), defaults_of(entry)
         rates.explain()
         source = in_file(rates.main.key) if rates.main.is_in_file else self.by_default
-        sources = {RATE: source + (f", scaled by {rates.scaled_by}" if rates.scale != 1 else ""), **sources}
+        if rates.scale != 1:
+            source = source._replace(text=f"{source.text}, scaled by {rates.scaled_by}")
+        sources = {RATE: source, **sources}
+        given = {name for name, source in sources.items() if source.is_in_file}
         named = {
             name: value
-            for name, value in settings.items()
-            if name == RATE or name not in usual or sources.get(name, "").startswith(IN_FILE) or value != usual[name]
+            for name, value in values.items()
+            if name == RATE or name not in usual or name in given or value != usual[name]
         }
         config = OptimizerConfig.from_settings(entry.name, {RATE: rates.effective, **named})
-        sources |= self._explain_counterparts(config)
-        if not (rates.main.is_in_file or entry.options[RATE].is_active(config.settings())):
-            config.learning_rate = UNSET  # or it would be warned of, as a setting that does not act
+        settings = config.settings()
+        sources |= self._explain_counterparts(entry, settings)
+        if not (rates.main.is_in_file or entry.options[RATE].is_active(settings)):
+            config.learning_rate, settings[RATE] = UNSET, usual[RATE]  # a named rate that does not act gets a warning
             del sources[RATE]
-        for fault in (faults := self.faults(config)):
+        for fault in (faults := self.faults(entry, settings)):
             note(f"{self.title} would not run this file: {fault}.")
-        keeps = keeps_small_updates(config.settings()) or self.compensates()
-        return Reading(self.title, self.form, config, sources, faults, self.runner(config), keeps)
+        return Reading(
+            trainer=self.title,
+            form=self.form,
+            config=config,
+            settings=settings,
+            sources={name: source.text for name, source in sources.items()},
+            in_file=frozenset(name for name, source in sources.items() if source.is_in_file),
+            uses_preset=FROM_PRESET in sources.values(),
+            faults=faults,
+            runner=self.runner(entry, settings),
+            keeps_small_updates=keeps_small_updates(settings) or self.compensates(),
+        )
 
-    def _explain_counterparts(self, config: OptimizerConfig) -> dict[str, str]:
-        settings, sources = config.settings(), dict[str, str]()
+    def _explain_counterparts(self, entry: Entry, settings: Mapping[str, Any]) -> dict[str, Source]:
+        """Tell the user which jobs the trainer does itself. Returns the sources of the settings left to it."""
+        sources = {}
         for name, theirs in self.counterparts().items():
             if not (theirs.is_on and name in settings):
                 continue
-            if settings[name] != config.entry.defaults[name]:
+            if settings[name] != entry.defaults[name]:
                 warn(f"{name} acts on top of {theirs.key}, which {self.title} applies itself. Switch one of them off.")
                 continue
-            sources[name] = f"left to {theirs.key} in {self.title}"
+            sources[name] = Source(f"left to {theirs.key} in {self.title}")
             if name != "clip_grad_norm":  # every trainer clips by default
                 note(f"{self.title} applies {theirs.key} itself, so it is not read as {name}.")
         return sources
 
 
-def in_file(key: str) -> str:
-    return f"{IN_FILE}: {key}"
-
-
 def defaults_of(entry: Entry) -> dict[str, Any]:
+    """The entry's resolved defaults, in a copy that the caller may change."""
+    defaults: dict[str, Any] = copied(_resolved_defaults(entry))
+    return defaults
+
+
+@cache
+def _resolved_defaults(entry: Entry) -> dict[str, Any]:
     return resolved(entry, {})
 
 
@@ -228,10 +256,10 @@ def resolved(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
     return OptimizerConfig.from_settings(entry.name, values).settings()
 
 
-def ask_for_library(entry: Entry, settings: dict[str, Any], sources: dict[str, str]) -> None:
+def ask_for_library(entry: Entry, settings: dict[str, Any], sources: dict[str, Source]) -> None:
     """Switch `use_library` on if the file changes a setting that acts only with it."""
     if name := needed_for(entry, settings):
-        settings[USE_LIBRARY], sources[USE_LIBRARY] = True, f"needed for {name}"
+        settings[USE_LIBRARY], sources[USE_LIBRARY] = True, Source(f"needed for {name}")
 
 
 def keeps_small_updates(settings: Mapping[str, Any]) -> bool:

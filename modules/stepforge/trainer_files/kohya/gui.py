@@ -11,7 +11,7 @@ from stepforge.trainer_files.common.class_file import as_name
 from stepforge.trainer_files.common.optimizer_class import is_alike
 from stepforge.trainer_files.common.rates import Rates
 from stepforge.trainer_files.common.tables import Layer, Table, Tables, layers_in, one_table
-from stepforge.trainer_files.common.trainer_file import Request
+from stepforge.trainer_files.common.trainer_file import Request, Source
 from stepforge.trainer_files.documents import Document
 from stepforge.trainer_files.documents.changes import changes_between
 from stepforge.trainer_files.documents.limits import MAX_ARGUMENT_TEXT
@@ -58,14 +58,14 @@ class GuiFile(SdScriptsFile):
         return replace(self.fields, layers=[*self.fields.layers, Layer(Flags(self.extra), f"--{{}} in {_EXTRA}")])
 
     @property
-    def fused_key(self) -> str:
+    def fused_key(self) -> str | None:
         """Each model's section has a switch of its own. The LoRA tab passes on only SD3's."""
         if FUSED in Flags(self.extra):
             return FUSED
         if self.fields.is_on("sd3_checkbox"):
             return f"sd3_{FUSED}"
         if "LoRA_type" in self.data:
-            return ""
+            return None
         return f"flux_{FUSED}" if self.fields.is_on("flux1_checkbox") else FUSED
 
     @property
@@ -99,7 +99,7 @@ class GuiFile(SdScriptsFile):
             tokens = ["".join(optimizer_args.escaped(token, r'[\s"]').split()) for token in tokens]
             table["optimizer_args"] = " ".join(f"{quote}{token}{quote}" for token in tokens)
 
-    def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+    def adjust(self, settings: dict[str, Any], sources: dict[str, Source]) -> None:
         super().adjust(settings, sources)
         if self.is_lora and self.keys.get("unet_lr") is None:
             warn("The file has no unet_lr, so whatever that field of kohya's GUI holds will win over learning_rate.")

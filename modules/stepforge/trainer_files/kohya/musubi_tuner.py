@@ -9,6 +9,7 @@ from stepforge.notices import note
 from stepforge.trainer_files.common.optimizer_class import OptimizerClass
 from stepforge.trainer_files.common.rates import Rates
 from stepforge.trainer_files.common.tables import layers_in
+from stepforge.trainer_files.common.trainer_file import Source
 from stepforge.trainer_files.documents import Document
 from stepforge.trainer_files.kohya import names
 from stepforge.trainer_files.kohya.sd_scripts import SdScriptsFile, has_kohyas_keys, keys_in
@@ -46,7 +47,7 @@ class MusubiFile(SdScriptsFile):
     def calls_eval(self, name: str) -> bool:
         return True
 
-    def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+    def adjust(self, settings: dict[str, Any], sources: dict[str, Source]) -> None:
         super().adjust(settings, sources)
         if idle := [key for key in ("unet_lr", "text_encoder_lr") if self.keys.get(key) is not None]:
             note(f"{self.title} has one rate, and ignores {' and '.join(idle)}.")

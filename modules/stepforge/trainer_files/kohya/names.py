@@ -21,27 +21,27 @@ EASYS_OWN = {
 }
 
 
-def against_fusing(keys: Keys) -> str:
+def fusing_objection(keys: Keys) -> str | None:
     if str(keys("gradient_accumulation_steps") or 1) != "1":
         return "with gradient_accumulation_steps above 1, as the trainer's hooks step in every backward pass"
     if keys("mixed_precision") == "fp16":
         return "with fp16 mixed precision, as the trainer's hooks leave the gradients scaled. Use bf16"
-    return ""
+    return None
 
 
-def _against_takeover(entry_name: str, settings: Mapping[str, Any], keys: Keys) -> str:
+def _takeover_objection(entry_name: str, settings: Mapping[str, Any], keys: Keys) -> str | None:
     if entry_name != "ADAFACTOR":
-        return ""
-    if keys(FUSED) and (why := against_fusing(keys)):
+        return None
+    if keys(FUSED) and (why := fusing_objection(keys)):
         return f"Ours has no fused backward pass {why}."
     is_relative = settings["relative_step"] or settings["warmup_init"]
-    return "The scheduler of its relative step takes no other class." if is_relative else ""
+    return "The scheduler of its relative step takes no other class." if is_relative else None
 
 
 TAKEOVER = Takeover(
     """AdamW AdamW8bit PagedAdamW8bit Lion Lion8bit PagedLion8bit Adafactor Prodigy AdamWScheduleFree RAdamScheduleFree
     SGDScheduleFree""",
-    _against_takeover,
+    _takeover_objection,
     keeps={"ADAFACTOR": {"state_precision": "fp32"}},  # as its own is, beside any weights
 )
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError
 from stepforge.notices import note, warn
 from stepforge.options import OPTIONS
@@ -18,7 +17,7 @@ from stepforge.trainer_files.common.class_file import ClassFile, apply_changes, 
 from stepforge.trainer_files.common.optimizer_class import OptimizerClass, is_alike
 from stepforge.trainer_files.common.rates import Rate, Rates
 from stepforge.trainer_files.common.tables import Layer, Table, Tables, layers_in
-from stepforge.trainer_files.common.trainer_file import Counterpart, Request, in_file
+from stepforge.trainer_files.common.trainer_file import Counterpart, Request, Source, in_file, set_by
 from stepforge.trainer_files.documents import Document
 from stepforge.trainer_files.documents.changes import ABSENT
 from stepforge.trainer_files.kohya import names, optimizer_args
@@ -80,8 +79,13 @@ class SdScriptsFile(ClassFile):
         return tables_of([replace(layer, takes_texts_for_on=True) for layer in layers_in(self.data)])
 
     @property
-    def fused_key(self) -> str:
+    def fused_key(self) -> str | None:
+        """The key that switches the fused backward pass on, if the file can have one."""
         return FUSED
+
+    @property
+    def is_fused(self) -> bool:
+        return self.fused_key is not None and self.keys.is_on(self.fused_key)
 
     @property
     def may_train_network(self) -> bool:
@@ -114,7 +118,7 @@ class SdScriptsFile(ClassFile):
 
     def key(self, name: str) -> Any:
         with suppress(ConfigError):  # it is in a variable
-            return self.keys.is_on(self.fused_key) if name == FUSED else self.keys.get(name)
+            return self.is_fused if name == FUSED else self.keys.get(name)
 
     @property
     def short_names(self) -> Mapping[str, OptimizerClass]:
@@ -193,7 +197,7 @@ class SdScriptsFile(ClassFile):
     def where(self, argument: str) -> str:
         return self.keys.where("optimizer_args")
 
-    def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+    def adjust(self, settings: dict[str, Any], sources: dict[str, Source]) -> None:
         self.keys.explain("optimizer_type", "optimizer_args", "learning_rate", "unet_lr")
         if self.name_key != "optimizer" and self.keys.get("optimizer") and not self.keys.get("optimizer_type"):
             note(f"The optimizer is read from the key optimizer, but {self.title} looks only at optimizer_type.")
@@ -201,12 +205,12 @@ class SdScriptsFile(ClassFile):
             sources["fused_back_pass"] = self.by_default
             warms_up = OPTIONS["warmup_init"].check(settings["warmup_init"] or False)
             if warms_up and not OPTIONS["relative_step"].check(settings["relative_step"] or False):
-                settings["relative_step"], sources["relative_step"] = True, f"set by {self.title}"
+                settings["relative_step"], sources["relative_step"] = True, set_by(self.title)
                 note(f"{self.title} switches relative_step on, because warmup_init is on.")
-        if self.keys.is_on(self.fused_key) and "fused_back_pass" in settings:
+        if self.fused_key and self.is_fused and "fused_back_pass" in settings:
             settings["fused_back_pass"], sources["fused_back_pass"] = True, in_file(self.keys.where(self.fused_key))
             if self._is_their_adafactor(self.name()) and "stochastic_rounding" not in sources:  # only that pass has it
-                settings["stochastic_rounding"], sources["stochastic_rounding"] = True, f"set by {self.title}"
+                settings["stochastic_rounding"], sources["stochastic_rounding"] = True, set_by(self.title)
         for key, value in self.arguments().items():
             if isinstance(value, str) and not value.isprintable():
                 warn(f"{self.title} reads {key} as {value!r}. In a path, write / or two backslashes for each one.")
@@ -221,7 +225,7 @@ class SdScriptsFile(ClassFile):
             "loraplus_ratio": Counterpart([*ratios, *_LORA_PLUS][0], bool(ratios)),
         }
 
-    def faults(self, config: OptimizerConfig) -> list[str]:
+    def faults(self, entry: Entry, settings: Mapping[str, Any]) -> list[str]:
         name, faults = self.name(), list[str]()
         is_theirs = self._is_their_adafactor(name)
         if "." in name and not self.imports(name):
@@ -229,23 +233,23 @@ class SdScriptsFile(ClassFile):
         if self.is_ours and name != own_names.CLASS_PATH:
             faults.append(f"it takes {own_names.CLASS_PATH}, and not {name}")
         faults += optimizer_args.faults(self.given_arguments, capitalises=self.capitalises)
-        if self.has("token_string") and config.entry.keeps_average(config.settings()):
+        if self.has("token_string") and entry.keeps_average(settings):
             faults.append("a textual inversion never saves an optimizer's average")
-        if self.keys.is_on(self.fused_key):
-            if not self._can_fuse(config.settings()):
+        if self.fused_key and self.is_fused:
+            if not self._can_fuse(settings):
                 faults.append(f"{self.keys.where(self.fused_key)} needs its own Adafactor or stepforge's core")
             elif not is_theirs and self.keys.get("mixed_precision") == "fp16":
                 faults.append(f"{self.fused_key} on stepforge's core needs a mixed_precision other than fp16")
             if self._is_above("gradient_accumulation_steps", 1):
                 faults.append(f"{self.fused_key} needs gradient_accumulation_steps to be 1")
-        if is_theirs and config.settings()["relative_step"]:
+        if is_theirs and settings["relative_step"]:
             faults += [f"Adafactor's relative step needs {key} to be 0" for key in _WARM_UPS if self._is_above(key, 0)]
         return faults
 
     def has_key_for(self, name: str, setting: str) -> bool:
         if setting == "no_schedule":
             return _has_no_scheduler(name)
-        can_fuse = self._is_their_adafactor(name) or names.is_our_class(name) or self._may_take_over(name)
+        can_fuse = self._is_their_adafactor(name) or names.is_our_class(name) or self.wants_takeover(name)
         return setting == "fused_back_pass" and bool(self.fused_key) and can_fuse
 
     def edit_optimizer(self, request: Request) -> list[str]:
@@ -259,7 +263,7 @@ class SdScriptsFile(ClassFile):
         return left_out
 
     def edit_other_keys(self, request: Request) -> Mapping[str, Any]:
-        is_theirs, was_fused = self._is_their_adafactor(self.name()), self.keys.is_on(self.fused_key)
+        is_theirs, was_fused = self._is_their_adafactor(self.name()), self.is_fused
         wanted = bool(request.settings.get("fused_back_pass", was_fused))
         if self.fused_key and (wanted and self._can_fuse(request.settings)) != was_fused:
             self.keys.set(self.fused_key, not was_fused)
@@ -285,12 +289,12 @@ class SdScriptsFile(ClassFile):
         others = [rate for rate in (*encoders, *self.keys.rates(*_TEXT_ENCODERS, *_LAYERS)) if rate.value]
         own = unet if trains_unet or not others else others.pop(0)
         by_pattern = "network_reg_lrs" in str(self.keys.get("network_args") or "")
-        by_block = "block_lr" if self.keys.get("block_lr") else "network_reg_lrs" if by_pattern else ""
+        by_block = "block_lr" if self.keys.get("block_lr") else "network_reg_lrs" if by_pattern else None
         return Rates(base, own, others, shares_base=follows and trains_unet, by_block=by_block)
 
     def _can_fuse(self, settings: Mapping[str, Any]) -> bool:
         name = self.name()
-        is_ours = names.is_our_class(name) or (self._may_take_over(name) and not settings.get(USE_LIBRARY))
+        is_ours = names.is_our_class(name) or (self.wants_takeover(name) and not settings.get(USE_LIBRARY))
         return self._is_their_adafactor(name) or (is_ours and pick(self.entry(), settings).on_core)
 
     def _is_above(self, key: str, limit: int) -> bool:

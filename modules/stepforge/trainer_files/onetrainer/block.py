@@ -115,15 +115,20 @@ def with_compile_as_meant(entry: Entry, settings: dict[str, Any]) -> dict[str, A
 
 
 def block_of(config: OptimizerConfig) -> dict[str, Any]:
-    """Every key that the entry reads there. Its GUI would take a missing one as null or off."""
-    entry, settings, plugin = config.entry, nested(config.settings()), plugin_settings(config.entry)
+    """The block that has OneTrainer run the config."""
+    return block_with(config.entry, config.settings(), follows_warm_up="k_warmup_steps" not in config.to_dict())
+
+
+def block_with(entry: Entry, flat: Mapping[str, Any], *, follows_warm_up: bool) -> dict[str, Any]:
+    """The block for resolved settings. It has every key, since OneTrainer's window reads a missing one as off."""
+    settings, plugin = nested(flat), plugin_settings(entry)
     block = {"optimizer": entry.name}
     settings |= compile_as_stored(entry, settings) if plugin else {}
     for name in (*stock_settings(entry), *plugin):
         words = entry.options[name].words_by_value if name in WORD_BLANKS else {}
         block[their_name(entry, name)] = words[settings[name]] if words else settings[name]
     extra: dict[str, Any] = {ITERATIVE: False} if plugin and "orthogonal_gradient" in block else {}
-    if "k_warmup_steps" in block and "k_warmup_steps" not in config.to_dict():
+    if "k_warmup_steps" in block and follows_warm_up:
         extra["k_warmup_steps"] = None  # follows the schedule's warm-up
     if NESTED in block:
         extra[NESTED] = with_switch_for_iterative(settings[NESTED])

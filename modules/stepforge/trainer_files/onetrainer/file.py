@@ -6,7 +6,7 @@ Its command line reads the `optimizer` block and its window `optimizer_defaults[
 from collections.abc import Mapping
 from typing import Any
 
-from stepforge.config import OLD_NAMES, OptimizerConfig
+from stepforge.config import OLD_NAMES
 from stepforge.errors import ConfigError
 from stepforge.notices import note
 from stepforge.options import OPTIONS
@@ -16,7 +16,7 @@ from stepforge.registry.library_choice import USE_LIBRARY, outside_core
 from stepforge.trainer_files.common.tables import table_at
 from stepforge.trainer_files.common.trainer_file import RATE, Request, defaults_of
 from stepforge.trainer_files.onetrainer.block import (
-    block_of,
+    block_with,
     compile_as_stored,
     is_blank,
     is_newer,
@@ -65,8 +65,8 @@ class OneTrainerFile(OneTrainerReader):
         if is_absent(entry):
             raise ConfigError(f"OneTrainer has no optimizer {entry.name}.")
         follows = "k_warmup_steps" not in request.required or "k_warmup_steps" not in request.changed
-        named = {name: value for name, value in settings.items() if not (name == "k_warmup_steps" and follows)}
-        whole = block_of(OptimizerConfig.from_settings(entry.name, named))
+        typed = {name: value if value is None else entry.options[name].check(value) for name, value in settings.items()}
+        whole = block_with(entry, typed, follows_warm_up=follows)
         needs = self._needing_takeover(request)
         takes_over = bool(needs)
         leaves = _asks_for_library(request) and self._is_taken_over(entry) and self._switch(entry) is None

@@ -7,6 +7,7 @@ from stepforge.options.auxiliary import AUXILIARY_OPTIONS, NESTED
 from stepforge.options.defaults import UNIVERSAL_DEFAULTS
 from stepforge.registry import Entry
 from stepforge.registry.library_choice import outside_core
+from stepforge.trainer_files.common.takeover import Takeover
 
 CONFIG_VERSION = 11
 
@@ -41,6 +42,19 @@ ADOPT_ADV AIDA AdEMAMix AdEMAMix_8BIT CAME CAME_8BIT DADAPT_ADAM DADAPT_ADAN DAD
 LAMB LAMB_8BIT LARS LARS_8BIT LION LION_8BIT LION_ADV MUON MUON_ADV PRODIGY PRODIGY_ADV PRODIGY_PLUS_SCHEDULE_FREE
 RMSPROP RMSPROP_8BIT SCHEDULE_FREE_ADAMW SCHEDULE_FREE_SGD SGD SGD_8BIT SIGNSGD_ADV TIGER YOGI"""
 STOCK = tuple(_STOCK.split())
+
+# OneTrainer's builds of these keep their state in fp32 beside any weights. ADAM_8BIT does so despite its name.
+KEEP_FP32 = ("ADAM_8BIT", "AdEMAMix", "ADAFACTOR", "CAME")
+_SCHEDULE_FREE = ("SCHEDULE_FREE_ADAMW", "SCHEDULE_FREE_SGD", "PRODIGY_PLUS_SCHEDULE_FREE")
+TAKEOVER = Takeover(
+    """ADAM ADAM_8BIT ADAMW ADAMW_8BIT AdEMAMix AdEMAMix_8BIT LION LION_8BIT CAME CAME_8BIT ADAFACTOR MUON PRODIGY
+    SCHEDULE_FREE_ADAMW SCHEDULE_FREE_SGD PRODIGY_PLUS_SCHEDULE_FREE""",
+    keeps={
+        **{name: {"state_precision": "fp32"} for name in KEEP_FP32},
+        **{name: {"warmup_only": False} for name in _SCHEDULE_FREE},
+        "CAME_8BIT": {"factor_matrices_only": True},
+    },
+)
 
 # The plugin's keys that hold a word, while nobody has set them.
 WORD_BLANKS = {"master_weights": "off", "state_precision": "auto", "on_nonfinite": "skip"}
@@ -138,7 +152,7 @@ def plugin_settings(entry: Entry) -> list[str]:
 
 def can_take_over(entry: Entry) -> bool:
     """Whether it is one of OneTrainer's own builds that our core runs on request."""
-    return entry.on_core and entry.name in STOCK and entry.name not in REPLACED
+    return TAKEOVER.covers(entry.name)
 
 
 def takeover_settings(entry: Entry) -> dict[str, str]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from stepforge import registry
-from stepforge.config import OLD_NAMES, OptimizerConfig
+from stepforge.config import OLD_NAMES
 from stepforge.errors import ConfigError
 from stepforge.notices import note, silenced
 from stepforge.options import OPTIONS
@@ -15,10 +15,11 @@ from stepforge.registry.library_choice import lacking_in_library
 from stepforge.trainer_files.common.rates import Rates, count_from
 from stepforge.trainer_files.common.tables import table_at
 from stepforge.trainer_files.common.trainer_file import (
+    FROM_TAKEOVER,
     RATE,
-    TAKEN_OVER,
     Counterpart,
     Reading,
+    Source,
     TrainerFile,
     ask_for_library,
     defaults_of,
@@ -36,6 +37,7 @@ from stepforge.trainer_files.onetrainer.keys import (
     REPLACED,
     SWITCH,
     SWITCH_BLANKS,
+    TAKEOVER,
     WARM_UP,
     can_take_over,
     in_block,
@@ -82,8 +84,7 @@ class OneTrainerReader(TrainerFile):
     def trains_16_bits(self) -> bool:
         return trains_16_bits(self.data)
 
-    def runner(self, config: OptimizerConfig) -> str:
-        entry = config.entry
+    def runner(self, entry: Entry, settings: Mapping[str, Any]) -> str:
         is_asked = entry.name in ADDED or (entry.on_core and self._switch(entry))
         if is_asked and not self.is_attached:
             return f"OneTrainer runs {entry.name} on stepforge's core, once {self.attach_command} has been run."
@@ -126,15 +127,15 @@ class OneTrainerReader(TrainerFile):
             return {name: value for name, value in chosen.items() if value != usual[name] and name not in unchosen}
         return {}
 
-    def faults(self, config: OptimizerConfig) -> list[str]:
+    def faults(self, entry: Entry, settings: Mapping[str, Any]) -> list[str]:
         is_fine_tune = str(self.data.get("training_method", "FINE_TUNE")).upper() == "FINE_TUNE"
-        fuses = config.settings().get("fused_back_pass") and (
-            self._is_taken_over(config.entry) or "fused_back_pass" not in unread_settings(config.entry)
+        fuses = settings.get("fused_back_pass") and (
+            self._is_taken_over(entry) or "fused_back_pass" not in unread_settings(entry)
         )
         faults = []
         if is_fine_tune and offloads_layers(self.data) and not fuses:
             faults.append("a fine-tune with layer offloading needs an optimizer with fused_back_pass on")
-        if self._is_taken_over(config.entry) and config.settings().get("percentile_clipping", 100) != 100:
+        if self._is_taken_over(entry) and settings.get("percentile_clipping", 100) != 100:
             faults.append(f"percentile_clipping needs {SWITCH} to be off")
         return faults
 
@@ -152,8 +153,8 @@ class OneTrainerReader(TrainerFile):
         return [name for name, value in theirs.items() if name not in others and settings.get(name) == value]
 
     def _is_taken_over(self, entry: Entry) -> bool:
-        switch = self._switch(entry) if can_take_over(entry) else False
-        return self.takes_all if switch is None else switch
+        switch = self._switch(entry) if can_take_over(entry) else None  # a bad value matters only to these entries
+        return TAKEOVER.is_requested(entry.name, takes_all=self.takes_all, switch=switch)
 
     def _plugin_settings(self, entry: Entry) -> list[str]:
         return [] if entry.name in REPLACED and self._switch(entry) is False else plugin_settings(entry)
@@ -181,7 +182,9 @@ class OneTrainerReader(TrainerFile):
         remembered = table_at(self.data, REMEMBERED)
         return table_at(remembered, key_for(entry, remembered))
 
-    def _settings(self, entry: Entry, blocks: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, Any], dict[str, str]]:
+    def _settings(
+        self, entry: Entry, blocks: Mapping[str, Mapping[str, Any]]
+    ) -> tuple[dict[str, Any], dict[str, Source]]:
         """The last block wins. A short one has the window's values for what it lacks, and a whole one blanks."""
         values, paths = dict[str, Any](), dict[str, str]()
         gained = takeover_settings(entry) if self._is_taken_over(entry) else {}
@@ -198,7 +201,7 @@ class OneTrainerReader(TrainerFile):
         sources = {name: self.by_default for name in defaults_of(entry) if in_block(name) in stock}
         for name in found:
             outer, dot, inner = as_written(name).partition(".")
-            fallback = f"set by {TAKEN_OVER}" if name in gained.values() else self.by_default
+            fallback = FROM_TAKEOVER if name in gained.values() else self.by_default
             sources[name] = in_file(paths[outer] + dot + inner) if outer in paths else fallback
         # A null that it saved and one that stands for a missing key both come out as what its factory uses.
         nulls = {name: entry.null_means[name] for name in entry.null_means if name in found and name not in paths}
@@ -214,7 +217,7 @@ class OneTrainerReader(TrainerFile):
             note(f"OneTrainer runs its own {entry.name} here, which does without {', '.join(chosen)}.")
         return {key: value for key, value in values.items() if key not in idle}
 
-    def _add_auxiliary_rate(self, entry: Entry, settings: dict[str, Any], sources: dict[str, str]) -> None:
+    def _add_auxiliary_rate(self, entry: Entry, settings: dict[str, Any], sources: dict[str, Source]) -> None:
         """Its null is the top-level rate, unscaled. Ours follows Muon's, which is the same only in the plain case."""
         if AUXILIARY_RATE not in entry.options or settings.get(AUXILIARY_RATE) is not None:
             return
@@ -224,9 +227,9 @@ class OneTrainerReader(TrainerFile):
         rates, rescales = self.rates(), settings.get("rms_rescaling")
         rescales = entry.defaults.get("rms_rescaling") if rescales is None else OPTIONS["rms_rescaling"].check(rescales)
         if not rescales or rates.effective != rates.base.value:
-            settings[AUXILIARY_RATE], sources[AUXILIARY_RATE] = rates.base.value, f"{RATE} in {self.title}"
+            settings[AUXILIARY_RATE], sources[AUXILIARY_RATE] = rates.base.value, Source(f"{RATE} in {self.title}")
 
-    def _add_warm_up(self, entry: Entry, settings: dict[str, Any], sources: dict[str, str]) -> None:
+    def _add_warm_up(self, entry: Entry, settings: dict[str, Any], sources: dict[str, Source]) -> None:
         """It gives the schedule's warm-up to Kourkoutas-beta and to the schedule-free optimizers."""
         adapts = OPTIONS["kourkoutas_beta"].check(settings.get("kourkoutas_beta") or False)
         name = "k_warmup_steps" if adapts else "warmup_steps"

@@ -9,7 +9,7 @@ from stepforge.options import Option
 from stepforge.registry import Entry
 from stepforge.registry.library_choice import outside_core
 from stepforge.trainer_files.onetrainer.block import compile_as_stored, is_blank, settings_from, with_compile_as_meant
-from stepforge.trainer_files.onetrainer.keys import COMPILE, ROUNDING, SWITCH, UNSWITCHED, takeover_settings
+from stepforge.trainer_files.onetrainer.keys import COMPILE, ROUNDING, SWITCH, TAKEOVER, UNSWITCHED, takeover_settings
 
 SWITCH_OPTION = Option(
     "Run on stepforge",
@@ -17,20 +17,10 @@ SWITCH_OPTION = Option(
     name=SWITCH,
     type=bool,
 )
-# These builds keep their averages in fp32 beside any weights. ADAM_8BIT does so despite its name.
-KEEP_FP32 = ("ADAM_8BIT", "AdEMAMix", "ADAFACTOR", "CAME")
 # They choose among a library's kernels or ways of rounding its state, or never reach it.
 _LIBRARYS_OWN = ("block_wise", "foreach", "amsgrad")
-USUAL_BACK_ENDS = {
-    "fused": True,
-    "min_8bit_size": 16384,
-    "quant_block_size": 2048,
-}  # its window's; the sizes are CAME's
-
-
-def _is_usual_back_end(entry: Entry, key: str, value: Any) -> bool:
-    """Nobody chose it, so it is worth no note."""
-    return key in entry.backend_keys and key in USUAL_BACK_ENDS and value == USUAL_BACK_ENDS[key]
+# The values that OneTrainer's window starts with. The two sizes are CAME's.
+USUAL_BACK_ENDS = {"fused": True, "min_8bit_size": 16384, "quant_block_size": 2048}
 
 
 def switched(block: Mapping[str, Any], key: str = SWITCH) -> bool | None:
@@ -56,23 +46,21 @@ def block_on_core(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def settings_on_core(entry: Entry, block: Mapping[str, Any]) -> dict[str, Any]:
     """As `settings_from`, for an entry that is taken over."""
-    values, settings = dict(block), dict[str, Any](compile=True)
-    for key, name in takeover_settings(entry).items():
+    values, settings, gained = dict(block), TAKEOVER.settings_for(entry.name), takeover_settings(entry)
+    rounds = settings.pop("stochastic_rounding")  # outside ROUND_TO_NEAREST, OneTrainer's own key is on by default
+    bits = values.pop("optim_bits", None)
+    if entry.name == "AdEMAMix" and bits == 8:
+        settings["state_precision"] = "int8_sr"
+    elif entry.name == "AdEMAMix":
+        values.pop("min_8bit_size", None)  # OneTrainer's build also ignores it at 32 bits
+    for key, name in gained.items():
         if not is_blank(key, value := values.pop(key, None)):
             settings[name] = value
-    if ROUNDING in takeover_settings(entry):
-        settings["stochastic_rounding"] = switched(block, ROUNDING) is not False
-    if "warmup_only" in entry.options:
-        settings["warmup_only"] = False
+    if ROUNDING in gained:
+        choice = switched(block, ROUNDING)
+        settings["stochastic_rounding"] = rounds if choice is None else choice
     if is_blank(COMPILE, block.get(COMPILE)):
         values.pop("compile", None)
-    bits = values.pop("optim_bits", None)
-    if "state_precision" not in settings and entry.name in KEEP_FP32:
-        settings["state_precision"] = "int8_sr" if entry.name == "AdEMAMix" and bits == 8 else "fp32"
-    if entry.name == "AdEMAMix" and bits != 8:  # it does nothing there either
-        values.pop("min_8bit_size", None)
-    if entry.name == "CAME_8BIT":
-        settings["factor_matrices_only"] = True
     values = {key: value for key, value in values.items() if not _is_usual_back_end(entry, key, value)}
     idle = {key: values.pop(key) for key in _LIBRARYS_OWN if key in outside_core(entry) and key in values}
     if changed := [key for key, value in idle.items() if value and not entry.defaults[key]]:
@@ -81,3 +69,7 @@ def settings_on_core(entry: Entry, block: Mapping[str, Any]) -> dict[str, Any]:
     if entry.name == "SCHEDULE_FREE_SGD" and own.get("momentum") is None:
         own["momentum"] = 0.0
     return own | with_compile_as_meant(entry, settings)
+
+
+def _is_usual_back_end(entry: Entry, key: str, value: Any) -> bool:
+    return key in entry.backend_keys and key in USUAL_BACK_ENDS and value == USUAL_BACK_ENDS[key]

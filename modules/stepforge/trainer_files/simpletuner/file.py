@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from functools import cached_property
 from typing import Any
 
-from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError
 from stepforge.notices import note, warn
 from stepforge.registry import Entry
@@ -14,13 +13,13 @@ from stepforge.trainer_files.common.class_file import ClassFile, apply_changes, 
 from stepforge.trainer_files.common.optimizer_class import OptimizerClass, is_alike, with_texts_marked
 from stepforge.trainer_files.common.rates import Rate, Rates, count_from, rate_from
 from stepforge.trainer_files.common.tables import Tables, one_table
-from stepforge.trainer_files.common.trainer_file import Counterpart, Request, in_file
+from stepforge.trainer_files.common.trainer_file import Counterpart, Request, Source, in_file
 from stepforge.trainer_files.documents import Document
 from stepforge.trainer_files.documents.changes import ABSENT
 from stepforge.trainer_files.documents.limits import MAX_ARGUMENT_TEXT
 from stepforge.trainer_files.kohya import names as kohya, optimizer_args
 from stepforge.trainer_files.kohya.sd_scripts import keys_in
-from stepforge.trainer_files.simpletuner.names import BF16, PREFIXES, RELEASE, TAKEOVER, UNLIKE, clash, rows
+from stepforge.trainer_files.simpletuner.names import BF16, PREFIXES, RELEASE, TAKEOVER, UNLIKE, clashing_key, rows
 
 _OWN_KEYS = {"model_family", "model_flavour", "data_backend_config", "optimizer_config"}
 _BETAS = ("optimizer_beta1", "optimizer_beta2")
@@ -115,12 +114,12 @@ class SimpleTunerFile(ClassFile):
         replaced = _NOT_UNDER_FSDP2 * self._is_sharded + (BF16,) * self._has_fp32_base
         return [name for name, built in rows().items() if built.entry is entry and not name.startswith(replaced)]
 
-    def _may_take_over(self, name: str) -> bool:
+    def wants_takeover(self, name: str) -> bool:
         is_replaced = self.keys.get(_DEEPSPEED) or (name.casefold() == BF16 and self._has_fp32_base)
-        return super()._may_take_over(name) and not is_replaced
+        return super().wants_takeover(name) and not is_replaced
 
-    def runner(self, config: OptimizerConfig) -> str:
-        return f"{_BY_DEEPSPEED}." if self.keys.get(_DEEPSPEED) else super().runner(config)
+    def runner(self, entry: Entry, settings: Mapping[str, Any]) -> str:
+        return f"{_BY_DEEPSPEED}." if self.keys.get(_DEEPSPEED) else super().runner(entry, settings)
 
     def edit_optimizer(self, request: Request) -> list[str]:
         if self.keys.get(_DEEPSPEED):
@@ -179,7 +178,7 @@ class SimpleTunerFile(ClassFile):
     def where(self, argument: str) -> str:
         return " and ".join(_BETAS) if argument == "betas" else "optimizer_config"
 
-    def adjust(self, settings: dict[str, Any], sources: dict[str, str]) -> None:
+    def adjust(self, settings: dict[str, Any], sources: dict[str, Source]) -> None:
         for setting, (key, _) in _KEYS.items():
             if setting in settings and self.has_key_for(self.name(), setting):
                 sources.setdefault(setting, self.by_default)
@@ -192,16 +191,16 @@ class SimpleTunerFile(ClassFile):
         if self.keys.get(_DEEPSPEED):
             note(f"{_BY_DEEPSPEED}, which is not read.")
 
-    def faults(self, config: OptimizerConfig) -> list[str]:
+    def faults(self, entry: Entry, settings: Mapping[str, Any]) -> list[str]:
         faults = []
         if self.is_ours and self.name() not in (self.name().casefold(), own_names.CLASS_PATH):
             faults.append(f"it knows {self.name()} only in lower case")
-        if self.is_ours and (cause := clash(self.keys.get)):
+        if self.is_ours and (cause := clashing_key(self.keys.get)):
             faults.append(f"{self.name()} needs to do without {cause}")
         if len([key for key in _BETAS if self.keys.get(key) is not None]) == 1:
             faults.append(f"it takes {' and '.join(_BETAS)} only together")
-        is_polynomial = self.keys.get("lr_scheduler") == "polynomial" and not config.entry.schedule_free
-        if is_polynomial and self.keys.rate_or("lr_end", 4e-7).value >= config.settings()["learning_rate"]:
+        is_polynomial = self.keys.get("lr_scheduler") == "polynomial" and not entry.schedule_free
+        if is_polynomial and self.keys.rate_or("lr_end", 4e-7).value >= settings["learning_rate"]:
             faults.append("its polynomial schedule needs a rate above lr_end")
         return faults
 

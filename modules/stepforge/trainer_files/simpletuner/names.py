@@ -26,21 +26,21 @@ UNLIKE = {
 }
 
 
-def clash(keys: Keys) -> str:
+def clashing_key(keys: Keys) -> str | None:
     """The key that our optimizers cannot run with, and why."""
     if is_alike(keys(RELEASE), True):
         return f"{RELEASE}, under which SimpleTuner steps only optimi's optimizers"
     if keys("optimizer_cpu_offload_method") not in (None, "", "none"):
         return "optimizer_cpu_offload_method, whose job offload_state does"
-    return ""
+    return None
 
 
-def _against_takeover(_entry_name: str, _settings: Mapping[str, Any], keys: Keys) -> str:
-    return f"Ours cannot run with {cause}." if (cause := clash(keys)) else ""
+def _takeover_objection(_entry_name: str, _settings: Mapping[str, Any], keys: Keys) -> str | None:
+    return f"Ours cannot run with {cause}." if (cause := clashing_key(keys)) else None
 
 
 TAKEOVER = Takeover(
-    "adamw_bf16 optimi-lion torch-adamw torch-adam bnb-adamw8bit bnb-adam8bit bnb-lion8bit", _against_takeover
+    "adamw_bf16 optimi-lion torch-adamw torch-adam bnb-adamw8bit bnb-adam8bit bnb-lion8bit", _takeover_objection
 )
 
 
