@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from stepforge import ConfigError, OptimizerConfig, load_preset, registry, save_preset
+from stepforge.cli import main
 from stepforge.presets import checking, read_preset, write_back
 from stepforge.presets.export import export
 from support import quietly
@@ -143,6 +144,19 @@ def test_commands_that_write_at_once_lose_nothing(tmp_path):
     commands = [[sys.executable, "-m", "stepforge", "export", f"{k}={v}", "--into", path] for k, v in edits.items()]
     assert [run.wait() for run in [*map(subprocess.Popen, commands)]] == [0, 0, 0]
     assert {key: settings_in(path)[key] for key in edits} == edits and len([*tmp_path.iterdir()]) == 4
+
+
+@pytest.mark.parametrize(
+    "command", ["export {} --into FILE", "export ADAMW_8BIT {} --into FILE", "show FILE {} --save FILE"]
+)
+@pytest.mark.parametrize(
+    ("overrides", "rounds"), [("diagnostics=true", True), ("diagnostics=true stochastic_rounding=false", False)]
+)
+def test_a_move_to_our_class_rounds_to_nearest_only_on_request(command, overrides, rounds, tmp_path, capsys):
+    path = written(kohya("AdamW8bit", full_bf16=True, learning_rate=1e-4), tmp_path)
+    assert main([str(path) if word == "FILE" else word for word in command.format(overrides).split()]) == 0
+    assert "stepforge.AdamW8bit" in path.read_text() and settings_in(path)["stochastic_rounding"] is rounds
+    assert ("stochastic_rounding is now on" in capsys.readouterr().err) is rounds
 
 
 def test_what_another_program_saves_meanwhile_stays(tmp_path, monkeypatch):

@@ -41,6 +41,7 @@ __all__ = [
 ]
 
 _PROFILE = "profile-"
+_ROUNDING = "stochastic_rounding"
 
 
 def load_preset(source: AnyPath, overrides: Sequence[str] = ()) -> OptimizerConfig:
@@ -108,7 +109,7 @@ def write_back(
                 data = edited_data(data_of(old), preset) if old.data else preset.to_data()
             replace_file(old, old.edited(spelled_for(old.syntax, data)), dry_run=dry_run, tell=tell)
             return
-        if (edits := _edited_settings(preset, opened)) == []:
+        if (edits := _edited_settings(preset, opened, target)) == []:
             replace_file(old, old, dry_run=dry_run, tell=tell)
         else:
             write_into(preset.optimizer, file, edits=edits, dry_run=dry_run, tell=tell)
@@ -127,12 +128,17 @@ def format_at(path: AnyPath) -> FileFormat | None:
     return file.format if file else "stepforge"
 
 
-def _edited_settings(preset: Preset, opened: OptimizerConfig | None) -> list[str] | None:
+def _edited_settings(preset: Preset, opened: OptimizerConfig | None, target: Path) -> list[str] | None:
     """The settings that `write_back` is to write into a trainer's file, or None for all that the config names."""
     config = preset.optimizer
     if opened is not None and opened.entry is config.entry:
         was, now = opened.settings(), config.settings()
         return [name for name in was if was[name] != now[name]]
+    if preset.origin and preset.is_from(target) and _ROUNDING not in preset.overridden:
+        # The file's class may round to nearest. The config then says so, but the user has not asked for that.
+        named = config.named_settings()
+        if named.get(_ROUNDING) is False and preset.origin.settings.get(_ROUNDING) is False:
+            return [name for name in named if name != _ROUNDING]
     return None
 
 

@@ -29,16 +29,15 @@ ALSO_ONETRAINERS = ("batch_size", "resolution", "lora_rank", "lora_alpha", "samp
 
 @dataclass(frozen=True)
 class Preset:
-    """`training` holds only the trainer's settings that were given. `origin` is how a trainer's file was read.
-
-    `as_read` is the file that it came from with what that held, so that saving can tell who has changed what.
-    """
+    """An optimizer's config, with any training settings and a description."""
 
     optimizer: OptimizerConfig
-    training: Mapping[str, Any] = field(default_factory=dict)
+    training: Mapping[str, Any] = field(default_factory=dict)  # only the settings that were given
     description: str = ""
-    origin: Reading | None = field(default=None, compare=False, repr=False)
+    origin: Reading | None = field(default=None, compare=False, repr=False)  # if it was read from a trainer's file
+    # Its file and what that held, so that saving can tell the user's edits from another program's.
     as_read: "tuple[Path, Preset] | None" = field(default=None, compare=False, repr=False)
+    overridden: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # keys that overrides have set
 
     @property
     def train_settings(self) -> TrainSettings:
@@ -149,7 +148,7 @@ def with_overrides(preset: Preset, overrides: Sequence[str]) -> Preset:
     """Apply `key=value` texts, such as `steps=20` and `optimizer.compile=true`."""
     if not overrides:
         return preset
-    data = _switched(preset, overrides).to_data()
+    data, keys = _switched(preset, overrides).to_data(), set(preset.overridden)
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
@@ -172,8 +171,9 @@ def with_overrides(preset: Preset, overrides: Sequence[str]) -> Preset:
         if isinstance(value, dict) and isinstance(parent.get(path[-1]), dict):
             value = _merged(parent[path[-1]], value, override)
         parent[path[-1]] = value
+        keys.add(path[-1])
     edited = from_data(data)
-    return replace(preset, optimizer=edited.optimizer, training=edited.training)
+    return replace(preset, optimizer=edited.optimizer, training=edited.training, overridden=frozenset(keys))
 
 
 def _switched(preset: Preset, overrides: Sequence[str]) -> Preset:
