@@ -1,7 +1,7 @@
-"""Hands some of a trainer's modules to stepforge just after they are imported.
+"""The import hook that hands a trainer's modules to stepforge just after they are imported.
 
-Once a trainer is attached, every Python program in the environment imports this. So it imports nothing itself until
-something is asked for from a package that has the name of one of that trainer's.
+Once a trainer is attached, every Python program in the environment imports this module. It therefore imports nothing
+until a program imports from a package that is named like one of that trainer's.
 """
 
 import sys
@@ -27,7 +27,7 @@ ALL = ":all"
 
 
 class Finder:
-    """Waits for one trainer."""
+    """Watches imports for one trainer, and loads its plugin when the first of its modules is imported."""
 
     def __init__(self, trainer: str) -> None:
         self.trainer, self.takes_all = trainer, False
@@ -72,7 +72,7 @@ finders: "dict[str, Finder]" = {}
 
 
 def attach(trainers: str) -> None:
-    """Takes names such as "sd-scripts onetrainer:all", where ":all" asks for the trainer's own optimizers too."""
+    """Install a finder for each name in a text such as "sd-scripts onetrainer:all". ":all" stands for `--all`."""
     for word in trainers.split():
         if (name := word.removesuffix(ALL)) in PACKAGES:
             if name not in finders:

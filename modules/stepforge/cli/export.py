@@ -38,6 +38,6 @@ def _export(arguments: argparse.Namespace) -> None:
     format = next((name for name in ("onetrainer", "kohya") if getattr(arguments, name) is not None), None)
     target = getattr(arguments, format or "into")
     if preset.origin and preset.is_from(user_path(target)) and format in (None, format_at(target)):
-        write_back(preset, target, dry_run=arguments.dry_run, tell=print)  # which keeps what others save meanwhile
+        write_back(preset, target, dry_run=arguments.dry_run, tell=print)  # keeps concurrent edits
     else:
         export(config, target, format, dry_run=arguments.dry_run, tell=print)

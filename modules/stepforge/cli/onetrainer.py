@@ -10,7 +10,7 @@ from stepforge.utils.files import user_path
 
 _ACTIONS = """enable, disable and status are other names for `stepforge attach onetrainer`, `detach` and `status`.
 convert copies a backup, with optimizer state that OneTrainer continues without stepforge"""
-# Each argument as it is typed, and the actions that take it.
+# Each argument's spelling on the command line, and the actions that take it.
 _ARGUMENTS = {
     "backup": ("BACKUP", ("convert",)),
     "output": ("--output", ("convert",)),

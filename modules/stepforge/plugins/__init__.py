@@ -1,1 +1,1 @@
-"""What runs inside a trainer: attaching to it, and each trainer's adapter."""
+"""The code that runs inside a trainer: attaching to it, and each trainer's plugin."""

@@ -1,4 +1,4 @@
-"""Attaches to ai-toolkit (commit 27a03a9)."""
+"""The plugin for ai-toolkit (commit 27a03a9)."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,10 +27,10 @@ class Seam(BaseSeam):
 @dataclass
 class Plugin(Attachment):
     optimizer: Any = None  # the latest, if it is ours
-    load_fault: str | None = None  # None once it has loaded
+    load_fault: str | None = None  # why its saved state is not loaded, or None once it is
 
     def optimizers_of(self, process: Any) -> list[Any]:
-        """The process has it inside accelerate's wrapper."""
+        """Our optimizer in a list, if this process uses it, bare or inside accelerate's wrapper."""
         held = (process.optimizer, getattr(process.optimizer, "optimizer", None))
         return [self.optimizer] if self.optimizer is not None and self.optimizer in held else []
 
@@ -58,7 +58,7 @@ def _replace_factory(plugin: Plugin, module: Any) -> None:
 
 
 def _refuse_bare_entry(name: str) -> None:
-    """ai-toolkit would build its Prodigy for any name that starts so."""
+    """Refuse an entry's name without our prefix. For "prodigy_adv", ai-toolkit would build its own Prodigy."""
     if name not in classes() and registry.has(name):
         raise ConfigError(f"ai-toolkit has no {name}. For stepforge's, write {own_names.name_of(registry.get(name))}.")
 
@@ -72,7 +72,7 @@ def _build(plugin: Plugin, params: Any, rate: float, arguments: dict[str, Any]) 
     if has_average(optimizer):
         plugin.require(Seam.AVERAGES)
         train([optimizer])  # the libraries' classes start in eval mode
-    if "d" in optimizer.param_groups[0]:  # it logs this where it exists
+    if "d" in optimizer.param_groups[0]:  # ai-toolkit logs get_learning_rates() if the optimizer has it
         optimizer.get_learning_rates = lambda: [group["d"] * group["lr"] for group in optimizer.param_groups]
 
     def load_state_dict(call: Call) -> None:
@@ -99,7 +99,7 @@ def _switch_averages(plugin: Plugin, module: Any) -> None:
 
 
 def _guard_resume(plugin: Plugin, module: Any) -> None:
-    """`setup_ema` is its first call after the load, which it does inside a `try` that swallows every error."""
+    """Stop a run whose optimizer.pt did not load. ai-toolkit swallows that error, and calls `setup_ema` next."""
 
     def setup_ema(call: Call) -> Any:
         process = call["self"]
@@ -111,7 +111,7 @@ def _guard_resume(plugin: Plugin, module: Any) -> None:
                     f"{path} did not load, and the next save would overwrite it. {plugin.load_fault} "
                     "To go on with fresh optimizer state, move that file away."
                 )
-            train(optimizers)  # it was saved with the averages in the model
+            train(optimizers)  # the run was saved with the averages in the model
             if process.train_config.ema_config.use_ema and has_average(plugin.optimizer):
                 warn("ema_config is on, so samples and saves hold ai-toolkit's average and not the optimizer's.")
         return call()

@@ -29,15 +29,16 @@ from stepforge.wrappers.given_groups import GivenGroups
 
 @dataclass
 class TrainerContext:
-    """What an attached trainer's adapter knows of the run."""
+    """What a plugin tells `Optimizer` about the run, which the trainer's own call does not pass."""
 
-    fused_switch: str = "a switch of its own"  # how the trainer is asked for a fused back pass
+    fused_switch: str = "a switch of its own"  # how the user asks this trainer for a fused back pass
     steps_in_backward: bool = False
-    splits_model: bool = False  # an optimizer for each block or tensor
+    splits_model: bool = False  # the trainer builds an optimizer for each block or tensor
     optimizers_built: int = 0
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Apply this context to every `Optimizer` that is built inside the block."""
         token = _CONTEXT.set(self)
         try:
             yield
@@ -72,7 +73,7 @@ class Optimizer(torch.optim.Optimizer):
                 for sentence in (*resolution.advice, *_advice(resolution, context)):
                     warn(sentence)
             context.optimizers_built += 1
-            with silenced() if context.splits_model else nullcontext():  # one part's split says nothing of the model's
+            with silenced() if context.splits_model else nullcontext():  # notes on one part would mislead
                 return _build(inventory, resolution)
 
     def __init__(
@@ -101,7 +102,7 @@ def _preset_config(source: str) -> OptimizerConfig:
 
 
 def _listed_params(params: Any) -> Any:
-    """torch leaves a list in each group that it is given, and trainers go on to use it."""
+    """Turn each group's iterator into a list in place, as torch does. Trainers go on to use those lists."""
     for group in params if isinstance(params, list | tuple) else ():
         if isinstance(group, dict) and isinstance(group.get("params"), Iterator):
             group["params"] = list(group["params"])
@@ -109,7 +110,7 @@ def _listed_params(params: Any) -> Any:
 
 
 def _resolve_with_group_rates(config: OptimizerConfig, inventory: Inventory) -> Resolution:
-    """Where every group has a rate of its own, a trainer's base rate may still be its default, and is not judged."""
+    """Resolve the config. A base rate that is too low for Prodigy gives way to the groups' own rates."""
     resolution = config.resolution()
     rates = [group.get("lr", resolution.settings[RATE]) for group in inventory.groups if group["params"]]
     resolution.entry.refuse_idle_rates(rates, resolution.settings)
@@ -123,7 +124,7 @@ def _advice(resolution: Resolution, context: TrainerContext) -> Iterator[str]:
     if settings.get("fused_back_pass") and not context.steps_in_backward:
         switch = context.fused_switch
         yield f"fused_back_pass saves no memory here: the trainer must step during backward, with {switch}."
-    if entry.learning_rate_free and context.splits_model and not entry.on_core:  # ours says so itself
+    if entry.learning_rate_free and context.splits_model and not entry.on_core:  # the core warns itself
         yield f"The model is split among several optimizers, and they do not share the d of {entry.name}."
 
 
@@ -141,9 +142,9 @@ def _build(inventory: Inventory, resolution: Resolution) -> torch.optim.Optimize
     for model in models_of(inventory.params) if uses_names and not inventory.is_named else ():
         inventory.learn_names(model)
     for param in inventory.params if inventory.owners else ():
-        inventory.names[id(param)] = inventory.names[id(param)] or [UNNAMED]  # one loose tensor must not lose them all
+        inventory.names[id(param)] = inventory.names[id(param)] or [UNNAMED]  # or one unowned tensor voids all names
     for group in inventory.groups if has_auxiliary(settings) else ():
-        if group.get("weight_decay") == 0:  # the trainer means its vectors too
+        if group.get("weight_decay") == 0:  # the trainer's 0 is meant for the auxiliary AdamW too
             group.setdefault("adam_weight_decay", 0.0)
     optimizer = build(inventory, resolution)
     follow_config(innermost(optimizer), resolution, inventory.following)

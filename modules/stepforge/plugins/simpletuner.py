@@ -1,4 +1,4 @@
-"""Attaches to SimpleTuner (commit bc8e6ab), whose table of optimizers gets a row for each entry and preset."""
+"""The plugin for SimpleTuner (commit bc8e6ab). It adds a row to its table of optimizers for each entry and preset."""
 
 import copy
 from dataclasses import dataclass
@@ -28,12 +28,12 @@ class Seam(BaseSeam):
 
 @dataclass
 class Plugin(Attachment):
-    trainer: Any = None  # the latest to have switched modes
+    trainer: Any = None  # SimpleTuner's Trainer object that switched modes last
 
 
 def _add_rows(plugin: Plugin, module: Any) -> None:
-    """The rows come last, so that a SimpleTuner which has changed does not know our names at all."""
-    print_directly()  # it switches all warnings off
+    """Patch the factory, then add our rows. If a patch fails, SimpleTuner therefore knows none of our names."""
+    print_directly()  # SimpleTuner switches all warnings off
 
     def build(params: Any, **arguments: Any) -> Any:
         from stepforge.plugins.optimizer import Optimizer, TrainerContext
@@ -51,7 +51,7 @@ def _add_rows(plugin: Plugin, module: Any) -> None:
         if fault := clashing_key(_keys(args)):
             raise ConfigError(f"{name} cannot run with {fault}. Switch that off.")
         call.arguments["args"] = bare = copy.copy(args)
-        bare.optimizer_config = None  # its own reader fails on a path and on a list
+        bare.optimizer_config = None  # SimpleTuner's parser fails on a path and on a list
         kind, details = call()
         arguments = {**optimizer_args.parse(args.optimizer_config, heeds_escapes=False), **details["default_settings"]}
         return kind, {**details, "default_settings": own_names.with_selector(name, arguments)}
@@ -71,7 +71,7 @@ def _add_rows(plugin: Plugin, module: Any) -> None:
         return {**taken, **rate}, partial(build_in_bf16, args) if name == BF16 else build
 
     def build_in_bf16(args: Any, params: Any, **arguments: Any) -> Any:
-        """SimpleTuner casts the trained weights for its own class, which it no longer recognises."""
+        """Cast the weights to bf16, which SimpleTuner does only if it sees its own adamw_bf16 class."""
         import torch
 
         args.weight_dtype = torch.bfloat16
@@ -92,7 +92,7 @@ def _keys(args: Any) -> Keys:
 
 
 def _switch_averages(plugin: Plugin, module: Any) -> None:
-    """A row's is_schedulefree would do it, but a resumed run would then ignore a new learning rate."""
+    """Call `train()` and `eval()` for ours. A row's is_schedulefree would too, but makes resumes ignore a new rate."""
 
     def switch(mode: str, call: Call) -> None:
         call()
@@ -100,7 +100,7 @@ def _switch_averages(plugin: Plugin, module: Any) -> None:
         _set_mode(plugin.trainer, mode)
 
     def final_lora(call: Call) -> Any:
-        """It copies the weights of the finished LoRA before it marks evaluation."""
+        """SimpleTuner copies the finished LoRA's weights before it switches to evaluation."""
         if plugin.trainer is not None:
             _set_mode(plugin.trainer, "eval")
         return call()

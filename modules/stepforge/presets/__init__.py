@@ -45,7 +45,7 @@ _ROUNDING = "stochastic_rounding"
 
 
 def load_preset(source: AnyPath, overrides: Sequence[str] = ()) -> OptimizerConfig:
-    """The optimizer in a shipped preset, in our own file or in another trainer's, after `key=value` overrides."""
+    """The optimizer in a shipped preset, a preset file or a trainer's config, after `key=value` overrides."""
     config = read_preset(source, overrides).optimizer
     for sentence in config.advice():
         warn(sentence)
@@ -53,7 +53,7 @@ def load_preset(source: AnyPath, overrides: Sequence[str] = ()) -> OptimizerConf
 
 
 def load_profile(name: str, shuffle: bool = False, no_schedule: bool = False) -> OptimizerConfig:
-    """One of six fixed configs. `shuffle` switches weight decay off. A profile's own `no_schedule` wins."""
+    """Load one of the six profiles. `shuffle` switches weight decay off, and a profile's own `no_schedule` wins."""
     profiles = {key.removeprefix(_PROFILE): path for key, path in shipped_presets().items() if key.startswith(_PROFILE)}
     if str(name).strip().casefold() not in profiles:
         raise ConfigError(f"There is no profile {name!r}. {nearest(name, profiles)}")
@@ -64,7 +64,7 @@ def load_profile(name: str, shuffle: bool = False, no_schedule: bool = False) ->
 
 
 def save_preset(config: OptimizerConfig, path: AnyPath, *, description: str = "") -> None:
-    """Write the fields that are set, as JSON unless the name ends in .yaml or .toml. It is all or nothing."""
+    """Write the config's set fields atomically, as JSON unless the name ends in .yaml or .toml."""
     write_preset(Preset(OptimizerConfig.from_dict(config.to_dict()), description=description), path)
 
 
@@ -74,11 +74,12 @@ def list_presets() -> dict[str, str]:
 
 
 def read_preset(source: AnyPath, overrides: Sequence[str] = ()) -> Preset:
+    """As `load_preset`, but returns the whole preset, with its training settings and origin."""
     return with_overrides(read(locate(source)), overrides)
 
 
 def write_preset(preset: Preset, path: AnyPath) -> None:
-    """Replace all of a preset's file. `write_back` edits it, and keeps a backup."""
+    """Replace a preset's whole file. `write_back` edits one instead, and keeps a backup."""
     target = user_path(path)
     syntax = new_document(target).syntax
     with naming(path, "written"), editing():
@@ -89,10 +90,10 @@ def write_preset(preset: Preset, path: AnyPath) -> None:
 def write_back(
     preset: Preset, path: AnyPath, *, opened: OptimizerConfig | None = None, dry_run: bool = False, tell: Tell = note
 ) -> None:
-    """Save in the format that the file already has, and change only the keys that must change.
+    """Save into a preset's or a trainer's file, in its own format, changing only the keys that must change.
 
-    Given the config that was `opened` from a trainer's file, it writes only what has been edited since. What someone
-    else has saved in a preset's own file since it was read stays.
+    Given the config that was `opened` from a trainer's file, only the settings edited since then are written. Changes
+    that another program has saved in the file since it was read are kept.
     """
     target = user_path(path)
     with naming(path, "written"), nullcontext() if dry_run else editing():
@@ -120,7 +121,7 @@ def write_back(
 
 
 def format_at(path: AnyPath) -> FileFormat | None:
-    """None where there is no readable config. It is "kohya" for every trainer that has kohya's keys."""
+    """The format of a config file, or None if it is unreadable. All trainers with kohya's keys give "kohya"."""
     try:
         file = trainer_file(read_document(user_path(path)))
     except ConfigError:
@@ -150,7 +151,7 @@ def _document_to_save_over(path: Path) -> Document:
 
 
 def _require_replaceable(document: Document) -> None:
-    """A preset may take the place of nothing but another."""
+    """Refuse to overwrite a file that is not a preset."""
     if trainer_file(document) is not None:
         raise ConfigError("it is another trainer's config, and a preset would replace all of it. Export instead.")
     if FORMAT_KEY not in document.data and not document.data.keys() <= {*KEYS}:

@@ -24,7 +24,7 @@ from stepforge.trainer_files.onetrainer.file import OneTrainerFile
 from stepforge.trainer_files.recognition import WHAT_IS_READ
 from stepforge.utils.files import editing, user_path
 
-# What a new file becomes, by its syntax.
+# The kind of a new file, by format and syntax.
 _NEW: Mapping[str, Mapping[str, type[TrainerFile]]] = {
     "onetrainer": {"json": OneTrainerFile},
     "kohya": {"json": GuiFile, "toml": SdScriptsFile},
@@ -32,7 +32,7 @@ _NEW: Mapping[str, Mapping[str, type[TrainerFile]]] = {
 
 
 def export_onetrainer(config: OptimizerConfig, path: AnyPath, *, dry_run: bool = False) -> list[str]:
-    """Warns of what the file cannot carry, and returns those sentences."""
+    """Write the config into a new or existing OneTrainer file. Returns the warnings that it gave."""
     return export(config, path, "onetrainer", dry_run=dry_run)
 
 
@@ -44,7 +44,7 @@ def export_kohya(config: OptimizerConfig, path: AnyPath, *, dry_run: bool = Fals
 def export(
     config: OptimizerConfig, path: AnyPath, format: str | None = None, *, dry_run: bool = False, tell: Tell = note
 ) -> list[str]:
-    """Without a `format`, into an existing config of any trainer."""
+    """Write the config into a trainer's file. Without a `format`, the file must exist, and may be any trainer's."""
     with naming(path, "written"), nullcontext() if dry_run else editing():
         document = document_at(user_path(path))
         file = trainer_file(document)
@@ -113,7 +113,7 @@ def _read(file: TrainerFile, entry: Entry, *, is_new: bool) -> Reading | None:
 
 
 def _new_file(document: Document, format: str | None) -> TrainerFile:
-    """A trainer's file may hold nothing yet that shows whose it is."""
+    """Open a file that is empty, or that no trainer recognises, as a config of the given format."""
     if format is None:
         raise ConfigError(f"it is no trainer's config. {WHAT_IS_READ}" if document.data else "there is no such file.")
     kinds, named = _NEW[format], document.data.get("optimizer")

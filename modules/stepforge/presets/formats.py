@@ -1,4 +1,4 @@
-"""Reads a file, which is one of our own presets or another trainer's config. The second may name the first."""
+"""Reads a file as a preset or as a trainer's config, which may in turn name a preset."""
 
 import os
 from collections.abc import Sequence
@@ -18,12 +18,12 @@ from stepforge.trainer_files.common.trainer_file import Surroundings, TrainerFil
 from stepforge.trainer_files.documents import Document, read_document
 from stepforge.trainer_files.recognition import WHAT_IS_READ, recognise
 
-# Beside an `optimizer` block, these are OneTrainer's.
+# Keys that presets have, and that OneTrainer's configs also have beside their `optimizer` block.
 _AMBIGUOUS = {"learning_rate", "compile", "clip_grad_norm", "ema_decay"}
 
 
 def read_named(source: str, named_by: Sequence[Path] = ()) -> Preset:
-    """A file, a shipped preset, or an entry with its defaults. `named_by` are the configs that led here."""
+    """Read a file, a shipped preset or an entry's defaults. `named_by` lists the files that led here."""
     presets = shipped_presets()
     if os.path.exists(source) or source.casefold() in presets or any(mark in source for mark in "./\\"):  # noqa: PTH110
         path = locate(source)
@@ -38,12 +38,14 @@ def read_named(source: str, named_by: Sequence[Path] = ()) -> Preset:
 
 
 def read(path: Path, named_by: Sequence[Path] = ()) -> Preset:
+    """Read a file, and remember what it held for a later `write_back`."""
     with naming(path):
         preset = preset_in(read_document(path), named_by)
     return replace(preset, as_read=(path.resolve(), preset))
 
 
 def preset_in(document: Document, named_by: Sequence[Path] = ()) -> Preset:
+    """The preset that a document holds, or the optimizer that it has its trainer run."""
     if file := trainer_file(document, named_by):
         for sentence in document.repeats:
             note(f"{sentence} The last one counts, as in {file.title}.")
@@ -65,7 +67,7 @@ def preset_in(document: Document, named_by: Sequence[Path] = ()) -> Preset:
 
 
 def trainer_file(document: Document, named_by: Sequence[Path] = ()) -> TrainerFile | None:
-    """None for a preset, and for a file in which nothing shows whose it is."""
+    """The document as a trainer's file, or None if it is a preset or no trainer recognises it."""
     if native.FORMAT_KEY in document.data:
         return None
     file = recognise(document, surroundings([*named_by, document.path]))
@@ -78,14 +80,14 @@ def surroundings(named_by: Sequence[Path] = ()) -> Surroundings:
 
 
 def _is_flat_preset(document: Document) -> bool:
-    """SimpleTuner's default has the name of one of our entries, but only in lower case and without our settings."""
+    """Tell a flat preset from a SimpleTuner config, which has a lower-case name and none of our settings."""
     keys, name = document.data.keys(), str(document.data.get("optimizer"))
     has_ours = not name.islower() or bool(keys & OPTIONS.keys() - _AMBIGUOUS)
     return keys <= {*native.KEYS} and registry.has(name) and has_ours
 
 
 def _is_handwritten_preset(document: Document) -> bool:
-    """OneTrainer's block has the shape of ours, so a file with nothing of its own is ours."""
+    """Tell a preset without a format key from a OneTrainer config, whose `optimizer` block looks the same."""
     keys, block = document.data.keys(), document.data.get("optimizer")
     if not keys <= {*native.KEYS} or not isinstance(block, dict):
         return False

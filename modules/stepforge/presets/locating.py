@@ -10,6 +10,7 @@ AnyPath = str | os.PathLike[str]
 
 
 def locate(source: AnyPath) -> Path:
+    """The path of a file or a shipped preset. A file wins over a preset of the same name."""
     path, shipped = user_path(source), shipped_presets()
     name = os.fspath(source).casefold().removesuffix(".json")
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
@@ -27,6 +28,7 @@ def locate(source: AnyPath) -> Path:
 
 
 def shipped_presets() -> dict[str, Path]:
+    """The path of each shipped preset by its name, in a checkout or an installed package."""
     package = Path(__file__).resolve().parents[1]
     in_checkout = package.parent.name == "modules" and (package.parents[1] / "optimizer_configs").is_dir()
     folder = package.parents[1] / "optimizer_configs" if in_checkout else package.parent / "stepforge_presets"

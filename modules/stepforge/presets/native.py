@@ -1,4 +1,4 @@
-"""Our own preset format: an `optimizer` block, beside which the trainer's settings may stand."""
+"""The preset format: an `optimizer` block, with optional training settings beside it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -52,7 +52,7 @@ class Preset:
 
 
 def from_data(data: Mapping[str, Any]) -> Preset:
-    """The optimizer's settings may also stand at the top, as `stepforge show --json` prints them."""
+    """Parse a preset. The optimizer's settings may also be at the top level, as `show --json` prints them."""
     version = data.get(FORMAT_KEY, FORMAT_VERSION)
     if str(version).strip() not in (str(FORMAT_VERSION), f"{FORMAT_VERSION}.0"):
         raise ConfigError(
@@ -71,10 +71,12 @@ def from_data(data: Mapping[str, Any]) -> Preset:
 
 
 def data_of(document: Document) -> dict[str, Any]:
+    """The document's data, with TOML's stand-in word for null turned into None."""
     return _respelled(document.syntax, document.data, _NULL_WORD, None)
 
 
 def spelled_for(syntax: str, data: Mapping[str, Any]) -> dict[str, Any]:
+    """The data as a syntax can hold it: in TOML, None becomes a word."""
     return _respelled(syntax, data, None, _NULL_WORD)
 
 
@@ -91,7 +93,7 @@ def _swapped(key: str, value: Any, old: str | None, new: str | None) -> Any:
 
 
 def edited_data(data: Mapping[str, Any], preset: Preset) -> dict[str, Any]:
-    """`data` as it must be to hold `preset`. What does not change keeps its place and spelling."""
+    """A copy of `data` that holds `preset`. Unchanged keys keep their position and spelling."""
     try:
         old = from_data(data)
     except ConfigError:
@@ -115,12 +117,12 @@ def edited_data(data: Mapping[str, Any], preset: Preset) -> dict[str, Any]:
             del table["extra"]
     try:
         return edited if from_data(edited) == preset else preset.to_data()
-    except ConfigError:  # such as a key that only the last optimizer dropped with a note
+    except ConfigError:  # such as for a key that only the previous optimizer accepted
         return preset.to_data()
 
 
 def with_others_edits(preset: Preset, opened: Preset, current: Preset) -> Preset:
-    """With what has changed in its file between `opened` and now, unless it has changed the same setting itself."""
+    """Merge in what changed in the file between `opened` and `current`. In a conflict, `preset` wins."""
     if current.optimizer.entry is not opened.optimizer.entry and current.optimizer.entry is not preset.optimizer.entry:
         raise ConfigError(f"its optimizer has become {current.optimizer.optimizer} since it was opened. Open it again.")
     was, now, values = ({**each.optimizer.named_settings(), **each.training} for each in (opened, current, preset))
@@ -177,7 +179,7 @@ def with_overrides(preset: Preset, overrides: Sequence[str]) -> Preset:
 
 
 def _switched(preset: Preset, overrides: Sequence[str]) -> Preset:
-    """When an override replaces a trainer's optimizer, what belongs to the old one goes, as in an export."""
+    """If an override replaces a trainer's optimizer, keep only the settings that an export would keep."""
     pairs = (override.partition("=") for override in overrides)
     names = [text for key, _, text in pairs if key.strip() in ("optimizer", "optimizer.optimizer")]
     if preset.origin is None or not names or (entry := registry.get(names[-1])) is preset.optimizer.entry:
@@ -189,7 +191,7 @@ def _switched(preset: Preset, overrides: Sequence[str]) -> Preset:
 
 
 def _merged(old: dict[str, Any], new: dict[str, Any], override: str) -> Any:
-    """Only mappings go through omegaconf, which would read "${" in a text as its own syntax."""
+    """Merge two mappings. Texts never go through omegaconf, which would read "${" as its own syntax."""
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 

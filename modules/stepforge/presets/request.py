@@ -19,14 +19,14 @@ from stepforge.trainer_files.common.trainer_file import (
     resolved,
 )
 
-# These say how a run is done, and mean the same under any algorithm.
+# These settings mean the same under any algorithm, so a switch keeps them even at their defaults.
 _ANY_ALGORITHM = ("weight_decay", "fused_back_pass", "compile", "stochastic_rounding")
 
 
 def request_for(
     config: OptimizerConfig, file: TrainerFile, before: Reading | None, edits: Collection[str] | None, *, is_new: bool
 ) -> Request:
-    """What the config does not name stays as the file has it. `before` is None if that cannot be read."""
+    """Merge the config over what the file ran `before`, which is None for a new or unreadable file."""
     given, names = config.settings(), config.named_settings()
     if before is not None and before.config.entry is config.entry:
         request = _edit(before, {name: given[name] for name in (names if edits is None else edits)})
@@ -40,9 +40,9 @@ def request_for(
 
 
 def carried_over(before: Reading, entry: Entry) -> dict[str, Any]:
-    """The file's settings that mean the same under another optimizer. The old one's defaults are no choice."""
+    """The settings that the user chose in the file, and that mean the same to another `entry`."""
     old, usual = before.config.entry, defaults_of(before.config.entry)
-    # no_schedule goes with an optimizer that needs none, and each Muon has an auxiliary AdamW of its own.
+    # no_schedule belongs to the old optimizer, and so does a Muon's auxiliary AdamW.
     chosen = before.in_file - {RATE, "no_schedule", *AUXILIARY_OPTIONS}
     return {
         name: value
@@ -66,11 +66,12 @@ def _is_plausible(rate: float, entry: Entry) -> bool:
 
 
 def _finds_rate(entry: Entry) -> bool:
-    """Automagic's rate is only where it starts."""
+    """Whether the optimizer finds its own step size, as Prodigy and Automagic do."""
     return entry.learning_rate_free or entry.holds_rate
 
 
 def _edit(before: Reading, named: Mapping[str, Any]) -> Request:
+    """The request to change some settings of the optimizer that the file already runs."""
     entry, old = before.config.entry, before.settings
     settings = resolved(entry, {**old, **named}) | dict(named)
     takes_up_rate = entry.options[RATE].is_active(settings) and needs_own_rate(entry, old, entry)
@@ -78,7 +79,7 @@ def _edit(before: Reading, named: Mapping[str, Any]) -> Request:
         settings[RATE] = entry.defaults[RATE]
         note(f"The file's rate was not in use, and does not suit {entry.name}. It becomes {settings[RATE]:g}.")
     changed = {name for name, value in settings.items() if value != old[name]}
-    if RATE not in before.sources and entry.options[RATE].is_active(settings):  # the file had no use for one
+    if RATE not in before.sources and entry.options[RATE].is_active(settings):  # the file needed no rate
         changed.add(RATE)
     required = {RATE, *changed, *named, *before.in_file}
     return Request(entry, settings, required, changed, is_switch=False, rescales=takes_up_rate)
@@ -100,7 +101,7 @@ def _switch(entry: Entry, named: Mapping[str, Any], file: TrainerFile, before: R
 
 
 def _rate_on_switch(entry: Entry, file: TrainerFile, before: Reading | None) -> tuple[float, bool]:
-    """The rate if the config names none, and whether the file's rates must all move."""
+    """The rate to use if the config names none, and whether every part's rate must change with it."""
     if before is not None:
         rate, rescales = before.settings[RATE], needs_own_rate(before.config.entry, before.settings, entry)
     elif (rates := file.rates()).main.is_in_file:

@@ -14,13 +14,14 @@ Tell = Callable[[str], object]
 
 
 def document_at(path: Path) -> Document:
-    """An empty one where there is no file yet."""
+    """The document at a path, or an empty one if the file is missing or empty."""
     if os.path.exists(path) and not (path.is_file() and path.stat().st_size == 0):  # noqa: PTH110
         return read_document(path)
     return new_document(path)
 
 
 def replace_file(old: Document, new: Document, *, dry_run: bool, tell: Tell) -> None:
+    """Save `new` over `old`, unless the file is read-only or another program has changed it meanwhile."""
     path, changes = old.path, changes_between(old.data, new.data)
     if not changes:
         tell(f"{path} needs no change.")

@@ -1,4 +1,4 @@
-"""A job of ai-toolkit (commit 27a03a9)."""
+"""Reads and edits a job file of ai-toolkit (commit 27a03a9)."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -23,7 +23,7 @@ from stepforge.trainer_files.documents import Document
 _LEAST_SELF_TUNED_RATE = 0.1
 _OLD_TYPES = ("vae", "esrgan")  # these keep their settings in the process itself
 _IDLE_RATES = ("unet_lr", "text_encoder_lr")
-# Each of these acts only where the process has that part.
+# Each of these rates acts only if the process has the part that it maps to.
 _PART_RATES = {"embedding_lr": "embedding", "adapter_lr": "adapter"}
 _EMA, _DEFAULT_EMA_DECAY = "ema_config", 0.999
 _COARSE = "It rounds its averages to 127 steps of each tensor's largest value, which makes some steps far too large."
@@ -40,6 +40,7 @@ TAKEOVER = Takeover("adamw adam adamw8bit adam8bit ademamix8bit lion lion8bit pr
 
 @cache
 def classes() -> dict[str, OptimizerClass]:
+    """The class that ai-toolkit builds for each optimizer name."""
     get = libraries.get
     given_eps = {
         "adamw": get("torch.optim.AdamW"),
@@ -61,7 +62,7 @@ def classes() -> dict[str, OptimizerClass]:
             arguments={**adafactor.arguments, "stochastic_rounding": "stochastic_rounding"},
             values={"stochastic_rounding": {True: True}},  # without it, 16-bit weights never move at all
             usual={"do_paramiter_swapping": False, "paramiter_swapping_factor": 0.1, "stochastic_accumulation": True},
-        ).forcing(relative_step=False),  # its class refuses that beside a rate, and it always gets one
+        ).forcing(relative_step=False),  # the class refuses it beside a rate, which ai-toolkit always passes
     }
 
 
@@ -93,7 +94,7 @@ class AiToolkitFile(ClassFile):
 
     @property
     def trains_16_bits(self) -> bool:
-        """It keeps a network in fp32."""
+        """A network is always kept in fp32, so only a full fine-tune can have 16-bit weights."""
         return not self.processes[0].get("network") and "16" in str(self.train.get("dtype"))
 
     def name(self) -> str:
@@ -160,10 +161,10 @@ class AiToolkitFile(ClassFile):
         return not self.is_old and one_table(table_at(self.train, _EMA)).is_on("use_ema")
 
     def edit_other_keys(self, request: Request) -> Mapping[str, Any]:
-        """An average stays with whichever of the two keeps it. A new one is the optimizer's, if that is ours."""
+        """Write `ema_decay` into ai-toolkit's `ema_config`, unless that is off and our optimizer can keep the EMA."""
         if self.is_ours and not self._averages:
             return request.settings
-        if request.wants_library:  # the trainer keeps its average all the same, but it is not read as ours
+        if request.wants_library:  # ai-toolkit still keeps the EMA, but it is not read back as ema_decay
             self.derived |= {"ema_decay"}
         if "ema_decay" in request.changed and "ema_decay" in request.required and not self.is_old:
             decay, table = request.settings["ema_decay"], table_at(self.train, _EMA)
@@ -196,7 +197,7 @@ class AiToolkitFile(ClassFile):
         return super().edit(request)
 
     def _read_average(self, settings: dict[str, Any], sources: dict[str, Source]) -> None:
-        """Its own average is ours without a warm-up. If there are both, its own reaches the saved model."""
+        """Read ai-toolkit's own EMA as `ema_decay`. If the optimizer has one too, ai-toolkit saves its own."""
         table = {} if self.is_old else table_at(self.train, _EMA)
         keys = one_table(table, f"{_EMA}.{{}}")
         if not keys.is_on("use_ema"):

@@ -1,4 +1,4 @@
-"""A config of diffusion-pipe (commit 8f83dbf)."""
+"""Reads and edits a config of diffusion-pipe (commit 8f83dbf)."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -29,7 +29,7 @@ _PART_RATES = """text_encoder_1_lr text_encoder_2_lr self_attn_lr cross_attn_lr 
 
 @cache
 def classes() -> dict[str, OptimizerClass]:
-    """Its own names, and then pytorch_optimizer's."""
+    """The class that diffusion-pipe builds for each name: its own names first, then pytorch_optimizer's."""
     adamw, package = libraries.get("torch.optim.AdamW"), "pytorch_optimizer."
     eight_bit = libraries.get("bitsandbytes.optim.AdamW8bit")
     kahan = replace(
@@ -55,6 +55,7 @@ def classes() -> dict[str, OptimizerClass]:
 
 
 def arguments_in(table: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of an `optimizer` table that diffusion-pipe passes to the class."""
     return with_texts_marked({key: value for key, value in table.items() if key not in _NOT_ARGUMENTS})
 
 
@@ -163,7 +164,7 @@ class DiffusionPipeFile(ClassFile):
 
     def rates(self) -> Rates:
         default = None
-        with silenced(), suppress(ConfigError):  # an optimizer that is unknown here can still be replaced
+        with silenced(), suppress(ConfigError):  # an unknown optimizer can still be replaced
             default = self.built.rate
         base = one_table(self.table, "optimizer.{}").rate_or("lr", default or 0.0)
         if constant := one_table(self.data).rate("force_constant_lr"):
@@ -174,7 +175,7 @@ class DiffusionPipeFile(ClassFile):
         return Rates(base, unet, others, shares_base=len(others) < 2)
 
     def _rooted(self) -> list[str]:
-        """The settings of which gradient release takes a root: only those that the file gives."""
+        """The betas and momentum that the file gives. Gradient release takes a root of these, and not of defaults."""
         built = self.built
         given = [key for key in ("betas", "momentum") if key in self.table and key in built.arguments]
         return [name for key in given for name in built.settings_in(key)]

@@ -1,6 +1,6 @@
-"""Attaches trainers in a Python environment and detaches them, with one `.pth` file for all.
+"""Reads and writes the `.pth` file that records which trainers are attached in this Python environment.
 
-A launcher would not do: trainers spawn their multi-GPU ranks, and those would train without stepforge.
+A launcher script would not be enough, because trainers spawn their multi-GPU ranks as new Python processes.
 """
 
 import re
@@ -20,6 +20,7 @@ _EARLIER_NAME = "zz_stepforge_onetrainer.pth"
 
 
 def hook_file(trainer: Trainer | None = None) -> Path:
+    """The path of the `.pth` file. For OneTrainer it is an earlier release's file, while that exists."""
     folder = Path(sysconfig.get_path("purelib"))
     is_earlier = trainer is ONETRAINER and (folder / _EARLIER_NAME).is_file()
     return folder / (_EARLIER_NAME if is_earlier else _NAME)
@@ -35,6 +36,7 @@ def attached() -> dict[str, bool]:
 
 
 def describe(trainer: Trainer) -> str:
+    """A sentence or two on whether the trainer is attached, and which optimizers stepforge then runs."""
     takes_all = attached().get(trainer.name)
     if takes_all is None:
         return "Not attached."
@@ -43,12 +45,13 @@ def describe(trainer: Trainer) -> str:
 
 
 def attach(trainer: Trainer, *, takes_all: bool = False) -> None:
+    """Add the trainer to the file. `takes_all` asks for a takeover of its own optimizers."""
     with editing():
         _store({**attached(), trainer.name: takes_all}, trainer)
 
 
 def detach(trainer: Trainer) -> bool:
-    """Whether it was attached."""
+    """Remove the trainer from the file. Returns whether it was attached."""
     with editing():
         others = attached()
         was_attached = others.pop(trainer.name, None) is not None

@@ -14,7 +14,7 @@ from stepforge.trainer_files.onetrainer.file import OneTrainerFile
 from stepforge.trainer_files.simpletuner.file import SimpleTunerFile
 
 _SCRIPTS: tuple[type[TrainerFile], ...] = (MusubiCommandFile, CommandFile)
-# Those whose keys are the most telling come first.
+# Tried in order, so the trainers with the most distinctive keys come first.
 _CONFIGS: tuple[type[TrainerFile], ...] = (
     AiToolkitFile,
     DiffusionPipeFile,
@@ -41,6 +41,7 @@ _NOT_READ = {
 
 
 def recognise(document: Document, surroundings: Surroundings) -> TrainerFile | None:
+    """The document as the file of the first trainer that recognises it, or None."""
     if kind := _unread_kind(document):
         raise ConfigError(f"it is {kind}, which stepforge does not read. {WHAT_IS_READ}")
     kinds = _SCRIPTS if document.script else _CONFIGS
@@ -48,7 +49,7 @@ def recognise(document: Document, surroundings: Surroundings) -> TrainerFile | N
 
 
 def _unread_kind(document: Document) -> str | None:
-    """A workflow's nodes can hold kohya's keys, so this comes first. For its API, ComfyUI saves only the nodes."""
+    """What the file is, if it is known to be no config. A ComfyUI workflow's nodes can hold kohya's keys."""
     data = document.data
     nodes = data.get("prompt") if isinstance(data.get("prompt"), dict) else data
     if nodes and any(isinstance(node, dict) and node.keys() >= {"class_type", "inputs"} for node in nodes.values()):

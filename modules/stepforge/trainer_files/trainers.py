@@ -1,4 +1,4 @@
-"""The trainers that stepforge attaches to, and how each one's folder is known."""
+"""The trainers that stepforge attaches to, and how to find each one's folder."""
 
 import sys
 from importlib.util import find_spec
@@ -9,13 +9,15 @@ from stepforge.errors import ConfigError, nearest
 from stepforge.utils.packages import is_installed
 from stepforge_hook import PACKAGES
 
-_INNER_FOLDERS = ("", "src", "sd-scripts", "backend/sd_scripts")  # as musubi-tuner and two GUIs keep the code
+_INNER_FOLDERS = ("", "src", "sd-scripts", "backend/sd_scripts")  # where musubi-tuner and two GUIs keep the code
 
 
 class Trainer(NamedTuple):
+    """A training program that `stepforge attach` knows."""
+
     name: str
     title: str
-    marks: tuple[str, ...]  # any of these files shows its folder, since other programs have such packages too
+    marks: tuple[str, ...]  # files that identify its folder, as its packages have common names
     needs: str  # a package that few other environments have
     by_default: str = "the optimizers that a config names as stepforge's"
 
@@ -27,7 +29,7 @@ class Trainer(NamedTuple):
         return any((folder / mark).is_file() for mark in self.marks)
 
     def find(self, given: Path | None = None) -> Path | None:
-        """The given folder, or else the one around this environment or the working directory, or an installed one."""
+        """The trainer's folder: the given one, one around this environment or directory, or an installed package's."""
         if given is None:
             nearby = [folder for start in (Path(sys.prefix), Path.cwd()) for folder in (start, *start.parents)]
             package = PACKAGES[self.name][0]

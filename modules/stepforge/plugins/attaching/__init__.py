@@ -1,1 +1,1 @@
-"""What attaching to any trainer takes: the switch, the seams, and the checks of both."""
+"""What all plugins share: finding and patching a trainer's seams, and checking that they hold."""

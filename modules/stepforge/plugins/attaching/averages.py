@@ -6,7 +6,7 @@ from typing import Any
 
 
 def has_average(optimizer: Any) -> bool:
-    """Schedule-free optimizers, ours and their libraries', have `train_mode` in their groups."""
+    """Whether the optimizer keeps an EMA or is schedule-free, which `train_mode` in its groups shows."""
     return hasattr(optimizer, "eval") and any(
         group.get("ema_decay") or ("train_mode" in group and group.get("use_schedulefree", True))
         for group in optimizer.param_groups
@@ -14,12 +14,14 @@ def has_average(optimizer: Any) -> bool:
 
 
 def train(optimizers: Sequence[Any]) -> None:
+    """Put the training weights back into the model."""
     for optimizer in filter(has_average, optimizers):
         optimizer.train()
 
 
 @contextmanager
 def averaged(optimizers: Sequence[Any]) -> Iterator[None]:
+    """Hold the averaged weights in the model inside the block."""
     try:
         for optimizer in filter(has_average, optimizers):
             optimizer.eval()

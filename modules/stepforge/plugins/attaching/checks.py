@@ -19,6 +19,7 @@ _OWN_ENVIRONMENTS = ("venv", "conda_env")  # the folders that OneTrainer's start
 
 
 def examine(trainer: Trainer, root: Path | None) -> Iterator[Check]:
+    """Run the checks of `stepforge status`. `root` is the trainer's folder, if it was found."""
     try:
         report = _probe(trainer, root)
     except ChildProcessError as error:

@@ -14,7 +14,7 @@ from stepforge.trainer_files.trainers import TRAINERS
 
 
 def examine(name: str) -> dict[str, Any]:
-    """A trainer that is not attached is attached here, so that its seams can be checked beforehand."""
+    """Report on the hook and the seams. An unattached trainer is attached in this process only."""
     report: dict[str, Any] = {"hook_loaded": name in stepforge_hook.finders, "held": [], "faults": {}, "unknown": None}
     stepforge_hook.attach(name)
     finder, package = stepforge_hook.finders[name], stepforge_hook.PACKAGES[name][0]
@@ -23,7 +23,7 @@ def examine(name: str) -> dict[str, Any]:
     sys.path.insert(0, str(Path.cwd()))
     finder.find_spec(f"{package}.anything", [str(Path.cwd() / package)])
     errors = []
-    for module in sorted(finder.patches, key=lambda each: not each.endswith(".create")):  # as OneTrainer begins
+    for module in sorted(finder.patches, key=lambda each: not each.endswith(".create")):  # OneTrainer's own order
         try:
             import_module(module)
         except Exception as error:

@@ -1,6 +1,6 @@
-"""Finds the seams in a trainer, and attaches to each as its module is imported.
+"""Finds a trainer's seams, and patches each as its module is imported.
 
-A seam that has changed is given up, with one message. Nothing here stops the trainer.
+A seam that has changed is recorded as a fault, with one message. Nothing here stops the trainer.
 """
 
 import re
@@ -27,33 +27,36 @@ class BaseSeam(Enum):
 
 @dataclass
 class Attachment:
-    """What is known of the trainer that this process runs."""
+    """The base of each trainer's `Plugin`: which of its seams hold in this process."""
 
     takes_all: bool = False
     held: set[BaseSeam] = field(default_factory=set)
     faults: dict[BaseSeam, str] = field(default_factory=dict)
 
     def require(self, seam: BaseSeam) -> None:
+        """Refuse the run if a seam that it needs has failed."""
         if seam in self.faults:
             raise ConfigError(f"This run is refused, because {seam.value}: {self.faults[seam]}. Upgrade stepforge.")
 
     def unknown_settings(self) -> str | None:
-        """A sentence about the trainer's settings that stepforge would ignore, or nothing."""
+        """A sentence about the trainer's settings that stepforge would ignore, if it has any."""
         return None
 
 
 class SeamSite(NamedTuple):
+    """Where a seam is in the trainer's source, and the function that patches it."""
+
     seam: BaseSeam
     module: str  # where it was last seen
     name: str  # the class, function or table that marks the module
-    patch: Callable[[Any, Any], None]  # takes the attachment and the module
+    patch: Callable[[Any, Any], None]  # takes the plugin and the module
     is_older: bool = False  # tried only if the seam's other site is missing
 
 
 Patches = dict[str, Callable[[Any], None]]
 
 
-# Each has `Seam`, `SITES` and `Plugin`, and imports no torch.
+# Each of these modules has `Seam`, `SITES` and `Plugin`, and imports no torch.
 _PLUGIN_MODULES = {
     "onetrainer": "onetrainer.patches",
     "sd-scripts": "kohya.sd_scripts",
@@ -69,7 +72,7 @@ def plugin_module(trainer_name: str) -> Any:
 
 
 def attach_in(folders: Sequence[str], name: str, *, takes_all: bool) -> tuple[Attachment | None, Patches]:
-    """What to do with each module, if one of these folders is a package of that trainer."""
+    """The trainer's plugin and a patch for each module, if one of the folders is a package of that trainer."""
     trainer = TRAINERS[name]
     root = next(filter(trainer.is_in, (Path(folder).parent for folder in folders)), None)
     if root is None:
@@ -94,7 +97,7 @@ def _give_up(plugin: Attachment, faults: dict[BaseSeam, str]) -> None:
 
 
 def _found(root: Path, sites: Sequence[SeamSite]) -> Iterator[tuple[str, SeamSite]]:
-    """A site that is not in its usual module is looked for in the others of its package."""
+    """Each site with its module. If none is in its usual module, the rest of the package is searched."""
     usual = [(site, root.joinpath(*site.module.split(".")).with_suffix(".py")) for site in sites]
     found = [(site, path) for site, path in usual if path.is_file() and _defines(path, site.name)]
     found = found or [

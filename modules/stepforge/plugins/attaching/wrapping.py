@@ -26,7 +26,7 @@ class Call:
 
 
 def parameters_of(function: Any, needed: str = "") -> list[str]:
-    """Raises `TypeError` if one of the `needed` is not among them."""
+    """The function's parameter names. Raises `TypeError` if one of the `needed` is missing."""
     names = list(inspect.signature(function).parameters)
     if missing := [name for name in needed.split() if name not in names]:
         raise TypeError(f"{function.__name__} no longer takes {', '.join(missing)}")
@@ -34,7 +34,7 @@ def parameters_of(function: Any, needed: str = "") -> list[str]:
 
 
 def wrapped(stock: Callable[..., Any], needed: str, wrapper: Callable[[Call], Any]) -> Callable[..., Any]:
-    """A function that calls `wrapper` instead. That reads the `needed` parameters."""
+    """A stand-in for `stock` that passes each call to `wrapper`, which reads the `needed` parameters."""
     parameters_of(stock, needed)
     signature = inspect.signature(stock)
 
@@ -46,6 +46,7 @@ def wrapped(stock: Callable[..., Any], needed: str, wrapper: Callable[[Call], An
 
 
 def wrap(owner: Any, name: str, needed: str, wrapper: Callable[[Call], Any]) -> None:
+    """Replace a function of a module, class or object with its `wrapped` form."""
     patched = wrapped(getattr(owner, name), needed, wrapper)
     kind = type(inspect.getattr_static(owner, name))
     setattr(owner, name, staticmethod(patched) if kind in (staticmethod, classmethod) else patched)

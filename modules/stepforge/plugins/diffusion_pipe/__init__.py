@@ -1,1 +1,1 @@
-"""diffusion-pipe."""
+"""The plugin for diffusion-pipe."""

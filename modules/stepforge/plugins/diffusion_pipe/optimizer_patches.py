@@ -1,4 +1,4 @@
-"""What diffusion-pipe takes for granted of an optimizer."""
+"""Patches an optimizer so that it behaves as diffusion-pipe's training loop expects."""
 
 from typing import Any
 
@@ -14,17 +14,18 @@ _RATES = ("lr", "initial_lr")
 
 
 def patch_optimizer(optimizer: Any, *, gradient_release: bool, keeps_settings: bool) -> None:
+    """Apply the patches that this run needs. `keeps_settings` stands for --reset_optimizer_params."""
     train([optimizer])  # the libraries' schedule-free classes start in eval mode
     if gradient_release:
         _preserve_version_counter(optimizer)
     if keeps_settings:
         _keep_settings_on_load(optimizer)
-    if isinstance(optimizer, Automagic):  # it goes by the class's name, and logs a histogram of these
+    if isinstance(optimizer, Automagic):  # diffusion-pipe logs a histogram of _get_lr for a class of this name
         vars(optimizer)["_get_lr"] = lambda group, state: Automagic.mean_rate_in(state, group).cpu()
 
 
 def _preserve_version_counter(optimizer: Any) -> None:
-    """A pipeline steps a tensor while later micro-batches still need it for their backward pass."""
+    """Hide steps from autograd, as a pipeline steps a tensor that later micro-batches still need for backward."""
     (param,) = optimizer.param_groups[0]["params"]
 
     def step(call: Call) -> Any:
@@ -35,7 +36,7 @@ def _preserve_version_counter(optimizer: Any) -> None:
 
 
 def _keep_settings_on_load(optimizer: Any) -> None:
-    """For --reset_optimizer_params, which puts the old groups back. Our load has by then written into those."""
+    """Keep the config's settings in a load. The script restores the old groups, but our load writes into those."""
     core = innermost(optimizer)
 
     def load_state_dict(call: Call) -> None:

@@ -1,6 +1,7 @@
-"""Attaches to diffusion-pipe (commit 8f83dbf).
+"""The seams of diffusion-pipe (commit 8f83dbf).
 
-Its factory is a local function of its script, and is first within reach when the script hands it to DeepSpeed.
+Its optimizer factory is a local function of its script, so the plugin reaches it only when the script passes it to
+DeepSpeed.
 """
 
 from dataclasses import dataclass, field
@@ -40,7 +41,7 @@ def _replace_factory(plugin: Plugin, _: Any) -> None:
         if TAKEOVER.is_requested(name, takes_all=plugin.takes_all) and not plugin.faults:
             built = classes()[name.casefold()]
             if ours := TAKEOVER.our_arguments(name, built, arguments_in(table)):
-                # It takes roots of the file's betas, and may work the second out, so those stay the file's.
+                # The script takes roots of the file's betas and may compute beta2, so they stay in its table.
                 kept = {key: table[key] for key in ("lr", "betas", RELEASE, HALF_LIFE) if key in table}
                 ours = {key: value for key, value in ours.items() if "betas" not in kept or key[:-1] != "beta"}
                 script["config"]["optimizer"] = {"type": own_names.PLAIN, "lr": built.rate, **kept}
@@ -58,7 +59,7 @@ def _selectors(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _configure(plugin: Plugin, call: Call, script: dict[str, Any], name: str, fixed: dict[str, Any]) -> Any:
-    """It looks for any name that it does not know in pytorch_optimizer."""
+    """Have the script build ours, by adding `name` to pytorch_optimizer, where it looks up unknown names."""
     import pytorch_optimizer
 
     from stepforge.plugins.diffusion_pipe.optimizer_patches import patch_optimizer
@@ -76,7 +77,7 @@ def _configure(plugin: Plugin, call: Call, script: dict[str, Any], name: str, fi
         return optimizer
 
     def with_rates(call: Call) -> list[Any]:
-        """Gradient release takes each group's rate for granted, and most of its models give none."""
+        """Give each group a rate. Gradient release needs one, and most of diffusion-pipe's models set none."""
         return [{"lr": table.get("lr"), **group} if isinstance(group, dict) else group for group in call()]
 
     if releases and "model" in script:

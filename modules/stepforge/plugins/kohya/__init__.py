@@ -1,1 +1,1 @@
-"""The adapters of sd-scripts and musubi-tuner."""
+"""The plugins for sd-scripts and musubi-tuner."""

@@ -1,4 +1,4 @@
-"""Every one of kohya's scripts has a loop and logs of its own, but all of them pass through accelerate."""
+"""Patches accelerate, which all of kohya's scripts use, instead of each script's own loop and logging."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,7 +17,7 @@ from stepforge.wrappers import innermost
 
 
 def patch_accelerator(current: Callable[[], Run | None], *, switches_averages: bool) -> None:
-    """`current` gives the run, if its optimizer is ours."""
+    """Patch loading, accumulation and logging. `current` gives the run, if its optimizer is ours."""
     stock_init_trackers = Accelerator.init_trackers
 
     def load_state(call: Call) -> None:
@@ -53,7 +53,7 @@ def patch_accelerator(current: Callable[[], Run | None], *, switches_averages: b
 
 
 def _load_later_blocks(accelerator: Any, folder: Path) -> None:
-    """The scripts load the state while accelerate knows only the first block's optimizer and scheduler."""
+    """Load the other blocks' optimizers and schedulers. When the scripts load, accelerate knows only the first."""
     for kind, prepared in (("optimizer", accelerator._optimizers), ("scheduler", accelerator._schedulers)):
         for number, each in enumerate(prepared[1:], 1):
             if not (path := folder / f"{kind}_{number}.bin").is_file():

@@ -15,7 +15,7 @@ from stepforge.utils.models import models_of
 
 
 class LazyAverages:
-    """While they are wanted, the first forward pass or `state_dict()` brings them in."""
+    """Delays `eval()` until the next forward pass or `state_dict()` needs the averaged weights."""
 
     def __init__(self) -> None:
         self._optimizers: list[Any] = []
@@ -36,16 +36,16 @@ class LazyAverages:
         self._sees_saves &= params.keys() <= {id(param) for model in models for param in model.parameters()}
         for module in (module for model in models for module in model.modules()):
             if not params.keys().isdisjoint(map(id, module.parameters(recurse=False))):
-                module.register_state_dict_pre_hook(lambda *_: self._show())  # a copy of a method would copy us
+                module.register_state_dict_pre_hook(lambda *_: self._show())  # a lambda, so deepcopy does not copy self
 
     def hand_over(self) -> tuple[Callable[[], None], Callable[[], None]]:
-        """The script's `train` and `eval`. Such a script may edit the weights between a step and its `eval`."""
+        """The `train` and `eval` for a script that calls them itself, and may edit the weights before its `eval`."""
         self._script_asks = True
         return self.train, self.eval
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
-        """Around a training step."""
+        """Hold the training weights in the model during a training step."""
         self.train()
         yield
         if not self._script_asks:

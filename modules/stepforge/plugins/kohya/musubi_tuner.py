@@ -1,4 +1,4 @@
-"""Attaches to musubi-tuner (commit 30c658c), which calls `eval()` where it should."""
+"""The plugin for musubi-tuner (commit 30c658c), which calls `eval()` before sampling and saving by itself."""
 
 from typing import Any
 

@@ -18,6 +18,8 @@ from stepforge.wrappers import innermost
 
 
 class Run:
+    """The optimizers that were built for one `args`, with their averages and their fused pass."""
+
     def __init__(self, args: Any, context: Any) -> None:
         self.args, self.context = args, context
         self.optimizers: list[Any] = []
@@ -26,6 +28,7 @@ class Run:
         self._awaits_hooks = bool(getattr(args, FUSED, False))
 
     def add(self, optimizer: Any) -> None:
+        """Take in an optimizer that the script has just built, and refuse it if the script would misuse it."""
         if self._awaits_hooks:
             if not isinstance(innermost(optimizer), CoreOptimizer):
                 kind = type(innermost(optimizer))
@@ -37,19 +40,19 @@ class Run:
         self.optimizers.append(optimizer)
         if "textual_inversion" not in Path(sys.argv[0]).name:
             self.averages.add(optimizer)
-        elif has_average(optimizer):  # it reads the weights directly
+        elif has_average(optimizer):  # those scripts read the weights directly
             raise ConfigError(
                 "The textual inversion scripts would sample and save the training weights, and not their average. "
                 "Use an optimizer that keeps none, such as the preset lora-adamw."
             )
 
     def fuse(self, prepared: Any) -> None:
-        """`prepared` is the optimizer inside accelerate's wrapper, on which the scripts' hooks call `step_param`."""
+        """Give `prepared`, accelerate's wrapper of the optimizer, the `step_param` that the scripts' hooks call."""
         self._awaits_hooks = False
         prepared.step_param = TrainerHookedPass(self.optimizers[-1], 1).step_param
 
     def with_step_sizes(self, logs: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The scripts log the rates in the order of the groups. Each gains its d*lr, as their Prodigy's does."""
+        """Add each group's d*lr to the logs, as for kohya's Prodigy. The scripts log rates in the groups' order."""
         names = [key[2:] for key in logs if key == "lr" or (key.startswith("lr/") and not key.startswith("lr/d*"))]
         groups = zip(names, self.optimizers[0].param_groups, strict=False)
         return {**{f"lr/d*lr{name}": group["d"] * group["lr"] for name, group in groups if "d" in group}, **logs}

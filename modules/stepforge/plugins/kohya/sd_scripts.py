@@ -1,4 +1,4 @@
-"""Attaches to sd-scripts (commit 48d368f), and with the same functions to musubi-tuner."""
+"""The plugin for sd-scripts (commit 48d368f). musubi-tuner's plugin reuses its functions."""
 
 import copy
 from collections.abc import Mapping
@@ -26,16 +26,16 @@ class Seam(BaseSeam):
 @dataclass
 class Plugin(Attachment):
     run: "Run | None" = None  # the latest, if the optimizer is ours
-    taken_with: Mapping[str, Any] | None = None  # the arguments with which it took over
+    taken_with: Mapping[str, Any] | None = None  # the takeover's arguments, reused for each block
     has_patched_accelerator: bool = False
 
     fused_seam: ClassVar[BaseSeam] = Seam.FUSED_BACKWARD_PASS
-    averages_seam: ClassVar[BaseSeam | None] = Seam.AVERAGES  # None if the trainer calls eval() well by itself
+    averages_seam: ClassVar[BaseSeam | None] = Seam.AVERAGES  # None if the trainer calls eval() by itself
     takeover: ClassVar[Takeover] = names.TAKEOVER
 
 
 def replace_factory(plugin: Plugin, owner: Any) -> None:
-    """The trainer's own function still does the building, so whatever an update adds to it applies."""
+    """Call the trainer's own `get_optimizer` with other arguments, so that whatever an update adds still applies."""
 
     def get_optimizer(call: Call) -> Any:
         args = call["args"]
@@ -77,7 +77,10 @@ def switch_averages(plugin: Plugin, module: Any) -> None:
 
 
 def _our_arguments(plugin: Plugin, args: Any) -> Any:
-    """A copy with which the trainer builds ours, and does not insist on its Adafactor. None leaves it alone."""
+    """A copy of `args` that has the trainer build our optimizer, or None if it is to build its own.
+
+    The copy has the fused backward pass off, because the trainer would otherwise insist on its Adafactor.
+    """
     ours, name = copy.copy(args), args.optimizer_type or ""
     setattr(ours, FUSED, False)
     if names.is_our_class(name):
@@ -88,7 +91,7 @@ def _our_arguments(plugin: Plugin, args: Any) -> Any:
     name = name or next((names.OLD_SWITCHES[switch] for switch in old_switches), "AdamW")
     if not plugin.takeover.is_requested(name, takes_all=plugin.takes_all):
         return None
-    if plugin.run is not None and plugin.run.args is args:  # the next block's
+    if plugin.run is not None and plugin.run.args is args:  # another block of the same run
         arguments: Mapping[str, Any] | None = plugin.taken_with
     else:
         arguments = plugin.taken_with = _taken_over(plugin, name, args)

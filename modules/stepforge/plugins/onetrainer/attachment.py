@@ -22,9 +22,9 @@ from stepforge.trainer_files.onetrainer.keys import (
     their_name,
 )
 
-# Of the entries that we add, OneTrainer is known to be adding this one too, with adv_optm's meaning.
+# OneTrainer is known to be adding this entry too, with the same meaning as ours.
 _ALSO_THEIRS = ("SINKSGD_ADV",)
-# The numbers that leave its window with adv_optm 2.5, together with their features.
+# Numeric settings that leave OneTrainer's window with adv_optm 2.5, together with their features.
 _RETIRED = ("alpha", "alpha_grad", "beta3_ema", "clip_threshold")
 
 
@@ -59,7 +59,7 @@ class Plugin(Attachment):
     windows: dict[str, dict[str, Any]] = field(default_factory=dict)
     running: str | None = None  # the entry that we built last, unless OneTrainer has built one since
     fuses: bool = False  # whether that run has a fused back pass
-    enum: Any = None  # its class of optimizers, while that has our entries
+    enum: Any = None  # OneTrainer's enum of optimizers, once it has our entries
 
     @property
     def added(self) -> list[str]:
@@ -104,7 +104,7 @@ class Plugin(Attachment):
         return {key: name for key, name in keys.items() if key not in claimed}
 
     def our_keys(self, entry: Entry) -> dict[str, str]:
-        """Those of them that OneTrainer's own build would not read."""
+        """The known keys that OneTrainer's own build would not read."""
         theirs = self.own_window(entry)
         return {key: name for key, name in self.known_keys(entry).items() if key not in theirs}
 
@@ -117,11 +117,11 @@ class Plugin(Attachment):
         return [key for key in keys if key not in (*self.windows[entry.name], *retired)]
 
     def vanished_numbers(self, entry: Entry) -> list[str]:
-        """Unlike a switch, a number has no value that is sure to leave the rule as it was."""
+        """The vanished keys that hold numbers. Unlike a switch, a number cannot be assumed to be off."""
         return [key for key in self.vanished_keys(entry) if not isinstance(BLANKS[key], bool)]
 
     def unknown_settings(self) -> str | None:
-        """A sentence about all of them, or nothing."""
+        """A sentence about every entry's unknown settings, if there are any."""
         unknown = {
             entry.name: keys
             for entry in self.entries()
@@ -137,7 +137,7 @@ class Plugin(Attachment):
         )
 
     def unknown_keys(self, entry: Entry) -> list[str]:
-        """OneTrainer's settings for the entry that we would ignore. One that is in no window may be any entry's."""
+        """OneTrainer's settings for the entry that we would ignore. A key that is in no window counts for all."""
         known = {*self.known_keys(entry), *entry.backend_keys, "optimizer"}
         offered = {key for window in self.windows.values() for key in window}
         loose = [key for key in self.blanks if key not in BLANKS and key not in offered]

@@ -1,4 +1,4 @@
-"""The way back: a backup whose optimizer state OneTrainer continues without stepforge."""
+"""Converts a backup's optimizer state to the form that OneTrainer continues without stepforge."""
 
 import os
 import shutil
@@ -39,7 +39,7 @@ _STATE, _CONFIG = Path("optimizer/optimizer.pt"), Path("onetrainer_config/args.j
 _TRAINERS_KEYS = ("params", "name", "lr", "optim_type", *FROM_SCHEDULERS)
 _PER_TENSOR = ("params", "stepforge_shapes", "stepforge_keys", "param_names")
 _DENSE = {"state_precision": "fp32", "nnmf_factor": False, "factored_2nd": False, "centered_wd": 0.0}
-# Nobody would miss these, or OneTrainer sets them itself.
+# Settings whose loss is not reported: they change no update, or OneTrainer sets them itself.
 _UNREMARKABLE = ("compile", "compile_backend", "noise_seed", "offload_budget_mb", "k_logging", "k_warmup_steps")
 _CONSEQUENCES = {
     "master_weights": "the weights keep only their own precision",
@@ -51,7 +51,7 @@ _CONSEQUENCES = {
 
 
 def convert(backup: Path, output: Path | None = None) -> tuple[Path, list[str]]:
-    """Write the copy. Returns its folder, and a sentence for each thing that it could not carry over."""
+    """Write a converted copy of a backup. Returns its folder, and a sentence for each thing that was lost."""
     backup = Path(os.path.abspath(backup))  # noqa: PTH100  # a link's copy belongs beside the link
     if backup.name == _STATE.name:
         backup = backup.parents[1]
@@ -98,7 +98,7 @@ def _checked(saved: Any, path: Path) -> Backup:
 
 
 def to_stock(backup: Backup, block: Values, only: str | None = None) -> tuple[Backup, list[str]]:
-    """With each of our groups rewritten, or `only` those of one entry. `backup` is not changed."""
+    """Convert each of our groups, or `only` one entry's. Returns a new backup, and what was lost."""
     groups, states, lost = list(backup["param_groups"]), dict(backup["state"]), list[str]()
     labels = list(backup.get(LABELS, ()))
     for number, (name, group) in enumerate(zip(backup.get(OWNERS) or [only] * len(groups), groups, strict=False)):
@@ -107,7 +107,7 @@ def to_stock(backup: Backup, block: Values, only: str | None = None) -> tuple[Ba
                 groups[number] = _rewritten(str(name), group, states, block, lost)
             except KeyError as error:
                 raise StateError(f"Group {number} of the backup is damaged: it has no {error}.") from None
-            if labels and not block.get("MuonWithAuxAdam", True):  # it saves them with this ending, and looks without
+            if labels and not block.get("MuonWithAuxAdam", True):  # OneTrainer saves this ending, but loads without
                 labels[number] = labels[number].removesuffix("_muon")
     has_kernels = block.get("optimizer") in ("ADAM", "ADAMW") and (block.get("fused") or block.get("foreach"))
     if has_kernels and needs_plain_kernels(block):
@@ -171,7 +171,7 @@ def _own_settings_in_use(entry: registry.Entry, group: Values) -> list[str]:
 def _decoded(
     class_name: str, group: Values, states: Mapping[Any, Any]
 ) -> Iterator[tuple[Any, tuple[int, ...], Values]]:
-    """Each stepped tensor's slots, dense. One at a time, since all of them in fp32 might not fit in memory."""
+    """Yield each stepped tensor's dense state. All of them at once in fp32 might not fit in memory."""
     dense = {
         prefix + key: value for key, value in _DENSE.items() for prefix in ("", AUXILIARY) if prefix + key in group
     }

@@ -1,6 +1,6 @@
 """Keeps OneTrainer's EMA in fp32 in the runs that we build.
 
-Its own has the weights' dtype. An update is far below a 16-bit number's resolution, so that average stands still.
+OneTrainer keeps it in the weights' dtype. An update is far below the resolution of 16 bits, so that average stalls.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _ATTRIBUTES = ("ema_parameters", "update_step_interval", "temp_stored_parameters
 
 
 def keep_in_fp32(plugin: Plugin, wrapper: Any) -> None:
-    """`wrapper` is its class. That saves, loads and shows an fp32 average as it is, with the plugin or without."""
+    """Patch `wrapper`, OneTrainer's EMA class. It saves and loads an fp32 average even without the plugin."""
     parameters_of(wrapper.get_current_decay, "optimization_step")
     if missing := [name for name in _ATTRIBUTES if name not in wrapper.__init__.__code__.co_names]:
         raise AttributeError(f"EMAModuleWrapper has no {missing[0]}")
@@ -41,7 +41,7 @@ def keep_in_fp32(plugin: Plugin, wrapper: Any) -> None:
 
     def copy_ema_to(call: Call) -> Any:
         if call["self"] in ours and call["store_temp"]:
-            # It takes no copy of a weight that is in RAM, and training would go on from the average.
+            # OneTrainer does not copy a weight that is in RAM, so training would go on from the average.
             params = call.arguments["parameters"] = list(call["parameters"])
             call["self"].temp_stored_parameters = [param.detach().to("cpu", copy=True) for param in params]
             call.arguments["store_temp"] = False
@@ -61,7 +61,7 @@ def _tell_cost(averages: Sequence[Tensor]) -> None:
 
 @torch.no_grad()
 def _update(ema: Any, params: Sequence[Tensor], step: int) -> None:
-    """Averages are widened here, after a backup's have replaced the first ones, so that only one set is ever held."""
+    """Update the EMA. It is widened only here, after a backup has been loaded, so that one copy is held at a time."""
     averages, is_due = ema.ema_parameters, (step + 1) % ema.update_step_interval == 0
     if len(averages) != len(params):
         raise ValueError(f"The EMA holds {len(averages)} tensors, and the run trains {len(params)}.")

@@ -27,12 +27,12 @@ from stepforge.trainer_files.onetrainer.keys import (
 from stepforge.utils.tables import amount
 
 _BACK_ENDS = {"generated": "compiled to generated kernels", "inductor": "compiled by torch.compile", "eager": "eager"}
-_MOST_APART = 10  # the steps of Muon and of its AdamW
+_MOST_APART = 10  # the largest accepted ratio between the steps of Muon and of its AdamW
 
 
 @building()
 def build(run: Run, groups: list[dict[str, Any]], unique_names: Sequence[str], backup: Backup | None) -> CoreOptimizer:
-    """A Muon's groups have been split already."""
+    """Build the run's optimizer, and resume it from the backup. A Muon's groups are already split."""
     rounds = (run.block.get(NESTED) or {}).get("stochastic_rounding")
     for group in groups:
         if group.get("optim_type") == "adam" and rounds is not None and not can_take_over(run.entry):
@@ -64,7 +64,7 @@ def build(run: Run, groups: list[dict[str, Any]], unique_names: Sequence[str], b
 def _check_auxiliary_rate(
     run: Run, settings: Mapping[str, Any], groups: Sequence[Mapping[str, Any]], backup: Backup | None
 ) -> None:
-    """Its window's default is the same at any rate of Muon's. Another number is somebody's choice."""
+    """Refuse or note an auxiliary rate that is still OneTrainer's fixed default, and far from what suits Muon's."""
     rate = OTHER_DEFAULTS[run.name][AUXILIARY_RATE]
     muons = [group for group in groups if group["optim_type"] == "muon" and group["lr"]]
     shapes = [param.shape for group in muons for param in group["params"] if is_matrix(param.shape)]
@@ -83,7 +83,7 @@ def _check_auxiliary_rate(
 
 
 def _resume(optimizer: CoreOptimizer, run: Run, backup: Backup, unique_names: Sequence[str]) -> None:
-    """A group continues from the saved one of its name. Settings and rates are those of the present config."""
+    """Continue each group from the saved one of its name, with the present config's settings and rates."""
     _clear_card(backup["state"])
     name, groups, state = run.name, optimizer.state_dict()["param_groups"], dict[int, Any]()
     labels = (
@@ -119,7 +119,7 @@ def _resume(optimizer: CoreOptimizer, run: Run, backup: Backup, unique_names: Se
 
 
 def _clear_card(states: dict[Any, Any]) -> None:
-    """OneTrainer loads a backup to the device that saved it, and keeps it there until we are done with our copy."""
+    """Move a backup's state to the CPU. OneTrainer loads it onto the card, where it would stay beside our copy."""
     for key in states:
         states[key] = tree_map_only(Tensor, Tensor.cpu, states[key])
 
@@ -127,6 +127,7 @@ def _clear_card(states: dict[Any, Any]) -> None:
 def _edits(
     optimizer: CoreOptimizer, run: Run, saved: dict[str, Any], states: Mapping[Any, Any], now: dict[str, Any]
 ) -> set[str]:
+    """Describe each active setting that differs from the backup's."""
     is_foreign = not (is_ours(saved) or interop.algorithm_of(saved))
     if is_foreign and (origin := interop.format_of(saved, [states.get(key) for key in saved["params"]])):
         saved = origin.settings(dict(saved))

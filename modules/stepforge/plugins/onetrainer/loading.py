@@ -23,12 +23,14 @@ _MARK = "_stepforge_loss"
 
 
 class Loss(NamedTuple):
+    """The mark on a config that OneTrainer could not load whole."""
+
     loaded: str  # the optimizer that the config has instead
     message: str
 
 
 class _Marked(dict[str, Any]):
-    """OneTrainer copies a config through a dict, and the mark must go along without being saved."""
+    """A dict that carries the mark as an attribute, so it survives OneTrainer's copies but is never saved."""
 
 
 def follow_loading(plugin: Plugin, module: Any) -> None:
@@ -78,7 +80,7 @@ def follow_loading(plugin: Plugin, module: Any) -> None:
 
 
 def refuse_loss(config: Any, name: str) -> None:
-    """Once, so that someone who has seen the window can go on with what it shows."""
+    """Refuse a marked config's run once. The user can then check the window and start again."""
     loss: Loss | None = vars(config).pop(_MARK, None) or vars(config.optimizer).pop(_MARK, None)
     if loss is not None and loss.loaded == name:
         raise ConfigError(
@@ -99,7 +101,7 @@ def _loss(plugin: Plugin, block: Mapping[str, Any], loaded: str) -> Loss | None:
 
 
 def _causes(plugin: Plugin, block: Mapping[str, Any], loaded: str) -> Iterator[str]:
-    """An optimizer that OneTrainer has dropped is its own affair, unless we were to run it."""
+    """A sentence for each thing that was lost in loading. A dropped optimizer counts only if we were to run it."""
     name, entry, is_switched = block["optimizer"], plugin.entry(loaded), not is_blank(SWITCH, block.get(SWITCH))
     if name != loaded and name in plugin.added:
         fault = plugin.faults.get(Seam.ENTRIES) or plugin.faults.get(Seam.DEFAULTS) or "OneTrainer did not take it"
@@ -117,7 +119,7 @@ def _causes(plugin: Plugin, block: Mapping[str, Any], loaded: str) -> Iterator[s
 
 
 def _unreadable(plugin: Plugin, entry: Entry, block: Mapping[str, Any]) -> Iterator[str]:
-    """Text where a number belongs. A key that looks like a slip for one of ours gets a note."""
+    """An error for each text in place of a number. A key that looks like a typo of one of ours gets a note."""
     known, stored = plugin.known_keys(entry), {*plugin.blanks, *fields.added(plugin)}
     for key, value in block.items():
         if key in known and (option := fields.option_of(entry, known[key])).type in (int, float):

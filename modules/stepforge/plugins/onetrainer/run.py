@@ -1,4 +1,4 @@
-"""Decides who builds a run's optimizer: we, OneTrainer, or nobody, because the run needs what has broken."""
+"""Decides whether stepforge or OneTrainer builds a run's optimizer, or whether the run is refused."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ Backup = dict[str, Any]
 
 @dataclass(frozen=True)
 class Run:
-    """A config, as OneTrainer would save it."""
+    """One training run. `data` is its config, as OneTrainer would save it."""
 
     plugin: Plugin
     data: Mapping[str, Any]
@@ -64,16 +64,17 @@ class Run:
 
     @property
     def must_fuse(self) -> bool:
+        """Whether the run needs a fused back pass, as a fine-tune with layer offloading does."""
         return self.data.get("training_method") == "FINE_TUNE" and offloads_layers(dict(self.data))
 
     @property
     def fuses_only_in_window(self) -> bool:
-        """Its presets have the fused back pass that they need only in the block that its command line does not read."""
+        """Whether a needed fused back pass is on only in `optimizer_defaults`, as in OneTrainer's own presets."""
         remembered = (self.data.get("optimizer_defaults") or {}).get(self.name) or {}
         return bool(remembered.get("fused_back_pass")) and not self.block.get("fused_back_pass") and self.must_fuse
 
     def settings(self) -> dict[str, Any]:
-        """Unchecked, and without those that come from the rest of the config."""
+        """The block's settings, unchecked, and without those that come from the rest of the config."""
         entry, known = self.entry, self.plugin.known_keys(self.entry)
         values = {key: value for key, value in self.block.items() if key in known or key in BLANKS}
         if auxiliary := values.get(NESTED):
@@ -85,13 +86,14 @@ class Run:
         return with_newer_meanings(entry, settings) if is_newer(self.block) else settings
 
     def keeps_nearest(self, backup: Backup | None) -> bool:
-        """Whether it has rounded to nearest so far, and nobody has asked for a change with either switch."""
+        """Whether the backup rounded to nearest, and the user has asked for no change with either switch."""
         has_ours = ROUNDING in self.plugin.our_keys(self.entry)
         if not has_ours or switched(self.block, ROUNDING) is not None or self.block.get("stochastic_rounding"):
             return False
         return any(not group.get("stochastic_rounding") for group in self.saved_groups(backup))
 
     def config(self, backup: Backup | None = None) -> OptimizerConfig:
+        """The optimizer's config, with the rate and warm-up from the rest of OneTrainer's."""
         settings, warm_up = self.settings(), max(self.data.get(WARM_UP) or 0, 0)
         if self.keeps_nearest(backup):
             settings["stochastic_rounding"] = False
@@ -105,7 +107,7 @@ class Run:
         return OptimizerConfig.from_settings(self.name, {**settings, "learning_rate": self.data["learning_rate"]})
 
     def objections(self, backup: Backup | None = None) -> list[str]:
-        """Why we cannot build it as it is meant."""
+        """The reasons why we cannot build the run as its config means it."""
         entry, plugin, block = self.plugin.entry(self.name), self.plugin, self.block
         if entry is None:
             return [f"stepforge's core cannot stand in for OneTrainer's {self.name}"]
@@ -134,13 +136,13 @@ class Run:
         return f"stepforge cannot build {self.name} here: {'; '.join(objections)}."
 
     def saved_groups(self, backup: Backup | None) -> list[dict[str, Any]]:
-        """Those that this entry would continue."""
+        """The backup's groups that belong to this run's optimizer."""
         groups = (backup or {}).get("param_groups", [])
         owners = (backup or {}).get(OWNERS, [self.name] * len(groups))
         return [group for group, owner in zip(groups, owners, strict=False) if owner == self.name]
 
     def is_ours_to_build(self, backup: Backup | None, more_objections: Iterable[str] = ()) -> bool:
-        """Raises `ConfigError` for a run that needs us and cannot have us."""
+        """Whether we build the optimizer. Raises `ConfigError` if the run needs our build and we cannot make it."""
         entry = self.plugin.entry(self.name)
         chosen = fields.chosen(self.plugin, entry, self.block) if entry else []
         if not self.is_wanted:
@@ -172,7 +174,7 @@ class Run:
                 self.config()
 
     def _unknown_in_use(self, entry: Entry) -> list[str]:
-        """A setting that is off, and is off by default, leaves the rule as we know it."""
+        """The settings that we do not know, and that are on or on by default. Others cannot change the update."""
         plugin, blocks = self.plugin, [(entry, self.block, "")]
         if has_auxiliary(entry.defaults) and not can_take_over(entry) and self.block.get("MuonWithAuxAdam"):
             blocks.append((registry.get("ADAMW_ADV"), self.block.get(NESTED) or {}, f"{NESTED}."))
@@ -200,4 +202,5 @@ class Run:
 
 
 def is_ours(saved_group: Mapping[str, Any]) -> bool:
+    """Whether stepforge saved the group."""
     return "stepforge_format" in saved_group

@@ -35,7 +35,7 @@ FORMATS: dict[str, CheckpointFormat] = {
 
 
 def stock_arguments(name: str, declaration: Declaration, block: Values) -> Values:
-    """Those that change what the class saves. `block` is the optimizer's block in OneTrainer's config."""
+    """The arguments of OneTrainer's own build that affect its saved state, for the config's optimizer `block`."""
     given = {
         key: block[key] for key in ("min_8bit_size", "quant_block_size", "block_wise") if block.get(key) is not None
     }

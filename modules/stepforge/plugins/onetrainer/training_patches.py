@@ -25,7 +25,7 @@ _following_share: WeakSet[Any] = WeakSet()
 
 
 def replace_factory(plugin: Plugin, module: Any) -> None:
-    """If this fails, the function is still guarded."""
+    """Wrap `create_optimizer`. If it has changed too much, it is still guarded against runs that need us."""
     try:
         from stepforge.plugins.onetrainer import factory
 
@@ -59,6 +59,7 @@ def replace_factory(plugin: Plugin, module: Any) -> None:
 
 
 def check_muon_split(plugin: Plugin, module: Any) -> None:
+    """Raise if we cannot supply the parameters of OneTrainer's `split_parameters_for_muon`."""
     given = {*parameters_of(module.create_optimizer), "parameters"} & {*_FOR_SPLIT}
     if others := set(parameters_of(module.split_parameters_for_muon, "parameters")) - given:
         raise TypeError(f"split_parameters_for_muon now takes {', '.join(sorted(others))}")
@@ -66,7 +67,7 @@ def check_muon_split(plugin: Plugin, module: Any) -> None:
 
 def follow_schedule(plugin: Plugin, module: Any) -> None:
     def create_lr_scheduler(call: Call) -> Any:
-        """Only here is the run's length known, which a warm-up of up to 1 is a share of."""
+        """Turn a warm-up that is a share of the run into steps. The run's length is known only here."""
         optimizer, share, epochs, epoch_length, accumulation = (call[name] for name in _FOR_SCHEDULE.split())
         for group in optimizer.param_groups if optimizer in _following_share else ():
             group["k_warmup_steps"] = float(int(share * (epochs * epoch_length // accumulation)))
@@ -80,7 +81,7 @@ def _call_by_name(function: Any, arguments: Mapping[str, Any]) -> Any:
 
 
 def _decide(plugin: Plugin, config: Any, backup: Backup | None, objections: Iterable[str] = ()) -> Run | None:
-    """The run, if we are to build it. Otherwise the backup is left as OneTrainer's own build can read it."""
+    """The run, if we are to build it. Otherwise, any state of ours in the backup is converted for OneTrainer."""
     run = _read(plugin, config)
     if run is None:
         if any(map(is_ours, (backup or {}).get("param_groups", ()))):
@@ -98,7 +99,7 @@ def _decide(plugin: Plugin, config: Any, backup: Backup | None, objections: Iter
 
 
 def _read(plugin: Plugin, config: Any) -> Run | None:
-    """None where there is no optimizer, or the config has changed so that we cannot find it."""
+    """The run of a config, or None if it has no optimizer or has changed so that we cannot find it."""
     try:
         run = Run(plugin, config.to_dict())
         name = run.block["optimizer"]
@@ -118,12 +119,12 @@ def _read(plugin: Plugin, config: Any) -> Run | None:
     return run
 
 
-# Guards, for a OneTrainer whose factory we cannot replace. They know their arguments by their looks.
+# Guards, for a OneTrainer whose factory we cannot replace. They find their arguments by attributes, not by name.
 
 
 def guard_start(plugin: Plugin, module: Any) -> None:
     def start(call: Call) -> Any:
-        start_run()  # its window trains one run after another in the same process
+        start_run()  # OneTrainer's window trains one run after another in the same process
         if hasattr(call["self"], "config") and (run := _read(plugin, call["self"].config)):
             run.check_early()
         return call()
@@ -155,7 +156,7 @@ def _guarded(plugin: Plugin, call: Call) -> Any:
 
 
 def keep_state_in_place(plugin: Plugin, module: Any) -> None:
-    """Our core puts each tensor where it belongs, and offloaded state would not fit on the card."""
+    """Stop OneTrainer from moving our state. The core places it, and offloaded state would not fit on the card."""
     wrap(module, "optimizer_to_device_", "optimizer", lambda call: None if call["optimizer"] in _ours else call())
 
 
@@ -166,9 +167,10 @@ def widen_ema(plugin: Plugin, module: Any) -> None:
 
 
 def order_layer_transfers(plugin: Plugin, module: Any) -> None:
-    """OneTrainer lets a layer leave once its forward is recomputed, which is before its backward and its fused step.
+    """Make layer transfers wait for the fused step.
 
-    All transfers are scheduled as the next layer begins. By then that step is queued, so they can wait for it.
+    OneTrainer offloads a layer once its forward is recomputed, which is before its backward and its fused step. All
+    transfers are scheduled as the next layer begins. By then that step is queued, so they can wait for it.
     """
     conductor = module.LayerOffloadConductor
     if missing := [name for name in _STREAMS if name not in conductor.__init__.__code__.co_names]:

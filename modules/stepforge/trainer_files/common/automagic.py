@@ -13,7 +13,7 @@ AUTOMAGIC = OptimizerClass.from_library(ai_toolkit.AUTOMAGIC)
 
 
 def limit_start(rate: float, settings: dict[str, Any], sources: dict[str, Source], trainer: str) -> None:
-    """Their class replaces a start that is too high, where ours would refuse it."""
+    """Lower a starting rate that is too high, as the trainers' Automagic does. Ours would refuse it."""
     ceiling = AUTOMAGIC.entry.options["max_lr"].check(settings["max_lr"] or AUTOMAGIC.entry.defaults["max_lr"])
     start = min(_FALLBACK if rate > _HIGHEST_START else rate, ceiling)
     if start != rate:

@@ -8,11 +8,14 @@ from stepforge.trainer_files.common.optimizer_class import OptimizerClass
 from stepforge.trainer_files.common.own_names import FUSED, OwnClass
 from stepforge.trainer_files.common.trainer_file import RATE, Request, keeps_small_updates
 
-# Whoever names an entry alone does not mean Muon on every matrix, or state that is quantised.
+# These settings must hold even if the config names only the entry. Otherwise a class could run Muon on every
+# matrix, or quantise its state.
 _ALWAYS_MEANT = ("MuonWithAuxAdam", "state_precision")
 
 
 class Choice(NamedTuple):
+    """A class that the file could name."""
+
     name: str
     built: OptimizerClass
     is_present: bool = False  # the file names it already
@@ -20,7 +23,7 @@ class Choice(NamedTuple):
     selectors: Mapping[str, Any] = {}
 
     def settings(self, request: Request) -> dict[str, Any]:
-        """What it would run with. A class that sums as Kahan does by default goes on so."""
+        """The settings that this class would run with. If it uses Kahan summation by default, that stays on."""
         if self.is_present:
             wanted = {name: request.settings[name] for name in request.changed}
             return {**request.settings, **{name: self._with(name, value) for name, value in wanted.items()}}
@@ -38,7 +41,11 @@ class Choice(NamedTuple):
 def best_choice(
     choices: Sequence[Choice], request: Request, has_key_for: Callable[[str, str], bool]
 ) -> tuple[Choice, list[str]]:
-    """The earliest that keeps small updates if it must, and leaves out the least. Also what it leaves out."""
+    """The best class, and the settings that it cannot take.
+
+    Keeping small updates comes first where the request needs that, then the fewest missing settings, then needing no
+    hook. Of equals, the earliest wins.
+    """
     wanted = request.wants_library
     fitting = [each for each in choices if isinstance(each.built, OwnClass) or wanted in (None, each.built.is_library)]
     scored = [
@@ -48,7 +55,7 @@ def best_choice(
 
 
 def eager_anyway(built: OptimizerClass, request: Request) -> set[str]:
-    """A class that has no switch for compiling already does as `compile=false` asks, unless our core runs it."""
+    """`{"compile"}` if `compile=false` is asked of a class that never compiles, so nothing need be written."""
     is_eager = "compile" not in built.takes and not built.is_taken_over
     return {"compile"} if is_eager and request.settings.get("compile") is False else set()
 
@@ -59,7 +66,7 @@ def _loses_updates(choice: Choice, request: Request) -> bool:
 
 
 def _missing(choice: Choice, request: Request, has_key_for: Callable[[str, str], bool]) -> list[str]:
-    """Another class of the same algorithm must also keep what the present one does by default."""
+    """The settings that the class cannot take. In an edit, those include the present class's defaults."""
     built = choice.built
     bare = built.bare_settings() | ({FUSED: False} if isinstance(built, OwnClass) else {})
     # Kahan summation takes the place of the rounding that a class has by default.

@@ -1,4 +1,4 @@
-"""A config that names an optimizer class and gives it arguments, as every trainer's but OneTrainer's does."""
+"""The base for configs that name an optimizer class and give it arguments, as all but OneTrainer's do."""
 
 import math
 from abc import abstractmethod
@@ -37,50 +37,54 @@ _ROUNDING, _DECAY = "stochastic_rounding", "weight_decay"
 
 
 class ClassFile(TrainerFile):
+    """Reads and edits the class and its arguments. A subclass says where its trainer keeps them."""
+
     takeover: ClassVar[Takeover]
     _takeover_objection: str | None = None  # set with `built`, if a takeover was wanted and refused
 
     @abstractmethod
     def name(self) -> str:
-        """The optimizer's, or the one that the trainer takes when the file has none."""
+        """The optimizer's name in the file, or the trainer's default if the file has none."""
 
     @abstractmethod
     def set_name(self, name: str) -> None: ...
 
     @abstractmethod
     def find(self, name: str) -> OptimizerClass:
-        """Raises `ConfigError` if no entry stands for it."""
+        """The class that the trainer builds for a name. Raises `ConfigError` if no entry stands for it."""
 
     @abstractmethod
     def names_for(self, entry: Entry) -> list[str]:
-        """Those by which the trainer builds the entry's algorithm, the best first."""
+        """The trainer's names for the entry's algorithm, the best first."""
 
     @abstractmethod
-    def arguments(self) -> dict[str, Any]: ...
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that the file gives the class."""
 
     @abstractmethod
     def set_arguments(self, changes: Mapping[str, Any]) -> None:
-        """`ABSENT` removes one."""
+        """Change the file's arguments. A value of `ABSENT` removes one."""
 
     @abstractmethod
-    def where(self, argument: str) -> str: ...
+    def where(self, argument: str) -> str:
+        """The key that holds an argument, for messages."""
 
     def key(self, name: str) -> Any:
-        """The value of one of the trainer's keys, for a takeover to go by."""
+        """The value of one of the trainer's keys, for the takeover's objection."""
 
     def saves_average(self, name: str, built: OptimizerClass) -> bool:
-        """Whether the trainer has that class swap its average in before saving, or else refuses to run."""
+        """Whether that class's averaged weights reach the saved model, or else the run is refused."""
         return isinstance(built, OwnClass)
 
     def adjust(self, settings: dict[str, Any], sources: dict[str, Source]) -> None:
-        """Do to the settings what the trainer does between the file and the class."""
+        """Apply the changes that the trainer makes to the file's values before it builds the class."""
 
     def has_key_for(self, name: str, setting: str) -> bool:
-        """Whether a key outside the arguments gives the class of that name the setting."""
+        """Whether a key outside the arguments gives this setting to the class of that name."""
         return False
 
     def edit_other_keys(self, request: Request) -> Mapping[str, Any]:
-        """Write those keys, and mend the ones that would clash. Returns the settings for the arguments to give."""
+        """Edit the keys outside the arguments. Returns the settings that the arguments are to give."""
         return request.settings
 
     def own_name(self, entry: Entry) -> tuple[str, dict[str, Any]]:
@@ -93,6 +97,7 @@ class ClassFile(TrainerFile):
 
     @property
     def is_ours(self) -> bool:
+        """Whether the file names `stepforge.Optimizer`, by any of its names."""
         return own_names.is_ours(self.name())
 
     @cached_property
@@ -190,7 +195,7 @@ class ClassFile(TrainerFile):
         rate, entry = request.settings[RATE], request.entry
         rates = self.rates()
         if entry.options[RATE].is_active(request.settings) and not math.isclose(rates.effective, rate):
-            if self.is_ours and entry.learning_rate_free:  # the trainer raised it only for its own
+            if self.is_ours and entry.learning_rate_free:  # the trainer raised the rate only for its own class
                 rates.set(rate, finds_own=True, rescales=True)
             elif not rates.main.is_in_file:  # the old class had another default
                 rates.set(rate, finds_own=entry.learning_rate_free, rescales=False)
@@ -244,7 +249,7 @@ class ClassFile(TrainerFile):
             )
 
     def _choose(self, request: Request, present: str | None) -> tuple[Choice, list[str]]:
-        """Ours needs no other library, so it comes last."""
+        """Pick among the present class, the trainer's own and ours, preferring them in that order."""
         choices = [self._choice(present, self.built, request, is_present=True)] if present else []
         found = ((name, self.find(name)) for name in self.names_for(request.entry))
         choices += [self._choice(name, built, request) for name, built in found if built.is_faithful]
@@ -267,7 +272,7 @@ class ClassFile(TrainerFile):
         return best_choice(usable, request, self.has_key_for)
 
     def _choice(self, name: str, built: OptimizerClass, request: Request, *, is_present: bool = False) -> Choice:
-        """The new settings decide whether it is taken over."""
+        """Describe a candidate class. Whether it is taken over depends on the requested settings."""
         if self.wants_takeover(name):
             plain = self.find(name)
             settings = {**Choice(name, plain).settings(request), RATE: request.settings[RATE]}
@@ -306,7 +311,7 @@ def as_name(value: Any, key: str) -> str:
 
 
 def refuse_name(name: str, known: Iterable[str], *, lacking: Iterable[str] = ()) -> NoReturn:
-    """`lacking` are the trainer's names for algorithms that have no entry."""
+    """Raise the error for an unknown name. `lacking` are the trainer's names for algorithms without an entry."""
     if name.casefold().startswith(tuple(lacking)):
         raise ConfigError(f"There is no optimizer {name!r} in stepforge, and no other is put in its place.")
     if registry.has(name):
@@ -315,7 +320,7 @@ def refuse_name(name: str, known: Iterable[str], *, lacking: Iterable[str] = ())
 
 
 def refuse_unlike(name: str, why: str) -> NoReturn:
-    """For a trainer's class that has the name of an algorithm of ours, and steps otherwise."""
+    """Raise the error for a trainer's class that is named like one of our algorithms but steps differently."""
     raise ConfigError(
         f"stepforge has no optimizer that steps like {name}, and puts no other in its place. {why} "
         "To replace it, export another optimizer into this file."

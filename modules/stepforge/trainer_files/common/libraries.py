@@ -1,4 +1,4 @@
-"""The classes of the libraries that trainers build optimizers from. A path is looked up here, and never imported."""
+"""The library classes that trainers build optimizers from, by their paths. No library is imported."""
 
 from dataclasses import replace
 from functools import cache
@@ -19,6 +19,7 @@ _NOT_ARGUMENTS = {*UNIVERSAL_DEFAULTS, *ROUTING_DEFAULTS, "fused_back_pass"}
 
 
 def path_of(entry: Entry) -> str | None:
+    """The import path of the class that builds the entry, if it has one."""
     return getattr(entry.factory, "path", None)
 
 
@@ -49,7 +50,7 @@ def _class_of(entry: Entry) -> OptimizerClass:
         changed = [key for keys in entry.factory.spec.differs.values() for key in keys if key in names and key != RATE]
         defaults = {key: declaration.config_defaults[key] for key in changed}
         usual = dict(declaration.spellings.usual)
-    if "MuonWithAuxAdam" in entry.defaults:  # trainers pass no names to tell the hidden matrices by
+    if "MuonWithAuxAdam" in entry.defaults:  # trainers pass no parameter names, which the split needs
         defaults = {**defaults, "MuonWithAuxAdam": False}
     unused = AUTOMAGIC.unused if entry.name == AUTOMAGIC.entry_name else ()
     rate, is_ours = described.rate, isinstance(entry.factory, CoreFactory)
@@ -57,7 +58,7 @@ def _class_of(entry: Entry) -> OptimizerClass:
 
 
 def find(path: str) -> OptimizerClass | None:
-    """By its package and its name, in any letter case, since a class may be imported from several modules."""
+    """Look a path up by its package and class name, in any letter case. The modules between them may vary."""
     parts = path.strip().casefold().split(".")
     return _by_package_and_name().get((parts[0], parts[-1]))
 
@@ -68,7 +69,7 @@ def get(path: str) -> OptimizerClass:
 
 @cache
 def classes() -> dict[str, OptimizerClass]:
-    """The entries' own first. A bare name means the earliest, so a library's class comes before our build of it."""
+    """Every known class by its path. A library's class comes before our build of it, so a bare name means it."""
     found: dict[str, OptimizerClass] = {}
     for entry in registry.entries():
         if entry.library and (path := path_of(entry.library)):

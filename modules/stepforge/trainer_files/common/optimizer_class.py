@@ -32,11 +32,11 @@ class LooksOff(NamedTuple):
 
 
 class Given(NamedTuple):
-    """What a file's arguments come to."""
+    """The result of interpreting a file's arguments."""
 
     settings: dict[str, tuple[Any, str]]  # each with the argument that gives it
     lacking: list[str]  # a sentence for each argument that the entry cannot follow
-    slips: list[str]  # and for each that does not do what it seems to
+    slips: list[str]  # a sentence for each argument that does not do what it seems to
     notes: list[str]
 
 
@@ -58,26 +58,27 @@ class OptimizerClass(LibraryClass):
 
     @property
     def takes(self) -> list[str]:
+        """The settings that the class's arguments can change."""
         fixed = {*self.forced, *self.ignored}
         return [name for key in self.arguments for name in self.settings_in(key) if name not in fixed]
 
     def bare_settings(self) -> dict[str, Any]:
-        """Those of an optimizer that is given no argument."""
+        """The settings that the class runs with when it is given no argument."""
         usual = defaults_of(self.entry)
         lacking = [name for name in NEW_DEFAULTS if name in usual and not (self.is_ours or name in self.arguments)]
         return {**usual, **dict.fromkeys(lacking, False), **self.defaults, **self.forced, **self.ignored}
 
     def settings_in(self, key: str) -> tuple[str, ...]:
-        """A class of another version may take more, so any name for one of the entry's settings will do."""
+        """The settings that an argument holds. Any name of a setting is accepted, as versions of a class differ."""
         names = self.arguments.get(key) or _TUPLES.get(key) or self.entry.aliases.get(key) or OLD_NAMES.get(key, key)
         return names if isinstance(names, tuple) else (flat_name(names),)
 
     def given_by(self, key: str, value: Any) -> set[str]:
-        """The settings that an argument gives. A tuple may hold more than the class's own form does."""
+        """The settings that an argument gives with this value. A tuple may be longer than the class's usual one."""
         return {*self.settings_in(key), *(_TUPLES.get(key, ())[: len(value)] if isinstance(value, list) else ())}
 
     def read(self, arguments: Mapping[Any, Any], name: str) -> dict[str, tuple[Any, str]]:
-        """The settings that the arguments give, telling the user of the rest. `name` is the file's for the class."""
+        """As `interpret`, but reports the problems to the user and returns only the settings."""
         given = self.interpret(arguments, name)
         for sentence in (*given.lacking, *given.slips):
             warn(sentence)
@@ -86,6 +87,7 @@ class OptimizerClass(LibraryClass):
         return given.settings
 
     def interpret(self, arguments: Mapping[Any, Any], name: str) -> Given:
+        """Turn arguments into settings, without reporting anything. `name` is the file's name for the class."""
         known, given = defaults_of(self.entry), Given({}, [], [], [])
         unknown, back_ends = list[str](), list[str]()
         for key, written in ((str(key), value) for key, value in arguments.items()):
@@ -114,7 +116,7 @@ class OptimizerClass(LibraryClass):
         return given
 
     def _as_taken(self, key: str, value: LooksOff, given: Given) -> Any:
-        """Our classes convert a text. Any other takes a switch for on, unless it is Python's own False."""
+        """The value that the class sees for a text such as "false". Ours convert it, and others take it for true."""
         usual = self.usual.get(key, defaults_of(self.entry).get(self.settings_in(key)[0]))
         if self.is_ours or not isinstance(usual, bool):
             return value.meant
@@ -123,7 +125,7 @@ class OptimizerClass(LibraryClass):
         return True
 
     def argument(self, key: str, settings: Mapping[str, Any]) -> Any:
-        """The value that the class takes for these settings."""
+        """The value of an argument that gives these settings."""
         names = self.arguments[key]
         if isinstance(names, tuple):
             return [settings[name] for name in names]
@@ -131,7 +133,7 @@ class OptimizerClass(LibraryClass):
         return next(theirs, settings[names])
 
     def carries(self, setting: str, value: Any) -> bool:
-        """Whether an argument can give it that value."""
+        """Whether one of the class's arguments can give the setting this value."""
         words = next((self.values[key] for key in self.values if self.arguments[key] == setting), None)
         is_named = words is None or isinstance(value, float) or value in words.values()
         return setting in self.takes and is_named and (self.is_ours or (setting, value) != ("compile", AUTO))
@@ -150,7 +152,7 @@ class OptimizerClass(LibraryClass):
 
 
 def with_texts_marked(arguments: Mapping[Any, Any]) -> dict[Any, Any]:
-    """For a trainer that hands a file's values to the class as they are."""
+    """Mark texts such as "false" as `LooksOff`, for a trainer that passes values to the class unconverted."""
     return {
         key: LooksOff(value.strip(), repr(value)) if isinstance(value, str) and looks_off(value) else value
         for key, value in arguments.items()
@@ -158,7 +160,7 @@ def with_texts_marked(arguments: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def is_alike(value: Any, wanted: Any) -> bool:
-    """Arguments often come as text."""
+    """Whether two values are equal as numbers, or else as texts in any letter case."""
     try:
         return float(value) == float(wanted)
     except (TypeError, ValueError):

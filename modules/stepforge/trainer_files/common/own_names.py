@@ -1,4 +1,4 @@
-"""How a trainer's config names any entry or preset, and gives it settings. `stepforge.Optimizer` builds these."""
+"""The names and arguments by which a trainer's config has `stepforge.Optimizer` build an entry or a preset."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,21 +12,22 @@ from stepforge.trainer_files.common.trainer_file import RATE, LoadPreset, defaul
 
 CLASS_PATH, PLAIN, PREFIX = "stepforge.Optimizer", "stepforge", "stepforge-"
 PRESET, ENTRY = SELECTORS = ("preset", "optimizer")
-FUSED = "fused_back_pass"  # only a trainer's own key can bring it about
+FUSED = "fused_back_pass"  # only a trainer's own key can switch it on
 _BETAS = ("beta1", "beta2")
 
 
 def is_ours(name: str) -> bool:
+    """Whether the name stands for `stepforge.Optimizer`."""
     return name.casefold() in (CLASS_PATH.casefold(), PLAIN) or name.casefold().startswith(PREFIX)
 
 
 def name_of(entry: Entry) -> str:
-    """No trainer takes it for one of its own, whether it matches by the start, the end or the whole."""
+    """The entry's name in a trainer's config. The prefix keeps trainers from matching it to one of their own."""
     return PREFIX + entry.name.casefold()
 
 
 def with_selector(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `stepforge.Optimizer` for one of our names."""
+    """The arguments for `stepforge.Optimizer`, with the preset that a name such as "stepforge-adamw" selects."""
     if not name.casefold().startswith(PREFIX):
         return dict(arguments)
     if given := [key for key in SELECTORS if key in arguments]:
@@ -35,6 +36,7 @@ def with_selector(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def selected(arguments: Mapping[str, Any], load_preset: LoadPreset) -> OptimizerConfig:
+    """The config that the `preset` or `optimizer` argument selects."""
     preset, entry = (arguments.get(key) for key in SELECTORS)
     if (preset is None) == (entry is None):
         raise ConfigError(
@@ -45,7 +47,7 @@ def selected(arguments: Mapping[str, Any], load_preset: LoadPreset) -> Optimizer
 
 
 class OwnClass(OptimizerClass):
-    """Every setting is an argument, and the rest come from a config."""
+    """`stepforge.Optimizer` as a class in a trainer's file. It takes every setting as an argument."""
 
     @classmethod
     def of(cls, config: OptimizerConfig) -> "OwnClass":
@@ -65,10 +67,11 @@ class OwnClass(OptimizerClass):
         return cls(entry_name, arguments, {name: settings[name] for name in named}, rate=settings[RATE], is_ours=True)
 
     def interpret(self, arguments: Mapping[Any, Any], name: str) -> Given:
-        self.configured(arguments)  # the class refuses what another library's might pass over
+        self.configured(arguments)  # raises for an unknown argument, which would otherwise only get a warning
         return super().interpret(_settings_only(arguments), name)
 
     def configured(self, arguments: Mapping[Any, Any]) -> OptimizerConfig:
+        """The config that the class builds for these arguments."""
         given: dict[str, Any] = {}
         for key, value in _settings_only(arguments).items():
             for setting, each in self._split(str(key), value).items():
@@ -77,7 +80,7 @@ class OwnClass(OptimizerClass):
         return OptimizerConfig.from_settings(self.entry_name, {**self.defaults, **given})
 
     def _split(self, key: str, value: Any) -> dict[str, Any]:
-        """TOML has no null, and kohya's arguments do not tell a list of texts from a text with commas."""
+        """Also accepts a word for null, which TOML lacks, and tells a list of texts from a text with commas."""
         if key == NESTED and isinstance(value, Mapping):
             return flattened({key: value})
         value = list(value) if isinstance(value, tuple) else value

@@ -1,4 +1,4 @@
-"""The several rates of a trainer's file: which of them trains the main model, and which must move with it."""
+"""The learning rates in a trainer's file: the main model's, and those of other parts that may change with it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,6 +12,8 @@ from stepforge.options import OPTIONS
 
 @dataclass(frozen=True)
 class Rate:
+    """One rate, with the function that stores a new value in the file's data."""
+
     key: str
     value: float
     store: Callable[[float], object]
@@ -20,7 +22,7 @@ class Rate:
 
 @dataclass(frozen=True)
 class Rates:
-    """`own` is the main part's rate, which wins over `base`. `others` are those of the other trained parts."""
+    """All of a file's rates. The main part's `own` rate wins over `base`, and `others` are those of other parts."""
 
     base: Rate
     own: Rate | None = None
@@ -36,9 +38,11 @@ class Rates:
 
     @property
     def effective(self) -> float:
+        """The main part's rate as the optimizer gets it."""
         return self.main.value * self.scale
 
     def explain(self) -> None:
+        """Tell the user of the rates that differ from the one that is read."""
         others = [f"{rate.key} = {rate.value:g}" for rate in self._others if rate.value != self.main.value]
         if others:
             note(f"The rate is the main part's, from {self.main.key}. Other parts have {', '.join(others[:10])}.")
@@ -48,7 +52,11 @@ class Rates:
             warn(f"{self.by_block} gives blocks their own rates, which win over the one that is read here.")
 
     def set(self, effective: float, *, finds_own: bool, rescales: bool) -> None:
-        """Other parts keep their rates, unless the optimizer needs them equal, or `rescales` moves them in step."""
+        """Set the main part's rate.
+
+        Other parts keep theirs, unless the optimizer `finds_own` step size and needs them equal, or `rescales` changes
+        them in proportion.
+        """
         old, new = self.main.value, effective if self.scale == 1 else _tidy(effective / self.scale)
         is_new = not math.isclose(old, new, rel_tol=1e-12)
         if self.by_block and (is_new or rescales):
@@ -68,7 +76,7 @@ class Rates:
 
     @property
     def _others(self) -> list[Rate]:
-        """A rate of 0 freezes its part."""
+        """The other parts' rates, without those of 0, which freeze their parts."""
         shared = [self.base] if self.own and self.shares_base else []
         return [rate for rate in (*self.others, *shared) if rate.value]
 
@@ -78,7 +86,7 @@ def rate_from(key: str, value: Any, store: Callable[[float], object]) -> Rate | 
 
 
 def count_from(key: str, value: Any, default: int = 1) -> int:
-    """A batch size or the like."""
+    """Check a positive whole number, such as a batch size."""
     return default if value in (None, "") else int(OPTIONS["ns_steps"].check(value, key))
 
 
@@ -88,5 +96,5 @@ def _store(rate: Rate, value: float) -> None:
 
 
 def _tidy(value: float) -> float:
-    """Without the noise that a division leaves in the last digits."""
+    """Round away the error that a division leaves in the last digits."""
     return float(f"{value:.12g}")

@@ -17,17 +17,17 @@ Table = MutableMapping[str, Any]
 
 @dataclass(frozen=True)
 class Layer:
-    """`label` turns a key into the words that tell a user where it stands."""
+    """One table of a config. `label` is a template that tells the user where one of its keys is."""
 
     table: Table
     label: str = "{}"
     is_editable: bool = True
-    takes_texts_for_on: bool = False  # the trainer only asks Python whether a switch is true
+    takes_texts_for_on: bool = False  # the trainer tests a switch's truth, so even "false" is on
 
 
 @dataclass(frozen=True)
 class Tables:
-    """A key that none of them has yet is added to `home`."""
+    """Layers that are read as one table, in which later ones win. New keys are added to `home`."""
 
     layers: Sequence[Layer]
     home: Table
@@ -41,6 +41,7 @@ class Tables:
         return layer.label.replace("{}", key) if layer else key
 
     def explain(self, *keys: str) -> None:
+        """Tell the user which value wins, for each of these keys that is given twice."""
         for key in keys:
             values = [layer.table[key] for layer in self.layers if _holds(layer.table, key) and layer.table[key]]
             if beaten := [value for value in values if str(value) != str(values[-1])]:
@@ -58,6 +59,7 @@ class Tables:
             table[key] = value
 
     def holders(self, key: str) -> list[Table]:
+        """The editable tables that have the key."""
         return [layer.table for layer in self.layers if layer.is_editable and _holds(layer.table, key)]
 
     def rate(self, key: str) -> Rate | None:
@@ -67,7 +69,7 @@ class Tables:
         return self.rate(key) or Rate(key, default, partial(self.set, key), is_in_file=False)
 
     def rates(self, *keys: str) -> list[Rate]:
-        """Of a key that holds a list, each item."""
+        """The rates under these keys. A list gives one for each item."""
         found: list[Rate | None] = []
         for key in keys:
             if isinstance(values := self.get(key), list):
@@ -90,6 +92,7 @@ def one_table(table: Table, label: str = "{}") -> Tables:
 
 
 def layers_in(data: Table) -> Iterator[Layer]:
+    """A layer for the table and for each table inside it, in the file's order."""
     yield Layer(data)
     for value in data.values():
         if isinstance(value, dict):
@@ -97,7 +100,7 @@ def layers_in(data: Table) -> Iterator[Layer]:
 
 
 def table_at(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """An empty one that is no part of `parent`, if it has none."""
+    """The mapping under a key. If there is none, a new empty one that is not added to `parent`."""
     value = parent.get(key)
     if value is not None and not isinstance(value, dict):
         raise ConfigError(f"{key} must be a mapping, not {value!r}.")
@@ -105,7 +108,7 @@ def table_at(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 
 def _holds(table: Table, key: str) -> bool:
-    """A section may have the name of a key. Only arguments are a table themselves."""
+    """Whether the table has a value for the key. A section of that name is none, but a table of arguments is."""
     if key not in table:
         return False
     is_table = isinstance(table, dict) and isinstance(table[key], dict)

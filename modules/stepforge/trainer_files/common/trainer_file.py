@@ -1,4 +1,4 @@
-"""What every trainer's config can do: say what the trainer would run, and be edited to run something else."""
+"""The interface of a trainer's config: read what the trainer would run, and edit it to run something else."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -77,12 +77,13 @@ class Request:
 
     @property
     def wants_library(self) -> bool | None:
-        """None if either build will do."""
+        """Whether the library's build is asked for, or None if either build will do."""
         if self.settings.get(USE_LIBRARY):
             return True
         return False if USE_LIBRARY in self.required and USE_LIBRARY in self.changed else None
 
     def without(self, names: Collection[str]) -> "Request":
+        """The request with these settings left at their defaults."""
         usual = {name: self.entry.defaults[name] for name in names}
         required, changed = {*self.required} - {*names}, {*self.changed} - {*names}
         return replace(self, settings={**self.settings, **usual}, required=required, changed=changed)
@@ -97,7 +98,7 @@ class Counterpart:
 
 
 class TrainerFile(ABC):
-    """A write edits `data`, which is a copy of the document's, and adds to `warnings`."""
+    """A trainer's config. An edit changes `data`, a copy of the document's, and adds to `warnings` and `derived`."""
 
     format: ClassVar[FileFormat]
     title: str
@@ -110,26 +111,27 @@ class TrainerFile(ABC):
         self.takes_all = surroundings.attached.get(self.trainer_name, False)
         self.data: dict[str, Any] = copied(document.data)
         self.warnings: list[str] = []
-        self.derived: set[str] = set()  # settings that the trainer itself works out anew after the write
+        self.derived: set[str] = set()  # settings that the trainer works out itself, so they are not checked
 
     @classmethod
     @abstractmethod
     def recognises(cls, document: Document) -> bool:
-        """Whether its keys show it to be this trainer's, given that no earlier trainer has claimed it."""
+        """Whether the keys are this trainer's, given that no trainer earlier in the list has recognised them."""
 
     @abstractmethod
     def entry(self) -> Entry:
-        """The one that it names, whatever its settings are."""
+        """The entry that the file names, even if its settings are invalid."""
 
     @abstractmethod
-    def read(self) -> Reading: ...
+    def read(self) -> Reading:
+        """What the trainer would run. Notes and warnings tell the user of anything surprising."""
 
     @abstractmethod
     def rates(self) -> Rates: ...
 
     @abstractmethod
     def edit_optimizer(self, request: Request) -> list[str]:
-        """Write all but the rate. Returns the required settings that the trainer has no place for."""
+        """Edit everything but the rate. Returns the required settings that the trainer has no place for."""
 
     @property
     @abstractmethod
@@ -138,7 +140,7 @@ class TrainerFile(ABC):
 
     @abstractmethod
     def runner(self, entry: Entry, settings: Mapping[str, Any]) -> str:
-        """A sentence on whose build of the optimizer the trainer runs."""
+        """A sentence that says whose build of the optimizer the trainer runs."""
 
     def compensates(self) -> bool:
         """Whether the optimizer keeps small updates in a way that no setting shows."""
@@ -149,22 +151,23 @@ class TrainerFile(ABC):
         return {}
 
     def salvaged(self) -> dict[str, Any]:
-        """Of an optimizer that cannot be read, the settings that mean the same under any other."""
+        """The settings of an unreadable optimizer that mean the same under any other."""
         return {}
 
     def rate_is_only_a_start(self) -> bool:
-        """Whether an optimizer that cannot be read goes on to find its own rate."""
+        """Whether an unreadable optimizer finds its own rate, so that the file's is only a starting value."""
         return False
 
     def faults(self, entry: Entry, settings: Mapping[str, Any]) -> list[str]:
-        """Why the trainer would refuse to run the file, which reads as `config`."""
+        """Why the trainer would refuse to run the file, which reads as these settings."""
         return []
 
     def counterparts(self) -> Mapping[str, Counterpart]:
-        """By our setting. These stay the trainer's business, so they are neither read as that setting nor edited."""
+        """The trainer's own keys for our settings' jobs, by setting. They are never edited, or read as the setting."""
         return {}
 
     def edit(self, request: Request) -> list[str]:
+        """Edit `data` as requested. Returns the settings that were left out."""
         theirs, usual = self.counterparts(), request.entry.defaults
         asked = [name for name in theirs if name in request.changed and request.settings[name] != usual[name]]
         doubled = [name for name in asked if theirs[name].is_on]
@@ -263,10 +266,12 @@ def ask_for_library(entry: Entry, settings: dict[str, Any], sources: dict[str, S
 
 
 def keeps_small_updates(settings: Mapping[str, Any]) -> bool:
+    """Whether these settings keep updates that are too small for 16-bit weights."""
     return any(settings.get(name) for name in KEEPING)
 
 
 def about_unknown(keys: Sequence[Any], owner: str, known: Iterable[str]) -> list[str]:
+    """A sentence for each of the first ten unknown keys, and one for the rest."""
     first = [
         f"{owner} has no setting {str(key)[:100]!r}, so it is left out. {nearest(key, known)}" for key in keys[:10]
     ]

@@ -32,7 +32,7 @@ def _script_of(document: Document) -> Script:
 
 
 class CommandFile(SdScriptsFile):
-    """The command line wins over the --config_file that it names, so only the script is ever edited."""
+    """A script's command line. Its flags win over its --config_file, so only the script is ever edited."""
 
     form = "command line"
 
@@ -124,11 +124,12 @@ def _as_toml(name: str) -> str:
 
 
 def for_any_shell(token: str) -> str:
+    """Escape the characters in an argument's strings that sh, cmd or PowerShell would act on."""
     return optimizer_args.escaped(token, rf"{UNSAFE}|\\")
 
 
 def _written_config(text: str) -> dict[str, Any]:
-    """One that the script writes itself, from a here-document. Unknown variables may stand in its paths."""
+    """Parse a config that the script writes from a here-document. The optimizer and rates must be literals."""
     settings = "\n".join(line for line in text.split("\n") if re.search(r"optimizer|learning_rate|_lr\b", line))
     if first_unknown([text]) and (variable := re.search(r"[$`]\S*", settings)):
         raise ConfigError(f"it takes a value from {variable[0]}, {NOT_FILLED_IN}.")

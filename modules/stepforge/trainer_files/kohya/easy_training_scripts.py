@@ -23,7 +23,7 @@ _ITS_OWN = {"Came": "LoraEasyCustomOptimizer.came.CAME", "RMSProp": "LoraEasyCus
 
 
 class EasyFile(SdScriptsFile):
-    """Its dropdown takes no class path, but the section of extra arguments does, and comes last."""
+    """The window's dropdown takes no class path, so one is written among the extra arguments, which win."""
 
     title = "Easy Training Scripts"
     capitalises = True
@@ -40,7 +40,7 @@ class EasyFile(SdScriptsFile):
 
     @property
     def clips(self) -> bool:
-        """A value of 0 is not passed on, which leaves the scripts' default."""
+        """Always true: the window drops a value of 0, which leaves the scripts' default."""
         return True
 
     @property
@@ -81,7 +81,7 @@ class EasyFile(SdScriptsFile):
         return sorted([*super().names_for(entry), *behind], key=lambda name: name not in self.short_names)
 
     def counterparts(self) -> Mapping[str, Counterpart]:
-        """Its network's arguments are a table, which `keys` takes for a section."""
+        """Also looks for LoRA+ in `network_args`, which is a table here and so hidden from `keys`."""
         given = re.search(r"loraplus_\w*lr_ratio", str(self._section("network_args").get("network_args")))
         return {**super().counterparts(), **({"loraplus_ratio": Counterpart(given[0], True)} if given else {})}
 
@@ -90,7 +90,7 @@ class EasyFile(SdScriptsFile):
         super().store_arguments(table, old, changes)
 
     def rates(self) -> Rates:
-        """It passes on no value that is 0."""
+        """The window drops a rate of 0, so that counts as unset."""
         base = self.keys.rate_or("learning_rate", 1e-4)
         if table_at(self.data, "train_mode").get("train_mode") == "textual_inversion":
             return Rates(base)
@@ -101,7 +101,7 @@ class EasyFile(SdScriptsFile):
         return self.rates_of(base, unet if trains_unet else None, encoders, trains_unet, not (encoders or unet_only))
 
     def edited_data(self) -> dict[str, Any]:
-        """Without the empty sections that were added to write into."""
+        """The data without the empty sections that `_section` has added."""
         was = self.document.data
         return {
             name: was[name] if name in _SECTIONS and not section["args"] and "args" not in was[name] else section

@@ -7,14 +7,14 @@ from stepforge.errors import ConfigError
 from stepforge.trainer_files.documents.script.variables import first_unknown
 
 _LISTS = ("optimizer_args", "network_args", "text_encoder_lr")
-_ONLY_LOOKED_AT = ("network_args", "lr_scheduler", "max_grad_norm")  # a variable in these is not in the way
+_ONLY_LOOKED_AT = ("network_args", "lr_scheduler", "max_grad_norm")  # these may hold an unknown variable
 NOT_FILLED_IN = (
     "and a variable is filled in only if the script sets it once, to a literal, and includes no script after that"
 )
 
 
 class Flags(MutableMapping[str, Any]):
-    """A view of each flag's list of values."""
+    """A view of `{"--flag": [values]}` as a config's table, with plain keys and single values."""
 
     def __init__(self, values: dict[str, list[str]]) -> None:
         self._values = values

@@ -30,14 +30,14 @@ def _holds_text(value: Any) -> bool:
 
 
 class GuiFile(SdScriptsFile):
-    """`additional_parameters` goes on the command line, so it wins over the fields."""
+    """The GUI's fields. `additional_parameters` goes on the command line, so it wins over the others."""
 
     title = "kohya's GUI"
     name_key = "optimizer"
 
     @classmethod
     def recognises(cls, document: Document) -> bool:
-        """Its presets are JSON, and the fields' start values are in a TOML file."""
+        """The GUI saves presets as JSON, and keeps its fields' start values in a TOML file."""
         basic = document.data.get("basic")
         is_its_form = document.syntax == "json" or (isinstance(basic, dict) and "optimizer" in basic)
         return is_its_form and "optimizer_type" not in keys_in(document) and has_kohyas_keys(document)
@@ -70,7 +70,7 @@ class GuiFile(SdScriptsFile):
 
     @property
     def clips(self) -> bool:
-        """A field of 0 is not passed on, which leaves the scripts' default."""
+        """The GUI drops a field of 0, which leaves the scripts' default. Only a flag can switch clipping off."""
         return not is_alike(Flags(self.extra).get("max_grad_norm"), 0)
 
     @property
@@ -79,19 +79,19 @@ class GuiFile(SdScriptsFile):
 
     @property
     def given_arguments(self) -> Any:
-        """It drops the field's double quotes, and splits it at every space."""
+        """The GUI drops the field's double quotes, and splits it at every space."""
         given = super().given_arguments
         return given.replace('"', "").split() if isinstance(given, str) else given
 
     def set_arguments(self, changes: Mapping[str, Any]) -> None:
-        """A text in quotes would not reach the script from the command line, so then they all move to the field."""
+        """A quoted text cannot pass through `additional_parameters`, so it moves all arguments to their field."""
         flags = Flags(self.extra)
         if "optimizer_args" in flags and any(map(_holds_text, changes.values())):
             self.fields.set("optimizer_args", " ".join(flags.pop("optimizer_args")))
         super().set_arguments(changes)
 
     def store_arguments(self, table: Table, old: Any, changes: Mapping[str, Any]) -> None:
-        if isinstance(table, Flags):  # it would quote brackets, and the quotes would reach the script
+        if isinstance(table, Flags):  # the GUI would quote brackets, and the script would get the quotes
             table["optimizer_args"] = optimizer_args.tokens(optimizer_args.edited(old, changes, brackets=False))
         elif "optimizer_args" not in Flags(self.extra):
             quote = '"' if str(table.get("optimizer_args")).lstrip().startswith('"') else ""
@@ -105,7 +105,7 @@ class GuiFile(SdScriptsFile):
             warn("The file has no unet_lr, so whatever that field of kohya's GUI holds will win over learning_rate.")
 
     def rates(self) -> Rates:
-        """It passes on no field that is 0, and trains only the parts that have a rate, if any has."""
+        """The GUI drops a rate of 0. If any part has a rate, it trains only the parts that have one."""
         base = self.keys.rate_or("learning_rate", 1e-4 if self.is_lora else 1e-5)
         if not base.value:
             base = replace(base, value=self.default_rate, is_in_file=False)

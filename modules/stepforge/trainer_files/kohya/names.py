@@ -22,6 +22,7 @@ EASYS_OWN = {
 
 
 def fusing_objection(keys: Keys) -> str | None:
+    """Why our fused backward pass cannot run with these keys, or None if it can."""
     if str(keys("gradient_accumulation_steps") or 1) != "1":
         return "with gradient_accumulation_steps above 1, as the trainer's hooks step in every backward pass"
     if keys("mixed_precision") == "fp16":
@@ -42,13 +43,13 @@ TAKEOVER = Takeover(
     """AdamW AdamW8bit PagedAdamW8bit Lion Lion8bit PagedLion8bit Adafactor Prodigy AdamWScheduleFree RAdamScheduleFree
     SGDScheduleFree""",
     _takeover_objection,
-    keeps={"ADAFACTOR": {"state_precision": "fp32"}},  # as its own is, beside any weights
+    keeps={"ADAFACTOR": {"state_precision": "fp32"}},  # as kohya's Adafactor keeps it beside any weights
 )
 
 
 @cache
 def short_names() -> dict[str, OptimizerClass]:
-    """Any other name without a dot is taken from torch.optim."""
+    """The class for each name without a dot that the scripts know. They look for any other in torch.optim."""
     paths = {
         "AdamW": "torch.optim.AdamW",
         "Adafactor": "transformers.optimization.Adafactor",
@@ -66,7 +67,7 @@ def short_names() -> dict[str, OptimizerClass]:
 
 
 def find(name: str) -> OptimizerClass:
-    """Forks know more classes by their bare names, so those and the entries' names are read too."""
+    """The class for a path or a name. Any known class's or entry's bare name is read, since forks accept more."""
     if "." in name:
         found = libraries.find(name)
         if name.casefold().startswith("loraeasycustomoptimizer.") and (why := EASYS_OWN.get(_last(name).casefold())):
@@ -81,11 +82,12 @@ def find(name: str) -> OptimizerClass:
 
 
 def is_our_class(name: str) -> bool:
+    """Whether the path is `stepforge.Optimizer` or another of stepforge's classes."""
     return name.startswith("stepforge.")
 
 
 def is_theirs_alone(name: str) -> bool:
-    """Whether it is a class that is known, and not also an entry's name."""
+    """Whether the name is a known class's, and not also an entry's."""
     folded = name.strip().casefold()
     return not registry.has(folded) and (folded in _bare_names() or bool(libraries.find(name)))
 

@@ -21,7 +21,7 @@ _INVALID: Any = object()
 
 
 def parse(arguments: Any, *, heeds_escapes: bool = True) -> dict[str, Any]:
-    """From a text, a list of texts or a table. Each value stays text, for its option to convert, or is None."""
+    """Parse a text, a list of texts or a table. Values other than None stay text, for their options to convert."""
     return {key: _meaning(text, heeds_escapes) for key, text in _texts(arguments).items()}
 
 
@@ -37,12 +37,12 @@ def edited(arguments: Any, changes: Mapping[str, Any], *, brackets: bool = True)
 
 
 def tokens(texts: Mapping[str, str]) -> list[str]:
-    """The scripts split each one at every =."""
+    """The `key=value` items. An = inside a value is escaped, because the scripts split at every one."""
     return [f"{key}={escaped(text, '=')}" for key, text in texts.items()]
 
 
 def literal(value: Any, *, brackets: bool = True) -> str:
-    """Without spaces, and as Python reads it."""
+    """The value as a Python literal without spaces."""
     if isinstance(value, list | tuple):
         items = ",".join(map(literal, value)) + "," * (len(value) == 1)
         return f"({items})" if brackets else items
@@ -50,7 +50,7 @@ def literal(value: Any, *, brackets: bool = True) -> str:
 
 
 def escaped(text: str, unsafe: str) -> str:
-    """With Python's codes for the letters in its strings that match `unsafe`. The scripts turn those back."""
+    """Replace the characters that match `unsafe` inside string literals with escapes, which the scripts decode."""
 
     def coded(found: re.Match[str]) -> str:
         string = _python_value(found[0])
@@ -62,7 +62,7 @@ def escaped(text: str, unsafe: str) -> str:
 
 
 def faults(arguments: Any, *, capitalises: bool = False) -> Iterator[str]:
-    """Why the scripts would stop at these. A window that `capitalises` mends true and false."""
+    """Why the scripts would refuse these arguments. `capitalises` is for a GUI that turns true into True."""
     for item in arguments if isinstance(arguments, list) else ():
         if str(item).count("=") != 1:
             yield f"each item of optimizer_args needs exactly one =, and not {item!r}"
@@ -75,7 +75,7 @@ def faults(arguments: Any, *, capitalises: bool = False) -> Iterator[str]:
 
 
 def _texts(arguments: Any) -> dict[str, str]:
-    """A comma after an item of a list reaches the scripts, and so stays. In a text it only parts two arguments."""
+    """Each argument's text. A comma that ends a list's item is kept, since the scripts get it too."""
     if isinstance(arguments, Mapping):
         return {str(key): str(value) for key, value in arguments.items() if value != ""}
     is_list = isinstance(arguments, list) and all(isinstance(item, str) for item in arguments)
@@ -111,7 +111,7 @@ def _meaning(text: str, heeds_escapes: bool) -> Any:
 
 
 def _python_value(text: str) -> Any:
-    """`literal_eval` builds constants, and runs nothing."""
+    """The value of a literal, or `_INVALID`. `literal_eval` runs no code."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of a backslash that escapes nothing

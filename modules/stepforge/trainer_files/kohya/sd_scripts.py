@@ -1,4 +1,4 @@
-"""A config of kohya's sd-scripts (commit 48d368f)."""
+"""Reads and edits a config of kohya's sd-scripts (commit 48d368f)."""
 
 import re
 from collections.abc import Mapping
@@ -36,6 +36,7 @@ sd3_checkbox"""
 
 
 def keys_in(document: Document) -> set[str]:
+    """The keys of all of the document's tables."""
     return {key for layer in layers_in(document.data) for key in layer.table}
 
 
@@ -56,13 +57,15 @@ def _has_no_scheduler(name: str) -> bool:
 
 
 def tables_of(layers: list[Layer]) -> Tables:
-    """New keys go beside the optimizer's name or rate."""
+    """The layers as one table, whose new keys go beside the optimizer's name or rate."""
     wanted = ("optimizer_type", "optimizer", "learning_rate")
     homes = (layer.table for key in wanted for layer in layers if not isinstance(layer.table.get(key, {}), dict))
     return Tables(layers, next(homes, layers[0].table))
 
 
 class SdScriptsFile(ClassFile):
+    """A TOML config for the scripts, and the base of the other files that have kohya's keys."""
+
     format = "kohya"
     title = trainer_name = "sd-scripts"
     name_key = "optimizer_type"
@@ -89,7 +92,7 @@ class SdScriptsFile(ClassFile):
 
     @property
     def may_train_network(self) -> bool:
-        """Only those scripts have unet_lr and text_encoder_lr."""
+        """Whether the script may be one that trains a network. Only those have unet_lr and text_encoder_lr."""
         return True
 
     @property
@@ -98,7 +101,7 @@ class SdScriptsFile(ClassFile):
 
     @property
     def swaps_averages(self) -> bool:
-        """Not for a config that names its model, and has no key of the scripts that do."""
+        """Whether the script calls `train()` and `eval()`, as far as the config's keys show which script it is for."""
         return not self.has("pretrained_model_name_or_path") or any(map(self.has, _SWAPPING.split()))
 
     @property
@@ -110,7 +113,7 @@ class SdScriptsFile(ClassFile):
         return self.keys.get("optimizer_args")
 
     def has(self, key: str) -> bool:
-        """Whether it is set to something, which may be in a variable."""
+        """Whether the key is set, even if only to a variable of unknown value."""
         try:
             return bool(self.keys.get(key))
         except ConfigError:
@@ -148,7 +151,7 @@ class SdScriptsFile(ClassFile):
         return built
 
     def names_for(self, entry: Entry) -> list[str]:
-        """A path means the same to every trainer of this family, where it works, and so does AdamW8bit.
+        """AdamW8bit and class paths come first, as they mean the same to all of kohya's trainers.
 
         A library's class comes before our build of it, which the trainer's environment may lack.
         """
@@ -165,15 +168,15 @@ class SdScriptsFile(ClassFile):
         return names.is_our_class(name) and bool(settings.get("fused_back_pass") or averages)
 
     def calls_eval(self, name: str) -> bool:
-        """Whether it has the optimizer swap its averaged weights in before saving, without being attached."""
+        """Whether the trainer, unattached, swaps this optimizer's averaged weights in before saving."""
         return _has_no_scheduler(name) and self.swaps_averages
 
     def saves_average(self, name: str, built: OptimizerClass) -> bool:
-        """Unless it is attached, `stepforge.Optimizer` refuses to keep one."""
+        """`stepforge.Optimizer` counts, because it refuses to keep an average in an unattached trainer."""
         return self.calls_eval(name) or built.is_taken_over or name == own_names.CLASS_PATH
 
     def imports(self, path: str) -> bool:
-        """It takes whatever starts with DAdapt for one of its short names."""
+        """Whether the trainer imports this path. sd-scripts takes any that starts with DAdapt for a short name."""
         return not path.casefold().startswith("dadapt")
 
     def arguments(self) -> dict[str, Any]:
@@ -185,7 +188,7 @@ class SdScriptsFile(ClassFile):
             self.store_arguments(table, old, changes)
 
     def store_arguments(self, table: Table, old: Any, changes: Mapping[str, Any]) -> None:
-        """A table of them stays one. The scripts themselves take only a list."""
+        """Store the changed arguments as a list, as the scripts take them, unless the file has them as a table."""
         present, texts = table.get("optimizer_args"), optimizer_args.edited(old, changes)
         if isinstance(present, dict):
             was = optimizer_args.edited(present, {})
@@ -253,7 +256,7 @@ class SdScriptsFile(ClassFile):
         return setting == "fused_back_pass" and bool(self.fused_key) and can_fuse
 
     def edit_optimizer(self, request: Request) -> list[str]:
-        """A class whose name stops the scheduler may give way to one whose name does not."""
+        """The scripts skip the scheduler for a name ending in ScheduleFree. Our class needs `no_schedule` instead."""
         holds_rate = not (request.is_switch or "no_schedule" in request.changed) and _has_no_scheduler(self.name())
         left_out = super().edit_optimizer(request)
         if holds_rate and self.is_ours:
@@ -285,7 +288,7 @@ class SdScriptsFile(ClassFile):
         return self.rates_of(base, unet if trains_unet else None, encoders, bool(trains_unet), follows)
 
     def rates_of(self, base: Rate, unet: Rate | None, encoders: list[Rate], trains_unet: bool, follows: bool) -> Rates:
-        """`follows` is whether a network's text encoder trains at the base rate."""
+        """Assemble the rates. `follows` says whether a network's text encoder trains at the base rate."""
         others = [rate for rate in (*encoders, *self.keys.rates(*_TEXT_ENCODERS, *_LAYERS)) if rate.value]
         own = unet if trains_unet or not others else others.pop(0)
         by_pattern = "network_reg_lrs" in str(self.keys.get("network_args") or "")

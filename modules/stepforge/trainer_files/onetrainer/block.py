@@ -1,4 +1,4 @@
-"""OneTrainer's `optimizer` block, which holds the keys of all its optimizers, as an entry's settings and back."""
+"""Converts between an entry's settings and OneTrainer's `optimizer` block, which has the keys of all optimizers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,19 +26,19 @@ from stepforge.trainer_files.onetrainer.keys import (
     unread_settings,
 )
 
-_KNOWN = {*BLANKS, *OPTIONS, *LIBRARY_OPTIONS, *OLD_NAMES, "use_muon_pp"}  # the last is gone
+_KNOWN = {*BLANKS, *OPTIONS, *LIBRARY_OPTIONS, *OLD_NAMES, "use_muon_pp"}  # the last is a former key
 # With adv_optm 2.5, OneTrainer has some of the plugin's keys itself, and other values for those that nobody has set.
 _NEWER_BLANKS = {"orthogonal_gradient": "disabled", "centered_wd": 0.0, "centered_wd_mode": "full"}
 _PLUGIN_BLANKS = WORD_BLANKS | SWITCH_BLANKS
 
 
 def is_newer(block: Mapping[str, Any]) -> bool:
-    """Whether it is from a OneTrainer that has moved to adv_optm 2.5."""
+    """Whether the block is from a OneTrainer that has moved to adv_optm 2.5."""
     return bool(block.get("__version")) and isinstance(block.get("orthogonal_gradient"), str)
 
 
 def with_newer_meanings(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Where adv_optm 2.5 does something else than 2.2.3 under the same name."""
+    """Translate the settings whose meaning changed between adv_optm 2.2.3 and 2.5."""
     meant = dict(settings)
     if not meant.get("centered_wd"):
         meant.pop("centered_wd_mode", None)
@@ -52,7 +52,7 @@ def with_newer_meanings(entry: Entry, settings: Mapping[str, Any]) -> dict[str, 
 
 
 def is_whole(entry: Entry, values: Mapping[str, Any]) -> bool:
-    """Whether OneTrainer saved it, which other optimizers' blank keys show."""
+    """Whether OneTrainer saved the block itself, which the blank keys of other optimizers show."""
     own = {*map(in_block, entry.options), *entry.aliases, *entry.backend_keys}
     return any(key in BLANKS and key not in own and is_blank(key, value) for key, value in values.items())
 
@@ -62,14 +62,14 @@ def settings_from(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
     values = {key: value for key, value in _without_switch_for_iterative(values).items() if key not in SWITCH_BLANKS}
     read_there = {"learning_rate", *stock_settings(entry), *plugin_settings(entry)}
     unread = unread_settings(entry) - (set() if entry.library else {"compile"})
-    # Only in a block that OneTrainer has filled up is a blank value nobody's choice.
+    # A blank value counts as unset only in a block that OneTrainer has filled in itself.
     filled, offered = is_whole(entry, values), set(map(in_block, entry.options))
     settings, idle, backends, unknown = dict[str, Any](), list[str](), list[str](), list[str]()
     for key, value in values.items():
         name = entry.aliases.get(key, key)
         if name in offered and name not in unread and their_name(entry, name) not in unread:
             is_filler = filled and name not in read_there and is_blank(key, value)
-            # The plugin's keys stand in every block that it has saved, beside the stock name for the same thing.
+            # The plugin saves its keys in every block. OneTrainer's own name for the same setting wins.
             shadowed = key == name and their_name(entry, name) != name and their_name(entry, name) in values
             if not (is_filler or shadowed or (value is None and key not in BLANKS)):
                 settings[name] = value
@@ -98,14 +98,18 @@ def _auxiliary_settings(entry: Entry, block: Mapping[str, Any]) -> tuple[dict[st
 
 
 def compile_as_stored(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A switch cannot hold "auto". OneTrainer's own asks for torch.compile, so there the back end rules that out."""
+    """`compile` as OneTrainer's switch and a back end.
+
+    A switch cannot hold "auto". The switch of the *_ADV entries allows torch.compile, so for those "auto" is stored as
+    the switch on with the "generated" back end.
+    """
     is_unasked = entry.name in REPLACED and settings["compile"] == settings["compile_backend"] == AUTO
     backend = "generated" if is_unasked else settings["compile_backend"]
     return {"compile": bool(settings["compile"]), "compile_backend": backend}
 
 
 def with_compile_as_meant(entry: Entry, settings: dict[str, Any]) -> dict[str, Any]:
-    """The reverse. A switch that the plugin has added means "auto" while it is on."""
+    """Undo `compile_as_stored`. For an entry other than the *_ADV ones, a switch that is on means "auto"."""
     if settings.get("compile") is None or not OPTIONS["compile"].check(settings["compile"]):
         return settings
     if entry.name not in REPLACED:
@@ -136,6 +140,7 @@ def block_with(entry: Entry, flat: Mapping[str, Any], *, follows_warm_up: bool) 
 
 
 def is_blank(key: str, value: Any) -> bool:
+    """Whether the value is empty, or the one that OneTrainer stores for a key that was never set."""
     blank = BLANKS.get(key, _PLUGIN_BLANKS.get(key, False))
     return value is None or value in ({}, "") or str(value).casefold() == str(blank).casefold()
 
@@ -145,6 +150,7 @@ def _is_unset(key: str, value: Any) -> bool:
 
 
 def with_switch_for_iterative(block: dict[str, Any]) -> dict[str, Any]:
+    """Store iterative OrthoGrad as two switches, for a OneTrainer whose `orthogonal_gradient` is a switch."""
     return (
         {**block, "orthogonal_gradient": True, ITERATIVE: True}
         if block.get("orthogonal_gradient") == "iterative"
@@ -153,7 +159,7 @@ def with_switch_for_iterative(block: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_word_for_orthograd(block: dict[str, Any]) -> dict[str, Any]:
-    """As a OneTrainer with adv_optm 2.5 holds it."""
+    """Store OrthoGrad's mode as a word, as a OneTrainer with adv_optm 2.5 does."""
     mode = block.get("orthogonal_gradient")
     if isinstance(mode, bool):
         mode = "flattened" if mode else "disabled"

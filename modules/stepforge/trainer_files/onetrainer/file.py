@@ -1,6 +1,7 @@
 """Edits a config of OneTrainer (commit 23df383).
 
-Its command line reads the `optimizer` block and its window `optimizer_defaults[NAME]`, so an edit goes into both.
+OneTrainer's command line reads the `optimizer` block and its window reads `optimizer_defaults[NAME]`, so an edit goes
+into both.
 """
 
 from collections.abc import Mapping
@@ -57,7 +58,7 @@ _FOLLOW_PLUGIN = ("compile", "stochastic_rounding", "state_precision", "factor_m
 class OneTrainerFile(OneTrainerReader):
     def edit(self, request: Request) -> list[str]:
         if AUXILIARY_RATE not in request.changed and self._block().get(AUXILIARY_RATE) is None:
-            self.derived.add(AUXILIARY_RATE)  # an empty one moves with the rate
+            self.derived.add(AUXILIARY_RATE)  # an empty auxiliary rate follows the main one
         return super().edit(request)
 
     def edit_optimizer(self, request: Request) -> list[str]:
@@ -74,7 +75,7 @@ class OneTrainerFile(OneTrainerReader):
             self.derived |= {*_FOLLOW_PLUGIN, *outside_core(entry)} - set(request.changed)
             self.warnings.append(self._about_switch(entry, needs))
         gained = takeover_settings(entry) if takes_over or (self._is_taken_over(entry) and not leaves) else {}
-        # A new takeover gets only what was asked for, as the rest are the values of OneTrainer's own build.
+        # A new takeover gets only the changed keys, since the other values describe OneTrainer's own build.
         kept = [key for key, name in gained.items() if not takes_over or name in request.changed]
         whole |= {key: value for key, value in block_on_core(entry, settings).items() if key in kept} if kept else {}
         if entry.name in ROUND_TO_NEAREST:
@@ -109,14 +110,15 @@ class OneTrainerFile(OneTrainerReader):
         return left_out + [USE_LIBRARY] * (request.wants_library is bool(gained))
 
     def _awaits_switch(self, entry: Entry) -> bool:
+        """Whether the entry could be taken over, and neither `use_stepforge` nor `attach --all` has decided that."""
         return can_take_over(entry) and self._switch(entry) is None and not self.takes_all
 
     def _needing_takeover(self, request: Request) -> list[str]:
-        """What is asked for that only our core has. Unless it is attached, OneTrainer would pass over the switch."""
+        """The requested settings that only our core has, for which `use_stepforge` is to be switched on."""
         entry, settings = request.entry, request.settings
         if not self._awaits_switch(entry) or _asks_for_library(request):
             return []
-        if not self.is_attached:  # no update depends on it, and it is the run that people want to see
+        if not self.is_attached:  # OneTrainer would ignore the switch, which is harmless only for diagnostics
             return ["diagnostics"] if "diagnostics" in request.changed and settings["diagnostics"] else []
         own = defaults_of(entry) | self._lacking(entry)
         asked = {*request.required} | (
@@ -139,7 +141,7 @@ class OneTrainerFile(OneTrainerReader):
         )
 
     def _with_rounding(self, request: Request, whole: dict[str, Any]) -> dict[str, Any]:
-        """Where `enable --all` decides who runs the file, a choice goes into both keys."""
+        """Store a chosen rounding in our key as well as OneTrainer's, since either build may run the file."""
         name, others = "stochastic_rounding", {key: value for key, value in whole.items() if key != ROUNDING}
         if name not in request.required or name not in request.changed or self._switch(request.entry) is False:
             return others
@@ -148,7 +150,7 @@ class OneTrainerFile(OneTrainerReader):
         return others | {ROUNDING: "on" if request.settings[name] else "off"}
 
     def _following_rate(self, settings: Mapping[str, Any]) -> float | None:
-        """Empty where that gives Muon's own rate, as it then follows later edits too."""
+        """The auxiliary rate that follows Muon's. It is None if OneTrainer's empty value does that by itself."""
         rates, rescales = self.rates(), settings.get("rms_rescaling")
         if rescales and rates.scale == 1 and rates.own is None:
             return None
@@ -162,7 +164,7 @@ class OneTrainerFile(OneTrainerReader):
         return rate
 
     def _explain_compile(self, request: Request) -> None:
-        """A switch and a back end cannot hold every pair of values."""
+        """Warn if OneTrainer's switch cannot store the requested `compile` and `compile_backend`."""
         meant = with_compile_as_meant(request.entry, compile_as_stored(request.entry, request.settings))
         others = {name: value for name, value in meant.items() if value != request.settings[name]}
         self.derived |= others.keys()
@@ -175,7 +177,7 @@ class OneTrainerFile(OneTrainerReader):
         if not self.data:
             self.data["__version"] = CONFIG_VERSION
         saved = self._saved(entry)
-        # Its window has these on the fused kernels, which a missing key would switch off.
+        # OneTrainer's window starts with `fused` on for these entries, and a missing key would switch it off.
         fused = {"fused": saved.get("fused", not saved)} if "fused" in entry.backend_keys else {}
         worded = [is_newer(block), is_newer(saved)]
         if request.is_switch:
@@ -198,7 +200,7 @@ class OneTrainerFile(OneTrainerReader):
             if fused and needs_plain_kernels(
                 each if switch == "on" or self._is_taken_over(entry) else request.settings
             ):
-                each |= {key: False for key in ("fused", "foreach") if each.get(key)}  # it refuses to train otherwise
+                each |= {key: False for key in ("fused", "foreach") if each.get(key)}  # or OneTrainer refuses to train
         if self.is_flat:
             others = {key: value for key, value in self.data.items() if key == REMEMBERED or not key.startswith(FLAT)}
             self.data = others | {key if key == "optimizer" else FLAT + key: value for key, value in block.items()}
@@ -226,7 +228,7 @@ def _needing_plugin(request: Request, changed: list[str]) -> list[str]:
 
 
 def _clear_for(entry: Entry, block: dict[str, Any], whole: Mapping[str, Any]) -> None:
-    """The last optimizer's values must not linger. A whole block stays whole, as its window leaves it."""
+    """Remove the previous optimizer's values. In a whole block they become blanks, as the window leaves them."""
     stays_whole = is_whole(entry, block)
     for key, value in list(block.items()):
         is_setting = key in BLANKS or OLD_NAMES.get(key, key) in OPTIONS or key == ITERATIVE
@@ -242,7 +244,7 @@ def _copy_setting(entry: Entry, name: str, source: Mapping[str, Any], block: dic
     key = COMPILE if name == "compile" and COMPILE in source else their_name(entry, in_block(name))
     if name == "stochastic_rounding" and ROUNDING in source:
         block[ROUNDING] = source[ROUNDING]
-    if name in ("compile", "compile_backend") and entry.name in REPLACED:  # together they spell one choice
+    if name in ("compile", "compile_backend") and entry.name in REPLACED:  # the two keys store one choice
         pair = {"compile": source["compile"], "compile_backend": source["compile_backend"]}
         block |= {each: value for each, value in pair.items() if each in block or not is_blank(each, value)}
     if name in AUXILIARY_OPTIONS:

@@ -25,7 +25,7 @@ use_bias_correction use_cautious use_grams use_orthograd use_speed use_triton wa
 _TRUE = """d_limiter factored factored_fp32 rms_rescaling split_groups split_groups_mean stochastic_rounding
 use_schedulefree use_stableadamw weight_decay_by_lr"""
 
-# It saves every key for every optimizer. These are the values of the ones that nobody has set.
+# OneTrainer saves every key for every optimizer. These are the values of keys that were never set.
 BLANKS: dict[str, Any] = {
     **dict.fromkeys(_NULL.split()),
     **dict.fromkeys(_FALSE.split(), False),
@@ -36,7 +36,7 @@ BLANKS: dict[str, Any] = {
 REPLACED = ("ADAMW_ADV", "ADOPT_ADV", "PRODIGY_ADV", "LION_ADV", "SIGNSGD_ADV", "MUON_ADV", "ADAMUON_ADV")
 ADDED = ("LION_PRODIGY_ADV", "SIMPLIFIED_AdEMAMix", "SINKSGD_ADV", "MARS", "SOAP")
 
-# Its own entries. Any other that the plugin does not add is absent there, as a new one is at first.
+# OneTrainer's own entries.
 _STOCK = """ADABELIEF ADAFACTOR ADAGRAD ADAGRAD_8BIT ADAM ADAMUON_ADV ADAMW ADAMW_8BIT ADAMW_ADV ADAM_8BIT ADOPT
 ADOPT_ADV AIDA AdEMAMix AdEMAMix_8BIT CAME CAME_8BIT DADAPT_ADAM DADAPT_ADAN DADAPT_ADA_GRAD DADAPT_LION DADAPT_SGD
 LAMB LAMB_8BIT LARS LARS_8BIT LION LION_8BIT LION_ADV MUON MUON_ADV PRODIGY PRODIGY_ADV PRODIGY_PLUS_SCHEDULE_FREE
@@ -56,27 +56,27 @@ TAKEOVER = Takeover(
     },
 )
 
-# The plugin's keys that hold a word, while nobody has set them.
+# The plugin's keys that hold a word, with their values while they are unset.
 WORD_BLANKS = {"master_weights": "off", "state_precision": "auto", "on_nonfinite": "skip"}
 WORD_BLANKS |= {"centered_wd_mode": "float8", "mars_type": "adamw", "compile_backend": "auto"}
-# Its orthogonal_gradient is a switch, so our third value takes a second one.
+# OneTrainer's orthogonal_gradient is a switch, so "iterative" is stored in a second switch.
 ITERATIVE = "iterative_orthograd"
-# Whether our core runs the entry: "on", "off" or "default". A switch of OneTrainer's cannot be left unset.
+# Whether our core runs the entry: "on", "off" or "default". It is a word, as OneTrainer's switches cannot be unset.
 SWITCH, UNSWITCHED = "use_stepforge", "default"
-# An entry that is taken over is compiled unless this is off. Its own `compile` is off in every existing file.
+# Whether a takeover compiles. OneTrainer's own `compile` cannot serve, as it is off in every existing file.
 COMPILE = "stepforge_compile"
-# Likewise its own `stochastic_rounding`, for these entries. Ours has three values, so that a default is no edit.
+# Whether a takeover rounds stochastically, for the entries whose own `stochastic_rounding` is off by default.
 ROUNDING, ROUND_TO_NEAREST = "stepforge_rounding", ("ADAM", "ADAMW", "CAME", "CAME_8BIT")
 SWITCH_BLANKS = {SWITCH: UNSWITCHED, COMPILE: True, ROUNDING: UNSWITCHED}  # each entry has its own
 AUXILIARY_RATE = "muon_adam_lr"
 
-# Keys of its config.
+# Top-level keys of OneTrainer's config.
 WARM_UP, ACCUMULATION = "learning_rate_warmup_steps", "gradient_accumulation_steps"
 # Keys of a backup's optimizer state, with each group's name and each group's optimizer.
 LABELS, OWNERS = "param_group_mapping", "param_group_optimizer_mapping"
 
 _CORE = ("compile", "fused_back_pass", "stochastic_rounding")
-# Keys that it stores and our entry has, but that its own entry of that name does not read.
+# Keys that OneTrainer stores and our entry has, but that OneTrainer's build of the entry does not read.
 _UNREAD = {
     "ADAMW_ADV": ("use_bias_correction", "nesterov"),
     "ADOPT_ADV": ("nesterov",),
@@ -93,11 +93,11 @@ _UNREAD = {
     "PRODIGY_PLUS_SCHEDULE_FREE": ("use_focus",),
     "PRODIGY": _CORE,
 }
-# It clips and averages by itself, and would never swap our average in before it saves.
+# OneTrainer clips and averages by itself, and would never swap our average in before it saves.
 _ITS_OWN_JOBS = ("clip_grad_norm", "ema_decay", "ema_warmup", "ema_offload")
 _AS_ITS_OWN_BUILD = ("warmup_steps", "warmup_only", "factor_matrices_only")
 _SET_ELSEWHERE = ("learning_rate", *UNIVERSAL_DEFAULTS, *_ITS_OWN_JOBS)
-# Where its window has another default than the entry.
+# The defaults in OneTrainer's window that differ from the entry's.
 OTHER_DEFAULTS: dict[str, dict[str, Any]] = {
     **{name: {"compile": False} for name in REPLACED},
     **{name: {"compile": False, AUXILIARY_RATE: 1e-6} for name in ("MUON_ADV", "ADAMUON_ADV")},
@@ -108,16 +108,18 @@ OTHER_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def is_absent(entry: Entry) -> bool:
+    """Whether OneTrainer lacks the entry, even with the plugin."""
     return entry.name not in (*STOCK, *ADDED)
 
 
 def their_name(entry: Entry, name: str) -> str:
+    """OneTrainer's key for one of the entry's settings."""
     aliases = [alias for alias, ours in entry.aliases.items() if ours == name and alias in BLANKS]
     return name if name in BLANKS or not aliases else aliases[0]
 
 
 def in_block(name: str) -> str:
-    """The setting whose key holds this one. All of the auxiliary AdamW's are in one mapping."""
+    """The name under which a block holds a setting. Those of Muon's auxiliary AdamW share one mapping."""
     return NESTED if name in AUXILIARY_OPTIONS else name
 
 
@@ -132,14 +134,15 @@ def stock_settings(entry: Entry) -> list[str]:
 
 
 def unread_settings(entry: Entry) -> set[str]:
-    """Those that it stores, but that act neither there nor with the plugin."""
+    """The entry's settings that OneTrainer stores, but that neither it nor the plugin acts on."""
     return _unread(entry) - set(plugin_settings(entry))
 
 
 def plugin_settings(entry: Entry) -> list[str]:
-    """The further settings that the plugin gives it.
+    """The settings that the plugin adds to an *_ADV or added entry.
 
-    A switch that is on by default cannot join an entry of OneTrainer's: every existing file would switch it off.
+    A switch that is on by default cannot be added to one of OneTrainer's entries, because every existing file would
+    switch it off.
     """
     if entry.name not in (*REPLACED, *ADDED):
         return []
@@ -151,14 +154,14 @@ def plugin_settings(entry: Entry) -> list[str]:
 
 
 def can_take_over(entry: Entry) -> bool:
-    """Whether it is one of OneTrainer's own builds that our core runs on request."""
+    """Whether our core runs the entry on request, in place of OneTrainer's own build."""
     return TAKEOVER.covers(entry.name)
 
 
 def takeover_settings(entry: Entry) -> dict[str, str]:
-    """The further settings that it has while it is taken over, by their keys.
+    """The settings that an entry gains while it is taken over, by their keys.
 
-    A key that OneTrainer stores for other entries stays idle, as a value left there was not meant for this one.
+    Keys that OneTrainer stores for other entries are excluded, since a value left there was not meant for this one.
     """
     if not can_take_over(entry):
         return {}
@@ -170,11 +173,11 @@ def takeover_settings(entry: Entry) -> dict[str, str]:
 
 
 def _unread(entry: Entry) -> set[str]:
-    """Where an entry has a library's build, that is the one that it runs."""
+    """The settings that OneTrainer's own build does not read. That is the library's build, if the entry has one."""
     core_only = entry.options.keys() - (entry.library or entry).options.keys()
     return {*_UNREAD.get(entry.name, ()), *_ITS_OWN_JOBS, *core_only}
 
 
 def needs_plain_kernels(block: Mapping[str, Any]) -> bool:
-    """With these it patches torch's Adam, and refuses `fused` and `foreach`."""
+    """Whether OneTrainer patches torch's Adam for this block, and so refuses `fused` and `foreach`."""
     return bool(block.get("stochastic_rounding") or block.get("fused_back_pass"))

@@ -8,7 +8,7 @@ from stepforge.trainer_files.common.rates import Rate, Rates, count_from
 from stepforge.trainer_files.common.tables import one_table, table_at
 
 _DEFAULT_RATE = 3e-6
-# By the start of the model's type. Any other has one.
+# The number of text encoders, by the start of the model's type. Other models have one.
 _TEXT_ENCODERS = {"STABLE_DIFFUSION_3": 3, "STABLE_DIFFUSION_XL": 2, "FLUX_DEV": 2, "FLUX_FILL": 2}
 _TEXT_ENCODERS |= {"HUNYUAN_VIDEO": 2, "HI_DREAM": 4}
 _BATCH, _ACCUMULATION = "batch_size", "gradient_accumulation_steps"
@@ -34,19 +34,19 @@ def rates_in(data: dict[str, Any]) -> Rates:
 
 
 def offloads_layers(data: dict[str, Any]) -> bool:
-    """Older files have one share for all parts, which acts only with this kind of checkpointing."""
+    """Whether layer offloading is on. Older files have one share for all parts, which needs CPU_OFFLOADED."""
     shares = [table_at(data, part).get("offload_fraction") for part in _parts(data) if _is_trained(data, part)]
     shares += [data.get("layer_offload_fraction")] if data.get("gradient_checkpointing") == "CPU_OFFLOADED" else []
     return any(isinstance(share, int | float) and share > 0 for share in shares)
 
 
 def averages_16_bits(data: dict[str, Any]) -> bool:
-    """Whether its EMA is on, and follows weights that may be narrower than fp32."""
+    """Whether OneTrainer's EMA is on, and follows weights that may be narrower than fp32."""
     return str(data.get("ema") or "OFF").upper() != "OFF" and trains_16_bits(data)
 
 
 def trains_16_bits(data: dict[str, Any]) -> bool:
-    """In older files, a part whose type is NONE has the top-level one."""
+    """Whether a trained part is narrower than fp32. In older files, a dtype of NONE means the top-level one."""
     method, dtypes = str(data.get("training_method")).upper(), []
     if method == "LORA":
         dtypes.append(data.get("lora_weight_dtype"))
@@ -59,7 +59,7 @@ def trains_16_bits(data: dict[str, Any]) -> bool:
 
 
 def _parts(data: dict[str, Any]) -> list[str]:
-    """The main one first. A file holds every model's parts, and most of them are on."""
+    """The parts that this model has, the main one first. A file also holds those of every other model."""
     model = str(data.get("model_type") or "STABLE_DIFFUSION_15").upper()
     if model.startswith(("WUERSTCHEN", "STABLE_CASCADE")):
         main = "prior"
@@ -83,7 +83,7 @@ def _rate_of(data: dict[str, Any], part: str) -> Rate | None:
 
 
 def _scale(data: dict[str, Any]) -> float:
-    """The GLOBAL scalers also count the GPUs, which the file does not tell."""
+    """The factor of `learning_rate_scaler` on one GPU. The file does not say how many GPUs there are."""
     scaler = str(data.get("learning_rate_scaler") or "NONE").upper().removeprefix("GLOBAL_")
     if scaler not in _SCALERS:
         raise ConfigError(f"learning_rate_scaler must be one of {', '.join(_SCALERS)}, not {scaler!r}.")

@@ -1,4 +1,4 @@
-"""What a config of OneTrainer (commit 23df383) has it run."""
+"""Reads a config of OneTrainer (commit 23df383)."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -58,6 +58,8 @@ _COMMON_KEYS = {"epochs", ACCUMULATION}
 
 
 class OneTrainerReader(TrainerFile):
+    """The reading half of `OneTrainerFile`."""
+
     format = "onetrainer"
     title, trainer_name = "OneTrainer", "onetrainer"
 
@@ -77,7 +79,7 @@ class OneTrainerReader(TrainerFile):
 
     @property
     def is_flat(self) -> bool:
-        """As it saved before 2024. It upgrades that form by itself."""
+        """Whether the file has the flat `optimizer_*` keys that OneTrainer saved before 2024, and still reads."""
         return isinstance(self.data.get("optimizer"), str)
 
     @property
@@ -113,7 +115,7 @@ class OneTrainerReader(TrainerFile):
         for name, value in (OTHER_DEFAULTS.get(entry.name, {}) | self._lacking(entry)).items():
             if settings.get(name) is None and name != AUXILIARY_RATE:
                 settings[name], sources[name] = value, self.by_default
-        # No other optimizer is to inherit these.
+        # The window's defaults are not the user's choices, so a switch must not carry them over.
         sources |= dict.fromkeys(self._window_defaults(entry, settings), self.by_default)
         ask_for_library(entry, settings, sources)
         self._add_warm_up(entry, settings, sources)
@@ -140,14 +142,14 @@ class OneTrainerReader(TrainerFile):
         return faults
 
     def counterparts(self) -> Mapping[str, Counterpart]:
-        """Its average moves only every few steps, and with a fused back pass it clips each tensor by itself."""
+        """OneTrainer's EMA updates only every few steps, and with a fused back pass it clips each tensor alone."""
         return {
             "clip_grad_norm": Counterpart("top-level clip_grad_norm", self.data.get("clip_grad_norm", 1) is not None),
             "ema_decay": Counterpart("ema", str(self.data.get("ema") or "OFF").upper() != "OFF"),
         }
 
     def _window_defaults(self, entry: Entry, settings: Mapping[str, Any]) -> list[str]:
-        """Its window saves a default as it would a choice. These are the ones for which the entry has a better one."""
+        """The settings that are still at a default of OneTrainer's window for which the entry has a better one."""
         others = ("momentum", *(takeover_settings(entry).values() if self._is_taken_over(entry) else ()))
         theirs = OTHER_DEFAULTS.get(entry.name, {})
         return [name for name, value in theirs.items() if name not in others and settings.get(name) == value]
@@ -165,6 +167,7 @@ class OneTrainerReader(TrainerFile):
         return switched(self._saved(entry) | (block if is_chosen else {}))
 
     def _lacking(self, entry: Entry) -> dict[str, Any]:
+        """What our core does by default and the build that runs this file does not, switched off."""
         lacking = lacking_in_library(entry)
         if "stochastic_rounding" in unread_settings(entry):
             lacking["stochastic_rounding"] = False
@@ -185,7 +188,10 @@ class OneTrainerReader(TrainerFile):
     def _settings(
         self, entry: Entry, blocks: Mapping[str, Mapping[str, Any]]
     ) -> tuple[dict[str, Any], dict[str, Source]]:
-        """The last block wins. A short one has the window's values for what it lacks, and a whole one blanks."""
+        """The settings and their sources in these blocks, of which the last wins.
+
+        A missing key has the window's default in a partial block, and is blank in a whole one.
+        """
         values, paths = dict[str, Any](), dict[str, str]()
         gained = takeover_settings(entry) if self._is_taken_over(entry) else {}
         for prefix, block in blocks.items():
@@ -203,12 +209,12 @@ class OneTrainerReader(TrainerFile):
             outer, dot, inner = as_written(name).partition(".")
             fallback = FROM_TAKEOVER if name in gained.values() else self.by_default
             sources[name] = in_file(paths[outer] + dot + inner) if outer in paths else fallback
-        # A null that it saved and one that stands for a missing key both come out as what its factory uses.
+        # A saved null and a missing key both mean the value that OneTrainer's factory puts in for null.
         nulls = {name: entry.null_means[name] for name in entry.null_means if name in found and name not in paths}
         return found | {name: value for name, value in nulls.items() if found[name] is None}, sources
 
     def _without_idle_keys(self, entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The plugin's keys do nothing while OneTrainer runs its own build. A handwritten block is spared that."""
+        """Drop the plugin's keys where OneTrainer runs its own build. A handwritten file keeps a takeover's keys."""
         idle = [name for name in plugin_settings(entry) if name not in self._plugin_settings(entry)]
         if not self._is_taken_over(entry) and not self.data.keys().isdisjoint({*_OWN_KEYS, "__version"}):
             idle += [key for key in takeover_settings(entry) if key not in (*BLANKS, *SWITCH_BLANKS)]
@@ -218,7 +224,7 @@ class OneTrainerReader(TrainerFile):
         return {key: value for key, value in values.items() if key not in idle}
 
     def _add_auxiliary_rate(self, entry: Entry, settings: dict[str, Any], sources: dict[str, Source]) -> None:
-        """Its null is the top-level rate, unscaled. Ours follows Muon's, which is the same only in the plain case."""
+        """Fill in the auxiliary rate. OneTrainer's null is the unscaled top-level rate, while ours follows Muon's."""
         if AUXILIARY_RATE not in entry.options or settings.get(AUXILIARY_RATE) is not None:
             return
         if AUXILIARY_RATE not in settings:
@@ -230,7 +236,7 @@ class OneTrainerReader(TrainerFile):
             settings[AUXILIARY_RATE], sources[AUXILIARY_RATE] = rates.base.value, Source(f"{RATE} in {self.title}")
 
     def _add_warm_up(self, entry: Entry, settings: dict[str, Any], sources: dict[str, Source]) -> None:
-        """It gives the schedule's warm-up to Kourkoutas-beta and to the schedule-free optimizers."""
+        """Add the schedule's warm-up, which OneTrainer passes to Kourkoutas-beta and schedule-free optimizers."""
         adapts = OPTIONS["kourkoutas_beta"].check(settings.get("kourkoutas_beta") or False)
         name = "k_warmup_steps" if adapts else "warmup_steps"
         if name not in entry.options or settings.get(name) is not None:
@@ -244,6 +250,7 @@ class OneTrainerReader(TrainerFile):
 
 
 def key_for(entry: Entry, remembered: Mapping[str, Any]) -> str:
+    """The entry's key in `optimizer_defaults`, as the file spells it."""
     return next((key for key in remembered if key.strip().casefold() == entry.name.casefold()), entry.name)
 
 

@@ -1,4 +1,4 @@
-"""Whether our core runs one of OneTrainer's entries, and with which settings, so that they mean what they did there."""
+"""Reads and writes the keys of an entry that is taken over. `keys.TAKEOVER` says which entries those can be."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,14 +17,14 @@ SWITCH_OPTION = Option(
     name=SWITCH,
     type=bool,
 )
-# They choose among a library's kernels or ways of rounding its state, or never reach it.
+# Keys that only choose a library's kernels or its rounding of state, or that never reach the library.
 _LIBRARYS_OWN = ("block_wise", "foreach", "amsgrad")
 # The values that OneTrainer's window starts with. The two sizes are CAME's.
 USUAL_BACK_ENDS = {"fused": True, "min_8bit_size": 16384, "quant_block_size": 2048}
 
 
 def switched(block: Mapping[str, Any], key: str = SWITCH) -> bool | None:
-    """None leaves it to the default."""
+    """Read a key that is "on", "off" or "default" as True, False or None."""
     value = block.get(key)
     if value is None or str(value).strip().casefold() in ("", UNSWITCHED):
         return None

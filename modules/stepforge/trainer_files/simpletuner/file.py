@@ -1,4 +1,4 @@
-"""A config of SimpleTuner (commit bc8e6ab), in JSON or TOML."""
+"""Reads and edits a config of SimpleTuner (commit bc8e6ab), in JSON or TOML."""
 
 import math
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -28,7 +28,7 @@ _DEEPSPEED = "deepspeed_config"
 _BY_DEEPSPEED = f"With DeepSpeed, SimpleTuner takes the optimizer from {_DEEPSPEED}"
 _NOT_UNDER_FSDP2 = ("optimi-", "bnb-", "soap")
 _KOHYAS_KEYS = {"optimizer_type", "optimizer_args", "network_module"}
-# Settings that a key of their own gives, and the start of the names that it does so for.
+# Settings that have a key of their own, each with the prefix of the optimizer names that read that key.
 _KEYS = {
     "fused_back_pass": (RELEASE, "optimi-"),
     "prodigy_steps": ("prodigy_steps", "prodigy"),
@@ -36,7 +36,7 @@ _KEYS = {
 
 
 class _Undashed(MutableMapping[str, Any]):
-    """Its keys may be written as flags. A new one is written as most of the file's are."""
+    """A view of a table whose keys may start with "--". A new key gets the dashes if most of the others have them."""
 
     def __init__(self, data: dict[str, Any]) -> None:
         self._data = data
@@ -87,7 +87,7 @@ class SimpleTunerFile(ClassFile):
     def set_name(self, name: str) -> None:
         self._had_our_arguments = own_names.is_ours(str(self.keys.get("optimizer")))
         spaced = () if self._had_our_arguments else [key for key in self._texts() if key != key.strip()]
-        self.set_arguments(dict.fromkeys(spaced, ABSENT))  # they never acted, and must not start to
+        self.set_arguments(dict.fromkeys(spaced, ABSENT))  # keys with spaces never acted, and must not start to
         self.keys.set("optimizer", name)
 
     @property
@@ -98,7 +98,7 @@ class SimpleTunerFile(ClassFile):
         return self.keys.get(name)
 
     def find(self, name: str) -> OptimizerClass:
-        """SimpleTuner builds another class in the place of some."""
+        """The class that SimpleTuner builds, which under FSDP2 or with an fp32 base model may not be the named one."""
         folded = name.casefold()
         if self._is_sharded and folded.startswith(_NOT_UNDER_FSDP2):
             why = f"Under FSDP2, SimpleTuner builds adamw_schedulefree for it. {UNLIKE['adamw_schedulefree']}"
@@ -127,7 +127,7 @@ class SimpleTunerFile(ClassFile):
         return super().edit_optimizer(request)
 
     def saves_average(self, name: str, built: OptimizerClass) -> bool:
-        """It copies a finished LoRA of the standard kind, and a sharded model, before it calls `eval()`."""
+        """SimpleTuner copies a finished standard LoRA, or a sharded model, before it calls `eval()`."""
         is_standard = self._is_lora and str(self.keys.get("lora_type") or "standard").casefold() == "standard"
         return own_names.is_ours(name) or not (is_standard or self._is_sharded)
 
@@ -205,7 +205,7 @@ class SimpleTunerFile(ClassFile):
         return faults
 
     def counterparts(self) -> Mapping[str, Counterpart]:
-        """It clips by value unless told otherwise, and its average has a schedule of its own."""
+        """SimpleTuner clips by value by default, and its EMA has its own schedule, so neither equals our setting."""
         is_off = is_alike(self.keys.get("max_grad_norm"), 0) or self.keys.get("optimizer") in _UNCLIPPED
         return {
             "clip_grad_norm": Counterpart("max_grad_norm", not is_off),
@@ -252,14 +252,14 @@ class SimpleTunerFile(ClassFile):
         text = as_name(self.keys.get("optimizer_config") or "", "optimizer_config")
         if len(text) > MAX_ARGUMENT_TEXT:
             raise ConfigError("optimizer_config is longer than any optimizer's arguments.")
-        if self.is_ours or self._had_our_arguments:  # the adapter reads it, and takes lists
+        if self.is_ours or self._had_our_arguments:  # the plugin parses these, and accepts lists
             return optimizer_args.edited(text, {})
         pairs = [item.split("=") for item in text.split(",") if item.strip()]
         if wrong := next((pair for pair in pairs if len(pair) != 2), None):
             raise ConfigError(
                 f"optimizer_config is written key=value,key=value, with no lists, not {'='.join(wrong)!r}."
             )
-        return {pair[0]: pair[1] for pair in pairs}  # with their spaces, as it takes them
+        return {pair[0]: pair[1] for pair in pairs}  # SimpleTuner strips no spaces
 
 
 def _has_kohyas_optimizer(document: Document, name: Any) -> bool:
@@ -268,13 +268,13 @@ def _has_kohyas_optimizer(document: Document, name: Any) -> bool:
 
 
 def _unwrapped(data: dict[str, Any]) -> dict[str, Any]:
-    """Its web UI exports the settings under `config`, and reads nothing else of such a file."""
+    """The settings of a file. SimpleTuner's web UI exports them under `config`, and reads nothing else there."""
     inner = data.get("config")
     return inner if data.get("_metadata") is not None and isinstance(inner, dict) else data
 
 
 def _text(value: Any, old: str | None) -> Any:
-    """It takes a text for a float only if that has a point or a negative exponent."""
+    """Spell a value for `optimizer_config`, where SimpleTuner needs a point or a negative exponent in a float."""
     if isinstance(value, list) or value == math.inf:
         raise ConfigError(f"SimpleTuner's optimizer_config cannot hold {value}, so it was left as it is.")
     if value is ABSENT or not isinstance(value, float):

@@ -17,7 +17,7 @@ _ADAM = "betas eps weight_decay"
 BF16, RELEASE = "adamw_bf16", "optimizer_release_gradients"
 _SHRINKS = "It keeps no average, and at every step it takes weight_decay of each weight, whatever the rate."
 _CLAMPS = "It has no eps, and limits each weight's update to the rate."
-# The rows that have the name of an algorithm of ours, and step otherwise.
+# The rows that are named like one of our algorithms but step differently, each with the difference.
 UNLIKE = {
     **{f"adamw_schedulefree{ending}": _SHRINKS for ending in ("", "+aggressive", "+no_kahan")},
     **dict.fromkeys(("sdnq-adamw", "sdnq-adamw+no_quant"), _CLAMPS),
@@ -27,7 +27,7 @@ UNLIKE = {
 
 
 def clashing_key(keys: Keys) -> str | None:
-    """The key that our optimizers cannot run with, and why."""
+    """A key that is set and that our optimizers cannot run with, with the reason, or None."""
     if is_alike(keys(RELEASE), True):
         return f"{RELEASE}, under which SimpleTuner steps only optimi's optimizers"
     if keys("optimizer_cpu_offload_method") not in (None, "", "none"):
@@ -46,6 +46,7 @@ TAKEOVER = Takeover(
 
 @cache
 def rows() -> dict[str, OptimizerClass]:
+    """The class that SimpleTuner builds for each optimizer name."""
     torch = {f"torch-{name.casefold()}": libraries.get(f"torch.optim.{name}") for name in _TORCH}
     return torch | _own() | _optimi() | _bitsandbytes() | _quantised()
 
