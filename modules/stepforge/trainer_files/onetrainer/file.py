@@ -62,52 +62,69 @@ class OneTrainerFile(OneTrainerReader):
         return super().edit(request)
 
     def edit_optimizer(self, request: Request) -> list[str]:
-        entry, settings, usual = request.entry, request.settings, defaults_of(request.entry)
+        entry, settings = request.entry, request.settings
         if is_absent(entry):
             raise ConfigError(f"OneTrainer has no optimizer {entry.name}.")
-        follows = "k_warmup_steps" not in request.required or "k_warmup_steps" not in request.changed
-        typed = {name: value if value is None else entry.options[name].check(value) for name, value in settings.items()}
-        whole = block_with(entry, typed, follows_warm_up=follows)
-        needs = self._needing_takeover(request)
-        takes_over = bool(needs)
-        leaves = _asks_for_library(request) and self._is_taken_over(entry) and self._switch(entry) is None
-        if takes_over or leaves:
-            self.derived |= {*_FOLLOW_PLUGIN, *outside_core(entry)} - set(request.changed)
-            self.warnings.append(self._about_switch(entry, needs))
-        gained = takeover_settings(entry) if takes_over or (self._is_taken_over(entry) and not leaves) else {}
+        switch = self._new_switch(request)
+        is_on_core = self._is_taken_over(entry) if switch is None else switch == "on"
+        gained = takeover_settings(entry) if is_on_core else {}
         # A new takeover gets only the changed keys, since the other values describe OneTrainer's own build.
-        kept = [key for key, name in gained.items() if not takes_over or name in request.changed]
-        whole |= {key: value for key, value in block_on_core(entry, settings).items() if key in kept} if kept else {}
-        if entry.name in ROUND_TO_NEAREST:
-            whole = self._with_rounding(request, whole)
-        if AUXILIARY_RATE in request.changed and settings[AUXILIARY_RATE] is None:
-            whole[AUXILIARY_RATE] = self._following_rate(settings)
+        whole = self._whole_block(request, [key for key in gained if switch != "on" or gained[key] in request.changed])
         if "compile" in gained.values() or plugin_settings(entry):
             self._explain_compile(request)
         placed = {*stock_settings(entry), *self._plugin_settings(entry), *gained.values()}
         wanted = [name for name in settings if name in request.changed and name not in (RATE, USE_LIBRARY)]
-        left_out = [name for name in wanted if not _has_place(entry, name, placed)]
+        edits = [name for name in wanted if _has_place(entry, name, placed)]
+        left_out = [name for name in wanted if name not in edits]
         if "warmup_steps" in left_out and settings["warmup_steps"] != 1:  # 1 would mean the whole run
             left_out.remove("warmup_steps")
             if "warmup_steps" in request.required:
                 self.data[WARM_UP] = settings["warmup_steps"]
-        edits = [name for name in wanted if _has_place(entry, name, placed)]
-        if edits or leaves:
-            self._edit_blocks(request, whole, edits, "on" if takes_over else "off" if leaves else None)
+        if edits or switch == "off":
+            self._edit_blocks(request, whole, edits, switch)
+        lacking = {name: off for name, off in self._lacking(entry).items() if name in request.required}
+        runs = defaults_of(entry) | lacking
+        left_out = [name for name in left_out if not request.is_switch or settings[name] != runs[name]]
+        self._explain_edit(request, edits, left_out)
+        return left_out + [USE_LIBRARY] * (request.wants_library is bool(gained))
+
+    def _new_switch(self, request: Request) -> str | None:
+        """The value that `use_stepforge` must get, if the request needs the other build. A warning says so."""
+        entry = request.entry
+        needs = self._needing_takeover(request)
+        if not (needs or (_asks_for_library(request) and self._is_taken_over(entry) and self._switch(entry) is None)):
+            return None
+        self.derived |= {*_FOLLOW_PLUGIN, *outside_core(entry)} - set(request.changed)
+        self.warnings.append(self._about_switch(entry, needs))
+        return "on" if needs else "off"
+
+    def _whole_block(self, request: Request, takeover_keys: list[str]) -> dict[str, Any]:
+        """The block that runs the request, with those of a takeover's keys. Edits are copied from it."""
+        entry, settings = request.entry, request.settings
+        follows = "k_warmup_steps" not in request.required or "k_warmup_steps" not in request.changed
+        typed = {name: value if value is None else entry.options[name].check(value) for name, value in settings.items()}
+        whole = block_with(entry, typed, follows_warm_up=follows)
+        if takeover_keys:
+            whole |= {key: value for key, value in block_on_core(entry, settings).items() if key in takeover_keys}
+        if entry.name in ROUND_TO_NEAREST:
+            whole = self._with_rounding(request, whole)
+        if AUXILIARY_RATE in request.changed and settings[AUXILIARY_RATE] is None:
+            whole[AUXILIARY_RATE] = self._following_rate(settings)
+        return whole
+
+    def _explain_edit(self, request: Request, edits: list[str], left_out: list[str]) -> None:
+        """Tell the user which of OneTrainer's defaults stay, and what needs the plugin."""
+        entry, settings, usual = request.entry, request.settings, defaults_of(request.entry)
         stay = [name for name in self._window_defaults(entry, settings) if name not in request.required]
         if entry.name in REPLACED and stay:
             better = " ".join(f"{name}={'null' if usual[name] is None else usual[name]}" for name in stay)
             note(f"The file keeps OneTrainer's default for {' and '.join(stay)}. For stepforge's, add {better}.")
-        changed = [name for name in edits if settings[name] != usual[name]]
-        if not self.is_attached and (need_plugin := _needing_plugin(request, changed)):
-            self.warnings.append(
-                f"These work only after {self.attach_command}: {', '.join(map(as_written, need_plugin))}."
-            )
-        runs = usual | {name: off for name, off in self._lacking(entry).items() if name in request.required}
-        left_out = [name for name in left_out if not request.is_switch or settings[name] != runs[name]]
-        if not self.is_attached and self._awaits_switch(entry) and {*left_out} & {*takeover_settings(entry).values()}:
+        if self.is_attached:
+            return
+        if names := _needing_plugin(request, [name for name in edits if settings[name] != usual[name]]):
+            self.warnings.append(f"These work only after {self.attach_command}: {', '.join(map(as_written, names))}.")
+        if self._awaits_switch(entry) and {*left_out} & {*takeover_settings(entry).values()}:
             note(f"stepforge's {entry.name} has more settings. To write them, run {self.attach_command} first.")
-        return left_out + [USE_LIBRARY] * (request.wants_library is bool(gained))
 
     def _awaits_switch(self, entry: Entry) -> bool:
         """Whether the entry could be taken over, and neither `use_stepforge` nor `attach --all` has decided that."""
