@@ -159,6 +159,12 @@ def test_a_move_to_our_class_rounds_to_nearest_only_on_request(command, override
     assert ("stochastic_rounding is now on" in capsys.readouterr().err) is rounds
 
 
+def test_a_switch_keeps_rounding_that_the_file_has_switched_off(tmp_path):
+    path = written(kohya("stepforge.AdamW", ["stochastic_rounding=False"], learning_rate=1e-4), tmp_path)
+    assert main(["export", "optimizer=PRODIGY_ADV", "--into", str(path)]) == 0
+    assert "Prodigy_adv" in path.read_text() and settings_in(path)["stochastic_rounding"] is False
+
+
 def test_what_another_program_saves_meanwhile_stays(tmp_path, monkeypatch):
     path, theirs, check_edit = written(kohya("AdamW"), tmp_path), json.dumps(kohya("Lion")), checking.check_edit
 

@@ -131,16 +131,16 @@ def format_at(path: AnyPath) -> FileFormat | None:
 
 def _edited_settings(preset: Preset, opened: OptimizerConfig | None, target: Path) -> list[str] | None:
     """The settings that `write_back` is to write into a trainer's file, or None for all that the config names."""
-    config = preset.optimizer
+    config, origin = preset.optimizer, preset.origin
     if opened is not None and opened.entry is config.entry:
         was, now = opened.settings(), config.settings()
         return [name for name in was if was[name] != now[name]]
-    if preset.origin and preset.is_from(target) and _ROUNDING not in preset.overridden:
-        # The file's class may round to nearest. The config then says so, but the user has not asked for that.
-        named = config.named_settings()
-        if named.get(_ROUNDING) is False and preset.origin.settings.get(_ROUNDING) is False:
-            return [name for name in named if name != _ROUNDING]
-    return None
+    if origin is None or origin.config.entry is not config.entry or not preset.is_from(target):
+        return None
+    # If the file's class rounds to nearest, the config says so too, although the user has not asked for that.
+    is_inherited = origin.settings.get(_ROUNDING) is False and _ROUNDING not in preset.overridden
+    named = config.named_settings()
+    return [name for name in named if name != _ROUNDING] if is_inherited and named.get(_ROUNDING) is False else None
 
 
 def _document_to_save_over(path: Path) -> Document:

@@ -51,7 +51,7 @@ def export(
         if file is not None and format not in (None, file.format):
             raise ConfigError(f"it is a {file.form} for {file.title}, so it was left as it is.")
         is_new = file is None and "optimizer" not in document.data
-        return write_into(config, file or _new_file(document, format), is_new=is_new, dry_run=dry_run, tell=tell)
+        return write_into(config, file or _open_as(document, format), is_new=is_new, dry_run=dry_run, tell=tell)
 
 
 def write_into(
@@ -112,7 +112,7 @@ def _read(file: TrainerFile, entry: Entry, *, is_new: bool) -> Reading | None:
     return None
 
 
-def _new_file(document: Document, format: str | None) -> TrainerFile:
+def _open_as(document: Document, format: str | None) -> TrainerFile:
     """Open a file that is empty, or that no trainer recognises, as a config of the given format."""
     if format is None:
         raise ConfigError(f"it is no trainer's config. {WHAT_IS_READ}" if document.data else "there is no such file.")

@@ -192,7 +192,7 @@ class AiToolkitFile(ClassFile):
         return super().read()
 
     def edit(self, request: Request) -> list[str]:
-        if request.changed and self.processes[1:]:
+        if self.processes[1:]:
             raise ConfigError(f"it has {len(self.processes)} training processes, so it was left as it is.")
         return super().edit(request)
 

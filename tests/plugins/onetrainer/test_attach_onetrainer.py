@@ -14,7 +14,7 @@ def environment(tmp_path):
     return Environment(tmp_path)
 
 
-def test_the_switch_and_what_it_costs_other_programs(environment, tmp_path):
+def test_the_hook_and_what_it_costs_other_programs(environment, tmp_path):
     listing = ("-c", "import sys; print(*sys.modules)")
     before = set(environment.python(*listing).stdout.split())
     first, where, hook = environment.stepforge("onetrainer", "enable", status=1)

@@ -101,7 +101,7 @@ class CommandFile(SdScriptsFile):
         return super().read()
 
     def edit(self, request: Request) -> list[str]:
-        if request.changed and self.commands[1:]:
+        if self.commands[1:]:
             raise ConfigError(f"it has {len(self.commands)} training commands, so it was left as it is.")
         return super().edit(request)
 

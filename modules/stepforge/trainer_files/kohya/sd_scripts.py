@@ -87,8 +87,9 @@ class SdScriptsFile(ClassFile):
         return FUSED
 
     @property
-    def is_fused(self) -> bool:
-        return self.fused_key is not None and self.keys.is_on(self.fused_key)
+    def fused_by(self) -> str | None:
+        """That key, if it is on."""
+        return key if (key := self.fused_key) and self.keys.is_on(key) else None
 
     @property
     def may_train_network(self) -> bool:
@@ -121,7 +122,7 @@ class SdScriptsFile(ClassFile):
 
     def key(self, name: str) -> Any:
         with suppress(ConfigError):  # it is in a variable
-            return self.is_fused if name == FUSED else self.keys.get(name)
+            return bool(self.fused_by) if name == FUSED else self.keys.get(name)
 
     @property
     def short_names(self) -> Mapping[str, OptimizerClass]:
@@ -210,8 +211,8 @@ class SdScriptsFile(ClassFile):
             if warms_up and not OPTIONS["relative_step"].check(settings["relative_step"] or False):
                 settings["relative_step"], sources["relative_step"] = True, set_by(self.title)
                 note(f"{self.title} switches relative_step on, because warmup_init is on.")
-        if self.fused_key and self.is_fused and "fused_back_pass" in settings:
-            settings["fused_back_pass"], sources["fused_back_pass"] = True, in_file(self.keys.where(self.fused_key))
+        if self.fused_by and "fused_back_pass" in settings:
+            settings["fused_back_pass"], sources["fused_back_pass"] = True, in_file(self.keys.where(self.fused_by))
             if self._is_their_adafactor(self.name()) and "stochastic_rounding" not in sources:  # only that pass has it
                 settings["stochastic_rounding"], sources["stochastic_rounding"] = True, set_by(self.title)
         for key, value in self.arguments().items():
@@ -238,9 +239,9 @@ class SdScriptsFile(ClassFile):
         faults += optimizer_args.faults(self.given_arguments, capitalises=self.capitalises)
         if self.has("token_string") and entry.keeps_average(settings):
             faults.append("a textual inversion never saves an optimizer's average")
-        if self.fused_key and self.is_fused:
+        if self.fused_by:
             if not self._can_fuse(settings):
-                faults.append(f"{self.keys.where(self.fused_key)} needs its own Adafactor or stepforge's core")
+                faults.append(f"{self.keys.where(self.fused_by)} needs its own Adafactor or stepforge's core")
             elif not is_theirs and self.keys.get("mixed_precision") == "fp16":
                 faults.append(f"{self.fused_key} on stepforge's core needs a mixed_precision other than fp16")
             if self._is_above("gradient_accumulation_steps", 1):
@@ -266,7 +267,7 @@ class SdScriptsFile(ClassFile):
         return left_out
 
     def edit_other_keys(self, request: Request) -> Mapping[str, Any]:
-        is_theirs, was_fused = self._is_their_adafactor(self.name()), self.is_fused
+        is_theirs, was_fused = self._is_their_adafactor(self.name()), bool(self.fused_by)
         wanted = bool(request.settings.get("fused_back_pass", was_fused))
         if self.fused_key and (wanted and self._can_fuse(request.settings)) != was_fused:
             self.keys.set(self.fused_key, not was_fused)
