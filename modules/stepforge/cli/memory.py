@@ -95,7 +95,7 @@ def _row(name: str, job: "Job", size: "Footprint") -> dict[str, str | None]:
         "gradients": amount(size.gradients),
         "state": "not known" if size.state is None else amount(size.state + size.buffers),
         "total": "not known" if size.on_card is None else amount(size.on_card),
-        "in host memory": amount(size.offloaded) if size.offloaded else None,
+        "in RAM": amount(size.offloaded) if size.offloaded else None,
     }
 
 

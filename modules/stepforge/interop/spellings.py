@@ -14,7 +14,7 @@ from stepforge.notices import note
 _INSTEAD = {
     **dict.fromkeys(("foreach", "fused", "use_triton"), "The step is fused by default, as compiled_optimizer says."),
     **dict.fromkeys(("optim_bits", "min_8bit_size", "quant_block_size"), "state_precision chooses the state's format."),
-    "is_paged": "offload_state=True keeps the state in host memory.",
+    "is_paged": "offload_state=True keeps the state in RAM.",
     "capturable": "The step cannot be captured in a CUDA graph.",
 }
 

@@ -29,7 +29,7 @@ _STATE = (
     Change(1.4, ("state_precision=int8_sr",), price="8-bit state makes a step slower."),
     Change(5, ("state_precision=factored",), price="Factored state is less exact."),
 )
-_OFFLOAD = Change(4, ("offload_state=true",), price="The state then takes host memory, and crosses at every step.")
+_OFFLOAD = Change(4, ("offload_state=true",), price="The state then takes RAM, and crosses at every step.")
 _FROZEN = (
     Change(0.8, frozen_bits=16, price="Have the trainer load the model in bf16."),
     Change(6, frozen_bits=8, price="Have the trainer quantise the model to 8 bits."),

@@ -46,7 +46,7 @@ class Paging(Tracker):
         )
         if has_room != self._has_room:
             if self._has_room:
-                note("The card is nearly full, so is_paged now keeps the state of large tensors in host memory.")
+                note("The card is nearly full, so is_paged now keeps the state of large tensors in RAM.")
             self._has_room = has_room
             groups.forget_plans()
 
