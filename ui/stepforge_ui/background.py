@@ -78,7 +78,7 @@ class DoctorCheck:
         self._child.stop()
 
 
-class Trial:
+class TrialProcess:
     """A run of the built-in trainer on digits. It writes only to a temporary folder."""
 
     def __init__(self, config: OptimizerConfig, steps: int) -> None:
@@ -113,7 +113,7 @@ class Trial:
         self._folder.cleanup()
 
 
-class Estimator:
+class EstimateProcess:
     """Asks `stepforge_ui.estimate` for memory estimates, one at a time."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ import customtkinter as ctk
 
 from stepforge import OptimizerConfig, registry
 from stepforge.forms.config_form import ConfigForm
-from stepforge_ui.background import MODEL_SIZES, DoctorCheck, Estimator
+from stepforge_ui.background import MODEL_SIZES, DoctorCheck, EstimateProcess
 from stepforge_ui.model import PanelModel
 from stepforge_ui.rows import Row, Section
 from stepforge_ui.widgets import ERROR, GOOD, WARNING, Dropdown, MenuItem, Note, Scroller, quiet_button
@@ -47,7 +47,7 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
         self._doctor: DoctorCheck | None = None
         self._verdict: tuple[bool, str] | None = None
         self._verdict_note: Note | None = None
-        self._estimator = Estimator()
+        self._estimator = EstimateProcess()
         self._model_size, self._dtype = next(iter(MODEL_SIZES)), "bf16"
         self._own_model: tuple[str, int] | None = None
         self.grid_columnconfigure(0, weight=1)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from stepforge import OptimizerConfig, StepforgeError
 from stepforge.options.training import TRAIN_OPTIONS
-from stepforge_ui.background import Trial
+from stepforge_ui.background import TrialProcess
 from stepforge_ui.widgets import ACCENT, ERROR, MUTED, Note, button, enable, themed
 
 _WIDTH = 280
@@ -26,7 +26,7 @@ class TrialView(ctk.CTkFrame):  # type: ignore[misc]
 
     def __init__(self, master: Any, get_config: Callable[[], OptimizerConfig]) -> None:
         super().__init__(master)
-        self.trial: Trial | None = None
+        self.trial: TrialProcess | None = None
         self._get_config = get_config
         self._timer: str | None = None
         self._shown_samples: Path | None = None
@@ -53,7 +53,7 @@ class TrialView(ctk.CTkFrame):  # type: ignore[misc]
 
     def start(self) -> None:
         try:
-            trial = Trial(self._get_config(), TRAIN_OPTIONS["steps"].check(self.steps.get()))
+            trial = TrialProcess(self._get_config(), TRAIN_OPTIONS["steps"].check(self.steps.get()))
         except (StepforgeError, OSError) as error:
             self.status.show(str(error), ERROR)
             return

@@ -9,7 +9,7 @@ from typing import Any
 
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError
-from stepforge.forms.form import Form, Reading, build_form, read_fields
+from stepforge.forms.form import FieldValues, Form, build_form, read_fields
 from stepforge.forms.spec import FieldSpec
 from stepforge.options import UNSET
 from stepforge.options.auxiliary import as_written
@@ -45,7 +45,7 @@ def contents_of(config: OptimizerConfig) -> dict[str, Any]:
     return {as_written(name): value for name, value in config.named_settings().items()}
 
 
-def read_contents(entry: Entry, contents: Mapping[str, Any]) -> Reading:
+def read_contents(entry: Entry, contents: Mapping[str, Any]) -> FieldValues:
     """The values and errors of the entry's fields. Contents that mean the same give equal readings."""
     return read_fields(_specs(entry, _choice_of_build(entry, contents)), contents)
 

@@ -58,22 +58,22 @@ class Form:
         return [str(problem) for problem in self.problems if problem.setting not in settings]
 
 
-class Reading(NamedTuple):
+class FieldValues(NamedTuple):
     """The fields' values and errors, by their settings' names. A field that has an error has its default as value."""
 
     values: dict[str, Any]
     errors: dict[str, Problem]
 
 
-def read_fields(specs: Mapping[str, FieldSpec], contents: Mapping[str, Any]) -> Reading:
+def read_fields(specs: Mapping[str, FieldSpec], contents: Mapping[str, Any]) -> FieldValues:
     """Read each field by itself. `specs` and `contents` go by the fields' keys."""
-    reading = Reading({}, {})
+    found = FieldValues({}, {})
     for key, spec in specs.items():
         try:
-            reading.values[spec.setting] = spec.read(contents.get(key, UNSET))
+            found.values[spec.setting] = spec.read(contents.get(key, UNSET))
         except ConfigError as error:
-            reading.values[spec.setting], reading.errors[spec.setting] = spec.read(UNSET), error.problems[0]
-    return reading
+            found.values[spec.setting], found.errors[spec.setting] = spec.read(UNSET), error.problems[0]
+    return found
 
 
 def build_form(
