@@ -39,6 +39,7 @@ stepforge.Muon_adv(params, adam_betas=(0.9, 0.95)).try_step(muon_lr=0.02)
 optimizer = stepforge.create_optimizer(params, stepforge.OptimizerConfig("ADAMW", ema_decay=0.99))
 with optimizer.averaged_weights():
     optimizer.load_state_dict(optimizer.state_dict(), keep_settings=True)
+stepforge.Optimizer(params, lr=1e-4, preset="lora-adamw", ema_decay=0.9).eval()
 optimizer.averaged_wieghts()  # wrong
 """
 

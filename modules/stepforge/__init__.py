@@ -78,4 +78,4 @@ if not TYPE_CHECKING:  # type checkers cannot follow the registry, so they go by
         return getattr(import_module(f"stepforge.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})

@@ -58,6 +58,8 @@ def test_values_are_read_as_meant():
         (dict(optimizer="ADOPT_ADV", Simplified_AdEMAMix=True, beta1=None), "needs beta1"),
         (dict(optimizer="MUON_ADV", ns_coeffs=[1, 2]), "list of 3 numbers"),
         (dict(optimizer="MUON_ADV", muon_adam_config={"beta11": 0}), "'beta11'.*'beta1'"),
+        (dict(optimizer="MUON_ADV", adam_beta1=0.8), r"it is 'muon_adam_config\.beta1'"),
+        (dict(optimizer="MUON_ADV", extra={"adam_beta1": 0.8}), r"it is 'muon_adam_config\.beta1'"),
         (dict(optimizer="MUON_ADV", muon_adam_config={"beta1": 2}), r"muon_adam_config\.beta1 must be"),
     ],
 )

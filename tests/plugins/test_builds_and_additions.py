@@ -8,7 +8,20 @@ import tomlkit
 from stepforge import ConfigError, OptimizerConfig, load_preset
 from stepforge.presets.export import export
 from support import quietly
-from trainer_files import SAMPLES, easy, filled, gui, kohya, onetrainer, pipe, sample, simple, toolkit, written
+from trainer_files import (
+    SAMPLES,
+    easy,
+    filled,
+    gui,
+    kohya,
+    onetrainer,
+    pipe,
+    sample,
+    settings_in,
+    simple,
+    toolkit,
+    written,
+)
 
 
 def after_export(content, name, settings, folder):
@@ -166,6 +179,12 @@ def test_a_job_that_the_trainer_does_not_do_goes_to_our_class(content, setting, 
     data, said = after_export(content, "ADAMW", {setting: 0.5}, tmp_path)
     assert ("stepforge.AdamW" in data.values(), f"{setting}=0.5" in data["optimizer_args"]) == (True, True)
     assert said == "stochastic_rounding is now on, as stepforge.AdamW has it and AdamW did not."
+
+
+def test_a_move_says_nothing_of_rounding_where_kahan_summation_does_its_job(tmp_path):
+    path = written(simple("optimi-adamw"), tmp_path)
+    assert not quietly(export, OptimizerConfig("ADAMW", diagnostics=True), path)
+    assert settings_in(path).items() >= {("kahan_sum", True), ("diagnostics", True)}
 
 
 def test_sd_scripts_gets_a_class_that_refuses_to_lose_its_average(tmp_path, caplog):

@@ -9,6 +9,7 @@ import torch
 import stepforge
 from cases import CORE
 from stepforge import ConfigError, OptimizerConfig, StepforgeWarning, create_optimizer, registry
+from stepforge.presets.native import Preset, with_overrides
 from support import make_params
 
 
@@ -71,6 +72,7 @@ def test_a_plugin_adds_entries_and_a_broken_one_only_warns(tmp_path, monkeypatch
         config = OptimizerConfig("my_sgd", extra={"drag": "0.5"})
     optimizer = create_optimizer(make_params(), config)
     assert (type(optimizer), optimizer.defaults["dampening"]) == (torch.optim.SGD, 0.5)
+    assert with_overrides(Preset(config), ["drag=0.25"]).optimizer.extra == {"drag": 0.25}
     with pytest.raises(ConfigError, match="MY_SGD has no setting 'compile'"):
         OptimizerConfig("MY_SGD", compile=True)
     with pytest.raises(stepforge.MissingPackageError, match="pip install absent-pkg"):

@@ -6,7 +6,14 @@ from typing import Any
 from stepforge import registry
 from stepforge.errors import ConfigError, Problem, nearest
 from stepforge.options import OPTIONS
-from stepforge.options.auxiliary import AUXILIARY, AUXILIARY_OPTIONS, NESTED, auxiliary_part, has_auxiliary
+from stepforge.options.auxiliary import (
+    AUXILIARY,
+    AUXILIARY_OPTIONS,
+    NESTED,
+    auxiliary_part,
+    has_auxiliary,
+    nearest_as_written,
+)
 from stepforge.options.defaults import ABILITIES
 from stepforge.options.option import AUTO
 
@@ -18,7 +25,8 @@ def check(entry: registry.Entry, fields: Mapping[str, Any], extra: Any) -> dict[
         raise ConfigError(f"extra must be a mapping, not {extra!r}.")
     for name in extra:
         if name not in entry.extra_options:
-            raise ConfigError(Problem(None, f"{entry.name} has no extra setting {name!r}.", nearest(name, options)))
+            hint = nearest_as_written(name, options)
+            raise ConfigError(Problem(None, f"{entry.name} has no extra setting {name!r}.", hint))
     chosen = {**fields, **extra}
     for name in ABILITIES:
         if name in chosen and name not in options and OPTIONS[name].check(chosen[name] or False) in (False, AUTO):

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stepforge import registry
-from stepforge.errors import ConfigError, Problem, UnknownArgumentError, nearest
+from stepforge.errors import ConfigError, Problem, UnknownArgumentError
 from stepforge.notices import note
+from stepforge.options.auxiliary import nearest_as_written
 
 OLD_NAMES = {"compiled_optimizer": "compile", "lr": "learning_rate"}
 
@@ -28,7 +29,7 @@ def refuse_unknown(names: Iterable[str], known: list[str]) -> None:
     """Raise `UnknownArgumentError`, with a hint, for the first name that is not known."""
     for name in names:
         if name not in known:
-            hint = f"Did you mean {OLD_NAMES[name]!r}?" if name in OLD_NAMES else nearest(name, known)
+            hint = f"Did you mean {OLD_NAMES[name]!r}?" if name in OLD_NAMES else nearest_as_written(name, known)
             if any(name in entry.extra_options or name in entry.backend_keys for entry in registry.entries()):
                 hint = f"Where an optimizer has it, it is given as extra={{{name!r}: ...}}."
             raise UnknownArgumentError(Problem(None, f"There is no setting {name!r}.", hint))

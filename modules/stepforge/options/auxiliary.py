@@ -5,10 +5,11 @@ Config files keep them in a mapping called `muon_adam_config`, so readers call `
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from stepforge.errors import nearest
 from stepforge.options.catalog import OPTIONS
 
 AUXILIARY = "adam_"
@@ -42,8 +43,15 @@ def as_written(name: str) -> str:
     return AUXILIARY_OPTIONS[name].shown_as if name in AUXILIARY_OPTIONS else name
 
 
+def nearest_as_written(name: object, valid: Iterable[str]) -> str:
+    """A hint for an unknown name in a config. A flat auxiliary name is pointed to its place in `muon_adam_config`."""
+    if name in AUXILIARY_OPTIONS:
+        return f"In a Muon's config it is {as_written(str(name))!r}."
+    return nearest(name, map(as_written, valid))
+
+
 def flat_name(written: str) -> str:
-    """The reverse of `as_written`."""
+    """A setting's name inside stepforge, given the name that users write."""
     outer, dot, inner = written.partition(".")
     return AUXILIARY + inner if dot and outer == NESTED else written
 

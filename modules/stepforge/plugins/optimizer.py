@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -49,7 +49,13 @@ class TrainerContext:
 _CONTEXT = ContextVar[TrainerContext | None]("trainer_context", default=None)
 
 
-class Optimizer(torch.optim.Optimizer):
+if TYPE_CHECKING:  # type checkers take a call's result for an instance, so give it the methods of a core entry
+    from stepforge.core.optimizer import CoreOptimizer as _Base
+else:
+    _Base = torch.optim.Optimizer
+
+
+class Optimizer(_Base):
     """Builds the optimizer of a preset or an entry, and returns that in place of an instance of this class.
 
     `preset` is a shipped preset's name or a file. Without one, `optimizer` names an entry, such as "PRODIGY_ADV".

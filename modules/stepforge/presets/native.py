@@ -7,8 +7,9 @@ from typing import Any
 
 from stepforge import registry
 from stepforge.config import OLD_NAMES, OptimizerConfig
-from stepforge.errors import ConfigError, nearest
+from stepforge.errors import ConfigError
 from stepforge.options import OPTIONS
+from stepforge.options.auxiliary import nearest_as_written
 from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
 from stepforge.presets.request import carried_over, needs_own_rate
@@ -58,16 +59,25 @@ def from_data(data: Mapping[str, Any]) -> Preset:
         raise ConfigError(
             f"it has format {version!r}, and this release reads up to {FORMAT_VERSION}. Upgrade stepforge."
         )
+    own = _own_settings(data.get("optimizer"))
     for key in data:
-        if key not in KEYS:
-            raise ConfigError(f"There is no setting {key!r}. {nearest(key, KEYS)}")
-    loose = {key: value for key, value in data.items() if key in _OPTIMIZER_KEYS}
+        if key not in (*KEYS, *own):
+            raise ConfigError(f"There is no setting {key!r}. {nearest_as_written(key, (*KEYS, *own))}")
+    loose = {key: value for key, value in data.items() if key in (*_OPTIMIZER_KEYS, *own)}
     block = loose.pop("optimizer") if isinstance(loose.get("optimizer"), Mapping) else {}
     for key in loose.keys() & block.keys():
         if loose[key] != block[key]:
             raise ConfigError(f"{key} is given twice, as {loose[key]!r} and as {block[key]!r}.")
     training = {key: TRAIN_OPTIONS[key].check(value) for key, value in data.items() if key in TRAIN_OPTIONS}
     return Preset(OptimizerConfig.from_dict({**block, **loose}), training, str(data.get("description") or ""))
+
+
+def _own_settings(optimizer: Any) -> list[str]:
+    """The `extra` settings of the entry that a preset names. `KEYS` lacks those of another package's entries."""
+    name = optimizer.get("optimizer") if isinstance(optimizer, Mapping) else optimizer
+    if not (isinstance(name, str) and registry.has(name)):
+        return []
+    return [key for key in registry.get(name).extra_options if key not in TRAIN_OPTIONS]
 
 
 def data_of(document: Document) -> dict[str, Any]:
