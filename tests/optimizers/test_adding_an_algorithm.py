@@ -36,11 +36,11 @@ except ConfigError as error:
 
 @pytest.mark.needs_c_compiler
 @pytest.mark.slow
-def test_a_file_and_a_record_are_enough(tmp_path):
-    record, file, _ = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
+def test_a_file_and_a_declaration_are_enough(tmp_path):
+    declaration, file, _ = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
     package = shutil.copytree(Path(stepforge.__file__).parent, tmp_path / "stepforge")
-    with (package / "registry/classic.py").open("a", encoding="utf-8") as records:
-        records.write(record)
+    with (package / "registry/classic.py").open("a", encoding="utf-8") as declarations:
+        declarations.write(declaration)
     (package / "optimizers/qhm.py").write_text(file, encoding="utf-8")
     paths = os.pathsep.join([str(tmp_path), *sys.path])
     done = subprocess.run(

@@ -77,3 +77,9 @@ def test_a_plugin_adds_entries_and_a_broken_one_only_warns(tmp_path, monkeypatch
         OptimizerConfig("MY_SGD", compile=True)
     with pytest.raises(stepforge.MissingPackageError, match="pip install absent-pkg"):
         create_optimizer(make_params(), OptimizerConfig("ABSENT"))
+
+
+@pytest.mark.parametrize("entry", [each for each in registry.entries() if each.library], ids=lambda each: each.name)
+def test_both_builds_of_an_entry_agree_on_what_its_rate_means(entry):
+    for fact in ("name", "plausible_rates", "learning_rate_free", "schedule_free", "holds_rate"):
+        assert getattr(entry.core, fact) == getattr(entry.library, fact)

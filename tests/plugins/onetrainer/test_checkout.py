@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 from screen import virtual_screen
 from stepforge import OptimizerConfig, export_onetrainer, load_checkpoint, load_preset, registry
 from stepforge.diagnostics.history import read_history
+from stepforge.options.auxiliary import nested
 from stepforge.trainer_files.onetrainer.keys import ADDED, BLANKS, OTHER_DEFAULTS, STOCK, stock_settings, their_name
 from support import flat, gap, quietly
 
@@ -108,7 +109,7 @@ def test_our_tables_are_its_own(trainer):
     assert {*windows, *ADDED} == {*STOCK, *ADDED}
     for name, window in windows.items():
         entry = registry.get(name)
-        ours = {their_name(entry, key): entry.defaults[key] for key in stock_settings(entry)}
+        ours = {their_name(entry, key): nested(entry.defaults)[key] for key in stock_settings(entry)}
         ours |= OTHER_DEFAULTS.get(name, {})
         idle = {"muon_adam_config", *entry.backend_keys, *(["fused_back_pass"] if name == "ADAGRAD_8BIT" else [])}
         assert {key: value or 0 for key, value in window.items() if key not in idle} == {
