@@ -181,9 +181,10 @@ def test_a_job_that_the_trainer_does_not_do_goes_to_our_class(content, setting, 
     assert said == "stochastic_rounding is now on, as stepforge.AdamW has it and AdamW did not."
 
 
-def test_a_move_says_nothing_of_rounding_where_kahan_summation_does_its_job(tmp_path):
+def test_a_move_says_that_rounding_is_idle_beside_kahan_summation(tmp_path):
     path = written(simple("optimi-adamw"), tmp_path)
-    assert not quietly(export, OptimizerConfig("ADAMW", diagnostics=True), path)
+    (said,) = quietly(export, OptimizerConfig("ADAMW", diagnostics=True), path)
+    assert said.startswith("stochastic_rounding is now on") and said.endswith("no effect while kahan_sum is on.")
     assert settings_in(path).items() >= {("kahan_sum", True), ("diagnostics", True)}
 
 

@@ -238,8 +238,9 @@ class ClassFile(TrainerFile):
         is_off_unasked = not settings.get(_ROUNDING, True) and _ROUNDING not in request.required
         if choice.built.is_ours and not choice.is_present and is_off_unasked:
             touched -= {_ROUNDING}  # it was off only because the old class lacks it
-            if request.entry.options[_ROUNDING].is_active(settings):
-                self.warnings.append(f"{_ROUNDING} is now on, as {choice.name} has it and {old_name} did not.")
+            sentence = f"{_ROUNDING} is now on, as {choice.name} has it and {old_name} did not."
+            idle = request.entry.options[_ROUNDING].idle_because(settings)
+            self.warnings.append(f"{sentence} It has no effect while {idle}." if idle else sentence)
         return touched
 
     def _refuse_to_drop_arguments(self, new_name: str) -> None:
