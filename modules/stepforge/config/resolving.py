@@ -58,11 +58,11 @@ class Resolution(NamedTuple):
     def _idle_settings(self) -> Iterator[Problem]:
         """A problem for each changed setting whose switch keeps it from acting."""
         entry, settings = self.offering, self.config_settings
+        objected_to = library_choice.unused_settings(entry, settings)
         for name, option in entry.options.items():
             is_changed = settings[name] != _as_setting(entry.defaults[name])
             is_off = name in ABILITIES and not settings[name]  # an idle ability is off too, as the user asked
-            is_objected_to = self.entry is entry.library and name not in self.settings
-            if is_changed and not (is_off or is_objected_to) and (cause := option.idle_because(settings)):
+            if is_changed and not (is_off or name in objected_to) and (cause := option.idle_because(settings)):
                 yield Problem(name, f"{as_written(name)} has no effect while {cause.removeprefix(AUXILIARY)}.")
 
 

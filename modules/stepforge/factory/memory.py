@@ -81,8 +81,9 @@ def estimate_state_bytes(config: OptimizerConfig, shapes: Mapping[Shape, int], d
 
 def _planned_bytes(config: OptimizerConfig, shapes: Shapes, dtype: torch.dtype, least: int = 0) -> int | None:
     """The bytes of state of the tensors with at least `least` weights, from a real optimizer on the meta device."""
-    settings = config.settings()
-    if not config.resolution().entry.on_core:
+    resolution = config.resolution()
+    settings = resolution.config_settings
+    if not resolution.entry.on_core:
         return None
 
     def empty(shape: Shape) -> Tensor:

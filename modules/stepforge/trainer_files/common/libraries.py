@@ -11,7 +11,6 @@ from stepforge.options.defaults import ROUTING_DEFAULTS, UNIVERSAL_DEFAULTS
 from stepforge.registry import Entry
 from stepforge.registry.declaration import CoreFactory
 from stepforge.registry.library_choice import lacking_in_library, outside_core
-from stepforge.trainer_files.common.automagic import AUTOMAGIC
 from stepforge.trainer_files.common.optimizer_class import OptimizerClass
 from stepforge.trainer_files.common.trainer_file import RATE
 
@@ -44,15 +43,15 @@ def _class_of(entry: Entry) -> OptimizerClass:
     as_arguments: Any = getattr(entry.factory, "arguments", dict)
     arguments = {key: setting for key, setting in as_arguments(names).items() if setting != RATE}
     described = interop.CLASSES.get(path_of(entry.library or entry) or "", LibraryClass(entry.name))
-    defaults, usual = dict(described.defaults), {}
+    defaults, usual, unused = dict(described.defaults), {}, described.unused
     if isinstance(entry.factory, CoreFactory):
         declaration = entry.factory.declaration
         changed = [key for keys in entry.factory.spec.differs.values() for key in keys if key in names and key != RATE]
         defaults = {key: declaration.config_defaults[key] for key in changed}
         usual = dict(declaration.spellings.usual)
+        unused = tuple(name for theirs in declaration.stands_for for name in theirs.unused)
     if "MuonWithAuxAdam" in entry.defaults:  # trainers pass no parameter names, which the split needs
         defaults = {**defaults, "MuonWithAuxAdam": False}
-    unused = AUTOMAGIC.unused if entry.name == AUTOMAGIC.entry_name else ()
     rate, is_ours = described.rate, isinstance(entry.factory, CoreFactory)
     return OptimizerClass(entry.name, arguments, defaults, usual=usual, rate=rate, unused=unused, is_ours=is_ours)
 
