@@ -7,7 +7,7 @@ from typing import Any
 from stepforge.errors import ConfigError
 from stepforge.jobs.layers import Layer, Shape
 
-LYCORIS_METHODS = {"lora": "LoRA", "locon": "LoRA", "loha": "LoHa", "lokr": "LoKr", "diag-oft": "OFT", "full": "full"}
+LYCORIS_METHODS = {"lora": "LoRA", "locon": "LoRA", "loha": "LoHa", "lokr": "LoKr", "diag-oft": "OFT"}
 
 
 def lora_shapes(layer: Layer, rank: int, tucker: bool = False) -> dict[str, Shape]:
@@ -75,8 +75,6 @@ def lycoris_shapes(layer: Layer, algo: str, rank: int, options: Mapping[str, Any
         return any(str(options.get(key, False)).lower() != "false" for key in keys)
 
     tucker = is_on("use_tucker", "use_cp", "use_conv_cp")
-    if algo == "full":
-        return {"weight": layer.shape}
     if algo == "diag-oft":
         return oft_shapes(layer, rank) | ({"rescale": dora_shapes(layer)["dora_scale"]} if is_on("rescaled") else {})
     if algo == "lokr":
