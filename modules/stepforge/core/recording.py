@@ -2,7 +2,9 @@
 
 import torch.distributed as dist
 
+from stepforge.diagnostics.board import Board
 from stepforge.diagnostics.journal import Journal
+from stepforge.diagnostics.live import Watch
 from stepforge.engine.plans import ShapePlanner
 
 
@@ -22,5 +24,5 @@ class Recording:
         """This rank's diagnostics file in `folder`."""
         if folder not in self._journals:
             rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-            self._journals[folder] = Journal(folder, rank)
+            self._journals[folder] = Journal(folder, rank, [Board] if rank else [Board, Watch])
         return self._journals[folder]

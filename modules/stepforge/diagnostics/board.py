@@ -18,14 +18,14 @@ _BINS = 30
 
 
 class Board:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._is_on = folder, is_installed("tensorboard")
+    def __init__(self, file: Path) -> None:
+        self._folder, self._is_on = file.with_suffix(""), is_installed("tensorboard")
         self._writer: Any = None
         self._records: list[dict[str, Any]] = []
 
-    def add(self, record: dict[str, Any]) -> None:
-        if self._is_on:
-            self._records.append(record)
+    def add(self, entry: dict[str, Any]) -> None:
+        if self._is_on and "step" in entry:
+            self._records.append(entry)
 
     def publish(self) -> None:
         records, self._records = self._records, []

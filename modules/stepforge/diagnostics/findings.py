@@ -10,23 +10,36 @@ from stepforge.diagnostics.pace import paces_of
 _MOST_LOST = 0.25
 _MOST_SKIPS = 2
 _FEWEST_RECORDS = 3  # to say that a layer never moves
+_STEPS_TO_SETTLE = 100
 
 
-def findings_of(history: History) -> list[Finding]:
+def findings_of(history: History, *, is_running: bool = False) -> list[Finding]:
+    """A run that is still going gets only those that more steps could not take back, until it has settled."""
     paces, lost = paces_of(history), list(_lost_updates(history))
     too_fast = [finding for pace in paces if (finding := rates.too_fast(pace, paces))]
+    if is_running and not _has_settled(history):
+        return [*_bad_gradients(history), *too_fast]
     too_slow = rates.too_slow(paces, is_rounded_away=bool(lost)) if len(history.steps) >= _FEWEST_RECORDS else None
     still = _still_layers(history, is_ruined=bool(too_fast))
     return [*_bad_gradients(history), *too_fast, *lost, *filter(None, [too_slow]), *still]
 
 
-def caveats_of(history: History) -> list[str]:
+def caveats_of(history: History, *, is_running: bool = False) -> list[str]:
     """What the records are too few to show."""
     if len(history.steps) < _FEWEST_RECORDS:
         return [f"A low rate or an idle layer shows only in {_FEWEST_RECORDS} records. Train on, or record more often."]
-    if any(pace.is_warming_up for pace in paces_of(history)):
+    if any(pace.group.is_warming_up for pace in paces_of(history)):
         return ["The rate was still rising at the last record, so it is too early to say whether it is too low."]
+    if is_running and not _has_settled(history):
+        return [f"A low rate or an idle layer shows only after {_STEPS_TO_SETTLE} steps at the full rate."]
     return []
+
+
+def _has_settled(history: History) -> bool:
+    """Whether the run has gone on for a while since it began or resumed, and since its warm-up."""
+    driven = [group for group in history.groups if group.highest("lr")]
+    is_warm = all(not group.is_warming_up and group.full_steps >= _STEPS_TO_SETTLE - 1 for group in driven)
+    return is_warm and history.steps[-1] - history.steps[0] >= _STEPS_TO_SETTLE - 1
 
 
 def _lost_share(layers: Sequence[Layer]) -> float:
@@ -61,11 +74,11 @@ def _still_layers(history: History, *, is_ruined: bool) -> Iterator[Finding]:
     last = history.steps[-1]
     if len(history.steps) < _FEWEST_RECORDS:
         return
-    resting = [group for group in history.groups if not any(group.series("lr").values())]
+    resting = {group for group in history.groups if not group.highest("lr")}
     at_rest = [layer for layer in history.layers if layer.group in resting and not any(layer.update.values())]
     others = [layer for layer in history.layers if layer.group not in resting]
     unreached = [layer for layer in others if last in layer.unreached]
-    without_slope = [layer for layer in others if len(layer.grad) >= _FEWEST_RECORDS and not any(layer.grad.values())]
+    without_slope = [layer for layer in others if len(layer.grad) >= _FEWEST_RECORDS and not layer.has_had_slope]
     for layers, evidence, cure in (
         (
             at_rest,

@@ -2,9 +2,11 @@
 
 import json
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,20 @@ class Group:
         """0 for a setting that it lacks."""
         return max(self.series(key).values(), default=0.0)
 
+    @property
+    def is_warming_up(self) -> bool:
+        """By the trainer's schedule, or by the optimizer's own."""
+        rates = self.series("lr")
+        is_rising = all(before < after for before, after in pairwise(rates.values()))
+        return is_rising or max(rates) < self.highest("warmup_steps")
+
+    @property
+    def full_steps(self) -> float:
+        """How many steps at its highest rate the run is worth. The rate is taken to rise to the first record."""
+        points, highest = [(0, 0.0), *self.series("lr").items()], self.highest("lr")
+        area = sum((end - start) * (before + after) / 2 for (start, before), (end, after) in pairwise(points))
+        return max(1.0, area / highest - self.highest("warmup_steps") / 2) if highest > 0 else 1.0
+
 
 @dataclass(eq=False)
 class Layer:
@@ -38,6 +54,7 @@ class Layer:
     is_adapter: bool
     group: Group
     is_stochastic: bool = False  # its rounding
+    has_had_slope: bool = False  # a gradient other than zero, at any record
     grad: dict[int, float] = field(default_factory=dict)  # the norm
     weight: dict[int, float] = field(default_factory=dict)  # the RMS, before the step
     update: dict[int, float] = field(default_factory=dict)  # the RMS, before rounding
@@ -62,6 +79,7 @@ class History:
     steps: list[int] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # about the files
+    forgotten: int = 0  # records that were read and let go
 
     @property
     def groups(self) -> list[Group]:
@@ -72,7 +90,7 @@ def read_history(run: Path) -> History:
     """`run` is a file, a folder of them, of which the newest is read, or a folder of `stepforge train`."""
     history = History()
     history.files = _files_of(run, history.remarks)
-    reader = _Reader(history)
+    reader = Reader(history)
     for path in history.files:
         with naming(path):
             reader.read(path)
@@ -101,7 +119,7 @@ def _files_of(run: Path, remarks: list[str]) -> list[Path]:
     raise ConfigError(f"{run} holds no diagnostics. {_SWITCH_ON}")
 
 
-class _Reader:
+class Reader:
     def __init__(self, history: History) -> None:
         self._history = history
         self._layers: dict[tuple[Any, ...], Layer] = {}
@@ -115,7 +133,7 @@ class _Reader:
         with path.open(encoding="utf-8-sig", errors="replace") as stream:
             for number, line in enumerate(stream, 1):
                 try:
-                    has_header |= bool(line.strip()) and self._take(json.loads(line))
+                    has_header |= bool(line.strip()) and self.take(json.loads(line))
                 except ConfigError:
                     raise
                 except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
@@ -130,7 +148,7 @@ class _Reader:
                 f"Line {damaged[0]}{more} of {path.name} is cut off or damaged, and was left out."
             )
 
-    def _take(self, entry: dict[str, Any]) -> bool:
+    def take(self, entry: dict[str, Any]) -> bool:
         """Whether it is the file's header."""
         if FORMAT_KEY in entry:
             if entry[FORMAT_KEY] != FORMAT_VERSION:
@@ -176,24 +194,35 @@ class _Reader:
         if step <= self._latest.get(part, 0):
             self._rewind(step)
         self._latest[part] = step
-        if step not in self._history.steps[-1:]:
-            self._history.steps = sorted({*self._history.steps, step})
+        steps = self._history.steps
+        if step not in steps[(place := bisect_left(steps, step)) : place + 1]:
+            steps.insert(place, step)
         for group, values in rated:
             group.rates[step] = values
         for name, column in columns.items():
             for layer, value in column.items():
                 getattr(layer, name)[step] = value
+        for layer, norm in columns.get("grad", {}).items():
+            layer.has_had_slope |= norm > 0
 
     def _rewind(self, step: int) -> None:
         """The run went back to a checkpoint, so what followed that no longer happened."""
-        history = self._history
-        tables = [getattr(layer, name) for layer in history.layers for name in (*FIGURES, "skipped", "unreached")]
-        undone = [each for each in history.steps if each >= step]
-        for table in (*tables, *(group.rates for group in self._groups.values())):
-            for each in undone:
-                table.pop(each, None)
-        history.steps = [each for each in history.steps if each < step]
+        self._drop(slice(bisect_left(self._history.steps, step), None))
         self._latest.clear()
+
+    def forget(self, place: int) -> None:
+        """Let go of the record at this place."""
+        self._history.forgotten += 1
+        self._drop(slice(place, place + 1))
+
+    def _drop(self, places: slice) -> None:
+        history = self._history
+        steps, names = history.steps[places], (*FIGURES, "skipped", "unreached")
+        tables = [table for layer in history.layers for name in names if (table := getattr(layer, name))]
+        for table in (*tables, *(group.rates for group in self._groups.values())):
+            for step in steps:
+                table.pop(step, None)
+        del history.steps[places]
 
 
 def _column(values: Sequence[Any], layers: Sequence[Layer]) -> dict[Layer, float]:

@@ -2,11 +2,11 @@
 
 import json
 import time
-from itertools import count
+from collections.abc import Callable, Sequence
+from itertools import count, product
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from stepforge.diagnostics.board import Board
 from stepforge.errors import one_line
 from stepforge.notices import logger, note
 from stepforge.utils.files import user_path
@@ -16,13 +16,21 @@ DEFAULT_FOLDER, IN_RUN = "stepforge-diagnostics", "diagnostics"  # the second is
 SUFFIX, RANK_MARK = ".jsonl", "-rank"
 
 
+class Follower(Protocol):
+    """Gets each line that has been written, and is told when a step's lines are complete."""
+
+    def add(self, entry: dict[str, Any]) -> None: ...
+
+    def publish(self) -> None: ...
+
+
 class Journal:
     """The file is a new one, and is open only while a line is added. A failure to write never stops the run."""
 
-    def __init__(self, folder: str | None, rank: int) -> None:
+    def __init__(self, folder: str | None, rank: int, followers: Sequence[Callable[[Path], Follower]]) -> None:
         self._folder, self._rank = user_path(folder or DEFAULT_FOLDER).absolute(), rank
         self._path: Path | None = None
-        self._board: Board | None = None
+        self._follower_types, self._followers = followers, list[Follower]()
         self._unwritten = [{FORMAT_KEY: FORMAT_VERSION}]  # later lines cannot be read without these
         self._has_failed = False
 
@@ -31,11 +39,12 @@ class Journal:
         self._unwritten.append(layers)
 
     def record(self, record: dict[str, Any]) -> None:
-        lines = "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in (*self._unwritten, record))
+        entries = [*self._unwritten, record]
+        lines = "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in entries)
         try:
             if self._path is None:
                 self._path = self._new_file()
-                self._board = Board(self._path.with_suffix(""))
+                self._followers = [make(self._path) for make in self._follower_types]
                 note(f'Diagnostics go to {self._path}. To see them: stepforge report "{self._folder}"')
             with self._path.open("a", encoding="utf-8") as stream:
                 stream.write("\n" * self._has_failed + lines)  # half a line may have been written
@@ -45,13 +54,13 @@ class Journal:
             self._has_failed = True
             return
         self._unwritten, self._has_failed = [], False
-        if self._board is not None:
-            self._board.add(record)
+        for follower, entry in product(self._followers, entries):
+            follower.add(entry)
 
     def end_step(self) -> None:
         """Every part has been recorded."""
-        if self._board is not None:
-            self._board.publish()
+        for follower in self._followers:
+            follower.publish()
 
     def _new_file(self) -> Path:
         self._folder.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,6 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 from stepforge.diagnostics.history import Group, History, Layer
 
@@ -65,17 +64,10 @@ class Pace:
     @property
     def is_too_slow(self) -> bool:
         """Only a run whose rate has stopped rising can be judged."""
-        if not self.sizes or self.is_warming_up:
+        if not self.sizes or self.group.is_warming_up:
             return False
         peak = max(self.sizes.values())
         return peak < self.limits.least and peak * max(self.sizes) < self.limits.least_in_all
-
-    @property
-    def is_warming_up(self) -> bool:
-        """By the trainer's schedule, or by the optimizer's own."""
-        rates = self.group.series("lr")
-        is_rising = all(before < after for before, after in pairwise(rates.values()))
-        return is_rising or max(rates) < self.group.highest("warmup_steps")
 
 
 def _is_embedding(layer: Layer) -> bool:

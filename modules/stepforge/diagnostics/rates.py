@@ -58,7 +58,7 @@ def too_slow(paces: Sequence[Pace], *, is_rounded_away: bool) -> Finding | None:
         cure = _scaled_rate(pace, paces, rate or _adams_rate(pace), "Raise")
         return Finding("rate-low", "The learning rate is too low", evidence, *cure)
     (last, d), d0 = max(estimates.items()), pace.group.highest("d0")
-    has_stayed = d < _LEAST_D_GROWTH * d0 and peak < usual / 5 and not pace.is_warming_up
+    has_stayed = d < _LEAST_D_GROWTH * d0 and peak < usual / 5 and not pace.group.is_warming_up
     if last < _STEPS_FOR_D or not (has_stayed or pace.is_too_slow):
         return None
     if (rate := pace.group.highest("lr")) < _LEAST_PRODIGY_RATE:
