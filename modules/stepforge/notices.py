@@ -15,7 +15,7 @@ logger = logging.getLogger("stepforge")
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 
-_SILENCED = ContextVar("silenced", default=False)
+_SILENCED: ContextVar[list[str] | None] = ContextVar("silenced", default=None)
 _BUILDING = ContextVar("building", default=False)
 _prints_directly = False
 _said: dict[Any, Any] = {}  # in this run. Python's warnings keep their record here too
@@ -52,18 +52,19 @@ def await_first_step(optimizer: object | None) -> None:
 
 
 @contextmanager
-def silenced() -> Iterator[None]:
-    """Suppress notes and warnings, for work that would repeat what the user is told elsewhere."""
-    token = _SILENCED.set(True)
+def silenced() -> Iterator[list[str]]:
+    """Suppress notes and warnings, for work that would repeat what the user is told elsewhere. Yields the warnings."""
+    held: list[str] = []
+    token = _SILENCED.set(held)
     try:
-        yield
+        yield held
     finally:
         _SILENCED.reset(token)
 
 
 def note(message: str) -> None:
     """Log a line, or print it to standard error in a program that has set up no logging."""
-    if _SILENCED.get():
+    if _SILENCED.get() is not None:
         return
     if logger.hasHandlers() and not _prints_directly:
         logger.info(message)
@@ -73,16 +74,16 @@ def note(message: str) -> None:
 
 def note_once(message: str) -> None:
     """Give a note once in a run, however many optimizers the run has."""
-    if not _SILENCED.get() and message not in _said:
+    if _SILENCED.get() is None and message not in _said:
         _said[message] = True
         note(message)
 
 
 def warn(message: str, category: type[StepforgeWarning] = StepforgeWarning) -> None:
     """Raise a Python warning once in a run, or print it after `print_directly`."""
-    if _SILENCED.get():
-        return
-    if not _prints_directly:
+    if (held := _SILENCED.get()) is not None:
+        held.append(message)
+    elif not _prints_directly:
         caller = sys._getframe(1).f_back or sys._getframe(1)
         module = caller.f_globals.get("__name__", "<unknown>")
         warnings.warn_explicit(message, category, caller.f_code.co_filename, caller.f_lineno, module, _said)

@@ -1,8 +1,6 @@
 """`stepforge memory` against the bytes that real models and optimizers hold."""
 
-import json
 import re
-import struct
 import weakref
 from collections import Counter
 from pathlib import Path
@@ -12,12 +10,13 @@ import torch
 from safetensors.torch import save_file
 
 from cases import CASES, config_for, every_entry
+from headers import write_header
 from stepforge import create_optimizer, install_fused_back_pass
 from stepforge.cli import main
 from stepforge.factory.memory import estimate_state_bytes, state_bytes
+from stepforge.jobs.built_in import job_for
 from stepforge.presets import Preset, read_preset
-from stepforge.sizing.headers import read_model
-from stepforge.sizing.job import Job
+from stepforge.sizing.memory import memory_of
 from support import SHAPES, make_params, run
 
 GB = 2**30
@@ -38,21 +37,16 @@ class Model(torch.nn.Module):
 
 
 def header_only(path, **shapes):
-    """Of bf16 weights. The rest of the file is a hole, which takes no disk."""
-    header, end = {}, 0
-    for name, shape in shapes.items():
-        start, end = end, end + 2 * torch.Size(shape).numel()
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with Path(path).open("wb") as stream:
-        stream.write(struct.pack("<Q", len(text)) + text)
-        stream.truncate(stream.tell() + end)
+    write_header(path, shapes)
+
+
+def sized(path, preset):
+    return memory_of(job_for(preset, path)).footprint
 
 
 def predicted_and_measured(model, config, training, adapt=lambda model: model):
     save_file(model.state_dict(), "model.safetensors")
-    size = Job(read_model(Path("model.safetensors"))["model"], Preset(config, training)).footprint()
+    size = sized("model.safetensors", Preset(config, training))
     model = adapt(model)
     trained = [param for param in model.parameters() if param.requires_grad]
     optimizer = create_optimizer(model, config)
@@ -107,18 +101,17 @@ def test_a_fused_back_pass_holds_the_gradients_that_were_said(overrides):
         param.register_post_accumulate_grad_hook(count_gradients)
     with install_fused_back_pass(optimizer, preset.train_settings.accumulation):
         model(torch.ones(8)).sum().backward()
-    size = Job(read_model(Path("model.safetensors"))["model"], preset).footprint()
+    size = sized("model.safetensors", preset)
     assert size.gradients == max(held) * 8 * 8 * 4
 
 
 def test_offloaded_state_is_counted_apart():
     header_only("big.safetensors", weight=[2**15, 2**15])
-    tensors = read_model(Path("big.safetensors"))["model"]
     for overrides, expected in (
         (["offload_state=true"], (4.25, 4)),
         (["ema_decay=0.9", "ema_offload=true", "offload_budget_mb=512"], (8.5, 2)),
     ):
-        size = Job(tensors, read_preset("full-bf16", overrides)).footprint()
+        size = sized("big.safetensors", read_preset("full-bf16", overrides))
         assert (size.on_card / GB, size.offloaded / GB) == pytest.approx(expected)
 
 

@@ -13,7 +13,20 @@ from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
-from stepforge.cli import attach, bench, compare, describe, doctor, export, gui, memory, onetrainer, report, train
+from stepforge.cli import (
+    attach,
+    bench,
+    check,
+    compare,
+    describe,
+    doctor,
+    export,
+    gui,
+    memory,
+    onetrainer,
+    report,
+    train,
+)
 from stepforge.errors import StepforgeError, StepforgeWarning, nearest, one_line
 from stepforge.notices import logger
 
@@ -24,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     installed = next((each.version for each in metadata.distributions(name="stepforge")), "(not installed)")
     parser.add_argument("--version", action="version", version=f"stepforge {installed}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (describe, export, train, report, compare, memory, bench, doctor, gui, attach, onetrainer):
+    for module in (describe, export, check, train, report, compare, memory, bench, doctor, gui, attach, onetrainer):
         module.add_commands(commands)
     if not argv or argv[0].startswith("-"):
         parser.parse_args(argv)

@@ -17,10 +17,11 @@ from stepforge.presets import Preset
 _OWN_OVERRIDE = re.compile(r"\+(?=[A-Za-z_][\w.]*=)")
 
 
-def read_configs(words: Sequence[str]) -> tuple[dict[str, Preset], set[str]]:
+def read_configs(words: Sequence[str], *, takes_jobs: bool = False) -> tuple[dict[str, Preset], set[str]]:
     """Each config at each of its listed values, by a name that says which, and the keys that have lists.
 
-    A word is CONFIG, with any +key=value of its own, or key=value for all.
+    A word is CONFIG, with any +key=value of its own, or key=value for all. A command that `takes_jobs` reads all of
+    a trainer's config, and not only its optimizer.
     """
     split = {word: _OWN_OVERRIDE.split(word) for word in words}
     shared = [word for word, (first, *_) in split.items() if "=" in first and not os.path.isfile(first)]  # noqa: PTH113
@@ -30,7 +31,7 @@ def read_configs(words: Sequence[str]) -> tuple[dict[str, Preset], set[str]]:
         varied |= {key_of(word) for word in overrides if len(values_of(word)) > 1}
         for chosen in combinations(overrides):
             name = "+".join([source, *(word for word in chosen if word in own or word not in shared)])
-            presets[name] = read_config(source, chosen)
+            presets[name] = read_named(source, list(chosen)) if takes_jobs else read_config(source, chosen)
     return presets, varied
 
 

@@ -2,20 +2,28 @@
 
 import argparse
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from stepforge.cli.cards import add_card_arguments, card_of
 from stepforge.cli.configs import read_configs
-from stepforge.errors import ConfigError
+from stepforge.errors import ConfigError, naming
 from stepforge.notices import note
-from stepforge.utils.files import user_path
-from stepforge.utils.tables import amount, table
+from stepforge.presets import Preset
+from stepforge.trainer_files.documents import read_document
+from stepforge.utils.tables import amount, printable, table
 
 if TYPE_CHECKING:
-    from stepforge.factory.memory import Footprint
-    from stepforge.sizing.job import Job
+    from stepforge.jobs.job import Job
+    from stepforge.sizing.cards import Card
+    from stepforge.sizing.memory import Memory
 
-_GB = 2**30
-_RESERVE = 2.0
+
+class _Sized(NamedTuple):
+    memory: "Memory"
+    cure: "Callable[[Card], str]"
 
 
 def add_commands(commands: Any) -> None:
@@ -23,16 +31,14 @@ def add_commands(commands: Any) -> None:
         "memory",
         help="tell what weights, gradients and optimizer state will take",
         description="Example: stepforge memory flux1-dev.safetensors lora-adamw lora-8bit lora_rank=16 --card 24. "
-        "Without lora_rank it is a full fine-tune. precision, lora_targets and accumulation also count.",
+        "A preset without lora_rank is a full fine-tune, and precision, lora_targets and accumulation also count. "
+        "A trainer's config is sized as that trainer would run it on MODEL.",
     )
-    parser.add_argument("model", metavar="MODEL", help="a safetensors file, or a diffusers folder")
+    parser.add_argument("model", metavar="MODEL", help="a model's file, a diffusers folder, or a name on the Hub")
     parser.add_argument(
         "words", nargs="+", metavar="CONFIG|key=value", help="presets, files or optimizers, and overrides as in compare"
     )
-    parser.add_argument("--card", type=float, metavar="GB", help="name the smallest change that fits this much VRAM")
-    parser.add_argument(
-        "--reserve", type=float, metavar="GB", help=f"how much of it to leave for activations (default: {_RESERVE:g})"
-    )
+    add_card_arguments(parser, "name the smallest change that fits this much VRAM")
     parser.add_argument("--train", metavar="PARTS", help="such as unet,text_encoder (default: the denoiser)")
     parser.add_argument(
         "--frozen-bits",
@@ -44,71 +50,80 @@ def add_commands(commands: Any) -> None:
 
 
 def _memory(arguments: argparse.Namespace) -> None:
-    presets, _ = read_configs(arguments.words)
+    presets, _ = read_configs(arguments.words, takes_jobs=True)
     if not presets:
         raise ConfigError("Name a config after the model, such as lora-adamw or full-bf16.")
-    if arguments.frozen_bits and not any(preset.train_settings.lora_rank for preset in presets.values()):
+    card = card_of(arguments)
+    parts = [name.strip() for name in (arguments.train or "").split(",") if name.strip()]
+    sized = {name: _size(preset, arguments.model, parts, arguments.frozen_bits) for name, preset in presets.items()}
+    memories = [each.memory for each in sized.values()]
+    if arguments.frozen_bits and not any(each.added for memory in memories for each in memory.contents):
         raise ConfigError("--frozen-bits is for the weights under a LoRA. Give lora_rank=16, or another rank.")
-    reserve = _reserve(arguments)
-
-    from stepforge.sizing.headers import read_model
-    from stepforge.sizing.job import Job, chosen_parts, tensors_of
-
-    parts = read_model(user_path(arguments.model))
-    trained = chosen_parts(parts, [name.strip() for name in (arguments.train or "").split(",") if name.strip()])
-    tensors = tensors_of(parts, trained)
-    jobs = {name: Job(tensors, preset, arguments.frozen_bits) for name, preset in presets.items()}
-    sizes = {name: job.footprint() for name, job in jobs.items()}
-    weights = sum(each.size for each in tensors.values())
-    print(f"{' and '.join(trained)}: {weights:,} weights in {len(tensors):,} tensors.\n")
-    print(table([_row(name, job, sizes[name]) for name, job in jobs.items()]))
+    counted = {each.part.name: each.own for memory in memories for each in memory.contents}
+    own = [weight for weights in counted.values() for weight in weights]
+    print(f"{' and '.join(counted)}: {sum(math.prod(each.shape) for each in own):,} weights in {len(own):,} tensors.\n")
+    print(table([_row(name, each.memory) for name, each in sized.items()]))
     print("\nActivations are not counted, and may take several GB. Nor is a step's working memory, or CUDA's own.")
-    others = {name: sum(each.size * each.bits // 8 for each in part.values()) for name, part in parts.items()}
-    if left_out := [f"{name} ({amount(size)})" for name, size in others.items() if name not in trained]:
-        print(f"These parts are not counted either, as trainers can cache their outputs: {', '.join(left_out)}.")
-    if arguments.card is not None:
-        print(f"\nOn a card of {arguments.card:g} GB, with {reserve:g} GB left for activations:")
-        for name, job in jobs.items():
-            print(f"  {name} {_verdict(job, sizes[name], int((arguments.card - reserve) * _GB))}")
-    if not any("lora_rank" in preset.training for preset in presets.values()):
-        note("These figures are for a full fine-tune. For a LoRA, add lora_rank=16, or your own rank.")
-    if any(job.rank and "lora_targets" not in job.preset.training for job in jobs.values()):
-        note("The LoRA is taken to adapt every linear layer in the model's blocks. lora_targets=... names others.")
+    plain = [preset for preset in presets.values() if not preset.origin]
+    if plain and (left_out := _other_parts(arguments.model, {"model", *counted})):
+        print(f"These parts are not counted either, as trainers can cache their outputs: {left_out}.")
+    if absent := dict.fromkeys(name for memory in memories for name in memory.absent):
+        print(f"The trainer also keeps these on the card, but the model lacks them, so add them: {', '.join(absent)}.")
+    if card is not None:
+        print(f"\nOn a card of {card.size:g} GB:")
+        for name, (memory, cure) in sized.items():
+            words = cure(card).replace("\n", "\n    ") if card.fits(memory.footprint) is False else ""
+            print(f"  {printable(name)} {card.verdict(memory.footprint)} {words}".rstrip())
+    if plain and not any("lora_rank" in preset.training for preset in plain):
+        note("A preset's figures are for a full fine-tune. For a LoRA, add lora_rank=16, or your own rank.")
+    if any(preset.train_settings.lora_rank and "lora_targets" not in preset.training for preset in plain):
+        note("A preset's LoRA is taken to adapt the usual layers of the model's blocks. lora_targets=... names others.")
 
 
-def _reserve(arguments: argparse.Namespace) -> float:
-    reserve: float = _RESERVE if arguments.reserve is None else arguments.reserve
-    if arguments.card is None and arguments.reserve is not None:
-        raise ConfigError("--reserve goes with --card.")
-    if arguments.card is not None and not 0 <= reserve < arguments.card < 2**20:
-        raise ConfigError(f"--card must be a size in GB above --reserve, which is {reserve:g} and at least 0.")
-    return reserve
+def _size(preset: Preset, model: str, parts: list[str], frozen_bits: int | None) -> _Sized:
+    from stepforge.preflight.draft import Draft
+    from stepforge.preflight.verdict import cure_memory
+    from stepforge.sizing.presets import PresetRun
+
+    if not (preset.origin and preset.as_read) or parts:
+        if preset.origin:
+            note("With --train, only the optimizer is taken from a trainer's config.")
+        run = PresetRun(preset, model, parts, frozen_bits)
+        return _Sized(run.memory(), run.cure)
+    with naming(path := preset.as_read[0]):
+        draft = Draft(read_document(path), partial(_as_told, preset, model, frozen_bits))
+        if isinstance(draft.memory, Exception):
+            raise draft.memory
+    return _Sized(draft.memory, lambda card: cure_memory(draft, card)[1])
 
 
-def _row(name: str, job: "Job", size: "Footprint") -> dict[str, str | None]:
-    kind = f"rank-{job.rank} LoRA on {len(job.trained) // 2:,} layers" if job.rank else "full"
+def _as_told(preset: Preset, model: str, frozen_bits: int | None, job: "Job") -> "Job":
+    """A trainer's job, after the words of the command line."""
+    from stepforge.jobs.built_in import with_model, with_training
+
+    job = with_training(with_model(job, model), preset.training, frozen_bits)
+    return replace(job, optimizer=preset.optimizer) if preset.overridden - preset.training.keys() else job
+
+
+def _other_parts(model: str, counted: set[str]) -> str:
+    from stepforge.jobs.sources import local_parts
+
+    sizes = {name: read() for name, read in local_parts(model).items() if name not in counted}
+    return ", ".join(f"{name} ({amount(sum(each.nbytes for each in part.values()))})" for name, part in sizes.items())
+
+
+def _row(name: str, memory: "Memory") -> dict[str, str | None]:
+    from stepforge.preflight.describing import method_of
+
+    size = memory.footprint
     return {
         "config": name,
-        "training": f"{kind}, {job.precision}",
-        "trained weights": f"{sum(map(math.prod, job.trained.values())):,}",
+        "training": "; ".join(dict.fromkeys(method_of(each) for each in memory.contents if each.trained)),
+        "trained weights": f"{sum(math.prod(each.shape) for each in memory.trained):,}",
         "weights": amount(size.weights),
         "gradients": amount(size.gradients),
         "state": "not known" if size.state is None else amount(size.state + size.buffers),
+        "EMA": amount(size.average) if size.average else None,
         "total": "not known" if size.on_card is None else amount(size.on_card),
         "in RAM": amount(size.offloaded) if size.offloaded else None,
     }
-
-
-def _verdict(job: "Job", size: "Footprint", room: int) -> str:
-    from stepforge.sizing.fitting import smallest_change
-
-    if size.on_card is None:
-        return "is built by another library, so the size of its state is not known."
-    if size.on_card <= room:
-        return f"fits, with another {amount(room - size.on_card)} to spare."
-    over = f"is {amount(size.on_card - room)} over."
-    if (found := smallest_change(job, room)) is None:
-        return f"{over} No setting makes it fit. The trainer would have to offload layers or swap blocks."
-    changes, after = found
-    words = " ".join(word for change in changes for word in change.words)
-    return f"{over} It takes {amount(after.on_card or 0)} with: {words}\n    {' '.join(each.price for each in changes)}"

@@ -1,6 +1,5 @@
 """How much memory weights, gradients and state take: counted, or worked out beforehand."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from stepforge.storage.rounding import DROPPED_BITS
 from stepforge.wrappers import Wrapper, innermost
 
 Shapes = Mapping[str, Shape] | Sequence[Shape]  # names let Muon find its hidden matrices
+Types = torch.dtype | Mapping[str, torch.dtype]  # one for all, or by name
 
 
 def state_bytes(optimizer: Optimizer) -> int:
@@ -39,34 +39,36 @@ class Footprint:
     weights: int
     gradients: int
     state: int | None  # on the card
-    offloaded: int = 0  # state in host memory
+    offloaded: int = 0  # whatever is kept in RAM
     buffers: int = 0  # the most that offloading keeps on the card
+    average: int = 0  # a trainer's own EMA, if it is on the card
+
+    @property
+    def at_least(self) -> int:
+        """What is known to be on the card."""
+        return self.weights + self.gradients + (self.state or 0) + self.buffers + self.average
 
     @property
     def on_card(self) -> int | None:
-        return None if self.state is None else self.weights + self.gradients + self.state + self.buffers
+        return None if self.state is None else self.at_least
 
 
-def footprint(
-    config: OptimizerConfig, trained: Shapes, dtype: torch.dtype, *, frozen_bytes: int = 0, accumulates: bool = False
-) -> Footprint:
-    """What a run keeps from step to step. With a fused back pass, one gradient exists at a time."""
-    settings = config.settings()
-    sizes = [
-        math.prod(shape) * dtype.itemsize for shape in (trained.values() if isinstance(trained, Mapping) else trained)
-    ]
+def footprint(config: OptimizerConfig, trained: Shapes, dtype: Types, *, accumulates: bool = False) -> Footprint:
+    """What the trained tensors keep from step to step. With a fused back pass, one gradient exists at a time."""
+    settings, params = config.settings(), _empty(trained, dtype)
+    sizes = [param.nbytes for param in (params.values() if isinstance(params, dict) else params)]
     frees = settings.get("fused_back_pass") and not (settings.get("clip_grad_norm") or accumulates)
-    weights, gradients = frozen_bytes + sum(sizes), max(sizes) if frees else sum(sizes)
-    state = _planned_bytes(config, trained, dtype)
+    weights, gradients = sum(sizes), max(sizes) if frees else sum(sizes)
+    state = _planned_bytes(config, params)
     if state is None:
         return Footprint(weights, gradients, None)
     offloaded = 0
     if settings["offload_state"]:
         offloaded = state
     elif settings.get("is_paged"):  # as on a card that is nearly full
-        offloaded = _planned_bytes(config, trained, dtype, least=LEAST_PAGED) or 0
+        offloaded = _planned_bytes(config, params, least=LEAST_PAGED) or 0
     elif settings["ema_decay"] and settings["ema_offload"]:
-        offloaded = state - (_planned_bytes(replace(config, ema_decay=0.0), trained, dtype) or 0)
+        offloaded = state - (_planned_bytes(replace(config, ema_decay=0.0), params) or 0)
     buffers = min(int(settings["offload_budget_mb"] * 2**20), 2 * offloaded)
     return Footprint(weights, gradients, state - offloaded, offloaded, buffers)
 
@@ -76,35 +78,40 @@ def estimate_state_bytes(config: OptimizerConfig, shapes: Mapping[Shape, int], d
 
     Muon is taken to train every matrix.
     """
-    return _planned_bytes(config, list(Counter(shapes).elements()), dtype)
+    return _planned_bytes(config, _empty(list(Counter(shapes).elements()), dtype))
 
 
-def _planned_bytes(config: OptimizerConfig, shapes: Shapes, dtype: torch.dtype, least: int = 0) -> int | None:
+def _empty(shapes: Shapes, dtype: Types) -> dict[str, Tensor] | list[Tensor]:
+    def empty(shape: Shape, name: str = "") -> Tensor:
+        own = dtype[name] if isinstance(dtype, Mapping) else dtype
+        return torch.nn.Parameter(torch.empty(shape, dtype=own, device="meta"))
+
+    if isinstance(shapes, Mapping):
+        return {name: empty(shape, name) for name, shape in shapes.items()}
+    return [empty(shape) for shape in shapes]
+
+
+def _planned_bytes(config: OptimizerConfig, params: dict[str, Tensor] | list[Tensor], least: int = 0) -> int | None:
     """The bytes of state of the tensors with at least `least` weights, from a real optimizer on the meta device."""
     resolution = config.resolution()
     settings = resolution.config_settings
     if not resolution.entry.on_core:
         return None
-
-    def empty(shape: Shape) -> Tensor:
-        return torch.nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"))
-
-    named = isinstance(shapes, Mapping)
-    params = (
-        {name: empty(shape) for name, shape in shapes.items()} if isinstance(shapes, Mapping) else map(empty, shapes)
-    )
     with silenced():
-        optimizer = innermost(create_optimizer(params, config if named else _without_patterns(config)))
+        optimizer = innermost(
+            create_optimizer(params, config if isinstance(params, dict) else _without_patterns(config))
+        )
     assert isinstance(optimizer, CoreOptimizer)
-    is_short = dtype in DROPPED_BITS
-    slow = 4 if is_short and any(map(settings.get, ("trac", "master_weights", "kahan_sum"))) else dtype.itemsize
-    copies = settings["lookahead"] * slow + settings["trac"] * 2 * max(dtype.itemsize, 4)
+    keeps_wide = any(map(settings.get, ("trac", "master_weights", "kahan_sum")))
     total = 0
     for group in optimizer.param_groups:
-        counts, examples = Counter(p.shape for p in group["params"]), {p.shape: p for p in group["params"]}
-        for shape, param in examples.items():
+        kinds = [(param.shape, param.dtype) for param in group["params"]]
+        counts = Counter(kinds)
+        for (shape, dtype), param in dict(zip(kinds, group["params"], strict=True)).items():
+            slow = 4 if keeps_wide and dtype in DROPPED_BITS else dtype.itemsize
+            copies = settings["lookahead"] * slow + settings["trac"] * 2 * max(dtype.itemsize, 4)
             if param.numel() >= least:
-                total += counts[shape] * (optimizer.planned_state_bytes(param) + copies * param.numel())
+                total += counts[shape, dtype] * (optimizer.planned_state_bytes(param) + copies * param.numel())
     return total
 
 

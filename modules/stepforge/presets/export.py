@@ -1,6 +1,6 @@
 """Writes a config's optimizer into another trainer's file, new or existing."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -67,20 +67,32 @@ def write_into(
 
     An `is_new` file names no optimizer yet. `edits` are the settings to write, if not those that the config names.
     """
-    before = _read(file, config.entry, is_new=is_new)
-    request = request_for(config, file, before, edits, is_new=is_new)
-    edited, warnings = file.document, []
-    if request.changed:
-        left_out = file.edit(request)
-        edited = file.document.edited(file.edited_data(), for_others=True)
-        after = check_edit(file, edited, request, before, left_out)
-        named = config.named_settings()
-        note_inherited(file, request, named, before, after)
-        warnings = warnings_about(file, named, before, after, left_out)
+    edited, warnings = with_optimizer(config, file, file.document.edited, is_new=is_new, edits=edits)
     replace_file(file.document, edited, dry_run=dry_run, tell=tell)
     for sentence in warnings:
         warn(sentence)
     return warnings
+
+
+def with_optimizer(
+    config: OptimizerConfig,
+    file: TrainerFile,
+    holding: Callable[..., Document],
+    *,
+    is_new: bool = False,
+    edits: Collection[str] | None = None,
+) -> tuple[Document, list[str]]:
+    """The checked document that `write_into` saves, and its warnings. `holding` makes it from the edited data."""
+    before = _read(file, config.entry, is_new=is_new)
+    request = request_for(config, file, before, edits, is_new=is_new)
+    if not request.changed:
+        return file.document, []
+    left_out = file.edit(request)
+    edited = holding(file.edited_data(), for_others=True)
+    after = check_edit(file, edited, request, before, left_out)
+    named = config.named_settings()
+    note_inherited(file, request, named, before, after)
+    return edited, warnings_about(file, named, before, after, left_out)
 
 
 def kohya_command_line(config: OptimizerConfig) -> str:

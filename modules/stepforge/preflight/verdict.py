@@ -1,0 +1,91 @@
+"""Checks a trainer's config, and finds the cures in that trainer's own keys."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from stepforge.config import OptimizerConfig
+from stepforge.errors import ConfigError, Problem
+from stepforge.jobs.reader import Edit
+from stepforge.preflight.describing import about_job, about_memory
+from stepforge.preflight.draft import Draft
+from stepforge.sizing.cards import RESERVE, Card
+from stepforge.sizing.memory import Memory
+from stepforge.trainer_files.documents import Document
+from stepforge.utils.tables import amount
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`summary` and `memory` are lines for the user. A finding's cure names the keys that `cured` changes."""
+
+    summary: Sequence[str]
+    memory: Sequence[str]
+    findings: Sequence[Problem]
+    uncured: Sequence[Problem]  # the findings that no edit is sure to cure
+    is_sized: bool  # whether the job's weights could be worked out
+    _checked: Document
+    _cured: Draft
+
+    @property
+    def cured(self) -> Document:
+        """The config with all cures. Nothing has been written."""
+        data, script = self._cured.document.data, self._checked.script
+        if script and script.commands[1:] and data != self._checked.data:
+            raise ConfigError(f"it has {len(script.commands)} training commands, so it was left as it is.")
+        return self._checked.edited(data, for_others=True)
+
+
+def check(
+    document: Document, card: float | None = None, *, optimizer: OptimizerConfig | None = None, reserve: float = RESERVE
+) -> Verdict:
+    """Check a config for a card of so many GB, as it would be once any edited `optimizer` is saved into it."""
+    draft = Draft(document)
+    if optimizer is not None:
+        was, now, is_same = draft.reading.settings, optimizer.settings(), optimizer.entry is draft.job.optimizer.entry
+        draft = draft.with_optimizer(optimizer, [name for name in was if was[name] != now[name]] if is_same else None)
+    memory = draft.memory if isinstance(draft.memory, Memory) else None
+    cured, findings, uncured = _cure_hazards(draft)
+    lines = [about_memory(memory) if memory else f"Memory: not known. {draft.memory}"]
+    if memory and card is not None:
+        on = Card(card, reserve)
+        verdict = f"On a card of {card:g} GB, {document.path.name or 'the job'} {on.verdict(memory.footprint)}"
+        lines.append(verdict)
+        if isinstance(cured.memory, Memory) and on.fits(cured.memory.footprint) is False:
+            if on.fits(memory.footprint) is not False:
+                verdict = f"With the cures above, it {on.verdict(cured.memory.footprint)}"
+            fitted, cure = cure_memory(cured, on)
+            findings.append(Problem(None, verdict, cure))
+            uncured += findings[-1:] * (fitted is cured)
+            cured = fitted
+    summary = [*about_job(draft.job, memory), draft.reading.runner, *dict.fromkeys(draft.warnings)]
+    return Verdict(summary, lines, findings, uncured, memory is not None, document, cured)
+
+
+def cure_memory(draft: Draft, card: Card) -> tuple[Draft, str]:
+    """The draft that fits the card, or the same one if none does, and the cure in words."""
+    fitted, edits, size = draft.fitted(card)
+    if size > card.room:
+        least = f" The least that they reach is {amount(size)}." * bool(edits)
+        return draft, f"None of the settings that stepforge knows of makes it fit.{least}"
+    return fitted, f"It takes {amount(size)} with: {draft.keys_of(fitted)}{_prices(edits)}"
+
+
+def _cure_hazards(draft: Draft) -> tuple[Draft, list[Problem], list[Problem]]:
+    """The draft after all cures, the findings, and those of them that are left."""
+    cured, findings, uncured = draft, [], []
+    for kind, hazard in draft.hazards.items():
+        if kind not in cured.hazards:
+            findings.append(replace(hazard.problem, cure="The cure above mends this too."))
+        elif found := cured.cured(kind):
+            findings.append(replace(hazard.problem, cure=f"Set {cured.keys_of(found[0])}{_prices(found[1:])}"))
+            cured = found[0]
+        else:
+            findings.append(hazard.problem)
+            uncured.append(hazard.problem)
+    return cured, findings, uncured
+
+
+def _prices(edits: Sequence[Edit]) -> str:
+    """These go on a line of their own, since a full stop after a key could be taken for a part of its value."""
+    prices = " ".join(dict.fromkeys(edit.price for edit in edits if edit.price))
+    return f"\n{prices}" * bool(prices)
