@@ -40,6 +40,8 @@ FUSED_BACK_PASS = Edit(settings={"fused_back_pass": True}, price="The trainer ca
 class JobReader(ABC, Generic[File]):
     """Reads a config as its trainer would, with that trainer's defaults. `reading` is the file's optimizer."""
 
+    model = ""  # one that the user names in place of the config's, for a reader that must look at its header
+
     def __init__(self, file: File, reading: Reading) -> None:
         self.file, self.reading = file, reading
 
