@@ -102,7 +102,8 @@ def _as_told(preset: Preset, model: str, frozen_bits: int | None, job: "Job") ->
     from stepforge.jobs.built_in import with_model, with_training
 
     job = with_training(with_model(job, model), preset.training, frozen_bits)
-    return replace(job, optimizer=preset.optimizer) if preset.overridden - preset.training.keys() else job
+    is_changed = preset.overridden - preset.training.keys()
+    return replace(job, optimizer=preset.optimizer, state_type=None) if is_changed else job
 
 
 def _other_parts(model: str, counted: set[str]) -> str:

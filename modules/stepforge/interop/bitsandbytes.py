@@ -22,13 +22,14 @@ _TWO_STATES = f"{_ONE_STATE} state2 qmap2 absmax2 max2 new_max2"
 NO_WARM_UPS = {"t_alpha": None, "t_beta3": None}  # AdEMAMix's, which we do not have
 _MIXING = " ".join(["alpha", *NO_WARM_UPS])
 _STATE = {"optim_bits": 32, "min_8bit_size": BACK_ENDS["min_8bit_size"]}
-_32_BIT: dict[str, Any] = {"usual": {**_STATE, "percentile_clipping": 100}}
+_32_BIT: dict[str, Any] = {"usual": {**_STATE, "percentile_clipping": 100}, "state_type": "fp32"}
 _8_BIT = {"args": None, "percentile_clipping": 100, "block_wise": True}
 
 _ADAMW = LibraryClass(**taking("ADAMW", "betas eps weight_decay"), **_32_BIT)
 ADEMAMIX = LibraryClass(
     **taking("AdEMAMix", "alpha eps weight_decay", betas=("beta1", "beta2", "beta3")),
     usual={**_STATE, **NO_WARM_UPS},
+    state_type="fp32",
     back_ends=("min_8bit_size",),
 )
 # Its 8-bit Adams take optim_bits only at 32, and keep 8 bits all the same.
@@ -39,7 +40,7 @@ ADAM_8BIT = LibraryClass(
 )
 ADAMW_8BIT = replace(ADAM_8BIT, entry_name="ADAMW_8BIT", rate=1e-3)
 LION_8BIT = LibraryClass("LION_8BIT", defaults={"beta2": 0.99}, usual=_8_BIT, positions="args min_8bit_size")
-ADEMAMIX_8BIT = replace(ADEMAMIX, entry_name="AdEMAMix_8BIT", usual=NO_WARM_UPS)
+ADEMAMIX_8BIT = replace(ADEMAMIX, entry_name="AdEMAMix_8BIT", usual=NO_WARM_UPS, state_type=None)
 
 
 def _classes() -> dict[str, LibraryClass]:

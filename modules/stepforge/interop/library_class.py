@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from typing_extensions import Self
+
+# A class's state is in fp32 or in the type of the weights, whatever stepforge's is. Or its size is not known.
+StateType = Literal["fp32", "weights", "unknown"]
 
 # The arguments that only choose how a library runs its step, each with the value that asks for nothing special.
 BACK_ENDS: dict[str, Any] = {
@@ -38,6 +41,7 @@ class LibraryClass:
     remark: str = ""
     is_faithful: bool = True  # if not, `remark` says how it differs from its entry, and no export chooses it
     compensates: bool = False  # it keeps small updates in a way that its entry has no setting for
+    state_type: StateType | None = None  # None if its state takes as much as the entry's
 
     # For a stepforge class that takes this one's calls
     library: str = ""  # as messages name it

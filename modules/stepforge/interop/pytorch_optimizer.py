@@ -6,7 +6,7 @@ from typing import Any
 from stepforge.interop import torch_optim
 from stepforge.interop.library_class import LibraryClass, taking
 
-_class = partial(LibraryClass, library="pytorch_optimizer")
+_class = partial(LibraryClass, library="pytorch_optimizer", state_type="weights")
 _PLAIN = {"fixed_decay": False, "maximize": False}
 _DECOUPLED, _UNBOUNDED = {**_PLAIN, "weight_decouple": True}, {"ams_bound": False}
 _THREE = ("beta1", "beta2", "beta3")

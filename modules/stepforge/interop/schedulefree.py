@@ -6,10 +6,10 @@ from typing import Any
 from stepforge.interop.checkpoint_format import CheckpointFormat, Export, Shape, Values, picked, present
 from stepforge.interop.library_class import LibraryClass
 
-_FOREACH: dict[str, Any] = {"back_ends": ("foreach",), "positions": "foreach"}
+_FOREACH: dict[str, Any] = {"back_ends": ("foreach",), "positions": "foreach", "state_type": "weights"}
 ADAMW = LibraryClass("SCHEDULE_FREE_ADAMW", defaults={"weight_decay": 0.0}, **_FOREACH)
 SGD = LibraryClass("SCHEDULE_FREE_SGD", defaults={"weight_decay": 0.0}, **_FOREACH)
-RADAM = LibraryClass("SCHEDULE_FREE_RADAM", back_ends=("foreach",), positions="foreach silent_sgd_phase")
+RADAM = LibraryClass("SCHEDULE_FREE_RADAM", **_FOREACH | {"positions": "foreach silent_sgd_phase"})
 CLASSES = {"AdamWScheduleFree": ADAMW, "SGDScheduleFree": SGD, "RAdamScheduleFree": RADAM}
 
 

@@ -10,6 +10,7 @@ _SETTINGS = "eps clip_threshold decay_rate beta1 weight_decay scale_parameter re
 ADAFACTOR = LibraryClass(
     **taking("ADAFACTOR", _SETTINGS, eps=("eps", "eps2")),
     defaults={"scale_parameter": True, "relative_step": True},
+    state_type="fp32",
     library="transformers",
     positions=_SETTINGS,
 )

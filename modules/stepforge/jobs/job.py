@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stepforge.config import OptimizerConfig
+from stepforge.interop.library_class import StateType
 from stepforge.jobs.layers import BITS, Header, Layer, Pick, Shape, every_layer
 
 
@@ -107,6 +108,7 @@ class Job:
     parts: Sequence[Part]
     optimizer: OptimizerConfig
     lookup: Lookup = Lookup()  # noqa: RUF009
+    state_type: StateType | None = None  # as the file's `Reading` gives it
     accumulation: int = 1
     average: Average | None = None
     steps: int | None = None  # of the optimizer, where the file gives them

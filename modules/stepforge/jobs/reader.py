@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from stepforge.errors import Problem
@@ -49,6 +49,10 @@ class JobReader(ABC, Generic[File]):
     def lookup(self) -> Lookup:
         """A trainer starts in its own folder, which is often one of those around the config."""
         return Lookup(self.file.document.path.absolute().parents)
+
+    def whole_job(self) -> Job:
+        """`job`, with what the file's optimizer adds to it."""
+        return replace(self.job(), state_type=self.reading.state_type)
 
     @abstractmethod
     def job(self) -> Job:

@@ -43,7 +43,9 @@ class Common:
         "Clip gradients", "The most that the norm of all gradients together may be. 0 is off.", NON_NEGATIVE
     )
     loraplus_ratio: float | None = option(
-        "LoRA+ ratio", "Multiplies the rate of each LoRA's B, or up, matrix. 1 is off.", POSITIVE
+        "LoRA+ ratio",
+        "Multiplies the rate of each LoRA's or DoRA's B, or up, matrix. Other methods have none. 1 is off.",
+        POSITIVE,
     )
     no_schedule: bool | None = option(
         "Constant rate", "Asks the trainer to hold the rate, with no warm-up or schedule."
@@ -175,7 +177,8 @@ class Diagnostics:
     )
     diagnostics_dir: str | None = option(
         "Diagnostics folder",
-        "Each run gets a new file in here. null is stepforge-diagnostics, in the folder that the trainer starts in.",
+        "Each run gets a new file in here. null is stepforge-diagnostics, in OneTrainer's workspace or else in the "
+        "folder that the trainer starts in.",
         needs="diagnostics",
         optional=True,
     )

@@ -37,7 +37,7 @@ class Draft:
             file = self._opened()
             self.reading = file.read()
             self.reader = reader_for(file, self.reading)
-            self.job = (adjust or replace)(self.reader.job())
+            self.job = (adjust or replace)(self.reader.whole_job())
 
     @cached_property
     def memory(self) -> Memory | StepforgeError:

@@ -13,6 +13,7 @@ import torch
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError
 from stepforge.factory.memory import Footprint, footprint
+from stepforge.interop.library_class import StateType
 from stepforge.jobs.contents import Contents, contents_of
 from stepforge.jobs.job import Job, Weight
 from stepforge.jobs.layers import BITS
@@ -60,7 +61,7 @@ def _footprint(job: Job, contents: Sequence[Contents]) -> Footprint:
             for each in contents
             for weight in _in_order(each.trained)
         )
-        size = _optimizers_share(json.dumps(job.optimizer.to_dict()), named, job.accumulation > 1)
+        size = _optimizers_share(json.dumps(job.optimizer.to_dict()), named, job.accumulation > 1, job.state_type)
     swapped, average = sum(each.swapped for each in contents), 0
     if job.average:
         average = sum(math.prod(each.shape) * BITS[job.average.dtype or each.dtype] // 8 for each in trained)
@@ -81,7 +82,17 @@ def _in_order(weights: Sequence[Weight]) -> list[Weight]:
 
 
 @lru_cache(maxsize=16)  # most cures leave the optimizer as it is
-def _optimizers_share(config: str, trained: tuple[Weight, ...], accumulates: bool) -> Footprint:
+def _optimizers_share(
+    settings: str, trained: tuple[Weight, ...], accumulates: bool, state_type: StateType | None
+) -> Footprint:
     shapes, dtypes = {each.name: each.shape for each in trained}, {each.name: _TYPES[each.dtype] for each in trained}
     with silenced():
-        return footprint(OptimizerConfig.from_dict(json.loads(config)), shapes, dtypes, accumulates=accumulates)
+        config = OptimizerConfig.from_dict(json.loads(settings))
+        size = footprint(config, shapes, dtypes, accumulates=accumulates)
+        if state_type == "unknown":
+            return replace(size, state=None)
+        if state_type is None or size.state is None or {*dtypes.values()} == {torch.float32}:
+            return size
+        wide = footprint(config, shapes, torch.float32)
+    share = size.weights / wide.weights if state_type == "weights" else 1
+    return replace(size, state=int((wide.state or 0) * share))

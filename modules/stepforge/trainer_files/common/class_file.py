@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NoReturn
 from stepforge import registry
 from stepforge.errors import ConfigError, nearest
 from stepforge.interop.library_class import BACK_ENDS
+from stepforge.interop.library_class import StateType
 from stepforge.notices import note, silenced, warn
 from stepforge.options import OPTIONS
 from stepforge.registry import Entry, library_choice
@@ -146,6 +147,9 @@ class ClassFile(TrainerFile):
 
     def compensates(self) -> bool:
         return self.built.compensates
+
+    def state_type(self) -> StateType | None:
+        return None if self.built.is_taken_over else self.built.state_type
 
     def read(self) -> Reading:
         name, built = self.name(), self.built

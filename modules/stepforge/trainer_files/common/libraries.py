@@ -53,7 +53,8 @@ def _class_of(entry: Entry) -> OptimizerClass:
     if "MuonWithAuxAdam" in entry.defaults:  # trainers pass no parameter names, which the split needs
         defaults = {**defaults, "MuonWithAuxAdam": False}
     rate, is_ours = described.rate, isinstance(entry.factory, CoreFactory)
-    return OptimizerClass(entry.name, arguments, defaults, usual=usual, rate=rate, unused=unused, is_ours=is_ours)
+    built = OptimizerClass(entry.name, arguments, defaults, usual=usual, rate=rate, unused=unused, is_ours=is_ours)
+    return built if is_ours else replace(built, state_type=described.state_type)
 
 
 def find(path: str) -> OptimizerClass | None:

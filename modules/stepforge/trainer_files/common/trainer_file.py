@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from stepforge.config import OptimizerConfig
 from stepforge.errors import nearest
+from stepforge.interop.library_class import StateType
 from stepforge.notices import note, warn
 from stepforge.options import UNSET
 from stepforge.registry import Entry
@@ -61,6 +62,7 @@ class Reading:
     faults: Sequence[str]  # why the trainer would refuse to run the file
     runner: str  # a sentence that says whose build of the optimizer runs
     keeps_small_updates: bool
+    state_type: StateType | None  # that of the class which runs
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,10 @@ class TrainerFile(ABC):
         """Whether the optimizer keeps small updates in a way that no setting shows."""
         return False
 
+    def state_type(self) -> StateType | None:
+        """How the optimizer keeps its state, if that takes more or less memory than on stepforge's core."""
+        return None
+
     def remembered(self, entry: Entry) -> dict[str, Any]:
         """The user's settings that the file keeps for an optimizer that it does not run at present."""
         return {}
@@ -226,6 +232,7 @@ class TrainerFile(ABC):
             faults=faults,
             runner=self.runner(entry, settings),
             keeps_small_updates=keeps_small_updates(settings) or self.compensates(),
+            state_type=self.state_type(),
         )
 
     def _explain_counterparts(self, entry: Entry, settings: Mapping[str, Any]) -> dict[str, Source]:
