@@ -10,6 +10,7 @@ from stepforge.core.library_stalls import watch_library
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.errors import ConfigError
 from stepforge.factory.decay_ban import split_off_banned
+from stepforge.factory.earlier_split import accept_earlier_split
 from stepforge.factory.parameters import Inventory, Parameters, take_inventory
 from stepforge.factory.routing import split_for_muon
 from stepforge.notices import await_first_step, building, warn
@@ -50,6 +51,8 @@ def build(inventory: Inventory, resolution: Resolution) -> Optimizer:
     await_first_step(optimizer)
     if isinstance(optimizer, CoreOptimizer):
         optimizer.mark_chosen(resolution.named)
+        if inventory.adapters:
+            accept_earlier_split(optimizer, inventory.adapters)
     if isinstance(entry.factory, LibraryFactory):  # our own classes watch themselves
         watch_library(optimizer, entry.name, estimates=entry.learning_rate_free, is_asked_for=entry.has_core_twin)
     if entry.has_core_twin:

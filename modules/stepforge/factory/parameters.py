@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stepforge.errors import ConfigError
+from stepforge.utils.models import Place, places_in
 
 Parameters = (
     nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]] | Mapping[str, Tensor]
@@ -22,6 +23,8 @@ class Inventory:
     names: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))  # tied weights have several
     owners: dict[int, list[nn.Module]] = field(default_factory=lambda: defaultdict(list))
     in_order: list[tuple[str, Tensor]] = field(default_factory=list)
+    places: dict[int, Place] = field(default_factory=dict)
+    adapters: set[int] = field(default_factory=set)  # the tensors that Muon's split has put with the layers they adapt
     following: set[int] = field(default_factory=set)  # AdamW's tensors, where their rate follows Muon's
 
     @property
@@ -67,9 +70,9 @@ class Inventory:
         return [param for param in self._add(model.named_parameters(remove_duplicate=False)) if param.requires_grad]
 
     def _add_owners(self, model: nn.Module) -> None:
-        for module in model.modules():
-            for param in module.parameters(recurse=False):
-                self.owners[id(param)].append(module)
+        for param, place in places_in(model):
+            self.owners[id(param)].append(place.modules[-1])
+            self.places.setdefault(id(param), place)
 
 
 def take_inventory(parameters: Parameters) -> Inventory:

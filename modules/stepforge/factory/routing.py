@@ -1,16 +1,21 @@
 """Splits parameters between Muon and its auxiliary AdamW."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
+from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
 
 from stepforge.errors import ConfigError
 from stepforge.factory.parameters import Inventory
+from stepforge.model_map import ModelMap
+from stepforge.model_map.roles import spelling_of, unwrapped
 from stepforge.notices import note, warn
 from stepforge.optimizers.muon import following_share, is_matrix
+from stepforge.utils.models import Place, places_in, places_of
 
 _LOOKUP_OR_NORM = re.compile(r"embed|norm|(^|[._])(emb|wte|wpe|bias)(\.|$)", re.IGNORECASE)
 # Inside a numbered block the same names are hidden layers.
@@ -18,7 +23,6 @@ _OUTER_LAYER = re.compile(
     r"(^|[._])(conv_in|conv_out|proj_in|proj_out|img_in|txt_in|final_layer|head|classifier|input|output|stem)\."
 )
 _NUMBERED_BLOCK = re.compile(r"(^|[._])\d+[._]")
-_WITHIN_LAYER = re.compile(r"(^|\.)(base_layer|lora_\w+)\..*$|(^|\.)[^.]+$")
 _TEXT_ENCODER_RATES = {
     re.compile(r"text_encoder(_1)?(_lora)?"): "muon_te1_adam_lr",
     re.compile(r"text_encoder_2(_lora)?"): "muon_te2_adam_lr",
@@ -101,22 +105,55 @@ def _is_embedding(inventory: Inventory, param: Tensor) -> bool:
 
 
 def _by_structure(inventory: Inventory) -> Callable[[Tensor], bool]:
-    """Choose every layer but embeddings, norms and those at the two ends of the model. A LoRA goes with its layer."""
-    layers = [name for name, param in inventory.in_order if param.dim() > 1 and "lora" not in name]
-    ends = {_WITHIN_LAYER.sub("", name) for name in (*layers[:1], *layers[-1:])}
+    """Choose every layer but embeddings, norms and those at the model's two ends. An adapter goes with its layer."""
+    params, ends = inventory.params, _ends(inventory.in_order, inventory.places)
+    model = ModelMap(params, {}, inventory.places)
+    under = {id(param): layer for param in params if (layer := model.layer_under(param)) is not None}
+    inventory.adapters.update(under, (id(p) for p in params if any(map(spelling_of, inventory.names[id(p)]))))
+    weights = {key: weight for key, layer in under.items() for weight in islice(layer.parameters(), 1)}
+    elsewhere = places_of([weight for weight in weights.values() if id(weight) not in inventory.places])
 
-    def is_outer(name: str) -> bool:
-        return (
-            _WITHIN_LAYER.sub("", name) in ends
-            or bool(_LOOKUP_OR_NORM.search(name))
-            or bool(_OUTER_LAYER.search(name) and not _NUMBERED_BLOCK.search(name))
-        )
+    @cache
+    def ends_of(other: nn.Module) -> set[str]:
+        """A network of adapters covers only a model's blocks, so a layer of a block is never its input or output."""
+        found = list(places_in(other))
+        ends = _ends([(place.name, param) for param, place in found], {id(param): place for param, place in found})
+        return {layer for layer in ends if not _NUMBERED_BLOCK.search(layer)}
 
     def is_hidden(param: Tensor) -> bool:
-        in_norm = any("Norm" in type(owner).__name__ for owner in inventory.owners[id(param)])
-        return not (in_norm or _is_embedding(inventory, param) or any(map(is_outer, inventory.names[id(param)])))
+        layers = [*inventory.owners[id(param)], under.get(id(param))]
+        if any(isinstance(each, nn.Embedding | nn.EmbeddingBag) or "Norm" in type(each).__name__ for each in layers):
+            return False
+        if (place := elsewhere.get(id(weights.get(id(param))))) and _is_outer(place.name, ends_of(place.modules[0])):
+            return False
+        return not any(_is_outer(name, ends) for name in inventory.names[id(param)])
 
     return is_hidden
+
+
+def _ends(in_order: Sequence[tuple[str, Tensor]], places: Mapping[int, Place]) -> set[str]:
+    """The names of the model's own first and last layers."""
+
+    def own_layers(named: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
+        for name, param in named:
+            is_own = param.dim() > 1 and "lora" not in name and spelling_of(name) is None
+            if is_own and ModelMap([param], {}, places).layer_under(param) is None:
+                yield _layer_name(name)
+
+    return {*islice(own_layers(in_order), 1), *islice(own_layers(reversed(in_order)), 1)}
+
+
+def _layer_name(name: str) -> str:
+    spelling = spelling_of(name)
+    return spelling.layer if spelling else unwrapped(name).rpartition(".")[0].removesuffix(".base_layer")
+
+
+def _is_outer(name: str, ends: set[str]) -> bool:
+    return (
+        _layer_name(name) in ends
+        or bool(_LOOKUP_OR_NORM.search(name))
+        or bool(_OUTER_LAYER.search(name) and not _NUMBERED_BLOCK.search(name))
+    )
 
 
 def _report(groups: list[dict[str, Any]], learning_rate: float, *, has_matrices: bool) -> None:

@@ -41,7 +41,7 @@ _PART = re.compile(
     "(?:^|[._])(?:" + "|".join(f"(?P<{part}>{row[0]})" for part, row in PARTS.items()) + r")(?=$|\.)", re.IGNORECASE
 )
 # What DDP, torch.compile, FSDP and activation checkpointing put into a name, at any depth.
-WRAPPER_PARTS = frozenset(("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"))
+_WRAPPER_PARTS = frozenset(("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"))
 
 
 class Spelling(NamedTuple):
@@ -55,6 +55,10 @@ class Spelling(NamedTuple):
     is_attribute: bool  # the part is a whole attribute of that module, and not the end of one such as q_lora_b
 
 
+def unwrapped(name: str) -> str:
+    return ".".join(word for word in name.split(".") if word not in _WRAPPER_PARTS)
+
+
 def spelling_of(name: str) -> Spelling | None:
     """None unless the name is that of an adapter's part."""
     if not (matches := list(_PART.finditer(name))):
@@ -62,9 +66,9 @@ def spelling_of(name: str) -> Spelling | None:
     found = matches[-1]
     rest = name[found.end() :].split(".")[1:]
     return Spelling(
-        ".".join(word for word in name[: found.start()].split(".") if word not in WRAPPER_PARTS),
+        unwrapped(name[: found.start()]),
         str(found.lastgroup),
-        ".".join(word for word in rest if word not in ("weight", "bias", *WRAPPER_PARTS)),
+        ".".join(word for word in rest if word not in ("weight", "bias", *_WRAPPER_PARTS)),
         rest[-1:] == ["bias"],
         name.count(".", found.start() + 1),
         not found[0].startswith("_"),

@@ -24,7 +24,7 @@ from stepforge.trainer_files.common.own_names import PRESET, OwnClass, selected
 from stepforge.trainer_files.common.trainer_file import RATE
 from stepforge.utils.models import models_of
 from stepforge.wrappers import innermost
-from stepforge.wrappers.given_groups import GivenGroups
+from stepforge.wrappers.given_groups import GivenGroup, GivenGroups
 
 
 @dataclass
@@ -155,6 +155,18 @@ def _build(inventory: Inventory, resolution: Resolution) -> torch.optim.Optimize
     optimizer = build(inventory, resolution)
     follow_config(innermost(optimizer), resolution, inventory.following)
     holds_rate = settings["no_schedule"] and not resolution.entry.holds_rate
-    if holds_rate or [len(group["params"]) for group in optimizer.param_groups] != list(map(len, given)):
-        return GivenGroups(optimizer, given, holds_rate=holds_rate)
-    return optimizer
+    is_split = [len(group["params"]) for group in optimizer.param_groups] != list(map(len, given))
+    may_load_split = any("lora" not in name for key in inventory.adapters for name in inventory.names[key])
+    if not (holds_rate or is_split or may_load_split):
+        return optimizer
+    return (_RegroupedOnLoad if inventory.adapters else GivenGroups)(optimizer, given, holds_rate=holds_rate)
+
+
+class _RegroupedOnLoad(GivenGroups):
+    """A checkpoint may bring another split of the adapters, which the trainer must not see either."""
+
+    def load_state_dict(self, state_dict: dict[str, Any], **options: Any) -> None:
+        parts = list(self.optimizer.param_groups)
+        super().load_state_dict(state_dict, **options)
+        if list(map(id, parts)) != list(map(id, self.optimizer.param_groups)):
+            self.given = [GivenGroup(self.optimizer, each["params"], holds_rate=self.holds_rate) for each in self.given]

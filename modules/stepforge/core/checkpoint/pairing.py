@@ -6,10 +6,9 @@ from itertools import takewhile
 from typing import Any
 
 from stepforge.errors import StateError
+from stepforge.model_map.roles import unwrapped
 
 _PER_PARAMETER = ("params", "param_names", "stepforge_shapes", "stepforge_keys")
-# What DDP, torch.compile, FSDP and activation checkpointing put into a name, at any depth.
-_WRAPPER_PARTS = frozenset(("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"))
 
 _Names = list[list[str]]  # by group
 
@@ -84,7 +83,7 @@ def is_named(group: Any, size: int) -> bool:
 def _spellings(groups: Sequence[Mapping[str, Any]]) -> list[_Names]:
     """The names as they are, and without the common prefix or the parts that wrappers of the model add."""
     names = [list(group["param_names"]) for group in groups]
-    bare = [[".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS) for name in row] for row in names]
+    bare = [list(map(unwrapped, row)) for row in names]
     return [names, _without_prefix(names), bare, _without_prefix(bare)]
 
 

@@ -1,30 +1,34 @@
 """Finds the B matrices of LoRAs, whose rate LoRA+ multiplies."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.trackers.base import Tracker
 from stepforge.core.trackers.siblings import Siblings
 from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.batch import Batch, Member
 from stepforge.engine.numbers import to_device
+from stepforge.errors import ConfigError
+from stepforge.model_map import Role, map_of
 from stepforge.notices import note, warn
 from stepforge.stages.additions import IS_LORA_B
 from stepforge.stages.tags import tags_of
+from stepforge.utils.models import models_of
 
-# As PEFT, kohya's scripts, OneTrainer, LyCORIS and diffusers name them.
-_B_NAME = re.compile(r"(^|[._])lora([._]embedding|_linear_layer|_layer)?[._](b|up)($|\.)", re.IGNORECASE)
+_with_lora: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+_NO_B = (
+    "loraplus_ratio speeds up the B matrices of a LoRA or DoRA, and {}. A fine-tune, an embedding, LoHa, LoKr and "
+    "OFT have none, so set loraplus_ratio=1. In a LoRA of your own making, name the matrices lora_A and lora_B."
+)
 
 
 class LoraMatrices(Tracker):
-    """Supplies 1 for each B matrix and 0 for any other tensor. It goes by name, by tag, or else by shape."""
+    """Supplies 1 for each B matrix and 0 for any other tensor. As in LyCORIS, no factor of a LoHa or LoKr is one."""
 
     supplies = IS_LORA_B
 
@@ -35,11 +39,13 @@ class LoraMatrices(Tracker):
         self._found: set[int] = set()
         self._flags: WeakKeyDictionary[Batch, Tensor] = WeakKeyDictionary()
 
+    def begin_step(self, groups: Groups) -> None:
+        """Look before any group has stepped, so that a refusal changes no weight."""
+        if any(group.get("loraplus_ratio") not in (None, 1) for group in groups):
+            self._follow(groups)
+
     def supply(self, groups: Groups, batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:
-        members = groups.index.members
-        if members is not self._listed or len(members) != self._count:
-            self._listed, self._count = members, len(members)
-            self._look(groups)
+        self._follow(groups)
         if batch not in self._flags:
             flags = [float(id(member.owner) in self._found) for member in batch.members]
             with lasting_tensors():
@@ -47,24 +53,43 @@ class LoraMatrices(Tracker):
                 self._flags[batch] = to_device(values, batch.device).view(-1, 1, 1)
         return self._flags[batch]
 
+    def _follow(self, groups: Groups) -> None:
+        members = groups.index.members
+        if members is not self._listed or len(members) != self._count:
+            self._look(groups)
+            self._listed, self._count = members, len(members)
+
     def _look(self, groups: Groups) -> None:
-        by_name = {id(param) for group in groups for param, name in _named(group) if _B_NAME.search(name)}
-        by_tag = {id(param) for group in groups for param in group["params"] if tags_of(param).is_lora_b}
-        unnamed = [[param for param, name in _named(group) if not (name or by_tag)] for group in groups]
-        by_shape = {id(param) for params in unnamed for param in _second_of_pairs(params)}
-        self._found = by_name | by_tag | by_shape
-        self._flags.clear()
-        if not self._found and not (self._siblings.has_joined and not any(unnamed)):  # or a sibling may have them
-            warn(
-                "loraplus_ratio has no effect, because no parameter is a LoRA's B matrix. Those are known by a name "
-                "with lora_B or lora_up, or without names by following their A matrix in a group."
-            )
-        elif by_shape:
+        params = [param for group in groups for param in group["params"]]
+        named = (zip(group["params"], group.get("param_names") or (), strict=False) for group in groups)
+        model = map_of(params, {id(param): name for pairs in named for param, name in pairs})
+        self._found = {id(param) for param in params if model.is_up(param)}
+        # A tensor that has a module has a name, so shapes never make a LoRA of a model's own layers.
+        is_tagged = any(tags_of(param).is_lora_b for param in params)
+        bare = [[p for p in group["params"] if not (is_tagged or model.name_of(p))] for group in groups]
+        if by_shape := {id(param) for each in bare for param in _second_of_pairs(each)}:
+            self._found |= by_shape
             note(f"Some parameters have no names, so LoRA+ has picked {len(by_shape)} B matrices by shape and order.")
+        self._flags.clear()
+        if self._found or any(model.role_of(param) is Role.DOWN for param in params) or _is_beside_lora(params):
+            return
+        if not self._siblings.has_joined and not any(groups.state_in_step.values()):
+            raise ConfigError(_NO_B.format("this optimizer has none"))
+        # A refusal would end a run that is under way. Siblings that are in no module cannot see each other's names.
+        if not self._siblings.has_joined or any(bare) or any(map(model.place_of, params)):
+            warn(_NO_B.format("has no effect on a model without them"))
 
 
-def _named(group: Group) -> list[tuple[Tensor, str]]:
-    return list(zip(group["params"], group.get("param_names") or [""] * len(group["params"]), strict=True))
+def _is_beside_lora(params: Sequence[Tensor]) -> bool:
+    """Whether their model has B matrices, which another optimizer then trains."""
+    return any(_has_lora(model) for model in models_of(params))
+
+
+def _has_lora(model: nn.Module) -> bool:
+    if model not in _with_lora:  # a trainer may have an optimizer for each tensor
+        params = [param for param in nn.Module.parameters(model) if param.requires_grad]
+        _with_lora[model] = any(map(map_of(params).is_up, params))
+    return _with_lora[model]
 
 
 def _second_of_pairs(params: Sequence[Tensor]) -> list[Tensor]:
