@@ -91,17 +91,17 @@ def _size(preset: Preset, model: str, parts: list[str], frozen_bits: int | None)
         run = PresetRun(preset, model, parts, frozen_bits)
         return _Sized(run.memory(), run.cure)
     with naming(path := preset.as_read[0]):
-        draft = Draft(read_document(path), partial(_as_told, preset, model, frozen_bits))
+        draft = Draft(read_document(path), model, partial(_as_told, preset, frozen_bits))
         if isinstance(draft.memory, Exception):
             raise draft.memory
     return _Sized(draft.memory, lambda card: cure_memory(draft, card)[1])
 
 
-def _as_told(preset: Preset, model: str, frozen_bits: int | None, job: "Job") -> "Job":
+def _as_told(preset: Preset, frozen_bits: int | None, job: "Job") -> "Job":
     """A trainer's job, after the words of the command line."""
-    from stepforge.jobs.built_in import with_model, with_training
+    from stepforge.jobs.built_in import with_training
 
-    job = with_training(with_model(job, model), preset.training, frozen_bits)
+    job = with_training(job, preset.training, frozen_bits)
     is_changed = preset.overridden - preset.training.keys()
     return replace(job, optimizer=preset.optimizer, state_type=None) if is_changed else job
 

@@ -16,6 +16,9 @@ from stepforge.options.training import TrainSettings
 from stepforge.presets import Preset
 
 _BLOCKS_LINEAR = matching(r"^(?!.*(embed|(^|[._])emb([._]|$))).*(^|\.)\d+(\.|$)", "linear")
+# diffusers renames these layers of an old attention block as it loads them.
+_OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
+_OLD_ATTENTION = re.compile(rf"(attentions\.\d+\.)({'|'.join(_OLD_NAMES)})\b")
 _PLAIN_UNET = re.compile(r"attentions\.\d+\.to_q$")  # a UNet2DModel, which the built-in trainer takes
 
 
@@ -27,7 +30,7 @@ def job_for(preset: Preset, model: str, parts: Sequence[str] = (), frozen_bits: 
             raise ConfigError(f"The model has no part {name!r}, only {', '.join(known)}. {nearest(name, known)}")
     names = [*dict.fromkeys(parts)] or [next((name for name in DENOISERS if name in known), "")]
     sources = [Source("", model, name) for name in names]
-    whole = [Part(source.part or "model", source, trains=every_layer) for source in sources]
+    whole = [Part(source.part or "model", source, converts=_with_new_names, trains=every_layer) for source in sources]
     if not preset.train_settings.lora_rank:  # a whole model is bf16 unless its file is wider
         whole = [replace(part, dtype=_usual_type(read_header(part.source, Lookup()))) for part in whole]
     return with_training(Job("stepforge", whole, preset.optimizer), preset.training, frozen_bits)
@@ -56,7 +59,9 @@ def _changed(part: Part, lookup: Lookup, training: Mapping[str, Any], frozen_bit
     elif training.get("lora_rank") or (old and "lora_targets" in training):
         rank = training.get("lora_rank") or (old.rank if old else 0)
         keeps_targets = old and "lora_targets" not in training
-        picks = old.picks if old and keeps_targets else _targets(training, read_header(part.source, lookup))
+        picks = (
+            old.picks if old and keeps_targets else _targets(training, part.converts(read_header(part.source, lookup)))
+        )
         lora = Adapter("LoRA", old.dtype if old else "fp32", picks, partial(lora_shapes, rank=rank), rank)
         part = replace(part, adapters=[lora], trains=None)
     if precision := training.get("precision"):
@@ -77,6 +82,10 @@ def _targets(training: Mapping[str, Any], header: Header) -> Pick:
     if not any(map(_BLOCKS_LINEAR, layers)):
         raise ConfigError("The model has no linear layer in a numbered block. Name some with lora_targets=.")
     return _BLOCKS_LINEAR
+
+
+def _with_new_names(header: Header) -> Header:
+    return {_OLD_ATTENTION.sub(lambda old: old[1] + _OLD_NAMES[old[2]], name): each for name, each in header.items()}
 
 
 def _is_among(names: set[str], layer: Layer) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, StepforgeError
+from stepforge.jobs.built_in import with_model
 from stepforge.jobs.job import Job
 from stepforge.jobs.reader import Edit, Hazard
 from stepforge.jobs.trainers import reader_for
@@ -28,22 +29,24 @@ Adjust = Callable[[Job], Job]
 class Draft:
     """Only the document's data follows the edits, since rewriting its text is slow.
 
-    `adjust` applies what a command line says over the config, such as another model. That model may lack some parts.
+    A command line may name a `model` in place of the config's, which may lack some parts, and `adjust` the job.
     """
 
-    def __init__(self, document: Document, adjust: Adjust | None = None) -> None:
-        self.document, self._adjust = document, adjust
+    def __init__(self, document: Document, model: str = "", adjust: Adjust = replace) -> None:
+        self.document, self._model, self._adjust = document, model, adjust
         with silenced() as self.warnings:
             file = self._opened()
             self.reading = file.read()
             self.reader = reader_for(file, self.reading)
-            self.job = (adjust or replace)(self.reader.whole_job())
+            self.reader.model = model
+            job = self.reader.whole_job()
+            self.job = adjust(with_model(job, model) if model else job)
 
     @cached_property
     def memory(self) -> Memory | StepforgeError:
         """What the job takes, or why that is not known."""
         try:
-            return memory_of(self.job, may_lack_parts=self._adjust is not None)
+            return memory_of(self.job, may_lack_parts=bool(self._model))
         except StepforgeError as error:
             return error
 
@@ -57,7 +60,7 @@ class Draft:
     def with_optimizer(self, config: OptimizerConfig, edits: Collection[str] | None = None) -> "Draft":
         with silenced():
             edited, _ = with_optimizer(config, self._opened(), self._holding, edits=edits)
-        return Draft(edited, self._adjust)
+        return Draft(edited, self._model, self._adjust)
 
     def edited(self, *edits: Edit) -> "Draft | None":
         """None if the file cannot take them."""
@@ -112,7 +115,7 @@ class Draft:
             reader = reader_for(self._opened(), self.reading)
             for key, value in keys.items():
                 reader.set(key, value)
-            return Draft(self._holding(reader.file.edited_data()), self._adjust)
+            return Draft(self._holding(reader.file.edited_data()), self._model, self._adjust)
 
     def _with_settings(self, settings: Mapping[str, Any]) -> "Draft":
         if not settings:

@@ -9,8 +9,7 @@ from typing import Any, ClassVar, NoReturn
 
 from stepforge import registry
 from stepforge.errors import ConfigError, nearest
-from stepforge.interop.library_class import BACK_ENDS
-from stepforge.interop.library_class import StateType
+from stepforge.interop.library_class import BACK_ENDS, StateType
 from stepforge.notices import note, silenced, warn
 from stepforge.options import OPTIONS
 from stepforge.registry import Entry, library_choice
