@@ -52,7 +52,7 @@ from stepforge.trainer_files.onetrainer.parts import offloads_layers, rates_in, 
 from stepforge.trainer_files.onetrainer.takeover import settings_on_core, switched
 
 FLAT, REMEMBERED = "optimizer_", "optimizer_defaults"
-_DEFAULT_WARM_UP = 200
+DEFAULT_WARM_UP = 200
 _OWN_KEYS = {"training_method", "base_model_name", REMEMBERED, "learning_rate_scaler", "learning_rate_scheduler"}
 _COMMON_KEYS = {"epochs", ACCUMULATION}
 
@@ -87,12 +87,16 @@ class OneTrainerReader(TrainerFile):
         return trains_16_bits(self.data)
 
     def runner(self, entry: Entry, settings: Mapping[str, Any]) -> str:
-        is_asked = entry.name in ADDED or (entry.on_core and self._switch(entry))
-        if is_asked and not self.is_attached:
+        if self._asks_for_core(entry) and not self.is_attached:
             return f"OneTrainer runs {entry.name} on stepforge's core, once {self.attach_command} has been run."
-        if is_asked or self._is_taken_over(entry) or (self.is_attached and self._plugin_settings(entry)):
+        if self.runs_on_core(entry):
             return f"OneTrainer is attached here, and runs {entry.name} on stepforge's core."
         return f"OneTrainer runs its own {entry.name}."
+
+    def runs_on_core(self, entry: Entry) -> bool:
+        """Whether the plugin builds the optimizer. Only then does it mend the EMA and layer offloading."""
+        is_ours = self._asks_for_core(entry) or self._is_taken_over(entry) or bool(self._plugin_settings(entry))
+        return self.is_attached and is_ours
 
     def rates(self) -> Rates:
         return rates_in(self.data)
@@ -153,6 +157,9 @@ class OneTrainerReader(TrainerFile):
         others = ("momentum", *(takeover_settings(entry).values() if self._is_taken_over(entry) else ()))
         theirs = OTHER_DEFAULTS.get(entry.name, {})
         return [name for name, value in theirs.items() if name not in others and settings.get(name) == value]
+
+    def _asks_for_core(self, entry: Entry) -> bool:
+        return entry.name in ADDED or bool(entry.on_core and self._switch(entry))
 
     def _is_taken_over(self, entry: Entry) -> bool:
         switch = self._switch(entry) if can_take_over(entry) else None  # a bad value matters only to these entries
@@ -241,7 +248,7 @@ class OneTrainerReader(TrainerFile):
         name = "k_warmup_steps" if adapts else "warmup_steps"
         if name not in entry.options or settings.get(name) is not None:
             return
-        steps = OPTIONS["k_warmup_steps"].check(self.data.get(WARM_UP, _DEFAULT_WARM_UP) or 0, WARM_UP)
+        steps = OPTIONS["k_warmup_steps"].check(self.data.get(WARM_UP, DEFAULT_WARM_UP) or 0, WARM_UP)
         sources[name] = in_file(WARM_UP) if WARM_UP in self.data else self.by_default
         if steps > 1:
             settings[name] = steps / count_from(ACCUMULATION, self.data.get(ACCUMULATION)) if adapts else int(steps)
