@@ -35,6 +35,7 @@ class Block(nn.Module):
         if rank:
             self.lora_down, self.lora_up = nn.Linear(WIDTH, rank, bias=False), nn.Linear(rank, WIDTH, bias=False)
             nn.init.zeros_(self.lora_up.weight)
+            self.org_module = [self.linear]  # where LyCORIS keeps it
 
     def forward(self, values):
         normed = self.norm(values).tanh()

@@ -11,9 +11,10 @@ import torch
 from cases import CASES, ENTRIES, REPEATS, build
 from full_disk import files_limited_to
 from stepforge import AdamW, AdamW_adv, Prodigy, SkippedStepWarning, install_fused_back_pass
-from stepforge.core import diagnostics
+from stepforge.core import recording
 from stepforge.diagnostics.history import read_history
 from stepforge.engine.executor import Executor
+from stepforge.model_map import ModelMap
 from support import assert_same, clones, make_params, quietly, run, set_grads, snapshot, step_each, through_file
 from variants import both_back_ends, mostly_eager
 
@@ -25,7 +26,7 @@ def _in_own_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     if "model" not in request.fixturenames:  # the search goes through every object of the test process
-        monkeypatch.setattr(diagnostics, "names_of", lambda _: {})
+        monkeypatch.setattr(recording, "map_of", lambda params, names: ModelMap(params, names, {}))
 
 
 @pytest.fixture

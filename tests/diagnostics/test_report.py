@@ -110,7 +110,7 @@ def test_only_a_report_is_written_over(capsys):
         (b"", "holds no whole record"),
         (b'{"stepforge_diag', "not a diagnostics file"),
         (b'{"stepforge_diagnostics":1}\n{"part":0,"algo', "Line 2 of d.jsonl is cut off"),
-        (b'{"stepforge_diagnostics":2}\n', "newer stepforge"),
+        (b'{"stepforge_diagnostics":3}\n', "newer stepforge"),
         (b"\x89PNG\r\n\x1a\n\xff", "not a diagnostics file"),
         (b'{"optimizer": "ADAMW"}', "not a diagnostics file"),
         (b"[" * 100_000, "not a diagnostics file"),

@@ -1,48 +1,47 @@
 """Measures every Nth step for `stepforge report`. In between, it only counts."""
 
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepforge.core.backward import BackwardEnd, is_in_backward
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
+from stepforge.core.model_change import described
 from stepforge.core.nonfinite import SkipCounter
-from stepforge.core.recording import Recording
+from stepforge.core.recording import Recording, Survey
 from stepforge.core.results import StepResults
 from stepforge.core.trackers.collection import Trackers
+from stepforge.diagnostics.history import STEP_FIGURES
 from stepforge.diagnostics.journal import Journal
 from stepforge.engine import dry
 from stepforge.engine.batch import Member, State
 from stepforge.engine.executor import Executor
 from stepforge.engine.planner import BatchStep, Planner
 from stepforge.engine.plans import Execution, GroupPlan
+from stepforge.model_map import ModelMap
 from stepforge.notices import note, silenced
-from stepforge.stages.tags import tags_of
-from stepforge.utils.models import names_of
 
-_ADAPTER = re.compile(r"(^|[._])(lora|lokr|hada|oft)[._]", re.IGNORECASE)
 _FOR_FINDINGS = ("d0", "d_coef", "lr_bump", "relative_step", "warmup_steps")  # settings that the report reads
 
 
 class Recorder:
     """Records the first step that it sees, and then each step whose number is a multiple of the interval.
 
-    A recorded step reads six values a tensor back from the GPU.
+    A recorded step reads seven values a tensor back from the GPU.
     """
 
     def __init__(self, groups: Groups, trackers: Trackers, skips: SkipCounter, executor: Executor) -> None:
-        self.recording = Recording()
+        self.recording = Recording.joined_by(groups)
         self.is_due = False
         self._groups, self._trackers, self._skips, self._executor = groups, trackers, skips, executor
         self._planner = Planner(groups.index, skips.counter)
         self._results = StepResults()
         self._open: Execution | None = None  # the settings of the open step, if diagnostics are on
         self._rates: list[dict[str, Any]] = []  # each group's, as the open step began
+        self._survey: Survey | None = None  # the model, as the recorded step began
         self._steps_done: int | None = None
         self._has_stepped = False
         self._part: int | None = None
@@ -58,6 +57,8 @@ class Recorder:
         """Decide whether this step is recorded."""
         groups, self._results = self._groups, StepResults()
         self._open, self.is_due = None, False
+        if self._part in self.recording.pending:  # another optimizer of the run has left that step out
+            self.recording.end_round()
         switched_on = (groups.plan_of(group).execution for group in groups if group.get("diagnostics"))
         self._open = next((execution for execution in switched_on if execution.diagnostics), None)
         if self._open is None:
@@ -67,7 +68,11 @@ class Recorder:
         if self._steps_done is None:
             self._steps_done = _steps_taken(groups)
         if self.is_due:
+            if self._part is None and self.recording.rounds > 1:  # built early, but trained after the others
+                self.recording.optimizers.discard(groups)
+                self.recording = Recording(groups)
             self._rates = [self._rates_of(group) for group in groups]
+            self._survey = self.recording.survey(groups)
 
     def measure(
         self, params: Sequence[Sequence[Tensor]], plans: Sequence[GroupPlan], states: Mapping[Tensor, State], name: str
@@ -93,8 +98,8 @@ class Recorder:
             return
         self._has_stepped |= has_stepped
         self._steps_done += 1
-        if is_due:
-            self._record(self.recording.journal(settings.diagnostics_dir), self._steps_done)
+        if is_due and self._survey:
+            self._record(self.recording.journal(settings.diagnostics_dir), self._steps_done, self._survey)
 
     def _run_dry(self, plan: Callable[[], list[BatchStep]]) -> None:
         recording = self.recording
@@ -121,16 +126,17 @@ class Recorder:
             rates |= tracker.diagnostics(groups, group)
         return rates
 
-    def _record(self, journal: Journal, step: int) -> None:
+    def _record(self, journal: Journal, step: int, survey: Survey) -> None:
         groups, results = self._groups, self._results
         self._results = StepResults()
-        members = self._describe(journal)
+        members = self._describe(journal, survey.model_map)
         count = len(groups.index.members)
         names = ("ok", *dry.TALLIES)
         tables = results.tables(names, count).tolist() if results.entries else [[0.0] * count] * len(names)
         self._skips.poll(groups.index.members)
         rows = [_row(member, *(table[member.index] for table in tables)) for member in members]
-        columns = dict(zip(("grad", "weight", "update", "lost", "beta2"), zip(*rows, strict=True), strict=False))
+        columns = dict(zip(STEP_FIGURES, zip(*rows, strict=True), strict=False))
+        columns["change"] = tuple(survey.changes.get(id(each.owner)) for each in members)
         states, skips = groups.state_in_step, self._skips.counts
         journal.record(
             {
@@ -139,6 +145,7 @@ class Recorder:
                 "groups": self._rates,
                 **{name: column for name, column in columns.items() if column.count(None) < len(column)},
                 "skipped": [[row, skips[each.index]] for row, each in enumerate(members) if each.index in skips],
+                "unused": [[row, n] for row, each in enumerate(members) if (n := survey.unused.get(id(each.owner)))],
                 "unreached": [
                     row
                     for row, each in enumerate(members)
@@ -146,35 +153,22 @@ class Recorder:
                 ],
             }
         )
-        if self._trackers.siblings.has_joined and is_in_backward():
-            BackwardEnd(journal.end_step).watch()
-        else:
-            journal.end_step()
+        self.recording.add(self._part)
 
-    def _describe(self, journal: Journal) -> list[Member]:
+    def _describe(self, journal: Journal, model_map: ModelMap) -> list[Member]:
         """The members that are recorded. The journal is told of them again whenever they change."""
         groups, index = self._groups, self._groups.index
         if self._part is None:
             self._part, self.recording.parts = self.recording.parts, self.recording.parts + 1
         switches = [groups.plan_of(group).execution.diagnostics for group in groups]
-        described = (journal, id(index.members), len(index.members), switches)
-        if described != self._described:
+        listing = (journal, id(index.members), len(index.members), switches)
+        if listing != self._described:
             self._listed = index.members  # kept, so that no other list gets its id
-            self._described = described
-            listed = [
-                (number, group, param, name)
-                for number, group in enumerate(groups)
-                if switches[number]
-                for param, name in zip(
-                    group["params"], group.get("param_names") or [""] * len(group["params"]), strict=True
-                )
-            ]
-            listed = list({id(row[2]): row for row in listed if row[2].numel()}.values())
-            found = names_of(unnamed) if (unnamed := [param for _, _, param, name in listed if not name]) else {}
-            self._members = [index.member_of(param) for _, _, param, _ in listed]
-            layers = [
-                _layer(number, group, param, name or found.get(id(param), "")) for number, group, param, name in listed
-            ]
+            self._described = listing
+            numbered = [(number, group) for number, group in enumerate(groups) if switches[number]]
+            listed = {id(p): (number, group, p) for number, group in numbered for p in group["params"] if p.numel()}
+            self._members = [index.member_of(param) for _, _, param in listed.values()]
+            layers = [_layer(*row, model_map) for row in listed.values()]
             labels = [" ".join(str(group[key]) for key in ("name", "optim_type") if group.get(key)) for group in groups]
             journal.describe(
                 {"part": self._part, "algorithm": groups.algorithm.name, "groups": labels, "layers": layers}
@@ -191,28 +185,30 @@ def _steps_taken(groups: Groups) -> int:
     return max((int(max(torch.stack(each).tolist())) for each in counts.values()), default=0)
 
 
-def _layer(number: int, group: Group, param: Tensor, name: str) -> dict[str, Any]:
+def _layer(number: int, group: Group, param: Tensor, model_map: ModelMap) -> dict[str, Any]:
     return {
-        "name": str(name),
+        "name": model_map.name_of(param),
         "shape": list(param.shape),
         "dtype": str(param.dtype).removeprefix("torch."),
         "group": number,
         "is_stochastic": bool(group.get("stochastic_rounding")),
-        "is_adapter": tags_of(param).is_offset or bool(_ADAPTER.search(str(name))),
+        "role": model_map.role_of(param).value,
+        "adapter": described(model_map.adapter_of(param)),
     }
 
 
-def _row(
-    member: Member, ok: float, grad_sq: float, weight_sq: float, update_sq: float, kept: float, beta_rate: float
-) -> tuple[float | None, ...]:
+def _row(member: Member, ok: float, *tallies: float) -> tuple[float | None, ...]:
     """One tensor's values in a record. They are rounded to about four digits, which halves the file."""
+    grad_sq, weight_sq, update_sq, kept, beta_rate, along = tallies
     count = member.param.numel()
-    if not (ok and count and math.isfinite(weight_sq + update_sq + kept)):
-        return (None,) * 5
+    if not (ok and count and math.isfinite(weight_sq + update_sq + kept + along)):
+        return (None,) * len(STEP_FIGURES)
+    shrunk_sq = along * along / weight_sq if along < 0 < weight_sq and count > 1 else 0
     return (
         float(f"{math.sqrt(grad_sq):.4g}"),
         float(f"{math.sqrt(weight_sq / count):.4g}"),
         float(f"{math.sqrt(update_sq / count):.4g}"),
         0 if kept == update_sq or not update_sq else round(1 - kept / update_sq, 4),
         round(1 - beta_rate / count, 6) if beta_rate else None,
+        float(f"{math.sqrt(max(0, update_sq - shrunk_sq) / count):.2g}") if shrunk_sq > update_sq / 2 else None,
     )

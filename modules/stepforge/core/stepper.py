@@ -242,10 +242,10 @@ class Stepper:
             tracker.unpickle(self.groups, own)
 
     def _join_siblings(self) -> None:
-        """Share kernels, diagnostics and warnings with the other optimizers that step in this backward pass."""
-        own = Family(self.planner.shapes, self.recorder.recording)
+        """Share kernels and warnings with the other optimizers that step in this backward pass."""
+        own = Family(self.planner.shapes)
         family = self.trackers.siblings.join(self.groups, own, self.trackers.not_shared)
-        self.planner.shapes, self.recorder.recording, self.stalls.told = family.shapes, family.recording, family.told
+        self.planner.shapes, self.stalls.told = family.shapes, family.told
 
     def _begin_step(self) -> None:
         """Catch up with edits to the groups' settings."""

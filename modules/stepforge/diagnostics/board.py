@@ -13,7 +13,13 @@ from typing import Any
 from stepforge.notices import logger
 from stepforge.utils.packages import is_installed
 
-_TAGS = {"grad": "gradient_norm", "ratio": "update_over_weight", "lost": "lost_to_rounding", "beta2": "beta2"}
+_TAGS = {
+    "change": "change_to_model",
+    "grad": "gradient_norm",
+    "ratio": "update_over_weight",
+    "lost": "lost_to_rounding",
+    "beta2": "beta2",
+}
 _BINS = 30
 
 
@@ -50,12 +56,12 @@ class Board:
         for record in records:
             pairs = zip(record.get("update", ()), record.get("weight", ()), strict=True)
             columns["ratio"] += [update / weight for update, weight in pairs if weight]
-            for name in ("grad", "lost", "beta2"):
+            for name in ("change", "grad", "lost", "beta2"):
                 columns[name] += [value for value in record.get(name, ()) if value is not None]
         for name, values in columns.items():
             if values:
                 writer.add_scalar(f"stepforge/median_{_TAGS[name]}", statistics.median(values), step)
-            is_log = name in ("grad", "ratio")
+            is_log = name in ("change", "grad", "ratio")
             if shown := [math.log10(value) for value in values if value] if is_log else values:
                 writer.add_histogram(f"stepforge/{'log10_' * is_log}{_TAGS[name]}", np.array(shown), step, bins=_BINS)
         skipped = max((count for record in records for _, count in record["skipped"]), default=0)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from stepforge.diagnostics import rates
+from stepforge.diagnostics.change import ADAPTER_CHANGE, percent
 from stepforge.diagnostics.finding import Finding
 from stepforge.diagnostics.history import History, Layer
-from stepforge.diagnostics.pace import paces_of
+from stepforge.diagnostics.pace import Pace, has_learnt_nothing, is_embedding, paces_of
 
 _MOST_LOST = 0.25
 _MOST_SKIPS = 2
@@ -13,26 +14,48 @@ _FEWEST_RECORDS = 3  # to say that a layer never moves
 _STEPS_TO_SETTLE = 100
 
 
-def findings_of(history: History, *, is_running: bool = False) -> list[Finding]:
+def findings_of(history: History, paces: Sequence[Pace] = (), *, is_running: bool = False) -> list[Finding]:
     """A run that is still going gets only those that more steps could not take back, until it has settled."""
-    paces, lost = paces_of(history), list(_lost_updates(history))
-    too_fast = [finding for pace in paces if (finding := rates.too_fast(pace, paces))]
+    paces = paces or paces_of(history)
+    too_fast = list(rates.too_fast(paces))
     if is_running and not _has_settled(history):
         return [*_bad_gradients(history), *too_fast]
+    lost = list(_lost_updates(history))
     too_slow = rates.too_slow(paces, is_rounded_away=bool(lost)) if len(history.steps) >= _FEWEST_RECORDS else None
     still = _still_layers(history, is_ruined=bool(too_fast))
     return [*_bad_gradients(history), *too_fast, *lost, *filter(None, [too_slow]), *still]
 
 
-def caveats_of(history: History, *, is_running: bool = False) -> list[str]:
-    """What the records are too few to show."""
+def caveats_of(history: History, paces: Sequence[Pace] = (), *, is_running: bool = False) -> list[str]:
+    """What the records cannot show."""
+    paces = paces or paces_of(history)
+    return [*_too_early(history, paces, is_running=is_running), *_unknown_change(paces)]
+
+
+def _too_early(history: History, paces: Sequence[Pace], *, is_running: bool) -> Iterator[str]:
     if len(history.steps) < _FEWEST_RECORDS:
-        return [f"A low rate or an idle layer shows only in {_FEWEST_RECORDS} records. Train on, or record more often."]
-    if any(pace.group.is_warming_up for pace in paces_of(history)):
-        return ["The rate was still rising at the last record, so it is too early to say whether it is too low."]
-    if is_running and not _has_settled(history):
-        return [f"A low rate or an idle layer shows only after {_STEPS_TO_SETTLE} steps at the full rate."]
-    return []
+        yield f"A low rate or an idle layer shows only in {_FEWEST_RECORDS} records. Train on, or record more often."
+    elif any(pace.group.is_warming_up for pace in paces):
+        yield "The rate was still rising at the last record, so it is too early to say whether it is too low."
+    elif is_running and not _has_settled(history):
+        yield f"A low rate or an idle layer shows only after {_STEPS_TO_SETTLE} steps at the full rate."
+
+
+def _unknown_change(paces: Sequence[Pace]) -> Iterator[str]:
+    if unknown := [layer for pace in paces if pace.is_unmeasured for layer in pace.layers]:
+        if not unknown[0].role:
+            yield (
+                "This file is from an earlier stepforge, which did not record alpha or the change to the model. The "
+                "rate is judged by the steps alone, as if alpha were near the rank."
+            )
+        else:
+            yield (
+                f"The scale or the base weight of {_named(unknown)} could not be read, so the change to the model is "
+                "not known. Only a rate that would suit no alpha gets a finding."
+            )
+    starts = [pace.change.series.get(1, 0) for pace in paces if pace.change]
+    if (start := max(starts, default=0)) > ADAPTER_CHANGE.least:
+        yield f"The adapters began with a change of {percent(start)}, which would hide a rate that is too low."
 
 
 def _has_settled(history: History) -> bool:
@@ -78,7 +101,11 @@ def _still_layers(history: History, *, is_ruined: bool) -> Iterator[Finding]:
     at_rest = [layer for layer in history.layers if layer.group in resting and not any(layer.update.values())]
     others = [layer for layer in history.layers if layer.group not in resting]
     unreached = [layer for layer in others if last in layer.unreached]
-    without_slope = [layer for layer in others if len(layer.grad) >= _FEWEST_RECORDS and not layer.has_had_slope]
+    seen = [layer for layer in others if len(layer.grad) >= _FEWEST_RECORDS and not is_ruined]
+    without_slope = [layer for layer in seen if not (layer.has_had_slope or is_embedding(layer))]
+    unused = [layer for layer in seen if has_learnt_nothing(layer) or last in layer.unused]
+    if unused and not any(group.is_warming_up for group in {layer.group for layer in unused if layer.has_had_slope}):
+        yield _unused_embeddings(unused, history.steps[0], last)
     for layers, evidence, cure in (
         (
             at_rest,
@@ -92,15 +119,34 @@ def _still_layers(history: History, *, is_ruined: bool) -> Iterator[Finding]:
             "of the model runs during training. A text encoder does not if its outputs are cached.",
         ),
         (
-            [] if is_ruined else without_slope,
+            [layer for layer in without_slope if layer.is_adapter],
             "had a gradient of exactly zero at every record",
             "Check that the LoRA's alpha or multiplier is not 0, that A and B do not both start at zero, and that the "
             "loss is not masked out. In fp16, gradients also vanish without loss scaling.",
+        ),
+        (
+            [layer for layer in without_slope if not layer.is_adapter],
+            "had a gradient of exactly zero at every record",
+            "If it is an embedding, its word is in no caption, so put it there. Otherwise check that the loss is not "
+            "masked out. In fp16, gradients also vanish without loss scaling. No learning rate can help.",
         ),
     ):
         if layers:
             title = f"{_count(layers)} never {'moves' if len(layers) == 1 else 'move'}"
             yield Finding("still", title, f"{_named(layers)} {evidence}.", cure, layers=layers)
+
+
+def _unused_embeddings(layers: Sequence[Layer], first: int, last: int) -> Finding:
+    rows = sum(int(layer.unused.get(last, 0)) for layer in layers)
+    what = f"{rows} of the new tokens in {_named(layers)}" if rows else _named(layers)
+    return Finding(
+        "unused-embedding",
+        "An embedding is in no caption",
+        f"{what} learnt nothing from step {first:,} to {last:,}, so no caption that was trained on then used it.",
+        "Put its word into the captions, spelt exactly as in the trainer's settings, and clear any cache of them. "
+        "No learning rate can help.",
+        layers=layers,
+    )
 
 
 def _bad_gradients(history: History) -> Iterator[Finding]:

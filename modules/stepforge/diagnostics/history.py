@@ -2,9 +2,10 @@
 
 import json
 import math
+import statistics
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -13,7 +14,10 @@ from typing import Any
 from stepforge.diagnostics.journal import DEFAULT_FOLDER, FORMAT_KEY, FORMAT_VERSION, IN_RUN, RANK_MARK, SUFFIX
 from stepforge.errors import ConfigError, naming
 
-FIGURES = ("grad", "weight", "update", "lost", "beta2")
+STEP_FIGURES = ("grad", "weight", "update", "lost", "beta2", "learnt")
+FIGURES = (*STEP_FIGURES, "change")
+_COUNTS = ("skipped", "unused")
+_ADAPTER_ROLES = ("down", "up", "factor", "rotation", "added")
 _SWITCH_ON = "Train with diagnostics=true, which records from the first step."
 
 
@@ -53,6 +57,8 @@ class Layer:
     dtype: str
     is_adapter: bool
     group: Group
+    role: str = ""  # as in the map of the model. Format 1 has none
+    adapter: dict[str, float] = field(default_factory=dict)  # its scale, alpha and rank, where they are known
     is_stochastic: bool = False  # its rounding
     has_had_slope: bool = False  # a gradient other than zero, at any record
     grad: dict[int, float] = field(default_factory=dict)  # the norm
@@ -60,12 +66,26 @@ class Layer:
     update: dict[int, float] = field(default_factory=dict)  # the RMS, before rounding
     lost: dict[int, float] = field(default_factory=dict)
     beta2: dict[int, float] = field(default_factory=dict)
+    learnt: dict[int, float] = field(default_factory=dict)  # the update without its decay, where that is most of it
+    change: dict[int, float] = field(
+        default_factory=dict
+    )  # of the model, by this adapter or embedding, before the step
+    unused: dict[int, float] = field(default_factory=dict)  # a table's new tokens that have not learnt, beside others
     skipped: dict[int, float] = field(default_factory=dict)  # so far
     unreached: dict[int, bool] = field(default_factory=dict)  # the steps by which it had never had a gradient
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) > 1 and self.role not in ("vector", "magnitude")
+
+    @property
+    def learning(self) -> dict[int, float]:
+        """`update` apart from decay, in the steps that had a gradient to follow."""
+        return {step: self.learnt.get(step, size) for step, size in self.update.items() if self.grad[step]}
 
     @property
     def ratio(self) -> dict[int, float]:
@@ -84,6 +104,14 @@ class History:
     @property
     def groups(self) -> list[Group]:
         return list(dict.fromkeys(layer.group for layer in self.layers))
+
+
+def medians(series: Iterable[Mapping[int, float]]) -> dict[int, float]:
+    by_step = defaultdict(list)
+    for each in series:
+        for step, value in each.items():
+            by_step[step].append(value)
+    return {step: statistics.median(values) for step, values in sorted(by_step.items())}
 
 
 def read_history(run: Path) -> History:
@@ -151,7 +179,7 @@ class Reader:
     def take(self, entry: dict[str, Any]) -> bool:
         """Whether it is the file's header."""
         if FORMAT_KEY in entry:
-            if entry[FORMAT_KEY] != FORMAT_VERSION:
+            if entry[FORMAT_KEY] not in range(1, FORMAT_VERSION + 1):
                 raise ConfigError(f"it has format {entry[FORMAT_KEY]!r}, which needs a newer stepforge.")
         elif "layers" in entry:
             self._describe(entry)
@@ -171,11 +199,15 @@ class Reader:
             name = str(each["name"]) or f"tensor {f'{part}.' if part else ''}{place} of {group.name}"
             seen[name] += 1
             key = (part, name, seen[name], shape)
+            role, settings = str(each.get("role", "")), each.get("adapter", {})
+            is_adapter = role in _ADAPTER_ROLES or bool(settings) if role else bool(each["is_adapter"])
             if key not in self._layers:
-                self._layers[key] = Layer(name, shape, str(each["dtype"]), bool(each["is_adapter"]), group)
+                self._layers[key] = Layer(name, shape, str(each["dtype"]), is_adapter, group)
                 self._history.layers.append(self._layers[key])
-            self._layers[key].is_stochastic = bool(each["is_stochastic"])
-            layers.append(self._layers[key])
+            layer = self._layers[key]
+            layer.role, layer.is_stochastic = role, bool(each["is_stochastic"])
+            layer.adapter = {str(name): _number(value) for name, value in settings.items()}
+            layers.append(layer)
         self._history.algorithm, self._parts[part] = str(entry["algorithm"]), (groups, layers)
 
     def _record(self, entry: dict[str, Any]) -> None:
@@ -189,7 +221,7 @@ class Reader:
             "lr" not in each for each in rates
         ):
             raise ValueError
-        columns["skipped"] = {layers[place]: _number(count) for place, count in entry["skipped"]}
+        columns |= {name: {layers[place]: _number(count) for place, count in entry.get(name, ())} for name in _COUNTS}
         columns["unreached"] = {layers[place]: True for place in entry["unreached"]}
         if step <= self._latest.get(part, 0):
             self._rewind(step)
@@ -217,7 +249,7 @@ class Reader:
 
     def _drop(self, places: slice) -> None:
         history = self._history
-        steps, names = history.steps[places], (*FIGURES, "skipped", "unreached")
+        steps, names = history.steps[places], (*FIGURES, *_COUNTS, "unreached")
         tables = [table for layer in history.layers for name in names if (table := getattr(layer, name))]
         for table in (*tables, *(group.rates for group in self._groups.values())):
             for step in steps:

@@ -11,7 +11,7 @@ from stepforge.errors import one_line
 from stepforge.notices import logger, note
 from stepforge.utils.files import user_path
 
-FORMAT_KEY, FORMAT_VERSION = "stepforge_diagnostics", 1
+FORMAT_KEY, FORMAT_VERSION = "stepforge_diagnostics", 2
 DEFAULT_FOLDER, IN_RUN = "stepforge-diagnostics", "diagnostics"  # the second is in a folder of `stepforge train`
 SUFFIX, RANK_MARK = ".jsonl", "-rank"
 

@@ -1,11 +1,12 @@
 """How fast a group's weights move, judged by its median matrix, and the limits of a healthy pace."""
 
-import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from stepforge.diagnostics.history import Group, History, Layer
+from stepforge.diagnostics import format_1
+from stepforge.diagnostics.change import ADAPTER_CHANGE, EMBEDDING_CHANGE, Change
+from stepforge.diagnostics.history import Group, History, Layer, medians
 
 
 @dataclass(frozen=True)
@@ -25,24 +26,37 @@ PRETRAINED = Limits(most=0.003, most_growth=1.1, least=5e-6, least_in_all=0.01, 
 NEW_OR_UNKNOWN = Limits(most=0.05, most_growth=6, least=5e-6, least_in_all=0.01, usual=1e-3)
 EMBEDDINGS = Limits(most=5, most_growth=100, least=5e-6, least_in_all=0.01, usual=1e-2)
 
+# Where an adapter's effect is not known, only steps that would suit no scale get a verdict.
+UNMEASURED = replace(ADAPTER, most_growth=100, least=1e-7, least_in_all=1e-4)
+
 _GROWTH_STEPS = 200
-_MOST_TOKENS = 32
+_LEAST_VISIBLE = 1e-8  # the RMS of a step over a table of tokens, few of which are in a caption
 
 
 class Pace:
+    """`change` is there if it was measured for most of the layers, and then it decides in place of the steps."""
+
     def __init__(self, group: Group, layers: Sequence[Layer], *, is_pretrained: bool) -> None:
-        moving = [layer for layer in layers if any(layer.update.values()) or any(layer.grad.values())]
-        matrices = [layer for layer in moving if len(layer.shape) > 1] or moving
+        moving = [layer for layer in layers if layer.has_had_slope and not has_learnt_nothing(layer)]
+        matrices = [layer for layer in moving if layer.is_matrix] or moving
         starts = {layer: start for layer in matrices if layer.weight and (start := layer.weight[min(layer.weight)])}
-        from_zero = len(matrices) - len(starts)
-        self.group, self.layers = group, matrices
-        self.is_adapter = 4 * max(sum(layer.is_adapter for layer in matrices), from_zero) > len(matrices)
-        self.limits = ADAPTER if self.is_adapter else PRETRAINED if is_pretrained else NEW_OR_UNKNOWN
-        if not self.is_adapter and all(map(_is_embedding, matrices)):
+        self.group, self.layers, has_roles = group, matrices, all(layer.role for layer in matrices)
+        adapters = sum(layer.is_adapter for layer in matrices)
+        self.is_adapter = 4 * adapters > len(matrices) if has_roles else format_1.is_adapter(matrices)
+        self.limits = PRETRAINED if is_pretrained else NEW_OR_UNKNOWN
+        measured, self.change = [layer for layer in matrices if layer.change], None
+        if self.is_adapter:
+            self.limits = UNMEASURED if has_roles else ADAPTER
+            if 2 * len(measured) > adapters:
+                self.change = Change(group, measured, ADAPTER_CHANGE)
+        elif all(map(is_embedding, matrices)):
             self.limits = EMBEDDINGS
-        self.relative = _settled(medians(_over(layer.update, start) for layer, start in starts.items()))
+            if measured and 1 in measured[0].change:  # after a resume, it holds only the later steps
+                self.change = Change(group, measured, EMBEDDING_CHANGE)
+        updates = {layer: layer.learning for layer in matrices}
+        self.relative = _settled(medians(_over(updates[layer], start) for layer, start in starts.items()))
         self.growth = medians(_over(layer.weight, start) for layer, start in starts.items())
-        self.sizes = _settled(medians(layer.update for layer in matrices)) if self.is_adapter else self.relative
+        self.sizes = _settled(medians(updates.values())) if self.is_adapter else self.relative
 
     @property
     def too_large_step(self) -> int | None:
@@ -66,15 +80,33 @@ class Pace:
         """Only a run whose rate has stopped rising can be judged."""
         if not self.sizes or self.group.is_warming_up:
             return False
+        if self.change:
+            return self.change.is_too_small
         peak = max(self.sizes.values())
         return peak < self.limits.least and peak * max(self.sizes) < self.limits.least_in_all
 
+    @property
+    def is_unmeasured(self) -> bool:
+        return self.is_adapter and not self.change
 
-def _is_embedding(layer: Layer) -> bool:
-    """Textual inversion trains a table of tokens, or a few of its rows."""
-    return (
-        "token" in layer.name or "embedding" in layer.name or (len(layer.shape) == 2 and layer.shape[0] <= _MOST_TOKENS)
-    )
+
+def is_embedding(layer: Layer) -> bool:
+    return layer.role == "embedding" if layer.role else format_1.is_embedding(layer)
+
+
+def has_learnt_nothing(layer: Layer) -> bool:
+    """Whether it is an embedding that no caption has used.
+
+    A whole table gets gradients and steps from the other words, which the trainer then undoes. So its rows decide,
+    if the steps were long enough to show in them.
+    """
+    if layer.role != "embedding" or not layer.change:
+        return bool(layer.grad) and not layer.has_had_slope and is_embedding(layer)
+    if any(layer.change.values()) or not layer.grad:
+        return False
+    last = max(layer.change)
+    steps = (size for step, size in layer.learning.items() if step < last and layer.lost[step] < 0.5)
+    return not layer.has_had_slope or max(steps, default=0) > _LEAST_VISIBLE
 
 
 def _over(series: Mapping[int, float], divisor: float) -> dict[int, float]:
@@ -83,13 +115,12 @@ def _over(series: Mapping[int, float], divisor: float) -> dict[int, float]:
 
 def paces_of(history: History) -> list[Pace]:
     """Of the groups that move. Biases and norms that have been split off say little about the rate."""
-    pretrained = _is_pretrained(history.layers)
-    paces = (
-        Pace(group, [layer for layer in history.layers if layer.group is group], is_pretrained=pretrained)
-        for group in history.groups
-    )
+    pretrained, by_group = _is_pretrained(history.layers), defaultdict(list)
+    for layer in history.layers:
+        by_group[layer.group].append(layer)
+    paces = (Pace(group, layers, is_pretrained=pretrained) for group, layers in by_group.items())
     moving = [pace for pace in paces if pace.sizes and pace.group.highest("lr") > 0]
-    return [pace for pace in moving if len(pace.layers[0].shape) > 1] or moving
+    return [pace for pace in moving if pace.layers[0].is_matrix] or moving
 
 
 def _is_pretrained(layers: Sequence[Layer]) -> bool:
@@ -97,14 +128,6 @@ def _is_pretrained(layers: Sequence[Layer]) -> bool:
     vectors = [layer.weight[1] for layer in layers if len(layer.shape) == 1 and 1 in layer.weight]
     has_norms = any("norm" in layer.name.casefold() for layer in layers)
     return has_norms and bool(vectors) and vectors.count(1.0) < len(vectors) / 10
-
-
-def medians(series: Iterable[Mapping[int, float]]) -> dict[int, float]:
-    by_step = defaultdict(list)
-    for each in series:
-        for step, value in each.items():
-            by_step[step].append(value)
-    return {step: statistics.median(values) for step, values in sorted(by_step.items())}
 
 
 def _settled(series: dict[int, float]) -> dict[int, float]:

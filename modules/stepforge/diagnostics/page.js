@@ -4,13 +4,14 @@ const run = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 const isNonZero = (key) => run.layers.some((layer) => layer[key]?.some(Boolean));
 const FIGURES = [
+  { key: "change", label: "Change to the model", log: true, optional: true, share: true },
   { key: "ratio", label: "Update over weight", log: true },
   { key: "grad", label: "Gradient norm", log: true },
   { key: "weight", label: "Weight RMS", log: true },
   { key: "lost", label: "Share lost to rounding", range: [0, 1] },
   { key: "beta2", label: "Kourkoutas beta2" },
   { key: "skipped", label: "Skipped steps so far" },
-].filter((figure) => figure.log || isNonZero(figure.key));
+].filter((figure) => (figure.log && !figure.optional) || isNonZero(figure.key));
 const CONFIG = { responsive: true, displayModeBar: false };
 const BLUE = "#1f5fbf";
 // Beside its own tiny size, any step of a matrix that starts at zero is large. One median would mix the two kinds.
@@ -48,7 +49,7 @@ function chart(parent, figure, traces) {
     xaxis: { title: { text: "step", standoff: 4 } },
     yaxis: {
       type: log ? "log" : "linear",
-      tickformat: log || quantile(drawn, 1) < 0.01 ? ".2~e" : ".4~g",
+      tickformat: figure.share ? ".2~p" : log || quantile(drawn, 1) < 0.01 ? ".2~e" : ".4~g",
       nticks: 5,
       ...(log && decades > 0.5 && decades < 2.5 && { dtick: "D2" }), // or it labels every digit
       ...(figure.range && { range: [-0.05, 1.05] }),
@@ -128,7 +129,7 @@ function showOverview() {
         chart(
           parent,
           figure,
-          KINDS.flatMap((kind) => spread(kind, figure)),
+          (figure.share ? [{ color: BLUE, layers: run.layers }] : KINDS).flatMap((kind) => spread(kind, figure)),
         );
       }
     }
@@ -234,9 +235,14 @@ function buildTable() {
     };
   });
   for (const layer of run.layers) {
-    layer.medians = FIGURES.map((figure) => quantile(layer[figure.key] ?? [], figure.key === "skipped" ? 1 : 0.5));
+    layer.medians = FIGURES.map(({ key, share }) =>
+      share ? (layer[key]?.at(-1) ?? null) : quantile(layer[key] ?? [], key === "skipped" ? 1 : 0.5),
+    );
+    const cells = layer.medians.map((value, at) =>
+      FIGURES[at].share && value !== null ? `${+(100 * value).toPrecision(3)}%` : shown(value),
+    );
     layer.row = document.createElement("tr");
-    for (const text of [layer.name, layer.shape.join(" x "), ...layer.medians.map(shown)]) add(layer.row, "td", text);
+    for (const text of [layer.name, layer.shape.join(" x "), ...cells]) add(layer.row, "td", text);
     layer.row.onclick = () => showLayer(layer);
   }
 }

@@ -12,7 +12,7 @@ from stepforge.utils.packages import require
 
 MARK = '<meta name="generator" content="stepforge report">'
 _MOST_STEPS = 120  # so that a page of 1,500 layers stays small
-_FIGURES = ("ratio", "grad", "weight", "lost", "beta2", "skipped")
+_FIGURES = ("change", "ratio", "grad", "weight", "lost", "beta2", "skipped")
 
 
 def render(title: str, summary: str, history: History, findings: Sequence[Finding], remarks: Sequence[str]) -> str:

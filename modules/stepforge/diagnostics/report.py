@@ -1,13 +1,17 @@
 """A run's report, as words and as a page."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from stepforge.diagnostics import page
+from stepforge.diagnostics.change import percent
 from stepforge.diagnostics.finding import Finding
 from stepforge.diagnostics.findings import caveats_of, findings_of
 from stepforge.diagnostics.history import History, read_history
+from stepforge.diagnostics.pace import paces_of
+from stepforge.diagnostics.rates import HEALTHY
 from stepforge.errors import ConfigError
 from stepforge.utils.files import write_text
 
@@ -26,9 +30,10 @@ def report_of(run: Path) -> Report:
 
 
 def judged(history: History, *, is_running: bool = False) -> Report:
-    findings = findings_of(history, is_running=is_running)
-    remarks = [*history.remarks, *caveats_of(history, is_running=is_running)]
-    return Report(_summary(history), findings, remarks, history.files[-1])
+    paces = paces_of(history)
+    findings = findings_of(history, paces, is_running=is_running)
+    remarks = [*history.remarks, *caveats_of(history, paces, is_running=is_running)]
+    return Report(_summary(history) + _change(history), findings, remarks, history.files[-1])
 
 
 def write_page(run: Path, out: Path | None = None, *, history: History | None = None) -> Path:
@@ -50,6 +55,14 @@ def _summary(history: History) -> str:
         else f"one record, of step {steps[0]:,}"
     )
     return f"{history.algorithm} on {len(history.layers):,} layers with {weights:,} weights: {span}."
+
+
+def _change(history: History) -> str:
+    last = history.steps[-1]
+    moving = [layer for layer in history.layers if layer.is_adapter and layer.has_had_slope and layer.is_matrix]
+    if not (changes := [layer.change[last] for layer in moving if last in layer.change]):
+        return ""
+    return f" The median adapter changes its layer's weights by {percent(statistics.median(changes))}, and {HEALTHY}."
 
 
 def _require_replaceable(path: Path) -> None:

@@ -8,8 +8,8 @@ from stepforge.stages.context import StepContext
 from stepforge.stages.maths import local_total
 
 # The first is the squared norm of the whole raw gradient. The others are sums over this rank's elements.
-TALLIES = ("dry_grad_sq", "dry_weight_sq", "dry_update_sq", "dry_kept", "dry_beta_rate")
-GRAD_SQ, WEIGHT_SQ, UPDATE_SQ, KEPT, BETA_RATE = TALLIES
+TALLIES = ("dry_grad_sq", "dry_weight_sq", "dry_update_sq", "dry_kept", "dry_beta_rate", "dry_along")
+GRAD_SQ, WEIGHT_SQ, UPDATE_SQ, KEPT, BETA_RATE, ALONG = TALLIES
 
 
 def tally_update(step: StepContext, before: Tensor, rounded: Callable[[Tensor], Tensor] | None) -> None:
@@ -19,6 +19,7 @@ def tally_update(step: StepContext, before: Tensor, rounded: Callable[[Tensor], 
     """
     update = step.weight - before
     step.tally[WEIGHT_SQ], step.tally[UPDATE_SQ] = local_total(before * before), local_total(update * update)
+    step.tally[ALONG] = local_total(before * update)  # decay acts along the weights
     step.tally[KEPT] = local_total((update if rounded is None else rounded(step.weight) - before) * update)
 
 

@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 from stepforge.core.backward import BackwardEnd
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
-from stepforge.core.recording import Recording
 from stepforge.core.trackers.base import Tracker
 from stepforge.engine.plans import ShapePlanner
 from stepforge.notices import warn
@@ -26,7 +25,6 @@ class Family:
     """What siblings share."""
 
     shapes: ShapePlanner  # holds the compiled kernels
-    recording: Recording
     told: set[str] = field(default_factory=set)  # the warnings that have been given
     size: int = 0
     numbered: int = 0  # how many siblings have been given a number

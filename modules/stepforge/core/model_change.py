@@ -1,0 +1,64 @@
+"""Measures, for diagnostics, how far training has changed the model. Weight decay does not count."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepforge.model_map import Adapter, ModelMap, Role, change_norms
+from stepforge.model_map.bases import is_readable
+
+_LEAST_COLUMNS, _SAMPLED = 64, 2**16  # of an embedding, so that a whole table of tokens takes little RAM
+_ROUNDING = 1e-5  # of a row, when a trainer restores its length
+
+
+def described(adapter: Adapter | None) -> dict[str, Any]:
+    settings = {} if adapter is None else {"scale": adapter.scale, "alpha": adapter.alpha, "rank": adapter.rank}
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+class ModelChange:
+    """An adapter's change is relative to the weight under it, and an embedding's to its first recorded value."""
+
+    def __init__(self) -> None:
+        self._starts: dict[tuple[int, torch.Size], Tensor] = {}
+
+    def measure(self, params: Sequence[Tensor], model_map: ModelMap) -> tuple[dict[int, float], dict[int, int]]:
+        """By a tensor's id, its change if that is known, and an embedding's count of unused rows if it has some."""
+        adapters = {id(param): adapter for param in params if (adapter := model_map.adapter_of(param))}
+        distinct = list(dict.fromkeys(adapters.values()))
+        shares = {
+            adapter: norm / base
+            for adapter, norm in zip(distinct, change_norms(distinct), strict=True)
+            if norm is not None and (base := adapter.base_norm())
+        }
+        changes, unused = {key: shares[adapter] for key, adapter in adapters.items() if adapter in shares}, {}
+        for param in params:
+            if model_map.role_of(param) is Role.EMBEDDING and is_readable(param):
+                rows = torch.atleast_2d(param.detach()).flatten(1)
+                now = rows[:, : max(_LEAST_COLUMNS, _SAMPLED // len(rows))].to("cpu", copy=True)
+                start = self._starts.setdefault((id(param), now.shape), now)
+                changes[id(param)], unused[id(param)] = _learnt(start, now)
+        finite = {key: float(f"{value:.4g}") for key, value in changes.items() if math.isfinite(value)}
+        return finite, {key: count for key, count in unused.items() if count}
+
+
+def _learnt(start: Tensor, now: Tensor) -> tuple[float, int]:
+    """The median change of the rows that have learnt, and how many of the new tokens have not.
+
+    Decay makes no large value larger, however it is rounded, and a change of length alone is no learning either.
+    A trainer that trains a whole table for a few new tokens puts the other rows back after each step.
+    """
+    count, places = len(now), (now != start).any(1).nonzero().flatten()
+    start, now = start[places].float(), now[places].float()
+    sizes, lengths = start.abs(), start.norm(dim=1, keepdim=True)
+    direction = start / lengths.clamp(min=1e-30)
+    turned = (now - direction * (now * direction).sum(1, keepdim=True)).norm(dim=1, keepdim=True)
+    change = (turned / torch.where(lengths > 0, lengths, turned)).flatten()  # a row that began at zero is all new
+    has_learnt = ((now.abs() > sizes) & (sizes >= sizes.mean(1, keepdim=True))).any(1) & (change > _ROUNDING)
+    if not has_learnt.any():
+        return 0.0, 0
+    are_new = len(places) < count / 2 and int(places[-1] - places[0]) < len(places)
+    return float(change[has_learnt].median()), int((~has_learnt).sum()) if are_new else 0
