@@ -16,7 +16,7 @@ from stepforge.trainer_files.documents import Document
 from stepforge.trainer_files.kohya import names
 from stepforge.trainer_files.kohya.sd_scripts import SdScriptsFile
 
-_SECTIONS = ("general_args", "network_args", "optimizer_args", "extra_args")
+_SECTIONS = ("general_args", "network_args", "optimizer_args", "flux_args", "textual_inversion_args", "extra_args")
 _DROPDOWN = """AdamW AdamW8bit Lion SGDNesterov SGDNesterov8bit DAdaptAdam DAdaptAdaGrad DAdaptAdan DAdaptSGD AdaFactor
 Prodigy Came RMSProp RAdamScheduleFree"""
 _ITS_OWN = {"Came": "LoraEasyCustomOptimizer.came.CAME", "RMSProp": "LoraEasyCustomOptimizer.rmsprop.RMSProp"}
@@ -35,7 +35,7 @@ class EasyFile(SdScriptsFile):
 
     @cached_property
     def keys(self) -> Tables:
-        layers = [Layer(self._section(name), f"{name}.args.{{}}") for name in _SECTIONS]
+        layers = [Layer(self.section(name), f"{name}.args.{{}}") for name in _SECTIONS]
         return Tables(layers, layers[2].table)
 
     @property
@@ -53,14 +53,14 @@ class EasyFile(SdScriptsFile):
 
     def name(self) -> str:
         name = as_name(self.keys.get("optimizer_type") or "AdamW", "optimizer_type")
-        if "." not in name or self._section("extra_args").get("optimizer_type"):
+        if "." not in name or self.section("extra_args").get("optimizer_type"):
             return name
         if not name.casefold().endswith(".came"):
             warn(f"{self.title} turns every class path in its optimizer section into Came, and so {name} too.")
         return "Came"
 
     def set_name(self, name: str) -> None:
-        extra = self._section("extra_args")
+        extra = self.section("extra_args")
         if name in self.short_names:
             self.keys.home["optimizer_type"] = name
             extra.pop("optimizer_type", None)
@@ -72,7 +72,7 @@ class EasyFile(SdScriptsFile):
         if why := names.EASYS_OWN.get(name.casefold()):
             refuse_unlike(name, why)
         listed = {each.casefold(): built for each, built in self.short_names.items()}
-        if name.casefold() not in listed and "." not in name and not self._section("extra_args").get("optimizer_type"):
+        if name.casefold() not in listed and "." not in name and not self.section("extra_args").get("optimizer_type"):
             note(f"{name} is not in the dropdown of {self.title}, though a fork may have it.")
         return listed.get(name.casefold()) or names.find(name)
 
@@ -82,7 +82,7 @@ class EasyFile(SdScriptsFile):
 
     def counterparts(self) -> Mapping[str, Counterpart]:
         """Also looks for LoRA+ in `network_args`, which is a table here and so hidden from `keys`."""
-        given = re.search(r"loraplus_\w*lr_ratio", str(self._section("network_args").get("network_args")))
+        given = re.search(r"loraplus_\w*lr_ratio", str(self.section("network_args").get("network_args")))
         return {**super().counterparts(), **({"loraplus_ratio": Counterpart(given[0], True)} if given else {})}
 
     def store_arguments(self, table: Table, old: Any, changes: Mapping[str, Any]) -> None:
@@ -101,7 +101,7 @@ class EasyFile(SdScriptsFile):
         return self.rates_of(base, unet if trains_unet else None, encoders, trains_unet, not (encoders or unet_only))
 
     def edited_data(self) -> dict[str, Any]:
-        """The data without the empty sections that `_section` has added."""
+        """The data without the empty sections that `section` has added."""
         was = self.document.data
         return {
             name: was[name] if name in _SECTIONS and not section["args"] and "args" not in was[name] else section
@@ -109,7 +109,7 @@ class EasyFile(SdScriptsFile):
             if name in was or section["args"]
         }
 
-    def _section(self, name: str) -> dict[str, Any]:
+    def section(self, name: str) -> dict[str, Any]:
         section = self.data[name] = table_at(self.data, name)
         section["args"] = table_at(section, "args")
         args: dict[str, Any] = section["args"]

@@ -1,6 +1,7 @@
 """A config of kohya's GUI (commit 45088f0), which hands its fields to sd-scripts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -119,8 +120,13 @@ class GuiFile(SdScriptsFile):
         return self.rates_of(base, unet, encoders, trains_unet, follows=False)
 
     def edit(self, request: Request) -> list[str]:
+        with self.editing_extra():
+            return super().edit(request)
+
+    @contextmanager
+    def editing_extra(self) -> Iterator[None]:
+        """Writes what the block changes in `extra` back into its field."""
         before = dict(self.extra)
-        left_out = super().edit(request)
+        yield
         if changes := changes_between(before, self.extra):
             self.fields.set(_EXTRA, edit_bare(self.fields.get(_EXTRA), changes))
-        return left_out

@@ -1,0 +1,1 @@
+"""The jobs of sd-scripts and musubi-tuner."""

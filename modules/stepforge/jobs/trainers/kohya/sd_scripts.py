@@ -1,0 +1,364 @@
+"""The job of one of sd-scripts' scripts (commit 48d368f)."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from stepforge.errors import ConfigError
+from stepforge.jobs.contents import Contents, blocks_of
+from stepforge.jobs.job import Adapter, Cast, Job, Part, Source, Weight
+from stepforge.jobs.layers import Header, Pick, every_layer, matching
+from stepforge.jobs.layouts import as_diffusers
+from stepforge.jobs.reader import Edit, Hazard
+from stepforge.jobs.sources import local_path
+from stepforge.jobs.trainers.kohya import weights
+from stepforge.jobs.trainers.kohya.arguments import CACHE_TEXT, real
+from stepforge.jobs.trainers.kohya.networks import TRANSFORMERS, Network, Targets
+from stepforge.jobs.trainers.kohya.reader import FP8_PRICE, SWAP, KohyaReader, stops
+from stepforge.jobs.trainers.kohya.weights import Blocks, as_anima, as_flux, in_halves
+from stepforge.trainer_files.documents import read_document
+from stepforge.trainer_files.kohya.names import FUSED
+
+_MODEL = "pretrained_model_name_or_path"
+_GROUPS, _BLOCKWISE, _TO_DISK = "fused_optimizer_groups", "blockwise_fused_optimizers", f"{CACHE_TEXT}_to_disk"
+_CHANGE_CAPTIONS = "shuffle_caption caption_dropout_rate caption_tag_dropout_rate token_warmup_step weighted_captions"
+_FULL, _FP8 = "full_fp16 full_bf16", "fp8_base fp8_base_unet"
+
+
+class _Model(NamedTuple):
+    sign: str  # a regex that its header matches, and no later model's
+    encoders: str  # the key of each text encoder's own file, or - if it has none
+    targets: Targets
+    networks_take: str
+    fine_tunes_take: str
+    vae: str = "vae"
+    blocks: Blocks | None = None
+    converts: Callable[[Header], Header] = as_diffusers
+
+
+_STREAMS, _BOTH = r"^(double|single)_blocks\.", Blocks("double_blocks single_blocks", 2, in_halves)
+_FLUX_DIMS = {f"{side}_{kind}_dim": f"{side}_{kind}" for side in ("img", "txt") for kind in ("attn", "mlp", "mod")}
+_FLUX = Targets(
+    "networks.lora_flux",
+    _STREAMS,
+    dims=_FLUX_DIMS | {"single_dim": r"\.linear[12]$", "single_mod_dim": "modulation"},
+    indices={f"train_{kind}_block_indices": f"{kind}_blocks" for kind in ("double", "single")},
+    outer=("in_dims", "img_in time_in vector_in guidance_in txt_in"),
+    subsets={"double": "^double_blocks", "single": "^single_blocks"},
+)
+_SD3 = Targets(
+    "networks.lora_sd3",
+    r"^joint_blocks\.",
+    dims={
+        f"{side}_{kind}_dim": f"{side}_block.*{kind}" for side in ("context", "x") for kind in ("attn", "mlp", "mod")
+    },
+    indices={"train_block_indices": "joint_blocks"},
+    outer=("emb_dims", "context_embedder t_embedder x_embedder y_embedder final_layer.adaLN final_layer.linear"),
+)
+_LUMINA = Targets(
+    "networks.lora_lumina",
+    r"^(layers|\w+_refiner|final_layer)\.",
+    dims={"attn_dim": "attention", "mod_dim": "modulation", "refiner_dim": "refiner"},
+    outer=("embedder_dims", "x_embedder t_embedder cap_embedder"),
+    subsets={"transformer": "^layers", "refiners": "_refiner"}
+    | {f"{n}_refiner": f"^{n}" for n in ("noise", "context")},
+)
+_ANIMA = Targets("networks.lora_anima", r"^blocks\.", excluded="_modulation")
+_UNET, _CACHING = Targets("networks.lora", TRANSFORMERS), f"{_FULL} {CACHE_TEXT}"
+_NETWORKS, _TUNES = f"{_CACHING} {_FP8} {SWAP}", f"{_CACHING} {FUSED} {SWAP} {_BLOCKWISE}"
+_SD3_BLOCKS, _LAYERS, _BLOCKS = (Blocks(name, 2) for name in ("joint_blocks", "layers", "blocks"))
+_HUNYUAN, _STEPPED = Targets("networks.lora_hunyuan_image", _STREAMS), f"{_CACHING} {FUSED}"
+_SDXL_SIGN = r"^(label_emb|add_embedding)\.|\.transformer_blocks\.1\."
+_MODELS = {
+    "sd3": _Model("^joint_blocks", "clip_l clip_g t5xxl", _SD3, _NETWORKS, _TUNES, "vae", _SD3_BLOCKS, dict),
+    "hunyuan_image": _Model(
+        "^byt5_in", "text_encoder byt5", _HUNYUAN, f"{_NETWORKS} fp8_scaled", "", "vae", _BOTH, dict
+    ),
+    "flux": _Model(r"^single_\w*blocks", "clip_l t5xxl", _FLUX, _NETWORKS, _TUNES, "ae", _BOTH, as_flux),
+    "lumina": _Model("^noise_refiner", "gemma2", _LUMINA, _NETWORKS, _STEPPED, "ae", _LAYERS, dict),
+    "anima": _Model(
+        "llm_adapter", "qwen3", _ANIMA, f"{_CACHING} {SWAP}", f"{_STEPPED} {SWAP}", "vae", _BLOCKS, as_anima
+    ),
+    "sdxl": _Model(_SDXL_SIGN, "- -", _UNET, f"{_CACHING} {_FP8}", f"{_STEPPED} {_GROUPS}"),
+    "sd": _Model(r"^(input|down)_blocks\.", "-", _UNET, f"{_FULL} {_FP8}", "full_fp16"),
+}
+_TELLING_KEYS = {"clip_g": "sd3", "byt5": "hunyuan_image", "gemma2": "lumina", "qwen3": "anima", "ae": "flux"}
+_ANIMA_RATES = {"llm_adapter_lr": "llm_adapter", "self_attn_lr": r"^blocks.*\.self_attn", "mlp_lr": r"^blocks.*\.mlp"}
+_ANIMA_RATES |= {"cross_attn_lr": r"^blocks.*\.cross_attn", "mod_lr": r"^(?!llm_adapter).*\.adaln_modulation"}
+
+
+def _all_but(*patterns: str) -> Pick:
+    return lambda layer: not any(re.search(pattern, layer.name) for pattern in patterns)
+
+
+def _has_on(data: Any, keys: Sequence[str]) -> bool:
+    """Whether one of the keys is on anywhere in the data."""
+    if isinstance(data, dict):
+        return any(map(data.get, keys)) or _has_on(list(data.values()), keys)
+    return isinstance(data, list) and any(_has_on(each, keys) for each in data)
+
+
+class SdScriptsReader(KohyaReader):
+    @cached_property
+    def family(self) -> str:
+        """The model, as the script's name, the keys or the header shows it. Empty if nothing does."""
+        arguments = self.arguments
+        if script := arguments.script:
+            return next((name for name in _MODELS if script.startswith(f"{name}_")), "sd")
+        module = arguments.text("network_module").removeprefix("networks.lora_")
+        told = next((name for key, name in _TELLING_KEYS.items() if arguments.get(key)), module * (module in _MODELS))
+        return told or self.told_by_header(self._source(_MODEL, "unet"), {n: each.sign for n, each in _MODELS.items()})
+
+    @cached_property
+    def kind(self) -> str:
+        """The end of the script's name. Empty for a fine-tune."""
+        arguments = self.arguments
+        if script := arguments.script:
+            return next((kind for kind in ("network", "textual_inversion") if kind in script), "")
+        if any(arguments.get(key) for key in ("network_module", "network_dim", "unet_lr")):
+            return "network"
+        return "textual_inversion" * bool(arguments.get("token_string"))
+
+    @cached_property
+    def script(self) -> str:
+        get = self.arguments.get
+        if self.arguments.script or not self.family:
+            return self.arguments.script
+        if self.family != "sd" or self.kind:
+            return f"{self.family}_train_{self.kind}".removeprefix("sd_").rstrip("_")
+        if get("in_json") or get("train_text_encoder") is not None:
+            return "fine_tune"
+        its_own = ("train_data_dir", "reg_data_dir", "prior_loss_weight", "stop_text_encoder_training")
+        return "train_db" * any(get(key) is not None for key in its_own)
+
+    @cached_property
+    def _model(self) -> _Model:
+        return _MODELS[self.family or "sd"]
+
+    @cached_property
+    def takes(self) -> list[str]:
+        return {"network": self._model.networks_take, "": self._model.fine_tunes_take}.get(self.kind, _FULL).split()
+
+    @property
+    def blocks(self) -> Blocks | None:
+        return self._model.blocks
+
+    @cached_property
+    def _network(self) -> Network:
+        return Network(self.arguments, self._model.targets, self.family, self.trained_type)
+
+    @property
+    def _caches_text(self) -> bool:
+        keys = (CACHE_TEXT, _TO_DISK, *["use_t5xxl_cache_only"] * (self.script == "sd3_train"))
+        return CACHE_TEXT in self.takes and any(map(self.arguments.is_on, keys))
+
+    @property
+    def _swapped(self) -> int:
+        arguments = self.arguments
+        older = {"flux_train_network": 18 * arguments.is_on("split_mode")}
+        older["flux_train"] = arguments.whole("double_blocks_to_swap") + arguments.whole("single_blocks_to_swap") // 2
+        return arguments.whole(SWAP, older.get(self.script, 0)) if SWAP in self.takes else 0
+
+    def job(self) -> Job:
+        keys = enumerate(self._model.encoders.split())
+        is_chroma = self.family == "flux" and self.arguments.get("model_type") == "chroma"
+        encoders = [self._encoder(at, key) for at, key in keys if not (is_chroma and key == "clip_l")]
+        return self.job_of([self._denoiser(), *encoders, self._vae()], list(self._unknown()))
+
+    def _unknown(self) -> Iterator[str]:
+        arguments = self.arguments
+        if not self.family:
+            yield self.why_untold(self._source(_MODEL, "unet"))
+        elif not self.script:
+            yield (
+                "The config does not show whether it is for train_db.py, which trains the text encoder, or for "
+                "fine_tune.py, which does not. Check the script that runs it, or add train_text_encoder."
+            )
+        if re.search("control|XTI", self.script) or any(
+            map(arguments.get, ("cond_emb_dim", "controlnet_model_name_or_path"))
+        ):
+            yield "stepforge cannot size a ControlNet or an XTI run."
+        yield from (
+            f"stepforge cannot size a run with {key}."
+            for key in ("deepspeed", "num_last_block_to_freeze")
+            if arguments.is_on(key)
+        )
+        if self.kind == "network" and not arguments.get("network_module"):
+            yield "The config has a network's keys, but no network_module."
+        elif self.kind == "network" and self.family:
+            yield from self._network.unknown("networks.oft" * self._network.is_unet)
+
+    def _source(self, key: str, part: str) -> Source:
+        """Only a pipeline of SD 1 to 3 holds its other parts."""
+        if key == _MODEL or not (self.arguments.get(key) or self.family not in ("", "sd", "sdxl", "sd3")):
+            return Source(_MODEL, self.arguments.text(_MODEL), part)
+        return Source(key, self.arguments.text(key))
+
+    def _denoiser(self) -> Part:
+        arguments, model = self.arguments, self._model
+        name = "transformer" if model.blocks else "unet"
+        part = partial(
+            Part, name, self._source(_MODEL, name), swapping=model.blocks and model.blocks.swapping(self._swapped)
+        )
+        converts = model.converts
+        if self.kind == "network":
+            is_trained = not arguments.is_on("network_train_text_encoder_only") and arguments.real("unet_lr") != 0
+            adapters = self._network.on_denoiser() if is_trained else []
+            if self.is_on("fp8_scaled"):
+                casts = [weights.scaled_fp8(rf"{_STREAMS}(?!.*(norm|_emb))")]
+                return part(None, casts, weights.unquantised, adapters=adapters)
+            return part("fp8" if any(map(self.is_on, _FP8.split())) else self.mixed, (), converts, adapters=adapters)
+        if self.kind or (arguments.real("learning_rate") == 0 and self.family in ("sdxl", "sd3", "anima")):
+            return part(self.mixed, (), converts)
+        # Some scripts never widen what they have loaded.
+        loaded = {"flux": self.mixed, "lumina": self.mixed, "sd3": None}.get(self.family, "fp32")
+        frozen = [regex for key, regex in _ANIMA_RATES.items() if self.family == "anima" and arguments.real(key) == 0]
+        dtype = loaded if self.trained_type == "fp32" else self.trained_type
+        return part(dtype, (), converts, _all_but(*frozen, "^pos_embed$"))
+
+    def _encoder(self, at: int, key: str) -> Part:
+        arguments, is_t5 = self.arguments, key == "t5xxl"
+        name = f"text_encoder_{at + 1}".removesuffix("_1")
+        converts = partial(weights.as_text_encoder, is_sd=self.family == "sd")
+        part = partial(Part, name if key == "-" else key, self._source(key, name), converts=converts)
+        if self.family == "hunyuan_image":
+            casts = [Cast("fp8", matching("", "linear"))] * (arguments.is_on("fp8_vl") and not at)
+            return part(
+                "fp16" if at else "bf16",
+                casts,
+                is_on_card=not (self._caches_text or arguments.is_on("text_encoder_cpu")),
+            )
+        if self.kind == "network":
+            given = arguments.get("text_encoder_lr")
+            rates = [
+                real(each, "text_encoder_lr")
+                for each in (given if isinstance(given, list) else [given])
+                if each is not None
+            ]
+            is_first = self.family == "sdxl" or self._network.is_lycoris
+            rate = rates[0 if is_first else min(at, len(rates) - 1)] if rates else self.file.rates().base.value
+            is_used = not arguments.is_on("network_train_unet_only")
+            adapters = self._network.on_text(key) if is_used and rate else []
+            narrowed = matching("", "linear" if is_t5 else "linear conv other")
+            casts = [Cast("fp8", narrowed)] * (self.is_on("fp8_base") and not self.is_on("fp8_base_unet"))
+            stays = bool(adapters) or not self._caches_text or (is_used and not is_t5)
+            return part(self.mixed, casts, adapters=adapters, rate=rate, is_on_card=stays)
+        if self.kind:  # the optimizer gets a longer copy of the whole table, in place of the old one
+            table, count = matching("token_embedding", "table"), arguments.whole("num_vectors_per_token", 1, least=1)
+            longer = Adapter(
+                "embedding",
+                self.trained_type,
+                table,
+                lambda layer: {"weight": (layer.shape[0] + count, layer.shape[1])},
+            )
+            return part(self.trained_type, [Cast(self.trained_type, table, lambda shape: 0)], adapters=[longer])
+        own = arguments.real("learning_rate_te" if self.family == "sd" else f"learning_rate_te{at + 1}")
+        is_trained = arguments.is_on("train_t5xxl" if is_t5 else "train_text_encoder") and self.family in (
+            "sd",
+            "sdxl",
+            "sd3",
+        )
+        if self.script == "train_db":
+            is_trained = arguments.whole("stop_text_encoder_training", least=-(2**31)) >= 0
+        if is_trained and (own != 0 or self.family == "sd"):
+            trains = _all_but(r"layers\.11\.|final_layer_norm") if (self.family, at) == ("sdxl", 0) else every_layer
+            return part(self.mixed if self.family == "sd3" else self.trained_type, trains=trains, rate=own)
+        keeps_clips = self.script == "sd3_train" and arguments.is_on("use_t5xxl_cache_only") and not is_t5
+        return part(self.mixed, is_on_card=keeps_clips or not self._caches_text)
+
+    def _vae(self) -> Part:
+        can_widen = bool(self.kind) or self.script in ("fine_tune", "sdxl_train")
+        dtype = "fp32" if can_widen and self.arguments.is_on("no_half_vae") else self.mixed
+        is_cached = self.arguments.is_on("cache_latents") or self.arguments.is_on("cache_latents_to_disk")
+        stays = not is_cached or self.kind == "textual_inversion"  # which never moves it back
+        return Part(
+            "vae",
+            self._source(self._model.vae, "vae"),
+            "fp16" if self.family == "hunyuan_image" else dtype,
+            is_on_card=stays,
+        )
+
+    def held_gradients(self, weights: Sequence[Weight]) -> int:
+        """Each optimizer of a group or a block frees its gradients as soon as it has them all."""
+        if self.is_on(_BLOCKWISE) and self.blocks:
+            blocks = blocks_of(weights, self.blocks.lists.replace(" ", "|"))
+            return super().held_gradients(weights) - sum(blocks) + max(blocks, default=0)
+        if _GROUPS in self.takes and (groups := self.arguments.whole(_GROUPS)):
+            sizes, count = (
+                [each.nbytes for each in sorted(weights, key=_place_in_sdxl)],
+                math.ceil(len(weights) / groups),
+            )
+            return max(sum(sizes[start : start + count]) for start in range(0, len(sizes), count))
+        return super().held_gradients(weights)
+
+    def hazards(self, job: Job) -> Iterator[Hazard]:
+        yield from super().hazards(job)
+        arguments, is_network = self.arguments, self.kind == "network"
+        if any(map(self.is_on, _FP8.split())) and self.mixed == "fp32" and not self.is_on("fp8_scaled"):
+            yield stops("fp8_base needs a mixed_precision of fp16 or bf16", mixed_precision="bf16")
+        if is_network:
+            clashes = self.family in ("sdxl", "anima") and not arguments.is_on("network_train_unet_only")
+            clashes |= self.family in ("flux", "sd3") and self._network.trains_t5
+        else:
+            clashes = arguments.is_on("train_text_encoder") and self.family in ("sdxl", "sd3")
+            clashes &= not arguments.is_on("use_t5xxl_cache_only")
+        if clashes and self._caches_text and (is_network or arguments.is_on(CACHE_TEXT) or self.family == "sd3"):
+            off = dict.fromkeys(filter(arguments.is_on, (CACHE_TEXT, _TO_DISK)), False)
+            yield stops("a text encoder cannot be trained while its outputs are cached", **off)
+        offloads = {"flux": ["cpu"], "sd3": ["cpu"] * is_network, "anima": ["cpu", "unsloth"]}.get(self.family, [])
+        for key in (f"{name}_offload_checkpointing" for name in offloads):
+            if arguments.whole(SWAP) and arguments.is_on(key):
+                yield stops(f"{SWAP} does not work with {key}", **{key: False})
+        if (
+            self.script == "flux_train_network"
+            and arguments.get("model_type") == "chroma"
+            and not arguments.is_on("apply_t5_attn_mask")
+        ):
+            yield stops("Chroma needs apply_t5_attn_mask", apply_t5_attn_mask=True)
+
+    def widenings(self, job: Job) -> Sequence[Edit]:
+        return super().widenings(job) if self.kind or self.family in ("sd", "sdxl", "anima") else []
+
+    def savings(self, job: Job, contents: Sequence[Contents]) -> Sequence[Sequence[Edit]]:
+        entry = job.optimizer.entry
+        can_split = job.accumulation == 1 and self.mixed != "fp16" and not self.is_on(FUSED)
+        can_split &= not (entry.learning_rate_free or entry.keeps_average(self.reading.settings))
+        price = "The trainer then clips each gradient by itself."
+        fusings = [
+            Edit({key: value}, price=price)
+            for key, value in {_GROUPS: 10, _BLOCKWISE: True}.items()
+            if can_split and key in self.takes
+        ]
+        caches = {"cache_latents": "color_aug random_crop", CACHE_TEXT: _CHANGE_CAPTIONS}
+        keys = [
+            key
+            for key, clashing in caches.items()
+            if key in ("cache_latents", *self.takes) and not self._datasets_have(clashing.split())
+        ]
+        fp8 = "fp8_scaled" if "fp8_scaled" in self.takes else "fp8_base"
+        return [
+            *([Edit({key: True})] for key in keys),
+            [Edit({"mixed_precision": "bf16"}, price="bf16 needs an RTX 30 card or newer.")] * (self.mixed == "fp32"),
+            *self.optimizers_savings(job, fusings),
+            [Edit({fp8: True}, price=FP8_PRICE)] * (fp8 in self.takes),
+            self.swaps(contents),
+        ]
+
+    def _datasets_have(self, keys: Sequence[str]) -> bool:
+        """Whether one of these is on for some images. It may be, if their config cannot be read."""
+        if any(map(self.arguments.is_on, keys)) or _has_on(self.file.data, keys):
+            return True
+        if name := self.arguments.text("dataset_config"):
+            with suppress(ConfigError):
+                return (path := local_path(name, self.lookup)) is None or _has_on(read_document(path).data, keys)
+        return bool(name)
+
+
+def _place_in_sdxl(weight: Weight) -> tuple[int, list[str]]:
+    """A header is in alphabetical order, and the script groups the tensors in the model's."""
+    starts = ("time_|add_", "conv_in|down_", "mid_", "up_", "conv_", "")
+    place = next(at for at, start in enumerate(starts) if re.match(start, weight.name))
+    return place, [piece.zfill(3) for piece in weight.name.split(".")]
