@@ -61,7 +61,7 @@ def _memory(arguments: argparse.Namespace) -> None:
         raise ConfigError("--frozen-bits is for the weights under a LoRA. Give lora_rank=16, or another rank.")
     counted = {each.part.name: each.own for memory in memories for each in memory.contents}
     own = [weight for weights in counted.values() for weight in weights]
-    print(f"{' and '.join(counted)}: {sum(math.prod(each.shape) for each in own):,} weights in {len(own):,} tensors.\n")
+    print(f"{', '.join(counted)}: {sum(math.prod(each.shape) for each in own):,} weights in {len(own):,} tensors.\n")
     print(table([_row(name, each.memory) for name, each in sized.items()]))
     print("\nActivations are not counted, and may take several GB. Nor is a step's working memory, or CUDA's own.")
     plain = [preset for preset in presets.values() if not preset.origin]

@@ -7,10 +7,11 @@ from stepforge.jobs.contents import Contents
 from stepforge.jobs.job import Adapter, Job, Part
 from stepforge.preflight.hazards import rate_of
 from stepforge.sizing.memory import Memory
+from stepforge.trainer_files.common.trainer_file import Reading
 from stepforge.utils.tables import amount
 
 
-def about_job(job: Job, memory: Memory | None) -> list[str]:
+def about_job(job: Job, reading: Reading, memory: Memory | None) -> list[str]:
     """A line for the model, each part, the optimizer and the length."""
     known = {each.part.name: each for each in memory.contents} if memory else {}
     settings, entry = job.optimizer.settings(), job.optimizer.entry
@@ -18,7 +19,9 @@ def about_job(job: Job, memory: Memory | None) -> list[str]:
     has_rate = rates and entry.options["learning_rate"].is_active(settings)
     lines = [f"{job.trainer} will train {job.parts[0].source.name or 'a model that the config does not name'}."]
     lines += [f"{part.name}: {_about_part(part, known.get(part.name))}." for part in job.parts]
-    lines += [f"Optimizer: {entry.name}" + f", at a rate of {' and '.join(rates)}" * bool(has_rate) + "."]
+    lines += [
+        f"Optimizer: {entry.name}" + f", at a rate of {' and '.join(rates)}" * bool(has_rate) + f". {reading.runner}"
+    ]
     length = [
         f"{job.steps:,} steps" if job.steps else f"{job.epochs:,} epochs" if job.epochs else "",
         f"a warm-up of {job.warmup_steps:,} steps" * bool(job.warmup_steps),

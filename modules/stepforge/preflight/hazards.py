@@ -66,7 +66,8 @@ def _lost_updates(reader: JobReader[Any], job: Job) -> Iterator[Hazard]:
                 f"a rate of {rate:g} is too small to change its weights, and is lost."
             )
             problem = Problem(None, message, "Train fp32 weights, or use an optimizer with stochastic rounding.")
-            yield Hazard(problem, [*reader.widenings(job), Edit(settings={"stochastic_rounding": True})])
+            wider, rounded = reader.widenings(job), Edit(settings={"stochastic_rounding": True})
+            yield Hazard(problem, [rounded, *wider] if part.trains else [*wider, rounded])  # an adapter is small
             return
 
 

@@ -57,7 +57,7 @@ def check(
             findings.append(Problem(None, verdict, cure))
             uncured += findings[-1:] * (fitted is cured)
             cured = fitted
-    summary = [*about_job(draft.job, memory), draft.reading.runner, *dict.fromkeys(draft.warnings)]
+    summary = [*about_job(draft.job, draft.reading, memory), *dict.fromkeys(draft.warnings)]
     return Verdict(summary, lines, findings, uncured, memory is not None, document, cured)
 
 
@@ -67,7 +67,7 @@ def cure_memory(draft: Draft, card: Card) -> tuple[Draft, str]:
     if size > card.room:
         least = f" The least that they reach is {amount(size)}." * bool(edits)
         return draft, f"None of the settings that stepforge knows of makes it fit.{least}"
-    return fitted, f"It takes {amount(size)} with: {draft.keys_of(fitted)}{_prices(edits)}"
+    return fitted, f"It takes {amount(size)} with: {_in_words(draft, fitted, edits)}"
 
 
 def _cure_hazards(draft: Draft) -> tuple[Draft, list[Problem], list[Problem]]:
@@ -77,7 +77,7 @@ def _cure_hazards(draft: Draft) -> tuple[Draft, list[Problem], list[Problem]]:
         if kind not in cured.hazards:
             findings.append(replace(hazard.problem, cure="The cure above mends this too."))
         elif found := cured.cured(kind):
-            findings.append(replace(hazard.problem, cure=f"Set {cured.keys_of(found[0])}{_prices(found[1:])}"))
+            findings.append(replace(hazard.problem, cure=f"Set {_in_words(cured, found[0], found[1:])}"))
             cured = found[0]
         else:
             findings.append(hazard.problem)
@@ -85,7 +85,9 @@ def _cure_hazards(draft: Draft) -> tuple[Draft, list[Problem], list[Problem]]:
     return cured, findings, uncured
 
 
-def _prices(edits: Sequence[Edit]) -> str:
-    """These go on a line of their own, since a full stop after a key could be taken for a part of its value."""
-    prices = " ".join(dict.fromkeys(edit.price for edit in edits if edit.price))
-    return f"\n{prices}" * bool(prices)
+def _in_words(before: Draft, after: Draft, edits: Sequence[Edit]) -> str:
+    """The keys, and then what they cost. That has a line of its own, so that no full stop is taken for a value."""
+    prices, runner = [edit.price for edit in edits], after.reading.runner
+    if runner != before.reading.runner and "stepforge" in runner and not after.reader.file.is_attached:
+        prices += [runner, "Its environment needs stepforge for that."]
+    return f"{before.keys_of(after)}\n{' '.join(dict.fromkeys(filter(None, prices)))}".rstrip()

@@ -8,6 +8,7 @@ Step = TypeVar("Step")
 SizeWith = Callable[[Sequence[Step]], int | None]  # the bytes after these changes, or None if they cannot be made
 
 _SHORT_LADDER = 6
+_WORTHWHILE = 0.1  # a way that saves a smaller share, and is not enough, waits until the others have been tried
 
 
 def smallest_change(ways: Sequence[Sequence[Step]], size_with: SizeWith[Step], room: int) -> tuple[list[Step], int]:
@@ -18,10 +19,14 @@ def smallest_change(ways: Sequence[Sequence[Step]], size_with: SizeWith[Step], r
     chosen: list[Step] = []
     size = size_with(chosen)
     assert size is not None
-    for ladder in ways:
-        if size > room and (best := _climb(ladder, lambda step: size_with([*chosen, step]), room)) and best[1] < size:
-            chosen.append(best[0])
-            size = best[1]
+    left = list(ways)
+    for least_share in (_WORTHWHILE, 0):
+        for ladder in left[:]:
+            best = _climb(ladder, lambda step: size_with([*chosen, step]), room) if size > room else None
+            if best and (best[1] <= room or best[1] < size * (1 - least_share)):
+                chosen.append(best[0])
+                left.remove(ladder)
+                size = best[1]
     for step in chosen[-2::-1] if size <= room else ():  # a later change may have made an earlier one needless
         others = [each for each in chosen if each is not step]
         if (without := size_with(others)) is not None and without <= room:
