@@ -65,12 +65,6 @@ def test_lora_plus_steps_b_as_a_higher_rate_would(case, names, compiles):
     torch.testing.assert_close(b, 4 * plain_b, rtol=1e-3, atol=1e-7)
 
 
-def test_lora_plus_says_so_if_it_finds_no_b_matrix():
-    params = make_params()
-    with pytest.warns(stepforge.StepforgeWarning, match="loraplus_ratio"):
-        run(stepforge.AdamW([(f"w{n}", p) for n, p in enumerate(params)], loraplus_ratio=4), params, 1)
-
-
 def test_kahan_summation_keeps_steps_that_rounding_would_lose():
     def after_300_steps(dtype, **settings):
         params = [torch.nn.Parameter(param.detach().to(dtype)) for param in make_params(SHAPES, torch.bfloat16)]

@@ -51,10 +51,10 @@ def build(inventory: Inventory, resolution: Resolution) -> Optimizer:
     await_first_step(optimizer)
     if isinstance(optimizer, CoreOptimizer):
         optimizer.mark_chosen(resolution.named)
-        if inventory.adapters:
-            accept_earlier_split(optimizer, inventory.adapters)
     if isinstance(entry.factory, LibraryFactory):  # our own classes watch themselves
         watch_library(optimizer, entry.name, estimates=entry.learning_rate_free, is_asked_for=entry.has_core_twin)
     if entry.has_core_twin:
         refuse_core_checkpoints(optimizer, entry.name)
-    return wrap(optimizer, settings)
+    optimizer = wrap(optimizer, settings)
+    accept_earlier_split(optimizer, inventory.adapters)
+    return optimizer

@@ -4,12 +4,13 @@ Release 0.1 split some adapters wrongly. Their saved state fits only the rule th
 """
 
 import gc
-import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from stepforge.core.checkpoint.pairing import is_named
@@ -17,30 +18,36 @@ from stepforge.core.group_keys import CONFIGURED
 from stepforge.core.group_reader import Group
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.model_map.roles import unwrapped
-from stepforge.notices import note_once
+from stepforge.notices import note_once, silenced
+from stepforge.wrappers import innermost
+from stepforge.wrappers.given_groups import GivenGroup, GivenGroups
 
 _Plan = list[tuple[int, Group]]  # each group to be, after the number of the present one that it comes from
 
 
-def accept_earlier_split(optimizer: CoreOptimizer, adapters: Collection[int]) -> None:
+def accept_earlier_split(optimizer: Optimizer, adapters: Collection[int]) -> None:
     """`adapters` has the ids of the tensors that may have been saved on the other side."""
-    held: Callable[[], Any] = weakref.ref(optimizer)
+    if adapters and isinstance(innermost(optimizer), CoreOptimizer):
+        optimizer.register_load_state_dict_pre_hook(partial(_regroup, adapters))
 
-    def load_state_dict(state_dict: Any, **options: Any) -> None:
-        loading = held()
-        groups, before = loading.param_groups, list(loading.param_groups)
-        plan = _as_saved(groups, state_dict, adapters)
-        groups[:] = [group for _, group in plan] or before
-        try:
-            type(loading).load_state_dict(loading, state_dict, **options)
-        except BaseException:
-            groups[:] = before
-            raise
-        if plan:
-            _regroup_schedulers(groups, plan, len(before))
-            note_once("The run was saved with another split of its adapters between Muon and AdamW, and keeps it.")
 
-    vars(optimizer)["load_state_dict"] = load_state_dict
+def _regroup(adapters: Collection[int], optimizer: Any, state_dict: Any) -> None:
+    groups = innermost(optimizer).param_groups
+    if not (plan := _as_saved(groups, state_dict, adapters)):
+        return
+    before, groups[:] = list(groups), [dict(group) for _, group in plan]
+    try:
+        with silenced():  # a trial, since a checkpoint that is refused must change nothing
+            optimizer.load_state_dict(state_dict, keep_settings=True)
+    except BaseException:
+        groups[:] = before
+        raise
+    groups[:] = [group for _, group in plan]
+    _regroup_schedulers(groups, plan, len(before))
+    if isinstance(optimizer, GivenGroups):
+        views = optimizer.given
+        views[:] = [GivenGroup(optimizer.optimizer, view["params"], holds_rate=optimizer.holds_rate) for view in views]
+    note_once("The run was saved with another split of its adapters between Muon and AdamW, and keeps it.")
 
 
 def _as_saved(groups: list[Group], state_dict: Any, adapters: Collection[int]) -> _Plan:

@@ -232,7 +232,8 @@ def change_norms(adapters: Sequence[Adapter]) -> list[float | None]:
 @contextmanager
 def _measuring(device: torch.device) -> Iterator[None]:
     """Another library's layer may fail in any way, and a card may be full. That must not end a run."""
-    with suppress(Exception), torch.no_grad(), torch.autocast(device.type, enabled=False):
+    kind = device.type if torch.amp.autocast_mode.is_autocast_available(device.type) else "cpu"
+    with torch.no_grad(), torch.autocast(kind, enabled=False), suppress(Exception):
         yield
 
 

@@ -59,7 +59,8 @@ def with_magnitude(weight: Tensor, change: Tensor, scale: Tensor | float, parts:
     change = change.reshape(weight.shape)
     scaled = change * scale
     direction = weight + (change if "magnitude" in parts else scaled)  # ai-toolkit leaves the scale out here
-    norms = direction.norm(dim=[axis for axis, size in enumerate(length.shape) if size == 1], keepdim=True)
+    axes = [axis for axis, size in enumerate(length.shape) if size == 1]
+    norms = torch.linalg.vector_norm(direction, dim=axes, keepdim=True)
     return scaled.addcmul_(direction, length / norms.clamp(min=torch.finfo(norms.dtype).tiny) - 1)
 
 

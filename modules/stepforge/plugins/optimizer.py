@@ -15,6 +15,7 @@ from stepforge.config.resolving import Resolution
 from stepforge.core.param_index import UNNAMED
 from stepforge.errors import ConfigError
 from stepforge.factory import build
+from stepforge.factory.earlier_split import accept_earlier_split
 from stepforge.factory.following import follow_config
 from stepforge.factory.parameters import Inventory, Parameters, take_inventory
 from stepforge.notices import building, note, silenced, warn
@@ -24,7 +25,7 @@ from stepforge.trainer_files.common.own_names import PRESET, OwnClass, selected
 from stepforge.trainer_files.common.trainer_file import RATE
 from stepforge.utils.models import models_of
 from stepforge.wrappers import innermost
-from stepforge.wrappers.given_groups import GivenGroup, GivenGroups
+from stepforge.wrappers.given_groups import GivenGroups
 
 
 @dataclass
@@ -156,17 +157,9 @@ def _build(inventory: Inventory, resolution: Resolution) -> torch.optim.Optimize
     follow_config(innermost(optimizer), resolution, inventory.following)
     holds_rate = settings["no_schedule"] and not resolution.entry.holds_rate
     is_split = [len(group["params"]) for group in optimizer.param_groups] != list(map(len, given))
+    # A checkpoint may split adapters that are now all Muon's, and the trainer must not see that either.
     may_load_split = any("lora" not in name for key in inventory.adapters for name in inventory.names[key])
-    if not (holds_rate or is_split or may_load_split):
-        return optimizer
-    return (_RegroupedOnLoad if inventory.adapters else GivenGroups)(optimizer, given, holds_rate=holds_rate)
-
-
-class _RegroupedOnLoad(GivenGroups):
-    """A checkpoint may bring another split of the adapters, which the trainer must not see either."""
-
-    def load_state_dict(self, state_dict: dict[str, Any], **options: Any) -> None:
-        parts = list(self.optimizer.param_groups)
-        super().load_state_dict(state_dict, **options)
-        if list(map(id, parts)) != list(map(id, self.optimizer.param_groups)):
-            self.given = [GivenGroup(self.optimizer, each["params"], holds_rate=self.holds_rate) for each in self.given]
+    if holds_rate or is_split or may_load_split:
+        optimizer = GivenGroups(optimizer, given, holds_rate=holds_rate)
+        accept_earlier_split(optimizer, inventory.adapters)
+    return optimizer

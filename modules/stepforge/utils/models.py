@@ -79,10 +79,6 @@ def models_of(params: Iterable[Tensor]) -> list[nn.Module]:
     return list({id(model): model for model in models}.values())
 
 
-def names_of(params: Sequence[Tensor]) -> dict[int, str]:
-    return {key: place.name for key, place in places_of(params).items()}
-
-
 def placeholder_of(param: Tensor) -> str:
     """The word that stands for one of OneTrainer's embeddings, if the last search found it to be one."""
     held, placeholder = _census.loose.get(id(param), (lambda: None, ""))

@@ -14,7 +14,7 @@ from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.batch import Batch, Member
 from stepforge.engine.numbers import to_device
 from stepforge.errors import ConfigError
-from stepforge.model_map import Role, map_of
+from stepforge.model_map import ModelMap, Role, map_of
 from stepforge.notices import note, warn
 from stepforge.stages.additions import IS_LORA_B
 from stepforge.stages.tags import tags_of
@@ -62,7 +62,10 @@ class LoraMatrices(Tracker):
     def _look(self, groups: Groups) -> None:
         params = [param for group in groups for param in group["params"]]
         named = (zip(group["params"], group.get("param_names") or (), strict=False) for group in groups)
-        model = map_of(params, {id(param): name for pairs in named for param, name in pairs})
+        names = {id(param): name for pairs in named for param, name in pairs}
+        model = ModelMap(params, names, {})  # where names settle it, the search for modules is saved
+        if not (all(map(model.name_of, params)) and any(map(model.is_up, params))):
+            model = map_of(params, names)
         self._found = {id(param) for param in params if model.is_up(param)}
         # A tensor that has a module has a name, so shapes never make a LoRA of a model's own layers.
         is_tagged = any(tags_of(param).is_lora_b for param in params)
