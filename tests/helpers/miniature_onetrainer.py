@@ -86,6 +86,7 @@ def create_optimizer(parameter_group_collection, state_dict, config, layer_key_f
     return SimpleNamespace(stock=config.optimizer.optimizer.name, backup=state_dict, state_dict=lambda: {"state": {}})
 def create_lr_scheduler(config, optimizer, warmup_steps, num_epochs, approximate_epoch_length,
                         gradient_accumulation_steps): pass
+def create_trainer(config): return "a trainer"
 """,
     "module/EMAModule.py": """
 class EMAModuleWrapper:
@@ -127,6 +128,10 @@ class GenericTrainer:
 from modules.util.optimizer_util import OPTIMIZER_DEFAULT_PARAMETERS
 class BaseOptimizerParamsWindowView:
     def build_dynamic_content(self, master, controller, optimizer_ui_state, update_user_pref_cb): self.drawn = True
+""",
+    "ui/BaseTrainUIView.py": """
+class BaseTrainUIView:
+    def start_training(self): self.controller.start_training()
 """,
     "ui/BaseMuonAdamWindowView.py": """
 class BaseMuonAdamWindowView:

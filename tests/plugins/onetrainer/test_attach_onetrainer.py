@@ -50,7 +50,7 @@ def test_the_seams_are_checked_in_a_real_process(environment, tmp_path, capsys):
         first.endswith("every optimizer that our core has.")
         and where == f"Environment: runs the OneTrainer in {tmp_path}."
     )
-    assert hook == "Hook: loads in a new process." and held.startswith("Seams that hold: 15 of 16")
+    assert hook == "Hook: loads in a new process." and held.startswith("Seams that hold: 17 of 18")
     assert broken.startswith("FAIL Seam: schedule:") and "no longer takes num_epochs" in broken
     assert (
         environment.python("-c", "import stepforge_onetrainer_hook as hook; print(hook.finder.takes_all)").stdout

@@ -36,8 +36,16 @@ def examine(trainer: Trainer, root: Path | None) -> Iterator[Check]:
     else:
         fault = f"does not load in a new process, which does not run {hook_file.hook_file(trainer)}."
         yield Check("Hook", fault, failed=True)
+    if lack := why_no_page():
+        yield Check("Report", lack)
     if root is not None:
         yield from _seams(list(plugin_module(trainer.name).Seam), report)
+
+
+def why_no_page() -> str | None:
+    """The command names this Python, because a bare `pip` is seldom the trainer's."""
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    return None if is_installed("plotly") else f"The page of plots needs plotly. Run: {python} -m pip install plotly"
 
 
 def _probe(trainer: Trainer, root: Path | None) -> dict[str, Any]:

@@ -43,8 +43,10 @@ class Seam(BaseSeam):
     STATE_PLACEMENT = "a run with offloaded state cannot be resumed"
     LAYER_OFFLOADING = "a fused back pass cannot run beside asynchronous layer offloading"
     EMA = "the EMA of 16-bit weights cannot be kept in fp32, and would stall"
-    WINDOW = "the window shows none of stepforge's settings"
-    AUXILIARY_WINDOW = "the window of Muon's auxiliary Adam shows none of stepforge's settings"
+    WINDOW = "the window shows none of stepforge's settings, which still act from a config"
+    AUXILIARY_WINDOW = "the window of Muon's auxiliary Adam shows none of stepforge's settings, which still act"
+    MAIN_WINDOW = "findings go only to the console, and not to the main window"
+    CHECK = "the console does not show the check of a config before its run"
     RUN_START = "a run that stepforge cannot build is refused only once the model has loaded"
     MODEL_SETUP = "backups are checked only where the optimizer is built"
 
@@ -59,6 +61,7 @@ class Plugin(Attachment):
     windows: dict[str, dict[str, Any]] = field(default_factory=dict)
     running: str | None = None  # the entry that we built last, unless OneTrainer has built one since
     fuses: bool = False  # whether that run has a fused back pass
+    has_window: bool = False  # whether the main window shows each run's check
     enum: Any = None  # OneTrainer's enum of optimizers, once it has our entries
 
     @property

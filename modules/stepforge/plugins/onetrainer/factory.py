@@ -1,6 +1,7 @@
 """Builds our optimizers from OneTrainer's config, and continues them from its backups."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from stepforge import factory, interop
 from stepforge.core.checkpoint import format as checkpoint
+from stepforge.diagnostics.journal import DEFAULT_FOLDER
 from stepforge.errors import ConfigError, StateError
 from stepforge.notices import building, note, warn
 from stepforge.optimizers import CoreOptimizer
@@ -46,6 +48,9 @@ def build(run: Run, groups: list[dict[str, Any]], unique_names: Sequence[str], b
     assert isinstance(optimizer, CoreOptimizer)
     if backup is not None:
         _resume(optimizer, run, backup, unique_names)
+    if settings["diagnostics"] and not settings["diagnostics_dir"] and (workspace := run.data.get("workspace_dir")):
+        for group in optimizer.param_groups:  # backups never hold this key
+            group["diagnostics_dir"] = str(Path(workspace, DEFAULT_FOLDER).absolute())
     is_narrow = any(param.dtype in DROPPED_BITS for group in trained for param in group["params"])
     if is_narrow and run.keeps_nearest(backup) and run.entry.options["stochastic_rounding"].is_active(settings):
         note(

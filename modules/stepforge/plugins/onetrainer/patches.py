@@ -1,7 +1,14 @@
 """The plugin's seams in OneTrainer."""
 
 from stepforge.plugins.attaching.seams import SeamSite
-from stepforge.plugins.onetrainer import config_patches, loading, training_patches, window_patches
+from stepforge.plugins.onetrainer import (
+    checking,
+    config_patches,
+    loading,
+    start_button,
+    training_patches,
+    window_patches,
+)
 from stepforge.plugins.onetrainer.attachment import Plugin as Plugin, Seam as Seam
 
 _UNDER_MODULES = (
@@ -25,6 +32,9 @@ _UNDER_MODULES = (
     SeamSite(Seam.MODEL_SETUP, "util.optimizer_util", "init_model_parameters", training_patches.guard_setup),
     SeamSite(Seam.RUN_START, "trainer.GenericTrainer", "GenericTrainer", training_patches.guard_start),
     SeamSite(Seam.RUN_START, "trainer.MultiTrainer", "MultiTrainer", training_patches.guard_start),
+    SeamSite(Seam.CHECK, "util.create", "create_trainer", checking.log_before_runs),
+    SeamSite(Seam.MAIN_WINDOW, "ui.BaseTrainUIView", "BaseTrainUIView", start_button.brief_each_run),
+    SeamSite(Seam.MAIN_WINDOW, "ui.TrainUI", "TrainUI", start_button.brief_each_run, True),
     SeamSite(Seam.WINDOW, "ui.BaseOptimizerParamsWindowView", "BaseOptimizerParamsWindowView", window_patches.extend),
     SeamSite(Seam.WINDOW, "ui.OptimizerParamsWindow", "OptimizerParamsWindow", window_patches.extend_older, True),
     SeamSite(

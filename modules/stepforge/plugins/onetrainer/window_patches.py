@@ -50,7 +50,7 @@ def extend_auxiliary(plugin: Plugin, module: Any) -> None:
 
     def build(call: Call) -> None:
         call()
-        with _standing_down(plugin, Seam.AUXILIARY_WINDOW):
+        with standing_down(plugin, Seam.AUXILIARY_WINDOW):
             parent = call["controller"].parent_optimizer_type
             _draw_auxiliary(plugin, call["self"].components, call["master"], call["ui_state"], parent)
 
@@ -62,7 +62,7 @@ def extend_older_auxiliary(plugin: Plugin, module: Any) -> None:
 
     def build(call: Call) -> None:
         call()
-        with _standing_down(plugin, Seam.AUXILIARY_WINDOW):
+        with standing_down(plugin, Seam.AUXILIARY_WINDOW):
             own = call["self"]
             _draw_auxiliary(plugin, module.components, call["master"], own.adam_ui_state, own.parent_optimizer_type)
 
@@ -70,14 +70,14 @@ def extend_older_auxiliary(plugin: Plugin, module: Any) -> None:
 
 
 @contextmanager
-def _standing_down(plugin: Plugin, seam: Seam) -> Iterator[None]:
+def standing_down(plugin: Plugin, seam: Seam) -> Iterator[None]:
     """Record any error in the block as a fault of the seam. Only using OneTrainer's components shows a change."""
     try:
         yield
     except Exception as error:
         if seam not in plugin.faults:
             plugin.faults[seam] = f"OneTrainer's components have changed ({type(error).__name__}: {error})"
-            note(f"{plugin.faults[seam]}. Until stepforge is upgraded, {seam.value}. They still act from a config.")
+            note(f"{plugin.faults[seam]}. Until stepforge is upgraded, {seam.value}.")
 
 
 def _can_draw(plugin: Plugin, seam: Seam) -> bool:
@@ -88,7 +88,7 @@ def _draw(plugin: Plugin, module: Any, call: Call, parts: Callable[[], tuple[Any
     """Have OneTrainer draw its fields, without those that our form takes over, and then draw ours."""
     entry = windows = None
     ours: list[str] = []  # the keys in OneTrainer's table for the entry that our form draws
-    with _standing_down(plugin, Seam.WINDOW):
+    with standing_down(plugin, Seam.WINDOW):
         components, master, config, state, changed = parts()
         member = config.optimizer.optimizer
         entry = plugin.entry(member.name) if _can_draw(plugin, Seam.WINDOW) else None
@@ -110,7 +110,7 @@ def _draw(plugin: Plugin, module: Any, call: Call, parts: Callable[[], tuple[Any
     def current() -> Form | None:
         return form.form_of(Run(plugin, config.to_dict()), specs) if config.optimizer.optimizer is member else None
 
-    with _standing_down(plugin, Seam.WINDOW):
+    with standing_down(plugin, Seam.WINDOW):
         specs, watched = form.specs_of(plugin, entry), [key for key in plugin.own_window(entry) if key != NESTED]
         watched = [key for key in watched if key in plugin.types and key not in specs]
         toolkit = toolkit_for(components, master, _BELOW_THEIRS)
