@@ -95,5 +95,5 @@ def norm_of(matrix: Tensor) -> Tensor:
 
 def await_transfers() -> None:
     """Block swapping and layer offloading copy weights on streams of their own."""
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()

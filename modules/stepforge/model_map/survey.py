@@ -86,7 +86,7 @@ class ModelMap:
         downs, ups = ([p for p in params if vars(p).get(tag) and p.dim() > 1] for tag in ("_is_lora_A", "_is_lora_B"))
         if [len(down) for down in downs] != [up.shape[1] for up in ups]:
             return {}
-        members = {}
+        members: dict[int, _Member] = {}
         for pair in zip(downs, ups, strict=True):
             parts = zip(pair, ("down", "up"), strict=True)
             members |= _gathered((p, Spelling("", part, "", False, 0, False), self._handle(p)) for p, part in parts)
@@ -141,7 +141,7 @@ def _gathered(
     rows_by_adapter = defaultdict(list)
     for row in spelled:
         rows_by_adapter[row[1].layer, "" if are_pieces else row[1].key].append(row)
-    members = {}
+    members: dict[int, _Member] = {}
     for (layer, key), rows in rows_by_adapter.items():
         parts = defaultdict(list)
         for _, spelling, handle in rows:
