@@ -63,7 +63,8 @@ def offloaded_share(data: dict[str, Any], part: str) -> float:
 def dtype_in(data: dict[str, Any], key: str) -> Any:
     """In older files, a dtype of NONE means the top-level one."""
     table, name = place_of(data, key)
-    return data.get("weight_dtype", "NONE") if table.get(name) == "NONE" else table.get(name)
+    inherits = table.get(name) == "NONE" and ("__version" not in data or is_older(data, 10))
+    return data.get("weight_dtype", "NONE") if inherits else table.get(name)
 
 
 def rates_in(data: dict[str, Any]) -> Rates:

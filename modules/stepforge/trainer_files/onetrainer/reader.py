@@ -7,6 +7,7 @@ from typing import Any
 from stepforge import registry
 from stepforge.config import OLD_NAMES
 from stepforge.errors import ConfigError
+from stepforge.interop.library_class import StateType
 from stepforge.notices import note, silenced
 from stepforge.options import OPTIONS
 from stepforge.options.auxiliary import as_written
@@ -33,6 +34,7 @@ from stepforge.trainer_files.onetrainer.keys import (
     ADDED,
     AUXILIARY_RATE,
     BLANKS,
+    KEEP_FP32,
     OTHER_DEFAULTS,
     REPLACED,
     SWITCH,
@@ -55,6 +57,12 @@ FLAT, REMEMBERED = "optimizer_", "optimizer_defaults"
 DEFAULT_WARM_UP = 200
 _OWN_KEYS = {"training_method", "base_model_name", REMEMBERED, "learning_rate_scaler", "learning_rate_scheduler"}
 _COMMON_KEYS = {"epochs", ACCUMULATION}
+# OneTrainer's own builds whose state differs from our core's.
+_STATE_TYPES: dict[str, StateType] = {
+    **dict.fromkeys((*KEEP_FP32, "ADAGRAD", "RMSPROP", "LAMB", "LARS"), "fp32"),
+    **dict.fromkeys(("ADAM_8BIT", "CAME_8BIT"), "unknown"),  # they keep all or much of it in 32 bits
+    **dict.fromkeys(("SCHEDULE_FREE_ADAMW", "SCHEDULE_FREE_SGD"), "weights"),
+}
 
 
 class OneTrainerReader(TrainerFile):
@@ -97,6 +105,10 @@ class OneTrainerReader(TrainerFile):
         """Whether the plugin builds the optimizer. Only then does it mend the EMA and layer offloading."""
         is_ours = self._asks_for_core(entry) or self._is_taken_over(entry) or bool(self._plugin_settings(entry))
         return self.is_attached and is_ours
+
+    def state_type(self) -> StateType | None:
+        entry = self.entry()
+        return None if self.runs_on_core(entry) else _STATE_TYPES.get(entry.name)
 
     def rates(self) -> Rates:
         return rates_in(self.data)

@@ -17,10 +17,6 @@ def _with_one_scale(shape: Shape) -> int:
     return math.prod(shape) + 4
 
 
-def _with_row_scales(shape: Shape) -> int:
-    return math.prod(shape) + 4 * shape[0]
-
-
 def _nf4(shape: Shape) -> int:
     """A byte scales 64 weights, and an fp32 number 256 such bytes. Each layer has two code books and an offset."""
     scales = math.ceil(math.prod(shape) / 64)
@@ -31,7 +27,7 @@ QUANTISERS = {
     "FLOAT_8": ("fp8", _with_one_scale),
     "FLOAT_W8A8": ("fp8", _with_one_scale),
     "INT_W8A8": ("int8", _with_one_scale),
-    "INT_8": ("int8", _with_row_scales),
+    "INT_8": ("int8", _with_one_scale),
     "NFLOAT_4": ("nf4", _nf4),
 }
 GGUF = ("GGUF", "GGUF_A8_FLOAT", "GGUF_A8_INT")

@@ -1,6 +1,7 @@
 """Reads the job of a OneTrainer config (commit 23df383), and knows what goes wrong in one and what saves memory."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from stepforge.errors import Problem
@@ -31,10 +32,11 @@ from stepforge.trainer_files.onetrainer.parts import (
     parts_of,
     shares_offloading,
 )
-from stepforge.trainer_files.onetrainer.reader import DEFAULT_WARM_UP
+from stepforge.trainer_files.onetrainer.reader import DEFAULT_WARM_UP, REMEMBERED
 
 _ASYNCHRONOUS, _THREADS, _FORMAT = "async_offloading", "dataloader_threads", "output_model_format"
-_EIGHT_BIT = {"ADAMW": "ADAMW_8BIT", "ADAM": "ADAM_8BIT", "LION": "LION_8BIT", "CAME": "CAME_8BIT"}
+_FUSED = replace(FUSED_BACK_PASS, price="OneTrainer then clips each tensor's gradient by itself.")
+_EIGHT_BIT = {"ADAMW": "ADAMW_8BIT", "LION": "LION_8BIT"}
 
 
 class OneTrainerJobReader(JobReader[OneTrainerFile]):
@@ -48,6 +50,12 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
     def _is_mended(self) -> bool:
         return self.file.runs_on_core(self.reading.config.entry)
 
+    @property
+    def _fuses_only_in_window(self) -> bool:
+        """OneTrainer's own presets switch the fused back pass on only where its command line does not look."""
+        source = self.reading.sources.get("fused_back_pass", "")
+        return bool(self.reading.settings.get("fused_back_pass")) and REMEMBERED in source
+
     def job(self) -> Job:
         parts = Parts(self.file.data)
         settings = parts.settings
@@ -55,6 +63,8 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
         accumulation, warm_up = settings.count(ACCUMULATION, 1), settings.number(WARM_UP, DEFAULT_WARM_UP)
         if parts.window_filter:
             note(f"The layers are those that OneTrainer's window picks. Its command line needs {FILTER} in the file.")
+        if self._fuses_only_in_window:
+            note("The fused back pass is on in OneTrainer's window. Its command line needs optimizer.fused_back_pass.")
         if any(each.get("model_name") or each.get("token_count") is None for each in parts.embeddings):
             note("An embedding is sized by its token_count, or as one token. Its file or its text may give it more.")
         return Job(
@@ -78,6 +88,10 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
         settings, entry = parts.settings, self.reading.config.entry
         for key, message, value in (*_offloading_stops(parts), *_format_faults(parts)):
             yield Hazard(Problem(settings.key(key), message), [Edit({key: value})])
+        for key in parts_of(settings.data)[1:] if parts.method in ("FINE_TUNE", "LORA") else ():
+            if key not in parts.encoders and is_trained(settings.data, key):
+                message = f"OneTrainer will stop, because {key} is to be trained and is not included."
+                yield Hazard(Problem(f"{key}.include", message, f"Switch {key}.include on."))
         if parts.role == "prior" and entry.name in ("SCHEDULE_FREE_ADAMW", "SCHEDULE_FREE_SGD") and not self._is_mended:
             yield Hazard(Problem("optimizer", f"OneTrainer refuses {entry.name} for this model.", "Choose another."))
         is_offloaded = parts.method == "FINE_TUNE" and any(parts.share(key) for key in parts.keys if parts.trains(key))
@@ -85,19 +99,15 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
             message = "OneTrainer can move a layer off the card before its update is done, which loses that update."
             edit = Edit({self._asynchronous: False}, price="Steps then wait for each transfer.")
             yield Hazard(Problem(self._asynchronous, message), [edit])
-        if job.average and not self._is_mended and self.widenings(job):
+        if job.average and not self._is_mended and (edits := _in_fp32(parts)):
             message = "OneTrainer keeps its EMA in 16 bits here, where it stalls, and that is the model that it saves."
             cure = f"Set ema=OFF, or run {self.file.attach_command} with --all, which keeps the EMA in fp32."
-            yield Hazard(Problem("ema", message, cure), self.widenings(job) if parts.method != "FINE_TUNE" else ())
+            yield Hazard(Problem("ema", message, cure), edits if parts.method != "FINE_TUNE" else ())
 
     def widenings(self, job: Job) -> Sequence[Edit]:
+        """A whole model in fp32 rarely fits, so its rounding is tried first."""
         parts = Parts(self.file.data)
-        keys = [f"{key}.weight_dtype" for key in parts.keys if parts.trains(key)]
-        keys = ["lora_weight_dtype"] if keys and parts.method == "LORA" else keys
-        keys += ["embedding_weight_dtype"] * bool(parts.embeddings)
-        narrow = [key for key in keys if parts.settings.dtype(key) in ("BFLOAT_16", "FLOAT_16")]
-        price = "The trained weights, their gradients and their state then take twice the memory."
-        return [Edit(dict.fromkeys(narrow, "FLOAT_32"), price=price)] if narrow else []
+        return [Edit(settings={"stochastic_rounding": True})] * (parts.method == "FINE_TUNE") + _in_fp32(parts)
 
     def savings(self, job: Job, contents: Sequence[Contents]) -> Sequence[Sequence[Edit]]:
         parts, entry = Parts(self.file.data), self.reading.config.entry
@@ -118,7 +128,7 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
         return [
             [Edit({"latent_caching": True}, price="Images and captions are then encoded once, and kept on disk.")],
             stored_as(half, ("FLOAT_32", "TFLOAT_32") if halves else (), ""),
-            [FUSED_BACK_PASS] if job.accumulation == 1 and not settings.is_on("multi_gpu") else [],
+            [_FUSED] if job.accumulation == 1 and not settings.is_on("multi_gpu") else [],
             [Edit({"ema": "CPU"}, price="The EMA then takes RAM, and is slower to update.")] if job.average else [],
             [EIGHT_BIT_STATE, *[Edit(settings={"optimizer": smaller}, price=EIGHT_BIT_STATE.price)] * bool(smaller)],
             stored_as("FLOAT_8", list(PLAIN) if halves else (), "The frozen weights are then less exact."),
@@ -143,12 +153,23 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
         # OneTrainer asks for a fused back pass even where only a key that it otherwise ignores says "train".
         fuses = parts.method == "FINE_TUNE" and (is_shared or is_trained(data, key))
         keys |= {self._asynchronous: False} if fuses and not self._is_mended else {}
+        keys |= {"optimizer.fused_back_pass": True} if fuses and self._fuses_only_in_window else {}
         price = "Offloaded layers take RAM, and cross to the card at every step."
         return [
             Edit({f"{key}.offload_fraction": share, **keys}, FUSED_BACK_PASS.settings if fuses else {}, price)
             for share in (step / 20 for step in range(1, 21))
             if share > parts.share(key)
         ]
+
+
+def _in_fp32(parts: Parts) -> list[Edit]:
+    """The edit that widens all trained 16-bit weights, if there are any."""
+    keys = [f"{key}.weight_dtype" for key in parts.keys if parts.trains(key)]
+    keys = ["lora_weight_dtype"] if keys and parts.method == "LORA" else keys
+    keys += ["embedding_weight_dtype"] * bool(parts.embeddings)
+    narrow = [key for key in keys if parts.settings.dtype(key) in ("BFLOAT_16", "FLOAT_16")]
+    price = "The trained weights, their gradients and their state then take twice the memory."
+    return [Edit(dict.fromkeys(narrow, "FLOAT_32"), price=price)] if narrow else []
 
 
 def _unknown(parts: Parts) -> Iterator[str]:
@@ -177,6 +198,8 @@ def _offloading_stops(parts: Parts) -> Iterator[tuple[str, str, Any]]:
 def _format_faults(parts: Parts) -> Iterator[tuple[str, str, Any]]:
     """The same for the formats of weights and of the result."""
     settings, saved = parts.settings, parts.settings.text(_FORMAT)
+    for key in (key for key in parts.keys if parts.dtype(key) == "INT_8"):
+        yield f"{key}.weight_dtype", f"OneTrainer cannot load its {key} in INT_8.", "FLOAT_8"
     for key in filter(parts.trains, parts.keys) if parts.method.startswith("FINE_TUNE") else ():
         overlaps = key != parts.main or "" in (*parts.filters, *parts.quantised_filters)
         if overlaps and parts.dtype(key) in (*QUANTISERS, *COMPRESSED):
