@@ -117,3 +117,6 @@ class Job:
     # The most bytes of gradients that exist at once, if the trainer frees them in its own way.
     held_gradients: Callable[[Sequence[Weight]], int] | None = None
     unknown: Sequence[str] = ()  # a sentence for each reason why its memory cannot be worked out
+
+    def rate_of(self, part: Part) -> float:
+        return float(self.optimizer.settings()["learning_rate"]) if part.rate is None else part.rate

@@ -5,7 +5,6 @@ from collections import Counter
 
 from stepforge.jobs.contents import Contents
 from stepforge.jobs.job import Adapter, Job, Part
-from stepforge.preflight.hazards import rate_of
 from stepforge.sizing.memory import Memory
 from stepforge.trainer_files.common.trainer_file import Reading
 from stepforge.utils.tables import amount
@@ -15,7 +14,7 @@ def about_job(job: Job, reading: Reading, memory: Memory | None) -> list[str]:
     """A line for the model, each part, the optimizer and the length."""
     known = {each.part.name: each for each in memory.contents} if memory else {}
     settings, entry = job.optimizer.settings(), job.optimizer.entry
-    rates = dict.fromkeys(f"{rate_of(job, part):g}" for part in job.parts if part.is_trained)
+    rates = dict.fromkeys(f"{job.rate_of(part):g}" for part in job.parts if part.is_trained)
     has_rate = rates and entry.options["learning_rate"].is_active(settings)
     lines = [f"{job.trainer} will train {job.parts[0].source.name or 'a model that the config does not name'}."]
     lines += [f"{part.name}: {_about_part(part, known.get(part.name))}." for part in job.parts]

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from stepforge.errors import Problem
-from stepforge.jobs.job import Job, Part
+from stepforge.jobs.job import Job
 from stepforge.jobs.reader import Edit, Hazard, JobReader
+from stepforge.preflight.pace import hopeless_pace
 from stepforge.sizing.memory import Memory
 
 _RATE = "learning_rate"
@@ -20,6 +21,7 @@ def hazards_of(reader: JobReader[Any], job: Job, memory: Memory | None) -> list[
         *reader.hazards(job),
         *_idle_parts(job, memory),
         *_optimizers_own(job),
+        *hopeless_pace(reader, job),
         *_lost_updates(reader, job),
         *_long_warm_up(job),
     ]
@@ -58,7 +60,7 @@ def _lost_updates(reader: JobReader[Any], job: Job) -> Iterator[Hazard]:
     if reader.reading.keeps_small_updates or job.optimizer.entry.learning_rate_free:
         return
     for part in job.parts:
-        rate = rate_of(job, part)
+        rate = job.rate_of(part)
         types = [part.dtype] * (part.trains is not None) + [each.dtype for each in part.adapters]
         if short := [each for each in types if 0 < _ADAMS_STEP * rate < _GAPS.get(each or "", 0) / 2]:
             message = (
@@ -75,7 +77,3 @@ def _long_warm_up(job: Job) -> Iterator[Hazard]:
     if job.steps and job.warmup_steps > job.steps:
         message = f"The warm-up takes {job.warmup_steps:,} steps, and the run ends after {job.steps:,}."
         yield Hazard(Problem(None, message, "Shorten the warm-up to about a tenth of the run."))
-
-
-def rate_of(job: Job, part: Part) -> float:
-    return float(job.optimizer.settings()[_RATE]) if part.rate is None else part.rate
