@@ -139,7 +139,8 @@ def test_a_file_that_is_cut_off_anywhere_gives_its_whole_lines():
 )
 @given(st.data())
 def test_no_damaged_value_causes_a_traceback(data):
-    lines = [json.loads(line) for line in SAMPLE.read_text().splitlines()]
+    sample = data.draw(st.sampled_from([SAMPLE, FIXTURES / "diagnostics-2.jsonl"]))
+    lines = [json.loads(line) for line in sample.read_text().splitlines()]
     for _ in range(data.draw(st.integers(1, 3))):
         parent, key = lines, data.draw(st.integers(0, len(lines) - 1))
         while isinstance(child := parent[key], dict | list) and child and data.draw(st.integers(0, 5)):

@@ -69,7 +69,7 @@ class Recorder:
             self._steps_done = _steps_taken(groups)
         if self.is_due:
             if self._part is None and self.recording.rounds > 1:  # built early, but trained after the others
-                self.recording.optimizers.discard(groups)
+                del self.recording.optimizers[id(groups)]
                 self.recording = Recording(groups)
             self._rates = [self._rates_of(group) for group in groups]
             self._survey = self.recording.survey(groups)

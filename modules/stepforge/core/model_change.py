@@ -1,7 +1,8 @@
 """Measures, for diagnostics, how far training has changed the model. Weight decay does not count."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from stepforge.model_map import Adapter, ModelMap, Role, change_norms
 from stepforge.model_map.bases import is_readable
 
 _LEAST_COLUMNS, _SAMPLED = 64, 2**16  # of an embedding, so that a whole table of tokens takes little RAM
+# How many adapters are measured. Most methods need the whole changed matrix for it, and those get fewer.
+_MOST_MEASURED, _MOST_OF_OTHERS, _LEAST_IN_GROUP = {"lora": 100, "lokr": 100}, 12, 4
+_GOLDEN = (math.sqrt(5) - 1) / 2
 _ROUNDING = 1e-5  # of a row, when a trainer restores its length
 
 
@@ -25,10 +29,14 @@ class ModelChange:
     def __init__(self) -> None:
         self._starts: dict[tuple[int, torch.Size], Tensor] = {}
 
-    def measure(self, params: Sequence[Tensor], model_map: ModelMap) -> tuple[dict[int, float], dict[int, int]]:
-        """By a tensor's id, its change if that is known, and an embedding's count of unused rows if it has some."""
+    def measure(
+        self, groups: Collection[Sequence[Tensor]], model_map: ModelMap
+    ) -> tuple[dict[int, float], dict[int, int]]:
+        """By a tensor's id, its change if that is measured, and an embedding's count of unused rows if it has some."""
+        params = [param for group in groups for param in group]
         adapters = {id(param): adapter for param in params if (adapter := model_map.adapter_of(param))}
-        distinct = list(dict.fromkeys(adapters.values()))
+        chosen = (_sample(group, adapters, len(group) / len(params)) for group in groups if group)
+        distinct = list(dict.fromkeys(chain.from_iterable(chosen)))
         shares = {
             adapter: norm / base
             for adapter, norm in zip(distinct, change_norms(distinct), strict=True)
@@ -43,6 +51,14 @@ class ModelChange:
                 changes[id(param)], unused[id(param)] = _learnt(start, now)
         finite = {key: float(f"{value:.4g}") for key, value in changes.items() if math.isfinite(value)}
         return finite, {key: count for key, count in unused.items() if count}
+
+
+def _sample(group: Sequence[Tensor], adapters: Mapping[int, Adapter], share: float) -> list[Adapter]:
+    """The same ones at each record. The golden ratio spreads them over the blocks, and over each block's layers."""
+    found = list(dict.fromkeys(adapters[id(param)] for param in group if id(param) in adapters))
+    most = min((_MOST_MEASURED.get(each.method, _MOST_OF_OTHERS) for each in found), default=0)
+    kept = max(_LEAST_IN_GROUP, most * share)
+    return [each for place, each in enumerate(found) if place * _GOLDEN % 1 * len(found) < kept]
 
 
 def _learnt(start: Tensor, now: Tensor) -> tuple[float, int]:

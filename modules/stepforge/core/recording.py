@@ -1,12 +1,14 @@
 """The part of diagnostics that the optimizers of one run share."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import ClassVar, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
+from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.model_change import ModelChange
 from stepforge.diagnostics.board import Board
@@ -34,7 +36,7 @@ class Recording:
 
     def __init__(self, *optimizers: Groups) -> None:
         self.shapes = ShapePlanner()
-        self.optimizers = weakref.WeakSet(optimizers)
+        self.optimizers = weakref.WeakValueDictionary({id(each): each for each in optimizers})  # keeps their order
         self.parts = 0  # how many of them have written to it
         self.rounds = 0  # how many steps it has recorded
         self.pending: set[int | None] = set()  # the parts that have written the step that is being recorded
@@ -51,7 +53,7 @@ class Recording:
         """A run's optimizers are all built before any of them steps. One that is built later begins another run."""
         recording = Recording._waiting() or Recording()
         Recording._waiting = weakref.ref(recording)
-        recording.optimizers.add(optimizer)
+        recording.optimizers[id(optimizer)] = optimizer
         return recording
 
     def journal(self, folder: str | None) -> Journal:
@@ -65,15 +67,20 @@ class Recording:
         """The first optimizer to take a recorded step measures for all, so that no adapter is seen half stepped."""
         if Recording._waiting() is self:
             Recording._waiting = lambda: None
-        is_mapped = _watched([asking])[0].keys() <= self._mapped
+        is_mapped = all(id(p) in self._mapped for _, group in _watched([asking]) for p in group["params"])
         if self._survey is None or not self.pending or not is_mapped:
             # An optimizer may be gone, or its constructor may have failed.
-            whole = [each for each in self.optimizers if hasattr(each.optimizer, "param_groups")]
-            self._expected = sum(any(group.get("diagnostics") for group in each) for each in whole)
-            params, names = _watched(whole)
+            whole = [each for each in self.optimizers.values() if hasattr(each.optimizer, "param_groups")]
+            self._expected, watched = sum(bool(_watched([each])) for each in whole), _watched(whole)
+            by_number: dict[int, list[Tensor]] = defaultdict(list)  # as the report joins the parts' groups
+            for number, group in watched:
+                by_number[number] += group["params"]
+            params = {id(p): p for each in by_number.values() for p in each}
             if params.keys() != self._mapped:
+                pairs = (zip(each["params"], each.get("param_names") or (), strict=False) for _, each in watched)
+                names = {id(param): str(name) for each in pairs for param, name in each}
                 self._map, self._mapped = map_of(list(params.values()), names), set(params)
-            self._survey = Survey(self._map, *self._change.measure(list(params.values()), self._map))
+            self._survey = Survey(self._map, *self._change.measure(by_number.values(), self._map))
         return self._survey
 
     def add(self, part: int | None) -> None:
@@ -90,8 +97,6 @@ class Recording:
             journal.end_step()
 
 
-def _watched(optimizers: Iterable[Groups]) -> tuple[dict[int, Tensor], dict[int, str]]:
-    """The tensors that have diagnostics on, and the names that the trainer gave them, by id."""
-    groups = [group for optimizer in optimizers for group in optimizer if group.get("diagnostics")]
-    named = (pair for group in groups for pair in zip(group["params"], group.get("param_names") or (), strict=False))
-    return {id(p): p for group in groups for p in group["params"]}, {id(param): str(name) for param, name in named}
+def _watched(optimizers: Iterable[Groups]) -> list[tuple[int, Group]]:
+    """The groups that have diagnostics on, with their numbers."""
+    return [(number, group) for each in optimizers for number, group in enumerate(each) if group.get("diagnostics")]

@@ -21,7 +21,6 @@ HEALTHY_CHANGE = (0.01, 0.1)
 ADAPTER_CHANGE = ChangeLimits(least=0.002, usual=0.03, most=0.5)
 EMBEDDING_CHANGE = ChangeLimits(least=0.01, usual=0.3, most=math.inf)
 _MOST_EVER = 4  # times `most`, however long the run
-_ALIGNMENT = 2  # A's movement lines up with B, and so counts for more than its random start
 
 
 class Change:
@@ -61,16 +60,18 @@ class Change:
     def rate_factor(self, factor: float) -> float:
         """What the rate must be multiplied by to multiply the change by `factor`.
 
-        A LoRA's B grows with the rate r, and A moves about as far as B. So BA goes with r sqrt(1 + (r moved)^2).
+        A LoRA's B grows with the rate r, and A moves about as far as B. So BA goes with r sqrt(1 + (r B / A)^2).
+        But the loss pulls a ruined run back, so that needs a deeper cut.
         """
-        downs, ups = (medians(each.weight for each in self._layers if each.role == role) for role in ("down", "up"))
         if self.limits is EMBEDDING_CHANGE:
             return factor
+        downs, ups = (medians(each.weight for each in self._layers if each.role == role) for role in ("down", "up"))
+        between: float = factor**0.75
         if not (downs and ups and (down := downs[min(downs)]) and (up := ups[max(ups)])):
-            return float(factor**0.75)
-        moved = _ALIGNMENT * up / down
-        goal = factor * math.hypot(1, moved)
-        return goal * math.sqrt(2 / (1 + math.hypot(1, 2 * goal * moved)))
+            return between
+        goal = factor * math.hypot(1, up / down)
+        needed = goal * math.sqrt(2 / (1 + math.hypot(1, 2 * goal * up / down)))
+        return needed if factor > 1 else min(needed, between)
 
     def setting(self, name: str) -> float | None:
         """The adapters' median scale, alpha or rank."""

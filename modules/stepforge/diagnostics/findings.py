@@ -78,7 +78,7 @@ def _lost_updates(history: History) -> Iterator[Finding]:
     Stochastic rounding makes up in one step what it drops in another, which a few records of tiny steps cannot show.
     """
     matrices = [layer for layer in history.layers if len(layer.shape) > 1] or history.layers
-    losing = [layer for layer in matrices if _lost_share([layer]) > _MOST_LOST and not layer.is_stochastic]
+    losing = [layer for layer in matrices if not layer.is_stochastic and _lost_share([layer]) > _MOST_LOST]
     if sum(layer.size for layer in losing) > _MOST_LOST * sum(layer.size for layer in matrices):
         kind = {"bfloat16": "bf16", "float16": "fp16"}.get(losing[0].dtype, losing[0].dtype)
         yield Finding(

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 from stepforge.diagnostics.history import Layer
 
-_MOST_TOKENS = 32
-
 
 def is_adapter(matrices: Sequence[Layer]) -> bool:
     """By their names, or by how many of them start at zero."""
@@ -15,5 +13,4 @@ def is_adapter(matrices: Sequence[Layer]) -> bool:
 
 def is_embedding(layer: Layer) -> bool:
     """Textual inversion trains a table of tokens, or a few of its rows."""
-    is_few_rows = len(layer.shape) == 2 and layer.shape[0] <= _MOST_TOKENS
-    return not layer.is_adapter and (is_few_rows or "token" in layer.name or "embedding" in layer.name)
+    return not layer.is_adapter and (layer.has_few_rows or "token" in layer.name or "embedding" in layer.name)

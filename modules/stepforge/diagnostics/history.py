@@ -18,6 +18,7 @@ STEP_FIGURES = ("grad", "weight", "update", "lost", "beta2", "learnt")
 FIGURES = (*STEP_FIGURES, "change")
 _COUNTS = ("skipped", "unused")
 _ADAPTER_ROLES = ("down", "up", "factor", "rotation", "added")
+_MOST_TOKENS = 32
 _SWITCH_ON = "Train with diagnostics=true, which records from the first step."
 
 
@@ -81,6 +82,10 @@ class Layer:
     @property
     def is_matrix(self) -> bool:
         return len(self.shape) > 1 and self.role not in ("vector", "magnitude")
+
+    @property
+    def has_few_rows(self) -> bool:
+        return len(self.shape) == 2 and self.shape[0] <= _MOST_TOKENS
 
     @property
     def learning(self) -> dict[int, float]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from stepforge.diagnostics import format_1
 from stepforge.diagnostics.change import ADAPTER_CHANGE, EMBEDDING_CHANGE, Change
@@ -30,11 +31,12 @@ EMBEDDINGS = Limits(most=5, most_growth=100, least=5e-6, least_in_all=0.01, usua
 UNMEASURED = replace(ADAPTER, most_growth=100, least=1e-7, least_in_all=1e-4)
 
 _GROWTH_STEPS = 200
+_CLIMB_STEPS = 2000  # Automagic's rates begin far too low, and rise by themselves
 _LEAST_VISIBLE = 1e-8  # the RMS of a step over a table of tokens, few of which are in a caption
 
 
 class Pace:
-    """`change` is there if it was measured for most of the layers, and then it decides in place of the steps."""
+    """`change` is there if it was measured, and then it decides in place of the steps."""
 
     def __init__(self, group: Group, layers: Sequence[Layer], *, is_pretrained: bool) -> None:
         moving = [layer for layer in layers if layer.has_had_slope and not has_learnt_nothing(layer)]
@@ -47,16 +49,22 @@ class Pace:
         measured, self.change = [layer for layer in matrices if layer.change], None
         if self.is_adapter:
             self.limits = UNMEASURED if has_roles else ADAPTER
-            if 2 * len(measured) > adapters:
+            if measured:
                 self.change = Change(group, measured, ADAPTER_CHANGE)
-        elif all(map(is_embedding, matrices)):
+        elif all(is_embedding(layer) or layer.has_few_rows for layer in matrices):  # a bare tensor may be one
             self.limits = EMBEDDINGS
             if measured and 1 in measured[0].change:  # after a resume, it holds only the later steps
                 self.change = Change(group, measured, EMBEDDING_CHANGE)
-        updates = {layer: layer.learning for layer in matrices}
-        self.relative = _settled(medians(_over(updates[layer], start) for layer, start in starts.items()))
-        self.growth = medians(_over(layer.weight, start) for layer, start in starts.items())
-        self.sizes = _settled(medians(updates.values())) if self.is_adapter else self.relative
+        self._starts = starts
+        self.sizes = _settled(medians(layer.learning for layer in matrices)) if self.is_adapter else self.relative
+
+    @cached_property
+    def relative(self) -> dict[int, float]:
+        return _settled(medians(_over(layer.learning, start) for layer, start in self._starts.items()))
+
+    @cached_property
+    def growth(self) -> dict[int, float]:
+        return medians(_over(layer.weight, start) for layer, start in self._starts.items())
 
     @property
     def too_large_step(self) -> int | None:
@@ -80,9 +88,10 @@ class Pace:
         """Only a run whose rate has stopped rising can be judged."""
         if not self.sizes or self.group.is_warming_up:
             return False
-        if self.change:
-            return self.change.is_too_small
         peak = max(self.sizes.values())
+        if self.change:
+            is_climbing = self.group.highest("lr_bump") and peak > ADAPTER.least and self.change.step < _CLIMB_STEPS
+            return self.change.is_too_small and not is_climbing
         return peak < self.limits.least and peak * max(self.sizes) < self.limits.least_in_all
 
     @property

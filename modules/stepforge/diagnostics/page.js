@@ -252,6 +252,7 @@ byId("summary").textContent = run.summary;
 showFindings();
 showOverview();
 buildTable();
+if (FIGURES[0].share && !run.layers.every((layer) => layer.change)) byId("figure").selectedIndex = 1;
 showLayers();
 byId("map").on("plotly_click", (event) => showLayer(view.layers[event.points[0].y]));
 byId("figure").onchange = showMap;

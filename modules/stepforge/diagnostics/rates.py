@@ -100,7 +100,7 @@ def too_slow(paces: Sequence[Pace], *, is_rounded_away: bool) -> Finding | None:
         cure = "d_coef holds d down. Put it back to 1.", ("d_coef=1",)
     elif has_stayed:
         cure = "Start d higher. If prodigy_steps or growth_rate is set, raise that too.", (f"d0={10 * d:.1g}",)
-    elif change and (alpha := _alpha_cure(pace, change, "Raise")):
+    elif change and last >= 5 * _STEPS_FOR_D and (alpha := _alpha_cure(pace, change, "Raise")):  # d has had time
         return Finding("rate-low", "The model hardly changes", evidence, f"{alpha[0]}.")
     else:  # it has grown freely, and found that there is little to learn
         return None

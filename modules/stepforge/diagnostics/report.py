@@ -62,7 +62,8 @@ def _change(history: History) -> str:
     moving = [layer for layer in history.layers if layer.is_adapter and layer.has_had_slope and layer.is_matrix]
     if not (changes := [layer.change[last] for layer in moving if last in layer.change]):
         return ""
-    return f" The median adapter changes its layer's weights by {percent(statistics.median(changes))}, and {HEALTHY}."
+    which = "median adapter" if len(changes) == len(moving) else "median of the adapters that were measured"
+    return f" The {which} changes its layer's weights by {percent(statistics.median(changes))}, and {HEALTHY}."
 
 
 def _require_replaceable(path: Path) -> None:

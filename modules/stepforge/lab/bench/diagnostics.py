@@ -4,9 +4,11 @@ import statistics
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from stepforge.lab.bench import cases, meters
 from stepforge.lab.bench.contenders import Contender, Tensors
@@ -23,12 +25,28 @@ _ROWS = (
 _INTERVAL = 3
 
 
+class _Lora(nn.Module):
+    """With kohya's attributes, so that each record measures its change to the weight under it."""
+
+    def __init__(self, down: nn.Parameter, up: nn.Parameter, base: nn.Module) -> None:
+        super().__init__()
+        self.lora_down, self.lora_up = nn.ParameterDict({"weight": down}), nn.ParameterDict({"weight": up})
+        self.scale, self.org_forward = 1.0, base.forward
+
+
+def _as_loras(params: Sequence[nn.Parameter]) -> nn.Module:
+    """Layers of one shape share their base weight, which is read only once."""
+    downs, ups = ([p for p in params if (p.shape[0] < p.shape[1]) == is_down] for is_down in (True, False))
+    base = cache(partial(nn.Linear, bias=False, device=params[0].device, dtype=params[0].dtype))
+    return nn.ModuleList(_Lora(a, b, base(a.shape[1], len(b))) for a, b in zip(downs, ups, strict=True))
+
+
 def diagnostics(names: Sequence[str], device: torch.device, steps: int) -> list[dict[str, Any]]:
     """Steps with diagnostics, against those without. The last column spreads a record over the default interval."""
     rows = []
     for workload, case, name in _ROWS:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, silenced():
-            off, between, recorded = _times(cases.workloads()[workload], cases.CASES[case], name, folder, device, steps)
+            off, between, recorded = _times(workload, cases.CASES[case], name, folder, device, steps)
         rows.append(
             {
                 "workload": workload,
@@ -43,19 +61,18 @@ def diagnostics(names: Sequence[str], device: torch.device, steps: int) -> list[
     return rows
 
 
-def _times(
-    shapes: cases.Shapes, case: cases.Case, name: str, folder: str, device: torch.device, records: int
-) -> list[float]:
-    """Medians, of two optimizers that take turns on the same weights."""
-    tensors = Tensors(shapes, case, device)
+def _times(workload: str, case: cases.Case, name: str, folder: str, device: torch.device, records: int) -> list[float]:
+    """Of two optimizers that take turns on the same weights. Not every record is judged, so theirs is a mean."""
+    tensors = Tensors(cases.workloads()[workload], case, device)
+    _model = _as_loras(tensors.params) if workload == _LORA else None  # it must live for the map to find it
     on = {"diagnostics": True, "diagnostics_every": _INTERVAL, "diagnostics_dir": folder}
     plain = Contender(name, case, tensors.params)
     watched = Contender(name, replace(case, arguments={**case.arguments, **on}), tensors.params)
-    off, between, recorded = times = list[float](), list[float](), list[float]()
+    off, between, recorded = list[float](), list[float](), list[float]()
     for step in range(1, _INTERVAL * (records + 1) + 1):
         for contender, kept in ((plain, off), (watched, between if step % _INTERVAL else recorded)):
             tensors.give_fresh_gradients()
             seconds = meters.seconds(contender.step, device)
             if step > _INTERVAL:
                 kept.append(seconds)
-    return list(map(statistics.median, times))
+    return [statistics.median(off), statistics.median(between), statistics.mean(recorded)]
