@@ -15,6 +15,7 @@ CLASSES = {
         **taking("ADAMW", "eps weight_decay", betas="beta2"),
         defaults={"beta1": 0.0, "weight_decay": 0.0, "stochastic_rounding": True},
         usual={"centralization": 0},
+        state_type="weights",
         remark="It corrects its bias and decouples its decay, which makes it AdamW without momentum.",
         is_faithful=False,
     ),

@@ -31,6 +31,7 @@ class Arguments(Generic[File]):
 
     def __init__(self, file: File) -> None:
         self.file = file
+        self.hidden: dict[str, str] = {}  # why each key that was asked for has no known value
 
     @property
     def script(self) -> str:
@@ -39,7 +40,11 @@ class Arguments(Generic[File]):
         return program.removesuffix(".py") if re.search("train|fine_tune", program) else ""
 
     def get(self, key: str) -> Any:
-        return self.file.keys.get(key)
+        try:
+            return self.file.keys.get(key)
+        except ConfigError as error:  # it is in a shell's variable
+            self.hidden[key] = str(error)
+            return None
 
     def set(self, key: str, value: Any) -> None:
         self.file.keys.set(key, value)
@@ -145,21 +150,24 @@ class GuiArguments(Arguments[GuiFile]):
         model = f"{self.model.replace('flux1', 'flux')}_" if self.model else ""
         if self.file.is_lora or "token_string" in self.file.data:
             return f"{model}train_{'network' if self.file.is_lora else 'textual_inversion'}"
-        return f"{model}train" if model else "fine_tune" if "sdxl_checkbox" in self.file.data else "train_db"
+        return f"{model}train" if model else "fine_tune" if self._is_fine_tune else "train_db"
+
+    @property
+    def _is_fine_tune(self) -> bool:
+        """Of the tabs, only that one has this field."""
+        return "train_text_encoder" in self.file.data
 
     def _field(self, key: str) -> str | None:
         """The field from which this tab takes an argument for this model, if there is one."""
         model, is_lora = self.model, self.file.is_lora
         is_flux, is_sdxl = model == "flux1", model == "sdxl"
+        can_swap = model not in ("", "sdxl") and not (model == "sd3" and self._is_fine_tune)
         fields = {
             CACHE_TEXT: model and f"{model}_{key}",
             f"{CACHE_TEXT}_to_disk": model and not is_sdxl and f"{model}_{key}",
             "no_half_vae": (is_sdxl or "token_string" in self.file.data) and f"sdxl_{key}",
             FUSED: self.file.fused_key,
-            "blocks_to_swap": model
-            and not is_sdxl
-            and (model != "sd3" or "sdxl_checkbox" not in self.file.data)
-            and key,
+            "blocks_to_swap": can_swap and key,
             "vae": {"anima": "anima_vae", "hunyuan_image": "hunyuan_vae"}.get(model, key),
             "ae": "lumina_ae" if model == "lumina" else key,
             "gemma2": "lumina_gemma2",
@@ -180,14 +188,9 @@ class GuiArguments(Arguments[GuiFile]):
         if key in (derived := self._derived):
             return derived[key]
         value = self._value(self._field(key))
-        is_rate = key.startswith("learning_rate_te")
-        return (
-            value
-            if value == 0 and is_rate and self.model == "sdxl"
-            else None
-            if looks_off(str(value))
-            else value or None
-        )
+        if value == 0 and key.startswith("learning_rate_te"):  # which freezes that text encoder
+            return 0
+        return None if looks_off(str(value)) else value or None
 
     @cached_property
     def _derived(self) -> dict[str, Any]:
@@ -202,7 +205,7 @@ class GuiArguments(Arguments[GuiFile]):
         if not (self._value("max_train_steps") or self._value("max_train_epochs") or self._value("dataset_config")):
             derived["max_train_epochs"] = self._value("epoch") or 1
         if not self.file.is_lora:
-            is_dreambooth = "sdxl_checkbox" not in self.file.data
+            is_dreambooth = not self._is_fine_tune
             return derived | (
                 {"train_text_encoder": self.model == "sdxl" and first + second > 0} if is_dreambooth else {}
             )

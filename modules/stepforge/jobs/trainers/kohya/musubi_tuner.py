@@ -12,6 +12,7 @@ from stepforge.jobs.layers import Header, Layer
 from stepforge.jobs.layouts import as_diffusers
 from stepforge.jobs.reader import Edit, Hazard
 from stepforge.jobs.trainers.kohya import weights
+from stepforge.jobs.trainers.kohya.arguments import CACHE_TEXT
 from stepforge.jobs.trainers.kohya.networks import Network, Targets
 from stepforge.jobs.trainers.kohya.reader import FP8_PRICE, SWAP, KohyaReader, stops
 from stepforge.jobs.trainers.kohya.weights import Blocks, in_halves
@@ -82,8 +83,8 @@ class MusubiReader(KohyaReader):
     @property
     def takes(self) -> list[str]:
         if self._is_network:
-            return [SWAP, "fp8_base", *["fp8_scaled"] * (self.family != "hv")]
-        return [SWAP, "full_bf16", "full_fp16" if self.family == "hv" else FUSED]
+            return [SWAP, CACHE_TEXT, "fp8_base", *["fp8_scaled"] * (self.family != "hv")]
+        return [SWAP, CACHE_TEXT, "full_bf16", "full_fp16" if self.family == "hv" else FUSED]
 
     @property
     def blocks(self) -> Blocks | None:
@@ -148,10 +149,12 @@ class MusubiReader(KohyaReader):
             return {name: stored(each.shape, dtype.replace("fp", "f")) for name, each in header.items()}
         return as_diffusers(header) if self.family == "zimage" else header
 
-    def hazards(self, job: Job) -> Iterator[Hazard]:
-        yield from super().hazards(job) if self.family else ()
+    def scripts_hazards(self) -> Iterator[Hazard]:
+        yield from super().scripts_hazards() if self.family else ()
         if self.family and self.is_on("fp8_scaled") and not self.is_on("fp8_base"):
             yield stops("fp8_scaled needs fp8_base", fp8_base=True)
+        if self.family and not (self.arguments.get("optimizer_type") or self.file.takes_all):
+            yield stops("musubi-tuner has no default for optimizer_type", optimizer_type="AdamW")
         if self.family == "krea2" and self.is_on("fp8_base") and not self.is_on("fp8_scaled"):
             yield stops("Krea 2 takes fp8_base only with fp8_scaled", fp8_scaled=True)
 

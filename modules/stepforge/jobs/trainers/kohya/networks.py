@@ -65,6 +65,7 @@ class Network:
             f"stepforge does not know LyCORIS's algo {self.algo}": self.is_lycoris and self.algo not in LYCORIS_METHODS,
             f"stepforge does not read LyCORIS's preset {self.preset}": self.is_lycoris
             and self.preset not in self._presets,
+            "stepforge does not know LyCORIS's targets here": self.is_lycoris and self.model == "krea2",
             "train_norm is known only for a UNet": self._trains_norms and not self.is_unet,
         }
         return [f"The network cannot be sized, since {why}." for why, holds in reasons.items() if holds]
@@ -97,7 +98,7 @@ class Network:
     def _presets(self) -> dict[str, str]:
         """LyCORIS 4's. Only `full`, `unet-only` and `unet-convblock-only` adapt wider kernels."""
         time, ends = ("^time_embedding", "^conv_(in|out)") if self.model == "sd" else (NOTHING, NOTHING)
-        blocks = self.targets.blocks + (r"|^(final_layer|[xt]_embedder)\." if self.model == "anima" else "")
+        blocks = self.targets.blocks
         return {
             **dict.fromkeys(
                 ("full", "unet-only"), f"{blocks}|{time}|{ends}" + f"|{_RESNETS}|{_SAMPLERS}" * self.is_unet

@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -20,7 +20,7 @@ from stepforge.jobs.reader import (
     JobReader,
 )
 from stepforge.jobs.sources import read_header
-from stepforge.jobs.trainers.kohya.arguments import Arguments, arguments_of
+from stepforge.jobs.trainers.kohya.arguments import CACHE_TEXT, WARM_UP, Arguments, arguments_of
 from stepforge.jobs.trainers.kohya.weights import Blocks
 from stepforge.trainer_files.kohya.names import FUSED
 from stepforge.trainer_files.kohya.sd_scripts import SdScriptsFile
@@ -28,7 +28,8 @@ from stepforge.trainer_files.kohya.sd_scripts import SdScriptsFile
 SWAP = "blocks_to_swap"
 FP8_PRICE = "The frozen model is less exact in fp8."
 _PRECISIONS = {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}
-_OFTEN_IDLE = ("full_bf16", "full_fp16", "fp8_base", SWAP, FUSED, "cache_text_encoder_outputs")
+_LENGTHS = {"max_train_steps", "max_train_epochs"}
+_OFTEN_IDLE = ("full_bf16", "full_fp16", "fp8_base", SWAP, FUSED, CACHE_TEXT)
 
 
 def stops(why: str, cure: str = "", **keys: Any) -> Hazard:
@@ -91,19 +92,21 @@ class KohyaReader(JobReader[SdScriptsFile]):
 
     def job_of(self, parts: Sequence[Part], unknown: Sequence[str]) -> Job:
         arguments, epochs = self.arguments, self.arguments.whole("max_train_epochs")
-        steps = None if epochs else arguments.whole("max_train_steps", 1600)
+        steps = arguments.whole("max_train_steps", 1600)
+        steps = 0 if epochs or arguments.hidden.keys() & _LENGTHS else steps
         warm_up = arguments.warm_up if self._has_scheduler else 0
+        idle = (*_LENGTHS, WARM_UP, *[parts[0].source.key] * bool(self.model))
         return Job(
             self.file.title,
             parts,
             self.reading.config,
             self.lookup,
             accumulation=arguments.whole("gradient_accumulation_steps", 1, least=1),
-            steps=steps,
+            steps=steps or None,
             epochs=epochs or None,
-            warmup_steps=warm_up if isinstance(warm_up, int) else int(warm_up * (steps or 0)),
+            warmup_steps=warm_up if isinstance(warm_up, int) else int(warm_up * steps),
             held_gradients=None if self.is_on(FUSED) else self.held_gradients,
-            unknown=unknown,
+            unknown=[why for key, why in arguments.hidden.items() if key not in idle] or unknown,
         )
 
     @property
@@ -111,7 +114,12 @@ class KohyaReader(JobReader[SdScriptsFile]):
         is_free = self.file.name().casefold().endswith("schedulefree")
         return not (is_free or any(map(self.reading.settings.get, ("no_schedule", "relative_step"))))
 
-    def hazards(self, job: Job) -> Iterator[Hazard]:
+    def hazards(self, job: Job) -> Iterable[Hazard]:
+        """None is sure while a variable hides a value that it may depend on."""
+        found = list(self.scripts_hazards())
+        return [] if self.arguments.hidden.keys() - _LENGTHS - {part.source.key for part in job.parts} else found
+
+    def scripts_hazards(self) -> Iterator[Hazard]:
         arguments = self.arguments
         for dtype in ("fp16", "bf16"):
             if self.is_on(f"full_{dtype}") and self.mixed != dtype and self.script != "train_textual_inversion":

@@ -66,7 +66,7 @@ _LUMINA = Targets(
     subsets={"transformer": "^layers", "refiners": "_refiner"}
     | {f"{n}_refiner": f"^{n}" for n in ("noise", "context")},
 )
-_ANIMA = Targets("networks.lora_anima", r"^blocks\.", excluded="_modulation")
+_ANIMA = Targets("networks.lora_anima", r"^(blocks|final_layer|[xt]_embedder)\.", "_modulation|_embedder|final_layer")
 _UNET, _CACHING = Targets("networks.lora", TRANSFORMERS), f"{_FULL} {CACHE_TEXT}"
 _NETWORKS, _TUNES = f"{_CACHING} {_FP8} {SWAP}", f"{_CACHING} {FUSED} {SWAP} {_BLOCKWISE}"
 _SD3_BLOCKS, _LAYERS, _BLOCKS = (Blocks(name, 2) for name in ("joint_blocks", "layers", "blocks"))
@@ -88,6 +88,10 @@ _MODELS = {
 _TELLING_KEYS = {"clip_g": "sd3", "byt5": "hunyuan_image", "gemma2": "lumina", "qwen3": "anima", "ae": "flux"}
 _ANIMA_RATES = {"llm_adapter_lr": "llm_adapter", "self_attn_lr": r"^blocks.*\.self_attn", "mlp_lr": r"^blocks.*\.mlp"}
 _ANIMA_RATES |= {"cross_attn_lr": r"^blocks.*\.cross_attn", "mod_lr": r"^(?!llm_adapter).*\.adaln_modulation"}
+_STEPS = """time_embedding add_embedding conv_in down_blocks mid_block up_blocks conv_norm_out conv_out resnets
+attentions norm proj_in transformer_blocks proj_out attn1 ff attn2 norm1 conv1 time_emb_proj norm2 conv2 to_q
+to_k to_v weight"""
+_SDXL_ORDER = {step: place for place, step in enumerate(_STEPS.split())}
 
 
 def _all_but(*patterns: str) -> Pick:
@@ -294,8 +298,8 @@ class SdScriptsReader(KohyaReader):
             return max(sum(sizes[start : start + count]) for start in range(0, len(sizes), count))
         return super().held_gradients(weights)
 
-    def hazards(self, job: Job) -> Iterator[Hazard]:
-        yield from super().hazards(job)
+    def scripts_hazards(self) -> Iterator[Hazard]:
+        yield from super().scripts_hazards()
         arguments, is_network = self.arguments, self.kind == "network"
         if any(map(self.is_on, _FP8.split())) and self.mixed == "fp32" and not self.is_on("fp8_scaled"):
             yield stops("fp8_base needs a mixed_precision of fp16 or bf16", mixed_precision="bf16")
@@ -354,11 +358,10 @@ class SdScriptsReader(KohyaReader):
         if name := self.arguments.text("dataset_config"):
             with suppress(ConfigError):
                 return (path := local_path(name, self.lookup)) is None or _has_on(read_document(path).data, keys)
-        return bool(name)
+        return bool(name) or "dataset_config" in self.arguments.hidden
 
 
-def _place_in_sdxl(weight: Weight) -> tuple[int, list[str]]:
+def _place_in_sdxl(weight: Weight) -> list[int]:
     """A header is in alphabetical order, and the script groups the tensors in the model's."""
-    starts = ("time_|add_", "conv_in|down_", "mid_", "up_", "conv_", "")
-    place = next(at for at, start in enumerate(starts) if re.match(start, weight.name))
-    return place, [piece.zfill(3) for piece in weight.name.split(".")]
+    name = re.sub(r"(resnets|attentions)\.(\d)", r"\2.\1", weight.name)
+    return [int(step) if step.isdigit() else _SDXL_ORDER.get(step, 99) for step in name.split(".")]
