@@ -116,6 +116,11 @@ def test_an_older_file_is_read_and_cured_in_its_own_keys(config):
     assert cured["prior"] == keys["prior"]
 
 
+def test_trained_weights_are_narrowed_only_with_stochastic_rounding(config):
+    cured = check(config(training_method="FINE_TUNE", learning_rate=1e-5), 48).cured.data
+    assert (cured["transformer"], cured["optimizer"]["stochastic_rounding"]) == (BF16, True)
+
+
 def test_a_fine_tune_is_offloaded_with_all_that_it_needs(config):
     document = config(**TUNE)
     cured = check(document, 8).cured

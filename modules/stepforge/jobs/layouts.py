@@ -116,7 +116,7 @@ def as_diffusers(header: Header) -> Header:
     rules = next((rules for mark, rules in _LAYOUTS.items() if any(map(re.compile(mark).match, header))), ())
     if rules is _FLUX and is_foreign(header):
         return header
-    converted = {}
+    converted: dict[str, Stored] = {}
     for old, stored in header.items():
         name = old
         for pattern, replacement in rules:

@@ -36,6 +36,7 @@ from stepforge.trainer_files.onetrainer.reader import DEFAULT_WARM_UP, REMEMBERE
 
 _ASYNCHRONOUS, _THREADS, _FORMAT = "async_offloading", "dataloader_threads", "output_model_format"
 _FUSED = replace(FUSED_BACK_PASS, price="OneTrainer then clips each tensor's gradient by itself.")
+_ROUNDED = Edit(settings={"stochastic_rounding": True})
 _EIGHT_BIT = {"ADAMW": "ADAMW_8BIT", "LION": "LION_8BIT"}
 
 
@@ -107,7 +108,7 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
     def widenings(self, job: Job) -> Sequence[Edit]:
         """A whole model in fp32 rarely fits, so its rounding is tried first."""
         parts = Parts(self.file.data)
-        return [Edit(settings={"stochastic_rounding": True})] * (parts.method == "FINE_TUNE") + _in_fp32(parts)
+        return [_ROUNDED] * (parts.method == "FINE_TUNE") + _in_fp32(parts)
 
     def savings(self, job: Job, contents: Sequence[Contents]) -> Sequence[Sequence[Edit]]:
         parts, entry = Parts(self.file.data), self.reading.config.entry
@@ -124,12 +125,15 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
         # Without autocast, OneTrainer cannot mix 16-bit weights with fp32 inputs.
         half = settings.word("train_dtype", "FLOAT_16", PLAIN)
         halves = PLAIN[half] != "fp32"
+        wide = [key for key in on_card if is_tuned and parts.trains(key) and PLAIN.get(parts.dtype(key)) == "fp32"]
+        narrowed = {f"{key}.weight_dtype": "BFLOAT_16" for key in wide if half == "BFLOAT_16"}
         smaller = _EIGHT_BIT.get(entry.name)
         return [
             [Edit({"latent_caching": True}, price="Images and captions are then encoded once, and kept on disk.")],
             stored_as(half, ("FLOAT_32", "TFLOAT_32") if halves else (), ""),
             [_FUSED] if job.accumulation == 1 and not settings.is_on("multi_gpu") else [],
             [Edit({"ema": "CPU"}, price="The EMA then takes RAM, and is slower to update.")] if job.average else [],
+            [Edit(narrowed, _ROUNDED.settings, "Rounding to bf16 adds a little noise.")] if narrowed else [],
             [EIGHT_BIT_STATE, *[Edit(settings={"optimizer": smaller}, price=EIGHT_BIT_STATE.price)] * bool(smaller)],
             stored_as("FLOAT_8", list(PLAIN) if halves else (), "The frozen weights are then less exact."),
             *(self._offloading(parts, key) for key in on_card if parts.can_offload(key)),
