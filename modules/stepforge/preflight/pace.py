@@ -21,10 +21,12 @@ def hopeless_pace(reader: JobReader[Any], job: Job) -> Iterator[Hazard]:
     part, settings = job.parts[0], job.optimizer.settings()
     lora = next((each for each in part.adapters if each.method == "LoRA"), None)
     plus = reader.file.counterparts().get("loraplus_ratio")
-    if job.optimizer.entry.name not in _ADAMS or any(map(settings.get, _RESCALING)) or (plus and plus.is_on):
+    entry = job.optimizer.entry
+    is_rescaled = any(settings.get(name) != entry.defaults.get(name) for name in _RESCALING) or (plus and plus.is_on)
+    if entry.name not in _ADAMS or is_rescaled:
         return
     if not (
-        lora and lora.rank and lora.alpha and 0 < (rate := job.rate_of(part)) <= job.optimizer.entry.plausible_rates[1]
+        lora and lora.rank and lora.alpha and 0 < (rate := job.rate_of(part)) <= entry.plausible_rates[1]
     ):
         return
     pace, steps = rate * lora.alpha / math.sqrt(lora.rank), job.steps or _LONG_RUN
