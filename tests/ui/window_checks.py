@@ -187,6 +187,34 @@ def test_the_panel_shows_what_a_takeover_runs(window, tmp_path, monkeypatch):
     assert window.panel.get().settings()["stochastic_rounding"] and "on stepforge's core" in window.status.cget("text")
 
 
+def test_a_trainers_config_shows_its_own_job_and_no_figure_for_digits(window, tmp_path):
+    def shows(*words):
+        wait_for(window, lambda: all(word in str([note.cget("text") for note in view.notes]) for word in words))
+
+    save_file({"transformer_blocks.0.attn.to_q.weight": torch.zeros(1024, 1024)}, model := tmp_path / "m.safetensors")
+    job = {"model_type": "QWEN", "training_method": "FINE_TUNE", "base_model_name": str(model), "learning_rate": 1e-5}
+    job |= {"transformer": {"train": True, "weight_dtype": "FLOAT_32"}, "text_encoder": {"train": False}}
+    (path := tmp_path / "job.json").write_text(
+        json.dumps({"__version": 11, **job, "optimizer": {"optimizer": "ADAMW"}})
+    )
+    view, original, for_digits = window.job_view, path.read_bytes(), (window.trial_view, window.panel.footer)
+    assert window.open(str(path))
+    shows("weights 4.00 MB, gradients 4.00 MB, optimizer state 8.00 MB", "No findings.")
+    assert view.winfo_ismapped() and not any(each.winfo_ismapped() for each in for_digits)
+    window.panel.choose("LION")
+    view.card.insert(0, "8")
+    shows("optimizer state 4.00 MB", "card of 8 GB", "fits")
+    window.panel.row("learning_rate").variable.set("1")
+    shows("implausible")
+    view.card.insert(0, "x")
+    shows("must be a number")
+    view.card.delete(0, "end")
+    window.panel.model.mark_saved()
+    assert window.open("lora-adamw") and path.read_bytes() == original
+    wait_for(window, lambda: "bytes a weight" in window.panel.memory.cget("text"))
+    assert all(each.winfo_ismapped() for each in for_digits) and not view.winfo_ismapped()
+
+
 def test_a_trial_plots_its_loss_shows_samples_and_stops(window):
     view = window.trial_view
     view.start_button.invoke()

@@ -114,27 +114,38 @@ class TrialProcess:
 
 
 class EstimateProcess:
-    """Asks `stepforge_ui.estimate` for memory estimates, one at a time."""
+    """Asks `stepforge_ui.estimate` one question at a time. An answer is None until it is ready."""
 
     def __init__(self) -> None:
         self._child = Child("stepforge_ui.estimate")
         self._asked = ""
-        self._answer: str | None = ""
+        self._answer: list[tuple[str, str]] | None = []
 
     def poll(self, config: OptimizerConfig, model_size: str | tuple[str, int], dtype: str) -> str | None:
-        """The estimate, or None until it is ready. `model_size` is in `MODEL_SIZES`, or a model's path and a rank."""
+        """A preset's memory. `model_size` is in `MODEL_SIZES`, or a model's path and a rank."""
+        workload = MODEL_SIZES[model_size] if isinstance(model_size, str) else model_size
+        answer = self._ask("describe", config.to_dict(), workload, dtype)
+        return answer[0][1] if answer else None
+
+    def check(self, path: Path, edited: OptimizerConfig | None, card: float | None) -> list[tuple[str, str]] | None:
+        """The lines about a trainer's job, each with its kind. They follow the file when it is saved."""
+        version = None
+        with suppress(OSError):  # the answer names the cause
+            version = path.stat().st_mtime_ns
+        return self._ask("check", str(path), edited and edited.to_dict(), card, version)
+
+    def stop(self) -> None:
+        self._child.stop()
+
+    def _ask(self, *parts: object) -> list[tuple[str, str]] | None:
         lines, status = self._child.poll()
         if status is not None:
-            return "It could not be worked out."
+            return [("error", "It could not be worked out.")]
         for line in lines:
             if line.startswith('{"answer"'):
                 self._answer = json.loads(line)["answer"]
-        workload = MODEL_SIZES[model_size] if isinstance(model_size, str) else model_size
-        question = json.dumps([config.to_dict(), workload, dtype])
+        question = json.dumps(parts)
         if self._answer is not None and question != self._asked:
             self._asked, self._answer = question, None
             self._child.tell(question)
         return self._answer
-
-    def stop(self) -> None:
-        self._child.stop()

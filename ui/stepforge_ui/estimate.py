@@ -1,4 +1,4 @@
-"""Answers each line of JSON on standard input with what that config takes in memory, as `stepforge memory` does.
+"""Answers each line of JSON on standard input, as `stepforge memory` or `stepforge check` would.
 
 It runs in its own process, apart from the window, which would otherwise wait for torch to load.
 """
@@ -7,43 +7,60 @@ import json
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from stepforge import OptimizerConfig, StepforgeError
+from stepforge import OptimizerConfig, preflight
 from stepforge.factory.memory import footprint
+from stepforge.jobs.built_in import job_for
 from stepforge.lab.bench.cases import workloads
 from stepforge.presets import Preset
-from stepforge.sizing.headers import read_model
-from stepforge.sizing.job import Job, chosen_parts, tensors_of
+from stepforge.sizing.cards import card_size
+from stepforge.sizing.memory import memory_of
+from stepforge.trainer_files.documents import read_document
 from stepforge.utils.tables import amount
 
+Lines = list[tuple[str, str]]  # each line's kind, which gives its look, and its text
 
-def describe(config: OptimizerConfig, workload: str | tuple[str, int], dtype: str) -> str:
-    """The estimate in words. `workload` is a name, or a model's path and a LoRA's rank (0 for a full fine-tune)."""
+
+def describe(values: dict[str, Any], workload: str | tuple[str, int], dtype: str) -> Lines:
+    """A preset's memory. `workload` is a name, or a model's path and a LoRA's rank (0 for a full fine-tune)."""
+    config = OptimizerConfig.from_dict(values)
     if isinstance(workload, str):
         shapes = workloads()[workload]
         size = footprint(config, shapes, {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype])
     else:
-        parts = read_model(Path(workload[0]))
-        job = Job(
-            tensors_of(parts, chosen_parts(parts)), Preset(config, {"lora_rank": workload[1], "precision": dtype})
-        )
-        shapes, size = list(job.trained.values()), job.footprint()
+        memory = memory_of(job_for(Preset(config, {"lora_rank": workload[1], "precision": dtype}), workload[0]))
+        shapes, size = [weight.shape for weight in memory.trained], memory.footprint
     weights = "trained weights" if isinstance(workload, str) else "weights"
     rest = f"Gradients {amount(size.gradients)}, {weights} {amount(size.weights)}. Activations are not counted."
     if size.state is None:
-        return f"State is not known for another library's optimizer. {rest}"
+        return [("plain", f"State is not known for another library's optimizer. {rest}")]
     state = size.state + size.offloaded
     place = f", with {amount(size.offloaded)} of it in RAM" if size.offloaded else ""
-    return f"State {amount(state)}{place}: {state / sum(map(math.prod, shapes)):.2f} bytes a weight. {rest}"
+    each = state / sum(map(math.prod, shapes))
+    return [("plain", f"State {amount(state)}{place}: {each:.2f} bytes a weight. {rest}")]
+
+
+def check(path: str, edited: dict[str, Any] | None, card: float | None, _version: object = None) -> Lines:
+    """The job of a trainer's config, on the `edited` optimizer if there is one."""
+    optimizer = OptimizerConfig.from_dict(edited) if edited else None
+    card = card or card_size()
+    verdict = preflight.check(read_document(Path(path)), card, optimizer=optimizer)
+    pairs = [line for each in verdict.findings for line in (("finding", each.message), ("plain", each.cure)) if line[1]]
+    none = ("good", "No findings.") if verdict.is_sized else ("plain", "No findings, without the model.")
+    memory = [line for line in verdict.memory if ("finding", line) not in pairs]
+    memory += ["No card was found here. Give a size above to see whether the job fits."] * (card is None)
+    summary = [("heading", "What trains"), *(("plain", line) for line in verdict.summary)]
+    return [("heading", "Memory and findings"), *(("plain", line) for line in memory), *(pairs or [none]), *summary]
 
 
 if __name__ == "__main__":
     for line in sys.stdin:
-        values, *rest = json.loads(line)
+        kind, *question = json.loads(line)
         try:
-            answer = describe(OptimizerConfig.from_dict(values), *rest)
-        except StepforgeError as error:
-            answer = str(error)
+            answer = (check if kind == "check" else describe)(*question)
+        except Exception as error:  # or no later question would be answered
+            answer = [("error", str(error))]
         print(json.dumps({"answer": answer}), flush=True)

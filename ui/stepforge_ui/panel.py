@@ -47,7 +47,7 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
         self._doctor: DoctorCheck | None = None
         self._verdict: tuple[bool, str] | None = None
         self._verdict_note: Note | None = None
-        self._estimator = EstimateProcess()
+        self.estimator = EstimateProcess()
         self._model_size, self._dtype = next(iter(MODEL_SIZES)), "bf16"
         self._own_model: tuple[str, int] | None = None
         self.grid_columnconfigure(0, weight=1)
@@ -81,9 +81,16 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
             section.toggle()
         return section.rows[key]
 
+    def show_memory(self, is_shown: bool) -> None:
+        """Show or hide the estimate for a model of the user's choice."""
+        if is_shown:
+            self.footer.grid(row=2, column=0, sticky="ew", padx=12, pady=8)
+        else:
+            self.footer.grid_forget()  # customtkinter would undo a `grid_remove` when the scaling changes
+
     def destroy(self) -> None:
         self.after_cancel(self._timer)
-        self._estimator.stop()
+        self.estimator.stop()
         if self._doctor is not None:
             self._doctor.stop()
         super().destroy()
@@ -101,8 +108,8 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
         self.remarks.grid(row=1, column=0, columnspan=3, sticky="ew", pady=(6, 0))
 
     def _build_footer(self) -> None:
-        footer = ctk.CTkFrame(self, fg_color="transparent")
-        footer.grid(row=2, column=0, sticky="ew", padx=12, pady=8)
+        footer = self.footer = ctk.CTkFrame(self, fg_color="transparent")
+        self.show_memory(True)
         sizes = [(size, "", partial(self._estimate_for, size, None)) for size in MODEL_SIZES]
         sizes += [(label, "", partial(self._estimate_own, rank)) for label, rank in _OWN_MODEL.items()]
         dtypes = [(dtype, "", partial(self._estimate_for, None, dtype)) for dtype in ("bf16", "fp32")]
@@ -195,8 +202,8 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
         if self._doctor is not None and self._verdict is None:
             self._verdict = self._doctor.poll()
             self._show_verdict()
-        model = self._own_model or self._model_size
-        text = self._estimator.poll(self.view.config, model, self._dtype) if self.view.config else ""
+        model, config = self._own_model or self._model_size, self.view.config
+        text = self.estimator.poll(config, model, self._dtype) if config and self.footer.winfo_manager() else ""
         self.memory.show("Working it out\u2026" if text is None else text)
         self._timer = self.after(_POLL_MS, self._poll)
 

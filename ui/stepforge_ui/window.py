@@ -1,4 +1,4 @@
-"""`stepforge gui`: the panel with files and a trial run."""
+"""`stepforge gui`: the panel with files, and a trial run or the check of a trainer's job."""
 
 import logging
 import tkinter as tk
@@ -17,6 +17,7 @@ from stepforge import OptimizerConfig, StepforgeError, StepforgeWarning, export_
 from stepforge.errors import clipped
 from stepforge.notices import logger, note, silenced
 from stepforge.presets import Preset, read_preset, write_back
+from stepforge_ui.job_view import JobView
 from stepforge_ui.panel import OptimizerPanel
 from stepforge_ui.trial_view import TrialView
 from stepforge_ui.widgets import ERROR, MUTED, WARNING, Dropdown, MenuItem, Note, button
@@ -25,7 +26,7 @@ _FILES = [("Configs", "*.json *.toml *.yaml *.yml *.sh *.bat *.cmd *.ps1"), ("Al
 
 
 class Window(ctk.CTk):  # type: ignore[misc]
-    """The panel and the trial run, under a bar that opens, saves and exports files."""
+    """The panel and what stands beside it, under a bar that opens, saves and exports files."""
 
     def __init__(self, *, check_compile: bool = True) -> None:
         super().__init__()
@@ -40,7 +41,8 @@ class Window(ctk.CTk):  # type: ignore[misc]
         self.panel.on_refresh = self._show_title
         self.panel.grid(row=1, column=0, sticky="nsew", padx=(10, 5))
         self.trial_view = TrialView(self, self.panel.get)
-        self.trial_view.grid(row=1, column=1, sticky="nsew", padx=(5, 10))
+        self.job_view = JobView(self, self.panel)
+        self._arrange()
         self.status = Note(self)
         self.status.grid(row=2, column=0, columnspan=2, sticky="ew", padx=14, pady=6)
         for keys, action in {"o": self.ask_open, "s": self.save, "S": self.ask_save, "q": self.close}.items():
@@ -68,6 +70,17 @@ class Window(ctk.CTk):  # type: ignore[misc]
             widget.pack(side="left", padx=3)
         Dropdown(bar, "Theme", lambda: themes).pack(side="right", padx=3)
 
+    def _arrange(self) -> None:
+        """A trainer's job takes the place of the trial and the built-in sizes, whose figures say nothing of it."""
+        opened = (self.path, self._preset.optimizer) if self.path and self._preset.origin else None
+        self.job_view.follow(opened)
+        shown, hidden = (self.job_view, self.trial_view) if opened else (self.trial_view, self.job_view)
+        hidden.grid_forget()
+        shown.grid(row=1, column=1, sticky="nsew", padx=(5, 10))
+        self.panel.show_memory(not opened)
+        if opened:
+            self.trial_view.stop()
+
     def set_theme(self, mode: str) -> None:
         ctk.set_appearance_mode(mode)
         self.trial_view.draw_plot()
@@ -80,6 +93,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
             self.path = Path(source) if Path(source).is_file() else None  # a shipped preset is not saved over
             self._source = Path(source).name
             self.panel.set(self._preset.optimizer)
+            self._arrange()
             origin = self._preset.origin
             note(f"Opened {source}" + (f", a {origin.form} for {origin.trainer}. {origin.runner}" if origin else "."))
 
@@ -126,6 +140,7 @@ class Window(ctk.CTk):  # type: ignore[misc]
             self.panel.model.mark_saved()
         else:
             self.panel.set(self._preset.optimizer)
+        self._arrange()
         self._show_title()
 
     def ask_save(self) -> bool:
