@@ -46,7 +46,10 @@ class TrainOptimizerConfig:
     def to_dict(self):
         return {{"__version": 0, "optimizer": self.optimizer.name, **{{key: getattr(self, key) for key in self.types}}}}
 class TrainConfig:
+    @staticmethod
+    def default_values(): return TrainConfig()
     def __init__(self):
+        self.default_values = {{}}
         self.optimizer, self.optimizer_defaults = TrainOptimizerConfig.default_values(), {{}}
         self.rest = dict(learning_rate=0.01, learning_rate_warmup_steps=200, training_method="LORA", train_device="cpu")
     def from_dict(self, data, migrate=True):

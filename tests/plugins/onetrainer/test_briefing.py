@@ -44,7 +44,6 @@ class Desk:
         self.view = onetrainer.BaseTrainUIView()
         self.view.controller, self.view.cloud_tab = self, SimpleNamespace(reattach=False)
         self.view.ui_state = SimpleNamespace(get_var=self.field)
-        config.default_values = type(config)
 
     def field(self, key):
         return SimpleNamespace(set=lambda text: self.train_config.rest.update({key: json.loads(text)}))

@@ -76,9 +76,10 @@ class Briefing:
         if start is None or self._window.training is not None:  # then OneTrainer's Start would stop that run
             return
         live.listeners.append(self._hear)
-        start()
-        self._training, checked, self._data = self._window.training, self._data, self._window.data
+        checked, self._data = self._data, self._window.data
         self._said = [] if checked == self._data else ["The settings were changed after the check."]
+        start()
+        self._training = self._window.training
         if self._training is None:  # OneTrainer found an invalid field, or the user cancelled its question
             live.listeners.remove(self._hear)
 
@@ -104,8 +105,8 @@ class Briefing:
                 raise ConfigError("The settings have changed since that check, so no cure was applied.")
             lines = [line for change in self._window.apply(verdict.cured.data) for line in change.lines()]
             self._said = [f"Changed {', '.join(lines)}."]
-        except ConfigError as error:
-            self._said = [str(error)]
+        except Exception as error:
+            self._said = [cause_of(error)]
         self._begin_check()
 
     def _open_page(self) -> None:
@@ -144,7 +145,7 @@ class Briefing:
             return Sheet(heading, [*lines, Line(""), *self._check_lines()], {})
         for finding in report.findings:
             setting = f" Setting: {' '.join(finding.overrides)}" if finding.overrides else ""
-            lines += [Line(finding.title, True), Line(f"{finding.evidence} Cure: {finding.cure}{setting}")]
+            lines += [Line(finding.title, True), *map(Line, (finding.evidence, f"Cure: {finding.cure}{setting}", ""))]
         lines += [*map(Line, (report.summary, *report.remarks, "", "Before the run:")), *self._check_lines()]
         verdict = "Reading all of its records\u2026" if last and not last.done() else _counted(len(report.findings))
         return Sheet(f"{heading} {verdict}", lines, {"Open the report": self._open_page})

@@ -36,7 +36,7 @@ class MainWindow:
 
     def apply(self, data: Mapping[str, Any]) -> list[Change]:
         """Set the fields to a config, and return what changed. Raises `ConfigError` after undoing a partial change."""
-        before, wanted = self.data, data_of(self._controller.train_config.default_values().from_dict(data))
+        before, wanted = self.data, data_of(type(self._controller.train_config).default_values().from_dict(data))
         try:
             self._set(wanted)
         except Exception:
