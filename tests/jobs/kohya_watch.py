@@ -4,11 +4,13 @@ There is no card, so a model counts as on it if the script last sent it to the a
 """
 
 import dataclasses
+import gc
 import json
 import os
 import runpy
 import sys
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import accelerate
 import kohya_models
@@ -17,7 +19,7 @@ from safetensors.torch import save_file
 
 OUT, SCRIPT, *FLAGS = sys.argv[1:]
 CHECKOUT = Path(sys.path[0])
-on_card, optimizers, most_gradients = {}, [], [0]
+on_card, optimizers, most_gradients = WeakKeyDictionary(), [], [0]
 
 
 def shrink_flux():
@@ -83,6 +85,7 @@ def watch_optimizer(optimizer, *_):
 
 
 def finish():
+    gc.collect()
     state = {id(t): t for each in optimizers for s in each.state.values() for t in s.values() if torch.is_tensor(t)}
     sizes = {
         "weights": sum(p.nbytes for p in {p for model in on_card for p in model.parameters()}),

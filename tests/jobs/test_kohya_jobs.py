@@ -226,6 +226,7 @@ def test_hazards(folder, keys, words, cure):
         (LORA | dict(blocks_to_swap=36), "at most 35"),
         (KONTEXT | dict(blocks_to_swap=35), "at most 34"),
         (KONTEXT | dict(network_module="networks.lora_kandinsky"), "does not know"),
+        (f"python flux_train_control_net.py {FLAGS}\n", "flux_train_control_net"),
         (f"python flux_train_network.py {FLAGS} --blocks_to_swap $COUNT\n", "--blocks_to_swap takes its value"),
     ],
 )

@@ -4,7 +4,7 @@ import ast
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -138,9 +138,10 @@ class Network:
         is_plain = not (self.rank_is_in_file or method == "OFT" or self.given.keys() & {"block_dims", "block_alphas"})
         is_root = self.is_lycoris and self.given.get("rs_lora", "false").lower() != "false"
         alpha = (1.0 if self.alpha is None else self.alpha or self.rank) * (math.sqrt(self.rank) if is_root else 1)
-        scale = (self.rank, alpha, "" if is_root else "network_alpha") if is_plain else (None, None, "")
-        shapes = lambda layer: self._shapes(layer, rank_of(layer))  # noqa: E731
-        return [Adapter(method, self.dtype, picks, shapes, *scale, targets_key="network_module and network_args")]
+        adapter = Adapter(method, self.dtype, picks, lambda layer: self._shapes(layer, rank_of(layer)))
+        if is_plain:
+            adapter = replace(adapter, rank=self.rank, alpha=alpha, alpha_key="" if is_root else "network_alpha")
+        return [replace(adapter, targets_key="network_module and network_args")]
 
     def _rank(self, layer: Layer) -> int:
         if layer.is_pointwise or self.module == "networks.oft":

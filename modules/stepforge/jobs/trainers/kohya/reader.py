@@ -32,8 +32,8 @@ _LENGTHS = {"max_train_steps", "max_train_epochs"}
 _OFTEN_IDLE = ("full_bf16", "full_fp16", "fp8_base", SWAP, FUSED, CACHE_TEXT)
 
 
-def stops(why: str, cure: str = "", **keys: Any) -> Hazard:
-    return Hazard(Problem(None, f"The run will stop, since {why}.", cure), [Edit(keys)] if keys else [])
+def stops(why: str, **cure: Any) -> Hazard:
+    return Hazard(Problem(None, f"The run will stop, since {why}."), [Edit(cure)])
 
 
 class KohyaReader(JobReader[SdScriptsFile]):

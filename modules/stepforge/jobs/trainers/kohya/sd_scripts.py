@@ -106,11 +106,24 @@ def _has_on(data: Any, keys: Sequence[str]) -> bool:
 
 
 class SdScriptsReader(KohyaReader):
+    @property
+    def _named(self) -> str:
+        """The script that the file names, if it is one of those that are known here."""
+        model = f"({'|'.join(_MODELS)})_"
+        known = f"({model})?train_(network|textual_inversion)|{model}train|train_db|fine_tune"
+        return self.arguments.script if re.fullmatch(known, self.arguments.script) else ""
+
+    @property
+    def _is_foreign(self) -> bool:
+        """Whether the script is another, such as a ControlNet's or a fork's."""
+        keys = ("cond_emb_dim", "controlnet_model_name_or_path")
+        return self._named != self.arguments.script or any(map(self.arguments.get, keys))
+
     @cached_property
     def family(self) -> str:
         """The model, as the script's name, the keys or the header shows it. Empty if nothing does."""
         arguments = self.arguments
-        if script := arguments.script:
+        if script := self._named:
             return next((name for name in _MODELS if script.startswith(f"{name}_")), "sd")
         module = arguments.text("network_module").removeprefix("networks.lora_")
         told = next((name for key, name in _TELLING_KEYS.items() if arguments.get(key)), module * (module in _MODELS))
@@ -120,7 +133,7 @@ class SdScriptsReader(KohyaReader):
     def kind(self) -> str:
         """The end of the script's name. Empty for a fine-tune."""
         arguments = self.arguments
-        if script := arguments.script:
+        if script := self._named:
             return next((kind for kind in ("network", "textual_inversion") if kind in script), "")
         if any(arguments.get(key) for key in ("network_module", "network_dim", "unet_lr")):
             return "network"
@@ -129,8 +142,8 @@ class SdScriptsReader(KohyaReader):
     @cached_property
     def script(self) -> str:
         get = self.arguments.get
-        if self.arguments.script or not self.family:
-            return self.arguments.script
+        if self._named or not self.family:
+            return self._named
         if self.family != "sd" or self.kind:
             return f"{self.family}_train_{self.kind}".removeprefix("sd_").rstrip("_")
         if get("in_json") or get("train_text_encoder") is not None:
@@ -174,17 +187,15 @@ class SdScriptsReader(KohyaReader):
 
     def _unknown(self) -> Iterator[str]:
         arguments = self.arguments
-        if not self.family:
+        if self._is_foreign:
+            yield f"stepforge cannot size a run of {arguments.script or 'a ControlNet'}."
+        elif not self.family:
             yield self.why_untold(self._source(_MODEL, "unet"))
         elif not self.script:
             yield (
                 "The config does not show whether it is for train_db.py, which trains the text encoder, or for "
                 "fine_tune.py, which does not. Check the script that runs it, or add train_text_encoder."
             )
-        if re.search("control|XTI", self.script) or any(
-            map(arguments.get, ("cond_emb_dim", "controlnet_model_name_or_path"))
-        ):
-            yield "stepforge cannot size a ControlNet or an XTI run."
         yield from (
             f"stepforge cannot size a run with {key}."
             for key in ("deepspeed", "num_last_block_to_freeze")
@@ -205,11 +216,15 @@ class SdScriptsReader(KohyaReader):
         arguments, model = self.arguments, self._model
         name = "transformer" if model.blocks else "unet"
         part = partial(
-            Part, name, self._source(_MODEL, name), swapping=model.blocks and model.blocks.swapping(self._swapped)
+            Part,
+            name,
+            self._source(_MODEL, name),
+            swapping=model.blocks.swapping(self._swapped) if model.blocks else None,
         )
         converts = model.converts
         if self.kind == "network":
-            is_trained = not arguments.is_on("network_train_text_encoder_only") and arguments.real("unet_lr") != 0
+            rate = arguments.real("learning_rate" if arguments.get("unet_lr") is None else "unet_lr")
+            is_trained = not arguments.is_on("network_train_text_encoder_only") and rate != 0
             adapters = self._network.on_denoiser() if is_trained else []
             if self.is_on("fp8_scaled"):
                 casts = [weights.scaled_fp8(rf"{_STREAMS}(?!.*(norm|_emb))")]
@@ -289,7 +304,8 @@ class SdScriptsReader(KohyaReader):
         """Each optimizer of a group or a block frees its gradients as soon as it has them all."""
         if self.is_on(_BLOCKWISE) and self.blocks:
             blocks = blocks_of(weights, self.blocks.lists.replace(" ", "|"))
-            return super().held_gradients(weights) - sum(blocks) + max(blocks, default=0)
+            waiting = sum(each.nbytes for each in weights if each.name.startswith("final_layer"))  # for its group
+            return max(waiting + max(blocks, default=0), super().held_gradients(weights) - sum(blocks))
         if _GROUPS in self.takes and (groups := self.arguments.whole(_GROUPS)):
             sizes, count = (
                 [each.nbytes for each in sorted(weights, key=_place_in_sdxl)],
@@ -299,6 +315,8 @@ class SdScriptsReader(KohyaReader):
         return super().held_gradients(weights)
 
     def scripts_hazards(self) -> Iterator[Hazard]:
+        if self._is_foreign:
+            return
         yield from super().scripts_hazards()
         arguments, is_network = self.arguments, self.kind == "network"
         if any(map(self.is_on, _FP8.split())) and self.mixed == "fp32" and not self.is_on("fp8_scaled"):
