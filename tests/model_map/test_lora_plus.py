@@ -7,7 +7,7 @@ from torch import nn
 import stepforge
 from adapters import KohyaLora, Lycoris, OneTrainerDora, linear
 from released import FIXTURES
-from support import assert_same, clones
+from support import clones
 
 
 def bottleneck():
@@ -36,14 +36,13 @@ def test_an_optimizer_may_hold_no_b_if_its_model_has_one():
 
 
 @pytest.mark.parametrize("model", [bottleneck, lambda: Lycoris(linear()), lambda: nn.Embedding(4, 4)])
-def test_without_a_b_matrix_the_first_step_is_refused(model):
+def test_without_a_b_matrix_nothing_is_sped_up(model):
     params = list((model := model()).parameters())
-    before = clones(params)
-    optimizer = stepforge.AdamW([{"params": params[:-1]}, {"params": params[-1:], "loraplus_ratio": 4}])
-    for _ in range(2):
-        with pytest.raises(stepforge.ConfigError, match="set loraplus_ratio=1"):
-            speeds([params], optimizer)
-    assert_same(params, before)
+    copies = [nn.Parameter(each) for each in clones(params)]
+    with pytest.warns(stepforge.StepforgeWarning, match="no effect"):
+        speeds([params], stepforge.AdamW(params, loraplus_ratio=4))
+    speeds([copies], stepforge.AdamW(copies))
+    torch.testing.assert_close(params, copies)
 
 
 def test_siblings_without_a_b_matrix_go_on_with_a_warning():

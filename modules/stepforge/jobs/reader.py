@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
-from stepforge.errors import Problem
+from stepforge.errors import ConfigError, Problem
 from stepforge.jobs.contents import Contents
 from stepforge.jobs.job import Job, Lookup
 from stepforge.trainer_files.common.trainer_file import Reading, TrainerFile
@@ -28,6 +28,14 @@ class Hazard:
 
     problem: Problem
     edits: Sequence[Edit] = ()  # alternatives, of which the first that the file can take is the cure
+
+
+class WillStopError(ConfigError):
+    """A hazard that shows only against the model's header, and leaves no job to size."""
+
+    def __init__(self, message: str, *edits: Edit) -> None:
+        super().__init__(message)
+        self.hazard = Hazard(self.problems[0], edits)
 
 
 # These save memory in any trainer that has a place for them.

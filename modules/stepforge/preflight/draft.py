@@ -54,7 +54,7 @@ class Draft:
     def hazards(self) -> dict[str, Hazard]:
         """By the message without its numbers, so that a hazard is still the same one after an edit of those."""
         with silenced():
-            found = hazards_of(self.reader, self.job, self.memory if isinstance(self.memory, Memory) else None)
+            found = hazards_of(self.reader, self.job, self.memory)
         return {re.sub(r"\b\d[\d.,e+%-]*", "", each.problem.message): each for each in found}
 
     def with_optimizer(self, config: OptimizerConfig, edits: Collection[str] | None = None) -> "Draft":

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from stepforge.errors import Problem
+from stepforge.errors import Problem, StepforgeError
 from stepforge.jobs.job import Job
-from stepforge.jobs.reader import Edit, Hazard, JobReader
+from stepforge.jobs.reader import Edit, Hazard, JobReader, WillStopError
 from stepforge.preflight.pace import hopeless_pace
 from stepforge.sizing.memory import Memory
 
@@ -15,11 +15,12 @@ _GAPS = {"bf16": 2**-13, "fp16": 2**-16}
 _ADAMS_STEP = 0.25
 
 
-def hazards_of(reader: JobReader[Any], job: Job, memory: Memory | None) -> list[Hazard]:
+def hazards_of(reader: JobReader[Any], job: Job, memory: Memory | StepforgeError) -> list[Hazard]:
     return [
         *_refusals(reader),
         *reader.hazards(job),
-        *_idle_parts(job, memory),
+        *([memory.hazard] if isinstance(memory, WillStopError) else []),
+        *_idle_parts(job, memory if isinstance(memory, Memory) else None),
         *_optimizers_own(job),
         *hopeless_pace(reader, job),
         *_lost_updates(reader, job),
@@ -47,10 +48,13 @@ def _idle_parts(job: Job, memory: Memory | None) -> Iterator[Hazard]:
 def _optimizers_own(job: Job) -> Iterator[Hazard]:
     resolution = job.optimizer.resolution()
     entry = resolution.offering
+    methods = {adapter.method for part in job.parts for adapter in part.adapters}
+    if resolution.settings.get("loraplus_ratio", 1) != 1 and not job.unknown and methods.isdisjoint(("LoRA", "DoRA")):
+        problem = Problem("loraplus_ratio", "loraplus_ratio has no effect, because this job trains no LoRA or DoRA.")
+        yield Hazard(problem, [Edit(settings={"loraplus_ratio": 1})])
     for problem in resolution.problems:
         if problem.setting == _RATE:
-            is_adapter = any(part.adapters for part in job.parts)
-            rate = entry.defaults[_RATE] if entry.plausible_rates[1] > 1 else 1e-4 if is_adapter else 1e-5
+            rate = entry.defaults[_RATE] if entry.plausible_rates[1] > 1 else 1e-4 if methods else 1e-5
             yield Hazard(problem, [Edit(settings={_RATE: rate})])
         elif problem in resolution.objections or problem.setting in entry.above_zero:
             yield Hazard(problem)

@@ -25,9 +25,7 @@ def hopeless_pace(reader: JobReader[Any], job: Job) -> Iterator[Hazard]:
     is_rescaled = any(settings.get(name) != entry.defaults.get(name) for name in _RESCALING) or (plus and plus.is_on)
     if entry.name not in _ADAMS or is_rescaled:
         return
-    if not (
-        lora and lora.rank and lora.alpha and 0 < (rate := job.rate_of(part)) <= entry.plausible_rates[1]
-    ):
+    if not (lora and lora.rank and lora.alpha and 0 < (rate := job.rate_of(part)) <= entry.plausible_rates[1]):
         return
     pace, steps = rate * lora.alpha / math.sqrt(lora.rank), job.steps or _LONG_RUN
     at_full_rate = min(CHANGE_STEPS, steps - job.warmup_steps)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, Problem
-from stepforge.jobs.reader import Edit
+from stepforge.jobs.reader import Edit, WillStopError
 from stepforge.preflight.describing import about_job, about_memory
 from stepforge.preflight.draft import Draft
 from stepforge.sizing.cards import RESERVE, Card
@@ -45,7 +45,8 @@ def check(
         draft = draft.with_optimizer(optimizer, [name for name in was if was[name] != now[name]] if is_same else None)
     memory = draft.memory if isinstance(draft.memory, Memory) else None
     cured, findings, uncured = _cure_hazards(draft)
-    lines = [about_memory(memory) if memory else f"Memory: not known. {draft.memory}"]
+    cause = "See the findings." if isinstance(draft.memory, WillStopError) else draft.memory
+    lines = [about_memory(memory) if memory else f"Memory: not known. {cause}"]
     if memory and card is not None:
         on = Card(card, reserve)
         verdict = f"On a card of {card:g} GB, {document.path.name or 'the job'} {on.verdict(memory.footprint)}"

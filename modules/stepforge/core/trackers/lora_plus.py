@@ -13,7 +13,6 @@ from stepforge.core.trackers.siblings import Siblings
 from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.batch import Batch, Member
 from stepforge.engine.numbers import to_device
-from stepforge.errors import ConfigError
 from stepforge.model_map import ModelMap, Role, map_of
 from stepforge.notices import note, warn
 from stepforge.stages.additions import IS_LORA_B
@@ -21,10 +20,6 @@ from stepforge.stages.tags import tags_of
 from stepforge.utils.models import models_of
 
 _with_lora: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
-_NO_B = (
-    "loraplus_ratio speeds up the B matrices of a LoRA or DoRA, and {}. A fine-tune, an embedding, LoHa, LoKr and "
-    "OFT have none, so set loraplus_ratio=1. In a LoRA of your own making, name the matrices lora_A and lora_B."
-)
 
 
 class LoraMatrices(Tracker):
@@ -39,25 +34,17 @@ class LoraMatrices(Tracker):
         self._found: set[int] = set()
         self._flags: WeakKeyDictionary[Batch, Tensor] = WeakKeyDictionary()
 
-    def begin_step(self, groups: Groups) -> None:
-        """Look before any group has stepped, so that a refusal changes no weight."""
-        if any(group.get("loraplus_ratio") not in (None, 1) for group in groups):
-            self._follow(groups)
-
     def supply(self, groups: Groups, batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:
-        self._follow(groups)
+        members = groups.index.members
+        if members is not self._listed or len(members) != self._count:
+            self._listed, self._count = members, len(members)
+            self._look(groups)
         if batch not in self._flags:
             flags = [float(id(member.owner) in self._found) for member in batch.members]
             with lasting_tensors():
                 values = torch.tensor(flags, dtype=torch.float32, device="cpu")
                 self._flags[batch] = to_device(values, batch.device).view(-1, 1, 1)
         return self._flags[batch]
-
-    def _follow(self, groups: Groups) -> None:
-        members = groups.index.members
-        if members is not self._listed or len(members) != self._count:
-            self._look(groups)
-            self._listed, self._count = members, len(members)
 
     def _look(self, groups: Groups) -> None:
         params = [param for group in groups for param in group["params"]]
@@ -76,11 +63,12 @@ class LoraMatrices(Tracker):
         self._flags.clear()
         if self._found or any(model.role_of(param) is Role.DOWN for param in params) or _is_beside_lora(params):
             return
-        if not self._siblings.has_joined and not any(groups.state_in_step.values()):
-            raise ConfigError(_NO_B.format("this optimizer has none"))
-        # A refusal would end a run that is under way. Siblings that are in no module cannot see each other's names.
+        # Siblings that are in no module cannot see each other's names.
         if not self._siblings.has_joined or any(bare) or any(map(model.place_of, params)):
-            warn(_NO_B.format("has no effect on a model without them"))
+            warn(
+                "loraplus_ratio has no effect, because only a LoRA or DoRA has B matrices, and this model has none. "
+                "In a LoRA of your own making, name the matrices lora_A and lora_B."
+            )
 
 
 def _is_beside_lora(params: Sequence[Tensor]) -> bool:

@@ -9,6 +9,7 @@ from stepforge.errors import ConfigError
 from stepforge.jobs.job import Adapter, Cast, Part, Source, Swapping
 from stepforge.jobs.layers import BITS, Header, Layer, Stored, layers_of
 from stepforge.jobs.layouts import as_diffusers, is_foreign
+from stepforge.jobs.reader import WillStopError
 from stepforge.jobs.trainers.onetrainer import formats, models
 from stepforge.jobs.trainers.onetrainer.offloading import BLOCK, offloaded_bytes
 from stepforge.jobs.trainers.onetrainer.settings import PLAIN, Settings
@@ -183,9 +184,9 @@ class Parts:
         key, names = self.settings.key(FILTER), [name for layer in layers for name in layer]
         unused = [pattern for pattern, matches in self.filters.items() if not any(map(matches, names))]
         if 0 < len(unused) < len(self.filters):
-            raise ConfigError(f"OneTrainer will stop, because {unused[0]!r} in {key} matches no layer. Remove it.")
+            raise WillStopError(f"OneTrainer will stop, because {unused[0]!r} in {key} matches no layer. Remove it.")
         if mixed := [layer for layer in layers if len(set(map(self._matches, layer))) > 1]:
-            raise ConfigError(
+            raise WillStopError(
                 f"OneTrainer will stop, because {key} picks only some of {', '.join(mixed[0])}, which this "
                 "output_model_format stores as one. Pick them all, or set output_model_format=DIFFUSERS_LORA."
             )

@@ -1,0 +1,178 @@
+"""`stepforge check` as a user runs it. What each trainer's keys mean is tested in tests/jobs."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from headers import write_header
+from stepforge import OptimizerConfig, load_preset
+from stepforge.cli import main
+from stepforge.preflight import check
+from stepforge.sizing import cards
+from stepforge.trainer_files.documents import read_document
+
+# A transformer of 8 GB in bf16, with the names of Flux.
+BLOCKS = [f"double_blocks.{n}.img_attn.qkv" for n in range(19)] + [f"single_blocks.{n}.linear1" for n in range(38)]
+LORA = {
+    "pretrained_model_name_or_path": "flux.safetensors",
+    "clip_l": "clip.safetensors",
+    "t5xxl": "t5.safetensors",
+    "ae": "ae.safetensors",
+    "network_module": "networks.lora_flux",
+    "network_dim": 16,
+    "network_alpha": 16,
+    "network_train_unet_only": True,
+    "cache_latents": True,
+    "cache_text_encoder_outputs": True,
+    "optimizer_type": "AdamW",
+    "learning_rate": 1e-4,
+    "mixed_precision": "bf16",
+}
+
+
+@pytest.fixture(autouse=True)
+def _with_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cards, "card_size", lambda: None)
+    write_header("flux.safetensors", {f"{name}.weight": (18432, 4096) for name in BLOCKS})
+
+
+def toml(**changes):
+    lines = [f"{key} = {json.dumps(value)}" for key, value in (LORA | changes).items() if value is not None]
+    Path("mine.toml").write_text("# keep me\n" + "\n".join(lines) + "\n")
+    return "mine.toml"
+
+
+def run(capsys, *words):
+    status = main(["check", *words])
+    said = capsys.readouterr()
+    return status, " ".join((said.out + said.err).split())
+
+
+def test_a_sound_job_is_described_and_left_alone(capsys):
+    before = Path(toml(max_train_steps=1200)).read_bytes()
+    status, said = run(capsys, "mine.toml", "--card", "12GB", "--fix")
+    adapters = 16 * (18432 + 4096) * len(BLOCKS)
+    left = 12 - (2 * 18432 * 4096 * len(BLOCKS) + 16 * adapters) / 2**30
+    assert status == 0
+    for words in (f"trains {adapters:,}: rank-16 LoRA on 57 layers", "ADAMW, at a rate of 0.0001", "1,200 steps"):
+        assert words in said
+    assert f"mine.toml fits, with {left:.2f} GB left for activations." in said
+    assert Path("mine.toml").read_bytes() == before
+    assert [each.name for each in Path().glob("mine*")] == ["mine.toml"]
+
+
+def test_the_cure_swaps_the_fewest_blocks_and_fix_writes_it(capsys):
+    before = Path(toml()).read_bytes()
+    status, said = run(capsys, "mine.toml", "--card", "5")
+    blocks = int(re.search(r"fp8_base=true blocks_to_swap=(\d+)", said)[1])
+    assert (status, Path("mine.toml").read_bytes()) == (1, before)
+    assert run(capsys, "mine.toml", "--card", "5", "--fix", "--dry-run")[0] == 1
+    assert Path("mine.toml").read_bytes() == before
+
+    assert run(capsys, "mine.toml", "--card", "5", "--fix")[0] == 0
+    assert Path("mine.toml").read_bytes() == before + f"fp8_base = true\nblocks_to_swap = {blocks}\n".encode()
+    assert [each.read_bytes() for each in Path().glob("mine*.bak*")] == [before]
+    assert run(capsys, "mine.toml", "--card", "5")[0] == 0
+    assert run(capsys, toml(fp8_base=True, blocks_to_swap=blocks - 1), "--card", "5")[0] == 1
+
+
+def test_a_script_gets_its_cure_as_flags(capsys):
+    flags = " ".join(f"--{key}" if value is True else f"--{key} {value}" for key, value in LORA.items())
+    Path("run.sh").write_text(command := f"python flux_train_network.py {flags}\n")
+    assert "with: --fp8_base " in run(capsys, "run.sh", "--card", "8", "--fix")[1]
+    assert run(capsys, "run.sh", "--card", "8")[0] == 0
+    Path("run.sh").write_text(command * 2)
+    status, said = run(capsys, "run.sh", "--card", "8", "--fix")
+    assert (status, "2 training commands" in said, Path("run.sh").read_text()) == (2, True, command * 2)
+
+
+def test_nothing_is_written_where_nothing_fits(capsys):
+    before = Path(toml()).read_bytes()
+    status, said = run(capsys, "mine.toml", "--card", "2.1", "--fix")
+    assert (status, "None of the settings" in said, Path("mine.toml").read_bytes()) == (1, True, before)
+
+
+@pytest.mark.parametrize(
+    ("changes", "finding", "cure"),
+    [
+        ({"optimizer_type": "Prodigy"}, "implausible for PRODIGY", "learning_rate=1.0"),
+        ({"learning_rate": 1.0}, "implausible for ADAMW", "learning_rate=0.0001"),
+        ({"full_bf16": True}, "rounded to the nearest", "full_bf16=false"),
+        ({"network_dim": 128, "network_alpha": 1, "learning_rate": 1e-5}, "too little", "network_alpha="),
+        ({"network_dim": 4, "network_alpha": 128, "learning_rate": 3e-3}, "too much", "network_alpha="),
+        ({"learning_rate": 1e-7}, "too little", "learning_rate="),
+    ],
+)
+def test_a_hazard_is_cured_in_the_trainers_keys(changes, finding, cure, capsys):
+    status, said = run(capsys, toml(**changes), "--fix")
+    assert (status, finding in said, f"Cure: Set {cure}" in said) == (0, True, True), said
+    assert "No findings." in run(capsys, "mine.toml")[1]
+
+
+def test_a_finding_without_a_sure_cure_is_left(capsys):
+    before = Path(toml(max_train_steps=100, lr_warmup_steps=500, lr_scheduler="cosine")).read_bytes()
+    status, said = run(capsys, "mine.toml", "--fix")
+    assert (status, "The warm-up takes 500 steps" in said, Path("mine.toml").read_bytes()) == (1, True, before)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause", "expected"),
+    [
+        ({"pretrained_model_name_or_path": "gone.safetensors"}, "no file or folder 'gone.safetensors'", 2),
+        ({"pretrained_model_name_or_path": "mine.toml"}, "cut off, damaged or not a safetensors file", 2),
+        ({"pretrained_model_name_or_path": None}, "names no model in pretrained_model_name_or_path", 2),
+        ({"network_module": "my.own"}, "my.own", 2),
+        ({"optimizer_type": "DAdaptAdam", "learning_rate": 1}, "size of its state is not known", 0),
+    ],
+)
+def test_what_is_not_known_gets_no_verdict(changes, cause, expected, capsys):
+    status, said = run(capsys, toml(**changes), "--card", "24")
+    assert (status, cause in said, " fits" in said) == (expected, True, False), said
+
+
+def test_weights_alone_can_be_too_much_for_a_card(capsys):
+    assert "is at least " in run(capsys, toml(optimizer_type="DAdaptAdam", learning_rate=1), "--card", "6")[1]
+
+
+def test_the_computers_own_card_is_the_default(capsys, monkeypatch):
+    monkeypatch.setattr(cards, "card_size", lambda: 15.9)
+    assert "On a card of 15.9 GB, mine.toml fits" in run(capsys, toml())[1]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a card")
+@pytest.mark.parametrize("device", ["cuda", "cuda:1", "cpu", "mps", "no device"])
+def test_a_device_that_is_no_card_has_no_size(device, monkeypatch):
+    monkeypatch.undo()
+    assert cards.card_size(device) is None
+
+
+def test_a_preset_is_sent_to_memory(capsys):
+    Path("preset.json").write_text('{"optimizer": "ADAMW_ADV", "stepforge_format": 1}')
+    status, said = run(capsys, "preset.json")
+    assert (status, "stepforge memory MODEL PRESET" in said) == (2, True)
+
+
+def test_unsaved_edits_of_the_optimizer_count():
+    document, config = read_document(Path(toml())), load_preset("mine.toml")
+    assert not check(document, optimizer=config).findings
+    config.learning_rate = 1.0
+    assert "implausible" in check(document, optimizer=config).findings[0].message
+    assert "LION, at a rate of 0.0001" in " ".join(check(document, optimizer=OptimizerConfig("LION")).summary)
+
+
+@pytest.mark.parametrize(
+    ("words", "row"),
+    [
+        ([], "rank-16 LoRA on 57 layers, fp32 | 20,545,536 | 8.09 GB"),
+        (["lora_rank=8", "precision=bf16"], "rank-8 LoRA on 57 layers, bf16 | 10,272,768 | 8.03 GB"),
+        (["--frozen-bits", "8"], "20,545,536 | 4.08 GB"),
+        (["beta1=0"], "78.38 MB | 78.38 MB"),
+    ],
+)
+def test_memory_sizes_the_same_job_after_its_own_words(words, row, capsys):
+    assert main(["memory", "flux.safetensors", toml(pretrained_model_name_or_path="elsewhere"), *words]) == 0
+    assert row in " ".join(capsys.readouterr().out.split())
