@@ -153,6 +153,17 @@ def test_a_window_that_has_changed_still_trains_and_the_console_takes_over(broke
     assert desk.starts == 1 and Seam.MAIN_WINDOW in onetrainer.plugin.faults and str(FINDING) in caplog.text
 
 
+def test_a_refusal_is_shown_until_the_next_run(onetrainer):
+    desk = pressed(onetrainer, data={"learning_rate": 0.5})
+    desk.until("Training.")
+    with pytest.raises(ConfigError) as refusal:
+        onetrainer.create("ADAMW", make_params(), **ON, beta1=7)
+    desk.until("was refused", str(refusal.value))
+    desk.training_thread = None
+    desk.view.start_training()
+    desk.until("Training.")
+
+
 def test_rejoining_a_cloud_run_happens_within_the_click(onetrainer, checks):
     desk = Desk(onetrainer, onetrainer.config("ADAMW"))
     desk.view.cloud_tab.reattach = True

@@ -24,8 +24,8 @@ from support import flat, gap, quietly
 
 CHECKOUT = os.environ.get("STEPFORGE_ONETRAINER")
 PYTHON = os.environ.get("STEPFORGE_ONETRAINER_PYTHON", sys.executable)
-INSIDE, STEPS, WINDOW, MEMORY = (
-    Path(__file__).with_name(f"inside{part}.py") for part in ("", "_steps", "_window", "_memory")
+INSIDE, STEPS, WINDOW, MAIN_WINDOW, MEMORY = (
+    Path(__file__).with_name(f"inside{part}.py") for part in ("", "_steps", "_window", "_main_window", "_memory")
 )
 _SOURCE = Path(CHECKOUT, "modules/util/config/TrainConfig.py").read_text(encoding="utf-8") if CHECKOUT else ""
 VERSION = max(map(int, re.findall(r"config_version=(\d+)", _SOURCE)), default=0)
@@ -55,9 +55,8 @@ class Checkout:
         self.python(script, *arguments, self.folder / "report.json")
         return json.loads((self.folder / "report.json").read_text())
 
-    def train(self, run, optimizer, **settings):
-        """Returns the log and the last backup's optimizer."""
-        path, workspace = self.folder / f"{run}.json", self.folder / run
+    def job(self, run, **settings):
+        workspace = self.folder / run
         job = dict(
             training_method="LORA",
             base_model_name=str(self.folder / "model"),
@@ -79,8 +78,13 @@ class Checkout:
             learning_rate_warmup_steps=0.5,
             epochs=1,
         )
+        return {"__version": VERSION, **job, **settings}
+
+    def train(self, run, optimizer, **settings):
+        """Returns the log and the last backup's optimizer."""
+        path, workspace = self.folder / f"{run}.json", self.folder / run
         block = {"optimizer": optimizer} if isinstance(optimizer, dict) else {}
-        path.write_text(json.dumps({"__version": VERSION, **job, **settings, **block}))
+        path.write_text(json.dumps(self.job(run, **settings, **block)))
         if not block:
             quietly(export_onetrainer, optimizer, path)
         needs_kernel = "8BIT" in str(optimizer)
@@ -323,12 +327,25 @@ def test_its_window_shows_checks_loads_and_saves_our_settings(trainer, toolkit):
     assert not remembered["ADAMW_ADV"]["offload_state"]
 
 
+@pytest.mark.parametrize("toolkit", ["ctk", pytest.param("qt", marks=of_this_age)])
+def test_its_main_window_checks_cures_and_reports_a_run(trainer, toolkit):
+    trainer.switch("enable")
+    block = {"optimizer": "ADAMW", "use_stepforge": "on", "diagnostics": True, "diagnostics_every": 2}
+    job = trainer.job(toolkit, learning_rate=0.11, lora_alpha=0.5, epochs=5, optimizer=block)
+    job |= dict(learning_rate_warmup_steps=0, continue_last_backup=False, clear_cache_before_training=False)
+    files = {"presets/#": job, "concepts/concepts": job["concepts"], "samples/samples": []}
+    for name, data in files.items():
+        (path := trainer.root / f"training_{name}.json").parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(data))
+    (trainer.folder / toolkit).mkdir()
+    with virtual_screen():
+        assert "Until stepforge is upgraded" not in trainer.python(MAIN_WINDOW, toolkit, trainer.folder)
+
+
 def test_diagnostics_name_its_loras_layers(trainer):
     trainer.switch("enable")
-    folder = trainer.folder / "records"
-    trainer.train(
-        "diagnosed", OptimizerConfig("ADAMW", diagnostics=True, diagnostics_every=2, diagnostics_dir=str(folder))
-    )
-    history = read_history(folder)
+    log, _ = trainer.train("diagnosed", OptimizerConfig("ADAMW", diagnostics=True, diagnostics_every=2))
+    assert log.index("Memory: ") < log.index("built by stepforge")
+    history = read_history(trainer.folder / "diagnosed")
     assert history.steps == [1, 2, 4]
     assert len({layer.name for layer in history.layers if layer.is_adapter}) == len(history.layers)

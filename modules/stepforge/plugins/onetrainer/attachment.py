@@ -62,6 +62,7 @@ class Plugin(Attachment):
     running: str | None = None  # the entry that we built last, unless OneTrainer has built one since
     fuses: bool = False  # whether that run has a fused back pass
     has_window: bool = False  # whether the main window shows each run's check
+    refusal: str = ""  # why we refused the run that the main window started last
     enum: Any = None  # OneTrainer's enum of optimizers, once it has our entries
 
     @property

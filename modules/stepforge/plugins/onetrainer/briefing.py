@@ -52,6 +52,7 @@ class Briefing:
         self._last_report: Future[Report] | None = None
         self._page: Future[str] | None = None
         self._said: list[str] = []  # what came of the last click
+        self._data: dict[str, Any]  # the settings that were checked, and later those of the run
         self._begin_check()
         self._deadline: float | None = time.monotonic() + checking.PATIENCE  # None once only a click starts the run
 
@@ -76,6 +77,7 @@ class Briefing:
         if start is None or self._window.training is not None:  # then OneTrainer's Start would stop that run
             return
         live.listeners.append(self._hear)
+        self._plugin.refusal = ""
         checked, self._data = self._data, self._window.data
         self._said = [] if checked == self._data else ["The settings were changed after the check."]
         start()
@@ -138,6 +140,9 @@ class Briefing:
             )
         elif last and last.done():
             report = last.result()
+        if self._plugin.refusal:
+            lines = [Line(self._plugin.refusal, True), Line(""), *self._check_lines()]
+            return Sheet("The run was refused.", lines, {})
         heading = "Training." if is_running else "The run has ended."
         if report is None:
             waiting = "The report begins with the first step." if is_running else "No step was recorded."

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from weakref import WeakSet
 
-from stepforge.errors import ConfigError
+from stepforge.errors import ConfigError, StepforgeError
 from stepforge.notices import note, start_run
 from stepforge.options.auxiliary import has_auxiliary
 from stepforge.plugins.attaching.wrapping import Call, parameters_of, wrap
@@ -125,9 +125,13 @@ def _read(plugin: Plugin, config: Any) -> Run | None:
 def guard_start(plugin: Plugin, module: Any) -> None:
     def start(call: Call) -> Any:
         start_run()  # OneTrainer's window trains one run after another in the same process
-        if hasattr(call["self"], "config") and (run := _read(plugin, call["self"].config)):
-            run.check_early()
-        return call()
+        try:
+            if hasattr(call["self"], "config") and (run := _read(plugin, call["self"].config)):
+                run.check_early()
+            return call()
+        except StepforgeError as error:
+            plugin.refusal = str(error)  # the window itself only points to the console
+            raise
 
     wrap(getattr(module, "GenericTrainer", None) or module.MultiTrainer, "start", "self", start)
 
