@@ -11,6 +11,7 @@ from stepforge.jobs.contents import blocks_of
 from stepforge.jobs.job import Cast, Swapping, Weight
 from stepforge.jobs.layers import BITS, Header, Shape, Stored, matching
 from stepforge.jobs.layouts import as_diffusers
+from stepforge.jobs.reader import Edit, WillStopError
 
 # What turns diffusers' names for Flux into those of its single file, in turn.
 _FLUX_NAMES = {
@@ -70,7 +71,8 @@ def scaled_fp8(pattern: str) -> Cast:
 
 def unquantised(header: Header) -> Header:
     if any(each.dtype == "fp8" for each in header.values()):
-        raise ConfigError("fp8_scaled needs a model in 16 or 32 bits, and this one is in fp8 already.")
+        message = "The run will stop, since fp8_scaled needs a model in 16 or 32 bits, and this one is in fp8 already."
+        raise WillStopError(message, Edit({"fp8_scaled": False}))
     return header
 
 
@@ -102,8 +104,11 @@ class Blocks:
 
     def _saved(self, count: int, weights: Sequence[Weight]) -> int:
         """Biases and a quantiser's scales stay on the card."""
-        if count not in (allowed := self.allowed(weights)):
-            raise ConfigError(f"blocks_to_swap is {count}, and this model allows at most {max(allowed, default=0)}.")
+        if not (allowed := self.allowed(weights)):
+            raise ConfigError(f"The model lacks the blocks that blocks_to_swap moves: {self.lists}.")
+        if count not in allowed:
+            message = f"The run will stop, since this model can swap at most {allowed[-1]} blocks, and not {count}."
+            raise WillStopError(message, Edit({"blocks_to_swap": allowed[-1]}))
         moved = [
             each._replace(nbytes=math.prod(each.shape) * BITS.get(each.dtype, 8) // 8)
             for each in weights
