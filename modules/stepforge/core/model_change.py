@@ -15,7 +15,7 @@ _LEAST_COLUMNS, _SAMPLED = 64, 2**16  # of an embedding, so that a whole table o
 # How many adapters are measured. Most methods need the whole changed matrix for it, and those get fewer.
 _MOST_MEASURED, _MOST_OF_OTHERS, _LEAST_IN_GROUP = {"lora": 100, "lokr": 100}, 12, 4
 _GOLDEN = (math.sqrt(5) - 1) / 2
-_ROUNDING = 1e-5  # of a row, when a trainer restores its length
+_ROUNDING = 1e-6  # of a row, when a trainer restores its length
 
 
 def described(adapter: Adapter | None) -> dict[str, Any]:

@@ -217,14 +217,13 @@ class Reader:
 
     def _record(self, entry: dict[str, Any]) -> None:
         """All of it is checked before any is taken."""
-        part, step = entry["part"], int(entry["step"])
+        part, step = entry["part"], int(_number(entry["step"]))
         groups, layers = self._parts[part]
         rates = [{str(key): _number(value) for key, value in each.items()} for each in entry["groups"]]
         rated = list(zip(groups, rates, strict=True))
         columns = {name: _column(entry[name], layers) for name in FIGURES if name in entry}
-        if len({frozenset(columns.get(name, ())) for name in FIGURES[:4]}) > 1 or any(
-            "lr" not in each for each in rates
-        ):
+        is_ragged = len({frozenset(columns.get(name, ())) for name in FIGURES[:4]}) > 1
+        if is_ragged or step < 1 or any("lr" not in each for each in rates):
             raise ValueError
         columns |= {name: {layers[place]: _number(count) for place, count in entry.get(name, ())} for name in _COUNTS}
         columns["unreached"] = {layers[place]: True for place in entry["unreached"]}

@@ -32,7 +32,8 @@ UNMEASURED = replace(ADAPTER, most_growth=100, least=1e-7, least_in_all=1e-4)
 
 _GROWTH_STEPS = 200
 _CLIMB_STEPS = 2000  # Automagic's rates begin far too low, and rise by themselves
-_LEAST_VISIBLE = 1e-8  # the RMS of a step over a table of tokens, few of which are in a caption
+_LEAST_VISIBLE = 2e-7  # a step over the size of a table of tokens, few of which are in a caption
+_MOST_DRIFT = 1e-4  # of an embedding whose length a trainer restores, and so rounds, after each step
 
 
 class Pace:
@@ -111,11 +112,11 @@ def has_learnt_nothing(layer: Layer) -> bool:
     """
     if layer.role != "embedding" or not layer.change:
         return bool(layer.grad) and not layer.has_had_slope and is_embedding(layer)
-    if any(layer.change.values()) or not layer.grad:
-        return False
+    if not layer.has_had_slope:
+        return bool(layer.grad) and max(layer.change.values()) < _MOST_DRIFT
     last = max(layer.change)
-    steps = (size for step, size in layer.learning.items() if step < last and layer.lost[step] < 0.5)
-    return not layer.has_had_slope or max(steps, default=0) > _LEAST_VISIBLE
+    steps = ((step, size) for step, size in layer.learning.items() if step < last and layer.lost[step] < 0.5)
+    return not any(layer.change.values()) and any(size > _LEAST_VISIBLE * layer.weight[step] for step, size in steps)
 
 
 def _over(series: Mapping[int, float], divisor: float) -> dict[int, float]:
