@@ -201,6 +201,8 @@ class Reader:
         layers, seen = [], Counter[str]()
         for place, each in enumerate(entry["layers"]):
             shape, group = tuple(map(int, each["shape"])), groups[each["group"]]
+            if min(shape, default=1) < 1 or math.prod(shape) >= 2**63:
+                raise ValueError(shape)
             name = str(each["name"]) or f"tensor {f'{part}.' if part else ''}{place} of {group.name}"
             seen[name] += 1
             key = (part, name, seen[name], shape)
