@@ -7,6 +7,7 @@ from typing import Any
 
 from stepforge import registry
 from stepforge.errors import ConfigError
+from stepforge.interop.library_class import StateType
 from stepforge.notices import note, warn
 from stepforge.registry import Entry
 from stepforge.registry.library_choice import USE_LIBRARY
@@ -149,6 +150,10 @@ class AiToolkitFile(ClassFile):
         self._read_average(settings, sources)
         if idle := [key for key in _IDLE_RATES if self.train.get(key) is not None]:
             note(f"ai-toolkit trains the model and its text encoders at lr, and ignores {' and '.join(idle)}.")
+
+    def state_type(self) -> StateType | None:
+        """Its Automagic keeps two bytes a weight whatever their type, as ours does only for 16-bit weights."""
+        return "unknown" if self.name().casefold() == "automagic" and not self.trains_16_bits else super().state_type()
 
     def counterparts(self) -> Mapping[str, Counterpart]:
         return {"clip_grad_norm": Counterpart("max_grad_norm", self.train.get("optimizer") != "adafactor")}

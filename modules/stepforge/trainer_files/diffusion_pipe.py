@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from stepforge.errors import ConfigError
+from stepforge.interop.library_class import StateType
 from stepforge.notices import note, silenced
 from stepforge.options import OPTIONS
 from stepforge.registry import Entry
@@ -134,6 +135,11 @@ class DiffusionPipeFile(ClassFile):
             and options["weight_decay"].check(settings["weight_decay"])
         ):
             note("diffusion-pipe applies weight_decay to no bias or other vector. Use wd_ban_list for that here.")
+
+    def state_type(self) -> StateType | None:
+        """Its own classes keep a remainder even for fp32 weights, which ours never do."""
+        is_own = self.name().casefold() in ("automagic", "adamw8bitkahan")
+        return "unknown" if is_own and not self.trains_16_bits else super().state_type()
 
     def counterparts(self) -> Mapping[str, Counterpart]:
         is_off = self.releases or is_alike(self.data.get("gradient_clipping"), 0)

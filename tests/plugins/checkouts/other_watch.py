@@ -49,6 +49,37 @@ def copies(tensors):
     return [None if tensor is None else tensor.detach().clone() for tensor in tensors]
 
 
+def bytes_in(tensor):
+    """A quantised tensor keeps its data and scales in inner tensors."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return sum(bytes_in(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return tensor.nbytes
+
+
+def weights_in(model):
+    scales = [buffer for name, buffer in model.named_buffers() if "uintx" in name]
+    return sum(map(bytes_in, [*model.parameters(), *scales]))
+
+
+def measured(optimizer):
+    """The bytes of each model that is alive, of the trained tensors, their gradients, the state and any EMA."""
+    import torch
+
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    alive = gc.get_objects()
+    models = [each for each in alive if issubclass(type(each), torch.nn.Module) and hasattr(each, "save_pretrained")]
+    state = [each for values in optimizer.state.values() for each in values.values() if torch.is_tensor(each)]
+    averages = [each for each in alive if type(each).__name__ in ("ExponentialMovingAverage", "EMAModel")]
+    return {
+        "models": {type(each).__name__: weights_in(each) for each in models},
+        "tensors": len(params),
+        "trained": sum(param.nbytes for param in params),
+        "gradients": sum(param.grad.nbytes for param in params if param.grad is not None),
+        "state": sum(map(bytes_in, state)),
+        "average": sum(param.nbytes for each in averages for param in each.shadow_params),
+    }
+
+
 def run_watched(script, folder):
     """Runs the script, noting each step, and the trained weights whenever the denoiser is used without gradients."""
     import torch
@@ -78,6 +109,8 @@ def run_watched(script, folder):
             params = [param for group in optimizer.param_groups for param in group["params"]]
             steps[-1]["after"] = copies(params)
             last.update(zip(params, steps[-1]["after"], strict=True))
+            if "MEASURES" in os.environ:
+                steps[-1]["bytes"] = measured(optimizer)
             steps[-1]["d"] = float(optimizer.param_groups[0].get("d", 1.0))
 
     def forward(module, _):

@@ -95,7 +95,7 @@ _QUANTISERS: dict[str, Quantiser] = {
     "qint8": by_rows,
     "qint4": quanto_groups(4),
     "qint2": quanto_groups(2),
-    "float8": lambda shape, _: by_rows(shape, 4),
+    "float8": by_rows,
     "int8": lambda shape, width: by_rows(shape, width + 8),
     **{f"uint{bits}": partial(_packed, bits) for bits in range(2, 9)},
 }
@@ -215,7 +215,7 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
             return [self._trained(part, folder) if is_trained else part]
         stages = {"high": part.source, "low": part.source._replace(part="transformer_2")}
         on = [stage for stage in stages if is_trained and self._is_on("model", "model_kwargs", f"train_{stage}_noise")]
-        parts = []
+        parts: list[Part] = []
         for stage in sorted(stages, key=lambda stage: stage not in on):
             each = replace(part, name=f"{stage}-noise transformer", source=stages[stage])
             if parts and keys.is_on("low_vram"):

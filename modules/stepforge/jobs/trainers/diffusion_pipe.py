@@ -102,14 +102,12 @@ class DiffusionPipeJob(JobReader[DiffusionPipeFile]):
         part = Part("UNet" if is_sdxl else "transformer", source, dtype, converts=self._loaded, adapters=adapters)
         part = replace(part, trains=None if adapters else every_layer)
         if is_sdxl:
-            encoder = replace(part, adapters=self._adapters("", name))
-            return [part] + [
-                replace(
-                    encoder, name=f"text encoder {n}", source=source._replace(part=folder), rate=rate and rate.value
-                )
-                for n, folder in enumerate(("text_encoder", "text_encoder_2"), 1)
-                for rate in [keys.rate(f"text_encoder_{n}_lr") or self._keys("optimizer").rate("lr")]
-            ]
+            parts = [part]
+            for count, folder in enumerate(("text_encoder", "text_encoder_2"), 1):
+                rate = keys.rate(f"text_encoder_{count}_lr") or self._keys("optimizer").rate("lr")
+                encoder = replace(part, name=f"text encoder {count}", source=source._replace(part=folder))
+                parts.append(replace(encoder, adapters=self._adapters("", name), rate=rate.value if rate else None))
+            return parts
         narrow = _TYPES[text(keys, model.cast, name, _TYPES)]
         cast = Cast(
             narrow,

@@ -240,7 +240,8 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
             for count in range(1, family.encoders + 1):
                 folder = model._replace(part=f"text_encoder_{count}".removesuffix("_1"))
                 casts = self._casts(f"text_encoder_{count}_precision", self._dtype, family.kept)
-                yield Part(f"text encoder {count}", folder, self._dtype, casts, in_diffusers)
+                name = f"text encoder {count}" if family.encoders > 1 else "text encoder"
+                yield Part(name, folder, self._dtype, casts, in_diffusers)
         if any(map(keys.is_on, ("keep_vae_loaded", "vae_cache_ondemand", "vae_cache_disable"))):
             vae = text(keys, key := "pretrained_vae_model_name_or_path", "madebyollin/sdxl-vae-fp16-fix")
             is_own = "sdxl" in vae and self._name != "sdxl"
@@ -367,17 +368,20 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
             (is_lycoris and keys.is_on(encoder), encoder, "refuses that beside LyCORIS", {encoder: False}),
         ]
         yield from stopping(self.file.title, stops)
-        if self._is_lora and not is_lycoris and keys.is_on("use_dora") and "quanto" in precision:
-            said = f"SimpleTuner trains a plain LoRA in spite of use_dora, since {_PRECISION} is {precision}."
-            yield Hazard(Problem("use_dora", said, "Switch use_dora off, or do without quanto."))
+        if self._is_lora and not is_lycoris and keys.is_on("use_dora"):
+            said = "SimpleTuner will stop at use_dora: it then asks PEFT for an initialisation that does not exist."
+            if "quanto" in precision:
+                said = f"SimpleTuner trains a plain LoRA in spite of use_dora, since {_PRECISION} is {precision}."
+            yield Hazard(Problem("use_dora", said, "Switch use_dora off. For a DoRA, use LyCORIS with dora_wd."))
 
     def savings(self, job: Job, contents: Sequence[Contents]) -> Sequence[Sequence[Edit]]:
         average = Edit({"ema_device": "cpu"}, price="The average is then updated in RAM.")
         ways = [[average] * bool(job.average), smaller_state(self.file)]
         if not self._is_lora:
             return ways
-        name = "int8-torchao" if self.file.keys.is_on("use_dora") else "int8-quanto"
-        narrow = [Edit({_PRECISION: name}, price="Quantised weights are less exact.")] * (not self._precision())
+        narrow = [Edit({_PRECISION: "int8-quanto"}, price="Quantised weights are less exact.")] * (
+            not self._precision()
+        )
         counts = range(2, len(_blocks(contents[0].own))) if self._family.swaps else ()
         swaps = [Edit({_SWAP: count}, price="Swapping blocks makes a step slower.") for count in counts]
         streams = Edit({"ramtorch": True}, price="Every layer then comes from RAM, which makes a step much slower.")

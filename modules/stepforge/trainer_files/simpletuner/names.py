@@ -97,7 +97,7 @@ def _quantised() -> dict[str, OptimizerClass]:
     coarser = replace(ao, is_faithful=False, remark=f"{ao.remark} Its own is coarser, and so are its steps.")
     return {
         "ao-adamw8bit": ao,
-        "ao-adamw4bit": coarser,
+        "ao-adamw4bit": replace(coarser, state_type="unknown"),
         "ao-adamwfp8": coarser,
         "ao-adamfp8": replace(coarser, entry_name="ADAM").but(weight_decay=0.01),
         "sdnq-lion": OptimizerClass(
@@ -105,5 +105,6 @@ def _quantised() -> dict[str, OptimizerClass]:
             defaults={"weight_decay": 0.01, "stochastic_rounding": True, **small},
             remark="It also limits each value of a gradient to 1, and steps alike below that.",
             is_faithful=False,
+            state_type="unknown",
         ),
     }
