@@ -9,12 +9,12 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from stepforge.config import OptimizerConfig
-from stepforge.errors import ConfigError, Problem
+from stepforge.errors import Problem
 from stepforge.jobs.adapters import lora_shapes
 from stepforge.jobs.contents import Contents
 from stepforge.jobs.job import Adapter, Average, Cast, Job, Part, Source, Swapping, Weight
 from stepforge.jobs.layers import BITS, Header, Layer, Pick, Shape, every_layer, matching
-from stepforge.jobs.reader import Edit, Hazard, JobReader
+from stepforge.jobs.reader import Edit, Hazard, JobReader, WillStopError
 from stepforge.jobs.sources import local_path, read_header
 from stepforge.jobs.trainers.edits import Stop, smaller_state, stopping
 from stepforge.jobs.trainers.libraries import (
@@ -459,7 +459,7 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
 
 def _dora(layer: Layer, rank: int) -> dict[str, Shape]:
     if layer.kind == "conv":
-        raise ConfigError(f"ai-toolkit will stop at {layer.name}, since its DoRA cannot adapt a convolution.")
+        raise WillStopError(f"ai-toolkit will stop at {layer.name}, since its DoRA cannot adapt a convolution.")
     return lora_shapes(layer, rank) | {"magnitude": layer.shape[:1]}
 
 

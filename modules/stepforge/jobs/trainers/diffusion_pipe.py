@@ -12,7 +12,7 @@ from stepforge.jobs.adapters import lora_shapes
 from stepforge.jobs.contents import Contents, blocks_of
 from stepforge.jobs.job import Adapter, Cast, Job, Part, Source, Swapping, Weight
 from stepforge.jobs.layers import BITS, Header, Layer, every_layer, matching
-from stepforge.jobs.reader import Edit, Hazard, JobReader
+from stepforge.jobs.reader import Edit, Hazard, JobReader, WillStopError
 from stepforge.jobs.trainers.edits import Stop, smaller_state, stopping
 from stepforge.jobs.trainers.libraries import ending_in, in_diffusers, kronecker_shapes
 from stepforge.jobs.trainers.values import text, texts, unsized, whole
@@ -166,7 +166,8 @@ class DiffusionPipeJob(JobReader[DiffusionPipeFile]):
         lists = self._lists(weights)
         if (shares := self._shares(count, lists)) is None:
             most = max(self._counts(lists), default=0)
-            raise ConfigError(f"diffusion-pipe stops at {_SWAP}={count}. This model allows at most {most}.")
+            said = f"diffusion-pipe will stop at {_SWAP}={count}. This model allows at most {most}."
+            raise WillStopError(said, Edit({_SWAP: most}))
         return sum(sum(each[len(each) - share :]) for share, each in zip(shares, lists, strict=True))
 
     def _counts(self, lists: Sequence[Sequence[int]]) -> list[int]:
