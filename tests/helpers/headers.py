@@ -1,7 +1,10 @@
 """Model files that hold only a header. The rest is a hole, which takes no disk."""
 
 import json
+import os
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -29,4 +32,8 @@ def write_header(path, tensors):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with Path(path).open("wb") as stream:
         stream.write(struct.pack("<Q", len(text)) + text)
-        stream.truncate(stream.tell() + end)
+        if sys.platform == "win32":  # NTFS leaves holes only in a marked file, and `truncate` would fill them
+            subprocess.run(["fsutil", "sparse", "setflag", path], capture_output=True, check=False)
+        if end:
+            stream.seek(end - 1, os.SEEK_CUR)
+            stream.write(b"\0")

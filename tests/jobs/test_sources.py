@@ -152,6 +152,7 @@ def test_a_damaged_file_on_the_hub_is_named(server):
 
 def test_a_variant_is_taken_where_there_is_one():
     pipeline("sd")
+    write_header("sd/vae/consolidated.safetensors", {"copy": (2, 2)})
     assert shapes("sd", "vae", variant="fp16") == {"half.weight": (2, 2)}
     assert len(shapes("sd", "unet", variant="fp16")) == 2
 

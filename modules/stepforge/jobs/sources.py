@@ -15,6 +15,7 @@ from stepforge.jobs.layers import Header
 from stepforge.utils.files import user_path
 
 DENOISERS = ("unet", "transformer", "prior")
+_LIBRARY_NAMES = ("model", "diffusion_pytorch_model", "pytorch_model")
 _SHARD = re.compile(r"-(\d+)-of-(\d+)")
 
 Parts = dict[str, Callable[[], Header]]  # each is read only when it is called
@@ -109,6 +110,8 @@ def _read_folder(files: _Files, folder: str, variant: str) -> Header:
         raise ConfigError(f"{label} holds no .safetensors file, and no other file of weights.")
     stems = {_SHARD.sub("", each.stem): each for each in found}
     has_config = any(each.name == "config.json" for each in inside)
+    if has_config:  # the libraries then load their own name, and ignore any copy for another program
+        stems = {stem: each for stem, each in stems.items() if stem.partition(".")[0] in _LIBRARY_NAMES} or stems
     if len({stem.partition(".")[0] for stem in stems}) > 1 or (len(stems) > 1 and not has_config):
         raise ConfigError(f"{label} holds several models, such as {found[0].name} and {found[-1].name}. Name one.")
     return _read_shards(files, str(stems[min(stems, key=lambda stem: (stem.partition(".")[2] != variant, len(stem)))]))

@@ -12,7 +12,7 @@ from stepforge.jobs.reader import Edit, Hazard, JobReader
 _ADAMS = ("ADAM", "ADAMW", "ADAM_8BIT", "ADAMW_8BIT", "ADAMW_ADV")
 _RESCALING = ("loraplus_ratio", "trac", "spectral_normalization", "use_AdEMAMix", "Simplified_AdEMAMix")
 # After CHANGE_STEPS, AdamW has changed a layer by between these multiples of rate * alpha / sqrt(rank).
-_LEAST, _USUAL, _MOST = 8.5, 34, 136
+_LEAST, _USUAL, _MOST = 8.5, 34, 170
 _LONG_RUN = 5000  # steps, where the config gives none
 _USUAL_SCALES = (1 / 16, 2)  # of alpha / rank
 

@@ -107,7 +107,11 @@ class SdScriptsFile(ClassFile):
 
     @property
     def trains_16_bits(self) -> bool:
-        return self.has("full_bf16") or self.has("full_fp16")
+        """The fine-tunes of Flux and Lumina, which alone name an `ae`, never widen the mixed precision's type."""
+        is_network = any(map(self.has, ("network_module", "network_dim", "LoRA_type")))
+        stays_mixed = self.has("ae") and self.key("flux1_checkbox") is not False and not is_network
+        is_mixed = self.key("mixed_precision") in ("bf16", "fp16")
+        return self.has("full_bf16") or self.has("full_fp16") or (stays_mixed and is_mixed)
 
     @property
     def given_arguments(self) -> Any:
