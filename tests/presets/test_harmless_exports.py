@@ -159,12 +159,12 @@ def test_a_move_to_our_class_rounds_to_nearest_only_on_request(command, override
     assert ("stochastic_rounding is now on" in capsys.readouterr().err) is rounds
 
 
-@pytest.mark.parametrize(("network", "moves"), [({}, True), ({"network_module": "networks.lora_flux"}, False)])
-def test_a_flux_fine_tune_has_16_bit_weights_without_full_bf16(network, moves, tmp_path):
+@pytest.mark.parametrize(("network", "status"), [({}, 2), ({"network_module": "networks.lora_flux"}, 0)])
+def test_a_flux_fine_tune_has_16_bit_weights_without_full_bf16(network, status, tmp_path, capsys):
     keys = dict(ae="ae.sft", mixed_precision="bf16", fused_backward_pass=True, learning_rate=1e-5, **network)
     path = written(kohya("Adafactor", ["relative_step=False"], **keys), tmp_path)
-    assert main(["export", "ADAMW_8BIT", "fused_back_pass=false", "--into", str(path)]) == 0
-    assert ("stepforge.AdamW8bit" in path.read_text()) is moves
+    assert main(["export", "DADAPT_ADAM", "--into", str(path)]) == status
+    assert ("trains 16-bit weights" in capsys.readouterr().err) is bool(status)
 
 
 def test_a_switch_keeps_rounding_that_the_file_has_switched_off(tmp_path):
