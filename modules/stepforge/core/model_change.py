@@ -1,7 +1,8 @@
 """Measures, for diagnostics, how far training has changed the model. Weight decay does not count."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+import statistics
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -12,8 +13,8 @@ from stepforge.model_map import Adapter, ModelMap, Role, change_norms
 from stepforge.model_map.bases import is_readable
 
 _LEAST_COLUMNS, _SAMPLED = 64, 2**16  # of an embedding, so that a whole table of tokens takes little RAM
-# How many adapters are measured. Most methods need the whole changed matrix for it, and those get fewer.
-_MOST_MEASURED, _MOST_OF_OTHERS, _LEAST_IN_GROUP = {"lora": 100, "lokr": 100}, 12, 4
+# How many adapters are measured. Most methods need the whole changed matrix for it, so those get few, and small ones.
+_MOST_MEASURED, _MOST_OF_OTHERS, _LEAST_IN_GROUP = {"lora": 100, "lokr": 100}, 5, 3
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _ROUNDING = 1e-6  # of a row, when a trainer restores its length
 
@@ -28,21 +29,23 @@ class ModelChange:
 
     def __init__(self) -> None:
         self._starts: dict[tuple[int, torch.Size], Tensor] = {}
+        self._sampled: dict[Adapter, list[int]] = {}  # with the ids of each one's tensors
 
-    def measure(
-        self, groups: Collection[Sequence[Tensor]], model_map: ModelMap
-    ) -> tuple[dict[int, float], dict[int, int]]:
-        """By a tensor's id, its change if that is measured, and an embedding's count of unused rows if it has some."""
+    def choose(self, groups: Collection[Sequence[Tensor]], model_map: ModelMap) -> None:
+        """Pick the adapters that every record measures."""
         params = [param for group in groups for param in group]
         adapters = {id(param): adapter for param in params if (adapter := model_map.adapter_of(param))}
         chosen = (_sample(group, adapters, len(group) / len(params)) for group in groups if group)
-        distinct = list(dict.fromkeys(chain.from_iterable(chosen)))
-        shares = {
-            adapter: norm / base
-            for adapter, norm in zip(distinct, change_norms(distinct), strict=True)
-            if norm is not None and (base := adapter.base_norm())
-        }
-        changes, unused = {key: shares[adapter] for key, adapter in adapters.items() if adapter in shares}, {}
+        self._sampled = {adapter: [] for adapter in chain.from_iterable(chosen)}
+        for key, adapter in adapters.items():
+            self._sampled.get(adapter, []).append(key)
+
+    def measure(self, params: Iterable[Tensor], model_map: ModelMap) -> tuple[dict[int, float], dict[int, int]]:
+        """By a tensor's id, its change if that is measured, and an embedding's count of unused rows if it has some."""
+        changes, unused = dict[int, float](), {}
+        for (adapter, keys), norm in zip(self._sampled.items(), change_norms(list(self._sampled)), strict=True):
+            if norm is not None and (base := adapter.base_norm()):
+                changes |= dict.fromkeys(keys, norm / base)
         for param in params:
             if model_map.role_of(param) is Role.EMBEDDING and is_readable(param):
                 rows = torch.atleast_2d(param.detach()).flatten(1)
@@ -54,9 +57,13 @@ class ModelChange:
 
 
 def _sample(group: Sequence[Tensor], adapters: Mapping[int, Adapter], share: float) -> list[Adapter]:
-    """The same ones at each record. The golden ratio spreads them over the blocks, and over each block's layers."""
+    """The golden ratio spreads them over the blocks, and over each block's layers."""
     found = list(dict.fromkeys(adapters[id(param)] for param in group if id(param) in adapters))
     most = min((_MOST_MEASURED.get(each.method, _MOST_OF_OTHERS) for each in found), default=0)
+    if most == _MOST_OF_OTHERS:
+        sizes = {each: sum(map(torch.numel, each.tensors)) for each in found}
+        usual = statistics.median_high(sizes.values())
+        found = [each for each in found if sizes[each] <= usual]
     kept = max(_LEAST_IN_GROUP, most * share)
     return [each for place, each in enumerate(found) if place * _GOLDEN % 1 * len(found) < kept]
 

@@ -80,7 +80,8 @@ class Recording:
                 pairs = (zip(each["params"], each.get("param_names") or (), strict=False) for _, each in watched)
                 names = {id(param): str(name) for each in pairs for param, name in each}
                 self._map, self._mapped = map_of(list(params.values()), names), set(params)
-            self._survey = Survey(self._map, *self._change.measure(by_number.values(), self._map))
+                self._change.choose(by_number.values(), self._map)
+            self._survey = Survey(self._map, *self._change.measure(params.values(), self._map))
         return self._survey
 
     def add(self, part: int | None) -> None:

@@ -68,9 +68,7 @@ class Layer:
     lost: dict[int, float] = field(default_factory=dict)
     beta2: dict[int, float] = field(default_factory=dict)
     learnt: dict[int, float] = field(default_factory=dict)  # the update without its decay, where that is most of it
-    change: dict[int, float] = field(
-        default_factory=dict
-    )  # of the model, by this adapter or embedding, before the step
+    change: dict[int, float] = field(default_factory=dict)  # by its adapter or embedding, before the step
     unused: dict[int, float] = field(default_factory=dict)  # a table's new tokens that have not learnt, beside others
     skipped: dict[int, float] = field(default_factory=dict)  # so far
     unreached: dict[int, bool] = field(default_factory=dict)  # the steps by which it had never had a gradient

@@ -57,7 +57,8 @@ class Pace:
             if measured and 1 in measured[0].change:  # after a resume, it holds only the later steps
                 self.change = Change(group, measured, EMBEDDING_CHANGE)
         self._starts = starts
-        self.sizes = _settled(medians(layer.learning for layer in matrices)) if self.is_adapter else self.relative
+        steps = (layer.learning for layer in measured or matrices)
+        self.sizes = _settled(medians(steps)) if self.is_adapter else self.relative
 
     @cached_property
     def relative(self) -> dict[int, float]:

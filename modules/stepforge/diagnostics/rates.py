@@ -15,6 +15,9 @@ _LEAST_PRODIGY_RATE = _LEAST_D_COEF = 0.1
 _RUNAWAY_GROWTH, _HIGH_D = 10, 3e-3
 _USUAL_D0 = 1e-6
 _LOW_SCALE, _HIGH_SCALE = 0.25, 2  # beyond these, alpha may be the cause
+_LOW_RATE = "The learning rate is too low"
+_TOO_LITTLE = "The model hardly changes: the learning rate or alpha is too low"
+_TOO_MUCH = "The model has changed far too much: the learning rate or alpha is too high"
 HEALTHY = f"{100 * HEALTHY_CHANGE[0]:g} to {HEALTHY_CHANGE[1]:.0%} is healthy after {CHANGE_STEPS} steps"
 
 
@@ -49,10 +52,10 @@ def _too_fast(pace: Pace, others: _Others) -> Finding | None:
     else:
         return None
     if not estimates:
-        evidence += " That tends to wipe out what the model has learnt."
+        evidence += " So large a change tends to wipe out what the model has learnt."
         if change:
             cure = _cure_of_change(pace, change, others, "Start again, and lower")
-            return Finding("rate-high", "The model has changed far too much", evidence, *cure)
+            return Finding("rate-high", _TOO_MUCH, evidence, *cure)
         cure = _scaled_rate(pace, others, pace.group.highest("lr") / (30 * excess), "Start again, and lower")
         return Finding("rate-high", "The learning rate is too high", evidence, *cure)
     (last, d), d0 = max(estimates.items()), pace.group.highest("d0")
@@ -83,10 +86,10 @@ def too_slow(paces: Sequence[Pace], *, is_rounded_away: bool) -> Finding | None:
             return None
         if change:
             cure = _cure_of_change(pace, change, others, "Raise")
-            return Finding("rate-low", "The model hardly changes", evidence, *cure)
+            return Finding("rate-low", _TOO_LITTLE if pace.is_adapter else _LOW_RATE, evidence, *cure)
         rate = pace.group.series("lr").get(step, 0) * usual / peak if peak > 1e-30 else 0
         cure = _scaled_rate(pace, others, rate or _adams_rate(pace), "Raise")
-        return Finding("rate-low", "The learning rate is too low", evidence, *cure)
+        return Finding("rate-low", _LOW_RATE, evidence, *cure)
     (last, d), d0 = max(estimates.items()), pace.group.highest("d0")
     is_small = change.wanted_factor > 5 if change else peak < usual / 5
     has_stayed = d < _LEAST_D_GROWTH * d0 and is_small and not pace.group.is_warming_up
@@ -101,7 +104,7 @@ def too_slow(paces: Sequence[Pace], *, is_rounded_away: bool) -> Finding | None:
     elif has_stayed:
         cure = "Start d higher. If prodigy_steps or growth_rate is set, raise that too.", (f"d0={10 * d:.1g}",)
     elif change and last >= 5 * _STEPS_FOR_D and (alpha := _alpha_cure(pace, change, "Raise")):  # d has had time
-        return Finding("rate-low", "The model hardly changes", evidence, f"{alpha[0]}.")
+        return Finding("rate-low", _TOO_LITTLE, evidence, f"{alpha[0]}.")
     else:  # it has grown freely, and found that there is little to learn
         return None
     evidence = f"d began at {d0:.2g}, and is {d:.2g} at step {last}. {evidence}"

@@ -15,9 +15,10 @@ from stepforge.lab.bench.contenders import Contender, Tensors
 from stepforge.notices import silenced
 from stepforge.options.defaults import DIAGNOSTICS_DEFAULTS
 
-_LORA = "sdxl-lora-r16"
+_LORA, _DORA = "sdxl-lora-r16", "sdxl-lora-r16 as a DoRA"
 _ROWS = (
     *((_LORA, case, cases.OURS_COMPILED) for case in ("adamw", "prodigy", "adafactor", "int8", "step-parameter")),
+    (_DORA, "adamw", cases.OURS_COMPILED),
     ("sd15-down-full", "adamw", cases.OURS_COMPILED),
     ("tiny-tensors", "adamw", cases.OURS_COMPILED),
     (_LORA, "adamw", cases.OURS_EAGER),
@@ -28,17 +29,19 @@ _INTERVAL = 3
 class _Lora(nn.Module):
     """With kohya's attributes, so that each record measures its change to the weight under it."""
 
-    def __init__(self, down: nn.Parameter, up: nn.Parameter, base: nn.Module) -> None:
+    def __init__(self, down: nn.Parameter, up: nn.Parameter, base: nn.Module, is_dora: bool) -> None:
         super().__init__()
         self.lora_down, self.lora_up = nn.ParameterDict({"weight": down}), nn.ParameterDict({"weight": up})
         self.scale, self.org_forward = 1.0, base.forward
+        if is_dora:
+            self.dora_scale = nn.Parameter(up.new_ones(len(up), 1), requires_grad=False)
 
 
-def _as_loras(params: Sequence[nn.Parameter]) -> nn.Module:
+def _as_loras(params: Sequence[nn.Parameter], is_dora: bool) -> nn.Module:
     """Layers of one shape share their base weight, which is read only once."""
     downs, ups = ([p for p in params if (p.shape[0] < p.shape[1]) == is_down] for is_down in (True, False))
     base = cache(partial(nn.Linear, bias=False, device=params[0].device, dtype=params[0].dtype))
-    return nn.ModuleList(_Lora(a, b, base(a.shape[1], len(b))) for a, b in zip(downs, ups, strict=True))
+    return nn.ModuleList(_Lora(a, b, base(a.shape[1], len(b)), is_dora) for a, b in zip(downs, ups, strict=True))
 
 
 def diagnostics(names: Sequence[str], device: torch.device, steps: int) -> list[dict[str, Any]]:
@@ -63,8 +66,9 @@ def diagnostics(names: Sequence[str], device: torch.device, steps: int) -> list[
 
 def _times(workload: str, case: cases.Case, name: str, folder: str, device: torch.device, records: int) -> list[float]:
     """Of two optimizers that take turns on the same weights. Not every record is judged, so theirs is a mean."""
-    tensors = Tensors(cases.workloads()[workload], case, device)
-    _model = _as_loras(tensors.params) if workload == _LORA else None  # it must live for the map to find it
+    shapes = _LORA if workload == _DORA else workload
+    tensors = Tensors(cases.workloads()[shapes], case, device)
+    _model = _as_loras(tensors.params, workload == _DORA) if shapes == _LORA else None  # the map needs it alive
     on = {"diagnostics": True, "diagnostics_every": _INTERVAL, "diagnostics_dir": folder}
     plain = Contender(name, case, tensors.params)
     watched = Contender(name, replace(case, arguments={**case.arguments, **on}), tensors.params)
