@@ -77,6 +77,8 @@ def use(ui):
         yield from range(8)
 
     yield from range(20)
+    invalid = import_module("modules.util.ui.validation").flush_and_validate_all()
+    assert not invalid, invalid  # or OneTrainer's dialog would wait for ever
     before = config.to_dict()
     yield from press("Start or stop")
     yield from until("The run waits for you.", "Memory:", picture="before")

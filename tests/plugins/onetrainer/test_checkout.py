@@ -238,7 +238,7 @@ def test_a_run_goes_from_stock_to_us_and_back(trainer, block):
     line, backups = f"{name} was built by stepforge", trainer.folder / name / "backup"
     trainer.switch("enable")
     log, saved = trainer.train(name, block, **job)
-    assert "stepforge:" not in log and "stepforge_format" not in saved["param_groups"][0]
+    assert line not in log and "runs its own" in log and "stepforge_format" not in saved["param_groups"][0]
     for epochs in (2, 3):
         log, saved = trainer.train(name, {**block, "use_stepforge": "on"}, epochs=epochs, **job)
         assert f"{line}, compiled to generated kernels, with " in log and "afresh" not in log and "differ" not in log
@@ -337,7 +337,7 @@ def test_its_main_window_checks_cures_and_reports_a_run(trainer, toolkit):
     for name, data in files.items():
         (path := trainer.root / f"training_{name}.json").parent.mkdir(exist_ok=True)
         path.write_text(json.dumps(data))
-    (trainer.folder / toolkit).mkdir()
+    Path(job["cache_dir"]).mkdir(parents=True)
     with virtual_screen():
         assert "Until stepforge is upgraded" not in trainer.python(MAIN_WINDOW, toolkit, trainer.folder)
 
