@@ -1,12 +1,12 @@
 """Measures every Nth step for `stepforge report`. In between, it only counts."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stepforge.core.figures import figures_of
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.model_change import described
@@ -14,7 +14,6 @@ from stepforge.core.nonfinite import SkipCounter
 from stepforge.core.recording import Recording, Survey
 from stepforge.core.results import StepResults
 from stepforge.core.trackers.collection import Trackers
-from stepforge.diagnostics.history import STEP_FIGURES
 from stepforge.diagnostics.journal import Journal
 from stepforge.engine import dry
 from stepforge.engine.batch import Member, State
@@ -132,11 +131,11 @@ class Recorder:
         members = self._describe(journal, survey.model_map)
         count = len(groups.index.members)
         names = ("ok", *dry.TALLIES)
-        tables = results.tables(names, count).tolist() if results.entries else [[0.0] * count] * len(names)
+        tables = results.tables(names, count) if results.entries else torch.zeros(len(names), count, device="cpu")
         self._skips.poll(groups.index.members)
-        rows = [_row(member, *(table[member.index] for table in tables)) for member in members]
-        columns = dict(zip(STEP_FIGURES, zip(*rows, strict=True), strict=False))
-        columns["change"] = tuple(survey.changes.get(id(each.owner)) for each in members)
+        sizes = [member.param.numel() for member in members]
+        columns = figures_of(tables.cpu()[:, [member.index for member in members]], sizes)
+        columns["change"] = [survey.changes.get(id(each.owner)) for each in members]
         states, skips = groups.state_in_step, self._skips.counts
         journal.record(
             {
@@ -195,20 +194,3 @@ def _layer(number: int, group: Group, param: Tensor, model_map: ModelMap) -> dic
         "role": model_map.role_of(param).value,
         "adapter": described(model_map.adapter_of(param)),
     }
-
-
-def _row(member: Member, ok: float, *tallies: float) -> tuple[float | None, ...]:
-    """One tensor's values in a record. They are rounded to about four digits, which halves the file."""
-    grad_sq, weight_sq, update_sq, kept, beta_rate, along = tallies
-    count = member.param.numel()
-    if not (ok and count and math.isfinite(weight_sq + update_sq + kept + along)):
-        return (None,) * len(STEP_FIGURES)
-    shrunk_sq = along * along / weight_sq if along < 0 < weight_sq and count > 1 else 0
-    return (
-        float(f"{math.sqrt(grad_sq):.4g}"),
-        float(f"{math.sqrt(weight_sq / count):.4g}"),
-        float(f"{math.sqrt(update_sq / count):.4g}"),
-        0 if kept == update_sq or not update_sq else round(1 - kept / update_sq, 4),
-        round(1 - beta_rate / count, 6) if beta_rate else None,
-        float(f"{math.sqrt(max(0, update_sq - shrunk_sq) / count):.2g}") if shrunk_sq > update_sq / 2 else None,
-    )

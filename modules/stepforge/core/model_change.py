@@ -14,7 +14,7 @@ from stepforge.model_map.bases import is_readable
 
 _LEAST_COLUMNS, _SAMPLED = 64, 2**16  # of an embedding, so that a whole table of tokens takes little RAM
 # How many adapters are measured. Most methods need the whole changed matrix for it, so those get few, and small ones.
-_MOST_MEASURED, _MOST_OF_OTHERS, _LEAST_IN_GROUP = {"lora": 100, "lokr": 100}, 5, 3
+_MOST_MEASURED, _MOST_OF_OTHERS, _LEAST_IN_GROUP = {"lora": 100, "lokr": 100}, 4, 3
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _ROUNDING = 1e-6  # of a row, when a trainer restores its length
 

@@ -14,11 +14,11 @@ from typing import Any
 from stepforge.diagnostics.journal import DEFAULT_FOLDER, FORMAT_KEY, FORMAT_VERSION, IN_RUN, RANK_MARK, SUFFIX
 from stepforge.errors import ConfigError, naming
 
-STEP_FIGURES = ("grad", "weight", "update", "lost", "beta2", "learnt")
-FIGURES = (*STEP_FIGURES, "change")
+FIGURES = ("grad", "weight", "update", "lost", "beta2", "learnt", "change")
 _COUNTS = ("skipped", "unused")
 _ADAPTER_ROLES = ("down", "up", "factor", "rotation", "added")
 _MOST_TOKENS = 32
+_LARGEST = 1e45  # beyond any sum of fp32 values in a record. NaN is not below it either
 _SWITCH_ON = "Train with diagnostics=true, which records from the first step."
 
 
@@ -262,10 +262,13 @@ class Reader:
 
 
 def _column(values: Sequence[Any], layers: Sequence[Layer]) -> dict[Layer, float]:
-    return {layer: _number(value) for layer, value in zip(layers, values, strict=True) if value is not None}
+    column = {layer: value for layer, value in zip(layers, values, strict=True) if value is not None}
+    if not sum(map(abs, column.values())) < _LARGEST:  # one check for all, as a live run reads every record
+        raise ValueError
+    return column
 
 
 def _number(value: Any) -> float:
-    if not abs(value) < 1e40:  # beyond fp32, and NaN
+    if not abs(value) < _LARGEST:
         raise ValueError(value)
     return float(value)

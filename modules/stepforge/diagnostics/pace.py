@@ -42,7 +42,6 @@ class Pace:
     def __init__(self, group: Group, layers: Sequence[Layer], *, is_pretrained: bool) -> None:
         moving = [layer for layer in layers if layer.has_had_slope and not has_learnt_nothing(layer)]
         matrices = [layer for layer in moving if layer.is_matrix] or moving
-        starts = {layer: start for layer in matrices if layer.weight and (start := layer.weight[min(layer.weight)])}
         self.group, self.layers, has_roles = group, matrices, all(layer.role for layer in matrices)
         adapters = sum(layer.is_adapter for layer in matrices)
         self.is_adapter = 4 * adapters > len(matrices) if has_roles else format_1.is_adapter(matrices)
@@ -56,9 +55,12 @@ class Pace:
             self.limits = EMBEDDINGS
             if measured and 1 in measured[0].change:  # after a resume, it holds only the later steps
                 self.change = Change(group, measured, EMBEDDING_CHANGE)
-        self._starts = starts
         steps = (layer.learning for layer in measured or matrices)
         self.sizes = _settled(medians(steps)) if self.is_adapter else self.relative
+
+    @cached_property
+    def _starts(self) -> dict[Layer, float]:
+        return {layer: start for layer in self.layers if layer.weight and (start := layer.weight[min(layer.weight)])}
 
     @cached_property
     def relative(self) -> dict[int, float]:
