@@ -97,6 +97,7 @@ def _planned_bytes(config: OptimizerConfig, params: dict[str, Tensor] | list[Ten
     settings = resolution.config_settings
     if not resolution.entry.on_core:
         return None
+    config = replace(config, diagnostics=False)  # or it would join the diagnostics of a run that is starting
     with silenced():
         optimizer = innermost(
             create_optimizer(params, config if isinstance(params, dict) else _without_patterns(config))
