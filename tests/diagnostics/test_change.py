@@ -213,3 +213,19 @@ def test_a_sample_of_many_adapters_covers_each_group_and_gives_their_median():
     many, few = ([layer.change[1] for layer in part if layer.change] for part in (layers[:600:2], layers[600::2]))
     assert (90 < len(many) < 110, len(few) >= 3) == (True, True)
     assert statistics.median(many) == pytest.approx(statistics.median(each.change() for each in models[:300]), rel=0.05)
+
+
+def test_a_decay_is_no_excuse_for_a_change_of_a_thousandth():
+    model = lora()
+    optimizer = AdamW(model.parameters(), lr=2e-5, **ON)
+    change = train(model, [optimizer, Decay(optimizer)])
+    assert 0.0007 < change < 0.0015
+    assert [each.kind for each in report_of(Path()).findings] == ["rate-low"]
+
+
+class Decay(torch.optim.lr_scheduler.LinearLR):
+    def __init__(self, optimizer):
+        super().__init__(optimizer, 1.0, 0.0, 200)
+
+    def zero_grad(self):
+        pass

@@ -180,7 +180,7 @@ def test_alpha_and_length(config, trainer, changes, alpha, steps, warmup, accumu
         (TUNER, {"model_family": "wan", "base_model_precision": "fp8-quanto"}, "int8-quanto"),
         (TUNER, {"ramtorch": True, "musubi_blocks_to_swap": 2}, "musubi_blocks_to_swap=0"),
         (PIPE, {"blocks_to_swap": 5}, "blocks_to_swap=4"),
-        (PIPE, {"adapter.alpha": 4}, "(remove "),
+        (PIPE, {"adapter.alpha": 4}, "Remove "),
         (PIPE, {"optimizer.gradient_release": True}, "gradient_release=false"),
         (PIPE, {"model.diffusion_model_dtype": "float8"}, "transformer_dtype=float8"),
     ],

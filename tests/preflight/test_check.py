@@ -31,6 +31,8 @@ LORA = {
     "learning_rate": 1e-4,
     "mixed_precision": "bf16",
 }
+WITH_CLIP = {"network_train_unet_only": None, "text_encoder_lr": 5e-5}
+LOKR = {"network_module": "lycoris.kohya", "network_args": ["algo=lokr"]}
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +40,9 @@ def _with_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cards, "card_size", lambda: None)
     write_header("flux.safetensors", {f"{name}.weight": (18432, 4096) for name in BLOCKS})
+    write_header("clip.safetensors", {"text_model.encoder.layers.0.self_attn.q_proj.weight": (8, 8)})
+    for name in ("t5", "ae"):
+        write_header(f"{name}.safetensors", {"weight": (8, 8)})
 
 
 def toml(**changes):
@@ -101,6 +106,34 @@ def test_nothing_is_written_where_nothing_fits(capsys):
     [
         ({"optimizer_type": "Prodigy"}, "implausible for PRODIGY", "learning_rate=1.0"),
         ({"learning_rate": 1.0}, "implausible for ADAMW", "learning_rate=0.0001"),
+        (
+            {**WITH_CLIP, "optimizer_type": "Prodigy", "unet_lr": 1, "learning_rate": 1},
+            "implausible",
+            "text_encoder_lr=1",
+        ),
+        (
+            {**WITH_CLIP, "optimizer_type": "Prodigy", "learning_rate": 1, "text_encoder_lr": 0.5},
+            "one rate",
+            "text_enc",
+        ),
+        (
+            {**WITH_CLIP, "learning_rate": 1, "text_encoder_lr": 1},
+            "implausible",
+            "learning_rate=0.0001 text_encoder_lr=",
+        ),
+        ({"shuffle_caption": True}, "shuffle_caption does not work", "cache_text_encoder_outputs=false"),
+        ({"random_crop": True}, "random_crop does not work", "cache_latents=false"),
+        ({"blocks_to_swap": 40}, "at most 35", "blocks_to_swap=35"),
+        (
+            {"optimizer_type": "Adafactor", "lr_warmup_steps": 9, "lr_scheduler": "cosine"},
+            "relative",
+            "optimizer_args=",
+        ),
+        (
+            {"optimizer_type": "stepforge.AdamW", "optimizer_args": ["loraplus_ratio=4"], **LOKR},
+            "no effect",
+            "optimizer",
+        ),
         ({"full_bf16": True}, "rounded to the nearest", "full_bf16=false"),
         ({"network_dim": 128, "network_alpha": 1, "learning_rate": 1e-5}, "too little", "network_alpha="),
         ({"network_dim": 4, "network_alpha": 128, "learning_rate": 3e-3}, "too much", "network_alpha="),
@@ -113,10 +146,48 @@ def test_a_hazard_is_cured_in_the_trainers_keys(changes, finding, cure, capsys):
     assert "No findings." in run(capsys, "mine.toml")[1]
 
 
-def test_a_finding_without_a_sure_cure_is_left(capsys):
-    before = Path(toml(max_train_steps=100, lr_warmup_steps=500, lr_scheduler="cosine")).read_bytes()
+@pytest.mark.parametrize(
+    ("changes", "finding"),
+    [
+        ({"max_train_steps": 100, "lr_warmup_steps": 500, "lr_scheduler": "cosine"}, "The warm-up takes 500 steps"),
+        ({"t5xxl": "gone.safetensors"}, "no file or folder 'gone.safetensors', which t5xxl names"),
+        ({**WITH_CLIP, "pretrained_model_name_or_path": "t5.safetensors"}, "transformer will not be trained"),
+        ({"caption_prefix": "ohwx,"}, "made without caption_prefix"),
+        ({"learning_rate": 0}, "Nothing will be trained"),
+    ],
+)
+def test_a_finding_without_a_sure_cure_is_left(changes, finding, capsys):
+    before = Path(toml(**changes)).read_bytes()
     status, said = run(capsys, "mine.toml", "--fix")
-    assert (status, "The warm-up takes 500 steps" in said, Path("mine.toml").read_bytes()) == (1, True, before)
+    assert (status, finding in said, Path("mine.toml").read_bytes()) == (1, True, before), said
+
+
+def test_the_alpha_of_a_continued_lora_is_never_changed(capsys):
+    said = run(capsys, toml(network_weights="old.safetensors", network_dim=128, network_alpha=1, learning_rate=1e-6))[1]
+    assert "No findings." in said
+
+
+@pytest.mark.parametrize(
+    ("changes", "caches"),
+    [
+        ({}, True),
+        ({"caption_tag_dropout_rate": 0.0}, True),
+        ({"caption_prefix": "ohwx,"}, False),
+        ({"dataset_config": "data.toml"}, False),
+        ({"dataset_config": "gone.toml"}, False),
+    ],
+)
+def test_captions_are_cached_only_if_that_changes_none(changes, caches, capsys):
+    write_header("t5.safetensors", {"weight": (2**16, 2**15)})
+    Path("data.toml").write_text("[[datasets]]\n[[datasets.subsets]]\nenable_wildcard = true\n")
+    said = run(capsys, toml(cache_text_encoder_outputs=None, **changes), "--card", "12")[1]
+    assert "It takes" in said and ("cache_text_encoder_outputs=true" in said) is caches
+
+
+def test_ai_toolkits_prodigy_is_judged_by_the_rate_that_its_groups_get(capsys):
+    process = {"type": "sd_trainer", "network": {"type": "lora"}, "train": {"optimizer": "prodigy", "lr": 1e-4}}
+    Path("job.json").write_text(json.dumps({"job": "extension", "config": {"process": [process]}}))
+    assert "train.lr=1.0" in run(capsys, "job.json")[1]
 
 
 @pytest.mark.parametrize(

@@ -26,13 +26,14 @@ _MOST_EVER = 4  # times `most`, however long the run
 class Change:
     def __init__(self, group: Group, layers: Sequence[Layer], limits: ChangeLimits) -> None:
         self.limits, self._layers, self._full_steps = limits, layers, group.full_steps
+        self._warm_steps = max(group.warm_steps, self._full_steps)  # a decay is no excuse, as the run then ends
         self.series = medians(layer.change for layer in layers)
         self.step, self.latest = max(self.series.items())
 
     @property
     def is_too_small(self) -> bool:
         """Early on, a healthy change may grow as fast as the square of the steps, since both factors grow."""
-        return max(self.series.values()) < self.limits.least * min(1, self._full_steps / CHANGE_STEPS) ** 2
+        return max(self.series.values()) < self.limits.least * min(1, self._warm_steps / CHANGE_STEPS) ** 2
 
     @property
     def too_large(self) -> dict[int, float]:

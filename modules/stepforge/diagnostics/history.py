@@ -42,6 +42,12 @@ class Group:
         return is_rising or max(rates) < self.highest("warmup_steps")
 
     @property
+    def warm_steps(self) -> float:
+        """How many steps the run has taken, with those of a warm-up counting half."""
+        rates = self.series("lr")
+        return max(rates) - (max(rates, key=rates.__getitem__) + self.highest("warmup_steps")) / 2
+
+    @property
     def full_steps(self) -> float:
         """How many steps at its highest rate the run is worth. The rate is taken to rise to the first record."""
         points, highest = [(0, 0.0), *self.series("lr").items()], self.highest("lr")

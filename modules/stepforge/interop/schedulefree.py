@@ -9,7 +9,9 @@ from stepforge.interop.library_class import LibraryClass
 _FOREACH: dict[str, Any] = {"back_ends": ("foreach",), "positions": "foreach", "state_type": "weights"}
 ADAMW = LibraryClass("SCHEDULE_FREE_ADAMW", defaults={"weight_decay": 0.0}, **_FOREACH)
 SGD = LibraryClass("SCHEDULE_FREE_SGD", defaults={"weight_decay": 0.0}, **_FOREACH)
-RADAM = LibraryClass("SCHEDULE_FREE_RADAM", **_FOREACH | {"positions": "foreach silent_sgd_phase"})
+RADAM = LibraryClass(
+    "SCHEDULE_FREE_RADAM", back_ends=("foreach",), positions="foreach silent_sgd_phase", state_type="weights"
+)
 CLASSES = {"AdamWScheduleFree": ADAMW, "SGDScheduleFree": SGD, "RAdamScheduleFree": RADAM}
 
 

@@ -57,7 +57,7 @@ def _changed(part: Part, lookup: Lookup, training: Mapping[str, Any], frozen_bit
     if training.get("lora_rank") == 0 and old:
         part = replace(part, adapters=(), casts=(), trains=every_layer)
     elif training.get("lora_rank") or (old and "lora_targets" in training):
-        rank = training.get("lora_rank") or (old.rank if old else 0)
+        rank: int = training.get("lora_rank") or (old and old.rank) or 0
         keeps_targets = old and "lora_targets" not in training
         picks = (
             old.picks if old and keeps_targets else _targets(training, part.converts(read_header(part.source, lookup)))

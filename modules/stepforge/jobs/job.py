@@ -114,6 +114,7 @@ class Job:
     steps: int | None = None  # of the optimizer, where the file gives them
     epochs: int | None = None
     warmup_steps: int = 0
+    is_continued: bool = False  # it starts from trained weights or a backup, which some cures would not suit
     # The most bytes of gradients that exist at once, if the trainer frees them in its own way.
     held_gradients: Callable[[Sequence[Weight]], int] | None = None
     unknown: Sequence[str] = ()  # a sentence for each reason why its memory cannot be worked out

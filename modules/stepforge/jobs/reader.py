@@ -1,7 +1,7 @@
 """What each trainer's reader of jobs provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +20,7 @@ class Edit:
     keys: Mapping[str, Any] = field(default_factory=dict)  # the trainer's own, for `JobReader.set`
     settings: Mapping[str, Any] = field(default_factory=dict)  # the optimizer's, which are written as by `export`
     price: str = ""  # a sentence that says what it costs
+    rates: Callable[[float], float] | None = None  # gives each part's new learning rate for its old one
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def method_of(contents: Contents) -> str:
 
 def _about_part(part: Part, contents: Contents | None) -> str:
     if not part.is_on_card:
-        return "frozen, and off the card during the steps"
+        return "frozen, and off the card during the steps" + f". {part.source.key} is not set" * (not part.source.name)
     if contents is None:
         methods = ["fine-tuned"] * (part.trains is not None) + [_name_of(each) for each in part.adapters]
         types = [cast.dtype for cast in part.casts if cast.nbytes] or [part.dtype or "its stored type"]

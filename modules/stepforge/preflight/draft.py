@@ -67,7 +67,7 @@ class Draft:
         try:
             draft = self
             for edit in edits:
-                draft = draft._with_keys(edit.keys)._with_settings(edit.settings)
+                draft = draft._with_keys(edit)._with_settings(edit.settings)
         except ConfigError:
             return None
         return draft
@@ -97,6 +97,8 @@ class Draft:
 
         with silenced():
             ways = self.reader.savings(self.job, self.memory.contents)
+        if self.job.is_continued:  # another optimizer could not load the saved state
+            ways = [[edit for edit in ladder if "optimizer" not in edit.settings] for ladder in ways]
         edits, size = smallest_change(ways, size_with, card.room)
         return after(edits) or self, edits, size
 
@@ -106,15 +108,19 @@ class Draft:
         # OneTrainer's window keeps a second copy of the optimizer's settings.
         changes = [change for change in changes if change.path[0] != "optimizer_defaults"]
         is_script = self.document.script is not None
-        return " ".join(word for change in changes for word in _words(change.key, change.new, is_script))
+        words = [word for each in changes if each.new is not ABSENT for word in _words(each.key, each.new, is_script)]
+        removed = " and ".join(each.key for each in changes if each.new is ABSENT)
+        return ", and ".join(filter(None, [" ".join(words), f"no {removed}" * bool(removed)]))
 
-    def _with_keys(self, keys: Mapping[str, Any]) -> "Draft":
-        if not keys:
+    def _with_keys(self, edit: Edit) -> "Draft":
+        if not (edit.keys or edit.rates):
             return self
         with silenced():
             reader = reader_for(self._opened(), self.reading)
-            for key, value in keys.items():
+            for key, value in edit.keys.items():
                 reader.set(key, value)
+            if edit.rates:
+                reader.file.rates().convert(edit.rates)
             return Draft(self._holding(reader.file.edited_data()), self._model, self._adjust)
 
     def _with_settings(self, settings: Mapping[str, Any]) -> "Draft":
@@ -133,8 +139,6 @@ class Draft:
 
 
 def _words(key: str, value: Any, is_script: bool) -> list[str]:
-    if value is ABSENT:
-        return [f"(remove {key})"]
     if is_script:
         return [key, *value]
     if isinstance(value, dict):

@@ -4,15 +4,26 @@ from collections.abc import Iterator
 from typing import Any
 
 from stepforge.errors import Problem, StepforgeError
+from stepforge.jobs.contents import Contents
+from stepforge.jobs.hub import repository_of
 from stepforge.jobs.job import Job
 from stepforge.jobs.reader import Edit, Hazard, JobReader, WillStopError
+from stepforge.jobs.sources import local_path
 from stepforge.preflight.pace import hopeless_pace
+from stepforge.preflight.rates import unsuitable_rates
 from stepforge.sizing.memory import Memory
 
-_RATE = "learning_rate"
 # The gap between a type's values around 0.03, the usual size of a weight. AdamW's steps are a quarter of its rate.
 _GAPS = {"bf16": 2**-13, "fp16": 2**-16}
 _ADAMS_STEP = 0.25
+# By a word in the fault.
+_AGAINST_FAULTS = {
+    "fused": Edit(settings={"fused_back_pass": False}, price="The run then needs more memory."),
+    "relative step": Edit(
+        settings=dict.fromkeys(("relative_step", "warmup_init", "scale_parameter"), False),
+        price="Adafactor then follows the config's rate and schedule.",
+    ),
+}
 
 
 def hazards_of(reader: JobReader[Any], job: Job, memory: Memory | StepforgeError) -> list[Hazard]:
@@ -21,7 +32,9 @@ def hazards_of(reader: JobReader[Any], job: Job, memory: Memory | StepforgeError
         *reader.hazards(job),
         *([memory.hazard] if isinstance(memory, WillStopError) else []),
         *_idle_parts(job, memory if isinstance(memory, Memory) else None),
+        *(_missing_files(job, memory) if isinstance(memory, Memory) else ()),
         *_optimizers_own(job),
+        *unsuitable_rates(reader.file, job),
         *hopeless_pace(reader, job),
         *_lost_updates(reader, job),
         *_long_warm_up(job),
@@ -31,32 +44,46 @@ def hazards_of(reader: JobReader[Any], job: Job, memory: Memory | StepforgeError
 def _refusals(reader: JobReader[Any]) -> Iterator[Hazard]:
     for fault in reader.reading.faults:
         problem = Problem(None, f"{reader.file.title} will not run this file: {fault}.")
-        yield Hazard(problem, [Edit(settings={"fused_back_pass": False})] if "fused" in fault else [])
+        yield Hazard(problem, [edit for word, edit in _AGAINST_FAULTS.items() if word in fault])
 
 
 def _idle_parts(job: Job, memory: Memory | None) -> Iterator[Hazard]:
     if not (job.unknown or any(part.is_trained for part in job.parts)):
-        yield Hazard(Problem(None, "Nothing will be trained.", "Switch on the training of some part of the model."))
-    elif memory and not memory.trained and not memory.absent:
-        part = next(part for part in memory.contents if part.part.is_trained)
+        yield Hazard(
+            Problem(None, "Nothing will be trained.", "Switch on some part of the model, with a rate above 0.")
+        )
+    elif memory and (part := _idle_part(memory)):
         key = next((adapter.targets_key for adapter in part.part.adapters if adapter.targets_key), "the layers' filter")
         example = next((each.name for each in part.own if len(each.shape) == 2), part.own[0].name)
-        cure = f"Check {key} and the type of the weights. The model's names look like {example!r}."
-        yield Hazard(Problem(None, f"Nothing will be trained, since no layer of the {part.part.name} is picked.", cure))
+        cure = f"Check that it is the right model, {key} and the type of the weights. Its names look like {example!r}."
+        yield Hazard(
+            Problem(None, f"The {part.part.name} will not be trained, since none of its layers is picked.", cure)
+        )
+
+
+def _idle_part(memory: Memory) -> Contents | None:
+    """A filter that is meant for the main part may leave the others out."""
+    meant = [each for each in memory.contents if each.part.is_trained]
+    return meant[0] if meant and not meant[0].trained else None
+
+
+def _missing_files(job: Job, memory: Memory) -> Iterator[Hazard]:
+    """Of the parts that are off the card, whose headers are not needed."""
+    sized = {each.part.source.name for each in memory.contents}
+    for source in {part.source.name: part.source for part in job.parts if part.source.name not in sized}.values():
+        if source.name and not (local_path(source.name, job.lookup) or repository_of(source)):
+            message = f"There is no file or folder {source.name!r}, which {source.key} names."
+            yield Hazard(Problem(source.key, message, "Correct it. A relative path starts where the trainer does."))
 
 
 def _optimizers_own(job: Job) -> Iterator[Hazard]:
     resolution = job.optimizer.resolution()
-    entry = resolution.offering
     methods = {adapter.method for part in job.parts for adapter in part.adapters}
     if resolution.settings.get("loraplus_ratio", 1) != 1 and not job.unknown and methods.isdisjoint(("LoRA", "DoRA")):
         problem = Problem("loraplus_ratio", "loraplus_ratio has no effect, because this job trains no LoRA or DoRA.")
         yield Hazard(problem, [Edit(settings={"loraplus_ratio": 1})])
     for problem in resolution.problems:
-        if problem.setting == _RATE:
-            rate = entry.defaults[_RATE] if entry.plausible_rates[1] > 1 else 1e-4 if methods else 1e-5
-            yield Hazard(problem, [Edit(settings={_RATE: rate})])
-        elif problem in resolution.objections or problem.setting in entry.above_zero:
+        if problem in resolution.objections or problem.setting in resolution.offering.above_zero:
             yield Hazard(problem)
 
 

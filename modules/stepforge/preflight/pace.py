@@ -23,7 +23,7 @@ def hopeless_pace(reader: JobReader[Any], job: Job) -> Iterator[Hazard]:
     plus = reader.file.counterparts().get("loraplus_ratio")
     entry = job.optimizer.entry
     is_rescaled = any(settings.get(name) != entry.defaults.get(name) for name in _RESCALING) or (plus and plus.is_on)
-    if entry.name not in _ADAMS or is_rescaled:
+    if entry.name not in _ADAMS or is_rescaled or job.is_continued:  # another alpha would rescale what it has learnt
         return
     if not (lora and lora.rank and lora.alpha and 0 < (rate := job.rate_of(part)) <= entry.plausible_rates[1]):
         return

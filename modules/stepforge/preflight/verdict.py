@@ -22,7 +22,7 @@ class Verdict:
     memory: Sequence[str]
     findings: Sequence[Problem]
     uncured: Sequence[Problem]  # the findings that no edit is sure to cure
-    is_sized: bool  # whether the job's weights could be worked out
+    is_sized: bool  # whether the job's weights could be worked out, at least after the cures
     _checked: Document
     _cured: Draft
 
@@ -59,7 +59,7 @@ def check(
             uncured += findings[-1:] * (fitted is cured)
             cured = fitted
     summary = [*about_job(draft.job, draft.reading, memory), *dict.fromkeys(draft.warnings)]
-    return Verdict(summary, lines, findings, uncured, memory is not None, document, cured)
+    return Verdict(summary, lines, findings, uncured, isinstance(cured.memory, Memory), document, cured)
 
 
 def cure_memory(draft: Draft, card: Card) -> tuple[Draft, str]:
@@ -67,7 +67,11 @@ def cure_memory(draft: Draft, card: Card) -> tuple[Draft, str]:
     fitted, edits, size = draft.fitted(card)
     if size > card.room:
         least = f" The least that they reach is {amount(size)}." * bool(edits)
-        return draft, f"None of the settings that stepforge knows of makes it fit.{least}"
+        file = draft.reader.file
+        more = f" There are more after {file.attach_command}." * (
+            not file.is_attached and draft.job.parts[0].trains is not None
+        )
+        return draft, f"None of the settings that stepforge knows of makes it fit.{least}{more}"
     return fitted, f"It takes {amount(size)} with: {_in_words(draft, fitted, edits)}"
 
 
@@ -78,7 +82,9 @@ def _cure_hazards(draft: Draft) -> tuple[Draft, list[Problem], list[Problem]]:
         if kind not in cured.hazards:
             findings.append(replace(hazard.problem, cure="The cure above mends this too."))
         elif found := cured.cured(kind):
-            findings.append(replace(hazard.problem, cure=f"Set {_in_words(cured, found[0], found[1:])}"))
+            words = _in_words(cured, found[0], found[1:])
+            cure = f"Remove {words.removeprefix('no ')}" if words.startswith("no ") else f"Set {words}"
+            findings.append(replace(hazard.problem, cure=cure))
             cured = found[0]
         else:
             findings.append(hazard.problem)
@@ -89,6 +95,7 @@ def _cure_hazards(draft: Draft) -> tuple[Draft, list[Problem], list[Problem]]:
 def _in_words(before: Draft, after: Draft, edits: Sequence[Edit]) -> str:
     """The keys, and then what they cost. That has a line of its own, so that no full stop is taken for a value."""
     prices, runner = [edit.price for edit in edits], after.reading.runner
-    if runner != before.reading.runner and "stepforge" in runner and not after.reader.file.is_attached:
+    file = after.reader.file
+    if runner != before.reading.runner and file.runs_on_core(after.job.optimizer.entry) and not file.is_attached:
         prices += [runner, "Its environment needs stepforge for that."]
     return f"{before.keys_of(after)}\n{' '.join(dict.fromkeys(filter(None, prices)))}".rstrip()

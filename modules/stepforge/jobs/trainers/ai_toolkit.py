@@ -175,8 +175,16 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
             average=Average(is_on_card=True) if averages else None,
             steps=whole(train, "steps", 1000) // every,
             warmup_steps=warmup // every,
+            is_continued=self._is_continued,
             unknown=list(dict.fromkeys(self._unknown)),
         )
+
+    @property
+    def _is_continued(self) -> bool:
+        """It resumes by itself from whatever its folder holds."""
+        name = self._keys().get("name") or table_at(self.file.data, "config").get("name")
+        folder = local_path(f"{text(self._keys(), 'training_folder', 'output')}/{name}", self.lookup)
+        return bool(folder or self._keys("network").get("pretrained_lora_path"))
 
     def _source(self, part: str, elsewhere: str = "", file: str = "") -> Source:
         """A part of the model's own folder wins over one from `elsewhere`."""

@@ -88,6 +88,7 @@ class DiffusionPipeJob(JobReader[DiffusionPipeFile]):
             epochs=whole(top, "epochs") or None,
             warmup_steps=whole(top, "warmup_steps"),
             held_gradients=(lambda trained: max(each.nbytes for each in trained)) if self.file.releases else None,
+            is_continued=bool(self._keys("adapter").get("init_from_existing") or top.get("resume_from_checkpoint")),
             unknown=unknown,
         )
 

@@ -144,6 +144,9 @@ class ClassFile(TrainerFile):
             return self.name().casefold().startswith("automagic")
         return False
 
+    def runs_on_core(self, entry: Entry) -> bool:
+        return self.built.is_ours or self.built.is_taken_over
+
     def compensates(self) -> bool:
         return self.built.compensates
 

@@ -75,6 +75,20 @@ class Rates:
             _store(self.base, new)
 
     @property
+    def other_values(self) -> list[float]:
+        """The other parts' rates as the optimizer gets them."""
+        return [rate.value * self.scale for rate in self._others]
+
+    def convert(self, new: Callable[[float], float]) -> None:
+        """Change each of the file's rates by a function of what the optimizer gets. A frozen part stays so."""
+        if self.by_block:
+            raise ConfigError(f"the rates in {self.by_block} would win over a new rate. Remove them first.")
+        idle_base = [self.base] if self.own and self.base.is_in_file and not self.shares_base else []
+        for rate in (self.main, *self._others, *idle_base):
+            if rate.value and (wanted := new(rate.value * self.scale)) != rate.value * self.scale:
+                rate.store(_tidy(wanted / self.scale))
+
+    @property
     def _others(self) -> list[Rate]:
         """The other parts' rates, without those of 0, which freeze their parts."""
         shared = [self.base] if self.own and self.shares_base else []

@@ -144,6 +144,10 @@ class TrainerFile(ABC):
     def runner(self, entry: Entry, settings: Mapping[str, Any]) -> str:
         """A sentence that says whose build of the optimizer the trainer runs."""
 
+    @abstractmethod
+    def runs_on_core(self, entry: Entry) -> bool:
+        """Whether stepforge builds the optimizer."""
+
     def compensates(self) -> bool:
         """Whether the optimizer keeps small updates in a way that no setting shows."""
         return False

@@ -26,6 +26,7 @@ from stepforge.trainer_files.kohya.names import FUSED
 from stepforge.trainer_files.kohya.sd_scripts import SdScriptsFile
 
 SWAP = "blocks_to_swap"
+BF16_PRICE = "bf16 needs an RTX 30 card or newer."
 FP8_PRICE = "The frozen model is less exact in fp8."
 _PRECISIONS = {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}
 _LENGTHS = {"max_train_steps", "max_train_epochs"}
@@ -105,6 +106,7 @@ class KohyaReader(JobReader[SdScriptsFile]):
             steps=steps or None,
             epochs=epochs or None,
             warmup_steps=warm_up if isinstance(warm_up, int) else int(warm_up * steps),
+            is_continued=self.file.has("network_weights") or self.file.has("resume"),
             held_gradients=None if self.is_on(FUSED) else self.held_gradients,
             unknown=[why for key, why in arguments.hidden.items() if key not in idle] or unknown,
         )
@@ -141,7 +143,7 @@ class KohyaReader(JobReader[SdScriptsFile]):
     def optimizers_savings(self, job: Job, fusings: Sequence[Edit] = ()) -> list[Sequence[Edit]]:
         is_adamw = job.optimizer.entry.name == "ADAMW"
         eight_bit = Edit(settings={"optimizer": "ADAMW_8BIT"}, price="AdamW8bit needs bitsandbytes.")
-        price = "The trained weights are then kept in bf16."
+        price = "The trained weights are then kept in bf16." + f" {BF16_PRICE}" * (self.mixed != "bf16")
         halved = {"full_bf16": True, "mixed_precision": "bf16"}
         return [
             [*[FUSED_BACK_PASS] * (FUSED in self.takes), *fusings],

@@ -3,28 +3,24 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from stepforge.errors import ConfigError
 from stepforge.jobs.contents import Contents, blocks_of
 from stepforge.jobs.job import Adapter, Cast, Job, Part, Source, Weight
 from stepforge.jobs.layers import Header, Pick, every_layer, matching
 from stepforge.jobs.layouts import as_diffusers
 from stepforge.jobs.reader import Edit, Hazard
-from stepforge.jobs.sources import local_path
 from stepforge.jobs.trainers.kohya import weights
 from stepforge.jobs.trainers.kohya.arguments import CACHE_TEXT, real
+from stepforge.jobs.trainers.kohya.datasets import CACHE_LATENTS, Datasets
 from stepforge.jobs.trainers.kohya.networks import TRANSFORMERS, Network, Targets
-from stepforge.jobs.trainers.kohya.reader import FP8_PRICE, SWAP, KohyaReader, stops
+from stepforge.jobs.trainers.kohya.reader import BF16_PRICE, FP8_PRICE, SWAP, KohyaReader, stops
 from stepforge.jobs.trainers.kohya.weights import Blocks, as_anima, as_flux, in_halves
-from stepforge.trainer_files.documents import read_document
 from stepforge.trainer_files.kohya.names import FUSED
 
 _MODEL = "pretrained_model_name_or_path"
 _GROUPS, _BLOCKWISE, _TO_DISK = "fused_optimizer_groups", "blockwise_fused_optimizers", f"{CACHE_TEXT}_to_disk"
-_CHANGE_CAPTIONS = "shuffle_caption caption_dropout_rate caption_tag_dropout_rate token_warmup_step weighted_captions"
 _FULL, _FP8 = "full_fp16 full_bf16", "fp8_base fp8_base_unet"
 
 
@@ -98,13 +94,6 @@ def _all_but(*patterns: str) -> Pick:
     return lambda layer: not any(re.search(pattern, layer.name) for pattern in patterns)
 
 
-def _has_on(data: Any, keys: Sequence[str]) -> bool:
-    """Whether one of the keys is on anywhere in the data."""
-    if isinstance(data, dict):
-        return any(map(data.get, keys)) or _has_on(list(data.values()), keys)
-    return isinstance(data, list) and any(_has_on(each, keys) for each in data)
-
-
 class SdScriptsReader(KohyaReader):
     @property
     def _named(self) -> str:
@@ -166,6 +155,10 @@ class SdScriptsReader(KohyaReader):
     @cached_property
     def _network(self) -> Network:
         return Network(self.arguments, self._model.targets, self.family, self.trained_type)
+
+    @cached_property
+    def _datasets(self) -> Datasets:
+        return Datasets(self.arguments, self.lookup)
 
     @property
     def _caches_text(self) -> bool:
@@ -330,6 +323,10 @@ class SdScriptsReader(KohyaReader):
         if clashes and self._caches_text and (is_network or arguments.is_on(CACHE_TEXT) or self.family == "sd3"):
             off = dict.fromkeys(filter(arguments.is_on, (CACHE_TEXT, _TO_DISK)), False)
             yield stops("a text encoder cannot be trained while its outputs are cached", **off)
+        if arguments.is_on(CACHE_LATENTS):
+            yield from self._datasets.clashes(CACHE_LATENTS)
+        if self.is_on(CACHE_TEXT) and self.script != "lumina_train_network":  # which has no such check
+            yield from self._datasets.clashes(CACHE_TEXT, takes_dropout=self.family == "anima")
         offloads = {"flux": ["cpu"], "sd3": ["cpu"] * is_network, "anima": ["cpu", "unsloth"]}.get(self.family, [])
         for key in (f"{name}_offload_checkpointing" for name in offloads):
             if arguments.whole(SWAP) and arguments.is_on(key):
@@ -354,29 +351,15 @@ class SdScriptsReader(KohyaReader):
             for key, value in {_GROUPS: 10, _BLOCKWISE: True}.items()
             if can_split and key in self.takes
         ]
-        caches = {"cache_latents": "color_aug random_crop", CACHE_TEXT: _CHANGE_CAPTIONS}
-        keys = [
-            key
-            for key, clashing in caches.items()
-            if key in ("cache_latents", *self.takes) and not self._datasets_have(clashing.split())
-        ]
+        keys = filter(self._datasets.allows, [CACHE_LATENTS, *[CACHE_TEXT] * (CACHE_TEXT in self.takes)])
         fp8 = "fp8_scaled" if "fp8_scaled" in self.takes else "fp8_base"
         return [
             *([Edit({key: True})] for key in keys),
-            [Edit({"mixed_precision": "bf16"}, price="bf16 needs an RTX 30 card or newer.")] * (self.mixed == "fp32"),
+            [Edit({"mixed_precision": "bf16"}, price=BF16_PRICE)] * (self.mixed == "fp32"),
             *self.optimizers_savings(job, fusings),
             [Edit({fp8: True}, price=FP8_PRICE)] * (fp8 in self.takes),
             self.swaps(contents),
         ]
-
-    def _datasets_have(self, keys: Sequence[str]) -> bool:
-        """Whether one of these is on for some images. It may be, if their config cannot be read."""
-        if any(map(self.arguments.is_on, keys)) or _has_on(self.file.data, keys):
-            return True
-        if name := self.arguments.text("dataset_config"):
-            with suppress(ConfigError):
-                return (path := local_path(name, self.lookup)) is None or _has_on(read_document(path).data, keys)
-        return bool(name) or "dataset_config" in self.arguments.hidden
 
 
 def _place_in_sdxl(weight: Weight) -> list[int]:

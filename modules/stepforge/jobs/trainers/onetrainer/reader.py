@@ -37,6 +37,12 @@ from stepforge.trainer_files.onetrainer.reader import DEFAULT_WARM_UP, REMEMBERE
 _ASYNCHRONOUS, _THREADS, _FORMAT = "async_offloading", "dataloader_threads", "output_model_format"
 _FUSED = replace(FUSED_BACK_PASS, price="OneTrainer then clips each tensor's gradient by itself.")
 _ROUNDED = Edit(settings={"stochastic_rounding": True})
+# As in OneTrainer's own presets for fine-tunes on small cards.
+_ADAFACTOR = Edit(
+    settings={"optimizer": "ADAFACTOR", "relative_step": False, "scale_parameter": False}
+    | dict.fromkeys(("fused_back_pass", "stochastic_rounding"), True),
+    price=f"Adafactor keeps almost no state, and has no momentum. {_FUSED.price}",
+)
 _EIGHT_BIT = {"ADAMW": "ADAMW_8BIT", "LION": "LION_8BIT"}
 
 
@@ -77,6 +83,7 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
             average=None if ema == "OFF" else Average(ema == "GPU", "fp32" if self._is_mended else None),
             epochs=settings.count("epochs", 100, NON_NEGATIVE),
             warmup_steps=int(warm_up / accumulation) if warm_up > 1 else 0,  # up to 1, it is a share of the run
+            is_continued=bool(settings.text("lora_model_name")) or settings.is_on("continue_last_backup"),
             unknown=list(_unknown(parts)),
         )
 
@@ -138,6 +145,7 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
             stored_as("FLOAT_8", list(PLAIN) if halves else (), "The frozen weights are then less exact."),
             *(self._offloading(parts, key) for key in on_card if parts.can_offload(key)),
             [FACTORED_STATE, OFFLOADED_STATE],
+            [_ADAFACTOR] if is_tuned and job.accumulation == 1 and entry.name != "ADAFACTOR" else [],
             stored_as("NFLOAT_4", [*PLAIN, *QUANTISERS] if halves else (), "4-bit weights are much less exact."),
         ]
 
