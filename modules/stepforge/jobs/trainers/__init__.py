@@ -3,12 +3,12 @@
 from typing import Any
 
 from stepforge.jobs.reader import JobReader
-from stepforge.jobs.trainers.ai_toolkit import AiToolkitJob
+from stepforge.jobs.trainers.ai_toolkit.reader import AiToolkitJob
 from stepforge.jobs.trainers.diffusion_pipe import DiffusionPipeJob
 from stepforge.jobs.trainers.kohya.musubi_tuner import MusubiReader
 from stepforge.jobs.trainers.kohya.sd_scripts import SdScriptsReader
 from stepforge.jobs.trainers.onetrainer.reader import OneTrainerJobReader
-from stepforge.jobs.trainers.simpletuner import SimpleTunerJob
+from stepforge.jobs.trainers.simpletuner.reader import SimpleTunerJob
 from stepforge.trainer_files.common.trainer_file import Reading, TrainerFile
 
 # By the name that `stepforge attach` takes.

@@ -8,21 +8,32 @@ from stepforge.options.option import NON_NEGATIVE, Option, Range
 from stepforge.trainer_files.common.tables import Tables
 
 
-def _checked(keys: Tables, key: str, default: Any, **kind: Any) -> Any:
-    value = keys.get(key)
-    return default if value in (None, "None") else Option("", "", **kind).check(value, keys.where(key))
+def as_whole(value: Any, key: str, least: int = 0) -> int:
+    return int(Option("", "", Range(least), type=int).check(value, key))
+
+
+def as_number(value: Any, key: str, within: Range = NON_NEGATIVE) -> float:
+    return float(Option("", "", within).check(value, key))
+
+
+def as_text(value: Any, key: str, among: Collection[str] = ()) -> str:
+    return str(Option("", "", type=str, choices=tuple(among)).check(value, key))
+
+
+def _is_given(keys: Tables, key: str) -> bool:
+    return keys.get(key) not in (None, "None")
 
 
 def whole(keys: Tables, key: str, default: int = 0, least: int = 0) -> int:
-    return int(_checked(keys, key, default, type=int, range=Range(least)))
+    return as_whole(keys.get(key), keys.where(key), least) if _is_given(keys, key) else default
 
 
 def number(keys: Tables, key: str, default: float) -> float:
-    return float(_checked(keys, key, default, range=NON_NEGATIVE))
+    return as_number(keys.get(key), keys.where(key)) if _is_given(keys, key) else float(default)
 
 
 def text(keys: Tables, key: str, default: str = "", among: Collection[str] = ()) -> str:
-    return str(_checked(keys, key, default, type=str, choices=tuple(among)))
+    return as_text(keys.get(key), keys.where(key), among) if _is_given(keys, key) else default
 
 
 def texts(keys: Tables, key: str) -> list[str] | None:

@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from stepforge.errors import ConfigError
-from stepforge.options.option import NON_NEGATIVE, Option, Range, looks_off
+from stepforge.jobs.trainers.values import as_number, as_whole
+from stepforge.options.option import looks_off
 from stepforge.trainer_files.common.tables import table_at
 from stepforge.trainer_files.kohya.command import CommandFile
 from stepforge.trainer_files.kohya.easy_training_scripts import EasyFile
@@ -16,14 +17,6 @@ from stepforge.trainer_files.kohya.sd_scripts import SdScriptsFile
 
 File = TypeVar("File", bound=SdScriptsFile)
 CACHE_TEXT, WARM_UP = "cache_text_encoder_outputs", "lr_warmup_steps"
-
-
-def whole(value: Any, key: str, least: int = 0) -> int:
-    return int(Option("", "", Range(least), type=int).check(value, key))
-
-
-def real(value: Any, key: str) -> float:
-    return float(Option("", "", NON_NEGATIVE).check(value, key))
 
 
 class Arguments(Generic[File]):
@@ -57,16 +50,16 @@ class Arguments(Generic[File]):
         return str(self.get(key) or default)
 
     def whole(self, key: str, default: int = 0, least: int = 0) -> int:
-        return default if self.get(key) is None else whole(self.get(key), key, least)
+        return default if self.get(key) is None else as_whole(self.get(key), key, least)
 
     def real(self, key: str) -> float | None:
-        return None if self.get(key) is None else real(self.get(key), key)
+        return None if self.get(key) is None else as_number(self.get(key), key)
 
     @property
     def warm_up(self) -> int | float:
         """A float is a share of the run. Only a command line makes a whole number of 100.0."""
         text = self.text(WARM_UP, "0")
-        number = real(text.removesuffix("%"), WARM_UP)
+        number = as_number(text.removesuffix("%"), WARM_UP)
         is_share = number < 1 or isinstance(self.get(WARM_UP), float)
         return number / 100 if text.endswith("%") else number if is_share else int(number)
 
@@ -196,7 +189,7 @@ class GuiArguments(Arguments[GuiFile]):
     def _derived(self) -> dict[str, Any]:
         """The arguments that the GUI works out from other fields."""
         text, t5, unet, first, second = (
-            real(self._value(key) or 0, key)
+            as_number(self._value(key) or 0, key)
             for key in ("text_encoder_lr", "t5xxl_lr", "unet_lr", "learning_rate_te1", "learning_rate_te2")
         )
         derived: dict[str, Any] = {}

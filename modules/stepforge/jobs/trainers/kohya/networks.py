@@ -12,7 +12,8 @@ from stepforge.errors import ConfigError
 from stepforge.jobs.adapters import LYCORIS_METHODS, loha_shapes, lokr_shapes, lora_shapes, lycoris_shapes
 from stepforge.jobs.job import Adapter
 from stepforge.jobs.layers import Layer, Shape
-from stepforge.jobs.trainers.kohya.arguments import Arguments, whole
+from stepforge.jobs.trainers.kohya.arguments import Arguments
+from stepforge.jobs.trainers.values import as_whole
 
 # The layers inside the classes that the modules name. A UNet's have diffusers' names.
 TRANSFORMERS, _ATTENTION, _RESNETS, _SAMPLERS = r"\.attentions\.", r"\.attn[12]\.", r"\.resnets\.", r"samplers\."
@@ -148,15 +149,15 @@ class Network:
             return self.rank
         if self.is_lycoris and self.preset not in ("full", "unet-only", "unet-convblock-only"):
             return 0
-        return whole(self.given.get("conv_dim") or self.rank * self.is_lycoris, "conv_dim")
+        return as_whole(self.given.get("conv_dim") or self.rank * self.is_lycoris, "conv_dim")
 
     def _own_ranks(self, inside: Callable[[str], object], prefix: str) -> Callable[[Layer], int]:
         targets, given, is_denoiser = self.targets, self.given, prefix == "lora_unet_"
         outer = dict(zip(targets.outer[1].split(), self._numbers(targets.outer[0]), strict=False))
-        dims = {regex: whole(given[key], key) for key, regex in targets.dims.items() if key in given}
+        dims = {regex: as_whole(given[key], key) for key, regex in targets.dims.items() if key in given}
         skipped = [self._skipped(key, name) for key, name in targets.indices.items() if key in given]
         pairs = (each.rpartition("=") for each in given.get("network_reg_dims", "").split(",") if "=" in each)
-        by_regex = [(_regex(regex.strip()), whole(dim, "network_reg_dims")) for regex, _, dim in pairs]
+        by_regex = [(_regex(regex.strip()), as_whole(dim, "network_reg_dims")) for regex, _, dim in pairs]
         excluded, included = self._patterns("exclude_patterns"), self._patterns("include_patterns")
         by_block = {is_plain: self._numbers("conv_" * (not is_plain) + "block_dims") for is_plain in (True, False)}
         if self.is_unet and {len(each) for each in by_block.values()} - {0, count := 25 if self.model == "sd" else 23}:
@@ -190,7 +191,7 @@ class Network:
         if self.module == "networks.oft":  # the rank is the number of blocks
             return {"oft_blocks": (rank, outputs // rank, outputs // rank)}
         if self.module == "networks.lokr":
-            return lokr_shapes(layer, rank, whole(self.given.get("factor", -1), "factor", -1))
+            return lokr_shapes(layer, rank, as_whole(self.given.get("factor", -1), "factor", -1))
         if (
             self.given.get("split_qkv") == "True"
             and self.model in ("flux", "sd3")
@@ -202,7 +203,7 @@ class Network:
         return (loha_shapes if self.module == "networks.loha" else lora_shapes)(layer, rank)
 
     def _numbers(self, key: str) -> list[int]:
-        return [whole(each, key) for each in self.given.get(key, "").strip("[] ").split(",") if each]
+        return [as_whole(each, key) for each in self.given.get(key, "").strip("[] ").split(",") if each]
 
     def _patterns(self, key: str) -> list[re.Pattern[str]]:
         try:
@@ -216,7 +217,7 @@ class Network:
     def _skipped(self, key: str, blocks: str) -> Callable[[str], bool]:
         """Whether a layer is in a block of this list that a text such as 0,2,5-8 leaves out."""
         text = {"all": "0-999", "none": ""}.get(self.given[key], self.given[key])
-        spans = [[whole(end, key) for end in each.split("-")] for each in text.split(",") if each]
+        spans = [[as_whole(end, key) for end in each.split("-")] for each in text.split(",") if each]
         return lambda name: name.startswith(blocks) and not any(s[0] <= int(name.split(".")[1]) <= s[-1] for s in spans)
 
 

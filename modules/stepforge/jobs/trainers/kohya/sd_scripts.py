@@ -2,88 +2,35 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from typing import NamedTuple
 
 from stepforge.jobs.contents import Contents, blocks_of
 from stepforge.jobs.job import Adapter, Cast, Job, Part, Source, Weight
-from stepforge.jobs.layers import Header, Pick, every_layer, matching
-from stepforge.jobs.layouts import as_diffusers
+from stepforge.jobs.layers import Pick, every_layer, matching
 from stepforge.jobs.reader import Edit, Hazard
 from stepforge.jobs.trainers.kohya import weights
-from stepforge.jobs.trainers.kohya.arguments import CACHE_TEXT, real
+from stepforge.jobs.trainers.kohya.arguments import CACHE_TEXT
 from stepforge.jobs.trainers.kohya.datasets import CACHE_LATENTS, Datasets
-from stepforge.jobs.trainers.kohya.networks import TRANSFORMERS, Network, Targets
+from stepforge.jobs.trainers.kohya.models import (
+    ANIMA_RATES,
+    BLOCKWISE,
+    FP8,
+    FULL,
+    GROUPS,
+    MODELS,
+    STREAMS,
+    TELLING_KEYS,
+    TO_DISK,
+    Model,
+)
+from stepforge.jobs.trainers.kohya.networks import Network
 from stepforge.jobs.trainers.kohya.reader import BF16_PRICE, FP8_PRICE, SWAP, KohyaReader, stops
-from stepforge.jobs.trainers.kohya.weights import Blocks, as_anima, as_flux, in_halves
+from stepforge.jobs.trainers.kohya.weights import Blocks
+from stepforge.jobs.trainers.values import as_number
 from stepforge.trainer_files.kohya.names import FUSED
 
 _MODEL = "pretrained_model_name_or_path"
-_GROUPS, _BLOCKWISE, _TO_DISK = "fused_optimizer_groups", "blockwise_fused_optimizers", f"{CACHE_TEXT}_to_disk"
-_FULL, _FP8 = "full_fp16 full_bf16", "fp8_base fp8_base_unet"
-
-
-class _Model(NamedTuple):
-    sign: str  # a regex that its header matches, and no later model's
-    encoders: str  # the key of each text encoder's own file, or - if it has none
-    targets: Targets
-    networks_take: str
-    fine_tunes_take: str
-    vae: str = "vae"
-    blocks: Blocks | None = None
-    converts: Callable[[Header], Header] = as_diffusers
-
-
-_STREAMS, _BOTH = r"^(double|single)_blocks\.", Blocks("double_blocks single_blocks", 2, in_halves)
-_FLUX_DIMS = {f"{side}_{kind}_dim": f"{side}_{kind}" for side in ("img", "txt") for kind in ("attn", "mlp", "mod")}
-_FLUX = Targets(
-    "networks.lora_flux",
-    _STREAMS,
-    dims=_FLUX_DIMS | {"single_dim": r"\.linear[12]$", "single_mod_dim": "modulation"},
-    indices={f"train_{kind}_block_indices": f"{kind}_blocks" for kind in ("double", "single")},
-    outer=("in_dims", "img_in time_in vector_in guidance_in txt_in"),
-    subsets={"double": "^double_blocks", "single": "^single_blocks"},
-)
-_SD3 = Targets(
-    "networks.lora_sd3",
-    r"^joint_blocks\.",
-    dims={
-        f"{side}_{kind}_dim": f"{side}_block.*{kind}" for side in ("context", "x") for kind in ("attn", "mlp", "mod")
-    },
-    indices={"train_block_indices": "joint_blocks"},
-    outer=("emb_dims", "context_embedder t_embedder x_embedder y_embedder final_layer.adaLN final_layer.linear"),
-)
-_LUMINA = Targets(
-    "networks.lora_lumina",
-    r"^(layers|\w+_refiner|final_layer)\.",
-    dims={"attn_dim": "attention", "mod_dim": "modulation", "refiner_dim": "refiner"},
-    outer=("embedder_dims", "x_embedder t_embedder cap_embedder"),
-    subsets={"transformer": "^layers", "refiners": "_refiner"}
-    | {f"{n}_refiner": f"^{n}" for n in ("noise", "context")},
-)
-_ANIMA = Targets("networks.lora_anima", r"^(blocks|final_layer|[xt]_embedder)\.", "_modulation|_embedder|final_layer")
-_UNET, _CACHING = Targets("networks.lora", TRANSFORMERS), f"{_FULL} {CACHE_TEXT}"
-_NETWORKS, _TUNES = f"{_CACHING} {_FP8} {SWAP}", f"{_CACHING} {FUSED} {SWAP} {_BLOCKWISE}"
-_SD3_BLOCKS, _LAYERS, _BLOCKS = (Blocks(name, 2) for name in ("joint_blocks", "layers", "blocks"))
-_HUNYUAN, _STEPPED = Targets("networks.lora_hunyuan_image", _STREAMS), f"{_CACHING} {FUSED}"
-_SDXL_SIGN = r"^(label_emb|add_embedding)\.|\.transformer_blocks\.1\."
-_MODELS = {
-    "sd3": _Model("^joint_blocks", "clip_l clip_g t5xxl", _SD3, _NETWORKS, _TUNES, "vae", _SD3_BLOCKS, dict),
-    "hunyuan_image": _Model(
-        "^byt5_in", "text_encoder byt5", _HUNYUAN, f"{_NETWORKS} fp8_scaled", "", "vae", _BOTH, dict
-    ),
-    "flux": _Model(r"^single_\w*blocks", "clip_l t5xxl", _FLUX, _NETWORKS, _TUNES, "ae", _BOTH, as_flux),
-    "lumina": _Model("^noise_refiner", "gemma2", _LUMINA, _NETWORKS, _STEPPED, "ae", _LAYERS, dict),
-    "anima": _Model(
-        "llm_adapter", "qwen3", _ANIMA, f"{_CACHING} {SWAP}", f"{_STEPPED} {SWAP}", "vae", _BLOCKS, as_anima
-    ),
-    "sdxl": _Model(_SDXL_SIGN, "- -", _UNET, f"{_CACHING} {_FP8}", f"{_STEPPED} {_GROUPS}"),
-    "sd": _Model(r"^(input|down)_blocks\.", "-", _UNET, f"{_FULL} {_FP8}", "full_fp16"),
-}
-_TELLING_KEYS = {"clip_g": "sd3", "byt5": "hunyuan_image", "gemma2": "lumina", "qwen3": "anima", "ae": "flux"}
-_ANIMA_RATES = {"llm_adapter_lr": "llm_adapter", "self_attn_lr": r"^blocks.*\.self_attn", "mlp_lr": r"^blocks.*\.mlp"}
-_ANIMA_RATES |= {"cross_attn_lr": r"^blocks.*\.cross_attn", "mod_lr": r"^(?!llm_adapter).*\.adaln_modulation"}
 _STEPS = """time_embedding add_embedding conv_in down_blocks mid_block up_blocks conv_norm_out conv_out resnets
 attentions norm proj_in transformer_blocks proj_out attn1 ff attn2 norm1 conv1 time_emb_proj norm2 conv2 to_q
 to_k to_v weight"""
@@ -98,7 +45,7 @@ class SdScriptsReader(KohyaReader):
     @property
     def _named(self) -> str:
         """The script that the file names, if it is one of those that are known here."""
-        model = f"({'|'.join(_MODELS)})_"
+        model = f"({'|'.join(MODELS)})_"
         known = f"({model})?train_(network|textual_inversion)|{model}train|train_db|fine_tune"
         return self.arguments.script if re.fullmatch(known, self.arguments.script) else ""
 
@@ -113,10 +60,10 @@ class SdScriptsReader(KohyaReader):
         """The model, as the script's name, the keys or the header shows it. Empty if nothing does."""
         arguments = self.arguments
         if script := self._named:
-            return next((name for name in _MODELS if script.startswith(f"{name}_")), "sd")
+            return next((name for name in MODELS if script.startswith(f"{name}_")), "sd")
         module = arguments.text("network_module").removeprefix("networks.lora_")
-        told = next((name for key, name in _TELLING_KEYS.items() if arguments.get(key)), module * (module in _MODELS))
-        return told or self.told_by_header(self._source(_MODEL, "unet"), {n: each.sign for n, each in _MODELS.items()})
+        told = next((name for key, name in TELLING_KEYS.items() if arguments.get(key)), module * (module in MODELS))
+        return told or self.told_by_header(self._source(_MODEL, "unet"), {n: each.sign for n, each in MODELS.items()})
 
     @cached_property
     def kind(self) -> str:
@@ -141,12 +88,12 @@ class SdScriptsReader(KohyaReader):
         return "train_db" * any(get(key) is not None for key in its_own)
 
     @cached_property
-    def _model(self) -> _Model:
-        return _MODELS[self.family or "sd"]
+    def _model(self) -> Model:
+        return MODELS[self.family or "sd"]
 
     @cached_property
     def takes(self) -> list[str]:
-        return {"network": self._model.networks_take, "": self._model.fine_tunes_take}.get(self.kind, _FULL).split()
+        return {"network": self._model.networks_take, "": self._model.fine_tunes_take}.get(self.kind, FULL).split()
 
     @property
     def blocks(self) -> Blocks | None:
@@ -162,7 +109,7 @@ class SdScriptsReader(KohyaReader):
 
     @property
     def _caches_text(self) -> bool:
-        keys = (CACHE_TEXT, _TO_DISK, *["use_t5xxl_cache_only"] * (self.script == "sd3_train"))
+        keys = (CACHE_TEXT, TO_DISK, *["use_t5xxl_cache_only"] * (self.script == "sd3_train"))
         return CACHE_TEXT in self.takes and any(map(self.arguments.is_on, keys))
 
     @property
@@ -220,14 +167,14 @@ class SdScriptsReader(KohyaReader):
             is_trained = not arguments.is_on("network_train_text_encoder_only") and rate != 0
             adapters = self._network.on_denoiser() if is_trained else []
             if self.is_on("fp8_scaled"):
-                casts = [weights.scaled_fp8(rf"{_STREAMS}(?!.*(norm|_emb))")]
+                casts = [weights.scaled_fp8(rf"{STREAMS}(?!.*(norm|_emb))")]
                 return part(None, casts, weights.unquantised, adapters=adapters)
-            return part("fp8" if any(map(self.is_on, _FP8.split())) else self.mixed, (), converts, adapters=adapters)
+            return part("fp8" if any(map(self.is_on, FP8.split())) else self.mixed, (), converts, adapters=adapters)
         if self.kind or (arguments.real("learning_rate") == 0 and self.family in ("sdxl", "sd3", "anima")):
             return part(self.mixed, (), converts)
         # Some scripts never widen what they have loaded.
         loaded = {"flux": self.mixed, "lumina": self.mixed, "sd3": None}.get(self.family, "fp32")
-        frozen = [regex for key, regex in _ANIMA_RATES.items() if self.family == "anima" and arguments.real(key) == 0]
+        frozen = [regex for key, regex in ANIMA_RATES.items() if self.family == "anima" and arguments.real(key) == 0]
         dtype = loaded if self.trained_type == "fp32" else self.trained_type
         return part(dtype, (), converts, _all_but(*frozen, "^pos_embed$"))
 
@@ -246,7 +193,7 @@ class SdScriptsReader(KohyaReader):
         if self.kind == "network":
             given = arguments.get("text_encoder_lr")
             rates = [
-                real(each, "text_encoder_lr")
+                as_number(each, "text_encoder_lr")
                 for each in (given if isinstance(given, list) else [given])
                 if each is not None
             ]
@@ -295,11 +242,11 @@ class SdScriptsReader(KohyaReader):
 
     def held_gradients(self, weights: Sequence[Weight]) -> int:
         """Each optimizer of a group or a block frees its gradients as soon as it has them all."""
-        if self.is_on(_BLOCKWISE) and self.blocks:
+        if self.is_on(BLOCKWISE) and self.blocks:
             blocks = blocks_of(weights, self.blocks.lists.replace(" ", "|"))
             waiting = sum(each.nbytes for each in weights if each.name.startswith("final_layer"))  # for its group
             return max(waiting + max(blocks, default=0), super().held_gradients(weights) - sum(blocks))
-        if _GROUPS in self.takes and (groups := self.arguments.whole(_GROUPS)):
+        if GROUPS in self.takes and (groups := self.arguments.whole(GROUPS)):
             sizes, count = (
                 [each.nbytes for each in sorted(weights, key=_place_in_sdxl)],
                 math.ceil(len(weights) / groups),
@@ -312,7 +259,7 @@ class SdScriptsReader(KohyaReader):
             return
         yield from super().scripts_hazards()
         arguments, is_network = self.arguments, self.kind == "network"
-        if any(map(self.is_on, _FP8.split())) and self.mixed == "fp32" and not self.is_on("fp8_scaled"):
+        if any(map(self.is_on, FP8.split())) and self.mixed == "fp32" and not self.is_on("fp8_scaled"):
             yield stops("fp8_base needs a mixed_precision of fp16 or bf16", mixed_precision="bf16")
         if is_network:
             clashes = self.family in ("sdxl", "anima") and not arguments.is_on("network_train_unet_only")
@@ -321,7 +268,7 @@ class SdScriptsReader(KohyaReader):
             clashes = arguments.is_on("train_text_encoder") and self.family in ("sdxl", "sd3")
             clashes &= not arguments.is_on("use_t5xxl_cache_only")
         if clashes and self._caches_text and (is_network or arguments.is_on(CACHE_TEXT) or self.family == "sd3"):
-            off = dict.fromkeys(filter(arguments.is_on, (CACHE_TEXT, _TO_DISK)), False)
+            off = dict.fromkeys(filter(arguments.is_on, (CACHE_TEXT, TO_DISK)), False)
             yield stops("a text encoder cannot be trained while its outputs are cached", **off)
         if arguments.is_on(CACHE_LATENTS):
             yield from self._datasets.clashes(CACHE_LATENTS)
@@ -348,7 +295,7 @@ class SdScriptsReader(KohyaReader):
         price = "The trainer then clips each gradient by itself."
         fusings = [
             Edit({key: value}, price=price)
-            for key, value in {_GROUPS: 10, _BLOCKWISE: True}.items()
+            for key, value in {GROUPS: 10, BLOCKWISE: True}.items()
             if can_split and key in self.takes
         ]
         keys = filter(self._datasets.allows, [CACHE_LATENTS, *[CACHE_TEXT] * (CACHE_TEXT in self.takes)])

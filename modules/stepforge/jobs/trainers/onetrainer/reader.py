@@ -20,7 +20,6 @@ from stepforge.jobs.trainers.onetrainer.formats import COMPRESSED, GGUF, QUANTIS
 from stepforge.jobs.trainers.onetrainer.parts import FILTER, Parts
 from stepforge.jobs.trainers.onetrainer.settings import PLAIN, Settings
 from stepforge.notices import note
-from stepforge.options.option import NON_NEGATIVE
 from stepforge.trainer_files.common.tables import table_at
 from stepforge.trainer_files.onetrainer.file import OneTrainerFile
 from stepforge.trainer_files.onetrainer.keys import ACCUMULATION, WARM_UP
@@ -81,7 +80,7 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
             lookup=self.lookup,
             accumulation=accumulation,
             average=None if ema == "OFF" else Average(ema == "GPU", "fp32" if self._is_mended else None),
-            epochs=settings.count("epochs", 100, NON_NEGATIVE),
+            epochs=settings.count("epochs", 100, least=0),
             warmup_steps=int(warm_up / accumulation) if warm_up > 1 else 0,  # up to 1, it is a share of the run
             is_continued=bool(settings.text("lora_model_name")) or settings.is_on("continue_last_backup"),
             unknown=list(_unknown(parts)),
@@ -197,7 +196,7 @@ def _unknown(parts: Parts) -> Iterator[str]:
 def _offloading_stops(parts: Parts) -> Iterator[tuple[str, str, Any]]:
     """The key, the message and the right value for each way in which offloading stops a run."""
     settings = parts.settings
-    if settings.count(_THREADS, 2, NON_NEGATIVE) > 1 and any(
+    if settings.count(_THREADS, 2, least=0) > 1 and any(
         offloaded_share(settings.data, key) for key in parts_of(settings.data)[1:]
     ):
         yield _THREADS, "OneTrainer refuses to offload a text encoder with more than one dataloader thread.", 1

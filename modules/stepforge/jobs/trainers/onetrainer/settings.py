@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from stepforge.errors import ConfigError, Problem, nearest
-from stepforge.options.option import AT_LEAST_ONE, FINITE, Option, Range
+from stepforge.jobs.trainers.values import as_number, as_text, as_whole
+from stepforge.options.option import FINITE, Range
 from stepforge.trainer_files.onetrainer.parts import dtype_in, key_in, place_of
 
 PLAIN = {"FLOAT_32": "fp32", "TFLOAT_32": "fp32", "BFLOAT_16": "bf16", "FLOAT_16": "fp16"}
@@ -28,13 +29,13 @@ class Settings:
         return table.is_on(name) if name in table.home else default
 
     def text(self, key: str, default: str = "") -> str:
-        return str(Option("", "", type=str).check(self.get(key, default), self.key(key)))
+        return as_text(self.get(key, default), self.key(key))
 
     def number(self, key: str, default: float, within: Range = FINITE) -> float:
-        return float(Option("", "", within).check(self.get(key, default), self.key(key)))
+        return as_number(self.get(key, default), self.key(key), within)
 
-    def count(self, key: str, default: int, within: Range = AT_LEAST_ONE) -> int:
-        return int(Option("", "", within, type=int).check(self.get(key, default), self.key(key)))
+    def count(self, key: str, default: int, least: int = 1) -> int:
+        return as_whole(self.get(key, default), self.key(key), least)
 
     def word(self, key: str, default: str, words: Collection[str]) -> str:
         """OneTrainer would put its default in place of any other spelling."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import translate
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from stepforge.config import OptimizerConfig
 from stepforge.errors import Problem
@@ -16,14 +16,12 @@ from stepforge.jobs.job import Adapter, Average, Cast, Job, Part, Source, Swappi
 from stepforge.jobs.layers import BITS, Header, Layer, Pick, Shape, every_layer, matching
 from stepforge.jobs.reader import Edit, Hazard, JobReader, WillStopError
 from stepforge.jobs.sources import local_path, read_header
+from stepforge.jobs.trainers.ai_toolkit.models import ARCHS, BESIDE_A_FILE, BFL, QUANTISERS, WAN, Arch, on_hub
 from stepforge.jobs.trainers.edits import Stop, smaller_state, stopping
 from stepforge.jobs.trainers.libraries import (
-    Quantiser,
-    by_rows,
     in_diffusers,
     kronecker_shapes,
     quantised,
-    quanto_groups,
     weights_of,
 )
 from stepforge.jobs.trainers.values import number, text, texts, unsized, whole
@@ -40,65 +38,6 @@ _SAME |= {"qwen_image_edit_plus": "qwen_image_edit", "wan22_14b_i2v": "wan22_14b
 _IDLE_STEPS, _OFFLOADED = "gradient_accumulation_steps", "layer_offloading_{}_percent"
 _IN_FLIGHT = 8  # offloaded layers that its buffers hold, in the type that they are computed in
 _TOKENS = matching("token_embedding$", "table")
-
-
-class _Arch(NamedTuple):
-    blocks: str  # a regex for the layers that an adapter is limited to. A UNet has none
-    encoders: int = 1
-    clips: int = 0  # how many of the first text encoders are CLIP's, which it adapts and never quantises
-    offloads: bool = False  # these also quantise by its newer rules
-    kept: str = "^$"  # a regex for the layers that are not quantised
-    encoder: str = ""  # where the text encoder comes from, if not from the model's folder
-    file: str = ""  # the model's file, if it does not come as a pipeline
-    vae: str = ""
-    reads_qtype_te: bool = False  # the others quantise the text encoder to qtype
-
-
-def _on_hub(repository: str, file: str) -> str:
-    return f"https://huggingface.co/{repository}/resolve/main/{file}"
-
-
-_BFL = "double_blocks|single_blocks"
-_QWEN = _Arch("transformer_blocks", offloads=True, reads_qtype_te=True)
-_WAN = _Arch("blocks", offloads=True, encoder="ai-toolkit/umt5_xxl_encoder")
-_KLEIN = _Arch(_BFL, offloads=True, vae=_on_hub("ai-toolkit/flux2_vae", "ae.safetensors"), reads_qtype_te=True)
-_MISTRAL, _WAN_22_KEPT = "mistralai/Mistral-Small-3.1-24B-Instruct-2503", "^(condition_embedder|proj_out)"
-_ARCHS = {
-    "sd1": _Arch("", 1, 1),
-    "sdxl": _Arch("", 2, 2),
-    "sd3": _Arch("transformer_blocks", 3, 2),
-    "flux": _Arch("transformer_blocks", 2, 1),
-    "lumina2": _Arch("layers|noise_refiner|context_refiner"),
-    "chroma": _Arch(_BFL, encoder="ostris/Flex.1-alpha", vae="ostris/Flex.1-alpha"),
-    "flux2": _Arch(_BFL, offloads=True, encoder=_MISTRAL, file="flux2-dev.safetensors"),
-    "flux2_klein_4b": _KLEIN._replace(encoder="Qwen/Qwen3-4B", file="flux-2-klein-base-4b.safetensors"),
-    "flux2_klein_9b": _KLEIN._replace(encoder="Qwen/Qwen3-8B", file="flux-2-klein-base-9b.safetensors"),
-    "qwen_image": _QWEN,
-    "qwen_image_edit": _QWEN,
-    "zimage": _QWEN._replace(blocks="layers", kept="^((t|cap|all_x|siglip)_embedder|all_final_layer)"),
-    "wan21": _WAN,
-    "wan22_5b": _WAN._replace(kept=_WAN_22_KEPT),
-    "wan22_14b": _WAN._replace(kept=_WAN_22_KEPT, vae="ai-toolkit/wan2.1-vae"),
-}
-_BESIDE_A_FILE = {"qwen_image": "Qwen/Qwen-Image", "qwen_image_edit": "Qwen/Qwen-Image"}
-_BESIDE_A_FILE["zimage"] = "Tongyi-MAI/Z-Image-Turbo"
-
-
-def _packed(bits: int, shape: Shape, width: int) -> int:
-    """Groups of 64 have a scale and a byte each. A layer that they do not divide, or of 8 bits, is left as it is."""
-    size = math.prod(shape)
-    return size * width if shape[1] % 64 or bits == 8 else size * bits // 8 + size // 64 * (width + 1)
-
-
-_QUANTISERS: dict[str, Quantiser] = {
-    "qfloat8": by_rows,
-    "qint8": by_rows,
-    "qint4": quanto_groups(4),
-    "qint2": quanto_groups(2),
-    "float8": by_rows,
-    "int8": lambda shape, width: by_rows(shape, width + 8),
-    **{f"uint{bits}": partial(_packed, bits) for bits in range(2, 9)},
-}
 
 
 class AiToolkitJob(JobReader[AiToolkitFile]):
@@ -123,8 +62,8 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
         return _SAME.get(name, name)
 
     @property
-    def _arch(self) -> _Arch:
-        return _ARCHS.get(self._name, _Arch("."))
+    def _arch(self) -> Arch:
+        return ARCHS.get(self._name, Arch("."))
 
     @property
     def _dtype(self) -> str:
@@ -155,7 +94,7 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
         self._unknown += unsized(self._keys("network", "network_kwargs"), "parameter_threshold")
         if top.get("type") not in _PROCESSES or self.file.processes[1:]:
             self._unknown.append(f"stepforge can size only a single process of the type {' or '.join(_PROCESSES[:3])}.")
-        elif self._name not in _ARCHS:
+        elif self._name not in ARCHS:
             self._unknown.append(f"stepforge does not know how ai-toolkit loads a model of the arch {self._name!r}.")
         parts = [*self._denoisers(), *self._encoders(), *self._helpers()]
         if any(part.trains and (part.casts or part.swapping) for part in parts):
@@ -193,12 +132,12 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
         if name and elsewhere and not (path and (path / part).is_dir() and not self._arch.file):
             return Source("model.arch", elsewhere, part)
         if name and file and not name.endswith(".safetensors"):
-            name = str(path / file) if path else _on_hub(name, file)
+            name = str(path / file) if path else on_hub(name, file)
         return Source("model.name_or_path", name, part)
 
     def _extra(self, part: str, elsewhere: str, file: str = "") -> Source:
         keys = self._keys("model")
-        beside = _BESIDE_A_FILE.get(self._name, "") * text(keys, "name_or_path").endswith(".safetensors")
+        beside = BESIDE_A_FILE.get(self._name, "") * text(keys, "name_or_path").endswith(".safetensors")
         extras = text(keys, "extras_name_or_path") if self._arch.offloads or keys.get("arch") == "flux_kontext" else ""
         return self._source(part, elsewhere or (extras or beside) * (not file), file)
 
@@ -210,13 +149,13 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
         if self._name == "chroma" and (found := re.fullmatch(r"(lodestones/(Chroma(1-.*)?))(/v.*)?", name)):
             # Without a version it takes the newest from 28 on, and all have the same layers.
             file = found[2] if found[3] else f"chroma-unlocked-{(found[4] or '/v28')[1:]}"
-            source = source._replace(name=_on_hub(found[1], f"{file}.safetensors"))
+            source = source._replace(name=on_hub(found[1], f"{file}.safetensors"))
         part = Part(
             "transformer" if arch.blocks else "UNet",
             source,
             self._dtype,
             self._casts("qtype", arch.kept) if keys.is_on("quantize") and arch.blocks else (),
-            in_diffusers if arch.blocks != _BFL else dict,
+            in_diffusers if arch.blocks != BFL else dict,
             swapping=self._offloading("transformer"),
         )
         if self._name != "wan22_14b":
@@ -311,7 +250,7 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
         name = text(keys, key, "qfloat8").partition("|")[0]
         has_assistant = self._name == "zimage" and keys.get("assistant_lora_path") and not is_encoder
         name = "float8" if name == "qfloat8" and (keys.is_on("layer_offloading") or has_assistant) else name
-        if name not in _QUANTISERS:
+        if name not in QUANTISERS:
             self._unknown.append(f"stepforge does not know how large weights are with model.{key} at {name!r}.")
             return []
         excluded = [] if is_encoder or self._arch.offloads else texts(self._keys("model", "quantize_kwargs"), "exclude")
@@ -325,7 +264,7 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
                 return layer.name.replace(".", "_") in recovered()
             return kinds(layer) and len(layer.shape) in (2, 4) and not left(layer)
 
-        return [quantised(name, _QUANTISERS[name], picks, self._dtype)]
+        return [quantised(name, QUANTISERS[name], picks, self._dtype)]
 
     def _recovery(self) -> Source | None:
         """A frozen adapter that makes up for the quantisation. Only the layers that it has are quantised."""
@@ -333,13 +272,13 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
         name = text(keys, "qtype").partition("|")[2] or text(keys, "accuracy_recovery_adapter")
         if not (name and self._arch.offloads and keys.is_on("quantize")):
             return None
-        if self._arch.blocks == _WAN.blocks:
+        if self._arch.blocks == WAN.blocks:
             self._unknown.append("stepforge cannot size Wan with an accuracy recovery adapter.")
         return self._adapter_file("model.qtype", name)
 
     def _adapter_file(self, key: str, name: str) -> Source:
         is_on_hub = name.count("/") == 2 and not local_path(name, self.lookup)
-        return Source(key, _on_hub(*name.rsplit("/", 1)) if is_on_hub else name)
+        return Source(key, on_hub(*name.rsplit("/", 1)) if is_on_hub else name)
 
     def _offloading(self, part: str) -> Swapping | None:
         keys, key = self._keys("model"), _OFFLOADED.format(part)
@@ -424,7 +363,7 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
             (is_edit, unload, "can only cache with this model", {unload: False, "train.cache_text_embeddings": True}),
         ]
         yield from stopping(self.file.title, stops)
-        if self._name not in _ARCHS:
+        if self._name not in ARCHS:
             return
         key = "linear_alpha" if network.get("linear_alpha") is not None else "alpha"
         is_lora = any(each.method != "LoKr" for each in job.parts[0].adapters)

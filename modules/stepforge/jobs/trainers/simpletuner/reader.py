@@ -1,12 +1,11 @@
 """The job in a config of SimpleTuner."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from stepforge.errors import ConfigError, Problem, naming
 from stepforge.jobs.adapters import LYCORIS_METHODS, lora_shapes, lycoris_shapes
@@ -17,14 +16,12 @@ from stepforge.jobs.reader import Edit, Hazard, JobReader
 from stepforge.jobs.sources import local_path
 from stepforge.jobs.trainers.edits import Stop, smaller_state, stopping
 from stepforge.jobs.trainers.libraries import (
-    Quantiser,
-    by_rows,
     ending_in,
     in_diffusers,
     quantised,
-    quanto_groups,
     weights_of,
 )
+from stepforge.jobs.trainers.simpletuner.models import ASSISTANTS, FAMILIES, QUANTISERS, TARGETS_BY_FAMILY, Family
 from stepforge.jobs.trainers.values import number, text, texts, unsized, whole
 from stepforge.trainer_files.common.tables import one_table, table_at
 from stepforge.trainer_files.simpletuner.file import SimpleTunerFile
@@ -36,119 +33,6 @@ nextlat_enabled internal_guidance_enabled"""
 _PERIODIC = ("sine", "cosine", "cosine_with_warmup", "cosine_with_restarts")  # lr_warmup_steps is their period
 _BLOCKS = ("transformer_blocks", "single_transformer_blocks", "layers", "blocks")  # in the order that they run
 
-_ATTENTION, _CONTEXT = "to_q to_k to_v to_out.0", "add_q_proj add_k_proj add_v_proj to_add_out"
-_CONTEXT_FFS = "ff_context.net.0.proj ff_context.net.2"
-_ALL_FFS = f"{_ATTENTION} {_CONTEXT} ff.net.0.proj ff.net.2 {_CONTEXT_FFS} proj_mlp proj_out"
-_FLUX_TARGETS = {
-    "all": f"{_ATTENTION} {_CONTEXT}",
-    "context": _CONTEXT,
-    "context+ffs": f"{_CONTEXT} {_CONTEXT_FFS}",
-    "all+ffs": _ALL_FFS,
-    "all+ffs+embedder": f"{_ALL_FFS} x_embedder",
-    "ai-toolkit": f"{_ALL_FFS} norm.linear norm1.linear norm1_context.linear",
-}
-_NANO = "single_transformer_blocks.7.proj_out"
-_TARGETS_BY_FAMILY = {
-    "flux": _FLUX_TARGETS | {"nano": _NANO, "tiny": f"{_NANO} single_transformer_blocks.20.proj_out"},
-    "chroma": _FLUX_TARGETS | {"tiny": f"{_ATTENTION} ff.net.0.proj"},
-}
-# LyCORIS picks layers by the classes around them, which these regexes stand for.
-_FEED_FORWARD = r"\.(ff|ff_context|ffn|img_mlp|txt_mlp|feed_forward)\."
-_CLASSES = {"Attention": r"\.(attn\d?|attention)\.", "FeedForward": _FEED_FORWARD}
-_FLUX2_CLASSES = {"Flux2Attention": r"^transformer_blocks.*\.attn\.", "Flux2FeedForward": _FEED_FORWARD}
-_FLUX2_CLASSES |= {"Flux2ParallelSelfAttention": r"^single_.*\.attn\.", "Flux2SingleTransformerBlock": "^single_tr"}
-_FLUX2_CLASSES["Flux2TransformerBlock"] = "^transformer_blocks"
-
-
-class _Family(NamedTuple):
-    address: str  # on the Hub, with a gap for the flavour's part
-    flavours: str  # each with its part of the address, the default first
-    encoders: int = 1  # none stands for encoders that are not in the model's folder
-    swaps: bool = True
-    targets: str = _ATTENTION
-    classes: dict[str, str] = _CLASSES
-    kept: str = "^$"  # a regex for the layers that quanto leaves alone
-    part: str = "transformer"
-
-
-_MOST_KEPT = "norm|^proj_out|pos_embed|patch_embedding|ffn|context_embedder|time_text_embed|time_proj|condition_emb"
-_FAMILIES = {
-    "sd1x": _Family(
-        "{}",
-        "dreamshaper:Lykon/dreamshaper-8 1.5:stable-diffusion-v1-5/stable-diffusion-v1-5",
-        swaps=False,
-        part="unet",
-    ),
-    "sdxl": _Family(
-        "stabilityai/stable-diffusion-xl-{}", "base-1.0 base-0.9 refiner-1.0 refiner-0.9", 2, False, part="unet"
-    ),
-    "sd3": _Family("stabilityai/stable-diffusion-3.5-{}", "medium large", 3, False, kept=_MOST_KEPT),
-    "flux": _Family(
-        "black-forest-labs/flux.1-{}",
-        "krea:krea-dev dev schnell kontext:kontext-dev",
-        2,
-        kept="^(proj_out|x_embedder|context_embedder)$",
-    ),
-    "flux2": _Family(
-        "black-forest-labs/FLUX.2-{}",
-        "klein-9b:klein-base-9B klein-4b:klein-base-4B dev",
-        0,
-        targets="attn.to_q attn.to_k attn.to_v attn.to_out.0 attn.to_qkv_mlp_proj",
-        classes=_FLUX2_CLASSES,
-    ),
-    "chroma": _Family(
-        "lodestones/Chroma1-{}",
-        "base:Base hd:HD flash:Flash",
-        swaps=False,
-        classes={"FluxAttention": _CLASSES["Attention"], "FeedForward": _FEED_FORWARD},
-    ),
-    "qwen_image": _Family(
-        "Qwen/Qwen-{}",
-        """v2.0:Image-2512 v1.0:Image edit-v1:Image-Edit edit-v2:Image-Edit-2509 edit-v2+:Image-Edit-2509
-        edit-v3:Image-Edit-2511""",
-    ),
-    "z_image": _Family(
-        "TONGYI-MAI/Z-{}",
-        "turbo-ostris-v2:Image-Turbo turbo:Image-Turbo ostris-de-turbo:Image-Turbo base:Image",
-        swaps=False,
-    ),
-    "wan": _Family(
-        "Wan-AI/Wan{}-Diffusers",
-        """t2v-480p-1.3b-2.1:2.1-T2V-1.3B t2v-480p-14b-2.1:2.1-T2V-14B i2v-14b-2.1:2.1-I2V-14B-480P
-        i2v-14b-2.1-720p:2.1-I2V-14B-720P i2v-14b-2.2-high:2.2-I2V-A14B i2v-14b-2.2-low:2.2-I2V-A14B
-        ti2v-5b-2.2:2.2-TI2V-5B""",
-        kept=_MOST_KEPT,
-    ),
-    "hunyuanvideo": _Family(
-        "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-{}",
-        "t2v-480p:480p_t2v t2v-720p:720p_t2v i2v-480p:480p_i2v i2v-720p:720p_i2v",
-        0,
-        targets=f"{_ATTENTION} {_CONTEXT}",
-    ),
-}
-_TURBO = "https://huggingface.co/ostris/zimage_turbo_training_adapter/resolve/main/zimage_turbo_training_adapter_v{}.safetensors"
-# The flavours that keep a frozen LoRA beside the trained one.
-_ASSISTANTS = {
-    ("z_image", "turbo"): _TURBO.format(1),
-    ("z_image", "turbo-ostris-v2"): _TURBO.format(2),
-    ("flux", "schnell"): "ostris/FLUX.1-schnell-training-adapter",
-    ("qwen_image", "v2.0"): "",
-}
-
-
-def _fp8_rows(shape: Shape, width: int) -> int:
-    """A layer whose sides are not multiples of 16 is left as it is."""
-    return math.prod(shape) * width if shape[0] % 16 or shape[1] % 16 else by_rows(shape, 4)
-
-
-_QUANTISERS: dict[str, Quantiser] = {
-    **dict.fromkeys(("int8-quanto", "fp8-quanto", "fp8uz-quanto", "int8-torchao"), by_rows),
-    "int4-quanto": quanto_groups(4),
-    "int2-quanto": quanto_groups(2),
-    **dict.fromkeys(("fp8-torchao", "fp8wo-torchao"), _fp8_rows),
-    "nf4-bnb": lambda shape, _: math.ceil(math.prod(shape) * (1 / 2 + 1 / 64 + 4 / 64 / 256)),
-}
-
 
 class SimpleTunerJob(JobReader[SimpleTunerFile]):
     def set(self, key: str, value: Any) -> None:
@@ -159,8 +43,8 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
         return text(self.file.keys, "model_family")
 
     @property
-    def _family(self) -> _Family:
-        return _FAMILIES.get(self._name, _Family("", ""))
+    def _family(self) -> Family:
+        return FAMILIES.get(self._name, Family("", ""))
 
     @property
     def _is_lora(self) -> bool:
@@ -181,7 +65,7 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
     def job(self) -> Job:
         keys = self.file.keys
         self._unknown = unsized(keys, _UNSIZED)
-        if self._name not in _FAMILIES:
+        if self._name not in FAMILIES:
             self._unknown.append(f"stepforge does not know how SimpleTuner loads the model_family {self._name!r}.")
         if keys.get("peft_lora_mode") == "singlora" or keys.get("layer_freeze_strategy") == "bitfit":
             self._unknown.append("stepforge cannot size SingLoRA or BitFit.")
@@ -208,7 +92,7 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
         name, flavour = text(keys, _MODEL), str(keys.get("model_flavour") or "")
         if not name and (flavour := flavour or next(iter(addresses), "")) in addresses:
             name = family.address.format(addresses[flavour])
-        elif not name and self._name in _FAMILIES:
+        elif not name and self._name in FAMILIES:
             self._unknown.append(f"stepforge does not know where the model_flavour {flavour!r} is. Set {_MODEL}.")
         model = Source(_MODEL, name, family.part, text(keys, "variant"), text(keys, "revision"))
         source, key = model, f"pretrained_{family.part}_model_name_or_path"
@@ -233,7 +117,7 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
             adapters=self._adapters(dtype) if self._is_lora else (),
             swapping=self._swapping(),
         )
-        if (usual := _ASSISTANTS.get((self._name, flavour))) is not None and self._is_lora:
+        if (usual := ASSISTANTS.get((self._name, flavour))) is not None and self._is_lora:
             name = "" if keys.is_on("disable_assistant_lora") else text(keys, "assistant_lora_path", usual)
             yield from [Part("assistant LoRA", Source("assistant_lora_path", name), dtype)] * bool(name)
         if any(map(keys.is_on, ("text_cache_ondemand", "text_cache_disable", *["train_text_encoder"] * self._is_lora))):
@@ -254,7 +138,7 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
         if not (name := self._precision(key)):
             return []
         is_quanto, left = name.endswith("quanto"), matching(kept)
-        if name not in _QUANTISERS or not self._is_lora or (key != _PRECISION and not is_quanto):
+        if name not in QUANTISERS or not self._is_lora or (key != _PRECISION and not is_quanto):
             self._unknown.append(f"stepforge cannot size this job with {key} at {name!r}.")
             return []
 
@@ -262,7 +146,7 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
             is_conv = layer.kind == "conv" and len(layer.shape) == 4
             return (layer.kind == "linear" or (is_quanto and is_conv)) and not (is_quanto and left(layer))
 
-        return [quantised(name, _QUANTISERS[name], picks, dtype)]
+        return [quantised(name, QUANTISERS[name], picks, dtype)]
 
     def _json(self, key: str, name: str) -> Any:
         """SimpleTuner also looks for config/X beside its configs, and for config/examples/X among its examples."""
@@ -286,7 +170,7 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
                 given = json.loads(given) if given.startswith("[") else self._json(key, given)
         targets = [each.strip() for each in texts(one_table({key: given if given != "None" else None}), key) or ()]
         if not any(targets):
-            table, key = _TARGETS_BY_FAMILY.get(self._name, {}), "flux_lora_target" * (self._name in _TARGETS_BY_FAMILY)
+            table, key = TARGETS_BY_FAMILY.get(self._name, {}), "flux_lora_target" * (self._name in TARGETS_BY_FAMILY)
             targets = table.get(text(keys, key, "all"), self._family.targets).split()
         is_dora = keys.is_on("use_dora") and "quanto" not in self._precision()
 
