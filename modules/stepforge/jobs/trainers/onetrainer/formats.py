@@ -8,7 +8,6 @@ from stepforge.jobs.adapters import dora_shapes, loha_shapes, lokr_shapes, lora_
 from stepforge.jobs.job import Adapter, Cast
 from stepforge.jobs.layers import BITS, Layer, Pick, Shape
 from stepforge.jobs.trainers.onetrainer.settings import PLAIN, Settings
-from stepforge.options.option import FINITE
 
 _Shapes = Callable[[Layer], Mapping[str, Shape]]
 
@@ -80,7 +79,7 @@ def _with_dora(shapes: _Shapes, on_output: bool) -> _Shapes:
 
 def _lokr(settings: Settings, rank: int) -> _Shapes:
     """Unlike in LyCORIS, lokr_full_matrix keeps only the second matrix whole."""
-    factor = settings.count("lokr_decompose_factor", -1, FINITE)
+    factor = settings.count("lokr_decompose_factor", -1, least=-1)
     tucker, both, whole = (settings.is_on(f"lokr_{key}") for key in ("use_tucker", "decompose_both", "full_matrix"))
 
     def shapes(layer: Layer) -> dict[str, Shape]:
