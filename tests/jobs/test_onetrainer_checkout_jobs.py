@@ -159,8 +159,8 @@ def test_a_filter_that_stops_the_run_is_named(runs, name):
 @pytest.mark.parametrize("preset", SIZED_PRESETS, ids=lambda path: path.stem)
 def test_a_preset_fits_the_card_that_it_names(models, preset, monkeypatch, capsys):
     monkeypatch.chdir(models)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HUB_CACHE", str(models / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(models / "hub"))
     data, card = json.loads(preset.read_text()), re.search(r"(\d+)GB", preset.name)[1]
     model = "Z_IMAGE.safetensors" if "model_name" in data["transformer"] else data["base_model_name"]
     for command in (["check"], ["memory", model]):

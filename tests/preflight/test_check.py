@@ -196,6 +196,7 @@ def test_ai_toolkits_prodigy_is_judged_by_the_rate_that_its_groups_get(capsys):
         ({"pretrained_model_name_or_path": "gone.safetensors"}, "no file or folder 'gone.safetensors'", 2),
         ({"pretrained_model_name_or_path": "mine.toml"}, "cut off, damaged or not a safetensors file", 2),
         ({"pretrained_model_name_or_path": None}, "names no model in pretrained_model_name_or_path", 2),
+        ({"network_dim": 1e308}, "network_dim must be a whole number", 2),
         ({"network_module": "my.own"}, "my.own", 2),
         ({"optimizer_type": "DAdaptAdam", "learning_rate": 1}, "size of its state is not known", 0),
     ],

@@ -43,7 +43,7 @@ def hopeless_pace(reader: JobReader[Any], job: Job) -> Iterator[Hazard]:
     better = float(f"{ADAPTER_CHANGE.usual / per_rate:.1g}")
     message = (
         f"At a rate of {rate:g}, rank {lora.rank} and alpha {lora.alpha:g}, the LoRA will change the model {harm}. "
-        f"A healthy run reaches {percent(low)} to {percent(high)} in {CHANGE_STEPS}."
+        f"A healthy run reaches {percent(low)} to {percent(high)} in {CHANGE_STEPS} steps."
     )
     edit = Edit(keys, {} if low <= rate * per_rate <= high else {"learning_rate": better})
     yield Hazard(Problem("learning_rate", message, "Change the rate or alpha."), [edit])

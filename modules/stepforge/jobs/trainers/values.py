@@ -4,15 +4,18 @@ from collections.abc import Collection
 from typing import Any
 
 from stepforge.errors import ConfigError
-from stepforge.options.option import NON_NEGATIVE, Option, Range
+from stepforge.options.option import Option, Range
 from stepforge.trainer_files.common.tables import Tables
+
+_MOST = 10**15  # users ask LoKr for whole matrices with huge ranks. Far more would overflow
+_AMOUNTS = Range(0, _MOST)
 
 
 def as_whole(value: Any, key: str, least: int = 0) -> int:
-    return int(Option("", "", Range(least), type=int).check(value, key))
+    return int(Option("", "", Range(least, _MOST), type=int).check(value, key))
 
 
-def as_number(value: Any, key: str, within: Range = NON_NEGATIVE) -> float:
+def as_number(value: Any, key: str, within: Range = _AMOUNTS) -> float:
     return float(Option("", "", within).check(value, key))
 
 
