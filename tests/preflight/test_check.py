@@ -248,3 +248,22 @@ def test_unsaved_edits_of_the_optimizer_count():
 def test_memory_sizes_the_same_job_after_its_own_words(words, row, capsys):
     assert main(["memory", "flux.safetensors", toml(pretrained_model_name_or_path="elsewhere"), *words]) == 0
     assert row in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_job_that_is_not_known_still_gets_its_models_size_and_leaves_other_configs_theirs(capsys):
+    said = run(capsys, toml(network_module="my.own"), "--card", "24")[1]
+    assert "4,303,355,904 weights, which take 8.02 GB" in said
+    command = ["memory", "flux.safetensors", "mine.toml", "lora-adamw+lora_rank=4", "--card", "24"]
+    assert main(command) == 0
+    said = capsys.readouterr().out
+    assert "mine.toml gets no figures" in said and re.findall(r"(\S+) fits", said) == ["lora-adamw+lora_rank=4"]
+    assert main([*command[:3], "lora_rank=4", *command[4:]]) == 0
+    assert "mine.toml fits" in capsys.readouterr().out
+    assert main(["memory", "gone.safetensors", "mine.toml"]) == 2
+    assert "no file or folder 'gone.safetensors'" in capsys.readouterr().err
+
+
+def test_a_job_that_can_be_sized_only_after_a_cure_is_then_fitted(capsys):
+    said = run(capsys, toml(blocks_to_swap=40), "--card", "2.8", "--fix")[1]
+    assert "With the cures above" in said
+    assert run(capsys, "mine.toml", "--card", "2.8")[0] == 0

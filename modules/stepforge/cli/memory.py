@@ -55,7 +55,12 @@ def _memory(arguments: argparse.Namespace) -> None:
         raise ConfigError("Name a config after the model, such as lora-adamw or full-bf16.")
     card = card_of(arguments)
     parts = [name.strip() for name in (arguments.train or "").split(",") if name.strip()]
-    sized = {name: _size(preset, arguments.model, parts, arguments.frozen_bits) for name, preset in presets.items()}
+    results = {name: _size(preset, arguments.model, parts, arguments.frozen_bits) for name, preset in presets.items()}
+    sized = {name: each for name, each in results.items() if isinstance(each, _Sized)}
+    for name in (name for name in results if name not in sized):
+        print(printable(f"{name} gets no figures. {results[name]}"))
+    if not sized:
+        return
     memories = [each.memory for each in sized.values()]
     if arguments.frozen_bits and not any(each.added for memory in memories for each in memory.contents):
         raise ConfigError("--frozen-bits is for the weights under a LoRA. Give lora_rank=16, or another rank.")
@@ -80,21 +85,30 @@ def _memory(arguments: argparse.Namespace) -> None:
         note("A preset's LoRA is taken to adapt the usual layers of the model's blocks. lora_targets=... names others.")
 
 
-def _size(preset: Preset, model: str, parts: list[str], frozen_bits: int | None) -> _Sized:
+def _size(preset: Preset, model: str, parts: list[str], frozen_bits: int | None) -> _Sized | str:
+    """A text says why a trainer's job on this model is not known."""
+    from stepforge.jobs.sources import read_header
+    from stepforge.preflight.describing import about_model
     from stepforge.preflight.draft import Draft
     from stepforge.preflight.verdict import cure_memory
     from stepforge.sizing.presets import PresetRun
 
-    if not (preset.origin and preset.as_read) or parts:
-        if preset.origin:
-            note("With --train, only the optimizer is taken from a trainer's config.")
-        run = PresetRun(preset, model, parts, frozen_bits)
+    run = PresetRun(preset, model, parts, frozen_bits)
+    if not (preset.origin and preset.as_read):
         return _Sized(run.memory(), run.cure)
     with naming(path := preset.as_read[0]):
         draft = Draft(read_document(path), model, partial(_as_told, preset, frozen_bits))
-        if isinstance(draft.memory, Exception):
-            raise draft.memory
-    return _Sized(draft.memory, lambda card: cure_memory(draft, card)[1])
+    if parts or (draft.job.unknown and "lora_rank" in preset.training):
+        note(f"Only the optimizer is taken from {path.name}. The command line describes the rest of the job.")
+        return _Sized(run.memory(), run.cure)
+    if not isinstance(draft.memory, Exception):
+        return _Sized(draft.memory, lambda card: cure_memory(draft, card)[1])
+    read_header(draft.job.parts[0].source, draft.job.lookup)  # a model that cannot be read is the first cause
+    if lines := about_model(draft.job):
+        return (
+            f"{draft.memory} {lines[0]} To size its optimizer on a plain job, add lora_rank=16, or 0 for a fine-tune."
+        )
+    raise draft.memory
 
 
 def _as_told(preset: Preset, frozen_bits: int | None, job: "Job") -> "Job":

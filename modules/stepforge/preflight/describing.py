@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 
+from stepforge.errors import StepforgeError
 from stepforge.jobs.contents import Contents
 from stepforge.jobs.job import Adapter, Job, Part
+from stepforge.jobs.sources import read_header
 from stepforge.sizing.memory import Memory
 from stepforge.trainer_files.common.trainer_file import Reading
 from stepforge.utils.tables import amount
@@ -40,6 +42,16 @@ def about_memory(memory: Memory) -> str:
         + f". Another {amount(size.offloaded)} stays in RAM" * bool(size.offloaded)
         + "."
     )
+
+
+def about_model(job: Job) -> list[str]:
+    """A line on the main part's file, for a job that cannot be sized although its header can be read."""
+    try:
+        header = read_header(job.parts[0].source, job.lookup) if job.unknown else {}
+    except StepforgeError:
+        return []
+    count, size = sum(each.size for each in header.values()), sum(each.nbytes for each in header.values())
+    return [f"The model itself has {count:,} weights, which take {amount(size)} as they are stored."] * bool(header)
 
 
 def method_of(contents: Contents) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, Problem
 from stepforge.jobs.reader import Edit, WillStopError
-from stepforge.preflight.describing import about_job, about_memory
+from stepforge.preflight.describing import about_job, about_memory, about_model
 from stepforge.preflight.draft import Draft
 from stepforge.sizing.cards import RESERVE, Card
 from stepforge.sizing.memory import Memory
@@ -46,14 +46,13 @@ def check(
     memory = draft.memory if isinstance(draft.memory, Memory) else None
     cured, findings, uncured = _cure_hazards(draft)
     cause = "See the findings." if isinstance(draft.memory, WillStopError) else draft.memory
-    lines = [about_memory(memory) if memory else f"Memory: not known. {cause}"]
-    if memory and card is not None:
-        on = Card(card, reserve)
-        verdict = f"On a card of {card:g} GB, {document.path.name or 'the job'} {on.verdict(memory.footprint)}"
-        lines.append(verdict)
+    lines = [about_memory(memory)] if memory else [f"Memory: not known. {cause}", *about_model(draft.job)]
+    if card is not None:
+        on, start = Card(card, reserve), f"On a card of {card:g} GB, {document.path.name or 'the job'}"
+        lines += [f"{start} {on.verdict(memory.footprint)}"] if memory else []
         if isinstance(cured.memory, Memory) and on.fits(cured.memory.footprint) is False:
-            if on.fits(memory.footprint) is not False:
-                verdict = f"With the cures above, it {on.verdict(cured.memory.footprint)}"
+            was_over = memory and on.fits(memory.footprint) is False
+            verdict = lines[-1] if was_over else f"With the cures above, it {on.verdict(cured.memory.footprint)}"
             fitted, cure = cure_memory(cured, on)
             findings.append(Problem(None, verdict, cure))
             uncured += findings[-1:] * (fitted is cured)
@@ -68,9 +67,8 @@ def cure_memory(draft: Draft, card: Card) -> tuple[Draft, str]:
     if size > card.room:
         least = f" The least that they reach is {amount(size)}." * bool(edits)
         file = draft.reader.file
-        more = f" There are more after {file.attach_command}." * (
-            not file.is_attached and draft.job.parts[0].trains is not None
-        )
+        is_fine_tune = draft.job.parts[0].trains is not None  # only then is the optimizer's share large
+        more = f" There are more after {file.attach_command}." * (is_fine_tune and not file.is_attached)
         return draft, f"None of the settings that stepforge knows of makes it fit.{least}{more}"
     return fitted, f"It takes {amount(size)} with: {_in_words(draft, fitted, edits)}"
 
