@@ -147,6 +147,17 @@ def test_a_hazard_stops_the_run_and_its_cure_does_not(runs, name):
     assert "error" not in measured[f"{name}_cured"]
 
 
+def test_a_fine_tune_runs_on_the_adafactor_that_makes_it_fit(runs, tmp_path):
+    folder = runs[0].parent
+    document = read_document(write_job(tmp_path, "tight", TUNE | HALF | {"base_model_name": str(folder / "model")}))
+    room = 2.3 * Draft(document).memory.footprint.weights  # Adafactor saves little on so small a model
+    cured = check(document, room / 2**30, reserve=0).cured
+    assert cured.data["optimizer"]["optimizer"] == "ADAFACTOR"
+    document.path.write_bytes(cured.to_bytes())
+    inside("runs", tmp_path)
+    assert sum(json.loads((tmp_path / "measured.json").read_text())["tight"].values()) < room
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_filter_that_stops_the_run_is_named(runs, name):
     folder, measured = runs

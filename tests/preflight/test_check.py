@@ -1,6 +1,7 @@
 """`stepforge check` as a user runs it. What each trainer's keys mean is tested in tests/jobs."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -79,7 +80,8 @@ def test_the_cure_swaps_the_fewest_blocks_and_fix_writes_it(capsys):
     assert Path("mine.toml").read_bytes() == before
 
     assert run(capsys, "mine.toml", "--card", "5", "--fix")[0] == 0
-    assert Path("mine.toml").read_bytes() == before + f"fp8_base = true\nblocks_to_swap = {blocks}\n".encode()
+    added = f"fp8_base = true\nblocks_to_swap = {blocks}\n"
+    assert Path("mine.toml").read_bytes() == before + added.replace("\n", os.linesep).encode()
     assert [each.read_bytes() for each in Path().glob("mine*.bak*")] == [before]
     assert run(capsys, "mine.toml", "--card", "5")[0] == 0
     assert run(capsys, toml(fp8_base=True, blocks_to_swap=blocks - 1), "--card", "5")[0] == 1
