@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from real_onetrainer import ON_A_CPU
 from stepforge.cli import main
 from stepforge.errors import ConfigError
 from stepforge.jobs.job import Lookup, Source
@@ -91,14 +92,7 @@ def write_job(folder, name, keys):
         cache_dir=str(workspace / "cache"),
         output_model_format="DIFFUSERS_LORA",
         concepts=[{"__version": 2, "path": str(folder / "images")}],
-        samples=[],
-        tensorboard=False,
-        offline_mode=True,
-        train_device="cpu",
-        train_dtype="FLOAT_32",
-        resolution="64",
-        aspect_ratio_bucketing=False,
-        sample_after_unit="NEVER",
+        **ON_A_CPU,
         batch_size=4,
         epochs=1,
     )

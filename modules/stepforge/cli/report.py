@@ -6,7 +6,7 @@ from typing import Any
 
 from stepforge.diagnostics.history import read_history
 from stepforge.diagnostics.journal import DEFAULT_FOLDER
-from stepforge.diagnostics.report import judged, write_page
+from stepforge.diagnostics.report import judged, write_judged
 from stepforge.notices import note
 from stepforge.utils.files import user_path
 from stepforge.utils.tables import printable
@@ -36,8 +36,7 @@ def _report(arguments: argparse.Namespace) -> None:
     print(printable(report.summary))
     for finding in report.findings:
         print(f"\n{finding.title}")
-        setting = [f"Setting: {' '.join(finding.overrides)}"] if finding.overrides else []
-        for text in (finding.evidence, f"Cure: {finding.cure}", *setting):
+        for text in (finding.evidence, *finding.advice):
             print(
                 textwrap.fill(printable(text), 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
             )
@@ -45,5 +44,5 @@ def _report(arguments: argparse.Namespace) -> None:
         print("\nNo findings. The steps show none of the faults that this report looks for.")
     for remark in report.remarks:
         note(remark)
-    target = write_page(run, user_path(arguments.out) if arguments.out else None, history=history)
+    target = write_judged(run, history, report, user_path(arguments.out) if arguments.out else None)
     note(f"The plots are in {target}. Open it in a browser.")

@@ -13,6 +13,12 @@ from stepforge.errors import StepError
 UNNAMED = ""  # in `param_names`, for a parameter that joined named ones without a name
 
 
+def names_in(groups: Iterable[Group]) -> dict[int, str]:
+    """By a parameter's id, for the groups that have names."""
+    pairs = (zip(group["params"], group.get("param_names") or (), strict=False) for group in groups)
+    return {id(param): str(name) for each in pairs for param, name in each}
+
+
 class _Listed(NamedTuple):
     """A group as it was when it was listed."""
 

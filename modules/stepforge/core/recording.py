@@ -11,6 +11,7 @@ from torch import Tensor
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.model_change import ModelChange
+from stepforge.core.param_index import names_in
 from stepforge.diagnostics.board import Board
 from stepforge.diagnostics.journal import Journal
 from stepforge.diagnostics.live import Watch
@@ -77,8 +78,7 @@ class Recording:
                 by_number[number] += group["params"]
             params = {id(p): p for each in by_number.values() for p in each}
             if params.keys() != self._mapped:
-                pairs = (zip(each["params"], each.get("param_names") or (), strict=False) for _, each in watched)
-                names = {id(param): str(name) for each in pairs for param, name in each}
+                names = names_in(group for _, group in watched)
                 self._map, self._mapped = map_of(list(params.values()), names), set(params)
                 self._change.choose(by_number.values(), self._map)
             self._survey = Survey(self._map, *self._change.measure(params.values(), self._map))

@@ -44,9 +44,8 @@ class Watch:
             return
         self._judged_at, report = steps[-1], judged(self._history, is_running=True)
         for finding in report.findings:
-            setting = f" Setting: {' '.join(finding.overrides)}" if finding.overrides else ""
             cause = finding.cure if finding.kind == "still" else ""  # other cures hold numbers, which drift
-            self._tell((finding.kind, cause), f"{finding.title}. {finding.evidence} Cure: {finding.cure}{setting}")
+            self._tell((finding.kind, cause), f"{finding.title}. {finding.evidence} {' '.join(finding.advice)}")
         for listener in tuple(listeners):
             self._guarded(listener, report)
 

@@ -36,10 +36,15 @@ def judged(history: History, *, is_running: bool = False) -> Report:
     return Report(_summary(history) + _change(history), findings, remarks, history.files[-1])
 
 
-def write_page(run: Path, out: Path | None = None, *, history: History | None = None) -> Path:
-    """Write the page of plots, by default beside the diagnostics. Pass the run's `history` if it has been read."""
-    history = history or read_history(run)
-    report, is_own_run = judged(history), run.is_dir() and (run / "config.json").is_file()
+def write_page(run: Path, out: Path | None = None) -> Path:
+    """Write the page of plots, by default beside the diagnostics."""
+    history = read_history(run)
+    return write_judged(run, history, judged(history), out)
+
+
+def write_judged(run: Path, history: History, report: Report, out: Path | None) -> Path:
+    """As `write_page`, for a run that has been read and judged."""
+    is_own_run = run.is_dir() and (run / "config.json").is_file()
     target = out or (run / "report.html" if is_own_run else report.file.with_suffix(".html"))
     _require_replaceable(target)
     title = f"stepforge report: {run.resolve().name if is_own_run else report.file.stem}"

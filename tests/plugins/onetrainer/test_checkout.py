@@ -15,6 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from real_onetrainer import ON_A_CPU
 from screen import virtual_screen
 from stepforge import OptimizerConfig, export_onetrainer, load_checkpoint, load_preset, registry
 from stepforge.diagnostics.history import read_history
@@ -65,14 +66,7 @@ class Checkout:
             output_model_destination=str(workspace / "result.safetensors"),
             output_model_format="KOHYA_LORA" if VERSION >= 11 else "SAFETENSORS",
             concepts=[{"__version": 2, "path": str(self.folder / "images")}],
-            samples=[],
-            tensorboard=False,
-            offline_mode=True,
-            train_device="cpu",
-            train_dtype="FLOAT_32",
-            resolution="64",
-            aspect_ratio_bucketing=False,
-            sample_after_unit="NEVER",
+            **ON_A_CPU,
             backup_before_save=True,
             continue_last_backup=True,
             learning_rate_warmup_steps=0.5,

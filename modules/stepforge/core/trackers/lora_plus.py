@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stepforge.core.groups import Groups
+from stepforge.core.param_index import names_in
 from stepforge.core.trackers.base import Tracker
 from stepforge.core.trackers.siblings import Siblings
 from stepforge.engine.ambient import lasting_tensors
@@ -48,8 +49,7 @@ class LoraMatrices(Tracker):
 
     def _look(self, groups: Groups) -> None:
         params = [param for group in groups for param in group["params"]]
-        named = (zip(group["params"], group.get("param_names") or (), strict=False) for group in groups)
-        names = {id(param): name for pairs in named for param, name in pairs}
+        names = names_in(groups)
         model = ModelMap(params, names, {})  # where names settle it, the search for modules is saved
         if not (all(map(model.name_of, params)) and any(map(model.is_up, params))):
             model = map_of(params, names)

@@ -149,8 +149,7 @@ class Briefing:
             lines += map(Line, why_no_report(self._plugin, self._data) or [waiting])
             return Sheet(heading, [*lines, Line(""), *self._check_lines()], {})
         for finding in report.findings:
-            setting = f" Setting: {' '.join(finding.overrides)}" if finding.overrides else ""
-            lines += [Line(finding.title, True), *map(Line, (finding.evidence, f"Cure: {finding.cure}{setting}", ""))]
+            lines += [Line(finding.title, True), *map(Line, (finding.evidence, " ".join(finding.advice), ""))]
         lines += [*map(Line, (report.summary, *report.remarks, "", "Before the run:")), *self._check_lines()]
         verdict = "Reading all of its records\u2026" if last and not last.done() else _counted(len(report.findings))
         return Sheet(f"{heading} {verdict}", lines, {"Open the report": self._open_page})

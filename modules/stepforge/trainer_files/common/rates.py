@@ -59,8 +59,8 @@ class Rates:
         """
         old, new = self.main.value, effective if self.scale == 1 else _tidy(effective / self.scale)
         is_new = not math.isclose(old, new, rel_tol=1e-12)
-        if self.by_block and (is_new or rescales):
-            raise ConfigError(f"the rates in {self.by_block} would win over a new rate. Remove them first.")
+        if is_new or rescales:
+            self._refuse_block_rates()
         for rate in self._others:
             follows = rate.value == old and (finds_own or rate is self.base)
             if follows or (rescales and finds_own):
@@ -81,12 +81,15 @@ class Rates:
 
     def convert(self, new: Callable[[float], float]) -> None:
         """Change each of the file's rates by a function of what the optimizer gets. A frozen part stays so."""
-        if self.by_block:
-            raise ConfigError(f"the rates in {self.by_block} would win over a new rate. Remove them first.")
+        self._refuse_block_rates()
         idle_base = [self.base] if self.own and self.base.is_in_file and not self.shares_base else []
         for rate in (self.main, *self._others, *idle_base):
             if rate.value and (wanted := new(rate.value * self.scale)) != rate.value * self.scale:
                 rate.store(_tidy(wanted / self.scale))
+
+    def _refuse_block_rates(self) -> None:
+        if self.by_block:
+            raise ConfigError(f"the rates in {self.by_block} would win over a new rate. Remove them first.")
 
     @property
     def _others(self) -> list[Rate]:
