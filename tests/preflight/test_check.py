@@ -269,3 +269,19 @@ def test_a_job_that_can_be_sized_only_after_a_cure_is_then_fitted(capsys):
     said = run(capsys, toml(blocks_to_swap=40), "--card", "2.8", "--fix")[1]
     assert "With the cures above" in said
     assert run(capsys, "mine.toml", "--card", "2.8")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "remark"),
+    [
+        ({"layer_filter_preset": "attn-mlp"}, "Its command line needs layer_filter in the file"),
+        (
+            {"optimizer": {"optimizer": "ADAMW"}, "optimizer_defaults": {"ADAMW": {"fused_back_pass": True}}},
+            "Its command line needs optimizer.fused_back_pass",
+        ),
+        ({"training_method": "EMBEDDING", "embedding": {"model_name": "old.safetensors"}}, "sized by its token_count"),
+    ],
+)
+def test_what_onetrainers_reader_assumes_is_said(keys, remark, capsys):
+    Path("job.json").write_text(json.dumps({"training_method": "LORA", "base_model_name": "gone", **keys}))
+    assert remark in run(capsys, "job.json")[1]

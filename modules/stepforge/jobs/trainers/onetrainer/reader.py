@@ -19,7 +19,7 @@ from stepforge.jobs.reader import (
 from stepforge.jobs.trainers.onetrainer.formats import COMPRESSED, GGUF, QUANTISERS, svd_dtype
 from stepforge.jobs.trainers.onetrainer.parts import FILTER, Parts
 from stepforge.jobs.trainers.onetrainer.settings import PLAIN, Settings
-from stepforge.notices import note
+from stepforge.notices import warn
 from stepforge.trainer_files.common.tables import table_at
 from stepforge.trainer_files.onetrainer.file import OneTrainerFile
 from stepforge.trainer_files.onetrainer.keys import ACCUMULATION, WARM_UP
@@ -68,11 +68,11 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
         ema = settings.word("ema", "OFF", ("OFF", "GPU", "CPU"))
         accumulation, warm_up = settings.count(ACCUMULATION, 1), settings.number(WARM_UP, DEFAULT_WARM_UP)
         if parts.window_filter:
-            note(f"The layers are those that OneTrainer's window picks. Its command line needs {FILTER} in the file.")
+            warn(f"The layers are those that OneTrainer's window picks. Its command line needs {FILTER} in the file.")
         if self._fuses_only_in_window:
-            note("The fused back pass is on in OneTrainer's window. Its command line needs optimizer.fused_back_pass.")
+            warn("The fused back pass is on in OneTrainer's window. Its command line needs optimizer.fused_back_pass.")
         if any(each.get("model_name") or each.get("token_count") is None for each in parts.embeddings):
-            note("An embedding is sized by its token_count, or as one token. Its file or its text may give it more.")
+            warn("An embedding is sized by its token_count, or as one token. Its file or its text may give it more.")
         return Job(
             self.file.title,
             parts.all(),
