@@ -5,7 +5,9 @@ A launcher script would not be enough, because trainers spawn their multi-GPU ra
 
 import re
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from stepforge.errors import ConfigError
@@ -17,6 +19,7 @@ from stepforge_hook import ALL
 _NAME = "zz_stepforge.pth"
 _LINE = """import sys; exec("try: import stepforge_hook; stepforge_hook.attach('{}')\\nexcept ImportError: pass")\n"""
 _EARLIER_NAME = "zz_stepforge_onetrainer.pth"
+_ASSUMED = ContextVar[Mapping[str, bool] | None]("assumed", default=None)
 
 
 def hook_file(trainer: Trainer | None = None) -> Path:
@@ -28,11 +31,23 @@ def hook_file(trainer: Trainer | None = None) -> Path:
 
 def attached() -> dict[str, bool]:
     """Each attached trainer's name, and whether its own optimizers are taken over."""
+    if (assumed := _ASSUMED.get()) is not None:
+        return dict(assumed)
     words = " ".join(re.findall(r"attach\('(.*?)'\)", _text(hook_file()))).split()
     found = {word.removesuffix(ALL): word.endswith(ALL) for word in words}
     if (earlier := hook_file(ONETRAINER)) != hook_file():
         found[ONETRAINER.name] = "takes_all" in _text(earlier)
     return found
+
+
+@contextmanager
+def assuming(trainers: Mapping[str, bool]) -> Iterator[None]:
+    """Have `attached` give these inside the block, for configs that another environment will run."""
+    token = _ASSUMED.set(trainers)
+    try:
+        yield
+    finally:
+        _ASSUMED.reset(token)
 
 
 def describe(trainer: Trainer) -> str:
