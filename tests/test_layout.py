@@ -23,7 +23,7 @@ LAYERS = [
     "jobs",
     "presets",
     "trainer_files factory forms",
-    "config wrappers optimizers",
+    "config wrappers optimizers best",
     "core",
     "registry engine diagnostics model_map",
     "interop",

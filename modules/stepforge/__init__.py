@@ -30,6 +30,7 @@ from stepforge.presets import (
 )
 
 if TYPE_CHECKING:
+    from stepforge.best.keeper import KeepBest as KeepBest
     from stepforge.core.checkpoint.files import load_checkpoint as load_checkpoint, save_checkpoint as save_checkpoint
     from stepforge.core.fused import FusedBackPass as FusedBackPass, install_fused_back_pass as install_fused_back_pass
     from stepforge.factory import create_optimizer as create_optimizer
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "create_optimizer": "factory",
     "Optimizer": "plugins.optimizer",
+    "KeepBest": "best.keeper",
     "FusedBackPass": "core.fused",
     "install_fused_back_pass": "core.fused",
     "load_checkpoint": "core.checkpoint.files",

@@ -2,6 +2,7 @@
 
 import json
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import count, product
 from pathlib import Path
@@ -14,6 +15,15 @@ from stepforge.utils.files import user_path
 FORMAT_KEY, FORMAT_VERSION = "stepforge_diagnostics", 2
 DEFAULT_FOLDER, IN_RUN = "stepforge-diagnostics", "diagnostics"  # the second is in a folder of `stepforge train`
 SUFFIX, RANK_MARK = ".jsonl", "-rank"
+
+
+_latest: Callable[[], "Journal | None"] = lambda: None  # noqa: E731
+
+
+def latest_file() -> Path | None:
+    """The diagnostics of the run that is training in this process, if it records any."""
+    journal = _latest()
+    return journal and journal._path
 
 
 class Follower(Protocol):
@@ -33,6 +43,8 @@ class Journal:
         self._follower_types, self._followers = followers, list[Follower]()
         self._unwritten = [{FORMAT_KEY: FORMAT_VERSION}]  # later lines cannot be read without these
         self._has_failed = False
+        global _latest
+        _latest = weakref.ref(self)
 
     def describe(self, layers: dict[str, Any]) -> None:
         """Name the layers of a part's later records."""

@@ -4,6 +4,7 @@ from typing import cast
 
 from torch.optim import Optimizer
 
+from stepforge.best.settings import leave_with
 from stepforge.config import OptimizerConfig
 from stepforge.config.resolving import Resolution
 from stepforge.core.library_stalls import watch_library
@@ -55,6 +56,7 @@ def build(inventory: Inventory, resolution: Resolution) -> Optimizer:
         watch_library(optimizer, entry.name, estimates=entry.learning_rate_free, is_asked_for=entry.has_core_twin)
     if entry.has_core_twin:
         refuse_core_checkpoints(optimizer, entry.name)
+    leave_with(optimizer, settings)
     optimizer = wrap(optimizer, settings)
     accept_earlier_split(optimizer, inventory.adapters)
     return optimizer

@@ -130,6 +130,32 @@ class WeightAverage:
 
 
 @dataclass(kw_only=True)
+class BestWeights:
+    """Best weights"""
+
+    keep_best: bool | None = option(
+        "Keep the best weights",
+        "Scores an average of the weights on the trainer's validation images, and saves the best beside the last.",
+    )
+    keep_best_every: int | None = option(
+        "Scoring interval",
+        "Steps between scores. null keeps scoring under a tenth of the run's time.",
+        AT_LEAST_ONE,
+        needs="keep_best",
+        optional=True,
+    )
+    keep_best_decay: float | None = option(
+        "Decay of the scored average",
+        "How much of that average is kept at each step. 0 scores the plain weights, and needs less RAM.",
+        BELOW_ONE,
+        needs="keep_best",
+    )
+    patience: int | None = option(
+        "Patience", "Ends the run after this many scores without a new best. 0 is off.", NON_NEGATIVE, needs="keep_best"
+    )
+
+
+@dataclass(kw_only=True)
 class Execution:
     """Execution"""
 
@@ -478,6 +504,7 @@ class Options(
     Decay,
     Diagnostics,
     Execution,
+    BestWeights,
     WeightAverage,
     Memory,
     Soap,

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from stepforge.options.best import BEST_DEFAULTS
+
 # The options that the core adds to any rule.
 ADDITION_DEFAULTS: dict[str, Any] = {
     "clip_grad_norm": 0.0,
@@ -47,6 +49,7 @@ UNIVERSAL_DEFAULTS: dict[str, Any] = {
     "lookahead": False,
     "lookahead_k": 5,
     "lookahead_alpha": 0.5,
+    **BEST_DEFAULTS,
 }
 
 # Defaults that were off before 0.2. A saved run keeps its own value of these, unless the user chooses one.

@@ -81,6 +81,13 @@ def atomic_writer(path: str | os.PathLike[str], *, mode_of: Path | None = None) 
         os.fsync(stream.fileno())
 
 
+def flush_to_disk(folder: Path) -> None:
+    """For files that another library has written, so that a power cut after their move leaves them whole."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("r+b") as stream:
+            os.fsync(stream.fileno())
+
+
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     with atomic_writer(path) as stream:
         stream.write(text.encode("utf-8", "backslashreplace"))

@@ -14,6 +14,7 @@ from stepforge.utils.files import user_path
 
 DIGIT_SIDE = 8
 DIGIT_CLASSES = 10
+HELD_OUT_SHARE = 0.1
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 
 

@@ -16,7 +16,7 @@ from stepforge.errors import ConfigError, naming
 from stepforge.lab.train.data import DIGIT_CLASSES, DIGIT_SIDE
 from stepforge.options.training import TrainSettings
 from stepforge.stages.newton_schulz import cpu_multiplies_bf16
-from stepforge.utils.files import move
+from stepforge.utils.files import flush_to_disk, move
 
 _NEW_MODEL_SIDE = 32
 _SAMPLE_BATCH = 64
@@ -79,9 +79,7 @@ class Diffusion:
                     DDPMPipeline(unet=self.unet, scheduler=self.scheduler).save_pretrained(staged)
             except SafetensorError as error:
                 raise OSError(str(error)) from None
-            for path in filter(Path.is_file, staged.rglob("*")):
-                with path.open("r+b") as stream:
-                    os.fsync(stream.fileno())
+            flush_to_disk(staged)
             move(staged, folder)
 
     @property

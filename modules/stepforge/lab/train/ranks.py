@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from stepforge.core.sharding import gathered, is_dtensor, own_part
-from stepforge.errors import ConfigError, StepforgeError
+from stepforge.errors import ConfigError
 from stepforge.notices import logger, warn
 from stepforge.utils.devices import choose_device
+from stepforge.utils.ranks import by_leader
 
 Result = TypeVar("Result")
 
@@ -52,20 +53,8 @@ class Ranks:
         return total.item() / self.world
 
     def on_leader(self, work: Callable[[], Result]) -> Result:
-        """Only the leader does the work. Every rank gets its result or its error, so that none is left waiting."""
-        if self.world == 1:
-            return work()
-        box: list[Any] = [None]
-        if self.leads:
-            try:
-                box[0] = work()
-            except (StepforgeError, OSError) as error:
-                box[0] = error
-        dist.broadcast_object_list(box)
-        if isinstance(box[0], Exception):
-            raise box[0]
-        result: Result = box[0]
-        return result
+        """Every rank gets the result, or the error."""
+        return work() if self.world == 1 else by_leader(work)
 
     def whole(self, content: Any) -> Any:
         """With each sharded tensor joined, in the leader's host memory. Every rank must call it."""

@@ -1,0 +1,119 @@
+"""Says from its held-out losses whether a run was too short, about right or too long."""
+
+import math
+import statistics
+from typing import NamedTuple
+
+from stepforge.diagnostics.scores import OUT_OF_PATIENCE, Score, Scores
+
+_MATTERS = 0.005  # a smaller share of the loss is no reason to change a run, however sure it is
+_LATE = 0.75  # a best beyond this share of the run lies at its end
+_FEW_IMAGES = 8
+# Student's t with 5% in one tail, by degrees of freedom. Each value also serves up to the next.
+_T = {1: 6.314, 2: 2.920, 3: 2.353, 4: 2.132, 5: 2.015, 7: 1.895, 10: 1.812, 20: 1.725, 60: 1.671}
+
+
+class Difference(NamedTuple):
+    """Both are shares of the other score's loss."""
+
+    share: float  # negative if the loss is lower than the other
+    noise: float  # what the choice of held-out images alone may give. Infinite with one image
+
+    @property
+    def is_within_noise(self) -> bool:
+        return math.isfinite(self.share) and abs(self.share) <= self.noise
+
+    def __str__(self) -> str:
+        return f"{abs(self.share):.{1 if abs(self.share) >= 0.001 else 2}%} {'above' if self.share > 0 else 'below'}"
+
+
+def difference(score: Score, other: Score) -> Difference:
+    """A paired t-test over the images, since they differ far more from each other than from step to step."""
+    if math.isinf(score.loss) or math.isinf(other.loss):
+        return Difference(math.inf if math.isinf(score.loss) else -1.0, 0.0)
+    gaps = [one - two for one, two in zip(score.losses, other.losses, strict=True)]
+    scale, freedom = abs(other.loss) or 1.0, len(gaps) - 1
+    if not freedom:
+        return Difference(gaps[0] / scale, math.inf)
+    t = _T[max(each for each in _T if each <= freedom)]
+    return Difference(statistics.fmean(gaps) / scale, t * statistics.stdev(gaps) / math.sqrt(len(gaps)) / scale)
+
+
+class Length(NamedTuple):
+    kind: str  # early, unlearnt, diverged, long, short or right
+    title: str
+    text: str
+
+
+def judge_length(record: Scores) -> Length:
+    first, final, best = record.scores[0], record.scores[-1], record.best
+    if math.isinf((record.last or final).loss):
+        kept = f" {_use(record, best)}" if best and best.loss < first.loss else ""
+        text = f"The held-out loss at step {final.step:,} is not a number. Lower the learning rate.{kept}"
+        return Length("diverged", "The run diverged", text)
+    if best is None or final is first:
+        return Length("early", "No best model yet", f"The held-out loss at step {first.step:,} was {first.loss:#.4g}.")
+    if best.loss >= first.loss and best.step != first.step:
+        return _unlearnt(record, best)
+    facts = f"{_use(record, best)} {_against(record, best)}".strip()
+    if not record.ended:
+        return Length("early", f"The best so far is step {best.step:,}", f"{facts} The run has not reached its end.")
+    rise = difference(final, best)
+    if best.step <= _LATE * final.step and rise.share > _MATTERS:
+        trend = f"By step {final.step:,}, the held-out loss had risen to {rise} its lowest.{_doubt(rise, best)}"
+        cure = "Patience ended it." if record.ended == OUT_OF_PATIENCE else f"About {best.step:,} steps were enough."
+        return Length("long", f"The run {_was(rise)} too long", f"{trend} {cure} {facts}")
+    earlier = next((each for each in reversed(record.scores) if each.step <= _LATE * final.step), first)
+    fall = difference(final, earlier)
+    if best.step >= final.step and fall.share < -_MATTERS:
+        trend = f"The held-out loss was still falling, and ended {fall} that of step {earlier.step:,}."
+        cure = "More steps or a higher learning rate may give a better model."
+        return Length("short", f"The run {_was(fall)} too short", f"{trend}{_doubt(fall, best)} {cure} {facts}")
+    trend = "The held-out loss was lowest near the end." if best.step > _LATE * final.step else "It ended on a plateau."
+    if -difference(best, first).share < _MATTERS and not first.step:
+        return _unlearnt(record, best)
+    return Length("right", "The run's length was about right", f"{trend} {facts}")
+
+
+def _unlearnt(record: Scores, best: Score) -> Length:
+    change = difference(best, record.scores[0])
+    text = f"Its lowest, at step {best.step:,}, is {change} that before training.{_doubt(change, best)}"
+    if not record.ended:
+        return Length("early", "The held-out loss has not fallen yet", text)
+    has_risen = difference(record.scores[-1], record.scores[0]).share > _MATTERS
+    cure = "Try a lower learning rate" if has_risen else "Try a higher learning rate or more steps"
+    check = "and check that the held-out images are like the others."
+    return Length("unlearnt", "The held-out loss did not fall", f"{text} {cure}, {check}")
+
+
+def _was(change: Difference) -> str:
+    return "may have been" if change.is_within_noise else "was"
+
+
+def _use(record: Scores, best: Score) -> str:
+    return f"Use step {best.step:,}, which is saved as {record.model}, with a held-out loss of {best.loss:#.4g}."
+
+
+def _against(record: Scores, best: Score) -> str:
+    first, last = record.scores[0], record.last
+    start = f"that of step {first.step:,}" if first.step else "that before training"
+    gain = difference(best, first)
+    said = [f"That is {gain} {start}.{_doubt(gain, best, advises=False)}"] * (best.step != first.step)
+    if last and last.loss == best.loss:
+        said.append("The last weights are as good.")
+    elif last and math.isfinite(last.loss):
+        lead = difference(best, last)
+        said.append(f"It is {lead} that of the last weights.{_doubt(lead, best, advises=False)}")
+    return " ".join(said)
+
+
+def _doubt(change: Difference, score: Score, *, advises: bool = True) -> str:
+    if not change.is_within_noise:
+        return ""
+    count = len(score.losses)
+    if not advises:
+        return " This is within the noise." if count > 1 else ""
+    if count == 1:
+        return " With one held-out image, this cannot be told from noise."
+    more = " More of them would tell." if count < _FEW_IMAGES else ""
+    return f" This is within the noise, which is {change.noise:.1%} on {count} held-out images.{more}"

@@ -1,0 +1,25 @@
+"""Work that one of several processes does for all."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from stepforge.errors import StepforgeError
+
+Result = TypeVar("Result")
+
+
+def by_leader(work: Callable[[], Result]) -> Result:
+    """Only rank 0 does the work. Every rank gets its result or its error, so that none is left waiting."""
+    box: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            box[0] = work()
+        except (StepforgeError, OSError) as error:
+            box[0] = error
+    dist.broadcast_object_list(box)
+    if isinstance(box[0], Exception):
+        raise box[0]
+    result: Result = box[0]
+    return result
