@@ -72,7 +72,7 @@ class KeepBest:
         held_out: str = "",
         together: bool = True,
         settings: BestSettings | None = None,
-        keep_best_every: int | None = None,
+        keep_best_every: float | None = None,
         keep_best_decay: float | None = None,
         patience: int | None = None,
     ) -> None:
@@ -86,10 +86,14 @@ class KeepBest:
         self._average = Average(self._weights, self.settings.keep_best_decay)
         self._is_shared = together and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         self._rank = dist.get_rank() if self._is_shared else 0
+        if not (self._weights or self._is_shared):  # a pipeline's stage may have none
+            raise ConfigError("KeepBest got no trained weights.")
+        self._every = interval.in_steps(self.settings.keep_best_every, steps)
         self.scores = Scores(self._files.model.name, uuid.uuid4().hex, held_out, planned=steps)
         self.steps_done = 0
         self._training: list[Any] = [0.0, 0]  # the sum of the losses since the last score, and their count
-        self._cost = self._seconds_at_score = self._clock = 0.0
+        self._costs = [0.0]  # the seconds of the latest scores
+        self._seconds_at_score = self._clock = 0.0
 
     @property
     def path(self) -> Path:
@@ -203,11 +207,11 @@ class KeepBest:
 
     def _is_due(self) -> bool:
         record, step = self.scores, self.steps_done
-        if every := self.settings.keep_best_every:
-            return step % every == 0
+        if self._every:
+            return step % self._every == 0
         since = record.seconds - self._seconds_at_score + time.perf_counter() - self._clock
         return interval.may_be_due(record, step) and self._agreed(
-            lambda: interval.is_affordable(record, step, since, self._cost)
+            lambda: interval.is_affordable(record, step, since, self._costs)
         )
 
     def _has_stalled(self) -> bool:
@@ -241,7 +245,8 @@ class KeepBest:
                 self._training = [0.0, 0]
             is_best = is_candidate and score.loss < (record.best.loss if record.best else math.inf)
             is_best = is_best and self._keep(score)
-        self._cost, self._seconds_at_score = time.perf_counter() - began, record.seconds
+        self._costs = [*filter(None, self._costs[-2:]), time.perf_counter() - began]
+        self._seconds_at_score = record.seconds
         if not last:
             self._say(f"Step {score.step:,}: the held-out loss is {score.loss:#.4g}{', a new best' * is_best}.")
             self._publish()
@@ -296,8 +301,8 @@ class KeepBest:
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        if (device := self._weights[0].device).type == "cuda":  # or the step's own work would count as ours
-            torch.cuda.synchronize(device)
+        if self._weights and self._weights[0].is_cuda:  # or the step's own work would count as ours
+            torch.cuda.synchronize(self._weights[0].device)
         began = time.perf_counter()
         self.scores.seconds += began - self._clock
         with torch.no_grad():
@@ -320,9 +325,7 @@ def _optimizers_and_weights(given: Any) -> tuple[list[Any], list[Tensor]]:
     optimizers = [each for each in items if not isinstance(each, Tensor)]
     weights = [each for each in items if isinstance(each, Tensor)]
     weights += [param for each in optimizers for group in each.param_groups for param in group["params"]]
-    if not (unique := list({id(each): each for each in weights if each.is_floating_point()}.values())):
-        raise ConfigError("KeepBest got no trained weights.")
-    return optimizers, unique
+    return optimizers, list({id(each): each for each in weights if each.is_floating_point()}.values())
 
 
 @contextmanager

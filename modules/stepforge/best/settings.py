@@ -14,7 +14,7 @@ _ATTRIBUTE = "_stepforge_best"
 
 class BestSettings(NamedTuple):
     keep_best: bool
-    keep_best_every: int | None
+    keep_best_every: float | None
     keep_best_decay: float
     patience: int
 

@@ -137,10 +137,10 @@ class BestWeights:
         "Keep the best weights",
         "Scores an average of the weights on the trainer's validation images, and saves the best beside the last.",
     )
-    keep_best_every: int | None = option(
+    keep_best_every: float | None = option(
         "Scoring interval",
-        "Steps between scores. null keeps scoring under a tenth of the run's time.",
-        AT_LEAST_ONE,
+        "Steps between scores, or below 1 that share of the run. null keeps scoring under a tenth of the run's time.",
+        POSITIVE,
         needs="keep_best",
         optional=True,
     )
