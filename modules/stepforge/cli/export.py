@@ -7,7 +7,7 @@ from stepforge.cli.arguments import DEFAULT_PRESET, add_config_arguments, split_
 from stepforge.cli.describe import read_named
 from stepforge.notices import note, warn
 from stepforge.presets import format_at, write_back
-from stepforge.presets.export import export, kohya_command_line
+from stepforge.presets.export import export, export_beside_unknown, kohya_command_line
 from stepforge.utils.files import user_path
 
 
@@ -28,6 +28,8 @@ def _export(arguments: argparse.Namespace) -> None:
     source, overrides = split_config_arguments(arguments)
     if source is None and arguments.into is None:
         note(f"No config is named, so the preset {DEFAULT_PRESET} is exported. To edit a file's own, use --into.")
+    elif source is None and export_beside_unknown(overrides, arguments.into, dry_run=arguments.dry_run, tell=print):
+        return
     preset = read_named(source or arguments.into or DEFAULT_PRESET, overrides)
     config = preset.optimizer
     for sentence in config.advice():

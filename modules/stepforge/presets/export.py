@@ -1,20 +1,22 @@
 """Writes a config's optimizer into another trainer's file, new or existing."""
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, naming
 from stepforge.notices import note, silenced, warn
+from stepforge.options.best import BEST_DEFAULTS
 from stepforge.presets.checking import check_edit, note_inherited, warnings_about
 from stepforge.presets.formats import surroundings, trainer_file
 from stepforge.presets.locating import AnyPath
-from stepforge.presets.native import FORMAT_KEY
+from stepforge.presets.native import FORMAT_KEY, Preset, with_overrides
 from stepforge.presets.request import request_for
 from stepforge.presets.saving import Tell, document_at, replace_file
 from stepforge.registry import Entry
-from stepforge.trainer_files.common.trainer_file import Reading, TrainerFile
+from stepforge.trainer_files.common.class_file import ClassFile
+from stepforge.trainer_files.common.trainer_file import Reading, Request, TrainerFile
 from stepforge.trainer_files.documents import Document
 from stepforge.trainer_files.documents.script.editing import quoted
 from stepforge.trainer_files.kohya.command import for_any_shell
@@ -52,6 +54,28 @@ def export(
             raise ConfigError(f"it is a {file.form} for {file.title}, so it was left as it is.")
         is_new = file is None and "optimizer" not in document.data
         return write_into(config, file or _open_as(document, format), is_new=is_new, dry_run=dry_run, tell=tell)
+
+
+def export_beside_unknown(overrides: Sequence[str], path: AnyPath, *, dry_run: bool = False, tell: Tell = note) -> bool:
+    """Write settings of `keep_best` beside an optimizer that no entry stands for. Returns whether that is the case."""
+    if not (overrides and all(each.partition("=")[0].strip() in BEST_DEFAULTS for each in overrides)):
+        return False
+    with naming(path, "written"), nullcontext() if dry_run else editing():
+        if not isinstance(file := trainer_file(document_at(user_path(path))), ClassFile):
+            return False
+        with silenced(), suppress(ConfigError):
+            file.entry()
+            return False
+        config = with_overrides(Preset(OptimizerConfig()), overrides).optimizer  # any entry has these settings
+        named = config.named_settings()
+        settings = {name: config.settings()[name] for name in named}
+        wanted = _as_read(file) | settings
+        file.edit(Request(config.entry, settings, named, named, is_switch=False, rescales=False))
+        edited = file.document.edited(file.edited_data(), for_others=True)
+        if _as_read(type(file)(edited, surroundings())) != wanted:
+            raise ConfigError(f"{file.title} would not read the change as it is meant, so it was left as it is.")
+        replace_file(file.document, edited, dry_run=dry_run, tell=tell)
+    return True
 
 
 def write_into(
@@ -122,6 +146,11 @@ def _read(file: TrainerFile, entry: Entry, *, is_new: bool) -> Reading | None:
             if is_same_optimizer:
                 raise
     return None
+
+
+def _as_read(file: ClassFile) -> dict[str, object]:
+    with silenced():
+        return {"class": (file.name(), file.arguments()), **BEST_DEFAULTS, **file.best_settings()}
 
 
 def _open_as(document: Document, format: str | None) -> TrainerFile:

@@ -8,6 +8,7 @@ from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError
 from stepforge.notices import note
 from stepforge.options.auxiliary import AUXILIARY_OPTIONS
+from stepforge.options.best import split_best
 from stepforge.registry import Entry
 from stepforge.trainer_files.common.trainer_file import (
     KEEPING,
@@ -95,7 +96,8 @@ def _switch(entry: Entry, named: Mapping[str, Any], file: TrainerFile, before: R
     try:
         settings = resolved(entry, {RATE: rate, **kept, **named})
     except ConfigError:  # the kept settings clash with the named ones
-        kept, settings = {}, resolved(entry, {RATE: rate, **named})
+        kept = split_best(kept)[0]  # these clash with none
+        settings = resolved(entry, {RATE: rate, **kept, **named})
     required = {RATE, *kept, *named}
     return Request(entry, settings | dict(named), required, set(settings), is_switch=True, rescales=rescales)
 

@@ -120,7 +120,7 @@ class AiToolkitFile(ClassFile):
     def names_for(self, entry: Entry) -> list[str]:
         return [name for name, built in classes().items() if built.entry is entry]
 
-    def arguments(self) -> dict[str, Any]:
+    def all_arguments(self) -> dict[str, Any]:
         return with_texts_marked(table_at(self.train, "optimizer_params"))
 
     def set_arguments(self, changes: Mapping[str, Any]) -> None:

@@ -99,7 +99,7 @@ class DiffusionPipeFile(ClassFile):
     def names_for(self, entry: Entry) -> list[str]:
         return [name for name, built in classes().items() if built.entry is entry]
 
-    def arguments(self) -> dict[str, Any]:
+    def all_arguments(self) -> dict[str, Any]:
         return arguments_in(self.table)
 
     def set_arguments(self, changes: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, MutableMapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
@@ -12,11 +13,12 @@ from stepforge.errors import ConfigError, nearest
 from stepforge.interop.library_class import BACK_ENDS, StateType
 from stepforge.notices import note, silenced, warn
 from stepforge.options import OPTIONS
+from stepforge.options.best import BEST_DEFAULTS, split_best
 from stepforge.registry import Entry, library_choice
 from stepforge.registry.library_choice import outside_core
 from stepforge.trainer_files.common import own_names
 from stepforge.trainer_files.common.choosing import Choice, best_choice, eager_anyway
-from stepforge.trainer_files.common.optimizer_class import OptimizerClass
+from stepforge.trainer_files.common.optimizer_class import LooksOff, OptimizerClass
 from stepforge.trainer_files.common.own_names import SELECTORS, OwnClass
 from stepforge.trainer_files.common.takeover import Takeover
 from stepforge.trainer_files.common.trainer_file import (
@@ -34,12 +36,14 @@ from stepforge.trainer_files.common.trainer_file import (
 from stepforge.trainer_files.documents.changes import ABSENT
 
 _ROUNDING, _DECAY = "stochastic_rounding", "weight_decay"
+NO_VALIDATION = "has no validation, and keep_best needs a loss on held-out images"
 
 
 class ClassFile(TrainerFile):
     """Reads and edits the class and its arguments. A subclass says where its trainer keeps them."""
 
     takeover: ClassVar[Takeover]
+    validates: ClassVar[bool] = True  # the trainer can hold images out, as `keep_best` needs
     _takeover_objection: str | None = None  # set with `built`, if a takeover was wanted and refused
 
     @abstractmethod
@@ -58,8 +62,8 @@ class ClassFile(TrainerFile):
         """The trainer's names for the entry's algorithm, the best first."""
 
     @abstractmethod
-    def arguments(self) -> dict[str, Any]:
-        """The arguments that the file gives the class."""
+    def all_arguments(self) -> dict[str, Any]:
+        """The optimizer's arguments in the file, with the settings of `keep_best` that sit among them."""
 
     @abstractmethod
     def set_arguments(self, changes: Mapping[str, Any]) -> None:
@@ -99,6 +103,14 @@ class ClassFile(TrainerFile):
     def is_ours(self) -> bool:
         """Whether the file names `stepforge.Optimizer`, by any of its names."""
         return own_names.is_ours(self.name())
+
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that reach the class."""
+        return split_best(self.all_arguments())[1]
+
+    def best_settings(self) -> dict[str, Any]:
+        """Those of `keep_best` that the file gives. The plugin takes them out, so they go with any class."""
+        return best_among(self.all_arguments())
 
     @cached_property
     def built(self) -> OptimizerClass:
@@ -173,12 +185,16 @@ class ClassFile(TrainerFile):
                 note(f"The rate is the file's own, and not the {value} in {self.where(argument)}.")
             else:
                 settings[setting], sources[setting] = value, in_file(self.where(argument))
+        for setting, value in (best := self.best_settings()).items():
+            settings[setting], sources[setting] = value, in_file(self.where(setting))
         if built.is_library:
             ask_for_library(built.entry, settings, sources)
         self.adjust(settings, sources)
         reading = self.reading(built.entry, settings, sources)
         if self._loses_average(name, built, reading.settings):
             self._tell_of_lost_average(name, built)
+        if (needy := ["keep_best"] if settings["keep_best"] else [*best]) and self.validates and not self.is_attached:
+            return replace(reading, runner=f"{reading.runner} {needy[0]} needs {self.attach_command}.")
         return reading
 
     def _loses_average(self, name: str, built: OptimizerClass, settings: Mapping[str, Any]) -> bool:
@@ -194,6 +210,32 @@ class ClassFile(TrainerFile):
             note(f"The averaged weights of {name} reach no saved model until you run {self.attach_command}.")
 
     def edit(self, request: Request) -> list[str]:
+        """The settings of `keep_best` are written apart, so that they take no part in choosing the class."""
+        rest = request.without(BEST_DEFAULTS)
+        left_out = self._edit_class(rest) if rest.changed else []
+        needs_hook = self._edit_best(request)
+        if set(rest.changed) - {RATE}:
+            needs_hook |= self.needs_hook(self.name(), rest.entry, {**rest.settings, **dict.fromkeys(left_out)})
+        if needs_hook and not self.is_attached:
+            note(f"{self.title} needs stepforge in its environment for this, and {self.attach_command}.")
+        return left_out
+
+    def _edit_best(self, request: Request) -> bool:
+        """Returns whether a value was written. A default is removed, since an unattached trainer knows no such key."""
+        bare = self.built.bare_settings() if self.is_ours else BEST_DEFAULTS  # ours may have a preset
+        held = {**bare, **self.best_settings()}
+        wanted = {name: request.settings[name] for name in BEST_DEFAULTS if name in request.required}
+        changes = {name: ABSENT if new == bare[name] else new for name, new in wanted.items() if new != held[name]}
+        is_written = any(value is not ABSENT for value in changes.values())
+        if not self.validates and any(changes[name] not in (ABSENT, BEST_DEFAULTS[name]) for name in changes):
+            raise ConfigError(f"it was left as it is, because {self.title} {NO_VALIDATION}.")
+        if isinstance(every := changes.get("keep_best_every"), float) and every.is_integer():
+            changes["keep_best_every"] = int(every)  # steps, and not a share of the run
+        if changes:
+            self.set_arguments(changes)
+        return is_written
+
+    def _edit_class(self, request: Request) -> list[str]:
         clipped = self.counterparts()["clip_grad_norm"].is_on
         left_out = super().edit(request)
         if (clipping := self.counterparts()["clip_grad_norm"]).is_on and not clipped:
@@ -205,9 +247,6 @@ class ClassFile(TrainerFile):
                 rates.set(rate, finds_own=True, rescales=True)
             elif not rates.main.is_in_file:  # the old class had another default
                 rates.set(rate, finds_own=entry.learning_rate_free, rescales=False)
-        needs_hook = self.needs_hook(self.name(), entry, {**request.settings, **dict.fromkeys(left_out)})
-        if set(request.changed) - {RATE} and needs_hook and not self.is_attached:
-            note(f"{self.title} needs stepforge in its environment for this, and {self.attach_command}.")
         return left_out
 
     def edit_optimizer(self, request: Request) -> list[str]:
@@ -310,6 +349,16 @@ def _argument_changes(
         if touched & {*held} and (is_needed or is_kept) and all(built.carries(each, settings[each]) for each in held):
             changes[key] = built.argument(key, settings)
     return changes
+
+
+def best_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The checked settings of `keep_best` among an optimizer's arguments. TOML has only a word for null."""
+    settings = {}
+    for name, written in split_best(arguments)[0].items():
+        value = written.meant if isinstance(written, LooksOff) else written
+        is_null = str(value).casefold() in ("none", "null")
+        settings[name] = BEST_DEFAULTS[name] if is_null else OPTIONS[name].check(value)
+    return settings
 
 
 def as_name(value: Any, key: str) -> str:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from stepforge.notices import note
+from stepforge.registry import Entry
+from stepforge.trainer_files.common.class_file import NO_VALIDATION
 from stepforge.trainer_files.common.optimizer_class import OptimizerClass
 from stepforge.trainer_files.common.rates import Rates
 from stepforge.trainer_files.common.tables import layers_in
@@ -30,6 +32,7 @@ def has_musubis_keys(keys: Collection[str], network_module: Any) -> bool:
 class MusubiFile(SdScriptsFile):
     title = trainer_name = "musubi-tuner"
     takeover = replace(names.TAKEOVER, names=_SHORT_NAMES)
+    validates = False
 
     @classmethod
     def recognises(cls, document: Document) -> bool:
@@ -51,6 +54,9 @@ class MusubiFile(SdScriptsFile):
         super().adjust(settings, sources)
         if idle := [key for key in ("unet_lr", "text_encoder_lr") if self.keys.get(key) is not None]:
             note(f"{self.title} has one rate, and ignores {' and '.join(idle)}.")
+
+    def faults(self, entry: Entry, settings: Mapping[str, Any]) -> list[str]:
+        return super().faults(entry, settings) + [f"it {NO_VALIDATION}"] * settings["keep_best"]
 
     def rates(self) -> Rates:
         return Rates(self.keys.rate_or("learning_rate", self.default_rate))

@@ -184,7 +184,7 @@ class SdScriptsFile(ClassFile):
         """Whether the trainer imports this path. sd-scripts takes any that starts with DAdapt for a short name."""
         return not path.casefold().startswith("dadapt")
 
-    def arguments(self) -> dict[str, Any]:
+    def all_arguments(self) -> dict[str, Any]:
         return optimizer_args.parse(self.given_arguments)
 
     def set_arguments(self, changes: Mapping[str, Any]) -> None:

@@ -148,7 +148,7 @@ class SimpleTunerFile(ClassFile):
         follows = "bnb" in precision or self.keys.get("quantize_via") == "pipeline"
         return not follows or self.keys.get("mixed_precision") not in (None, "bf16")
 
-    def arguments(self) -> dict[str, Any]:
+    def all_arguments(self) -> dict[str, Any]:
         texts = {key: text for key, text in self._texts().items() if key != "lr"}
         if self.is_ours:
             given = optimizer_args.parse(texts, heeds_escapes=False)
