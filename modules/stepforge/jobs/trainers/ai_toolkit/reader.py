@@ -9,15 +9,16 @@ from functools import cache, partial
 from typing import Any
 
 from stepforge.config import OptimizerConfig
-from stepforge.errors import Problem
 from stepforge.jobs.adapters import lora_shapes
 from stepforge.jobs.contents import Contents
 from stepforge.jobs.job import Adapter, Average, Cast, Job, Part, Source, Swapping, Weight
 from stepforge.jobs.layers import BITS, Header, Layer, Pick, Shape, every_layer, matching
-from stepforge.jobs.reader import Edit, Hazard, JobReader, WillStopError
+from stepforge.jobs.reader import Edit, Hazard, WillStopError
 from stepforge.jobs.sources import local_path, read_header
-from stepforge.jobs.trainers.ai_toolkit.models import ARCHS, BESIDE_A_FILE, BFL, QUANTISERS, WAN, Arch, on_hub
-from stepforge.jobs.trainers.edits import Stop, smaller_state, stopping
+from stepforge.jobs.trainers.ai_toolkit.hazards import hazards_in
+from stepforge.jobs.trainers.ai_toolkit.models import ARCHS, BESIDE_A_FILE, BFL, QUANTISERS, WAN, on_hub
+from stepforge.jobs.trainers.ai_toolkit.process import IDLE_STEPS, PROCESSES, ProcessReader
+from stepforge.jobs.trainers.edits import smaller_state
 from stepforge.jobs.trainers.libraries import (
     in_diffusers,
     kronecker_shapes,
@@ -25,63 +26,22 @@ from stepforge.jobs.trainers.libraries import (
     weights_of,
 )
 from stepforge.jobs.trainers.values import number, text, texts, unsized, whole
-from stepforge.trainer_files.ai_toolkit import AiToolkitFile
-from stepforge.trainer_files.common import tables
 from stepforge.trainer_files.common.tables import Tables, table_at
 
 _TYPES = dict.fromkeys(("fp32", "float32", "float", "single"), "fp32") | {"bf16": "bf16", "bfloat16": "bf16"}
 _TYPES |= dict.fromkeys(("fp16", "float16", "half"), "fp16")
-_PROCESSES = ("sd_trainer", "ui_trainer", "diffusion_trainer", "textual_inversion_trainer")
-_FLAGS = "v2:sd2 v3:sd3 xl:sdxl pixart:pixart pixart_sigma:pixart auraflow:auraflow flux:flux lumina2:lumina2 vega:sdxl"
-_SAME = {"flex1": "flux", "flex2": "flux", "flux_kontext": "flux", "sd2": "sd1", "ssd": "sdxl", "vega": "sdxl"}
-_SAME |= {"qwen_image_edit_plus": "qwen_image_edit", "wan22_14b_i2v": "wan22_14b"}
-_IDLE_STEPS, _OFFLOADED = "gradient_accumulation_steps", "layer_offloading_{}_percent"
+_OFFLOADED = "layer_offloading_{}_percent"
 _IN_FLIGHT = 8  # offloaded layers that its buffers hold, in the type that they are computed in
 _TOKENS = matching("token_embedding$", "table")
 
 
-class AiToolkitJob(JobReader[AiToolkitFile]):
-    def _keys(self, *path: str) -> Tables:
-        table = self.file.processes[0]
-        for name in path:
-            table = table_at(table, name)
-        return Tables([tables.Layer(table, ".".join([*path, "{}"]), takes_texts_for_on=True)], table)
-
-    def _has(self, section: str) -> bool:
-        return self.file.processes[0].get(section) is not None
-
-    def set(self, key: str, value: Any) -> None:
-        section, name = key.split(".")
-        self.file.processes[0][section] = table_at(self.file.processes[0], section) | {name: value}
-
-    @property
-    def _name(self) -> str:
-        keys = self._keys("model")
-        pairs = (pair.split(":") for pair in f"{_FLAGS} ssd:sdxl".split())
-        name = text(keys, "arch").partition(":")[0] or next((a for flag, a in pairs if keys.get(f"is_{flag}")), "sd1")
-        return _SAME.get(name, name)
-
-    @property
-    def _arch(self) -> Arch:
-        return ARCHS.get(self._name, Arch("."))
-
+class AiToolkitJob(ProcessReader):
     @property
     def _dtype(self) -> str:
-        return _TYPES[text(self._keys("train"), "dtype", "fp32", _TYPES)]
-
-    def _cached(self, *keys: str) -> list[bool]:
-        """Whether each dataset has one of these keys on."""
-        datasets = self._keys().get("datasets")
-        datasets = datasets if isinstance(datasets, list) else []
-        return [any(each.get(key) for key in keys) for each in datasets if isinstance(each, dict)]
-
-    @property
-    def _unloads(self) -> bool:
-        train, key = self._keys("train"), "cache_text_embeddings"
-        return train.is_on("unload_text_encoder") or train.is_on(key) or any(self._cached(key))
+        return _TYPES[text(self.keys("train"), "dtype", "fp32", _TYPES)]
 
     def job(self) -> Job:
-        top, train, model = self._keys(), self._keys("train"), self._keys("model")
+        top, train, model = self.keys(), self.keys("train"), self.keys("model")
         self._unknown = [
             f"stepforge cannot size a job's {each}." for each in ("adapter", "decorator") if self._has(each)
         ]
@@ -89,20 +49,20 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
         self._unknown += unsized(
             model, "refiner_name_or_path split_model_over_gpus te_name_or_path inference_lora_path"
         )
-        self._unknown += unsized(self._keys("network"), "all_layers layer_offloading")
-        self._unknown += unsized(self._keys("network", "network_kwargs"), "full_if_contains full_train_in_out")
-        self._unknown += unsized(self._keys("network", "network_kwargs"), "parameter_threshold")
-        if top.get("type") not in _PROCESSES or self.file.processes[1:]:
-            self._unknown.append(f"stepforge can size only a single process of the type {' or '.join(_PROCESSES[:3])}.")
-        elif self._name not in ARCHS:
-            self._unknown.append(f"stepforge does not know how ai-toolkit loads a model of the arch {self._name!r}.")
+        self._unknown += unsized(self.keys("network"), "all_layers layer_offloading")
+        self._unknown += unsized(self.keys("network", "network_kwargs"), "full_if_contains full_train_in_out")
+        self._unknown += unsized(self.keys("network", "network_kwargs"), "parameter_threshold")
+        if top.get("type") not in PROCESSES or self.file.processes[1:]:
+            self._unknown.append(f"stepforge can size only a single process of the type {' or '.join(PROCESSES[:3])}.")
+        elif self.family not in ARCHS:
+            self._unknown.append(f"stepforge does not know how ai-toolkit loads a model of the arch {self.family!r}.")
         parts = [*self._denoisers(), *self._encoders(), *self._helpers()]
         if any(part.trains and (part.casts or part.swapping) for part in parts):
             self._unknown.append("stepforge cannot size a fine-tune of quantised or offloaded weights.")
-        every = max(whole(train, _IDLE_STEPS, 1, least=-1), 1)
+        every = max(whole(train, IDLE_STEPS, 1, least=-1), 1)
         warms_up = train.get("lr_scheduler") == "constant_with_warmup"
-        warmup = whole(self._keys("train", "lr_scheduler_params"), "num_warmup_steps", 1000) if warms_up else 0
-        optimizer, averages = self.reading.config, self._keys("train", "ema_config").is_on("use_ema")
+        warmup = whole(self.keys("train", "lr_scheduler_params"), "num_warmup_steps", 1000) if warms_up else 0
+        optimizer, averages = self.reading.config, self.keys("train", "ema_config").is_on("use_ema")
         if averages:  # the reading has this average as ema_decay, which would count it twice
             optimizer = OptimizerConfig.from_dict({k: v for k, v in optimizer.to_dict().items() if k != "ema_decay"})
         return Job(
@@ -121,32 +81,32 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
     @property
     def _is_continued(self) -> bool:
         """It resumes by itself from whatever its folder holds."""
-        name = self._keys().get("name") or table_at(self.file.data, "config").get("name")
-        folder = local_path(f"{text(self._keys(), 'training_folder', 'output')}/{name}", self.lookup)
-        return bool(folder or self._keys("network").get("pretrained_lora_path"))
+        name = self.keys().get("name") or table_at(self.file.data, "config").get("name")
+        folder = local_path(f"{text(self.keys(), 'training_folder', 'output')}/{name}", self.lookup)
+        return bool(folder or self.keys("network").get("pretrained_lora_path"))
 
     def _source(self, part: str, elsewhere: str = "", file: str = "") -> Source:
         """A part of the model's own folder wins over one from `elsewhere`."""
-        name = text(self._keys("model"), "name_or_path")
+        name = text(self.keys("model"), "name_or_path")
         path = local_path(name, self.lookup) if name else None
-        if name and elsewhere and not (path and (path / part).is_dir() and not self._arch.file):
+        if name and elsewhere and not (path and (path / part).is_dir() and not self.arch.file):
             return Source("model.arch", elsewhere, part)
         if name and file and not name.endswith(".safetensors"):
             name = str(path / file) if path else on_hub(name, file)
         return Source("model.name_or_path", name, part)
 
     def _extra(self, part: str, elsewhere: str, file: str = "") -> Source:
-        keys = self._keys("model")
-        beside = BESIDE_A_FILE.get(self._name, "") * text(keys, "name_or_path").endswith(".safetensors")
-        extras = text(keys, "extras_name_or_path") if self._arch.offloads or keys.get("arch") == "flux_kontext" else ""
+        keys = self.keys("model")
+        beside = BESIDE_A_FILE.get(self.family, "") * text(keys, "name_or_path").endswith(".safetensors")
+        extras = text(keys, "extras_name_or_path") if self.arch.offloads or keys.get("arch") == "flux_kontext" else ""
         return self._source(part, elsewhere or (extras or beside) * (not file), file)
 
     def _denoisers(self) -> list[Part]:
-        keys, arch = self._keys("model"), self._arch
+        keys, arch = self.keys("model"), self.arch
         name = text(keys, "name_or_path")
         folder, is_trained = "transformer" if arch.blocks else "unet", self._is_on("train", "train_unet")
         source = self._source(folder, file=arch.file)
-        if self._name == "chroma" and (found := re.fullmatch(r"(lodestones/(Chroma(1-.*)?))(/v.*)?", name)):
+        if self.family == "chroma" and (found := re.fullmatch(r"(lodestones/(Chroma(1-.*)?))(/v.*)?", name)):
             # Without a version it takes the newest from 28 on, and all have the same layers.
             file = found[2] if found[3] else f"chroma-unlocked-{(found[4] or '/v28')[1:]}"
             source = source._replace(name=on_hub(found[1], f"{file}.safetensors"))
@@ -158,7 +118,7 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
             in_diffusers if arch.blocks != BFL else dict,
             swapping=self._offloading("transformer"),
         )
-        if self._name != "wan22_14b":
+        if self.family != "wan22_14b":
             return [self._trained(part, folder) if is_trained else part]
         stages = {"high": part.source, "low": part.source._replace(part="transformer_2")}
         on = [stage for stage in stages if is_trained and self._is_on("model", "model_kwargs", f"train_{stage}_noise")]
@@ -173,7 +133,7 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
 
     def _is_on(self, *path: str) -> bool:
         """A switch that is on unless the file says otherwise."""
-        keys = self._keys(*path[:-1])
+        keys = self.keys(*path[:-1])
         return not keys.holders(path[-1]) or keys.is_on(path[-1])
 
     def _trained(self, part: Part, prefix: str) -> Part:
@@ -181,7 +141,7 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
             return replace(part, adapters=self._adapters("lora_unet" if prefix == "unet" else prefix))
         if any(map(self._has, ("embedding", "adapter", "decorator"))):
             return part
-        wanted = self._filter(self._keys("model"), lambda layer: [f"{prefix}.{layer.name}.weight"])
+        wanted = self._filter(self.keys("model"), lambda layer: [f"{prefix}.{layer.name}.weight"])
         frozen = ("time_embedding.",) if prefix == "unet" else ()
         return replace(part, trains=lambda layer: wanted(layer) and not layer.name.startswith(frozen))
 
@@ -198,8 +158,8 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
         return picks
 
     def _adapters(self, prefix: str) -> list[Adapter]:
-        keys, more, blocks = self._keys("network"), self._keys("network", "network_kwargs"), self._arch.blocks
-        kind, rank = text(keys, "type", "lora").casefold(), self._rank
+        keys, more, blocks = self.keys("network"), self.keys("network", "network_kwargs"), self.arch.blocks
+        kind, rank = text(keys, "type", "lora").casefold(), self.rank
         is_whole = kind == "lokr" and self._is_on("network", "lokr_full_rank")
         conv = 10**10 if is_whole else whole(keys, "conv")
         if kind in ("locon", "lycoris", "lorm", "fullrank"):
@@ -240,20 +200,15 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
         has_kernels = conv and prefix == "lora_unet"
         return [linear, adapter(conv, False, "conv_alpha", conv)] if has_kernels else [linear]
 
-    @property
-    def _rank(self) -> int:
-        keys = self._keys("network")
-        return whole(keys, "rank", whole(keys, "linear", 4, least=1), least=1)
-
     def _casts(self, key: str, kept: str = "^$", is_encoder: bool = False) -> list[Cast]:
-        keys = self._keys("model")
+        keys = self.keys("model")
         name = text(keys, key, "qfloat8").partition("|")[0]
-        has_assistant = self._name == "zimage" and keys.get("assistant_lora_path") and not is_encoder
+        has_assistant = self.family == "zimage" and keys.get("assistant_lora_path") and not is_encoder
         name = "float8" if name == "qfloat8" and (keys.is_on("layer_offloading") or has_assistant) else name
         if name not in QUANTISERS:
             self._unknown.append(f"stepforge does not know how large weights are with model.{key} at {name!r}.")
             return []
-        excluded = [] if is_encoder or self._arch.offloads else texts(self._keys("model", "quantize_kwargs"), "exclude")
+        excluded = [] if is_encoder or self.arch.offloads else texts(self.keys("model", "quantize_kwargs"), "exclude")
         left = matching("|".join([kept, *(f"^{translate(each)}" for each in excluded or ())]))
         kinds = matching("", "linear conv" if name.startswith("q") else "linear")
         recovery = None if is_encoder else self._recovery()
@@ -268,11 +223,11 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
 
     def _recovery(self) -> Source | None:
         """A frozen adapter that makes up for the quantisation. Only the layers that it has are quantised."""
-        keys = self._keys("model")
+        keys = self.keys("model")
         name = text(keys, "qtype").partition("|")[2] or text(keys, "accuracy_recovery_adapter")
-        if not (name and self._arch.offloads and keys.is_on("quantize")):
+        if not (name and self.arch.offloads and keys.is_on("quantize")):
             return None
-        if self._arch.blocks == WAN.blocks:
+        if self.arch.blocks == WAN.blocks:
             self._unknown.append("stepforge cannot size Wan with an accuracy recovery adapter.")
         return self._adapter_file("model.qtype", name)
 
@@ -281,9 +236,9 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
         return Source(key, on_hub(*name.rsplit("/", 1)) if is_on_hub else name)
 
     def _offloading(self, part: str) -> Swapping | None:
-        keys, key = self._keys("model"), _OFFLOADED.format(part)
+        keys, key = self.keys("model"), _OFFLOADED.format(part)
         share = min(number(keys, key, 1), 1)
-        if not (self._arch.offloads and (keys.is_on("layer_offloading") or keys.is_on("auto_memory")) and share):
+        if not (self.arch.offloads and (keys.is_on("layer_offloading") or keys.is_on("auto_memory")) and share):
             return None
 
         def saves(own: Sequence[Weight]) -> int:
@@ -295,16 +250,16 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
         return Swapping(f"{key}={share:g}", saves)
 
     def _encoders(self) -> Iterator[Part]:
-        keys, train, arch = self._keys("model"), self._keys("train"), self._arch
-        switch = "quantize_te" if keys.holders("quantize_te") and self._name != "sd3" else "quantize"
+        keys, train, arch = self.keys("model"), self.keys("train"), self.arch
+        switch = "quantize_te" if keys.holders("quantize_te") and self.family != "sd3" else "quantize"
         dtype = self._dtype if arch.blocks else _TYPES[text(keys, "te_dtype", self._dtype, _TYPES)]
         for count in range(1, arch.encoders + 1):
-            folder = "text_encoder_2" if self._name == "chroma" else f"text_encoder_{count}".removesuffix("_1")
+            folder = "text_encoder_2" if self.family == "chroma" else f"text_encoder_{count}".removesuffix("_1")
             name, is_clip = f"text encoder {count}" if arch.encoders > 1 else "text encoder", count <= arch.clips
             is_quantised = keys.is_on(switch) and not is_clip
             casts = self._casts("qtype_te" if arch.reads_qtype_te else "qtype", is_encoder=True) if is_quantised else ()
             part = Part(name, self._extra(folder, arch.encoder), dtype, casts, partial(self._encoder, is_quantised))
-            part = replace(part, is_on_card=not self._unloads, swapping=self._offloading("text_encoder"))
+            part = replace(part, is_on_card=not self.unloads, swapping=self._offloading("text_encoder"))
             is_trained = train.is_on("train_text_encoder") and (
                 count > 2 or self._is_on("model", f"use_text_encoder_{count}")
             )
@@ -320,23 +275,23 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
     def _encoder(self, is_quantised: bool, header: Header) -> Header:
         """T5 ties its two tables. Qwen 3 ties its last layer to its table, until quantising gives it a copy."""
         dropped = ("encoder.embed_tokens.",) * ("shared.weight" in header)
-        dropped += ("visual.", "model.visual.") * (self._name == "qwen_image")
+        dropped += ("visual.", "model.visual.") * (self.family == "qwen_image")
         header = {name: each for name, each in in_diffusers(header).items() if not name.startswith(dropped)}
         if self._has("embedding"):  # it keeps a copy, to undo each step's change to the other tokens
             header |= {f"{name}_copy": each for name, each in header.items() if "token_embedding" in name}
-        if is_quantised and self._arch.reads_qtype_te and "model.embed_tokens.weight" in header:
+        if is_quantised and self.arch.reads_qtype_te and "model.embed_tokens.weight" in header:
             header.setdefault("lm_head.weight", header["model.embed_tokens.weight"])
         return header
 
     def _with_tokens(self, part: Part) -> Part:
         """The optimizer gets the whole table of tokens."""
-        tokens, rate = whole(self._keys("embedding"), "tokens", 4, least=1), self._keys("train").rate("embedding_lr")
-        self._unknown += ["stepforge can size an embedding only for SD 1, SD 2 and SDXL."] * bool(self._arch.blocks)
+        tokens, rate = whole(self.keys("embedding"), "tokens", 4, least=1), self.keys("train").rate("embedding_lr")
+        self._unknown += ["stepforge can size an embedding only for SD 1, SD 2 and SDXL."] * bool(self.arch.blocks)
         new = Adapter("embedding", part.dtype or "", _TOKENS, lambda layer: {"new_tokens": (tokens, layer.shape[1])})
         return replace(part, trains=_TOKENS, adapters=[*part.adapters, new], rate=rate.value if rate else None)
 
     def _helpers(self) -> Iterator[Part]:
-        keys, arch = self._keys("model"), self._arch
+        keys, arch = self.keys("model"), self.arch
         vae = self._extra("vae", arch.vae, "ae.safetensors" * bool(arch.file))
         if keys.get("vae_path") and (arch.file or arch.clips):
             vae = Source("model.vae_path", text(keys, "vae_path"), "vae")
@@ -345,35 +300,7 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
             yield Part("accuracy recovery adapter", recovery, self._dtype)
 
     def hazards(self, job: Job) -> Iterator[Hazard]:
-        train, model, network, arch = self._keys("train"), self._keys("model"), self._keys("network"), self._arch
-        if self._keys().get("type") not in _PROCESSES:
-            return
-        every, key = whole(train, _IDLE_STEPS, 1, least=-1), f"train.{_IDLE_STEPS}"
-        is_twice = every != 1 and whole(train, "gradient_accumulation") > 1
-        if every > 1 and not is_twice:
-            said = f"With {key}, ai-toolkit throws away the gradients of all but the last of every {every} batches."
-            cure = {key: 1, "train.gradient_accumulation": every, "train.steps": max(job.steps or 0, 1)}
-            price = f"Each step then counts {every} batches, also for save_every, sample_every and a warm-up."
-            yield Hazard(Problem(key, said), [Edit(cure, price=price)])
-        encoder, unload = "train.train_text_encoder", "train.unload_text_encoder"
-        is_edit = model.get("arch") == "qwen_image_edit" and train.is_on("unload_text_encoder")
-        stops: list[Stop] = [
-            (is_twice, key, "refuses that beside gradient_accumulation", {key: 1}),
-            (self._unloads and train.is_on("train_text_encoder"), encoder, "cannot also unload or cache it", {}),
-            (is_edit, unload, "can only cache with this model", {unload: False, "train.cache_text_embeddings": True}),
-        ]
-        yield from stopping(self.file.title, stops)
-        if self._name not in ARCHS:
-            return
-        key = "linear_alpha" if network.get("linear_alpha") is not None else "alpha"
-        is_lora = any(each.method != "LoKr" for each in job.parts[0].adapters)
-        if arch.blocks and is_lora and number(network, key, 0) not in (0, self._rank):
-            said = f"ai-toolkit ignores network.{key} for this model, and takes the rank, {self._rank}, for alpha."
-            yield Hazard(Problem(f"network.{key}", said), [Edit({f"network.{key}": self._rank})])
-        for key, acts in (("quantize", arch.blocks), ("layer_offloading", arch.offloads)):
-            if model.is_on(key) and not acts:
-                said = f"model.{key} saves no memory with this model, since ai-toolkit does not apply it."
-                yield Hazard(Problem(f"model.{key}", said), [Edit({f"model.{key}": False})])
+        return hazards_in(self, job)
 
     def widenings(self, job: Job) -> Sequence[Edit]:
         return [Edit({"train.dtype": "fp32"}, price="The whole model then takes twice the memory.")]
@@ -382,16 +309,16 @@ class AiToolkitJob(JobReader[AiToolkitFile]):
         def way(holds: object, price: str, *ladder: dict[str, Any]) -> list[Edit]:
             return [Edit(keys, price=price) for keys in ladder] if holds else []
 
-        arch, is_frozen = self._arch, not any(part.trains for part in job.parts)
+        arch, is_frozen = self.arch, not any(part.trains for part in job.parts)
         quantises, inexact = arch.blocks and is_frozen, "Quantised weights are less exact."
-        caches = not (self._has("embedding") or self._keys("train").is_on("train_text_encoder"))
+        caches = not (self._has("embedding") or self.keys("train").is_on("train_text_encoder"))
         shares = [
             {"model.layer_offloading": True, f"model.{_OFFLOADED.format('transformer')}": n / 10} for n in range(1, 11)
         ]
         return [
             way(caches, "Captions are then neither shuffled nor varied.", {"train.cache_text_embeddings": True}),
             way(is_frozen and self._dtype == "fp32", "The model is then computed in bf16.", {"train.dtype": "bf16"}),
-            way(self._name == "wan22_14b", "The two transformers take turns on the card.", {"model.low_vram": True}),
+            way(self.family == "wan22_14b", "The two transformers take turns on the card.", {"model.low_vram": True}),
             smaller_state(self.file),
             way(quantises, inexact, {"model.quantize": True}),
             way(arch.blocks and caches, inexact, {"model.quantize_te": True}),
