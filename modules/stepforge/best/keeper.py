@@ -131,22 +131,21 @@ class KeepBest:
             if is_due:
                 with self._survived():
                     self._score(self._average.show)
-        if not (is_due and self._has_stalled()):
+        if not (is_due and self.is_out_of_patience):
             return False
-        self.scores.ended = OUT_OF_PATIENCE
         self._say(f"The held-out loss has had no new best in {self.settings.patience} scores, so the run ends here.")
         return True
 
     def finish(self, last: AbstractContextManager[object] | None = None) -> None:
         """Call it after the last step. Inside `last`, the model holds the weights that the trainer hands over."""
-        record = self.scores
+        record, was_stalled = self.scores, self.is_out_of_patience and self.steps_done != self.scores.planned
         with self._timed(), self._survived():
             self._average.update(self.steps_done)
             if record.steps < self.steps_done:
                 self._score(self._average.show)
             if self.steps_done:
                 self._score(None, last=last or _averaged(self._optimizers))
-        record.ended = record.ended or FINISHED
+        record.ended = OUT_OF_PATIENCE if was_stalled else FINISHED
         with self._survived():
             self._publish()
         length = judge_length(record)
@@ -214,14 +213,17 @@ class KeepBest:
             lambda: interval.is_affordable(record, step, since, self._costs)
         )
 
-    def _has_stalled(self) -> bool:
+    @property
+    def is_out_of_patience(self) -> bool:
         """Until the loss first moves, as in a long warm-up, it has not stopped improving."""
         record, patience = self.scores, self.settings.patience
+        if not (patience and record.scores):
+            return False
         first, *later = record.scores
         has_begun = any(not math.isclose(each.loss, first.loss, rel_tol=_HAS_MOVED) for each in later)
-        has_begun |= self.steps_done * 2 >= (record.planned or math.inf)
+        has_begun |= record.steps * 2 >= (record.planned or math.inf)
         lowest = min([*later, *filter(None, [record.best])], key=lambda each: each.loss, default=first)
-        return has_begun and 0 < patience <= sum(each.step > lowest.step for each in later)
+        return has_begun and patience <= sum(each.step > lowest.step for each in later)
 
     def _score(
         self,

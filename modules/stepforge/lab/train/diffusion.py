@@ -43,10 +43,21 @@ class Diffusion:
     def loss(self, images: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
         noise = torch.randn(images.shape, generator=generator)
         times = torch.randint(self.scheduler.config.num_train_timesteps, (len(images),), generator=generator)
+        return torch.nn.functional.mse_loss(*self._prediction_and_target(images, labels, noise, times))
+
+    def losses_at(self, images: Tensor, labels: Tensor | None, noise: Tensor, levels: Tensor) -> Tensor:
+        """Each image's loss, at a timestep that is given as a share of the schedule."""
+        times = (levels * self.scheduler.config.num_train_timesteps).long()
+        predicted, target = self._prediction_and_target(images, labels, noise, times)
+        return (predicted - target).square().flatten(1).mean(1)
+
+    def _prediction_and_target(
+        self, images: Tensor, labels: Tensor | None, noise: Tensor, times: Tensor
+    ) -> tuple[Tensor, Tensor]:
         kind = self.scheduler.config.prediction_type
         target = self.scheduler.get_velocity(images, noise, times) if kind == "v_prediction" else noise
         predicted = self._predict(self.scheduler.add_noise(images, noise, times), times, labels)
-        return torch.nn.functional.mse_loss(predicted, (images if kind == "sample" else target).to(predicted.device))
+        return predicted, (images if kind == "sample" else target).to(predicted.device)
 
     @torch.no_grad()
     def sample(self, count: int, steps: int, generator: torch.Generator) -> Tensor:

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from stepforge.best.keeper import KeepBest
 from stepforge.core.checkpoint.files import load_checkpoint
 from stepforge.diagnostics.journal import IN_RUN
 from stepforge.errors import ConfigError, DivergedError, NonFiniteGradientError, one_line
-from stepforge.lab.train import diffusion, pictures, resuming
+from stepforge.lab.train import pictures, resuming
+from stepforge.lab.train.best import keep_best
 from stepforge.lab.train.checkpointer import Checkpointer
 from stepforge.lab.train.data import generator_for
 from stepforge.lab.train.earlier_defaults import with_earlier_defaults
@@ -40,9 +42,7 @@ def train(preset: Preset, resume: RunFolder | None = None) -> RunResult:
         run = ranks.on_leader(lambda: _open_run(session, resume, claims))
         session.keep_diagnostics_in(run.path / IN_RUN)
         keeper = Checkpointer(run, resuming.resolved(session.preset), resumed=resume is not None)
-        if not is_saved:
-            _take_steps(session, keeper, resumed=resume is not None)
-        is_finished = session.steps_done == session.settings.steps
+        is_finished = is_saved or _take_steps(session, keeper, keep_best(session, run.path), resumed=resume is not None)
         with session.evaluating():
             _write_results(session, keeper, is_finished=is_finished)
         return RunResult(run.path, session.losses, interrupted=not is_finished, leads=ranks.leads)
@@ -84,7 +84,8 @@ def _open_run(session: Session, resume: RunFolder | None, claims: ExitStack) -> 
     return run
 
 
-def _take_steps(session: Session, keeper: Checkpointer, *, resumed: bool) -> None:
+def _take_steps(session: Session, keeper: Checkpointer, best: KeepBest | None, *, resumed: bool) -> bool:
+    """Whether the run has come to its end."""
     settings, ranks = session.settings, session.ranks
     saved_at = session.steps_done if resumed else None
 
@@ -94,28 +95,40 @@ def _take_steps(session: Session, keeper: Checkpointer, *, resumed: bool) -> Non
         ranks.on_leader(lambda: session.check_finite(content))
         ranks.on_leader(lambda: keeper.save(content))
         saved_at = session.steps_done
+        if best:
+            best.back_up(keeper.run.path)
+
+    def is_over() -> bool:
+        return session.steps_done == settings.steps or bool(best and best.is_out_of_patience)
 
     bar = tqdm(total=settings.steps, initial=session.steps_done, unit="step", disable=not ranks.leads)
     try:
         with stop_requests() as stop, bar:
             bar.clear()  # the first step says which back end it takes
-            while session.steps_done < settings.steps and not ranks.mean(stop.is_set()):
+            while not (is_over() or ranks.mean(stop.is_set())):
                 bar.set_postfix(loss=f"{session.step():.4f}", refresh=False)
                 bar.update()
+                if best:
+                    best.step(session.losses[-1])
                 is_due = settings.save_every and session.steps_done % settings.save_every == 0
-                if is_due and session.steps_done < settings.steps:
+                if is_due and not is_over():
                     bar.clear()  # a save may have something to say
                     if _is_worth_keeping(session):
                         save()
             bar.close()
+            if best and is_over():
+                best.finish()
             if session.steps_done != saved_at or session.steps_done == settings.steps:
                 session.check_weights()
                 save()
     except (DivergedError, NonFiniteGradientError, OSError) as error:
         kept = "no checkpoint" if saved_at is None else f"its checkpoint of step {saved_at}"
+        if best and best.scores.best:
+            kept += f", and its best weights, of step {best.scores.best.step}"
         if isinstance(error, OSError):
             raise ConfigError(f"Saving failed. {one_line(error)} {keeper.run.path} has {kept}.") from None
         raise type(error)(f"{error} {keeper.run.path} has {kept}. Try a lower learning_rate.") from None
+    return is_over()
 
 
 def _is_worth_keeping(session: Session) -> bool:
@@ -129,13 +142,10 @@ def _is_worth_keeping(session: Session) -> bool:
 
 def _write_results(session: Session, keeper: Checkpointer, *, is_finished: bool) -> None:
     """A run that had already finished keeps its model, and its samples unless others are asked for."""
-    settings, model, ranks, run = session.settings, session.model, session.ranks, keeper.run
-    weights = ranks.whole(model.trained_weights()) if is_finished else {}
-    if not ranks.leads:  # no rank waits for the leader after this
+    settings, run = session.settings, keeper.run
+    model = session.whole_model() if is_finished else session.model
+    if not (model and session.ranks.leads):  # no rank waits for the leader after this
         return
-    if is_finished and ranks.world > 1:
-        model = diffusion.build(settings, ranks.device)
-        model.unet.load_state_dict(weights, strict=False)
     folder, plot = run.path / ("lora" if settings.lora_rank else "model"), run.path / "loss.png"
     if is_finished and not folder.exists():
         model.save(folder)

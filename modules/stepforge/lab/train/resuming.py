@@ -71,6 +71,8 @@ def check_changes(earlier: Mapping[str, Any], preset: Preset, *, steps_done: int
         raise ConfigError(f"steps is {now['steps']}, but the run has already taken {steps_done}.")
     if now["steps"] == steps_done and (idle := [key for key in changed if key != "steps"]):
         raise ConfigError(f"The run has taken all {steps_done} steps, so {idle[0]} would have no effect. Raise steps.")
+    if steps_done and now["keep_best"] and not earlier.get("keep_best"):
+        raise ConfigError("keep_best needs images that the run has not trained on, so start a new run with it.")
     for key in changed if steps_done else set(changed) & {"optimizer"}:
         if _is_fixed(key, entry, earlier):
             raise ConfigError(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from stepforge.best.settings import wanted
 from stepforge.core.fused import install_fused_back_pass
 from stepforge.errors import ConfigError, DivergedError, StateError
 from stepforge.factory import create_optimizer
@@ -54,6 +55,8 @@ class Session:
         shape = (self.model.side, self.model.channels)
         self.images = data.load_folder(settings.data, *shape) if settings.data else data.load_digits(*shape)
         self.optimizer = create_optimizer(self.model.unet, preset.optimizer)
+        self.best_settings = wanted(self.optimizer)
+        self._fingerprint = self.images.fingerprint  # before any are held out
         self._base_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._adam_at_muons_rate = False
         groups = self.optimizer.param_groups
@@ -147,6 +150,17 @@ class Session:
             if not all(map(_is_finite, tree_leaves(part))):
                 raise DivergedError(f"The run diverged: its {name} NaN or Inf after step {self.steps_done}.")
 
+    def whole_model(self) -> diffusion.Diffusion | None:
+        """The model with its shards joined, for the leader alone. Every rank must ask."""
+        if self.ranks.world == 1:
+            return self.model
+        weights = self.ranks.whole(self.model.trained_weights())
+        if not self.ranks.leads:
+            return None
+        model = diffusion.build(self.settings, self.ranks.device)
+        model.unet.load_state_dict(weights, strict=False)
+        return model
+
     def state_dict(self) -> dict[str, Any]:
         """The run's checkpoint, with sharded tensors joined."""
         return {
@@ -154,7 +168,7 @@ class Session:
             "weights": self.ranks.whole(self.model.trained_weights()),
             "optimizer": self.ranks.whole(self.optimizer.state_dict()),
             "losses": self.losses,
-            "images": self.images.fingerprint,
+            "images": self._fingerprint,
             "settings": resuming.settings_of(self.preset),
             "adam_at_muons_rate": self._adam_at_muons_rate,
         }
@@ -180,7 +194,7 @@ class Session:
         if saved.get("adam_at_muons_rate", not _gives_adam_a_rate(saved.get("settings", {}))):
             self.keep_adam_at_muons_rate()
         self.losses = list(saved["losses"])
-        if saved["images"] != self.images.fingerprint:
+        if saved["images"] != self._fingerprint:
             note("The images have changed since the checkpoint was saved.")
 
 
