@@ -14,6 +14,7 @@ from stepforge.cli import main
 from stepforge.preflight import check
 from stepforge.sizing import cards
 from stepforge.trainer_files.documents import read_document
+from stepforge.utils.tables import amount
 
 # A transformer of 8 GB in bf16, with the names of Flux.
 BLOCKS = [f"double_blocks.{n}.img_attn.qkv" for n in range(19)] + [f"single_blocks.{n}.linear1" for n in range(38)]
@@ -85,6 +86,19 @@ def test_the_cure_swaps_the_fewest_blocks_and_fix_writes_it(capsys):
     assert [each.read_bytes() for each in Path().glob("mine*.bak*")] == [before]
     assert run(capsys, "mine.toml", "--card", "5")[0] == 0
     assert run(capsys, toml(fp8_base=True, blocks_to_swap=blocks - 1), "--card", "5")[0] == 1
+
+
+def test_keep_best_is_described_and_counted_and_outlasts_the_cures(capsys):
+    keys = {"optimizer_type": "Prodigy", "validation_split": 0.1, "optimizer_args": ["keep_best=True", "patience=4"]}
+    plain = run(capsys, toml(**keys | {"optimizer_args": None}))[1]
+    said = run(capsys, toml(**keys), "--card", "5", "--fix")[1]
+    adapters = 16 * (18432 + 4096) * len(BLOCKS)
+    assert f"keep_best takes up to {amount((4 + 4) * adapters)} of RAM" in said
+    assert "keep_best: saves" in said and "after 4 scores" in said and "keep_best" not in plain
+    assert re.search(r"Memory: .*?state \S+ .B", plain)[0] in said
+    settings = load_preset("mine.toml").settings()
+    assert (settings["learning_rate"], settings["keep_best"], settings["patience"]) == (1, True, 4)
+    assert "blocks_to_swap" in Path("mine.toml").read_text()
 
 
 def test_a_script_gets_its_cure_as_flags(capsys):

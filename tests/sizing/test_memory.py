@@ -115,6 +115,18 @@ def test_offloaded_state_is_counted_apart():
         assert (size.on_card / GB, size.offloaded / GB) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("words", "ram"),
+    [([], "6.00 GB"), (["keep_best_decay=0"], "2.00 GB"), (["offload_state=true"], "10.00 GB")],
+)
+def test_keep_best_takes_ram_alone(words, ram, capsys):
+    header_only("big.safetensors", weight=[2**15, 2**15])
+    assert main(["memory", "big.safetensors", "full-bf16", "keep_best=true", *words]) == 0
+    assert f"| {ram} |\n" in capsys.readouterr().out
+    off, on = (sized("big.safetensors", read_preset("full-bf16", [*words, f"keep_best={each}"])) for each in (0, 1))
+    assert (off.best, off.on_card) == (0, on.on_card)
+
+
 def test_a_pipeline_is_read_once_whatever_its_shards_and_variants(capsys):
     for name in ("model-00001-of-00002", "model-00002-of-00002", "model.fp16"):
         header_only(f"flux/transformer/{name}.safetensors", **{f"blocks.0.{name[-14:-9]}.weight": [1024, 512]})

@@ -35,7 +35,7 @@ SWITCHED_ON = {
 # A config on an optimizer that stepforge lacks, and how it holds the switch.
 UNKNOWN = [
     (kohya("my.Optimizer", ["mine=(1,2)"]), '"keep_best=True"'),
-    (gui(optimizer="my.Optimizer", additional_parameters="--optimizer_args mine=1"), "mine=1 keep_best=True"),
+    (gui(optimizer="my.Optimizer", additional_parameters="--optimizer_args mine=1"), r"mine=1 \"keep_best=True\""),
     (easy('optimizer_type = "Compass"\n'), 'keep_best = "True"'),
     (toolkit(optimizer="prodigy8bit", optimizer_params={"mine": 1}), '"keep_best": true'),
     (simple("adamw_schedulefree", optimizer_config="mine=1"), "mine=1,keep_best=True"),

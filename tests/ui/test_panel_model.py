@@ -54,6 +54,14 @@ def test_errors_warnings_marks_and_reset():
     assert model.config() == OptimizerConfig() and not model.is_dirty
 
 
+def test_keep_best_comes_along_to_another_entry_and_back():
+    model = PanelModel(OptimizerConfig("ADAMW", keep_best=True, beta1=0.8))
+    model.choose("LION")
+    assert model.config() == OptimizerConfig("LION", keep_best=True)
+    model.choose("ADAMW")
+    assert model.config() == OptimizerConfig("ADAMW", keep_best=True, beta1=0.8) and not model.is_dirty
+
+
 def test_a_field_follows_its_switch_and_a_clash_is_shown_at_a_field():
     model = PanelModel(OptimizerConfig("MUON_ADV"))
     assert not model.view().fields["muon_adam_config.beta2_min"].enabled

@@ -217,6 +217,8 @@ def test_a_trainers_config_shows_its_own_job_and_no_figure_for_digits(window, tm
 
 def test_a_trial_plots_its_loss_shows_samples_and_stops(window):
     view = window.trial_view
+    window.panel.row("keep_best").variable.set(True)  # a trial keeps nothing, and must still run
+    wait_for(window, lambda: "keep_best takes" in window.panel.memory.cget("text"))
     view.start_button.invoke()
     wait_for(window, lambda: view.samples.cget("image") or view.trial.outcome)
     assert view.plot.find_withtag("loss") and not view.trial.outcome

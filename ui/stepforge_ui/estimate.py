@@ -35,6 +35,7 @@ def describe(values: dict[str, Any], workload: str | tuple[str, int], dtype: str
         shapes, size = [weight.shape for weight in memory.trained], memory.footprint
     weights = "trained weights" if isinstance(workload, str) else "weights"
     rest = f"Gradients {amount(size.gradients)}, {weights} {amount(size.weights)}. Activations are not counted."
+    rest += f" keep_best takes up to {amount(size.best)} of RAM." * bool(size.best)
     if size.state is None:
         return [("plain", f"State is not known for another library's optimizer. {rest}")]
     state = size.state + size.offloaded

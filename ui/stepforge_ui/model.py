@@ -6,6 +6,7 @@ from typing import Any
 from stepforge import OptimizerConfig, registry
 from stepforge.forms.config_form import ConfigForm, config_form, contents_of, read_contents
 from stepforge.forms.spec import Typed
+from stepforge.options.best import split_best
 
 
 class PanelModel:
@@ -38,9 +39,11 @@ class PanelModel:
         )
 
     def choose(self, name: str) -> None:
-        """Switch to the entry of that name, and to its draft."""
-        self.name = registry.get(name).name
-        self._drafts.setdefault(self.name, {})
+        """Switch to the entry of that name, and to its draft. The settings of `keep_best` come along."""
+        name = registry.get(name).name
+        best, self._drafts[self.name] = split_best(self._drafts[self.name])
+        self.name = name
+        self._drafts.setdefault(name, {}).update(best)
 
     def edit(self, key: str, shown: str | bool) -> None:
         """Put text, which may be invalid, or a switch's position into a field."""

@@ -11,6 +11,7 @@ from stepforge.cli.cards import add_card_arguments, card_of
 from stepforge.cli.configs import read_configs
 from stepforge.errors import ConfigError, naming
 from stepforge.notices import note
+from stepforge.options.best import BEST_DEFAULTS
 from stepforge.presets import Preset
 from stepforge.trainer_files.documents import read_document
 from stepforge.utils.tables import amount, printable, table
@@ -116,8 +117,9 @@ def _as_told(preset: Preset, frozen_bits: int | None, job: "Job") -> "Job":
     from stepforge.jobs.built_in import with_training
 
     job = with_training(job, preset.training, frozen_bits)
-    is_changed = preset.overridden - preset.training.keys()
-    return replace(job, optimizer=preset.optimizer, state_type=None) if is_changed else job
+    changed = preset.overridden - preset.training.keys()
+    state_type = None if changed - BEST_DEFAULTS.keys() else job.state_type  # those leave the trainer its own class
+    return replace(job, optimizer=preset.optimizer, state_type=state_type) if changed else job
 
 
 def _other_parts(model: str, counted: set[str]) -> str:
@@ -140,5 +142,5 @@ def _row(name: str, memory: "Memory") -> dict[str, str | None]:
         "state": "not known" if size.state is None else amount(size.state + size.buffers),
         "EMA": amount(size.average) if size.average else None,
         "total": "not known" if size.on_card is None else amount(size.on_card),
-        "in RAM": amount(size.offloaded) if size.offloaded else None,
+        "in RAM": amount(size.offloaded + size.best) if size.offloaded or size.best else None,
     }

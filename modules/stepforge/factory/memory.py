@@ -39,9 +39,10 @@ class Footprint:
     weights: int
     gradients: int
     state: int | None  # on the card
-    offloaded: int = 0  # whatever is kept in RAM
+    offloaded: int = 0  # whatever is kept in RAM in place of the card
     buffers: int = 0  # the most that offloading keeps on the card
     average: int = 0  # a trainer's own EMA, if it is on the card
+    best: int = 0  # the most RAM that `keep_best` takes
 
     @property
     def at_least(self) -> int:
@@ -56,12 +57,15 @@ class Footprint:
 def footprint(config: OptimizerConfig, trained: Shapes, dtype: Types, *, accumulates: bool = False) -> Footprint:
     """What the trained tensors keep from step to step. With a fused back pass, one gradient exists at a time."""
     settings, params = config.settings(), _empty(trained, dtype)
-    sizes = [param.nbytes for param in (params.values() if isinstance(params, dict) else params)]
+    tensors = params.values() if isinstance(params, dict) else params
+    sizes = [param.nbytes for param in tensors]
     frees = settings.get("fused_back_pass") and not (settings.get("clip_grad_norm") or accumulates)
     weights, gradients = sum(sizes), max(sizes) if frees else sum(sizes)
+    averaged = sum(param.numel() * max(param.itemsize, 4) for param in tensors) if settings["keep_best_decay"] else 0
+    best = averaged + weights if settings["keep_best"] else 0  # the training weights are set aside while it scores
     state = _planned_bytes(config, params)
     if state is None:
-        return Footprint(weights, gradients, None)
+        return Footprint(weights, gradients, None, best=best)
     offloaded = 0
     if settings["offload_state"]:
         offloaded = state
@@ -70,7 +74,7 @@ def footprint(config: OptimizerConfig, trained: Shapes, dtype: Types, *, accumul
     elif settings["ema_decay"] and settings["ema_offload"]:
         offloaded = state - (_planned_bytes(replace(config, ema_decay=0.0), params) or 0)
     buffers = min(int(settings["offload_budget_mb"] * 2**20), 2 * offloaded)
-    return Footprint(weights, gradients, state - offloaded, offloaded, buffers)
+    return Footprint(weights, gradients, state - offloaded, offloaded, buffers, best=best)
 
 
 def estimate_state_bytes(config: OptimizerConfig, shapes: Mapping[Shape, int], dtype: torch.dtype) -> int | None:

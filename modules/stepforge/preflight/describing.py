@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
 from stepforge.errors import StepforgeError
 from stepforge.jobs.contents import Contents
@@ -29,7 +31,8 @@ def about_job(job: Job, reading: Reading, memory: Memory | None) -> list[str]:
         f"{job.accumulation} batches a step" * (job.accumulation > 1),
         f"an EMA {'on the card' if job.average.is_on_card else 'in RAM'}" if job.average else "",
     ]
-    return lines + [f"Run: {', '.join(filter(None, length))}."] * any(length)
+    lines += [f"Run: {', '.join(filter(None, length))}."] * any(length)
+    return lines + ([_about_best(settings)] if settings["keep_best"] else [])
 
 
 def about_memory(memory: Memory) -> str:
@@ -40,6 +43,7 @@ def about_memory(memory: Memory) -> str:
         f"Memory: {'at least ' * (size.state is None)}{amount(size.at_least)} without activations: {shares}"
         + f", EMA {amount(size.average)}" * bool(size.average)
         + f". Another {amount(size.offloaded)} stays in RAM" * bool(size.offloaded)
+        + f". keep_best takes up to {amount(size.best)} of RAM, and no VRAM" * bool(size.best)
         + "."
     )
 
@@ -65,6 +69,13 @@ def method_of(contents: Contents) -> str:
         where = f" on {len(layers):,} layer{'s' * (len(layers) != 1)}" * (adapter.method != "embedding")
         methods.append(f"{_name_of(adapter)}{where}, {adapter.dtype}")
     return " and ".join(methods)
+
+
+def _about_best(settings: Mapping[str, Any]) -> str:
+    scored = "average of the weights" if settings["keep_best_decay"] else "weights"
+    patience = settings["patience"]
+    ending = f" The run ends after {patience:,} score{'s' * (patience != 1)} without a new best." * bool(patience)
+    return f"keep_best: saves the {scored} with the lowest loss on the held-out images, beside the last ones.{ending}"
 
 
 def _about_part(part: Part, contents: Contents | None) -> str:
