@@ -52,6 +52,7 @@ class BaseSDTrainProcess:
         with contextlib.suppress(Exception):
             self.optimizer.load_state_dict(torch.load(save_root / "optimizer.pt", weights_only=True))
         self.setup_ema()
+    def run(self): pass
     def setup_ema(self): pass
     def sample(self): return [p.detach().clone() for p in self.params]
     def save(self):
@@ -79,6 +80,9 @@ class Trainer:
     def __init__(self, config, optimizer): self.config, self.optimizer = config, optimizer
     def mark_optimizer_train(self): pass
     def mark_optimizer_eval(self): pass
+    def train(self): pass
+    init_preprocessing_models = init_resume_checkpoint = train
+    _consume_manual_checkpoint_request = _fsdp2_full_export_failure_guard = train
 """,
     },
     "diffusion-pipe": {
@@ -88,7 +92,7 @@ class DeepSpeedEngine:
     def _configure_optimizer(self, client_optimizer, model_parameters):
         self.optimizer = client_optimizer(model_parameters)
 """,
-        "deepspeed/__init__.py": "",
+        "deepspeed/__init__.py": "def init_distributed(): pass",
         "utils/__init__.py": "",
         "utils/saver.py": """
 class Saver:

@@ -61,8 +61,8 @@ _PLUGIN_MODULES = {
     "onetrainer": "onetrainer.patches",
     "sd-scripts": "kohya.sd_scripts",
     "musubi-tuner": "kohya.musubi_tuner",
-    "ai-toolkit": "ai_toolkit",
-    "simpletuner": "simpletuner",
+    "ai-toolkit": "ai_toolkit.plugin",
+    "simpletuner": "simpletuner.plugin",
     "diffusion-pipe": "diffusion_pipe.plugin",
 }
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from stepforge.errors import ConfigError, Problem, naming
+from stepforge.errors import ConfigError, Problem
 from stepforge.jobs.adapters import LYCORIS_METHODS, lora_shapes, lycoris_shapes
 from stepforge.jobs.contents import Contents, blocks_of
 from stepforge.jobs.job import Adapter, Average, Cast, Job, Part, Source, Swapping, Weight
@@ -21,6 +22,7 @@ from stepforge.jobs.trainers.libraries import (
     quantised,
     weights_of,
 )
+from stepforge.jobs.trainers.simpletuner.held_out import DATASETS, best_hazards, read_json
 from stepforge.jobs.trainers.simpletuner.models import ASSISTANTS, FAMILIES, QUANTISERS, TARGETS_BY_FAMILY, Family
 from stepforge.jobs.trainers.values import number, text, texts, unsized, whole
 from stepforge.trainer_files.common.tables import one_table, table_at
@@ -148,17 +150,21 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
 
         return [quantised(name, QUANTISERS[name], picks, dtype)]
 
-    def _json(self, key: str, name: str) -> Any:
+    def _path(self, name: str) -> Path | None:
         """SimpleTuner also looks for config/X beside its configs, and for config/examples/X among its examples."""
         names = (name, name.removeprefix("config/"), name.removeprefix("config/examples/"))
-        if (path := next(filter(None, (local_path(each, self.lookup) for each in names)), None)) is None:
+        return next(filter(None, (local_path(each, self.lookup) for each in names)), None)
+
+    def _json(self, key: str, name: str) -> Any:
+        if (path := self._path(name)) is None:
             self._unknown.append(f"There is no file {name!r}, which {key} names.")
             return None
-        with naming(path):
-            try:
-                return json.loads(path.read_bytes())
-            except (ValueError, RecursionError) as error:
-                raise ConfigError(f"it is not valid JSON: {error}.") from None
+        return read_json(path)
+
+    def datasets(self) -> Any:
+        """What the file of datasets holds, or None if it is not found."""
+        path = self._path(text(self.file.keys, DATASETS, "multidatabackend.json"))
+        return path and read_json(path)
 
     def _adapters(self, dtype: str) -> list[Adapter]:
         keys, key = self.file.keys, "peft_lora_target_modules"
@@ -254,6 +260,8 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
             (is_lycoris and keys.is_on(encoder), encoder, "refuses that beside LyCORIS", {encoder: False}),
         ]
         yield from stopping(self.file.title, stops)
+        if self.reading.config.settings()["keep_best"]:
+            yield from best_hazards(keys.get, self.datasets())
         if self._is_lora and not is_lycoris and keys.is_on("use_dora"):
             said = "SimpleTuner will stop at use_dora: it then asks PEFT for an initialisation that does not exist."
             if "quanto" in precision:

@@ -1,4 +1,4 @@
-"""The plugin for SimpleTuner (commit bc8e6ab). It adds a row to its table of optimizers for each entry and preset."""
+"""SimpleTuner's seams. The first adds a row to its table of optimizers for each entry and preset."""
 
 import copy
 from dataclasses import dataclass
@@ -8,9 +8,11 @@ from typing import Any
 from stepforge import registry
 from stepforge.errors import ConfigError
 from stepforge.notices import print_directly
+from stepforge.options.best import split_best
 from stepforge.plugins.attaching.averages import has_average
 from stepforge.plugins.attaching.seams import Attachment, BaseSeam, SeamSite
 from stepforge.plugins.attaching.wrapping import Call, wrap
+from stepforge.plugins.simpletuner.best import keep_best, split_config
 from stepforge.presets.locating import shipped_presets
 from stepforge.trainer_files.common import own_names
 from stepforge.trainer_files.common.optimizer_class import with_texts_marked
@@ -24,11 +26,15 @@ _TRAINING = "simpletuner.helpers.training"
 class Seam(BaseSeam):
     FACTORY = "stepforge builds no optimizer"
     AVERAGES = "averaged weights reach no sample or saved model"
+    BEST = "keep_best cannot score a run"
 
 
 @dataclass
 class Plugin(Attachment):
     trainer: Any = None  # SimpleTuner's Trainer object that switched modes last
+    resumed_from: str | None = None  # the checkpoint's folder
+    keeper: Any = None  # a `KeepBest`, until its run has ended
+    last: Any = None  # the context for its `finish`
 
 
 def _add_rows(plugin: Plugin, module: Any) -> None:
@@ -46,14 +52,17 @@ def _add_rows(plugin: Plugin, module: Any) -> None:
 
     def optimizer_parameters(call: Call) -> Any:
         name, args = call["optimizer"], call["args"]
+        call.arguments["args"] = bare = copy.copy(args)
+        given, bare.optimizer_config = split_config(args)
+        if given.get("keep_best"):
+            plugin.require(Seam.BEST)
         if not own_names.is_ours(name):
             return call()
         if fault := clashing_key(_keys(args)):
             raise ConfigError(f"{name} cannot run with {fault}. Switch that off.")
-        call.arguments["args"] = bare = copy.copy(args)
-        bare.optimizer_config = None  # SimpleTuner's parser fails on a path and on a list
         kind, details = call()
-        arguments = {**optimizer_args.parse(args.optimizer_config, heeds_escapes=False), **details["default_settings"]}
+        _, arguments = split_best(optimizer_args.parse(args.optimizer_config, heeds_escapes=False))
+        arguments |= details["default_settings"]
         return kind, {**details, "default_settings": own_names.with_selector(name, arguments)}
 
     def determine_class(call: Call) -> Any:
@@ -63,7 +72,8 @@ def _add_rows(plugin: Plugin, module: Any) -> None:
         arguments, kind = call()
         name = args.optimizer
         is_replaced = name == BF16 and kind is not module.optimizer_choices[name]["class"]  # by optimi-adamw
-        if not TAKEOVER.is_requested(name, takes_all=plugin.takes_all) or by_deepspeed or plugin.faults or is_replaced:
+        is_unsure = bool(plugin.faults.keys() - {Seam.BEST})
+        if not TAKEOVER.is_requested(name, takes_all=plugin.takes_all) or by_deepspeed or is_unsure or is_replaced:
             return arguments, kind
         if not (taken := TAKEOVER.our_arguments(name, rows()[name], with_texts_marked(arguments), _keys(args))):
             return arguments, kind
@@ -121,4 +131,5 @@ def _set_mode(trainer: Any, mode: str) -> None:
 SITES = (
     SeamSite(Seam.FACTORY, f"{_TRAINING}.optimizer_param", "optimizer_choices", _add_rows),
     SeamSite(Seam.AVERAGES, f"{_TRAINING}.trainer", "Trainer", _switch_averages),
+    SeamSite(Seam.BEST, f"{_TRAINING}.trainer", "Trainer", keep_best),
 )

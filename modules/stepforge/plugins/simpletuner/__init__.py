@@ -1,0 +1,1 @@
+"""The plugin for SimpleTuner (commit bc8e6ab)."""
