@@ -119,6 +119,11 @@ def test_a_text_for_off_is_off(content, read):
     assert read(content).settings()["keep_best"] is False
 
 
+def test_simpletuner_may_have_spaces_around_them(read):
+    config = read(simple("optimi-lion", optimizer_config="weight_decay=0.1, keep_best = true, patience=2"))
+    assert (config.keep_best, config.patience) == (True, 2)
+
+
 @pytest.mark.parametrize("name", [name for name, each in SAMPLES.items() if each.trainer == "musubi-tuner"])
 def test_musubi_tuner_is_refused_with_the_reason(name, tmp_path, capsys):
     before = (path := sample(name, tmp_path)).read_bytes()

@@ -20,6 +20,11 @@ def add_commands(commands: Any) -> None:
     target.add_argument(
         "--into", metavar="FILE", help="an existing config of any trainer that stepforge reads, and the default CONFIG"
     )
+    parser.add_argument(
+        "--keep-ratios",
+        action="store_true",
+        help="change the rates of the other parts, such as a text encoder, by the same factor",
+    )
     parser.add_argument("--dry-run", action="store_true", help="list the changes, and write nothing")
     parser.set_defaults(run=_export)
 
@@ -39,7 +44,8 @@ def _export(arguments: argparse.Namespace) -> None:
         return
     format = next((name for name in ("onetrainer", "kohya") if getattr(arguments, name) is not None), None)
     target = getattr(arguments, format or "into")
+    how = {"keeps_ratios": arguments.keep_ratios, "dry_run": arguments.dry_run, "tell": print}
     if preset.origin and preset.is_from(user_path(target)) and format in (None, format_at(target)):
-        write_back(preset, target, dry_run=arguments.dry_run, tell=print)  # keeps concurrent edits
+        write_back(preset, target, **how)  # keeps concurrent edits
     else:
-        export(config, target, format, dry_run=arguments.dry_run, tell=print)
+        export(config, target, format, **how)

@@ -88,7 +88,13 @@ def write_preset(preset: Preset, path: AnyPath) -> None:
 
 
 def write_back(
-    preset: Preset, path: AnyPath, *, opened: OptimizerConfig | None = None, dry_run: bool = False, tell: Tell = note
+    preset: Preset,
+    path: AnyPath,
+    *,
+    opened: OptimizerConfig | None = None,
+    keeps_ratios: bool = False,
+    dry_run: bool = False,
+    tell: Tell = note,
 ) -> None:
     """Save into a preset's or a trainer's file, in its own format, changing only the keys that must change.
 
@@ -113,7 +119,7 @@ def write_back(
         if (edits := _edited_settings(preset, opened, target)) == []:
             replace_file(old, old, dry_run=dry_run, tell=tell)
         else:
-            write_into(preset.optimizer, file, edits=edits, dry_run=dry_run, tell=tell)
+            write_into(preset.optimizer, file, edits=edits, keeps_ratios=keeps_ratios, dry_run=dry_run, tell=tell)
         if preset.training:
             warn(
                 f"Only the optimizer is written for {file.title}, so these are left out: {', '.join(preset.training)}."

@@ -1,7 +1,9 @@
 """Writes a config's optimizer into another trainer's file, new or existing."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from stepforge.config import OptimizerConfig
@@ -16,7 +18,7 @@ from stepforge.presets.request import request_for
 from stepforge.presets.saving import Tell, document_at, replace_file
 from stepforge.registry import Entry
 from stepforge.trainer_files.common.class_file import ClassFile
-from stepforge.trainer_files.common.trainer_file import Reading, Request, TrainerFile
+from stepforge.trainer_files.common.trainer_file import RATE, Reading, Request, TrainerFile
 from stepforge.trainer_files.documents import Document
 from stepforge.trainer_files.documents.script.editing import quoted
 from stepforge.trainer_files.kohya.command import for_any_shell
@@ -44,7 +46,13 @@ def export_kohya(config: OptimizerConfig, path: AnyPath, *, dry_run: bool = Fals
 
 
 def export(
-    config: OptimizerConfig, path: AnyPath, format: str | None = None, *, dry_run: bool = False, tell: Tell = note
+    config: OptimizerConfig,
+    path: AnyPath,
+    format: str | None = None,
+    *,
+    keeps_ratios: bool = False,
+    dry_run: bool = False,
+    tell: Tell = note,
 ) -> list[str]:
     """Write the config into a trainer's file. Without a `format`, the file must exist, and may be any trainer's."""
     with naming(path, "written"), nullcontext() if dry_run else editing():
@@ -53,7 +61,8 @@ def export(
         if file is not None and format not in (None, file.format):
             raise ConfigError(f"it is a {file.form} for {file.title}, so it was left as it is.")
         is_new = file is None and "optimizer" not in document.data
-        return write_into(config, file or _open_as(document, format), is_new=is_new, dry_run=dry_run, tell=tell)
+        file = file or _open_as(document, format)
+        return write_into(config, file, is_new=is_new, keeps_ratios=keeps_ratios, dry_run=dry_run, tell=tell)
 
 
 def export_beside_unknown(overrides: Sequence[str], path: AnyPath, *, dry_run: bool = False, tell: Tell = note) -> bool:
@@ -84,14 +93,18 @@ def write_into(
     *,
     is_new: bool = False,
     edits: Collection[str] | None = None,
+    keeps_ratios: bool = False,
     dry_run: bool = False,
     tell: Tell = note,
 ) -> list[str]:
     """Read a trainer's file, edit it to run the config, check the result, and write it. Returns the warnings.
 
     An `is_new` file names no optimizer yet. `edits` are the settings to write, if not those that the config names.
+    With `keeps_ratios`, the other parts' rates change by the same factor as the main one.
     """
-    edited, warnings = with_optimizer(config, file, file.document.edited, is_new=is_new, edits=edits)
+    edited, warnings = with_optimizer(
+        config, file, file.document.edited, is_new=is_new, edits=edits, keeps_ratios=keeps_ratios
+    )
     replace_file(file.document, edited, dry_run=dry_run, tell=tell)
     for sentence in warnings:
         warn(sentence)
@@ -105,12 +118,15 @@ def with_optimizer(
     *,
     is_new: bool = False,
     edits: Collection[str] | None = None,
+    keeps_ratios: bool = False,
 ) -> tuple[Document, list[str]]:
     """The checked document that `write_into` saves, and its warnings. `holding` makes it from the edited data."""
     before = _read(file, config.entry, is_new=is_new)
     request = request_for(config, file, before, edits, is_new=is_new)
     if not request.changed:
         return file.document, []
+    if keeps_ratios and not math.isclose(request.settings[RATE], file.rates().effective):
+        request = replace(request, keeps_ratios=True)
     left_out = file.edit(request)
     edited = holding(file.edited_data(), for_others=True)
     after = check_edit(file, edited, request, before, left_out)

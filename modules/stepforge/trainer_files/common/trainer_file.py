@@ -76,6 +76,7 @@ class Request:
     is_switch: bool  # the optimizer changes
     rescales: bool  # the old rates do not suit the new optimizer, so every part's rate must change
     keeps_small_updates: bool = False  # the file's optimizer did, and the user has not switched that off
+    keeps_ratios: bool = False  # the user wants every part's rate changed by one factor
 
     @property
     def wants_library(self) -> bool | None:
@@ -188,8 +189,9 @@ class TrainerFile(ABC):
         ]
         self.derived |= {USE_LIBRARY}  # a library's class reads as the entry, which our core builds
         if RATE in request.changed:
-            finds_own = request.entry.learning_rate_free
-            self.rates().set(request.settings[RATE], finds_own=finds_own, rescales=request.rescales)
+            finds_own = request.entry.learning_rate_free and (request.rescales or not request.keeps_ratios)
+            rescales = request.rescales or request.keeps_ratios
+            self.rates().set(request.settings[RATE], finds_own=finds_own, rescales=rescales)
         return left_out
 
     def edited_data(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from stepforge.errors import ConfigError
 from stepforge.notices import note, warn
+from stepforge.options.best import BEST_DEFAULTS
 from stepforge.registry import Entry
 from stepforge.trainer_files.common import own_names
 from stepforge.trainer_files.common.class_file import ClassFile, apply_changes, as_name, refuse_name, refuse_unlike
@@ -259,7 +260,8 @@ class SimpleTunerFile(ClassFile):
             raise ConfigError(
                 f"optimizer_config is written key=value,key=value, with no lists, not {'='.join(wrong)!r}."
             )
-        return {pair[0]: pair[1] for pair in pairs}  # SimpleTuner strips no spaces
+        # SimpleTuner strips no spaces. The plugin does, around the keys that it takes out.
+        return {key.strip() if key.strip() in BEST_DEFAULTS else key: value for key, value in pairs}
 
 
 def _has_kohyas_optimizer(document: Document, name: Any) -> bool:
