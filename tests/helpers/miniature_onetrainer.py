@@ -62,6 +62,10 @@ class TrainConfig:
         remembered = {{name: each.to_dict() for name, each in self.optimizer_defaults.items()}}
         return {{**self.rest, "optimizer": self.optimizer.to_dict(), "optimizer_defaults": remembered}}
 """,
+    "util/multi_gpu_util.py": """
+def is_master(): return True
+def is_enabled(): return False
+""",
     "util/torch_util.py": """
 def optimizer_to_device_(optimizer, device):
     for state in optimizer.state_dict()["state"].values():
@@ -121,11 +125,12 @@ class LayerOffloadConductor:
         self.previous = weight, self.__train_stream.record_event()
 """,
     "trainer/GenericTrainer.py": """
-from modules.util import optimizer_util
+from modules.util import multi_gpu_util as multi, optimizer_util
 class GenericTrainer:
     def __init__(self, config): self.config = config
     def start(self, model, parameters):
         optimizer_util.init_model_parameters(model, parameters, self.config.rest["train_device"])
+    def train(self): self.loop()
 """,
     "ui/BaseOptimizerParamsWindowView.py": """
 from modules.util.optimizer_util import OPTIMIZER_DEFAULT_PARAMETERS

@@ -5,6 +5,7 @@ The window opens on a LoRA whose rate is far too high, with diagnostics on.
 
 import json
 import os
+import shutil
 import sys
 import time
 import traceback
@@ -110,6 +111,23 @@ def use(ui):
     yield from until("Training.", "record", "Memory:")
     yield from press("Start or stop")
     yield from until("The run has ended.", "record")
+
+    field("optimizer.keep_best").set(True)
+    yield from press("Start or stop")
+    yield from until("The run waits for you.", "no validation concept")
+    yield from press("Start anyway")
+    yield from until("The run was refused.", "Add Concept")
+    concepts = Path(config.concept_file_name)
+    held_out = {"__version": 2, "type": "VALIDATION", "path": str(FOLDER / "held-out")}
+    shutil.copytree(FOLDER / "images", held_out["path"], dirs_exist_ok=True)
+    config.concepts = None
+    concepts.write_text(json.dumps([*json.loads(concepts.read_text()), held_out]))
+    field("optimizer.keep_best_every").set("2")
+    yield from press("Start or stop")
+    yield from until("Training. The best so far is step", "result-best.safetensors")
+    yield from press("Start or stop")
+    yield from until("The run has ended. The ", "last weights", picture="best")
+    field("optimizer.keep_best").set(False)
 
     field("base_model_name").set(str(FOLDER / "images"))
     yield from press("Start or stop")

@@ -174,7 +174,14 @@ def use(ui):
         select(name)
         assert label in shown(), name
     select("YOGI")
-    assert "stepforge" not in shown()
+    assert "Run on stepforge" not in shown() and "Keep the best weights" in shown() and "Patience" not in shown()
+    best = ui.window.stepforge_best.cells
+    ui.click(best["keep_best"][1])
+    ui.type(best["patience"][1], "2.5")
+    assert "whole number" in shown() and "no validation concept" in shown()
+    ui.type(best["patience"][1], "3")
+    ui.picture("best")
+    assert (config.optimizer_defaults["YOGI"].keep_best, config.optimizer.patience) == (True, 3)
     select("MUON_ADV")
     assert config.optimizer.muon_adam_lr is None
     seen = []

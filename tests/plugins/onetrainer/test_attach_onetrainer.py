@@ -45,13 +45,14 @@ def test_a_line_that_an_uninstalled_release_left_is_harmless(environment):
 @pytest.mark.slow
 def test_the_seams_are_checked_in_a_real_process(environment, tmp_path, capsys):
     miniature_onetrainer.write(tmp_path, ("num_epochs", "epochs"))
-    first, where, hook, held, broken = environment.stepforge("onetrainer", "enable", "--all", status=1)
+    first, where, hook, held, broken, also_broken = environment.stepforge("onetrainer", "enable", "--all", status=1)
     assert (
         first.endswith("every optimizer that our core has.")
         and where == f"Environment: runs the OneTrainer in {tmp_path}."
     )
-    assert hook == "Hook: loads in a new process." and held.startswith("Seams that hold: 17 of 18")
+    assert hook == "Hook: loads in a new process." and held.startswith("Seams that hold: 17 of 19")
     assert broken.startswith("FAIL Seam: schedule:") and "no longer takes num_epochs" in broken
+    assert also_broken.startswith("FAIL Seam: keep best:")
     assert (
         environment.python("-c", "import stepforge_onetrainer_hook as hook; print(hook.finder.takes_all)").stdout
         == "True\n"

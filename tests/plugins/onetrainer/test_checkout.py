@@ -309,6 +309,8 @@ def test_its_window_shows_checks_loads_and_saves_our_settings(trainer, toolkit):
     trainer.switch("enable")
     last_used = {"__version": VERSION, "optimizer": {"optimizer": "SOAP", "shampoo_beta": 0.5}}
     (trainer.root / "training_presets/#.json").write_text(json.dumps(last_used))
+    (concepts := trainer.root / "training_concepts/concepts.json").parent.mkdir(exist_ok=True)
+    concepts.write_text("[]")
     with virtual_screen():
         log = trainer.python(WINDOW, toolkit, trainer.folder)
     assert "stepforge:" not in log and "Traceback" not in log

@@ -1,10 +1,12 @@
 """What the plugin has learnt about the OneTrainer that it is loaded into."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from stepforge import registry
+from stepforge.diagnostics.length import Length
 from stepforge.options.defaults import EXECUTION_DEFAULTS
 from stepforge.plugins.attaching.seams import Attachment, BaseSeam
 from stepforge.registry import Entry
@@ -43,6 +45,7 @@ class Seam(BaseSeam):
     STATE_PLACEMENT = "a run with offloaded state cannot be resumed"
     LAYER_OFFLOADING = "a fused back pass cannot run beside asynchronous layer offloading"
     EMA = "the EMA of 16-bit weights cannot be kept in fp32, and would stall"
+    KEEP_BEST = "keep_best cannot follow a run"
     WINDOW = "the window shows none of stepforge's settings, which still act from a config"
     AUXILIARY_WINDOW = "the window of Muon's auxiliary Adam shows none of stepforge's settings, which still act"
     MAIN_WINDOW = "findings go only to the console, and not to the main window"
@@ -63,6 +66,9 @@ class Plugin(Attachment):
     fuses: bool = False  # whether that run has a fused back pass
     has_window: bool = False  # whether the main window shows each run's check
     refusal: str = ""  # why we refused the run that the main window started last
+    length: Length | None = None  # what keep_best says of that run so far
+    scores_file: Path | None = None  # its record, once it has a best model
+    begin_best: Callable[[int], None] | None = None  # waits for the length of a run with keep_best
     enum: Any = None  # OneTrainer's enum of optimizers, once it has our entries
 
     @property

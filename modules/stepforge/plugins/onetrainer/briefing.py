@@ -21,6 +21,7 @@ from stepforge.plugins.onetrainer.attachment import Plugin
 from stepforge.plugins.onetrainer.checking import cause_of, in_background
 from stepforge.plugins.onetrainer.main_window import MainWindow
 from stepforge.plugins.onetrainer.run import Run
+from stepforge.trainer_files.onetrainer.reader import REMEMBERED
 
 if TYPE_CHECKING:
     from stepforge.preflight import Verdict
@@ -77,7 +78,7 @@ class Briefing:
         if start is None or self._window.training is not None:  # then OneTrainer's Start would stop that run
             return
         live.listeners.append(self._hear)
-        self._plugin.refusal = ""
+        self._plugin.refusal, self._plugin.length, self._plugin.scores_file = "", None, None
         checked, self._data = self._data, self._window.data
         self._said = [] if checked == self._data else ["The settings were changed after the check."]
         start()
@@ -112,8 +113,9 @@ class Briefing:
         self._begin_check()
 
     def _open_page(self) -> None:
-        if (report := self._report) and (self._page is None or self._page.done()):
-            self._page = in_background(lambda: _show_page(report.file))
+        file = self._plugin.scores_file or (self._report and self._report.file)  # the record leads to the diagnostics
+        if file and (self._page is None or self._page.done()):
+            self._page = in_background(lambda: _show_page(file))
 
     def _before(self) -> Sheet:
         is_done, verdict = self._check.done(), self._verdict
@@ -144,15 +146,20 @@ class Briefing:
             lines = [Line(self._plugin.refusal, True), Line(""), *self._check_lines()]
             return Sheet("The run was refused.", lines, {})
         heading = "Training." if is_running else "The run has ended."
+        if length := self._plugin.length:
+            heading, lines = f"{heading} {length.title}.", [*lines, Line(length.text), Line("")]
+        lines += map(Line, best_left_behind(self._data))
+        buttons = {"Open the report": self._open_page} if report or self._plugin.scores_file else {}
         if report is None:
             waiting = "The report begins with the first step." if is_running else "No step was recorded."
             lines += map(Line, why_no_report(self._plugin, self._data) or [waiting])
-            return Sheet(heading, [*lines, Line(""), *self._check_lines()], {})
+            return Sheet(heading, [*lines, Line(""), *self._check_lines()], buttons)
         for finding in report.findings:
             lines += [Line(finding.title, True), *map(Line, (finding.evidence, " ".join(finding.advice), ""))]
         lines += [*map(Line, (report.summary, *report.remarks, "", "Before the run:")), *self._check_lines()]
-        verdict = "Reading all of its records\u2026" if last and not last.done() else _counted(len(report.findings))
-        return Sheet(f"{heading} {verdict}", lines, {"Open the report": self._open_page})
+        count = "" if length and not report.findings else _counted(len(report.findings))
+        verdict = "Reading all of its records\u2026" if last and not last.done() else count
+        return Sheet(f"{heading} {verdict}", lines, buttons)
 
     def _check_lines(self) -> Iterator[Line]:
         if not self._check.done():
@@ -180,6 +187,15 @@ def why_no_report(plugin: Plugin, data: Mapping[str, Any]) -> list[str]:
     return ["A cloud run's findings go to its log, and its diagnostics to its own workspace."] * checking.is_remote(
         data
     )
+
+
+def best_left_behind(data: Mapping[str, Any]) -> list[str]:
+    """The window keeps each optimizer's settings apart, so choosing another one switches keep_best off unseen."""
+    own, remembered = data["optimizer"], data.get(REMEMBERED) or {}
+    others = [name for name, block in remembered.items() if block.get("keep_best") and name != own["optimizer"]]
+    if not others or own.get("keep_best"):
+        return []
+    return [f'"Keep the best weights" is on for {others[0]}, but not for this optimizer. Its switch is {_WHERE}.']
 
 
 def _counted(findings: int) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError
 from stepforge.options import OPTIONS, Option
+from stepforge.options.best import BEST_DEFAULTS
 from stepforge.plugins.onetrainer.attachment import Plugin
 from stepforge.registry import Entry
 from stepforge.trainer_files.onetrainer.block import (
@@ -53,6 +54,7 @@ def option_of(entry: Entry, name: str) -> Option:
 def added(plugin: Plugin) -> dict[str, tuple[type, Any]]:
     """Each key that OneTrainer's config lacks, with its type and its value while nobody has set it."""
     fields: dict[str, tuple[type, Any]] = {SWITCH: (str, UNSWITCHED)}
+    fields |= {key: (OPTIONS[key].type, False if OPTIONS[key].type is bool else None) for key in BEST_DEFAULTS}
     for entry in plugin.entries():
         for key, name in plugin.known_keys(entry).items():
             kind = option_of(entry, name).type
@@ -83,22 +85,27 @@ def chosen(plugin: Plugin, entry: Entry, block: Mapping[str, Any]) -> list[str]:
 
 
 def with_both_blocks(
-    plugin: Plugin, data: Mapping[str, Any], entry: Entry, current: Mapping[str, Any], remembered: Mapping[str, Any]
+    plugin: Plugin, data: Mapping[str, Any], name: str, current: Mapping[str, Any], remembered: Mapping[str, Any]
 ) -> Mapping[str, Any]:
     """Merge the entry's two blocks in `data`: OneTrainer's GUI reads `optimizer_defaults`, and its CLI `optimizer`.
 
     `current` and `remembered` are those two as they were before `data` is loaded. For an entry that we build only on
-    request, or are told not to build, only our own keys are merged, so that OneTrainer's keep their meaning.
+    request, or are told not to build, only our own keys are merged, so that OneTrainer's keep their meaning. For one
+    that we never build, those are the keys of keep_best.
     """
-    name, block, blanks = entry.name, data["optimizer"], {key: blank for key, (_, blank) in added(plugin).items()}
+    entry, block, blanks = (
+        plugin.entry(name),
+        data["optimizer"],
+        {key: blank for key, (_, blank) in added(plugin).items()},
+    )
     remembered = data.get("optimizer_defaults", remembered) or {}
-    saved, window = remembered.get(name, {}), plugin.windows.get(name) or window_of(plugin, entry)
+    saved, window = remembered.get(name, {}), plugin.windows.get(name) or (window_of(plugin, entry) if entry else {})
     said = {**saved, **block, "optimizer": name}
     is_off = False
     with suppress(ConfigError):  # an invalid switch is reported when the run starts
-        is_off = entry.name not in plugin.added and switched({**current, **said}) is False
-    if can_take_over(entry) or is_off:
-        ours = {key: value for key, value in said.items() if key in blanks}
+        is_off = name not in plugin.added and switched({**current, **said}) is False
+    if entry is None or can_take_over(entry) or is_off:
+        ours = {key: value for key, value in said.items() if key in (blanks if entry else BEST_DEFAULTS)}
         if all(is_blank(key, each.get(key)) for key in ours for each in (saved, block)):
             return data
         for_window = {**(saved or window), **ours, "optimizer": name}

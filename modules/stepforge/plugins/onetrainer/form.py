@@ -10,9 +10,10 @@ from stepforge.errors import ConfigError, Problem
 from stepforge.forms.form import Form, build_form
 from stepforge.forms.spec import FieldSpec
 from stepforge.notices import silenced
-from stepforge.options import UNSET
+from stepforge.options import OPTIONS, UNSET
 from stepforge.options.auxiliary import NESTED, auxiliary_part
-from stepforge.plugins.onetrainer import fields
+from stepforge.options.best import BEST_DEFAULTS
+from stepforge.plugins.onetrainer import best_patches, fields
 from stepforge.plugins.onetrainer.attachment import Plugin
 from stepforge.plugins.onetrainer.run import Run
 from stepforge.registry import Entry
@@ -86,6 +87,20 @@ def form_of(run: Run, specs: Mapping[str, KeySpec]) -> Form:
     problems, is_refused = _problems_of(run)
     stock = _stock_settings(for_core, run.block, run.entry.defaults)
     return build_form(for_core, run.block, stock, problems, is_refused=is_refused)
+
+
+def best_specs() -> dict[str, KeySpec]:
+    """The fields of keep_best, which every optimizer has."""
+    return {key: KeySpec(key, replace(OPTIONS[key], section=""), default) for key, default in BEST_DEFAULTS.items()}
+
+
+def best_form(specs: Mapping[str, KeySpec], data: Mapping[str, Any]) -> Form:
+    try:
+        with silenced():
+            problems: Sequence[Problem] = list(filter(None, [best_patches.obstacle_in(data)]))
+    except ConfigError as error:
+        problems = error.problems
+    return build_form(specs, data["optimizer"], {}, problems, is_refused=bool(problems))
 
 
 def auxiliary_specs(plugin: Plugin) -> dict[str, KeySpec]:

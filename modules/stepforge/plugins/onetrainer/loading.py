@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from stepforge.errors import ConfigError, nearest
 from stepforge.notices import note
+from stepforge.options import OPTIONS
+from stepforge.options.best import split_best
 from stepforge.plugins.attaching.wrapping import Call, wrap
 from stepforge.plugins.onetrainer import fields
 from stepforge.plugins.onetrainer.attachment import Plugin, Seam
@@ -40,12 +42,12 @@ def follow_loading(plugin: Plugin, module: Any) -> None:
         if not (isinstance(block, Mapping) and isinstance(block.get("optimizer"), str)):
             return call()
         names = {name.casefold(): name for name in (*plugin.names, *plugin.added)}
-        entry = plugin.entry(names.get(block["optimizer"].casefold(), ""))
+        name = names.get(block["optimizer"].casefold())
         try:
-            if entry is not None and Seam.DEFAULTS not in plugin.faults:
-                remembered = {name: each.to_dict() for name, each in config.optimizer_defaults.items()}
+            if name is not None and Seam.DEFAULTS not in plugin.faults:
+                remembered = {key: each.to_dict() for key, each in config.optimizer_defaults.items()}
                 current = config.optimizer.to_dict()
-                call.arguments["data"] = fields.with_both_blocks(plugin, data, entry, current, remembered)
+                call.arguments["data"] = fields.with_both_blocks(plugin, data, name, current, remembered)
         except (AttributeError, KeyError, TypeError) as error:
             note(f"stepforge leaves this config's optimizer settings as OneTrainer reads them: {error!r}.")
         result = call()
@@ -116,6 +118,21 @@ def _causes(plugin: Plugin, block: Mapping[str, Any], loaded: str) -> Iterator[s
     elif entry is not None and name == loaded:
         with suppress(ConfigError):  # a bad switch, which the run will name
             yield from _unreadable(plugin, entry, block) if Run(plugin, {"optimizer": block}).is_wanted else ()
+    yield from _lost_of_best(plugin, split_best(block)[0])
+
+
+def _lost_of_best(plugin: Plugin, given: Mapping[str, Any]) -> Iterator[str]:
+    """OneTrainer would drop or round a number that it cannot read."""
+    if is_blank("keep_best", given.get("keep_best")):
+        return
+    if fault := plugin.faults.get(Seam.SETTINGS):
+        yield f"The config sets keep_best, which cannot be kept: {fault}."
+    for key, value in given.items():
+        try:
+            if value is not None:
+                OPTIONS[key].check(value)
+        except ConfigError as error:
+            yield str(error)
 
 
 def _unreadable(plugin: Plugin, entry: Entry, block: Mapping[str, Any]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from stepforge.plugins.attaching.seams import SeamSite
 from stepforge.plugins.onetrainer import (
+    best_patches,
     checking,
     config_patches,
     loading,
@@ -32,6 +33,8 @@ _UNDER_MODULES = (
     SeamSite(Seam.MODEL_SETUP, "util.optimizer_util", "init_model_parameters", training_patches.guard_setup),
     SeamSite(Seam.RUN_START, "trainer.GenericTrainer", "GenericTrainer", training_patches.guard_start),
     SeamSite(Seam.RUN_START, "trainer.MultiTrainer", "MultiTrainer", training_patches.guard_start),
+    SeamSite(Seam.KEEP_BEST, "trainer.GenericTrainer", "GenericTrainer", best_patches.follow_training),
+    SeamSite(Seam.KEEP_BEST, "util.create", "create_lr_scheduler", best_patches.begin_with_schedule),
     SeamSite(Seam.CHECK, "util.create", "create_trainer", checking.log_before_runs),
     SeamSite(Seam.MAIN_WINDOW, "ui.BaseTrainUIView", "BaseTrainUIView", start_button.brief_each_run),
     SeamSite(Seam.MAIN_WINDOW, "ui.TrainUI", "TrainUI", start_button.brief_each_run, True),

@@ -8,6 +8,7 @@ from stepforge.errors import ConfigError, StepforgeError
 from stepforge.notices import note, start_run
 from stepforge.options.auxiliary import has_auxiliary
 from stepforge.plugins.attaching.wrapping import Call, parameters_of, wrap
+from stepforge.plugins.onetrainer import best_patches
 from stepforge.plugins.onetrainer.attachment import Plugin, Seam
 from stepforge.plugins.onetrainer.loading import refuse_loss
 from stepforge.plugins.onetrainer.run import Backup, Run, is_ours
@@ -128,6 +129,7 @@ def guard_start(plugin: Plugin, module: Any) -> None:
         try:
             if hasattr(call["self"], "config") and (run := _read(plugin, call["self"].config)):
                 run.check_early()
+                best_patches.check_early(plugin, run.data)
             return call()
         except StepforgeError as error:
             plugin.refusal = str(error)  # the window itself only points to the console

@@ -30,6 +30,7 @@ class FormWidgets:
         form: Callable[[], Form | None],
         watched: Iterable[str],
         changed: Callable[[], None],
+        heading: str = "stepforge",
     ) -> None:
         self._toolkit, self._state, self._specs = toolkit, state, specs
         self._values, self._form, self._changed = values, form, changed
@@ -38,7 +39,7 @@ class FormWidgets:
         self._layout: Any = None
         now = values()
         self.draft = toolkit.state_like(state, {key: spec.show(now[key]) for key, spec in specs.items()})
-        self._heading = toolkit.heading("stepforge")
+        self._heading = toolkit.heading(heading)
         self._remark = self._label("")
         sections = dict.fromkeys(spec.option.section for spec in specs.values())
         self._titles = {name: toolkit.heading(name) for name in sections if name}

@@ -16,6 +16,7 @@ from stepforge.plugins.onetrainer.window import FormWidgets
 from stepforge.trainer_files.onetrainer.keys import REPLACED
 
 _BELOW_THEIRS = 200  # the grid row of our form; the empty rows above it take no room
+_BEST = "stepforge: best weights"
 
 
 def extend(plugin: Plugin, module: Any) -> None:
@@ -104,17 +105,25 @@ def _draw(plugin: Plugin, module: Any, call: Call, parts: Callable[[], tuple[Any
             call()
         finally:
             windows[member] = whole
-    if entry is None:
+    if not _can_draw(plugin, Seam.WINDOW):
         return
 
     def current() -> Form | None:
         return form.form_of(Run(plugin, config.to_dict()), specs) if config.optimizer.optimizer is member else None
 
+    def for_best() -> Form | None:
+        return form.best_form(best, config.to_dict()) if config.optimizer.optimizer is member else None
+
     with standing_down(plugin, Seam.WINDOW):
+        best, values = form.best_specs(), config.optimizer.to_dict
+        toolkit = toolkit_for(components, master, _BELOW_THEIRS - 1)
+        call["self"].stepforge_best = FormWidgets(toolkit, state, best, values, for_best, (), changed, _BEST)
+        if entry is None:
+            return
         specs, watched = form.specs_of(plugin, entry), [key for key in plugin.own_window(entry) if key != NESTED]
         watched = [key for key in watched if key in plugin.types and key not in specs]
         toolkit = toolkit_for(components, master, _BELOW_THEIRS)
-        call["self"].stepforge = FormWidgets(toolkit, state, specs, config.optimizer.to_dict, current, watched, changed)
+        call["self"].stepforge = FormWidgets(toolkit, state, specs, values, current, watched, changed)
         if entry.name in config.optimizer_defaults:  # OneTrainer stored it there before all its values were loaded
             changed()
 

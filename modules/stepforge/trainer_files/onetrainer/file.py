@@ -12,6 +12,7 @@ from stepforge.errors import ConfigError
 from stepforge.notices import note
 from stepforge.options import OPTIONS
 from stepforge.options.auxiliary import AUXILIARY, AUXILIARY_OPTIONS, as_written
+from stepforge.options.best import BEST_DEFAULTS
 from stepforge.registry import Entry
 from stepforge.registry.library_choice import USE_LIBRARY, outside_core
 from stepforge.trainer_files.common.tables import table_at
@@ -72,8 +73,9 @@ class OneTrainerFile(OneTrainerReader):
         whole = self._whole_block(request, [key for key in gained if switch != "on" or gained[key] in request.changed])
         if "compile" in gained.values() or plugin_settings(entry):
             self._explain_compile(request)
-        placed = {*stock_settings(entry), *self._plugin_settings(entry), *gained.values()}
-        wanted = [name for name in settings if name in request.changed and name not in (RATE, USE_LIBRARY)]
+        placed = {*stock_settings(entry), *self._plugin_settings(entry), *gained.values(), *BEST_DEFAULTS}
+        unwritten = {RATE, USE_LIBRARY, *BEST_DEFAULTS.keys() - whole.keys()}
+        wanted = [name for name in settings if name in request.changed and name not in unwritten]
         edits = [name for name in wanted if _has_place(entry, name, placed)]
         left_out = [name for name in wanted if name not in edits]
         if "warmup_steps" in left_out and settings["warmup_steps"] != 1:  # 1 would mean the whole run
@@ -104,6 +106,7 @@ class OneTrainerFile(OneTrainerReader):
         follows = "k_warmup_steps" not in request.required or "k_warmup_steps" not in request.changed
         typed = {name: value if value is None else entry.options[name].check(value) for name, value in settings.items()}
         whole = block_with(entry, typed, follows_warm_up=follows)
+        whole |= {name: typed[name] for name in BEST_DEFAULTS if name in request.required}
         if takeover_keys:
             whole |= {key: value for key, value in block_on_core(entry, settings).items() if key in takeover_keys}
         if entry.name in ROUND_TO_NEAREST:
@@ -241,7 +244,9 @@ def _needing_plugin(request: Request, changed: list[str]) -> list[str]:
         return [request.entry.name] if request.is_switch else []
     inner = {name: name.removeprefix(AUXILIARY) for name in changed if name in AUXILIARY_OPTIONS and plugin}
     ours = [name for name, key in inner.items() if key not in BLANKS or key in ("amsgrad", "nesterov")]
-    return [name for name in changed if name in plugin or name in ours or request.settings[name] == "iterative"]
+    return [
+        name for name in changed if name in (*plugin, *ours, *BEST_DEFAULTS) or request.settings[name] == "iterative"
+    ]
 
 
 def _clear_for(entry: Entry, block: dict[str, Any], whole: Mapping[str, Any]) -> None:

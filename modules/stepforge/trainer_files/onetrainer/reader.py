@@ -95,6 +95,10 @@ class OneTrainerReader(TrainerFile):
         return trains_16_bits(self.data)
 
     def runner(self, entry: Entry, settings: Mapping[str, Any]) -> str:
+        is_ignored = settings["keep_best"] and not self.is_attached
+        return self._builder(entry) + f" keep_best needs {self.attach_command}." * is_ignored
+
+    def _builder(self, entry: Entry) -> str:
         if self._asks_for_core(entry) and not self.is_attached:
             return f"OneTrainer runs {entry.name} on stepforge's core, once {self.attach_command} has been run."
         if self.runs_on_core(entry):

@@ -16,6 +16,7 @@ from stepforge.jobs.reader import (
     Hazard,
     JobReader,
 )
+from stepforge.jobs.trainers.onetrainer.concepts import lack_of_validation
 from stepforge.jobs.trainers.onetrainer.formats import COMPRESSED, GGUF, QUANTISERS, svd_dtype
 from stepforge.jobs.trainers.onetrainer.parts import FILTER, Parts
 from stepforge.jobs.trainers.onetrainer.settings import PLAIN, Settings
@@ -110,6 +111,14 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
             message = "OneTrainer keeps its EMA in 16 bits here, where it stalls, and that is the model that it saves."
             cure = f"Set ema=OFF, or run {self.file.attach_command} with --all, which keeps the EMA in fp32."
             yield Hazard(Problem("ema", message, cure), edits if parts.method != "FINE_TUNE" else ())
+        if self.reading.settings["keep_best"]:
+            yield from map(Hazard, filter(None, [lack_of_validation(settings.data, job.lookup)]))
+            if settings.is_on("cloud.enabled"):
+                message = (
+                    "OneTrainer does not download the best model from the cloud, and keep_best needs stepforge there."
+                )
+                cure = "Attach stepforge on that machine, and fetch the best model before its workspace is deleted."
+                yield Hazard(Problem("keep_best", message, cure))
 
     def widenings(self, job: Job) -> Sequence[Edit]:
         """A whole model in fp32 rarely fits, so its rounding is tried first."""
