@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from stepforge import registry
+from stepforge.best.settings import BestSettings, wanted
 from stepforge.errors import ConfigError, StateError
 from stepforge.notices import print_directly, warn
+from stepforge.options.best import split_best
 from stepforge.plugins.attaching.averages import averaged, has_average, train
 from stepforge.plugins.attaching.seams import Attachment, BaseSeam, SeamSite
 from stepforge.plugins.attaching.wrapping import Call, wrap
 from stepforge.trainer_files.ai_toolkit import TAKEOVER, classes
 from stepforge.trainer_files.common import own_names
+from stepforge.trainer_files.common.class_file import best_among
 from stepforge.trainer_files.common.optimizer_class import with_texts_marked
 from stepforge.trainer_files.common.trainer_file import RATE
 
@@ -22,12 +25,15 @@ class Seam(BaseSeam):
     FACTORY = "stepforge builds no optimizer"
     AVERAGES = "averaged weights reach no sample or saved model"
     RESUME = "a run would go on with fresh state after its optimizer.pt failed to load"
+    BEST = "keep_best cannot score a run"
 
 
 @dataclass
 class Plugin(Attachment):
     optimizer: Any = None  # the latest, if it is ours
     load_fault: str | None = None  # why its saved state is not loaded, or None once it is
+    is_running: bool = False  # whether a process of the kind that validates is running
+    keeping: Any = None  # what keeps its best weights
 
     def optimizers_of(self, process: Any) -> list[Any]:
         """Our optimizer in a list, if this process uses it, bare or inside accelerate's wrapper."""
@@ -40,7 +46,12 @@ def _replace_factory(plugin: Plugin, module: Any) -> None:
 
     def get_optimizer(call: Call) -> Any:
         name, rate = call["optimizer_type"].casefold(), float(call["learning_rate"])
-        arguments: Any = dict(call["optimizer_params"] or {})
+        best, arguments = split_best(call["optimizer_params"] or {})
+        if best:
+            call.arguments["optimizer_params"] = arguments
+        if best_among(best).get("keep_best") and not plugin.is_running:
+            plugin.require(Seam.BEST)
+            raise ConfigError("This kind of job has no validation in ai-toolkit. Switch keep_best off.")
         unknown = call.given_besides(*_KNOWN_PARAMETERS)
         if own_names.is_ours(name):
             if unknown:
@@ -119,8 +130,46 @@ def _guard_resume(plugin: Plugin, module: Any) -> None:
     wrap(module.BaseSDTrainProcess, "setup_ema", "self", setup_ema)
 
 
+def _keep_best(plugin: Plugin, module: Any) -> None:
+    def settings_of(process: Any) -> BestSettings:
+        """Refuses a run that cannot keep its best. A preset's settings show only once its optimizer is built."""
+        settings = wanted(process.optimizer, best_among(process.train_config.optimizer_params or {}))
+        if settings.keep_best:
+            from stepforge.plugins.ai_toolkit.best import refuse_unfit
+
+            refuse_unfit(process)
+        return settings
+
+    def run(call: Call) -> Any:
+        settings_of(call["self"])
+        plugin.is_running = True
+        try:
+            return call()
+        finally:
+            plugin.is_running, plugin.keeping = False, None
+            vars(module).pop("range", None)
+
+    def setup_ema(call: Call) -> Any:
+        if plugin.is_running and (settings := settings_of(call["self"])).keep_best:
+            from stepforge.plugins.ai_toolkit.best import Keeping
+
+            plugin.keeping = Keeping(module, call["self"], settings)
+            module.range = plugin.keeping.range
+        return call()
+
+    def save(call: Call) -> Any:
+        saved = call()
+        if plugin.keeping and plugin.keeping.process is call["self"]:
+            plugin.keeping.back_up()
+        return saved
+
+    for wrapper in (save, setup_ema, run):
+        wrap(module.BaseSDTrainProcess, wrapper.__name__, "self", wrapper)
+
+
 SITES = (
     SeamSite(Seam.FACTORY, "toolkit.optimizer", "get_optimizer", _replace_factory),
     SeamSite(Seam.AVERAGES, "jobs.process.BaseSDTrainProcess", "BaseSDTrainProcess", _switch_averages),
     SeamSite(Seam.RESUME, "jobs.process.BaseSDTrainProcess", "BaseSDTrainProcess", _guard_resume),
+    SeamSite(Seam.BEST, "jobs.process.BaseSDTrainProcess", "BaseSDTrainProcess", _keep_best),
 )
