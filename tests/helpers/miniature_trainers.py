@@ -21,6 +21,7 @@ import ast, pkgutil
 INSISTS = True
 def get_optimizer(args, trainable_params):{_KOHYAS_FACTORY}    return path, given, optimizer
 def get_optimizer_train_eval_fn(optimizer, args): return (lambda: None,) * 2
+def verify_training_args(args): pass
 """,
         "library/adafactor_fused.py": _FUSED,
     },
@@ -33,6 +34,7 @@ class NetworkTrainer:
     def get_optimizer(self, args, trainable_params): return _build(args, trainable_params)
 """,
         "musubi_tuner/modules/adafactor_fused.py": _FUSED,
+        "musubi_tuner/training/accelerator_setup.py": "def prepare_accelerator(args): pass",
     },
     "ai-toolkit": {
         "toolkit/optimizer.py": """

@@ -26,6 +26,15 @@ _TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _TYPES |= dict.fromkeys(("float8", "float8_e4m3fn", "float8_e5m2"), "fp8")
 
 
+EVAL_CURE = """Move a few images with their captions into a folder that the run does not train on. Copy the dataset's \
+file, and name only that folder in the copy. Then add these lines at the very top of the config, with the copy's path:
+eval_datasets = [{name = 'held-out', config = '/path/to/copy.toml'}]
+eval_micro_batch_size_per_gpu = 1
+eval_before_first_step = false
+Where the config has one of these keys already, change it there."""
+NO_EVAL = Problem("eval_datasets", "keep_best needs held-out images, and the config has no eval_datasets.", EVAL_CURE)
+
+
 class _Model(NamedTuple):
     paths: str  # the keys that may name it, of which the first that is set wins
     blocks: str  # the lists of blocks, which are swapped, and whose linear layers are adapted
@@ -178,7 +187,14 @@ class DiffusionPipeJob(JobReader[DiffusionPipeFile]):
         top, keys, adapter, model = self._keys(), self._keys("model"), self._keys("adapter"), self._model
         is_sdxl, swaps, no_swap = self._type == "sdxl", whole(top, _SWAP) > 0, {_SWAP: 0}
         saves = any(top.holders(f"save_every_n_{unit}") for unit in ("epochs", "steps", "examples"))
+        evals = top.get("eval_datasets") or []
+        if not isinstance(evals, list):
+            raise ConfigError(f"eval_datasets must be a list, not {evals!r}.")
+        named = [{"name": f"eval{n}", "config": one} if isinstance(one, str) else one for n, one in enumerate(evals)]
+        if job.optimizer.settings()["keep_best"] and not evals:
+            yield Hazard(NO_EVAL)
         stops: list[Stop] = [
+            (named != evals, "eval_datasets", "needs a name and a config for each", {"eval_datasets": named}),
             (adapter.holders("alpha"), "adapter.alpha", "always takes the rank for alpha", {"adapter.alpha": ABSENT}),
             (swaps and not job.parts[0].adapters, _SWAP, "swaps blocks only for an adapter", no_swap),
             (swaps and whole(top, "pipeline_stages") > 1, _SWAP, "swaps blocks only with one stage", no_swap),

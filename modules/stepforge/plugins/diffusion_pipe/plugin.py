@@ -4,20 +4,27 @@ Its optimizer factory is a local function of its script, so the plugin reaches i
 DeepSpeed.
 """
 
+import os
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 from stepforge.errors import ConfigError
+from stepforge.notices import silenced
+from stepforge.options.best import split_best
 from stepforge.plugins.attaching.averages import averaged, has_average
 from stepforge.plugins.attaching.seams import Attachment, BaseSeam, SeamSite
 from stepforge.plugins.attaching.wrapping import Call, wrap, wrapped
 from stepforge.trainer_files.common import own_names
 from stepforge.trainer_files.diffusion_pipe import HALF_LIFE, RELEASE, TAKEOVER, arguments_in, classes
 
+SEED_VARIABLE = "STEPFORGE_DIFFUSION_PIPE_SEED"  # it has no seed of its own, and the runs of a sweep must share one
+
 
 class Seam(BaseSeam):
     FACTORY = "stepforge builds no optimizer"
     AVERAGES = "averaged weights reach no saved model"
+    START = "a sweep's runs share no seed, and keep_best cannot check the config"
 
 
 @dataclass
@@ -29,12 +36,68 @@ class Plugin(Attachment):
             return call()
 
 
+def _watch_start(_: Plugin, __: Any) -> None:
+    """The script starts DeepSpeed just after it has read its config, and before it loads a model."""
+    import deepspeed
+
+    def init_distributed(call: Call) -> Any:
+        script = vars(sys.modules["__main__"])
+        if "get_most_recent_run_dir" in script:  # other programs use its modules too
+            _best_settings(script["config"])
+            if SEED_VARIABLE in os.environ:
+                wrap(script["dataset_util"].DatasetManager, "cache", "", _seed_after)
+        return call()
+
+    wrap(deepspeed, "init_distributed", "", init_distributed)
+
+
+def _seed_after(caching: Call) -> None:
+    """Only a run that fills the cache draws numbers for that."""
+    from deepspeed.runtime.utils import set_random_seed
+
+    caching()
+    set_random_seed(int(os.environ[SEED_VARIABLE]) + int(os.environ.get("RANK", "0")))
+
+
+def _best_settings(config: dict[str, Any]) -> Any:
+    """Taken from the config and its preset, since a stage that trains nothing has no optimizer to ask."""
+    from stepforge.best.settings import wanted
+    from stepforge.jobs.trainers.diffusion_pipe import NO_EVAL
+    from stepforge.presets.formats import read_named
+
+    table = config.get("optimizer", {})
+    name, given = str(table.get("type")), split_best(table)[0]
+    if own_names.is_ours(name):
+        with silenced():
+            selectors = own_names.with_selector(name, _selectors(table))
+            base = own_names.selected(selectors, lambda source: read_named(source).optimizer)
+            given = split_best(own_names.OwnClass.of(base).configured(given).settings())[0]
+    settings = wanted([], given)
+    if settings.keep_best and not config.get("eval_datasets"):
+        raise ConfigError(NO_EVAL)
+    return settings
+
+
 def _replace_factory(plugin: Plugin, _: Any) -> None:
     from deepspeed.runtime.engine import DeepSpeedEngine
 
     def configure(call: Call) -> Any:
+        from stepforge.best.settings import wanted
+
         script = getattr(call["client_optimizer"], "__globals__", {})
-        table = script.get("config", {}).get("optimizer", {})
+        settings, table = _best_settings(script.get("config", {})), script.get("config", {}).get("optimizer", {})
+        for key in split_best(table)[0]:
+            del table[key]
+        result = build(call, script, table)
+        wanted(plugin.optimizers)  # or one whose preset has keep_best on would refuse to step
+        if settings.keep_best:
+            from stepforge.plugins.diffusion_pipe.keeping import Keeping
+
+            plugin.require(Seam.START)
+            Keeping(script, settings, plugin.optimizers)
+        return result
+
+    def build(call: Call, script: dict[str, Any], table: dict[str, Any]) -> Any:
         name = str(table.get("type"))
         if own_names.is_ours(name):
             return _configure(plugin, call, script, name, own_names.with_selector(name, _selectors(table)))
@@ -100,4 +163,5 @@ def _switch_averages(plugin: Plugin, module: Any) -> None:
 SITES = (
     SeamSite(Seam.FACTORY, "utils.saver", "Saver", _replace_factory),
     SeamSite(Seam.AVERAGES, "utils.saver", "Saver", _switch_averages),
+    SeamSite(Seam.START, "utils.saver", "Saver", _watch_start),
 )
