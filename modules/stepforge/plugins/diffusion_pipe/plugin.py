@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from stepforge.best.settings import BestSettings, wanted
 from stepforge.errors import ConfigError
 from stepforge.notices import silenced
 from stepforge.options.best import split_best
@@ -16,6 +17,7 @@ from stepforge.plugins.attaching.averages import averaged, has_average
 from stepforge.plugins.attaching.seams import Attachment, BaseSeam, SeamSite
 from stepforge.plugins.attaching.wrapping import Call, wrap, wrapped
 from stepforge.trainer_files.common import own_names
+from stepforge.trainer_files.common.class_file import best_among
 from stepforge.trainer_files.diffusion_pipe import HALF_LIFE, RELEASE, TAKEOVER, arguments_in, classes
 
 SEED_VARIABLE = "STEPFORGE_DIFFUSION_PIPE_SEED"  # it has no seed of its own, and the runs of a sweep must share one
@@ -59,19 +61,18 @@ def _seed_after(caching: Call) -> None:
     set_random_seed(int(os.environ[SEED_VARIABLE]) + int(os.environ.get("RANK", "0")))
 
 
-def _best_settings(config: dict[str, Any]) -> Any:
+def _best_settings(config: dict[str, Any]) -> BestSettings:
     """Taken from the config and its preset, since a stage that trains nothing has no optimizer to ask."""
-    from stepforge.best.settings import wanted
     from stepforge.jobs.trainers.diffusion_pipe import NO_EVAL
     from stepforge.presets.formats import read_named
 
     table = config.get("optimizer", {})
-    name, given = str(table.get("type")), split_best(table)[0]
+    name, given = str(table.get("type")), best_among(table)
     if own_names.is_ours(name):
         with silenced():
             selectors = own_names.with_selector(name, _selectors(table))
             base = own_names.selected(selectors, lambda source: read_named(source).optimizer)
-            given = split_best(own_names.OwnClass.of(base).configured(given).settings())[0]
+            given = split_best(base.settings())[0] | given
     settings = wanted([], given)
     if settings.keep_best and not config.get("eval_datasets"):
         raise ConfigError(NO_EVAL)
@@ -82,8 +83,6 @@ def _replace_factory(plugin: Plugin, _: Any) -> None:
     from deepspeed.runtime.engine import DeepSpeedEngine
 
     def configure(call: Call) -> Any:
-        from stepforge.best.settings import wanted
-
         script = getattr(call["client_optimizer"], "__globals__", {})
         settings, table = _best_settings(script.get("config", {})), script.get("config", {}).get("optimizer", {})
         for key in split_best(table)[0]:
