@@ -40,7 +40,11 @@ class BestFiles:
         self._is_ours = True
 
     def write(self, scores: Scores) -> None:
-        """Write the record alone. An earlier run's stays beside its model until this run has one too, or ends."""
+        """Put any new best into place, and write the record.
+
+        An earlier run's record stays beside its model until this run has a best too, or ends.
+        """
+        self.settle()
         if not self._is_ours and os.path.lexists(self.model):
             if not scores.ended:
                 return
@@ -53,7 +57,7 @@ class BestFiles:
         self._staging.mkdir()
 
     def commit(self, scores: Scores) -> None:
-        """Put what was staged into place, with its record."""
+        """Make what was staged the best. `write` moves it, and tries again if a viewer holds the old one open."""
         if not self.staged_model.exists():
             raise ConfigError(f"The function that saves wrote nothing to {self.staged_model}, the path that it got.")
         flush_to_disk(self._staging)
@@ -61,7 +65,6 @@ class BestFiles:
             self._set_aside([each.name for each in self._staging.iterdir()])
         write_text(self._staging / self.record.name, scores.to_text())
         self._is_ours = True
-        self.settle()
 
     def settle(self) -> None:
         """Complete a save that has its record, and discard any other."""
@@ -70,9 +73,13 @@ class BestFiles:
                 target = self.model.with_name(staged.name)
                 if staged.name.endswith(_REPLACED):
                     continue
-                if target.is_dir():  # no system replaces a full folder in one step
-                    move(target, staged.with_name(staged.name + _REPLACED))
-                move(staged, target)
+                try:
+                    if target.is_dir():  # no system replaces a full folder in one step
+                        move(target, staged.with_name(staged.name + _REPLACED))
+                    move(staged, target)
+                except OSError as error:
+                    cause = f"{target} cannot be replaced: {error.strerror}"
+                    raise ConfigError(f"{cause}. Close what has it open. The newer one waits in {staged}.") from None
         if self._staging.exists():
             shutil.rmtree(self._staging)
 

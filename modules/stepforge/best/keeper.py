@@ -20,7 +20,7 @@ from stepforge.best.files import BestFiles
 from stepforge.best.isolation import fixed_randomness, in_eval_mode
 from stepforge.best.settings import BestSettings, wanted
 from stepforge.core.checkpoint.files import load_checkpoint, save_checkpoint
-from stepforge.diagnostics import journal
+from stepforge.diagnostics.journal import link_to
 from stepforge.diagnostics.length import judge_length
 from stepforge.diagnostics.scores import FINISHED, OUT_OF_PATIENCE, Score, Scores
 from stepforge.errors import ConfigError, StateError, one_line
@@ -111,6 +111,7 @@ class KeepBest:
                 self._average.restart(step)
             if not (step and earlier and self._continue(earlier, is_known=state is not None)):
                 self._score(None, is_candidate=step > 0)
+        link_to(self._files.record, self.scores)
         count = len(self.scores.scores[0].losses)
         on = f" on {count} held-out images" if count > 1 else ""
         self._say(f"keep_best scores the run{on}, and keeps its best weights as {self.path}.")
@@ -243,7 +244,7 @@ class KeepBest:
                 record.last = score
             else:
                 total, count = self._training
-                record.scores.append(replace(score, training=float(total) / count if count else None))
+                record.scores.append(score := replace(score, training=float(total) / count if count else None))
                 self._training = [0.0, 0]
             is_best = is_candidate and score.loss < (record.best.loss if record.best else math.inf)
             is_best = is_best and self._keep(score)
@@ -286,7 +287,6 @@ class KeepBest:
         return self.scores.best is score
 
     def _publish(self) -> None:
-        self.scores.diagnostics = str(journal.latest_file() or self.scores.diagnostics)
         self._agreed(lambda: self._files.write(self.scores))
         for listener in tuple(listeners):
             listener(self.scores)

@@ -1,7 +1,7 @@
 """How the settings of keep_best get from a config, through its optimizer, to whatever scores the run."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 from stepforge.errors import ConfigError, Problem
@@ -19,33 +19,37 @@ class BestSettings(NamedTuple):
     patience: int
 
 
-@dataclass
-class _Request:
+class _Request(NamedTuple):
     settings: dict[str, Any]
-    is_taken_up: bool = False
+    guards: list[Callable[[], object]]  # each lifts one refusal
 
-    def refuse_if_ignored(self, *_: object) -> None:
-        if self.settings["keep_best"] and not self.is_taken_up:
-            cure = (
-                "In a trainer that has validation, run `stepforge attach` for it. In your own loop, hand the optimizer "
-                "to stepforge.KeepBest. Otherwise switch keep_best off."
-            )
-            raise ConfigError(Problem("keep_best", "keep_best is on, but nothing here scores held-out images.", cure))
+
+def _refuse(*_: object) -> None:
+    cure = (
+        "In a trainer that has validation, run `stepforge attach` for it. In your own loop, hand the optimizer to "
+        "stepforge.KeepBest. Otherwise switch keep_best off."
+    )
+    raise ConfigError(Problem("keep_best", "keep_best is on, but nothing here scores held-out images.", cure))
 
 
 def leave_with(optimizer: Any, settings: Mapping[str, Any]) -> None:
     """Store a config's settings with its optimizer, which refuses to step until someone takes them up."""
-    request = _Request({name: settings[name] for name in BEST_DEFAULTS})
+    request = _Request({name: settings[name] for name in BEST_DEFAULTS}, [])
     if request.settings != BEST_DEFAULTS:
         vars(optimizer)[_ATTRIBUTE] = request
-        optimizer.register_step_pre_hook(request.refuse_if_ignored)
+    if settings["keep_best"]:
+        request.guards.append(optimizer.register_step_pre_hook(_refuse).remove)
+        trained = (param for group in optimizer.param_groups for param in group["params"] if param.requires_grad)
+        # A fused back pass may never call step().
+        request.guards.extend(param.register_hook(_refuse).remove for param in islice(trained, 1))
 
 
 def wanted(optimizers: Any, given: Mapping[str, Any] | None = None) -> BestSettings:
     """Take up the settings that one or several optimizers were built with. `given` overrides them."""
     settings = dict(BEST_DEFAULTS)
     for request in _requests(optimizers if isinstance(optimizers, list | tuple) else [optimizers]):
-        request.is_taken_up = True
+        while request.guards:
+            request.guards.pop()()
         settings |= request.settings
     for name, value in (given or {}).items():
         settings[name] = BEST_DEFAULTS[name] if value is None else OPTIONS[name].check(value)

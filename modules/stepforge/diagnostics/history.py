@@ -11,7 +11,15 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from stepforge.diagnostics.journal import DEFAULT_FOLDER, FORMAT_KEY, FORMAT_VERSION, IN_RUN, RANK_MARK, SUFFIX
+from stepforge.diagnostics.journal import (
+    DEFAULT_FOLDER,
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    IN_RUN,
+    RANK_MARK,
+    SCORES_KEY,
+    SUFFIX,
+)
 from stepforge.errors import ConfigError, naming
 
 FIGURES = ("grad", "weight", "update", "lost", "beta2", "learnt", "change")
@@ -19,7 +27,7 @@ _COUNTS = ("skipped", "unused")
 _ADAPTER_ROLES = ("down", "up", "factor", "rotation", "added")
 _MOST_TOKENS = 32
 _LARGEST = 1e45  # beyond any sum of fp32 values in a record. NaN is not below it either
-_SWITCH_ON = "Train with diagnostics=true, which records from the first step."
+_SWITCH_ON = "Train with diagnostics=true, which records from the first step, or with keep_best=true."
 
 
 @dataclass(eq=False)
@@ -108,6 +116,7 @@ class History:
     steps: list[int] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # about the files
+    scores: Path | None = None  # the run's record of keep_best
     forgotten: int = 0  # records that were read and let go
 
     @property
@@ -190,6 +199,8 @@ class Reader:
         if FORMAT_KEY in entry:
             if entry[FORMAT_KEY] not in range(1, FORMAT_VERSION + 1):
                 raise ConfigError(f"it has format {entry[FORMAT_KEY]!r}, which needs a newer stepforge.")
+        elif SCORES_KEY in entry:
+            self._history.scores = Path(entry[SCORES_KEY])
         elif "layers" in entry:
             self._describe(entry)
         else:

@@ -8,6 +8,7 @@ from itertools import count, product
 from pathlib import Path
 from typing import Any, Protocol
 
+from stepforge.diagnostics.scores import Scores
 from stepforge.errors import one_line
 from stepforge.notices import logger, note
 from stepforge.utils.files import user_path
@@ -15,15 +16,15 @@ from stepforge.utils.files import user_path
 FORMAT_KEY, FORMAT_VERSION = "stepforge_diagnostics", 2
 DEFAULT_FOLDER, IN_RUN = "stepforge-diagnostics", "diagnostics"  # the second is in a folder of `stepforge train`
 SUFFIX, RANK_MARK = ".jsonl", "-rank"
+SCORES_KEY = "scores"
+
+_scored: tuple[Path, Callable[[], Scores | None]] = (Path(), lambda: None)
 
 
-_latest: Callable[[], "Journal | None"] = lambda: None  # noqa: E731
-
-
-def latest_file() -> Path | None:
-    """The diagnostics of the run that is training in this process, if it records any."""
-    journal = _latest()
-    return journal and journal._path
+def link_to(record: Path, scores: Scores) -> None:
+    """Have the diagnostics of the run that now starts and its record of keep_best name each other, for the report."""
+    global _scored
+    _scored = record, weakref.ref(scores)
 
 
 class Follower(Protocol):
@@ -41,10 +42,11 @@ class Journal:
         self._folder, self._rank = user_path(folder or DEFAULT_FOLDER).absolute(), rank
         self._path: Path | None = None
         self._follower_types, self._followers = followers, list[Follower]()
-        self._unwritten = [{FORMAT_KEY: FORMAT_VERSION}]  # later lines cannot be read without these
+        self._unwritten: list[dict[str, Any]] = [{FORMAT_KEY: FORMAT_VERSION}]  # later lines need these
+        self._scores = None if rank else _scored[1]()
+        if self._scores:
+            self._unwritten.append({SCORES_KEY: str(_scored[0])})
         self._has_failed = False
-        global _latest
-        _latest = weakref.ref(self)
 
     def describe(self, layers: dict[str, Any]) -> None:
         """Name the layers of a part's later records."""
@@ -56,6 +58,8 @@ class Journal:
         try:
             if self._path is None:
                 self._path = self._new_file()
+                if self._scores:
+                    self._scores.diagnostics = str(self._path)
                 self._followers = [make(self._path) for make in self._follower_types]
                 note(f'Diagnostics go to {self._path}. To see them: stepforge report "{self._folder}"')
             with self._path.open("a", encoding="utf-8") as stream:

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from stepforge.diagnostics.scores import OUT_OF_PATIENCE, Score, Scores
 
+NOT_QUALITY = "A held-out loss is not image quality, so compare samples of the best and the last weights."
 _MATTERS = 0.005  # a smaller share of the loss is no reason to change a run, however sure it is
+_MATTERS_LATE = 0.02  # likewise, for a rise that begins near the end
 _LATE = 0.75  # a best beyond this share of the run lies at its end
 _FEW_IMAGES = 8
 # Student's t with 5% in one tail, by degrees of freedom. Each value also serves up to the next.
@@ -59,7 +61,7 @@ def judge_length(record: Scores) -> Length:
     if not record.ended:
         return Length("early", f"The best so far is step {best.step:,}", f"{facts} The run has not reached its end.")
     rise = difference(final, best)
-    if best.step <= _LATE * final.step and rise.share > _MATTERS:
+    if rise.share > (_MATTERS if best.step <= _LATE * final.step else _MATTERS_LATE):
         trend = f"By step {final.step:,}, the held-out loss had risen to {rise} its lowest.{_doubt(rise, best)}"
         cure = "Patience ended it." if record.ended == OUT_OF_PATIENCE else f"About {best.step:,} steps were enough."
         return Length("long", f"The run {_was(rise)} too long", f"{trend} {cure} {facts}")
@@ -69,9 +71,11 @@ def judge_length(record: Scores) -> Length:
         trend = f"The held-out loss was still falling, and ended {fall} that of step {earlier.step:,}."
         cure = "More steps or a higher learning rate may give a better model."
         return Length("short", f"The run {_was(fall)} too short", f"{trend}{_doubt(fall, best)} {cure} {facts}")
-    trend = "The held-out loss was lowest near the end." if best.step > _LATE * final.step else "It ended on a plateau."
     if -difference(best, first).share < _MATTERS and not first.step:
         return _unlearnt(record, best)
+    trend = "The held-out loss had levelled off by the end."
+    if best.step >= final.step:
+        trend += " If that is because the schedule had lowered the rate, a longer run may still do better."
     return Length("right", "The run's length was about right", f"{trend} {facts}")
 
 
@@ -91,7 +95,7 @@ def _was(change: Difference) -> str:
 
 
 def _use(record: Scores, best: Score) -> str:
-    return f"Use step {best.step:,}, which is saved as {record.model}, with a held-out loss of {best.loss:#.4g}."
+    return f'Use step {best.step:,}, which is saved as "{record.model}", with a held-out loss of {best.loss:#.4g}.'
 
 
 def _against(record: Scores, best: Score) -> str:

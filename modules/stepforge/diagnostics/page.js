@@ -71,6 +71,30 @@ function drawCharts(parent, addCharts) {
   for (const [cell, traces, layout] of parent.pending) Plotly.newPlot(cell, traces, layout, CONFIG);
 }
 
+function showLosses({ kind, title, text, caveat, scores, best, last }) {
+  const card = add(byId("length"), "div", "", kind === "right" ? "finding none" : "finding");
+  add(card, "h3", title);
+  add(card, "p", text);
+  add(card, "p", caveat, "quiet");
+  const line = (points, key) => ({
+    x: points.map((point) => point.step),
+    y: points.map((point) => point[key]),
+    mode: "lines+markers",
+    line: { color: BLUE },
+  });
+  const mark = (point, name, marker) => (point ? [{ ...line([point], "loss"), mode: "markers", name, marker }] : []);
+  const parent = byId("losses");
+  drawCharts(parent, () => {
+    chart(parent, { label: "Held-out loss" }, [
+      { ...line(scores, "loss"), name: "scored on the way" },
+      ...mark(best, "best", { color: "#15803d", size: 14, symbol: "star" }),
+      ...mark(last, "last weights", { color: "#c2410c", size: 9, symbol: "x" }),
+    ]);
+    const trained = scores.filter((score) => score.training !== null);
+    if (trained.length) chart(parent, { label: "Mean training loss between scores" }, [line(trained, "training")]);
+  });
+}
+
 function showFindings() {
   const list = byId("findings");
   for (const finding of run.findings) {
@@ -89,14 +113,10 @@ function showFindings() {
       };
     }
   }
-  if (!run.findings.length) {
+  if (run.layers.length && !run.findings.length) {
     const card = add(list, "div", "", "finding none");
     add(card, "h3", "No findings");
-    add(
-      card,
-      "p",
-      "The steps show none of the faults that this report looks for. It does not see the loss or the images.",
-    );
+    add(card, "p", "The steps show none of the faults that this report looks for. It does not see the images.");
   }
   for (const remark of run.remarks) add(list, "p", remark, "quiet");
 }
@@ -247,17 +267,23 @@ function buildTable() {
   }
 }
 
+function showDiagnostics() {
+  showOverview();
+  buildTable();
+  if (FIGURES[0].share && !run.layers.every((layer) => layer.change)) byId("figure").selectedIndex = 1;
+  showLayers();
+  byId("map").on("plotly_click", (event) => showLayer(view.layers[event.points[0].y]));
+  byId("figure").onchange = showMap;
+  byId("filter").oninput = showLayers;
+  byId("all").onclick = () => {
+    view.among = null;
+    showLayers();
+  };
+}
+
 document.title = byId("title").textContent = run.title;
 byId("summary").textContent = run.summary;
+if (run.losses) showLosses(run.losses);
 showFindings();
-showOverview();
-buildTable();
-if (FIGURES[0].share && !run.layers.every((layer) => layer.change)) byId("figure").selectedIndex = 1;
-showLayers();
-byId("map").on("plotly_click", (event) => showLayer(view.layers[event.points[0].y]));
-byId("figure").onchange = showMap;
-byId("filter").oninput = showLayers;
-byId("all").onclick = () => {
-  view.among = null;
-  showLayers();
-};
+if (run.layers.length) showDiagnostics();
+else byId("layers").hidden = true;

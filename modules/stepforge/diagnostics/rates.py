@@ -182,7 +182,8 @@ def _scaled_rate(pace: Pace, others: _Others, rate: float, verb: str) -> Cure:
         return f"{verb} the rate of Muon's auxiliary AdamW to about {rate:.1g}.", (f"muon_adam_lr={rate:.1g}",)
     if others.have_own_rates:
         return f"The groups have rates of their own. {verb} this group's to about {rate:.1g}, in your trainer.", ()
-    return f"{verb} the rate to about {rate:.1g}. `stepforge sweep` can tune it.", (f"learning_rate={rate:.1g}",)
+    cure = f"{verb} the rate to about {rate:.1g}. `stepforge sweep` can tune it, in your trainer with `--trainer`."
+    return cure, (f"learning_rate={rate:.1g}",)
 
 
 def _is_auxiliary(pace: Pace) -> bool:

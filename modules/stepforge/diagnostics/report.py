@@ -12,6 +12,7 @@ from stepforge.diagnostics.findings import caveats_of, findings_of
 from stepforge.diagnostics.history import History, read_history
 from stepforge.diagnostics.pace import paces_of
 from stepforge.diagnostics.rates import HEALTHY
+from stepforge.diagnostics.run import Run, is_built_in_run, read_run
 from stepforge.errors import ConfigError
 from stepforge.utils.files import write_text
 
@@ -21,12 +22,12 @@ class Report:
     summary: str
     findings: Sequence[Finding]
     remarks: Sequence[str]  # about the files, and what they cannot show
-    file: Path  # the diagnostics
+    file: Path  # that it is made from
 
 
-def report_of(run: Path) -> Report:
-    """`run` is a diagnostics file, a folder of them, or a folder of `stepforge train`. Raises a ConfigError."""
-    return judged(read_history(run))
+def report_of(source: Path) -> Report:
+    """`source` is a diagnostics file, a folder of them, or a folder of `stepforge train`. Raises a ConfigError."""
+    return judged(read_history(source))
 
 
 def judged(history: History, *, is_running: bool = False) -> Report:
@@ -36,19 +37,29 @@ def judged(history: History, *, is_running: bool = False) -> Report:
     return Report(_summary(history) + _change(history), findings, remarks, history.files[-1])
 
 
-def write_page(run: Path, out: Path | None = None) -> Path:
-    """Write the page of plots, by default beside the diagnostics."""
-    history = read_history(run)
-    return write_judged(run, history, judged(history), out)
+def write_page(source: Path, out: Path | None = None) -> Path:
+    """Write the page of plots, by default beside the file that they come from."""
+    run = read_run(source)
+    return write_judged(source, run, report_on(run), out)
 
 
-def write_judged(run: Path, history: History, report: Report, out: Path | None) -> Path:
+def report_on(run: Run) -> Report:
+    if run.history.steps or not run.scores:
+        return judged(run.history)
+    scores = run.scores
+    images = len(scores.scores[0].losses)
+    summary = f"{len(scores.scores):,} held-out losses up to step {scores.steps:,}"
+    summary += f", each on {images:,} images." if images > 1 else "."
+    return Report(summary, [], run.history.remarks, run.file)
+
+
+def write_judged(source: Path, run: Run, report: Report, out: Path | None) -> Path:
     """As `write_page`, for a run that has been read and judged."""
-    is_own_run = run.is_dir() and (run / "config.json").is_file()
-    target = out or (run / "report.html" if is_own_run else report.file.with_suffix(".html"))
+    is_own_run = source.is_dir() and is_built_in_run(source)
+    target = out or (source / "report.html" if is_own_run else run.file.with_suffix(".html"))
     _require_replaceable(target)
-    title = f"stepforge report: {run.resolve().name if is_own_run else report.file.stem}"
-    write_text(target, page.render(title, report.summary, history, report.findings, report.remarks))
+    title = f"stepforge report: {source.resolve().name if is_own_run else run.file.stem.removesuffix('.scores')}"
+    write_text(target, page.render(title, report.summary, run, report.findings, report.remarks))
     return target
 
 
