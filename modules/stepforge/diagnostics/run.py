@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stepforge.diagnostics.history import History, read_history
 from stepforge.diagnostics.journal import IN_RUN
-from stepforge.diagnostics.scores import SUFFIX, Scores, scores_path
+from stepforge.diagnostics.scores import BEST_IN_RUN, SUFFIX, Scores, scores_path
 from stepforge.errors import ConfigError
 
 
@@ -17,7 +17,8 @@ class Run(NamedTuple):
 
 
 def is_built_in_run(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and ((folder / IN_RUN).is_dir() or scores_path(folder / "best").is_file())
+    has_records = (folder / IN_RUN).is_dir() or scores_path(folder / BEST_IN_RUN).is_file()
+    return has_records and (folder / "config.json").is_file()
 
 
 def read_run(source: Path) -> Run:

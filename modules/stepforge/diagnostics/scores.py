@@ -12,6 +12,7 @@ from stepforge.errors import ConfigError, naming
 
 FORMAT_KEY, FORMAT_VERSION = "stepforge_scores", 1
 SUFFIX = ".scores.json"
+BEST_IN_RUN = "best"  # the model, in a folder of `stepforge train`
 FINISHED, OUT_OF_PATIENCE = "finished", "patience"
 _MODEL_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 

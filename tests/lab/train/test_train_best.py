@@ -1,5 +1,6 @@
 """`stepforge train keep_best=true`."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,6 @@ import torch
 from diffusers import DDPMPipeline
 from PIL import Image
 
-from environment import ENVIRONMENT
 from stepforge import load_checkpoint
 from stepforge.cli import main
 from stepforge.diagnostics.scores import Scores
@@ -66,17 +66,11 @@ def test_it_cannot_begin_on_images_that_the_run_has_seen(capsys):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32" or torch.__version__ < "2.7", reason="needs FSDP2 on a CPU")
 def test_two_ranks_keep_the_best_of_one_process_that_accumulates():
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    subprocess.run(
-        [*launch, "-m", "stepforge", "train", *JOB, "steps=6", "device=cpu"], env=ENVIRONMENT, check=True, timeout=600
-    )
+    launch = "--standalone --local-addr=127.0.0.1 --rdzv-endpoint=127.0.0.1:0 --nproc-per-node=2"
+    command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), "-m", "stepforge", "train", *JOB]
+    command += ["steps=6", "device=cpu"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    subprocess.run(command, env={**os.environ, "OMP_NUM_THREADS": "1", **loopback}, check=True, timeout=600)
     assert main(["train", *JOB, "steps=6", "accumulation=2", "device=cpu"]) == 0
     np.testing.assert_allclose(losses_in(RUN), losses_in("runs/run-002"), rtol=1e-4)
     models = [DDPMPipeline.from_pretrained(run / "best").unet for run in (RUN, Path("runs/run-002"))]

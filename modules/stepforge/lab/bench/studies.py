@@ -1,19 +1,24 @@
 """Measurements that are not a race on one workload. Each gives the rows of a table."""
 
 import statistics
+import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from stepforge.core.fused import install_fused_back_pass
+from stepforge.diagnostics.scores import BEST_IN_RUN, Scores, scores_path
 from stepforge.lab.bench import cases, meters
 from stepforge.lab.bench.accuracy import accuracy
 from stepforge.lab.bench.contenders import Contender
 from stepforge.lab.bench.diagnostics import diagnostics
 from stepforge.lab.bench.race import race
 from stepforge.lab.bench.sharded import sharding
+from stepforge.notices import silenced
 from stepforge.optimizers import AdamW_adv
+from stepforge.presets import read_preset
 
 Rows = list[dict[str, Any]]
 
@@ -100,6 +105,18 @@ def lora_training(names: Sequence[str], device: torch.device, steps: int) -> Row
     return rows
 
 
+def keep_best(names: Sequence[str], device: torch.device, steps: int) -> Rows:
+    """What keep_best adds to the built-in trainer's default job at its default interval, in 100 times the steps."""
+    from stepforge.lab.train.loop import train
+
+    with tempfile.TemporaryDirectory() as folder, silenced():
+        preset = read_preset("lora-adamw", ["keep_best=true", f"steps={100 * steps}", f"device={device}", "samples=0"])
+        run = train(replace(preset, training={**preset.training, "output_dir": folder})).folder
+        record = Scores.read(scores_path(run / BEST_IN_RUN))
+    added = 100 * record.scoring_seconds / record.seconds
+    return [{"steps": record.steps, "scores": len(record.scores), "training s": record.seconds, "added %": added}]
+
+
 STUDIES: dict[str, Callable[[Sequence[str], torch.device, int], Rows]] = {
     "fused-back-pass": fused_back_pass,
     "scaling": scaling,
@@ -107,4 +124,5 @@ STUDIES: dict[str, Callable[[Sequence[str], torch.device, int], Rows]] = {
     "lora-training": lora_training,
     "8bit-accuracy": accuracy,
     "diagnostics": diagnostics,
+    "keep-best": keep_best,
 }

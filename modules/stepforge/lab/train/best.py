@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from stepforge.best.keeper import LEVELS, KeepBest
+from stepforge.diagnostics.scores import BEST_IN_RUN
 from stepforge.lab.train.data import HELD_OUT_SHARE, Images, generator_for
 from stepforge.lab.train.session import Session
 from stepforge.notices import note
@@ -31,7 +32,7 @@ def keep_best(session: Session, folder: Path) -> KeepBest | None:
         session.optimizer,
         lambda: _losses(session, held_out),
         save,
-        folder / "best",
+        folder / BEST_IN_RUN,
         steps=session.settings.steps,
         models=[session.model.unet],
         held_out=f"{held_out.fingerprint} {session.settings.precision}",
