@@ -24,7 +24,7 @@ def read_configs(words: Sequence[str], *, takes_jobs: bool = False) -> tuple[dic
     a trainer's config, and not only its optimizer.
     """
     split = {word: _OWN_OVERRIDE.split(word) for word in words}
-    shared = [word for word, (first, *_) in split.items() if "=" in first and not os.path.isfile(first)]  # noqa: PTH113
+    shared = [word for word in split if not is_config(word)]
     presets, varied = {}, set()
     for source, *own in (parts for word, parts in split.items() if word not in shared):
         overrides = [*(word for word in shared if key_of(word) not in map(key_of, own) or "," not in word), *own]
@@ -35,10 +35,23 @@ def read_configs(words: Sequence[str], *, takes_jobs: bool = False) -> tuple[dic
     return presets, varied
 
 
+def source_of(word: str) -> str:
+    """A config's word without its own overrides."""
+    return _OWN_OVERRIDE.split(word)[0]
+
+
+def is_config(word: str) -> bool:
+    return "=" not in source_of(word) or os.path.isfile(source_of(word))  # noqa: PTH113
+
+
 def read_config(source: str, overrides: Sequence[str]) -> Preset:
     preset = read_named(source, list(overrides))
     if origin := preset.origin:
-        note(f"{source} is a {origin.form} for {origin.trainer}. Only its optimizer and rate are taken.")
+        note(
+            f"{source} is a {origin.form} for {origin.trainer}. Only its optimizer and rate are taken, and they run in "
+            "stepforge's small built-in trainer, not on its model and images. To run the config itself, give "
+            "`stepforge sweep` or `stepforge compare` the trainer's folder, with --trainer FOLDER."
+        )
     return preset
 
 

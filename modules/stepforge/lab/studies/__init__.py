@@ -1,3 +1,1 @@
-"""Sweeps and comparisons, which run the built-in trainer several times."""
-
-import stepforge.lab.train  # noqa: F401  # it names any missing package, before one of our imports fails on it
+"""Sweeps and comparisons, which run the built-in trainer or the user's own several times."""

@@ -4,17 +4,22 @@ import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-from matplotlib.figure import Figure
-
-from stepforge.lab.studies.held_out import Trial
+from stepforge.diagnostics.length import difference
+from stepforge.diagnostics.scores import Score
+from stepforge.lab.studies.trial import FAILED, KeptTrial, Trial, first_loss_of
 from stepforge.utils.files import atomic_writer
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-def _grouped(trials: Sequence[Trial], field: str = "name") -> dict[Any, list[Trial]]:
-    groups: dict[Any, list[Trial]] = {}
+
+AnyTrial = TypeVar("AnyTrial", bound=Trial)
+
+
+def _grouped(trials: Sequence[AnyTrial], field: str = "name") -> dict[Any, list[AnyTrial]]:
+    groups: dict[Any, list[AnyTrial]] = {}
     for trial in trials:
         groups.setdefault(getattr(trial, field), []).append(trial)
     return groups
@@ -27,9 +32,13 @@ def _mean_loss(group: Sequence[Trial]) -> float:
 def _loss_cells(group: Sequence[Trial]) -> dict[str, str | None]:
     losses, mean = [each.loss for each in group], _mean_loss(group)
     has_spread = len(group) > 1 and math.isfinite(mean)
+    kept = [each for each in group if isinstance(each, KeptTrial)]
+    lack = FAILED if any(each.has_failed for each in group) else "diverged"
     return {
-        "held-out loss": f"{mean:#.4g}" if math.isfinite(mean) else "diverged",
+        "best " * bool(kept) + "held-out loss": f"{mean:#.4g}" if math.isfinite(mean) else lack,
         "lowest to highest": f"{min(losses):#.4g} to {max(losses):#.4g}" if has_spread else None,
+        "at step": ", ".join(str(each.best_step) for each in kept if each.best_step) or None,
+        "the run": ", ".join(dict.fromkeys(each.ending for each in kept)) or None,
     }
 
 
@@ -59,7 +68,7 @@ def rate_summary(trials: Sequence[Trial], key: str) -> list[dict[str, Any]]:
     """One row for each rate, from the trials of one config."""
     rows = []
     for rate, group in sorted(_grouped(trials, "rate").items()):
-        change = _mean_loss(group) / statistics.fmean(each.first_loss for each in group) - 1
+        change = _mean_loss(group) / first_loss_of(group) - 1
         shown = f"{change:+.1%}" if math.isfinite(change) else None
         rows.append({key: f"{rate:g}", **_loss_cells(group), "against no training": shown})
     return rows
@@ -75,31 +84,45 @@ def verdict(trials: Sequence[Trial]) -> tuple[str | None, list[str]]:
     return winner, [name for name, group in groups.items() if any(each.loss < to_beat[each.seed] for each in group)]
 
 
+def within_noise(trials: Sequence[KeptTrial], winner: str) -> list[str]:
+    """The configs that other held-out images might put first. Each image's loss is its mean over the seeds."""
+    scores = {
+        name: Score(0, [*map(statistics.fmean, zip(*(each.best_losses for each in group), strict=True))])
+        for name, group in _grouped(trials).items()
+        if math.isfinite(_mean_loss(group))
+    }
+    best = scores.pop(winner)
+    return [name for name, score in scores.items() if difference(score, best).is_within_noise]
+
+
 def save_plot(trials: Sequence[Trial], path: Path) -> None:
-    """The held-out loss against steps and time."""
+    """The held-out loss against steps and time, as far as all of a config's seeds have come."""
+    import numpy as np
+
     groups = _grouped(trials)
     figure = _figure(len(groups), width=11)
     panels = figure.subplots(1, 2, sharey=True)
     for group in groups.values():
-        losses = torch.tensor([each.held_out_losses for each in group])
+        count = min(len(each.steps) for each in group)
+        losses = np.array([each.held_out_losses[:count] for each in group])
         for axes, along in zip(panels, ("steps", "seconds"), strict=True):
-            places = torch.tensor([getattr(each, along) for each in group]).float().mean(0)
+            places = np.mean([getattr(each, along)[:count] for each in group], axis=0)
             (line,) = axes.plot(places, losses.mean(0), marker=".")
-            axes.fill_between(places, losses.amin(0), losses.amax(0), color=line.get_color(), alpha=0.15, linewidth=0)
+            axes.fill_between(places, losses.min(0), losses.max(0), color=line.get_color(), alpha=0.15, linewidth=0)
             axes.set(xlabel=along)
     panels[0].set(ylabel="held-out loss (mean and range over seeds)")
     _save(figure, list(groups), path)
 
 
 def save_rate_plot(trials: Sequence[Trial], path: Path) -> None:
-    """The final loss against the rate. Rates that did harm run off the top."""
+    """The loss against the rate. Rates that did harm run off the top."""
     groups = _grouped(trials)
     figure = _figure(len(groups), width=7)
     axes = figure.subplots()
     for group in groups.values():
         by_rate = sorted(_grouped(group, "rate").items())
         axes.plot([rate for rate, _ in by_rate], [_mean_loss(each) for _, each in by_rate], marker="o")
-    first = statistics.fmean(trial.first_loss for trial in trials)
+    first = first_loss_of(trials)
     axes.axhline(first, color="gray", linestyle=":")
     least = min([first, *(trial.loss for trial in trials if not trial.diverged)])
     margin = max(first - least, first / 100) / 10
@@ -107,11 +130,13 @@ def save_rate_plot(trials: Sequence[Trial], path: Path) -> None:
     _save(figure, [*groups, "no training"], path)
 
 
-def _figure(lines: int, width: float) -> Figure:
+def _figure(lines: int, width: float) -> "Figure":
+    from matplotlib.figure import Figure
+
     return Figure(figsize=(width, 4.2 + 0.11 * lines), layout="constrained")
 
 
-def _save(figure: Figure, labels: Sequence[str], path: Path) -> None:
+def _save(figure: "Figure", labels: Sequence[str], path: Path) -> None:
     legend = figure.legend(figure.axes[0].lines, labels, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # a file's name may hold dollar signs

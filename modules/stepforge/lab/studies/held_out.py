@@ -4,60 +4,20 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from stepforge.errors import ConfigError, DivergedError, NonFiniteGradientError
 from stepforge.factory.memory import state_bytes
-from stepforge.lab.train.data import generator_for
+from stepforge.lab.studies.trial import RUINED, Measure, Trial
+from stepforge.lab.train.data import HELD_OUT_SHARE, generator_for
 from stepforge.lab.train.session import Session
 from stepforge.notices import note
 from stepforge.presets import Preset
 
-_HELD_OUT_SHARE = 0.1
-_RUINED = 3  # times the loss before training
 _FEWEST_TO_JUDGE = 20  # steps; one step's loss depends mostly on how much noise it drew
-
-
-@dataclass(frozen=True)
-class Measure:
-    """How the held-out loss is taken. Losses compare only if this is the same."""
-
-    checks: int = 8
-    draws: int = 512  # noisy images in one loss
-    batch_size: int | None = None  # None is the run's own
-
-
-@dataclass
-class Trial:
-    """The results of one config on one seed."""
-
-    name: str
-    seed: int
-    steps: list[int] = field(default_factory=list)
-    seconds: list[float] = field(default_factory=list)
-    held_out_losses: list[float] = field(default_factory=list)
-    step_ms: float = 0.0
-    state_bytes_per_weight: float = 0.0
-    rate: float | None = None  # where a search has set it
-    first_loss: float = math.nan  # before training
-    images: str = ""  # their fingerprint
-
-    @property
-    def loss(self) -> float:
-        return self.held_out_losses[-1]
-
-    @property
-    def diverged(self) -> bool:
-        return not math.isfinite(self.loss)
-
-    @classmethod
-    def from_data(cls, data: dict[str, Any]) -> "Trial":
-        """Read a trial from JSON data, where NaN is stored as text."""
-        numbers = {key: float(data[key]) for key in ("step_ms", "first_loss")}
-        return cls(**{**data, **numbers, "held_out_losses": list(map(float, data["held_out_losses"]))})
 
 
 class TrialRun:
@@ -67,7 +27,7 @@ class TrialRun:
         self.trial, self._measure = trial, measure
         self.session = session = Session(replace(preset, training={**preset.training, "seed": trial.seed}))
         trial.images = session.images.fingerprint
-        session.images, self._held_out = session.images.split(_HELD_OUT_SHARE)
+        session.images, self._held_out = session.images.split(HELD_OUT_SHARE)
         steps = session.settings.steps
         self._checks = {round(steps * (number + 1) / measure.checks) for number in range(measure.checks)} - {0}
         self._times: list[float] = []
@@ -115,9 +75,9 @@ class TrialRun:
 
     def _require_hope(self) -> None:
         losses, window = self.session.losses, max(_FEWEST_TO_JUDGE, self.session.settings.steps // 10)
-        if len(losses) % window == 0 and statistics.median(losses[-window:]) > _RUINED * self.trial.first_loss:
+        if len(losses) % window == 0 and statistics.median(losses[-window:]) > RUINED * self.trial.first_loss:
             raise DivergedError(
-                f"The run diverged: at step {len(losses)}, most of the last {window} losses are over {_RUINED} times "
+                f"The run diverged: at step {len(losses)}, most of the last {window} losses are over {RUINED} times "
                 "the loss before training."
             )
 

@@ -9,6 +9,7 @@ from stepforge.errors import ConfigError
 from stepforge.presets import Preset
 
 _NO_CHANGE = 1e-3  # a share of the loss before training
+_AUXILIARY_RATES = ("muon_adam_lr", "muon_te1_adam_lr", "muon_te2_adam_lr")
 
 
 def rate_key(config: OptimizerConfig) -> str:
@@ -22,15 +23,22 @@ def rate_key(config: OptimizerConfig) -> str:
     return key
 
 
-def with_rate(preset: Preset, rate: float) -> Preset:
+def with_rate(preset: Preset, rate: float, *, keeps_ratios: bool = False) -> Preset:
     config = preset.optimizer
-    values = {**config.named_settings(), rate_key(config): rate}
-    return replace(preset, optimizer=OptimizerConfig.from_settings(config.optimizer, values))
+    values = rate_settings(config, rate) if keeps_ratios else {rate_key(config): rate}
+    return replace(preset, optimizer=OptimizerConfig.from_settings(config.optimizer, config.named_settings() | values))
+
+
+def rate_settings(config: OptimizerConfig, rate: float) -> dict[str, float]:
+    """The rate, and those of Muon's AdamW in their old proportion to it."""
+    key, settings = rate_key(config), config.settings()
+    others = {name: settings[name] * rate / settings[key] for name in _AUXILIARY_RATES if settings.get(name)}
+    return {key: rate} | {name: float(f"{value:.6g}") for name, value in others.items()}
 
 
 @dataclass(frozen=True)
 class Tried:
-    """The final loss at each rate so far, which is NaN where a run diverged."""
+    """The loss at each rate so far, which is NaN where a run diverged."""
 
     losses: Mapping[float, float]
     first_loss: float

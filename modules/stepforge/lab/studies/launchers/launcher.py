@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepforge.jobs.reader import JobReader
+from stepforge.jobs.reader import Edit, JobReader
 from stepforge.utils.files import atomic_writer
 
 
@@ -22,6 +22,8 @@ class Launcher(ABC):
 
     `reader.file.document.path` is still the user's file, which must never be written. `root` is the trainer's folder.
     """
+
+    own_optimizer: Edit | None = None  # undoes a takeover that attaching alone brings about
 
     def __init__(self, reader: JobReader[Any], root: Path, python: Path) -> None:
         self.reader, self.root, self.python = reader, root, python
