@@ -17,6 +17,8 @@ from stepforge.trainer_files.kohya.sd_scripts import SdScriptsFile
 
 File = TypeVar("File", bound=SdScriptsFile)
 CACHE_TEXT, WARM_UP = "cache_text_encoder_outputs", "lr_warmup_steps"
+SPLIT, SEED = "validation_split", "validation_seed"
+OWN_VALIDATION = ("validate_every_n_epochs", "validate_every_n_steps")
 
 
 class Arguments(Generic[File]):
@@ -128,6 +130,7 @@ _TYPES = {
 }
 # What the fields hold unless a file fills them.
 _START = {"mixed_precision": "fp16", "cache_latents": True, "network_dim": 8, "conv_dim": 1, "decompose_both": False}
+_ONLY_AS_FLAGS = (SPLIT, SEED, *OWN_VALIDATION)
 
 
 class GuiArguments(Arguments[GuiFile]):
@@ -170,7 +173,7 @@ class GuiArguments(Arguments[GuiFile]):
         fields |= dict.fromkeys(("text_encoder", "byt5", "fp8_scaled", "fp8_vl", "text_encoder_cpu"), f"hunyuan_{key}")
         fields |= dict.fromkeys(("cpu_offload_checkpointing", "blockwise_fused_optimizers"), is_flux and key)
         fields |= dict.fromkeys(("fp8_base_unet", "split_mode"), is_flux and is_lora and key)
-        return fields.get(key, key) or None
+        return None if key in _ONLY_AS_FLAGS else fields.get(key, key) or None
 
     def _value(self, field: str | None) -> Any:
         return None if field is None else _START.get(field) if (value := self.file.fields.get(field)) is None else value
@@ -217,7 +220,7 @@ class GuiArguments(Arguments[GuiFile]):
 
     def set(self, key: str, value: Any) -> None:
         with self.file.editing_extra():
-            if key in (flags := Flags(self.file.extra)):
+            if key in (flags := Flags(self.file.extra)) or key in _ONLY_AS_FLAGS:
                 flags[key] = value
                 if value:
                     return

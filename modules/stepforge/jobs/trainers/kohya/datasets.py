@@ -28,17 +28,17 @@ class Datasets:
 
     def __init__(self, arguments: Arguments[Any], lookup: Lookup) -> None:
         self._arguments, name = arguments, arguments.text("dataset_config")
-        self._data: Any = (
+        self.data: Any = (
             None if name or "dataset_config" in arguments.hidden else arguments.file.data.get("subsets", [])
         )
         if name and (path := local_path(name, lookup)):
             with suppress(ConfigError):
-                self._data = read_document(path).data
+                self.data = read_document(path).data
 
     def allows(self, cache: str) -> bool:
         """Whether the cache is known to change nothing that is trained."""
         keys = _REFUSED[cache] + f" {_IGNORED} {_MAY_MATTER}" * (cache == CACHE_TEXT)
-        return self._data is not None and not self._on(keys)
+        return self.data is not None and not self._on(keys)
 
     def clashes(self, cache: str, *, takes_dropout: bool = False) -> Iterator[Hazard]:
         """What goes wrong with a cache that is on."""
@@ -51,14 +51,14 @@ class Datasets:
             yield Hazard(Problem(cache, message, f"Write the final captions into their files, or switch {cache} off."))
 
     def _on(self, keys: str) -> list[str]:
-        if self._data is None:
+        if self.data is None:
             return []
-        values = {key: list(_values(self._data, key)) or [self._arguments.get(key)] for key in keys.split()}
+        values = {key: list(values_of(self.data, key)) or [self._arguments.get(key)] for key in keys.split()}
         return [key for key, given in values.items() if any(each and not is_alike(each, 0) for each in given)]
 
 
-def _values(data: Any, key: str) -> Iterator[Any]:
+def values_of(data: Any, key: str) -> Iterator[Any]:
     if isinstance(data, dict) and key in data:
         yield data[key]
     for inner in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
-        yield from _values(inner, key)
+        yield from values_of(inner, key)

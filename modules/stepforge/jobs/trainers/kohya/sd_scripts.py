@@ -26,6 +26,7 @@ from stepforge.jobs.trainers.kohya.models import (
 )
 from stepforge.jobs.trainers.kohya.networks import Network
 from stepforge.jobs.trainers.kohya.reader import BF16_PRICE, FP8_PRICE, SWAP, KohyaReader, stops
+from stepforge.jobs.trainers.kohya.validation import no_validation, validation_hazards
 from stepforge.jobs.trainers.kohya.weights import Blocks
 from stepforge.jobs.trainers.values import as_number
 from stepforge.trainer_files.kohya.names import FUSED
@@ -255,6 +256,8 @@ class SdScriptsReader(KohyaReader):
         return super().held_gradients(weights)
 
     def scripts_hazards(self) -> Iterator[Hazard]:
+        if self.reading.settings.get("keep_best"):
+            yield from self._best_hazards()
         if self._is_foreign:
             return
         yield from super().scripts_hazards()
@@ -284,6 +287,14 @@ class SdScriptsReader(KohyaReader):
             and not arguments.is_on("apply_t5_attn_mask")
         ):
             yield stops("Chroma needs apply_t5_attn_mask", apply_t5_attn_mask=True)
+
+    def _best_hazards(self) -> Iterator[Hazard]:
+        """A fork's script may derive from train_network.py, whatever its name."""
+        if self.kind == "network" and not self._is_foreign:
+            yield from validation_hazards(self.arguments, self._datasets, self.lookup)
+        elif self._named or self.kind != "network":
+            script = self.arguments.script or (self.script * (not self._is_foreign))
+            yield Hazard(no_validation(f"{script}.py" if script else "the script for this config"))
 
     def widenings(self, job: Job) -> Sequence[Edit]:
         return super().widenings(job) if self.kind or self.family in ("sd", "sdxl", "anima") else []
