@@ -90,7 +90,7 @@ def test_a_released_line_goes_on_and_a_trainer_is_checked_in_a_real_process(tmp_
     files = {name: (folder / name).read_bytes() for name in miniature_trainers.write("sd-scripts", folder)}
     _, where, hook, held = environment.stepforge("attach", "sd-scripts", "--all")
     assert (where, hook) == (f"Environment: runs the sd-scripts in {folder}.", "Hook: loads in a new process.")
-    assert held.startswith("Seams that hold: 3 of 3")
+    assert held.startswith("Seams that hold: 4 of 4")
     assert environment.python("-c", FINDERS).stdout == "{'onetrainer': False, 'sd-scripts': True}\n"
     assert {path.name for path in environment.packages.glob("*.pth")} == {"seen.pth", "zz_stepforge.pth"}
     assert {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")} == files

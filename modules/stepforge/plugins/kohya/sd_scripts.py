@@ -1,19 +1,23 @@
 """The plugin for sd-scripts (commit 48d368f). musubi-tuner's plugin reuses its functions."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from stepforge.best.settings import wanted
 from stepforge.errors import ConfigError
+from stepforge.notices import silenced
 from stepforge.plugins.attaching.seams import Attachment, BaseSeam, SeamSite
 from stepforge.plugins.attaching.wrapping import Call, wrap
+from stepforge.plugins.kohya.best_arguments import best_settings, without_best
 from stepforge.trainer_files.common.own_names import CLASS_PATH
 from stepforge.trainer_files.common.takeover import Takeover, note_not_taken_over
 from stepforge.trainer_files.kohya import names, optimizer_args
 from stepforge.trainer_files.kohya.names import FUSED
 
 if TYPE_CHECKING:
+    from stepforge.plugins.kohya.best import BestRun
     from stepforge.plugins.kohya.run import Run
 
 
@@ -21,17 +25,42 @@ class Seam(BaseSeam):
     FACTORY = "stepforge's classes are built as any others are, with no fused backward pass, takeover or log of d"
     FUSED_BACKWARD_PASS = "stepforge's optimizers have no fused backward pass"
     AVERAGES = "averaged weights reach no sample or saved model"
+    KEEP_BEST = "keep_best cannot score a run"
 
 
 @dataclass
 class Plugin(Attachment):
     run: "Run | None" = None  # the latest, if the optimizer is ours
     taken_with: Mapping[str, Any] | None = None  # the takeover's arguments, reused for each block
+    best: "BestRun | None" = None  # the latest run, if keep_best is on in it
     has_patched_accelerator: bool = False
 
     fused_seam: ClassVar[BaseSeam] = Seam.FUSED_BACKWARD_PASS
     averages_seam: ClassVar[BaseSeam | None] = Seam.AVERAGES  # None if the trainer calls eval() by itself
     takeover: ClassVar[Takeover] = names.TAKEOVER
+
+    def begin(self, args: Any) -> None:
+        """Called as a script starts, before it loads anything."""
+        self.best = None
+        if (settings := best_settings(args)).keep_best:
+            from stepforge.plugins.kohya.best import BestRun
+
+            for seam in (Seam.FACTORY, Seam.AVERAGES, Seam.KEEP_BEST):
+                self.require(seam)
+            self.best = BestRun(args, settings)
+
+
+def watch_start(name: str) -> Callable[[Plugin, Any], None]:
+    """The patch for a function that every script calls early, with its `args`."""
+
+    def patch(plugin: Plugin, module: Any) -> None:
+        def start(call: Call) -> Any:
+            plugin.begin(call["args"])
+            return call()
+
+        wrap(module, name, "args", start)
+
+    return patch
 
 
 def replace_factory(plugin: Plugin, owner: Any) -> None:
@@ -39,6 +68,15 @@ def replace_factory(plugin: Plugin, owner: Any) -> None:
 
     def get_optimizer(call: Call) -> Any:
         args = call["args"]
+        if plugin.best is None or plugin.best.args is not args:
+            with silenced():
+                plugin.begin(args)  # if its start went unseen, keep_best is refused here
+        with without_best(args):
+            results = build(call, args)
+        wanted(plugin.run.optimizers if plugin.run else [])  # a preset's settings have been taken up
+        return results
+
+    def build(call: Call, args: Any) -> Any:
         ours = _our_arguments(plugin, args)
         if ours is None:
             plugin.run = None
@@ -68,12 +106,11 @@ def allow_fused_backward_pass(plugin: Plugin, module: Any) -> None:
 
 
 def switch_averages(plugin: Plugin, module: Any) -> None:
-    wrap(
-        module,
-        "get_optimizer_train_eval_fn",
-        "optimizer",
-        lambda call: plugin.run.averages.hand_over() if plugin.run and plugin.run.averages.exist else call(),
-    )
+    def get_optimizer_train_eval_fn(call: Call) -> Any:
+        switches = plugin.run.averages.hand_over() if plugin.run and plugin.run.averages.exist else call()
+        return plugin.best.around(*switches) if plugin.best else switches
+
+    wrap(module, "get_optimizer_train_eval_fn", "optimizer", get_optimizer_train_eval_fn)
 
 
 def _our_arguments(plugin: Plugin, args: Any) -> Any:
@@ -131,4 +168,5 @@ SITES = (
     SeamSite(Seam.FACTORY, "library.train_util", "get_optimizer", replace_factory),
     SeamSite(Seam.FUSED_BACKWARD_PASS, "library.adafactor_fused", "patch_adafactor_fused", allow_fused_backward_pass),
     SeamSite(Seam.AVERAGES, "library.train_util", "get_optimizer_train_eval_fn", switch_averages),
+    SeamSite(Seam.KEEP_BEST, "library.train_util", "verify_training_args", watch_start("verify_training_args")),
 )
