@@ -30,7 +30,7 @@ def add_commands(commands: Any) -> None:
     )
     lists.add_argument(
         "--studies",
-        help="of fused-back-pass, scaling, sharding, lora-training, 8bit-accuracy, diagnostics; "
+        help="of fused-back-pass, scaling, sharding, lora-training, 8bit-accuracy, diagnostics, keep-best; "
         "alone, no workload runs",
     )
     lists.add_argument(

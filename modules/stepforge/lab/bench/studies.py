@@ -110,7 +110,7 @@ def keep_best(names: Sequence[str], device: torch.device, steps: int) -> Rows:
     from stepforge.lab.train.loop import train
 
     with tempfile.TemporaryDirectory() as folder, silenced():
-        preset = read_preset("lora-adamw", ["keep_best=true", f"steps={100 * steps}", f"device={device}", "samples=0"])
+        preset = read_preset("quickstart", ["keep_best=true", f"steps={100 * steps}", f"device={device}", "samples=0"])
         run = train(replace(preset, training={**preset.training, "output_dir": folder})).folder
         record = Scores.read(scores_path(run / BEST_IN_RUN))
     added = 100 * record.scoring_seconds / record.seconds
