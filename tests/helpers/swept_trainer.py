@@ -16,7 +16,7 @@ from pathlib import Path
 
 STEPS, BEST_RATE = 32, 1e-3
 MARKS = {
-    "sd-scripts": ("library/adafactor_fused.py", "train_network.py"),
+    "sd-scripts": ("library/adafactor_fused.py", "train_network.py", "train_db.py"),
     "onetrainer": ("modules/trainer/GenericTrainer.py", "scripts/train.py"),
 }
 

@@ -1,5 +1,6 @@
 """`stepforge sweep` and `compare` with --trainer, in a stand-in that is started as the real ones are."""
 
+import itertools
 import json
 import os
 import shlex
@@ -9,6 +10,7 @@ import sys
 import time
 import venv
 from pathlib import Path
+from types import SimpleNamespace
 
 import filelock
 import pytest
@@ -30,6 +32,7 @@ pretrained_model_name_or_path = "base"
 network_module = "networks.lora"
 train_data_dir = "images"
 validation_split = 0.2
+validation_seed = 0
 [optimizer]
 optimizer_type = "AdamW"
 learning_rate = 1e-4
@@ -69,8 +72,10 @@ def home(tmp_path, monkeypatch):
         monkeypatch.setattr(compare, name, lambda *_: None)
     swept_trainer.write(Path("sd"), "sd-scripts")
     swept_trainer.write(Path("ot"), "onetrainer")
-    for folder in ("images", "ot/base", "ot/images", "ot/held"):
-        Path(folder).mkdir()
+    for folder in ("images/1_cat", "ot/base", "ot/images", "ot/held"):
+        Path(folder).mkdir(parents=True)
+        for number in range(5):
+            Path(folder, f"{number}.png").touch()
     write_header("base/unet/diffusion_pytorch_model.safetensors", {"down_blocks.0.attentions.0.proj_in.weight": (8, 8)})
     Path("my lora.toml").write_text(TOML)
     Path("ot.json").write_text(json.dumps(ONETRAINER))
@@ -115,6 +120,7 @@ def test_a_sweep_widens_to_the_best_rate_and_ends_with_a_command_that_writes_it(
     ]
     assert {(*each["steps"], each["ended"]) for each in trials()} == {(*range(0, 20, 2), "patience")}
     assert Path(said.out.split("The best model is ")[1].splitlines()[0]).read_text() == "0.001"
+    assert "Its lead over learning_rate=0.01 is within the noise." in said.out
     assert "About 2 min left in this run, and" in said.err
     assert "with the 2 more" in said.err
     assert Path("my lora.toml").read_text() == TOML
@@ -124,15 +130,10 @@ def test_a_sweep_widens_to_the_best_rate_and_ends_with_a_command_that_writes_it(
         assert (each["attached"], each["cwd"]) == ({"sd-scripts": False}, str(Path.cwd()))
         assert Path(config["output_dir"]).parent == RUN.absolute()
         assert config.keys() & read_document(Path("my lora.toml")).data["saving"].keys() == {"output_dir", "seed"}
-        assert (config["optimizer_type"], config["seed"], config["validation_seed"]) == ("AdamW", 7, 0)
+        assert (config["optimizer_type"], config["seed"], config["validation_seed"]) == ("AdamW", "7", 0)
     obey(said.out)
     rates = {"learning_rate": 1e-3, "unet_lr": 1e-3, "text_encoder_lr": 5e-4}
     assert read_document(Path("my lora.toml")).data["optimizer"] == {"optimizer_type": "AdamW", **rates}
-
-
-def test_a_lead_is_called_noise_only_where_the_images_disagree(capsys):
-    assert main(["sweep", "my lora.toml", "lr=1e-4,1e-3,2.5e-3", *SD]) == 0
-    assert "Its lead over learning_rate=0.0025 is within the noise." in capsys.readouterr().out
 
 
 def test_optimizers_are_compared_at_their_best_rates(capsys):
@@ -147,9 +148,16 @@ def test_optimizers_are_compared_at_their_best_rates(capsys):
     assert (written["unet_lr"], written["text_encoder_lr"], ran["arguments"]["d_coef"]) == (1, 1, 0.5)
 
 
-def test_runs_that_explode_or_hang_are_ended_and_failed_ones_are_run_again(capsys):
+def test_runs_that_explode_or_hang_are_ended_and_failed_ones_are_run_again(monkeypatch, capsys):
+    ticks = itertools.count(step=10)
+
+    def clock():
+        """It moves only while the second run hangs."""
+        return next(ticks) if any(RUN.glob("*-0.001-*/*.scores.json")) and len(trials()) == 1 else 0
+
+    monkeypatch.setattr(own_trainer, "time", SimpleNamespace(monotonic=clock))
     swept_trainer.behave(Path("sd"), {"0.001": "hang", "0.01": "explode"})
-    assert main(["sweep", "my lora.toml", "lr=1e-4,1e-3,1e-2", *SD, "--most-rates", "3", "--hang-minutes", "0.05"]) == 1
+    assert main(["sweep", "my lora.toml", "lr=1e-4,1e-3,1e-2", *SD, "--most-rates", "3", "--hang-minutes", "1"]) == 1
     said = capsys.readouterr()
     assert [each["ended"] for each in trials()] == ["patience", "failed", "diverged"]
     assert "made no progress" in said.err
@@ -218,7 +226,7 @@ SCRIPT = """#!/bin/sh
 RATE=1e-3
 cd sd
 accelerate launch train_network.py --pretrained_model_name_or_path ../base --network_module networks.lora \\
-  --train_data_dir ../images --validation_split 0.2 --learning_rate $RATE --output_dir mine --save_state \\
+  --train_data_dir ../images --learning_rate $RATE --output_dir mine --save_state \\
   --lr_warmup_steps 5 --optimizer_type AdamW
 """
 
@@ -226,15 +234,19 @@ accelerate launch train_network.py --pretrained_model_name_or_path ../base --net
 def test_a_scripts_command_is_run_with_what_would_stop_it_cured(capsys):
     Path("train.sh").write_text(SCRIPT)
     assert main(["sweep", "train.sh", *SD, "--most-rates", "1"]) == 0
-    assert "The copies therefore have: --lr_scheduler constant_with_warmup" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "The copies therefore have: --lr_scheduler constant_with_warmup" in said
+    assert "1 of the 5 images then leaves the training set" in said
     ((run,), folder) = seen(), Path("sd").resolve()
     assert (Path(run["cwd"]), run["config"]["lr_scheduler"]) == (folder, "constant_with_warmup")
+    assert (run["config"]["validation_split"], run["config"]["validation_seed"]) == ("0.2", "0")
     assert ("save_state" in run["config"], Path("train.sh").read_text()) == (False, SCRIPT)
 
 
 OTHERS = {
     "hidden.sh": SCRIPT.replace("../images", "$IMAGES"),
     "cards.sh": SCRIPT.replace("launch", "launch --multi_gpu"),
+    "tune.sh": SCRIPT.replace("train_network", "train_db").replace("--network_module networks.lora", ""),
     "gui.json": json.dumps({"LoRA_type": "Standard", "optimizer": "AdamW", "learning_rate": 1e-4, "unet_lr": 1e-4}),
     "cloud.json": json.dumps(ONETRAINER | {"cloud": {"enabled": True}}),
     "unheld.json": json.dumps(ONETRAINER | {"concepts": ONETRAINER["concepts"][:1]}),
@@ -246,6 +258,7 @@ OTHERS = {
     [
         (["sweep", "hidden.sh", *SD], r"what $IMAGES holds"),
         (["sweep", "cards.sh", *SD], "runs on one card"),
+        (["sweep", "tune.sh", *SD], "A sweep needs keep_best"),
         (["sweep", "gui.json", *SD], "Print training command"),
         (["sweep", "cloud.json", *OT], "trains in the cloud"),
         (["sweep", "unheld.json", *OT], "alidation"),
@@ -254,8 +267,6 @@ OTHERS = {
         (["sweep", "ot.json", "steps=5", *OT], "steps is the built-in trainer's"),
         (["sweep", "lora-adamw", *OT], "needs the file of that trainer's config"),
         (["sweep", "ot.json", *PYTHON], "--python goes with --trainer"),
-        (["sweep", "ot.json", "keep_best=true"], "with --trainer FOLDER"),
-        (["compare", "ADAMW", "LION", "keep_best=true"], "ranked by their last weights"),
     ],
 )
 def test_what_cannot_run_is_refused_before_any_folder_is_made(words, message, capsys):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import signal
 import sys
@@ -11,6 +12,7 @@ import pytest
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
+from released import FIXTURES
 from stepforge import ConfigError, load_preset
 from stepforge.cli import main
 from stepforge.cli.configs import read_configs
@@ -148,6 +150,12 @@ def test_an_interrupted_comparison_ends_as_an_unbroken_one(interruption, job, mo
     assert "at d_coef=3" in capsys.readouterr().err
 
 
+def test_a_sweep_of_a_trainers_config_says_that_it_is_not_in_that_trainer(job, capsys):
+    Path("lora.toml").write_text('optimizer_type = "AdamW"\nlearning_rate = 1e-3\n')
+    assert main(["sweep", "lora.toml", *job, "steps=1", "--most-rates", "1"]) == 0
+    assert re.search("built-in trainer, not on its model.*--trainer FOLDER", capsys.readouterr().err)
+
+
 def test_a_finished_comparison_takes_more_seeds_but_no_other_change(job, images, capsys):
     assert main(["compare", "ADAMW", "lr=0,0.01", *job]) == 0
     assert load_preset(RUN / "best.json").learning_rate == 0.01
@@ -165,6 +173,16 @@ def test_a_finished_comparison_takes_more_seeds_but_no_other_change(job, images,
         (RUN / name).write_text("[{")
         assert main(["sweep", "resume=latest"]) == 2
         assert f"{name}: it is damaged" in capsys.readouterr().err
+
+
+def test_an_earlier_releases_sweep_opens_and_gives_the_same_results(job):
+    saved = json.loads((FIXTURES / "sweep-1.json").read_text())
+    RUN.mkdir(parents=True)
+    for name in ("plan.json", "compare.json"):
+        (RUN / name).write_text(json.dumps(saved[name]))
+    assert main(["sweep", "resume=latest"]) == 0
+    assert (trials(), (RUN / "compare.md").read_text()) == (saved["compare.json"], saved["compare.md"])
+    assert load_preset(RUN / "best.json").learning_rate == saved["best.json"]["optimizer"]["learning_rate"]
 
 
 def test_lists_multiply_and_texts_keep_their_commas():
@@ -200,6 +218,8 @@ def test_listed_batch_sizes_are_judged_on_the_same_noise(job):
         ("compare ADAMW lr=1e-3,1e-2 --best-rate", "one value to start from"),
         ("compare ADAMW LION --factor 2", "goes with --best-rate"),
         ("compare ADAMW lr=1e-3,", "not a list"),
+        ("compare ADAMW LION keep_best=true", "ranked by their last weights"),
+        ("sweep ADAMW patience=2", "ranked by their last weights"),
     ],
 )
 def test_what_cannot_run_is_refused_before_any_folder_is_made(words, message, job, capsys):

@@ -58,4 +58,4 @@ def main(lock: str, *command: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    os._exit(main(*sys.argv[1:]))  # an orderly exit could wait for the thread that still reads

@@ -27,7 +27,7 @@ from stepforge.trainer_files import hook_file
 from stepforge.trainer_files.documents import read_document
 from stepforge.utils.files import atomic_writer
 
-_POLL = 0.5  # seconds
+_POLL, _ASLEEP = 0.5, 10  # seconds. A longer wait was the computer's sleep, and no fault of the trainer
 _LATE = 10  # times the longest wait for a score so far
 _FEWEST_RATES = 3  # the best, and a worse one on either side
 _NOT_FINITE = re.compile(r"\wError: .*(\bnan\b|non-?finite|not finite)", re.IGNORECASE)
@@ -98,18 +98,19 @@ class OwnTrainerStudy(Study):
     def _follow(self, child: subprocess.Popen[bytes], trial: KeptTrial, log: Path) -> str:
         """Fill in the trial until the run is over or should be. Returns what went wrong, if anything did."""
         limit, path, size, longest = self.trainer.hang_minutes * 60, None, 0, 0.0
-        began = written = scored = time.monotonic()
+        now = written = scored = 0.0
         while True:
+            before = time.monotonic()
             with suppress(subprocess.TimeoutExpired):
                 child.wait(_POLL)
-            now, count = time.monotonic(), len(trial.steps)
+            now, count = now + min(time.monotonic() - before, _ASLEEP), len(trial.steps)
             if path := path or _record_in(log.parent):
                 self._take(trial, path)
             if len(trial.steps) > count:
                 if not math.isfinite(trial.first_loss):
                     return "gave a held-out loss that is not a number, before any training"
                 longest, scored = max(longest, now - scored), now
-                note(self._progress(trial, now - began))
+                note(self._progress(trial, now))
                 if not trial.held_out_losses[-1] < RUINED * trial.first_loss:
                     trial.ended = DIVERGED
                     return ""

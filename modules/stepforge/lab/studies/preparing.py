@@ -67,8 +67,10 @@ def prepared(plan: Plan) -> tuple[Plan, dict[str, Document]]:
             if plan.search:
                 rates = rate_settings(runs, runs.settings()[rate_key(runs)])
                 config = OptimizerConfig.from_settings(config.optimizer, config.named_settings() | rates)
+                with silenced(), hook_file.assuming(attached):  # a file that takes no other rate is refused now
+                    with_settings(copies[name], {key: 1.01 * rate for key, rate in rates.items()})
         given = {key: preset.training[key] for key in _FOR_THE_STUDY if key in preset.overridden}
-        presets[name] = Preset(config, {"seed": seed or 0, **given})
+        presets[name] = Preset(config, {"seed": 1 if seed is None else seed, **given})
     for sentence in dict.fromkeys(notes):
         note(sentence)
     unchanged = next(
@@ -107,14 +109,14 @@ def _cured(draft: Draft) -> Draft:
     """The draft without what would stop a run. Other hazards stay, since the user's own run has them too."""
     for kind, hazard in draft.hazards.items():
         message = hazard.problem.message
-        if not _STOPS.search(message):
+        if not _STOPS.search(f"{hazard.problem.setting} {message}"):
             if hazard.problem.setting != RATE:
                 warn(f"{message} The runs keep this, and `stepforge check` has the cure.")
         elif kind in draft.hazards:
             after, edit = draft.cured(kind) or (None, Edit())
             if after is None or not after.reading.settings["keep_best"]:
-                cure = re.sub(r",? or switch keep_best off", "", hazard.problem.cure, flags=re.IGNORECASE)
-                raise ConfigError(f"{message} {cure}".strip())
+                needed = " A sweep needs keep_best, which ranks its runs." * ("keep_best" in str(hazard.problem))
+                raise ConfigError(f"{hazard.problem}{needed}")
             note(f"{message} The copies therefore have: {draft.keys_of(after)}\n{edit.price}".strip())
             draft = after
     return draft

@@ -27,7 +27,9 @@ class OneTrainerLauncher(Launcher):
     def check(self) -> list[str]:
         if self._settings.is_on("cloud.enabled"):
             raise ConfigError("it trains in the cloud. Run the sweep on that machine, or switch cloud.enabled off.")
-        return []
+        return ["The runs start at the beginning, and not at your backup."] * self._settings.is_on(
+            "continue_last_backup"
+        )
 
     def keys(self, run: Run) -> Mapping[str, Any]:
         settings = self._settings

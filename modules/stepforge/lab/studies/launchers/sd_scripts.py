@@ -39,6 +39,7 @@ class SdScriptsLauncher(Launcher):
         if cure := _CURES_IN_GUIS.get(type(file)):
             raise ConfigError(f"only {file.title} knows what it hands to sd-scripts for these fields. {cure}")
         notes = ["Each run is one process on the first card, whatever accelerate is set up to do."]
+        notes += ["The runs start at the beginning, and do not resume yours."] * arguments.is_on("resume")
         if isinstance(file, CommandFile):
             _require_plain(file)
             notes.append("Only the script's training command is run. Set any variables that it needs in this terminal.")
@@ -70,9 +71,7 @@ class SdScriptsLauncher(Launcher):
         return max(filter(Path.is_dir, folders), key=lambda folder: sum((folder / each).exists() for each in paths))
 
     def keys(self, run: Run) -> Mapping[str, Any]:
-        """Without a validation_seed, the seed would also pick the held-out images."""
-        split = {"validation_seed": 0} if self.reader.arguments.get("validation_seed") is None else {}
-        return {"output_dir": str(run.folder), "output_name": "model", "seed": run.seed, **split, **_NO_VALIDATION}
+        return {"output_dir": run.folder.as_posix(), "output_name": "model", "seed": run.seed, **_NO_VALIDATION}
 
     def write(self, run: Run) -> Path:
         """One table, as the scripts make of a config's sections. A command's own flags stay flags."""
@@ -87,8 +86,8 @@ class SdScriptsLauncher(Launcher):
         flags = file.data if isinstance(file, CommandFile) else {}
         words = [word for flag, values in flags.items() if not _DROPPED.fullmatch(flag[2:]) for word in (flag, *values)]
         # Given last, these also win over an abbreviation among the flags.
-        ours = [f"--{key}={value}" for key, value in {"config_file": config, **self.keys(run)}.items() if flags]
-        return [str(self.python), str(self.root / self._script), *words, *(ours or [f"--config_file={config}"])]
+        ours = [f"--{key}={value}" for key, value in {"config_file": config, **self.keys(run)}.items()]
+        return [str(self.python), str(self.root / self._script), *words, *ours]
 
 
 def _require_plain(file: CommandFile) -> None:
