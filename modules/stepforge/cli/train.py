@@ -12,7 +12,7 @@ from stepforge.presets import Preset, read_preset
 from stepforge.utils.files import user_path
 
 if TYPE_CHECKING:
-    from stepforge.lab.train.runs import RunFolder
+    from stepforge.lab.runs import RunFolder
 
 
 def add_commands(commands: Any) -> None:
@@ -52,7 +52,7 @@ def _train(arguments: argparse.Namespace) -> int:
     if resumes:
         if source is not None:
             raise ConfigError(f"A resumed run keeps its own config, so leave out {source!r}. Overrides still apply.")
-        from stepforge.lab.train.runs import find_run
+        from stepforge.lab.runs import find_run
 
         folders = [word.partition("=")[2] for word in overrides if word.startswith("output_dir=")]
         run = find_run(resumes[-1], folders[-1] if folders else TrainSettings().output_dir)

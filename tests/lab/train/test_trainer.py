@@ -14,8 +14,8 @@ from PIL import Image
 
 from stepforge import load_checkpoint, registry
 from stepforge.cli import main
+from stepforge.lab.runs import RunFolder
 from stepforge.lab.train import data
-from stepforge.lab.train.runs import RunFolder
 from stepforge.lab.train.session import Session, rate_factor
 from stepforge.options.training import TrainSettings
 from stepforge.presets import read_preset

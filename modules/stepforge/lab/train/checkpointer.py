@@ -3,7 +3,7 @@
 from typing import Any
 
 from stepforge.core.checkpoint.files import save_checkpoint
-from stepforge.lab.train.runs import RunFolder
+from stepforge.lab.runs import RunFolder
 from stepforge.notices import note
 from stepforge.presets import Preset, write_preset
 from stepforge.utils.files import atomic_writer, backup_name, move, replacing

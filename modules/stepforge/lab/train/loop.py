@@ -10,13 +10,13 @@ from stepforge.best.keeper import KeepBest
 from stepforge.core.checkpoint.files import load_checkpoint
 from stepforge.diagnostics.journal import IN_RUN
 from stepforge.errors import ConfigError, DivergedError, NonFiniteGradientError, one_line
+from stepforge.lab.runs import RunFolder, claimed, new_run
 from stepforge.lab.train import pictures, resuming
 from stepforge.lab.train.best import keep_best
 from stepforge.lab.train.checkpointer import Checkpointer
 from stepforge.lab.train.data import generator_for
 from stepforge.lab.train.earlier_defaults import with_earlier_defaults
 from stepforge.lab.train.ranks import Ranks, join_ranks
-from stepforge.lab.train.runs import RunFolder, claimed, new_run
 from stepforge.lab.train.session import Session, check_format
 from stepforge.lab.train.stopping import stop_requests
 from stepforge.notices import note, silenced, warn
