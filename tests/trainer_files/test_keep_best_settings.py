@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from stepforge import OptimizerConfig
+from stepforge import OptimizerConfig, StepforgeWarning
 from stepforge.cli import main
 from stepforge.presets import read_preset
 from stepforge.presets.export import export
@@ -117,6 +117,13 @@ def test_a_files_own_win_over_its_presets_and_those_outlast_the_preset(tmp_path)
 )
 def test_a_text_for_off_is_off(content, read):
     assert read(content).settings()["keep_best"] is False
+
+
+def test_kohyas_scripts_never_see_how_they_are_spelled_and_a_slip_gets_a_hint(tmp_path):
+    path = written(kohya("AdamW", ["keep_best=true", "patients=3"]), tmp_path)
+    with pytest.warns(StepforgeWarning, match="Did you mean 'patience'"):
+        reading = read_preset(path).origin
+    assert reading.settings["keep_best"] and not reading.faults
 
 
 def test_simpletuner_may_have_spaces_around_them(read):

@@ -11,6 +11,7 @@ from stepforge.interop.library_class import LibraryClass
 from stepforge.notices import note, warn
 from stepforge.options.arguments import PAIRS
 from stepforge.options.auxiliary import flat_name
+from stepforge.options.best import BEST_DEFAULTS
 from stepforge.options.defaults import NEW_DEFAULTS
 from stepforge.options.option import AUTO, looks_off
 from stepforge.registry import Entry
@@ -110,7 +111,7 @@ class OptimizerClass(LibraryClass):
                     given.settings[setting] = (each, key)
                 elif setting not in self.unused:
                     (back_ends if key in (*_BACK_ENDS, *self.entry.backend_keys) else unknown).append(setting)
-        given.lacking.extend(about_unknown(unknown, self.entry_name, self.arguments))
+        given.lacking.extend(about_unknown(unknown, self.entry_name, [*self.arguments, *BEST_DEFAULTS]))
         if back_ends:
             given.notes.append(f"These only choose a back end of {name}, and are left out: {', '.join(back_ends)}.")
         return given

@@ -8,6 +8,7 @@ from typing import Any
 
 from stepforge.errors import ConfigError
 from stepforge.notices import note
+from stepforge.options.best import split_best
 from stepforge.options.option import looks_off
 from stepforge.trainer_files.common.optimizer_class import LooksOff
 from stepforge.trainer_files.documents.changes import ABSENT
@@ -66,7 +67,7 @@ def faults(arguments: Any, *, capitalises: bool = False) -> Iterator[str]:
     for item in arguments if isinstance(arguments, list) else ():
         if str(item).count("=") != 1:
             yield f"each item of optimizer_args needs exactly one =, and not {item!r}"
-    for key, text in _texts(arguments).items():
+    for key, text in split_best(_texts(arguments))[1].items():  # the plugin takes the others out, however spelled
         value = _python_value(text.capitalize() if capitalises and text in ("true", "false") else text)
         if value is _INVALID:
             yield f"{key}={text} is not written as Python writes a value"
