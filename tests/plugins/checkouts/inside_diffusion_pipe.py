@@ -2,6 +2,7 @@
 
 Stood in for: the model (four small blocks), the cached dataset (random vectors), the git submodules and
 torch.cuda.set_device. With IN_FLIGHT set, a batch runs all its forwards before its backwards, as an early stage does.
+With RANKS set, the job is that of `pipe_on_images` instead.
 """
 
 import os
@@ -95,15 +96,17 @@ def stand_in():
     for name in SUBMODULES.split():
         while name:
             sys.modules[name], name = MagicMock(), name.rpartition(".")[0]
-    sys.modules["models"] = SimpleNamespace(flux=SimpleNamespace(FluxPipeline=Model))
     torch.cuda.set_device = lambda _: None
-
-    dataset = import_module("utils.dataset")
-    dataset.Dataset, dataset.DatasetManager = Vectors, MagicMock()
+    import_module("utils.dataset")
     import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # a C++ extension for several ranks
 
 
 def train(folder):
+    if "RANKS" in os.environ:
+        import_module("pipe_on_images").train(folder, int(os.environ["RANKS"]))
+        return
+    sys.modules["models"] = SimpleNamespace(flux=SimpleNamespace(FluxPipeline=Model))
+    vars(sys.modules["utils.dataset"]).update(Dataset=Vectors, DatasetManager=MagicMock())
     if os.environ.get("IN_FLIGHT"):
         import_module("deepspeed.runtime.pipe.engine").PipelineEngine.train_batch = forwards_first
     store = folder / f"store-{os.getpid()}"  # the one rank meets itself in a file
