@@ -122,7 +122,7 @@ def test_a_sweep_widens_to_the_best_rate_and_ends_with_a_command_that_writes_it(
     assert Path(said.out.split("The best model is ")[1].splitlines()[0]).read_text() == "0.001"
     assert "Its lead over learning_rate=0.01 is within the noise." in said.out
     assert "About 2 min left in this run, and" in said.err
-    assert "with the 2 more" in said.err
+    assert "with the next 2, unless" in said.err
     assert Path("my lora.toml").read_text() == TOML
     for each in seen():
         config = each["config"]

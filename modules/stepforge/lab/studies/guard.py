@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 from filelock import FileLock
@@ -45,12 +46,17 @@ else:
 
 def main(lock: str, *command: str) -> int:
     over = threading.Event()
+
+    def end_after(wait: Callable[[], object]) -> None:
+        wait()
+        over.set()
+
     signal.signal(signal.SIGTERM, lambda *_: over.set())
     _adopt_descendants()
     with FileLock(lock):  # a resumed sweep waits for it, and so for the card
         trainer = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
         for wait in (trainer.wait, lambda: os.read(0, 1)):
-            threading.Thread(target=lambda wait=wait: (wait(), over.set()), daemon=True).start()
+            threading.Thread(target=end_after, args=[wait], daemon=True).start()
         over.wait()
         _end(trainer)
         status = trainer.wait()

@@ -152,11 +152,12 @@ class OwnTrainerStudy(Study):
             return said
         left = trial.step_ms / 1e3 * max(trial.planned - step, 0)
         said += f" About {_in_words(left)} left in this run"
+        further = ", unless the search goes further" * bool(self.plan.search)
         if not (more := self._runs_to_come(trial)):
-            return f"{said}{', unless more rates are needed' * bool(self.plan.search)}."
+            return f"{said}{further}."
         done = [each.duration for each in self.trials if isinstance(each, KeptTrial) and not each.diverged]
         each = (sum(done) + seconds + left) / (len(done) + 1)
-        return f"{said}, and {_in_words(left + more * each)} with the {more} more that are sure to come."
+        return f"{said}, and {_in_words(left + more * each)} with the next{f' {more}' * (more > 1)}{further}."
 
     def _runs_to_come(self, current: Trial) -> int:
         search, count = self.plan.search, 0

@@ -36,6 +36,10 @@ def rate_settings(config: OptimizerConfig, rate: float) -> dict[str, float]:
     return {key: rate} | {name: float(f"{value:.6g}") for name, value in others.items()}
 
 
+def has_fallen(loss: float, first_loss: float) -> bool:
+    return loss < first_loss * (1 - _NO_CHANGE)
+
+
 @dataclass(frozen=True)
 class Tried:
     """The loss at each rate so far, which is NaN where a run diverged."""
@@ -49,7 +53,7 @@ class Tried:
 
     @property
     def has_learnt(self) -> bool:
-        return self._rank(self.best) < self.first_loss * (1 - _NO_CHANGE)
+        return has_fallen(self._rank(self.best), self.first_loss)
 
     def next_rate(self, factor: float) -> float | None:
         """None once the search is over."""

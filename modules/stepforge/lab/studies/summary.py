@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stepforge.lab.studies import compare
-from stepforge.lab.studies.rate_search import rate_key, rate_settings
+from stepforge.lab.studies.rate_search import has_fallen, rate_key, rate_settings
 from stepforge.lab.studies.study import Study
 from stepforge.lab.studies.trial import DIVERGED, KeptTrial, Trial, first_loss_of
 from stepforge.notices import note, warn
@@ -85,7 +85,7 @@ def _advise(study: Study, chosen: Sequence[Trial]) -> str:
         warn(f"{failed} of the runs failed, so a better result may be missing. Resuming runs them again.")
     kept = [each for each in (study.trials if study.plan.is_sweep else chosen) if isinstance(each, KeptTrial)]
     own = [each for each in kept if each in chosen and each.name == name]
-    if name is None or sum(each.loss for each in own) >= len(own) * first_loss_of(own):
+    if name is None or not has_fallen(sum(each.loss for each in own) / len(own), first_loss_of(own)):
         return "No run lowered the held-out loss, so there is nothing to recommend."
     best, rate, config = min(own, key=lambda each: each.loss), study.rates[name], study.plan.presets[name].optimizer
     length = f" of {best.planned:,}" if best.planned else ""
