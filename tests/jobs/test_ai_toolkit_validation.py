@@ -54,4 +54,4 @@ def test_an_image_that_no_dataset_takes_in_is_held_out(hazards, image):
 
 def test_the_line_that_is_offered_is_the_cure(hazards):
     (hazard,) = hazards(validation_config=None)
-    assert not hazards(**json.loads("{" + re.search('"validation_config".*', hazard.problem.cure)[0] + "}"))
+    assert not hazards(**json.loads("{" + re.search('"validation_config".*}', hazard.problem.cure)[0] + "}"))

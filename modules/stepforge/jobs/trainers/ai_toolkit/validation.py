@@ -42,7 +42,7 @@ def obstacles(process: Mapping[str, Any], lookup: Lookup) -> Iterator[Problem]:
     if not images:
         cure = (
             "Move a few images out of the datasets, so that they are no longer trained on. List each under "
-            f"Validation in ai-toolkit's window, or under train as in this line: {_LINE}"
+            f"Validation in ai-toolkit's window, or add a line such as {_LINE} under train."
         )
         yield Problem(_KEY, f"keep_best needs held-out images, and {_KEY} lists none.", cure)
     folders = [each.get("dataset_path") or each.get("folder_path") for each in _tables(process.get("datasets"))]
