@@ -82,7 +82,7 @@ def train(attached, tmp_path):
         net, built = accelerator.prepare(net, build(net.parameters(), lr=0.5, **given))
         trainer = simpletuner.Trainer(config, built)
         trainer.net, trainer.params_to_optimize, trainer.accelerator = net, [net.weight], accelerator
-        trainer.model_hooks = Namespace(save_model_hook=save, training_state_path="training_state.json")
+        trainer.model_hooks = Namespace(save_model_hook=save, training_state_path="state.json", _is_sdnq_model=None)
         trainer.model = Namespace(
             PREDICTION_TYPE=Namespace(name="FLOW_MATCHING"),
             get_trained_component=lambda **_: net,

@@ -44,7 +44,8 @@ def test_a_copy_keeps_to_its_folders_and_tells_nobody(launcher, tmp_path, syntax
     copy = json.loads(path.read_text())
     assert made.variables(run)["CONFIG_PATH"] == str(path) and "mine" not in path.read_text()
     assert (copy["output_dir"], copy["optimizer_config"], copy["seed"]) == (str(run.folder), "keep_best=true", 1)
-    assert [key for key in LOUD if copy.get(key) not in (None, False, "none")] == []
+    assert [key for key in LOUD if copy.get(key) not in (None, False, "none")] == ["resume_from_checkpoint"]
+    assert copy["resume_from_checkpoint"] == ""
     images, held, texts = json.loads(Path(copy["data_backend_config"]).read_text())
     caches = {images["cache_dir_vae"], held["cache_dir_vae"], texts["cache_dir"]}
     assert [Path(each).parent for each in caches] == [run.cache] * 3

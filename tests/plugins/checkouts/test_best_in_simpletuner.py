@@ -90,8 +90,10 @@ def test_the_saved_files_load_and_have_the_recorded_losses(trainer):
     record = record_of(first)
     assert record.best.losses != record.last.losses
     for name, score in (("best", record.best), ("", record.last)):
-        start = dict(init_lora=str(first.folder / "output" / name / LORA), resume_from_checkpoint=None)
-        again = trainer.train(f"from-{name}", "torch-adamw", ON, steps=7, rate=1e-12, **start, **NOISY)
+        start = dict(
+            init_lora=str(first.folder / "output" / name / LORA), init_lora_step=0, resume_from_checkpoint=None
+        )
+        again = trainer.train(f"from-{name}", "torch-adamw", ON, steps=1, **start, **NOISY)
         torch.testing.assert_close(record_of(again).scores[0].losses, score.losses, rtol=1e-6, atol=0)
 
 
@@ -99,7 +101,8 @@ def test_patience_ends_the_run_with_its_usual_files(trainer):
     run = trainer.train("run", "torch-adamw", ON | {"keep_best_every": 1, "patience": 2}, rate=1.0, steps=40)
     record = record_of(run)
     assert (record.ended, record.planned) == (OUT_OF_PATIENCE, 40) and len(run.steps) == record.best.step + 2
-    assert sum(each.sum() for each in trainer.saved(run).values()) == pytest.approx(sum(map(torch.sum, run.last)), 1e-4)
+    saved = torch.cat([each.flatten() for each in trainer.saved(run).values()])
+    assert torch.equal(saved.sort().values, torch.cat([each.flatten() for each in run.last]).sort().values)
 
 
 def test_without_held_out_images_it_is_refused_with_an_entry_that_works(trainer):

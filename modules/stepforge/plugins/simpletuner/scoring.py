@@ -101,7 +101,8 @@ def _save(trainer: Any, folder: Path) -> None:
     # For a whole model, SimpleTuner makes its scratch folder's name by replacing this word, and deletes that folder.
     inner = folder if trainer.config.model_type == "lora" else folder / "checkpoint"
     inner.mkdir(parents=True)
-    with patch.object(trainer.config, "use_ema", False):
+    # Asking for SDNQ imports it, which draws random numbers once. That must stay with the run's first checkpoint.
+    with patch.object(trainer.config, "use_ema", False), patch.object(hooks, "_is_sdnq_model", lambda _: False):
         hooks.save_model_hook(list(trainer.accelerator._models), [], str(inner))
     for name in (hooks.training_state_path, "ramtorch_prefetch_orders.json"):
         (inner / name).unlink(missing_ok=True)

@@ -14,8 +14,8 @@ from stepforge.utils.files import write_text
 
 _DELETING = ("delete_unwanted_images", "delete_problematic_images", "delete_nsfw_images")
 _OFF = (*_DELETING, "delete_model_after_load", "push_to_hub", "push_checkpoints_to_hub", "validation_on_startup")
-_UNSET = """resume_from_checkpoint checkpointing_steps checkpoint_epoch_interval checkpointing_rolling_steps
-webhook_config publishing_config custom_tracker post_checkpoint_script post_upload_script"""
+_UNSET = """checkpointing_steps checkpoint_epoch_interval checkpointing_rolling_steps webhook_config publishing_config
+custom_tracker post_checkpoint_script post_upload_script"""
 
 
 class SimpleTunerLauncher(Launcher):
@@ -48,6 +48,7 @@ class SimpleTunerLauncher(Launcher):
             DATASETS: str(run.folder / "datasets.json"),
             "output_dir": str(run.folder),
             "logging_dir": "logs",
+            "resume_from_checkpoint": "",  # without the key, it is "latest"
             "report_to": "none",
             "validation_disable": True,
             "disable_benchmark": True,
