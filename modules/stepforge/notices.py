@@ -1,6 +1,7 @@
 """The two ways in which the library speaks to its user."""
 
 import logging
+import random
 import sys
 import warnings
 import weakref
@@ -67,7 +68,9 @@ def note(message: str) -> None:
     if _SILENCED.get() is not None:
         return
     if logger.hasHandlers() and not _prints_directly:
+        state = random.getstate()  # rich's handler draws from the generator that trainers shuffle with
         logger.info(message)
+        random.setstate(state)
     elif _prints_directly or logger.isEnabledFor(logging.INFO):
         print(f"stepforge: {message}", file=sys.stderr)
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 import time
 from itertools import pairwise
 
@@ -63,6 +64,15 @@ def test_training_is_bit_for_bit_as_without(case, dtype, path):
         job.run(5) if scored else job.train(5)
         ends.append([job.model.state_dict(), job.optimizer.state_dict(), torch.get_rng_state(), job.model.training])
     assert_same(*ends)
+
+
+def test_a_log_handler_that_draws_random_numbers_does_not_change_the_run(path, said, monkeypatch):
+    """As rich's does, which sd-scripts logs with."""
+    plain = Overfit(path, scored=False)
+    plain.train(20)
+    monkeypatch.setattr(said.handler, "emit", lambda _: random.random())
+    (job := Overfit(path)).run(20)
+    assert_same(job.model.state_dict(), plain.model.state_dict())
 
 
 def test_the_last_weights_of_a_schedule_free_optimizer_are_its_average(path):
@@ -211,6 +221,9 @@ def test_a_fused_back_pass_is_refused_too():
 def test_bad_settings_and_calls_name_their_cause(path):
     with pytest.raises(ConfigError, match="patience must be a whole number"):
         Overfit(path, patience=-1)
+    for make in (OptimizerConfig, lambda **given: Overfit(path, **given)):
+        with pytest.raises(ConfigError, match="whole number of steps"):
+            make(keep_best_every=2.5)
     with pytest.warns(StepforgeWarning, match="patience has no effect while keep_best is off"):
         wanted([], {"patience": 3})
     with pytest.raises(ConfigError, match=r"start\(\)"):

@@ -58,6 +58,12 @@ def test_the_verdict(curve, details, kind, words):
     assert [each for each in words if each not in f"{length.title}. {length.text}"] == []
 
 
+def test_an_average_that_lags_behind_the_last_weights_is_no_rise():
+    record = record_of([1.4, 1.16, 0.96, 0.85, 0.73])
+    record.best = record.last = Score(400, [0.9 * each for each in record.last.losses], is_average=False)
+    assert judge_length(record).kind == "short"
+
+
 @pytest.mark.parametrize("images", [2, 3, 4, 5, 6, 7, 10, 30, 200])
 def test_the_noise_is_that_of_a_paired_t_test(images):
     draw = random.Random(images)

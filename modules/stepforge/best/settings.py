@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from stepforge.errors import ConfigError, Problem
 from stepforge.notices import warn
 from stepforge.options import OPTIONS
-from stepforge.options.best import BEST_DEFAULTS
+from stepforge.options.best import BEST_DEFAULTS, interval_problem
 
 _ATTRIBUTE = "_stepforge_best"
 
@@ -53,6 +53,8 @@ def wanted(optimizers: Any, given: Mapping[str, Any] | None = None) -> BestSetti
         settings |= request.settings
     for name, value in (given or {}).items():
         settings[name] = BEST_DEFAULTS[name] if value is None else OPTIONS[name].check(value)
+    if problem := interval_problem(settings):
+        raise ConfigError(problem)
     for name in given or ():
         if settings[name] != BEST_DEFAULTS[name] and (cause := OPTIONS[name].idle_because(settings)):
             warn(f"{name} has no effect while {cause}.")

@@ -60,10 +60,12 @@ def judge_length(record: Scores) -> Length:
     facts = f"{_use(record, best)} {_against(record, best)}".strip()
     if not record.ended:
         return Length("early", f"The best so far is step {best.step:,}", f"{facts} The run has not reached its end.")
+    final = min(final, record.last or final, key=lambda each: each.loss)  # an average lags while the loss falls
     rise = difference(final, best)
     if rise.share > (_MATTERS if best.step <= _LATE * final.step else _MATTERS_LATE):
         trend = f"By step {final.step:,}, the held-out loss had risen to {rise} its lowest.{_doubt(rise, best)}"
-        cure = "Patience ended it." if record.ended == OUT_OF_PATIENCE else f"About {best.step:,} steps were enough."
+        enough = f"About {best.step:,} steps {'may have been' if rise.is_within_noise else 'were'} enough."
+        cure = "Patience ended it." if record.ended == OUT_OF_PATIENCE else enough
         return Length("long", f"The run {_was(rise)} too long", f"{trend} {cure} {facts}")
     earlier = next((each for each in reversed(record.scores) if each.step <= _LATE * final.step), first)
     fall = difference(final, earlier)

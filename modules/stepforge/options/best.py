@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from stepforge.errors import Problem
+
 BEST_DEFAULTS: dict[str, Any] = {"keep_best": False, "keep_best_every": None, "keep_best_decay": 0.99, "patience": 0}
+
+
+def interval_problem(settings: Mapping[str, Any]) -> Problem | None:
+    if (every := settings.get("keep_best_every") or 0) > 1 and every % 1:
+        message = f"keep_best_every must be a whole number of steps, or a share of the run below 1, not {every:g}."
+        return Problem("keep_best_every", message)
+    return None
 
 
 def split_best(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

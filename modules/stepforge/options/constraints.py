@@ -8,6 +8,7 @@ from typing import Any
 
 from stepforge.errors import ConfigError, Problem
 from stepforge.options.auxiliary import AUXILIARY
+from stepforge.options.best import interval_problem
 
 # Two switches that cannot both be on. The first is kept, and the second is switched off with a warning.
 Clash = tuple[str, str]
@@ -57,7 +58,7 @@ def overruled(settings: Mapping[str, Any], own_clashes: Iterable[Clash]) -> dict
 
 def check_together(settings: Mapping[str, Any], own_constraints: Iterable[Constraint]) -> None:
     """Raise `ConfigError` for the first rule that the settings break. The shared rules come before the algorithm's."""
-    _raise_first(_shared_problems(settings))
+    _raise_first([interval_problem(settings), *_shared_problems(settings)])
     _raise_first(constraint(settings) for constraint in own_constraints)
 
 
