@@ -92,6 +92,13 @@ def test_the_gui_gets_flags_since_it_has_no_such_fields(draft):
     )
 
 
+def test_a_cure_reaches_a_rate_among_the_guis_flags(draft):
+    keys = dict(optimizer="Prodigy", LoRA_type="Standard", train_data_dir="images", learning_rate=1)
+    job = draft(keys | dict(additional_parameters="--unet_lr 0.0001"), name="gui.json")
+    (kind,) = [kind for kind, hazard in job.hazards.items() if "implausible" in hazard.problem.message]
+    assert job.cured(kind)[0].document.data["additional_parameters"].replace("=", " ") == "--unet_lr 1.0"
+
+
 @pytest.mark.parametrize(
     ("script", "said"),
     [

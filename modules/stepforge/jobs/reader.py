@@ -31,12 +31,16 @@ class Hazard:
     edits: Sequence[Edit] = ()  # alternatives, of which the first that the file can take is the cure
 
 
+class Fatal(Hazard):
+    """A hazard with which the run is refused, or ends without a model."""
+
+
 class WillStopError(ConfigError):
     """A hazard that shows only against the model's header, and leaves no job to size."""
 
     def __init__(self, message: str, *edits: Edit) -> None:
         super().__init__(message)
-        self.hazard = Hazard(self.problems[0], edits)
+        self.hazard = Fatal(self.problems[0], edits)
 
 
 # These save memory in any trainer that has a place for them.

@@ -120,7 +120,7 @@ class Draft:
             for key, value in edit.keys.items():
                 reader.set(key, value)
             if edit.rates:
-                reader.file.rates().convert(edit.rates)
+                reader.file.convert_rates(edit.rates)
             return Draft(self._holding(reader.file.edited_data()), self._model, self._adjust)
 
     def _with_settings(self, settings: Mapping[str, Any]) -> "Draft":

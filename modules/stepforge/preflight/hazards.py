@@ -7,7 +7,7 @@ from stepforge.errors import Problem, StepforgeError
 from stepforge.jobs.contents import Contents
 from stepforge.jobs.hub import repository_of
 from stepforge.jobs.job import Job
-from stepforge.jobs.reader import Edit, Hazard, JobReader, WillStopError
+from stepforge.jobs.reader import Edit, Fatal, Hazard, JobReader, WillStopError
 from stepforge.jobs.sources import local_path
 from stepforge.preflight.pace import hopeless_pace
 from stepforge.preflight.rates import unsuitable_rates
@@ -44,14 +44,12 @@ def hazards_of(reader: JobReader[Any], job: Job, memory: Memory | StepforgeError
 def _refusals(reader: JobReader[Any]) -> Iterator[Hazard]:
     for fault in reader.reading.faults:
         problem = Problem(None, f"{reader.file.title} will not run this file: {fault}.")
-        yield Hazard(problem, [edit for word, edit in _AGAINST_FAULTS.items() if word in fault])
+        yield Fatal(problem, [edit for word, edit in _AGAINST_FAULTS.items() if word in fault])
 
 
 def _idle_parts(job: Job, memory: Memory | None) -> Iterator[Hazard]:
     if not (job.unknown or any(part.is_trained for part in job.parts)):
-        yield Hazard(
-            Problem(None, "Nothing will be trained.", "Switch on some part of the model, with a rate above 0.")
-        )
+        yield Fatal(Problem(None, "Nothing will be trained.", "Switch on some part of the model, with a rate above 0."))
     elif memory and (part := _idle_part(memory)):
         key = next((adapter.targets_key for adapter in part.part.adapters if adapter.targets_key), "the layers' filter")
         example = next((each.name for each in part.own if len(each.shape) == 2), part.own[0].name)
@@ -73,7 +71,7 @@ def _missing_files(job: Job, memory: Memory) -> Iterator[Hazard]:
     for source in {part.source.name: part.source for part in job.parts if part.source.name not in sized}.values():
         if source.name and not (local_path(source.name, job.lookup) or repository_of(source)):
             message = f"There is no file or folder {source.name!r}, which {source.key} names."
-            yield Hazard(Problem(source.key, message, "Correct it. A relative path starts where the trainer does."))
+            yield Fatal(Problem(source.key, message, "Correct it. A relative path starts where the trainer does."))
 
 
 def _optimizers_own(job: Job) -> Iterator[Hazard]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from stepforge.errors import Problem
 from stepforge.jobs.job import Job
-from stepforge.jobs.reader import Edit, Hazard
+from stepforge.jobs.reader import Edit, Fatal, Hazard
 from stepforge.trainer_files.common.trainer_file import RATE, TrainerFile
 
 # Their libraries raise an error for groups with different rates.
@@ -34,7 +34,9 @@ def unsuitable_rates(file: TrainerFile, job: Job) -> Iterator[Hazard]:
         message = f"The run will stop, since {entry.name} needs one rate for all parts, and gets {listed}."
     else:
         return
-    yield Hazard(Problem(RATE, message, f"Set every rate to about {usual:g}."), [Edit(rates=suitable)])
+    yield (Hazard if odd else Fatal)(
+        Problem(RATE, message, f"Set every rate to about {usual:g}."), [Edit(rates=suitable)]
+    )
 
 
 def _rates_of(file: TrainerFile, job: Job) -> list[float]:

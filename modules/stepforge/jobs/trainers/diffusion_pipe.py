@@ -12,7 +12,7 @@ from stepforge.jobs.adapters import lora_shapes
 from stepforge.jobs.contents import Contents, blocks_of
 from stepforge.jobs.job import Adapter, Cast, Job, Part, Source, Swapping, Weight
 from stepforge.jobs.layers import BITS, Header, Layer, every_layer, matching
-from stepforge.jobs.reader import Edit, Hazard, JobReader, WillStopError
+from stepforge.jobs.reader import Edit, Fatal, Hazard, JobReader, WillStopError
 from stepforge.jobs.trainers.edits import Stop, smaller_state, stopping
 from stepforge.jobs.trainers.libraries import ending_in, in_diffusers, kronecker_shapes
 from stepforge.jobs.trainers.values import text, texts, unsized, whole
@@ -192,7 +192,7 @@ class DiffusionPipeJob(JobReader[DiffusionPipeFile]):
             raise ConfigError(f"eval_datasets must be a list, not {evals!r}.")
         named = [{"name": f"eval{n}", "config": one} if isinstance(one, str) else one for n, one in enumerate(evals)]
         if job.optimizer.settings()["keep_best"] and not evals:
-            yield Hazard(NO_EVAL)
+            yield Fatal(NO_EVAL)
         stops: list[Stop] = [
             (named != evals, "eval_datasets", "needs a name and a config for each", {"eval_datasets": named}),
             (adapter.holders("alpha"), "adapter.alpha", "always takes the rank for alpha", {"adapter.alpha": ABSENT}),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from stepforge.errors import Problem
-from stepforge.jobs.reader import EIGHT_BIT_STATE, Edit, Hazard
+from stepforge.jobs.reader import EIGHT_BIT_STATE, Edit, Fatal, Hazard
 from stepforge.trainer_files.common.class_file import ClassFile
 
 Stop = tuple[object, str, str, Mapping[str, Any]]  # whether it holds, the key, the reason, and the keys that cure it
@@ -13,7 +13,7 @@ Stop = tuple[object, str, str, Mapping[str, Any]]  # whether it holds, the key, 
 def stopping(trainer: str, stops: Iterable[Stop]) -> Iterator[Hazard]:
     for holds, key, why, cure in stops:
         if holds:
-            yield Hazard(Problem(key, f"{trainer} will stop at {key}: it {why}."), [Edit(cure)] if cure else [])
+            yield Fatal(Problem(key, f"{trainer} will stop at {key}: it {why}."), [Edit(cure)] if cure else [])
 
 
 def smaller_state(file: ClassFile) -> list[Edit]:

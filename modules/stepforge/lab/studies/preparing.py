@@ -1,12 +1,11 @@
 """Turns a config, a trainer's folder and some optimizers into a plan, or refuses them before anything has run."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError, naming
-from stepforge.jobs.reader import Edit
+from stepforge.jobs.reader import Edit, Fatal
 from stepforge.lab.studies import process
 from stepforge.lab.studies.copies import file_of, inside, launcher_of, with_settings
 from stepforge.lab.studies.launchers import LAUNCHERS
@@ -22,10 +21,6 @@ from stepforge.trainer_files.documents import Document, read_document
 from stepforge.trainer_files.trainers import TRAINERS
 
 _FOR_THE_STUDY = ("seed", "output_dir")
-# How `stepforge check` words the hazards that leave a run without a result.
-_STOPS = re.compile(
-    r"will stop|will not run|refuses|cannot (load|train)|fail to save|is no file|Nothing will|keep_best"
-)
 
 
 def located(config: Path, folder: Path, python: Path | None, hang_minutes: float) -> OwnTrainer:
@@ -109,7 +104,7 @@ def _cured(draft: Draft) -> Draft:
     """The draft without what would stop a run. Other hazards stay, since the user's own run has them too."""
     for kind, hazard in draft.hazards.items():
         message = hazard.problem.message
-        if not _STOPS.search(f"{hazard.problem.setting} {message}"):
+        if not isinstance(hazard, Fatal):
             if hazard.problem.setting != RATE:
                 warn(f"{message} The runs keep this, and `stepforge check` has the cure.")
         elif kind in draft.hazards:

@@ -132,6 +132,10 @@ class TrainerFile(ABC):
     @abstractmethod
     def rates(self) -> Rates: ...
 
+    def convert_rates(self, convert: Callable[[float], float]) -> None:
+        """Give each part the rate that `convert` returns for its present one."""
+        self.rates().convert(convert)
+
     @abstractmethod
     def edit_optimizer(self, request: Request) -> list[str]:
         """Edit everything but the rate. Returns the required settings that the trainer has no place for."""

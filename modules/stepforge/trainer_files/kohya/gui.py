@@ -1,6 +1,6 @@
 """A config of kohya's GUI (commit 45088f0), which hands its fields to sd-scripts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -122,6 +122,10 @@ class GuiFile(SdScriptsFile):
     def edit(self, request: Request) -> list[str]:
         with self.editing_extra():
             return super().edit(request)
+
+    def convert_rates(self, convert: Callable[[float], float]) -> None:
+        with self.editing_extra():
+            super().convert_rates(convert)
 
     @contextmanager
     def editing_extra(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from stepforge.errors import Problem
 from stepforge.jobs.job import Job
-from stepforge.jobs.reader import Edit, Hazard
+from stepforge.jobs.reader import Edit, Fatal, Hazard
 from stepforge.jobs.trainers.ai_toolkit.models import ARCHS
 from stepforge.jobs.trainers.ai_toolkit.process import IDLE_STEPS, PROCESSES, ProcessReader
 from stepforge.jobs.trainers.ai_toolkit.validation import obstacles
@@ -14,7 +14,7 @@ from stepforge.jobs.trainers.values import number, whole
 
 def hazards_in(reader: ProcessReader, job: Job) -> Iterator[Hazard]:
     if reader.reading.config.settings()["keep_best"]:
-        yield from map(Hazard, obstacles(reader.file.processes[0], reader.lookup))
+        yield from map(Fatal, obstacles(reader.file.processes[0], reader.lookup))
     if reader.keys().get("type") in PROCESSES:
         yield from _in_training(reader, job)
 

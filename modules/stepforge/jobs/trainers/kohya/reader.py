@@ -16,6 +16,7 @@ from stepforge.jobs.reader import (
     FUSED_BACK_PASS,
     OFFLOADED_STATE,
     Edit,
+    Fatal,
     Hazard,
     JobReader,
 )
@@ -34,7 +35,7 @@ _OFTEN_IDLE = ("full_bf16", "full_fp16", "fp8_base", SWAP, FUSED, CACHE_TEXT)
 
 
 def stops(why: str, **cure: Any) -> Hazard:
-    return Hazard(Problem(None, f"The run will stop, since {why}."), [Edit(cure)])
+    return Fatal(Problem(None, f"The run will stop, since {why}."), [Edit(cure)])
 
 
 class KohyaReader(JobReader[SdScriptsFile]):

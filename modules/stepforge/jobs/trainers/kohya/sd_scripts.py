@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from stepforge.jobs.contents import Contents, blocks_of
 from stepforge.jobs.job import Adapter, Cast, Job, Part, Source, Weight
 from stepforge.jobs.layers import Pick, every_layer, matching
-from stepforge.jobs.reader import Edit, Hazard
+from stepforge.jobs.reader import Edit, Fatal, Hazard
 from stepforge.jobs.trainers.kohya import weights
 from stepforge.jobs.trainers.kohya.arguments import CACHE_TEXT
 from stepforge.jobs.trainers.kohya.datasets import CACHE_LATENTS, Datasets
@@ -294,7 +294,7 @@ class SdScriptsReader(KohyaReader):
             yield from validation_hazards(self.arguments, self._datasets, self.lookup)
         elif self._named or self.kind != "network":
             script = self.arguments.script or (self.script * (not self._is_foreign))
-            yield Hazard(no_validation(f"{script}.py" if script else "the script for this config"))
+            yield Fatal(no_validation(f"{script}.py" if script else "the script for this config"))
 
     def widenings(self, job: Job) -> Sequence[Edit]:
         return super().widenings(job) if self.kind or self.family in ("sd", "sdxl", "anima") else []

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from stepforge.errors import Problem
 from stepforge.jobs.job import Lookup
-from stepforge.jobs.reader import Edit, Hazard
+from stepforge.jobs.reader import Edit, Fatal, Hazard
 from stepforge.jobs.sources import local_path
 from stepforge.jobs.trainers.kohya.arguments import OWN_VALIDATION, SEED, SPLIT, Arguments, EasyArguments
 from stepforge.jobs.trainers.kohya.datasets import Datasets, values_of
@@ -52,9 +52,9 @@ def no_validation(script: str) -> Problem:
 
 def validation_hazards(arguments: Arguments[Any], datasets: Datasets, lookup: Lookup) -> Iterator[Hazard]:
     if arguments.is_on("deepspeed"):
-        yield Hazard(WITH_DEEPSPEED)
+        yield Fatal(WITH_DEEPSPEED)
     if isinstance(arguments, EasyArguments):  # its window has no such field, and passes extra arguments on as text
-        yield from [Hazard(NOTHING_HELD_OUT)] * (not any(values_of(arguments.file.data, SPLIT)))
+        yield from [Fatal(NOTHING_HELD_OUT)] * (not any(values_of(arguments.file.data, SPLIT)))
         return
     if datasets.data is None:
         return
@@ -62,9 +62,9 @@ def validation_hazards(arguments: Arguments[Any], datasets: Datasets, lookup: Lo
     seeding = {SEED: 0} if arguments.get(SEED) is None else {}
     is_new = not arguments.get("resume")  # or it has seen the images already
     if _held_out(folders, split) == 0:
-        yield Hazard(NOTHING_HELD_OUT, list(_splitting(arguments, folders, seeding)) * is_new)
+        yield Fatal(NOTHING_HELD_OUT, list(_splitting(arguments, folders, seeding)) * is_new)
     elif seeding and any(each.seed is None and 0 < _share(each, split) < 1 for each in folders):
-        yield Hazard(UNSEEDED, [Edit(seeding, price="Other images then leave the training set.")] * is_new)
+        yield Fatal(UNSEEDED, [Edit(seeding, price="Other images then leave the training set.")] * is_new)
 
 
 def _splitting(arguments: Arguments[Any], folders: Sequence[_Folder], seeding: dict[str, int]) -> Iterator[Edit]:

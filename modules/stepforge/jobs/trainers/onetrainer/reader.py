@@ -13,6 +13,7 @@ from stepforge.jobs.reader import (
     FUSED_BACK_PASS,
     OFFLOADED_STATE,
     Edit,
+    Fatal,
     Hazard,
     JobReader,
 )
@@ -95,13 +96,13 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
         parts = Parts(self.file.data)
         settings, entry = parts.settings, self.reading.config.entry
         for key, message, value in (*_offloading_stops(parts), *_format_faults(parts)):
-            yield Hazard(Problem(settings.key(key), message), [Edit({key: value})])
+            yield Fatal(Problem(settings.key(key), message), [Edit({key: value})])
         for key in parts_of(settings.data)[1:] if parts.method in ("FINE_TUNE", "LORA") else ():
             if key not in parts.encoders and is_trained(settings.data, key):
                 message = f"OneTrainer will stop, because {key} is to be trained and is not included."
-                yield Hazard(Problem(f"{key}.include", message, f"Switch {key}.include on."))
+                yield Fatal(Problem(f"{key}.include", message, f"Switch {key}.include on."))
         if parts.role == "prior" and entry.name in ("SCHEDULE_FREE_ADAMW", "SCHEDULE_FREE_SGD") and not self._is_mended:
-            yield Hazard(Problem("optimizer", f"OneTrainer refuses {entry.name} for this model.", "Choose another."))
+            yield Fatal(Problem("optimizer", f"OneTrainer refuses {entry.name} for this model.", "Choose another."))
         is_offloaded = parts.method == "FINE_TUNE" and any(parts.share(key) for key in parts.keys if parts.trains(key))
         if is_offloaded and settings.is_on(self._asynchronous, True) and not self._is_mended:
             message = "OneTrainer can move a layer off the card before its update is done, which loses that update."
@@ -112,13 +113,13 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
             cure = f"Set ema=OFF, or run {self.file.attach_command} with --all, which keeps the EMA in fp32."
             yield Hazard(Problem("ema", message, cure), edits if parts.method != "FINE_TUNE" else ())
         if self.reading.settings["keep_best"]:
-            yield from map(Hazard, filter(None, [lack_of_validation(settings.data, job.lookup)]))
+            yield from map(Fatal, filter(None, [lack_of_validation(settings.data, job.lookup)]))
             if settings.is_on("cloud.enabled"):
                 message = (
                     "OneTrainer does not download the best model from the cloud, and keep_best needs stepforge there."
                 )
                 cure = "Attach stepforge on that machine, and fetch the best model before its workspace is deleted."
-                yield Hazard(Problem("keep_best", message, cure))
+                yield Fatal(Problem("keep_best", message, cure))
 
     def widenings(self, job: Job) -> Sequence[Edit]:
         """A whole model in fp32 rarely fits, so its rounding is tried first."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stepforge.errors import ConfigError, Problem, naming
-from stepforge.jobs.reader import Edit, Hazard
+from stepforge.jobs.reader import Edit, Fatal, Hazard
 from stepforge.trainer_files.common.takeover import Keys
 
 DATASETS = "data_backend_config"
@@ -47,7 +47,7 @@ def best_hazards(keys: Keys, datasets: Any) -> Iterator[Hazard]:
         return bool(keys(key)) and str(keys(key)).casefold() not in ("none", "false", "0", "no_change")
 
     def refusal(key: str, why: str, cure: str, *edits: Edit) -> Hazard:
-        return Hazard(Problem(key, f"keep_best {why}.", f"{cure}, or switch keep_best off."), edits)
+        return Fatal(Problem(key, f"keep_best {why}.", f"{cure}, or switch keep_best off."), edits)
 
     for key in filter(is_set, _UNSUPPORTED):
         yield refusal(key, f"cannot run with {key}: it {_UNSUPPORTED[key]}", f"Train without {key}")

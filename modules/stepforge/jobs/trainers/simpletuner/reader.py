@@ -13,7 +13,7 @@ from stepforge.jobs.adapters import LYCORIS_METHODS, lora_shapes, lycoris_shapes
 from stepforge.jobs.contents import Contents, blocks_of
 from stepforge.jobs.job import Adapter, Average, Cast, Job, Part, Source, Swapping, Weight
 from stepforge.jobs.layers import Layer, Shape, every_layer, matching
-from stepforge.jobs.reader import Edit, Hazard, JobReader
+from stepforge.jobs.reader import Edit, Fatal, Hazard, JobReader
 from stepforge.jobs.sources import local_path
 from stepforge.jobs.trainers.edits import Stop, smaller_state, stopping
 from stepforge.jobs.trainers.libraries import (
@@ -266,7 +266,8 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
             said = "SimpleTuner will stop at use_dora: it then asks PEFT for an initialisation that does not exist."
             if "quanto" in precision:
                 said = f"SimpleTuner trains a plain LoRA in spite of use_dora, since {_PRECISION} is {precision}."
-            yield Hazard(Problem("use_dora", said, "Switch use_dora off. For a DoRA, use LyCORIS with dora_wd."))
+            kind = Hazard if "quanto" in precision else Fatal
+            yield kind(Problem("use_dora", said, "Switch use_dora off. For a DoRA, use LyCORIS with dora_wd."))
 
     def savings(self, job: Job, contents: Sequence[Contents]) -> Sequence[Sequence[Edit]]:
         average = Edit({"ema_device": "cpu"}, price="The average is then updated in RAM.")
