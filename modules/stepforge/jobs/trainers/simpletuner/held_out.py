@@ -60,7 +60,7 @@ def best_hazards(keys: Keys, datasets: Any) -> Iterator[Hazard]:
         why = f"cannot run with {key}: scoring would change the random numbers that pick the next batches"
         yield refusal(key, why, f"Set {key} to false", edit)
     if datasets is not None:
-        yield from map(Hazard, _lack_of_images(enabled(datasets)))
+        yield from map(Fatal, _lack_of_images(enabled(datasets)))
 
 
 def _lack_of_images(datasets: list[dict[str, Any]]) -> Iterator[Problem]:
