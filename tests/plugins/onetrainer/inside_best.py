@@ -1,7 +1,9 @@
 """Runs in OneTrainer's environment, from its folder: `inside_best.py ACTION FOLDER`."""
 
+import gc
 import json
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import inside
@@ -49,6 +51,8 @@ def train(job, stop_at=None):
 def runs():
     """The runs in runs.json, one after another in this process."""
     stepforge_hook.attach("onetrainer")
+    import_module("modules.util.create")
+    gc.freeze()  # or OneTrainer's many collections take longer than these runs
     logs = [train(**each) for each in json.loads((FOLDER / "runs.json").read_text())]
     (FOLDER / "logs.json").write_text(json.dumps(logs))
 

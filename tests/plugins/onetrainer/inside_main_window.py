@@ -117,16 +117,17 @@ def use(ui):
     yield from until("The run waits for you.", "no validation concept")
     yield from press("Start anyway")
     yield from until("The run was refused.", "Add Concept")
-    concepts = Path(config.concept_file_name)
-    held_out = {"__version": 2, "type": "VALIDATION", "path": str(FOLDER / "held-out")}
-    shutil.copytree(FOLDER / "images", held_out["path"], dirs_exist_ok=True)
-    config.concepts = None
-    concepts.write_text(json.dumps([*json.loads(concepts.read_text()), held_out]))
+    held_out = shutil.copytree(FOLDER / "images", FOLDER / "held-out", dirs_exist_ok=True)
+    concept = type(view.concepts_tab.current_config[0]).default_values()
+    view.concepts_tab.current_config.append(concept.from_dict({"type": "VALIDATION", "path": str(held_out)}))
+    view.concepts_tab.save_current_config()
     field("optimizer.keep_best_every").set("2")
+    field("learning_rate").set("0.001")
     yield from press("Start or stop")
     yield from until("Training. The best so far is step", "result-best.safetensors")
     yield from press("Start or stop")
-    yield from until("The run has ended. The ", "last weights", picture="best")
+    yield from until("The run has ended. The ", "held-out loss", picture="best")
+    assert "so far" not in shown() and "Open the report" in view.stepforge.strip.buttons
     field("optimizer.keep_best").set(False)
 
     field("base_model_name").set(str(FOLDER / "images"))

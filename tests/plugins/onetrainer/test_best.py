@@ -171,7 +171,8 @@ def test_a_failed_save_puts_the_model_back_on_the_card(onetrainer, tmp_path, cap
     assert trainer.model.train_progress.global_step == 24 and "training goes on" in caplog.text
 
 
-def test_only_a_backup_gets_the_average_and_a_run_continues_from_it(onetrainer, tmp_path, caplog):
+@pytest.mark.parametrize("is_named", [False, True])
+def test_only_a_backup_gets_the_average_and_a_run_continues_from_it(is_named, onetrainer, tmp_path, caplog):
     block = dict(keep_best=True, keep_best_every=2)
     first = make_trainer(onetrainer, tmp_path, block, batches=8)
     first.model_saver.save = lambda model, kind, form, output_model_destination, dtype: Path(
@@ -181,8 +182,9 @@ def test_only_a_backup_gets_the_average_and_a_run_continues_from_it(onetrainer, 
     for name in ("backup/1", "save/1"):
         first.model_saver.save(first.model, None, None, str(tmp_path / name), None)
     assert list(tmp_path.rglob(keeper.BACKUP)) == [tmp_path / "backup/1" / keeper.BACKUP]
-    resuming = dict(continue_last_backup=True, get_last_backup_path=lambda: tmp_path / "backup/1")
-    second = make_trainer(onetrainer, tmp_path, block, batches=12, **resuming)
+    names = SimpleNamespace(lora=is_named and tmp_path / "backup/1", embedding=None, base_model="")
+    resuming = dict(continue_last_backup=not is_named, get_last_backup_path=lambda: tmp_path / "backup/1")
+    second = make_trainer(onetrainer, tmp_path, block, batches=12, model_names=lambda: names, **resuming)
     second.model.train_progress.global_step = 8
     second.train()
     assert [each.step for each in scores_in(tmp_path).scores] == [0, 2, 4, 6] and "no average" not in caplog.text

@@ -11,6 +11,7 @@ import pytest
 from miniature_onetrainer import ON, backup_of
 from stepforge import preflight
 from stepforge.diagnostics import live
+from stepforge.diagnostics.length import Length
 from stepforge.errors import ConfigError, Problem
 from stepforge.plugins.onetrainer import checking, strips
 from stepforge.plugins.onetrainer.attachment import Seam
@@ -230,3 +231,13 @@ def test_the_workspace_is_neither_saved_nor_put_before_the_users_folder(chosen, 
         assert workspace not in repr(backup["param_groups"])
     folders = sorted(path.parent.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.jsonl"))
     assert folders == (["mine"] * 2 if chosen else ["first/stepforge-diagnostics", "second/stepforge-diagnostics"])
+
+
+def test_the_strip_has_this_runs_best_and_says_where_the_switch_was_left(onetrainer, tmp_path):
+    onetrainer.plugin.length = Length("long", "An earlier run", "")
+    remembered = {"LION": {"optimizer": "LION", "keep_best": True}}
+    desk = pressed(onetrainer, "SGD", {"learning_rate": 0.5, "optimizer_defaults": remembered})
+    strip = desk.until("Training.", "is on for LION, but not for this optimizer")
+    assert "earlier" not in strip.heading and "Open the report" not in strip.labels
+    onetrainer.plugin.length, onetrainer.plugin.scores_file = Length("early", "Step 4 leads", "Use it."), tmp_path
+    assert "Open the report" in desk.until("Training. Step 4 leads.", "Use it.").labels

@@ -28,6 +28,14 @@ def best_path(config: Any) -> Path:
     return output.with_name(f"{output.name.removesuffix(suffix)}-best{suffix}")
 
 
+def _resumed_from(config: Any) -> Any:
+    """People also resume by naming a backup as the model to start from."""
+    names = config.model_names()
+    named = {"LORA": names.lora, "EMBEDDING": names.embedding and names.embedding.model_name}
+    last = config.continue_last_backup and config.get_last_backup_path()
+    return last or named.get(config.training_method.name, names.base_model)
+
+
 class BestRun:
     """Follows one trainer's loop. It patches only that trainer's own objects, since the window's runs share a process.
 
@@ -71,7 +79,7 @@ class BestRun:
         wrap(model.train_progress, "next_step", "", self._after_batch)
         done = model.train_progress.global_step // config.gradient_accumulation_steps
         self._wait_for_card()
-        self._keeper.start(done, config.get_last_backup_path() if config.continue_last_backup else None)
+        self._keeper.start(done, _resumed_from(config) if done else None)
 
     def follow(self, train: Call) -> None:
         """Run OneTrainer's loop, and score what it will save as its output."""

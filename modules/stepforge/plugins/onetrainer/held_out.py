@@ -42,7 +42,9 @@ class HeldOut:
         if len(paths) < len(found):
             note(f"keep_best leaves out {len(found) - len(paths)} validation images that are also trained on.")
         self._batches = [found[path] for path in paths]
-        facts = [(path.name, path.stat().st_size, found[path][0].get("prompt")) for path in paths]
+        # A batch's own prompt will not do, since embeddings put random tokens into it.
+        files = [file for path in paths for file in (path, path.with_suffix(".txt")) if file.is_file()]
+        facts: list[Any] = [len(paths), *((file.name, file.stat().st_size) for file in files)]
         facts += [data.get(key) for key in _SHAPING_THE_LOSS.split()]
         self.fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()
         self._level: float | None = None  # only during a score

@@ -11,9 +11,10 @@ from stepforge.jobs.sources import local_path
 
 _FILE = "training_concepts/concepts.json"
 _ADD = (
-    "Move a few images and their captions to a folder of their own, which takes them out of training. On the concepts "
-    'tab, click "Add Concept", choose that folder and set its Concept Type to VALIDATION. In a file, add '
-    '{"type": "VALIDATION", "path": "THAT FOLDER"} to the concepts. The Validation switch can stay off.'
+    "Move a few images and their captions to a folder of their own, which takes them out of training, and have the "
+    'cache cleared once. On the concepts tab, click "Add Concept", choose that folder and set its Concept Type to '
+    'VALIDATION. In a file, add {"type": "VALIDATION", "path": "THAT FOLDER"} to the concepts. The Validation switch '
+    "can stay off."
 )
 
 
