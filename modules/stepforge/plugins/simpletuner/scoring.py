@@ -20,7 +20,7 @@ from stepforge.utils.files import move
 _TRAINING = "simpletuner.helpers.training"
 _DISCRETE = ("EPSILON", "V_PREDICTION")
 # Each of these would drop captions, or make a loss depend on the step that it is taken at.
-_PLAIN_LOSS = {
+_PLAIN_LOSS: dict[str, Any] = {
     "caption_dropout_probability": 0,
     "input_perturbation": 0,
     "scheduled_sampling_max_step_offset": 0,
