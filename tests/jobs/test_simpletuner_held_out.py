@@ -64,3 +64,10 @@ def test_prefetching_is_cured_by_its_key(draft):
 def test_a_damaged_file_of_datasets_is_named(draft):
     with pytest.raises(ConfigError, match=r"data\.json.*not valid JSON"):
         about_best(draft("[{"))
+
+
+@pytest.mark.parametrize(("keys", "resumes"), [({}, True), ({"resume_from_checkpoint": ""}, False)])
+def test_a_job_resumes_from_its_latest_checkpoint_unless_told_not_to(draft, keys, resumes, tmp_path):
+    assert not draft([IMAGES, HELD], output_dir="out", **keys).job.is_continued
+    (tmp_path / "out" / "checkpoint-5").mkdir(parents=True)
+    assert draft([IMAGES, HELD], output_dir="out", **keys).job.is_continued == resumes

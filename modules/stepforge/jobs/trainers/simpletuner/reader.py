@@ -73,7 +73,8 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
             self._unknown.append("stepforge cannot size SingLoRA or BitFit.")
         parts, steps = list(self._parts()), whole(keys, "max_train_steps")
         is_on_card = keys.get("ema_device") == "accelerator" and not keys.is_on("ema_cpu_only")
-        saved = (folder := local_path(text(keys, "output_dir", "."), self.lookup)) and any(folder.glob("checkpoint-*"))
+        folder = local_path(text(keys, "output_dir", "simpletuner-results"), self.lookup)
+        resumes = keys.get("resume_from_checkpoint") != "" and folder and any(folder.glob("checkpoint-*"))  # by default
         return Job(
             self.file.title,
             parts,
@@ -84,7 +85,7 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
             steps=steps or None,
             epochs=None if steps else whole(keys, "num_train_epochs", 1) or None,
             warmup_steps=0 if keys.get("lr_scheduler") in _PERIODIC else whole(keys, "lr_warmup_steps"),
-            is_continued=bool(keys.get("init_lora") or (keys.get("resume_from_checkpoint") and saved)),
+            is_continued=bool(keys.get("init_lora") or resumes),
             unknown=list(dict.fromkeys(self._unknown)),
         )
 
