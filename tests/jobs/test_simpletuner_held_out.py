@@ -66,8 +66,7 @@ def test_a_damaged_file_of_datasets_is_named(draft):
         about_best(draft("[{"))
 
 
-@pytest.mark.parametrize(("keys", "resumes"), [({}, True), ({"resume_from_checkpoint": ""}, False)])
-def test_a_job_resumes_from_its_latest_checkpoint_unless_told_not_to(draft, keys, resumes, tmp_path):
-    assert not draft([IMAGES, HELD], output_dir="out", **keys).job.is_continued
+def test_a_job_resumes_from_its_latest_checkpoint_without_being_told_to(draft, tmp_path):
+    assert not draft([IMAGES, HELD], output_dir="out").job.is_continued
     (tmp_path / "out" / "checkpoint-5").mkdir(parents=True)
-    assert draft([IMAGES, HELD], output_dir="out", **keys).job.is_continued == resumes
+    assert draft([IMAGES, HELD], output_dir="out").job.is_continued

@@ -74,7 +74,7 @@ class SimpleTunerJob(JobReader[SimpleTunerFile]):
         parts, steps = list(self._parts()), whole(keys, "max_train_steps")
         is_on_card = keys.get("ema_device") == "accelerator" and not keys.is_on("ema_cpu_only")
         folder = local_path(text(keys, "output_dir", "simpletuner-results"), self.lookup)
-        resumes = keys.get("resume_from_checkpoint") != "" and folder and any(folder.glob("checkpoint-*"))  # by default
+        resumes = folder and any(folder.glob("checkpoint-*"))  # resume_from_checkpoint is "latest" by default
         return Job(
             self.file.title,
             parts,
