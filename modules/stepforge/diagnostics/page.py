@@ -48,8 +48,10 @@ def render(title: str, summary: str, run: Run, findings: Sequence[Finding], rema
 
 def _losses(record: Scores) -> dict[str, Any]:
     def point(score: Score | None) -> dict[str, Any] | None:
-        loss = score.loss if score and math.isfinite(score.loss) else None
-        return score and {"step": score.step, "loss": loss, "training": score.training}
+        if score is None:
+            return None
+        loss = score.loss if math.isfinite(score.loss) else None
+        return {"step": score.step, "loss": loss, "training": score.training}
 
     points = {"scores": list(map(point, record.scores)), "best": point(record.best), "last": point(record.last)}
     return {**judge_length(record)._asdict(), "caveat": NOT_QUALITY, **points}

@@ -37,17 +37,7 @@ class Validating(AiToolkit):
         return path
 
 
-@pytest.fixture(scope="module")
-def opened(tmp_path_factory):
-    trainer = Validating(tmp_path_factory.mktemp("ai-toolkit"))
-    yield trainer
-    trainer.close()
-
-
-@pytest.fixture
-def trainer(opened, tmp_path):
-    opened.runs = tmp_path
-    return opened
+TRAINER = Validating
 
 
 def scores_of(run):

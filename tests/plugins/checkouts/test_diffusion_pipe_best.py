@@ -43,16 +43,7 @@ class OnImages(DiffusionPipe):
         return super().train(run, optimizer, arguments, environment=environment, **usual | dict(rate=0.01) | job)
 
 
-@pytest.fixture(scope="module")
-def opened(tmp_path_factory):
-    yield (trainer := OnImages(tmp_path_factory.mktemp("pipe")))
-    trainer.close()
-
-
-@pytest.fixture
-def trainer(opened, tmp_path):
-    opened.runs = tmp_path
-    return opened
+TRAINER = OnImages
 
 
 def output_of(run):

@@ -1,7 +1,7 @@
 """What a finished comparison or sweep prints and saves."""
 
+import re
 import shlex
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -106,5 +106,12 @@ def _advise(study: Study, chosen: Sequence[Trial]) -> str:
         words = ["--into", trainer.config, *(f"{key}={value}" for key, value in rate_settings(config, rate).items())]
     else:
         return "\n".join([*lines, "The config has these settings already."])
-    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-    return "\n".join([*lines, "To write it into the config:", join(["stepforge", "export", *words, "--keep-ratios"])])
+    command = " ".join(map(_quoted, ["stepforge", "export", *words, "--keep-ratios"]))
+    return "\n".join([*lines, "To write it into the config:", command])
+
+
+def _quoted(word: str) -> str:
+    """`subprocess.list2cmdline` would leave the & of a folder's name to cmd."""
+    if sys.platform != "win32":
+        return shlex.quote(word)
+    return word if re.fullmatch(r"[\w=.+-]+", word) else f'"{word}"'

@@ -39,17 +39,7 @@ class WithHeldOut(SimpleTuner):
         return path
 
 
-@pytest.fixture(scope="module")
-def opened(tmp_path_factory):
-    trainer = WithHeldOut(tmp_path_factory.mktemp("simpletuner"))
-    yield trainer
-    trainer.close()
-
-
-@pytest.fixture
-def trainer(opened, tmp_path):
-    opened.runs = tmp_path
-    return opened
+TRAINER = WithHeldOut
 
 
 def record_of(run):
