@@ -7,8 +7,9 @@ import kohya_overfit
 import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file
-from test_kohya_checkouts import SCRIPTS, launched
+from test_kohya_checkouts import HERE, SCRIPTS, launched
 
+from stepforge.diagnostics.length import difference
 from stepforge.diagnostics.scores import OUT_OF_PATIENCE, Scores
 from support import assert_same
 
@@ -47,6 +48,7 @@ def test_an_overfitted_run_leaves_a_best_that_loads_and_beats_the_last(train):
     scores, files = scores_of(run), [run.folder / f"{name}.safetensors" for name in ("out-best", "out")]
     assert 0 < scores.best.step < 60 == scores.planned == scores.last.step
     assert scores.best.loss < min(scores.scores[0].loss, scores.last.loss)
+    assert not difference(scores.last, scores.best).is_within_noise
     judging = dict(optimizer_type="SGD", learning_rate=1e-30, max_train_steps=1, validate_every_n_epochs=1)
     judged = []
     for file in files:
@@ -108,6 +110,16 @@ def test_sdxl_is_scored_with_its_text_encoders_trained(train):
     first, last = scores_of(run).scores
     assert len(first.losses) == 1 and first.loss != last.loss
     assert load_file(run.folder / "out-best.safetensors").keys() == load_file(run.folder / "out.safetensors").keys()
+
+
+def test_flux_is_scored_at_the_fixed_levels_with_swapped_blocks_and_trains_the_same(train):
+    keys = dict(network_module="networks.lora_flux", network_args=None, network_dropout=0.1, max_train_steps=4)
+    keys |= dict(blocks_to_swap=2, cache_text_encoder_outputs=True, t5xxl_max_token_length=8, sdpa=True)
+    keys |= dict(gradient_checkpointing=True, train_batch_size=1, max_validation_steps=1)
+    plain, kept = (train(HERE / "kohya_flux", **keys, optimizer_args=arguments) for arguments in ([], ON))
+    assert "timesteps: [0.125, 0.375, 0.625, 0.875]" in kept.log
+    assert_same(kept.weights(), plain.weights())
+    assert metadata(kept.folder / "out-best.safetensors")["ss_timestep_sampling"] == "sigma"
 
 
 FOLDERS = dict(dataset_config=None, train_data_dir="images", resolution="128")

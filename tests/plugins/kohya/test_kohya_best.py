@@ -1,6 +1,8 @@
 """keep_best in a stand-in for train_network.py. `test_kohya_best_checkout` has the real one."""
 
 import json
+import logging
+import random
 from argparse import Namespace
 
 import pytest
@@ -37,7 +39,10 @@ def losses_of(path):
         ("", [], dict(optimizer_type="stepforge.AdamWScheduleFree", learning_rate=0.1)),
     ],
 )
-def test_it_keeps_the_best_and_changes_nothing_else(attach, arguments, keys, attached, tmp_path):
+def test_it_keeps_the_best_and_changes_nothing_else(attach, arguments, keys, attached, tmp_path, monkeypatch):
+    handler = logging.Handler()
+    handler.emit = lambda record: random.random()  # as rich's does
+    monkeypatch.setattr(logging.getLogger("stepforge"), "handlers", [handler])
     library, (plain, kept) = attached(f"sd-scripts{attach}"), (tmp_path / name for name in ("plain", "kept"))
     keys = keys | dict(huggingface_repo_id="some/where", max_train_steps=20)
     assert run(library, plain, *arguments, **keys).events == run(library, kept, *arguments, *ON, **keys).events

@@ -5,6 +5,7 @@ Their run is one long function, whose models and saver are local variables. They
 
 import copy
 import json
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -31,6 +32,17 @@ _LOCALS = f"{_PROCESSING} optimizer save_dtype global_step initial_step num_upda
 _CHANGED = "keep_best cannot follow this script, which has changed ({}). Upgrade stepforge, or switch keep_best off."
 
 Switch = Callable[[], object]
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """rich draws from the generator that shuffles the data when it first logs a line, so that must not come early."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.disable(level)
 
 
 class BestRun:
@@ -134,6 +146,7 @@ class BestRun:
         finally:
             self._train()
 
+    @_unlogged()
     def _loss(self, batch: dict[str, Any], level: float) -> float:
         script, args = self._script, self.args
         least, most = args.min_timestep or 0, args.max_timestep or script.noise_scheduler.config.num_train_timesteps
@@ -149,6 +162,7 @@ class BestRun:
             finally:  # it moves swapped blocks back, which a backward pass would have done
                 self._trainer.on_validation_step_end(**starting, batch=batch)
 
+    @_unlogged()
     def _save(self, path: Path) -> None:
         script, accelerator = self._script, self._script.accelerator
         if not (self._keeper and accelerator.is_main_process):
