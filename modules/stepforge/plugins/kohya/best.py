@@ -89,8 +89,12 @@ class BestRun:
     def _on_accelerator(self, call: Call) -> Any:
         accelerator = call["accelerator"]
         accelerator.register_load_state_pre_hook(lambda _, folder: setattr(self, "_resumed_from", Path(folder)))
-        accelerator.register_save_state_pre_hook(lambda *given: self._keeper and self._keeper.back_up(given[-1]))
+        accelerator.register_save_state_pre_hook(self._back_up)
         return call()
+
+    def _back_up(self, _models: object, _weights: object, folder: str) -> None:
+        if self._keeper:
+            self._keeper.back_up(folder)
 
     def _on_batch(self, call: Call) -> Any:
         if self._keeper is None:
