@@ -228,7 +228,10 @@ def test_bad_settings_and_calls_name_their_cause(path):
         wanted([], {"patience": 3})
     with pytest.raises(ConfigError, match=r"start\(\)"):
         Overfit(path).train(1)
-    job = Overfit(path)
-    job.losses = list
-    with pytest.raises(ConfigError, match="no held-out image"):
-        job.best.start()
+    with pytest.raises(ConfigError, match="number of steps so far"):
+        Overfit(path).best.start("checkpoint")
+    for loss, cause in ((list, "no held-out image"), (lambda: {"loss": 1}, "and not dict")):
+        job = Overfit(path)
+        job.losses = loss
+        with pytest.raises(ConfigError, match=cause):
+            job.best.start()

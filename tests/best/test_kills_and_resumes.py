@@ -8,6 +8,7 @@ import torch
 
 from overfitting import Overfit
 from released import FIXTURES
+from stepforge import ConfigError
 from stepforge.best import files
 from stepforge.diagnostics.scores import Score, Scores, scores_path
 from stepforge.utils import files as plumbing
@@ -90,6 +91,27 @@ def test_a_best_that_another_program_holds_open_is_replaced_at_a_later_score(pat
     job.train(2)
     assert (best := Scores.read(scores_path(path)).best).step == 4
     assert Overfit(path).loss_of(torch.load(path, weights_only=True)) == pytest.approx(best.loss)
+
+
+def saving_a_folder(path):
+    job = Overfit(path, keep_best_every=2)
+    job.save = lambda folder: (folder.mkdir(), torch.save(job.model.state_dict(), folder / "model.pt"))
+    return job
+
+
+def test_a_users_files_in_the_bests_folder_outlast_the_next_best(tmp_path):
+    job = saving_a_folder(tmp_path / "best")
+    job.best.start(), job.train(2)
+    (tmp_path / "best/samples").mkdir(), (tmp_path / "best/samples/a.png").write_text("mine")
+    job.train(2)
+    assert job.best.scores.best.step == 4 and (tmp_path / "best/samples/a.png").read_text() == "mine"
+
+
+def test_a_folder_of_other_files_is_refused_and_left_alone(tmp_path):
+    (tmp_path / "run").mkdir(), (tmp_path / "run/checkpoint.pt").write_text("mine")
+    with pytest.raises(ConfigError, match="holds files that it did not write"):
+        saving_a_folder(tmp_path / "run").best.start()
+    assert [each.name for each in tmp_path.rglob("*")] == ["run", "checkpoint.pt"]
 
 
 @pytest.fixture

@@ -39,9 +39,10 @@ def record_of(curve, *, scatter=0.0, images=6, ended="finished"):
         ([1, 0.9, 0.8, 0.85, 0.9], {}, "long", ["was too long", "12.5% above", "Use step 200", "11.1% below"]),
         ([1, 0.9, 0.8, 0.85, 0.9], {"ended": "patience"}, "long", ["Patience ended it"]),
         ([1, 0.9, 0.8, 0.81, 0.82], {"scatter": 0.3}, "long", ["may have been", "within the noise, which is"]),
-        ([1, 0.9, 0.8, 0.85, 0.9], {"images": 1}, "long", ["may have been", "one held-out image"]),
+        ([1, 0.9, 0.8, 0.85, 0.9], {"images": 1}, "long", ["may have been", "a single loss"]),
         ([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.8], {}, "long", ["Use step 500"]),
         ([1, 0.95, 0.9, 0.85, 0.8], {}, "short", ["was too short", "5.9% below that of step 300", "Use step 400"]),
+        ([1, 0.8, 0.6, 0.5, 0.4, 0.3, 0.301], {}, "short", ["Use step 500"]),
         ([1, 0.9, 0.85, 0.8, 0.799], {}, "right", ["about right", "Use step 400", "schedule"]),
         ([1, 0.8, 0.801, 0.802, 0.801], {}, "right", ["Use step 100"]),
         ([1, 1.1, 1.2, 1.3], {}, "unlearnt", ["lower learning rate"]),
@@ -62,6 +63,21 @@ def test_an_average_that_lags_behind_the_last_weights_is_no_rise():
     record = record_of([1.4, 1.16, 0.96, 0.85, 0.73])
     record.best = record.last = Score(400, [0.9 * each for each in record.last.losses], is_average=False)
     assert judge_length(record).kind == "short"
+
+
+@pytest.mark.parametrize("curve", [[1, 0.8, 0.8, 0.8, 0.8], [1, 0.9, 0.8, 0.7, 0.6]])
+def test_last_weights_that_blew_up_are_no_reason_for_a_higher_rate(curve):
+    record = record_of(curve)
+    record.last = Score(400, record.scores[0].losses, is_average=False)
+    assert judge_length(record).kind == "unsteady" and "too high" in judge_length(record).text
+
+
+@pytest.mark.parametrize("saved", [None, 1])
+def test_a_best_that_could_not_be_saved_is_not_recommended(saved):
+    record = record_of([1, 0.9, 0.8, 0.7, 0.6])
+    record.best = saved and record.scores[saved]
+    kind, _, text = judge_length(record)
+    assert kind == "short" and "could not be kept" in text and "Use the last weights" in text and "Use step" not in text
 
 
 @pytest.mark.parametrize("images", [2, 3, 4, 5, 6, 7, 10, 30, 200])
@@ -88,6 +104,14 @@ def test_the_report_of_a_run_without_diagnostics(source, capsys):
     assert f"| {record.best.step} | average | {record.best.loss:#.4g} | best |" in said and "No findings" not in said
     losses = page_data("out/a-best.scores.html")["losses"]
     assert [each["loss"] for each in losses["scores"]] == [each.loss for each in record.scores]
+
+
+@pytest.mark.parametrize("source", ["out/a.pt", "."])
+def test_a_near_miss_names_the_record(source, capsys):
+    Overfit(Path("out/a-best.pt")).run(10)
+    Path("out/a.pt").write_bytes(b"PK")
+    assert main(["report", source]) == 2
+    assert "a-best.scores.json" in capsys.readouterr().err
 
 
 def test_either_file_leads_to_the_other_until_a_later_run_replaces_the_record():

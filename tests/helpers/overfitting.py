@@ -57,7 +57,6 @@ class Overfit:
         return self.losses().mean().item()
 
     def checkpoint(self, folder):
-        folder.mkdir()
         self.best.back_up(folder)
         state = (self.model.state_dict(), self.optimizer.state_dict(), torch.get_rng_state(), random.getstate())
         torch.save((*state, self.best.steps_done), folder / "run.pt")

@@ -92,6 +92,13 @@ def test_the_gui_gets_flags_since_it_has_no_such_fields(draft):
     )
 
 
+@pytest.mark.parametrize("field", [{}, {"additional_parameters": ""}])
+def test_the_gui_needs_no_flags_of_its_own_for_that(draft, field):
+    keys = dict(optimizer="AdamW", optimizer_args="keep_best=True", LoRA_type="Standard", train_data_dir="images")
+    job = draft(keys | dict(learning_rate=1e-4, **field), name="gui.json")
+    assert job.cured(*kinds(job))[0].document.data["additional_parameters"].strip().startswith("--validation_split")
+
+
 def test_a_cure_reaches_a_rate_among_the_guis_flags(draft):
     keys = dict(optimizer="Prodigy", LoRA_type="Standard", train_data_dir="images", learning_rate=1)
     job = draft(keys | dict(additional_parameters="--unet_lr 0.0001"), name="gui.json")

@@ -13,7 +13,7 @@ from support import flat, gap, make_params, quietly, run
 from variants import BACK_ENDS, EVERYTHING, mostly_eager
 
 # These change how a step runs or who gets which tensor, and have tests of their own.
-NOT_NUMERICAL = {name for name, option in OPTIONS.items() if option.section == "Execution"}
+NOT_NUMERICAL = {name for name, option in OPTIONS.items() if option.section in ("Execution", "Best weights")}
 NOT_NUMERICAL |= {"k_logging", "fsdp_in_use", *AUXILIARY_OPTIONS, "muon_te1_adam_lr", "muon_te2_adam_lr"}
 NOT_NUMERICAL |= {"no_schedule", "ema_offload", "is_paged", "diagnostics", "diagnostics_every", "diagnostics_dir"}
 ONLY_IN_16_BITS = {"stochastic_rounding", "noise_seed", "master_weights", "kahan_sum", "factored_fp32"}

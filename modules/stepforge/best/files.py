@@ -30,6 +30,7 @@ class BestFiles:
         """Complete or undo a save that was killed, and return the record on disk, if it can be read."""
         self.model.parent.mkdir(parents=True, exist_ok=True)
         self.settle()
+        self._refuse_foreign_folder()
         try:
             return Scores.read(self.record)
         except ConfigError:
@@ -73,6 +74,8 @@ class BestFiles:
                 target = self.model.with_name(staged.name)
                 if staged.name.endswith(_REPLACED):
                     continue
+                if staged == record:
+                    self._bring_back_others_files()
                 try:
                     if target.is_dir():  # no system replaces a full folder in one step
                         move(target, staged.with_name(staged.name + _REPLACED))
@@ -83,10 +86,27 @@ class BestFiles:
         if self._staging.exists():
             shutil.rmtree(self._staging)
 
+    def _bring_back_others_files(self) -> None:
+        """A user may have put samples or notes into the folder of the earlier best."""
+        for old in self._staging.glob(f"*{_REPLACED}"):
+            for path in list(filter(Path.is_file, old.rglob("*"))):
+                target = self.model.with_name(old.name.removesuffix(_REPLACED)) / path.relative_to(old)
+                if not os.path.lexists(target):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    move(path, target)
+
+    def _refuse_foreign_folder(self) -> None:
+        if self.model.is_dir() and any(self.model.iterdir()) and not self.record.exists():
+            raise ConfigError(
+                f"keep_best would save into {self.model}, which holds files that it did not write. "
+                "Move them away, or give the best model a folder of its own."
+            )
+
     def _set_aside(self, names: list[str]) -> None:
+        self._refuse_foreign_folder()
         if not (earlier := [path for path in map(self.model.with_name, names) if os.path.lexists(path)]):
             return
-        backups = {path: backup_name(path) for path in (self.record, *earlier) if os.path.lexists(path)}
+        backups = {path: backup_name(path) for path in (*earlier, self.record) if os.path.lexists(path)}
         for path, backup in backups.items():
             move(path, backup)
         note(f"The best model of an earlier run is now {backups.get(self.model) or backups[earlier[0]]}.")

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -103,7 +104,9 @@ class KeepBest:
         self, step: int = 0, backup: str | os.PathLike[str] | None = None, *, state: Mapping[str, Any] | None = None
     ) -> None:
         """Call it before the first step. A resumed run gives its steps so far, and its `back_up` or `state_dict`."""
-        self.steps_done, self._clock = step, time.perf_counter()
+        if not isinstance(step, Integral) or step < 0:
+            raise ConfigError(f"start() first takes the number of steps so far, and not {step!r}.")
+        self.steps_done, self._clock = int(step), time.perf_counter()
         with self._timed():
             earlier = self._agreed(self._files.open)
             state = self._restore(state or self._read_backup(backup)) if step else None
@@ -111,6 +114,8 @@ class KeepBest:
                 self._average.restart(step)
             if not (step and earlier and self._continue(earlier, is_known=state is not None)):
                 self._score(None, is_candidate=step > 0)
+        if self.is_out_of_patience:
+            self._say("The run has already stopped improving. To train on all the same, set patience=0.")
         link_to(self._files.record, self.scores)
         count = len(self.scores.scores[0].losses)
         on = f" on {count} held-out images" if count > 1 else ""
@@ -160,6 +165,7 @@ class KeepBest:
     def back_up(self, folder: str | os.PathLike[str]) -> None:
         """Write `state_dict()` into the folder of a checkpoint. The run can resume without it, so no error ends it."""
         try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
             save_checkpoint(self.state_dict(), self._backup_in(folder))
         except OSError as error:
             note(f"keep_best could not save its average, and training goes on. {one_line(error)}")
@@ -258,7 +264,11 @@ class KeepBest:
         with fixed_randomness(self._weights):
             found = self._loss()
         items = found.flatten().tolist() if isinstance(found, Tensor) else found
-        own = tuple(map(float, items if isinstance(items, Iterable) else [items]))
+        try:
+            own = tuple(map(float, items if isinstance(items, Iterable) else [items]))
+        except (TypeError, ValueError):
+            kind = type(found).__name__
+            raise ConfigError(f"The held-out loss must be a number, or one for each image, and not {kind}.") from None
         losses = self._agreed(lambda: own)
         if not losses:
             raise ConfigError("keep_best has no held-out image to score.")

@@ -54,13 +54,14 @@ def _report(arguments: argparse.Namespace) -> None:
 
 def _print_losses(record: Scores) -> None:
     stride = math.ceil(len(record.scores) / _MOST_ROWS)
-    shown = {*record.scores[::stride], record.scores[-1], *filter(None, [record.best, record.last])}
+    kept = [each for each in (record.best, record.last) if each]
+    shown = {(each.step, each.losses): each for each in (*record.scores[::stride], record.scores[-1], *kept)}.values()
     rows = [
         {
             "step": f"{score.step:,}",
             "weights": "last" if score == record.last else "average" if score.is_average else "plain",
             "held-out loss": f"{score.loss:#.4g}" if math.isfinite(score.loss) else "not a number",
-            "saved": "best" if score == record.best else None,
+            "saved": "best" if record.best and score.losses == record.best.losses else None,
         }
         for score in sorted(shown, key=lambda score: (score.step, score == record.last))
     ]

@@ -10,6 +10,7 @@ NOT_QUALITY = "A held-out loss is not image quality, so compare samples of the b
 _MATTERS = 0.005  # a smaller share of the loss is no reason to change a run, however sure it is
 _MATTERS_LATE = 0.02  # likewise, for a rise that begins near the end
 _LATE = 0.75  # a best beyond this share of the run lies at its end
+_UNSTEADY = 0.25  # of what the run has gained, if the last weights give that much back
 _FEW_IMAGES = 8
 # Student's t with 5% in one tail, by degrees of freedom. Each value also serves up to the next.
 _T = {1: 6.314, 2: 2.920, 3: 2.353, 4: 2.132, 5: 2.015, 7: 1.895, 10: 1.812, 20: 1.725, 60: 1.671}
@@ -42,48 +43,66 @@ def difference(score: Score, other: Score) -> Difference:
 
 
 class Length(NamedTuple):
-    kind: str  # early, unlearnt, diverged, long, short or right
+    kind: str  # early, unlearnt, diverged, long, unsteady, short or right
     title: str
     text: str
 
 
 def judge_length(record: Scores) -> Length:
-    first, final, best = record.scores[0], record.scores[-1], record.best
-    if math.isinf((record.last or final).loss):
-        kept = f" {_use(record, best)}" if best and best.loss < first.loss else ""
-        text = f"The held-out loss at step {final.step:,} is not a number. Lower the learning rate.{kept}"
+    first, scored, last = record.scores[0], record.scores[-1], record.last
+    lowest = _lowest(record)
+    if math.isinf((last or scored).loss):
+        kept = f" {_advice(record, lowest)}" if lowest and lowest.loss < first.loss else ""
+        text = f"The held-out loss at step {scored.step:,} is not a number. Lower the learning rate.{kept}"
         return Length("diverged", "The run diverged", text)
-    if best is None or final is first:
+    if lowest is None or scored is first:
         return Length("early", "No best model yet", f"The held-out loss at step {first.step:,} was {first.loss:#.4g}.")
-    if best.loss >= first.loss and best.step != first.step:
-        return _unlearnt(record, best)
-    facts = f"{_use(record, best)} {_against(record, best)}".strip()
+    if lowest.loss >= first.loss and lowest.step != first.step:
+        return _unlearnt(record, lowest)
+    advice = _advice(record, lowest)
     if not record.ended:
-        return Length("early", f"The best so far is step {best.step:,}", f"{facts} The run has not reached its end.")
-    final = min(final, record.last or final, key=lambda each: each.loss)  # an average lags while the loss falls
-    rise = difference(final, best)
-    if rise.share > (_MATTERS if best.step <= _LATE * final.step else _MATTERS_LATE):
-        trend = f"By step {final.step:,}, the held-out loss had risen to {rise} its lowest.{_doubt(rise, best)}"
-        enough = f"About {best.step:,} steps {'may have been' if rise.is_within_noise else 'were'} enough."
+        return Length("early", f"The best so far is step {lowest.step:,}", f"{advice} The run has not reached its end.")
+    length = _trend(record, lowest)
+    if length.kind == "right" and -difference(lowest, first).share < _MATTERS and not first.step:
+        return _unlearnt(record, lowest)
+    return length._replace(text=f"{length.text} {advice}")
+
+
+def _lowest(record: Scores) -> Score | None:
+    """It is the saved best, unless saving has failed."""
+    found = [*filter(None, [record.best, record.last]), *(each for each in record.scores if each.step)]
+    return min(found, key=lambda each: each.loss, default=None)
+
+
+def _trend(record: Scores, lowest: Score) -> Length:
+    first, scored, last = record.scores[0], record.scores[-1], record.last or record.scores[-1]
+    final = min(scored, last, key=lambda each: each.loss)  # an average lags while the loss falls
+    rise = difference(final, lowest)
+    if rise.share > (_MATTERS if lowest.step <= _LATE * final.step else _MATTERS_LATE):
+        trend = f"By step {final.step:,}, the held-out loss had risen to {rise} its lowest.{_doubt(rise, final)}"
+        enough = f"About {lowest.step:,} steps {'may have been' if rise.is_within_noise else 'were'} enough."
         cure = "Patience ended it." if record.ended == OUT_OF_PATIENCE else enough
-        return Length("long", f"The run {_was(rise)} too long", f"{trend} {cure} {facts}")
+        return Length("long", f"The run {_was(rise)} too long", f"{trend} {cure}")
+    gap = difference(last, scored)
+    if gap.share > _MATTERS_LATE and last.loss - scored.loss > _UNSTEADY * (first.loss - lowest.loss):
+        trend = f"Their held-out loss is {gap} that of the run's average.{_doubt(gap, final)}"
+        cure = "The learning rate may be too high at the end, or the trainer's own EMA too slow for this run."
+        return Length("unsteady", "The last weights fell behind", f"{trend} {cure}")
     earlier = next((each for each in reversed(record.scores) if each.step <= _LATE * final.step), first)
     fall = difference(final, earlier)
-    if best.step >= final.step and fall.share < -_MATTERS:
+    if fall.share < -_MATTERS and record.ended != OUT_OF_PATIENCE:
         trend = f"The held-out loss was still falling, and ended {fall} that of step {earlier.step:,}."
-        cure = "More steps or a higher learning rate may give a better model."
-        return Length("short", f"The run {_was(fall)} too short", f"{trend}{_doubt(fall, best)} {cure} {facts}")
-    if -difference(best, first).share < _MATTERS and not first.step:
-        return _unlearnt(record, best)
+        cure = f"More steps{' or a higher learning rate' * (gap.share <= 0)} may give a better model."
+        return Length("short", f"The run {_was(fall)} too short", f"{trend}{_doubt(fall, final)} {cure}")
     trend = "The held-out loss had levelled off by the end."
-    if best.step >= final.step:
+    if lowest.step >= final.step:
         trend += " If that is because the schedule had lowered the rate, a longer run may still do better."
-    return Length("right", "The run's length was about right", f"{trend} {facts}")
+    return Length("right", "The run's length was about right", trend)
 
 
-def _unlearnt(record: Scores, best: Score) -> Length:
-    change = difference(best, record.scores[0])
-    text = f"Its lowest, at step {best.step:,}, is {change} that before training.{_doubt(change, best)}"
+def _unlearnt(record: Scores, lowest: Score) -> Length:
+    change = difference(lowest, record.scores[0])
+    text = f"Its lowest, at step {lowest.step:,}, is {change} that before training.{_doubt(change, lowest)}"
     if not record.ended:
         return Length("early", "The held-out loss has not fallen yet", text)
     has_risen = difference(record.scores[-1], record.scores[0]).share > _MATTERS
@@ -96,8 +115,18 @@ def _was(change: Difference) -> str:
     return "may have been" if change.is_within_noise else "was"
 
 
-def _use(record: Scores, best: Score) -> str:
-    return f'Use step {best.step:,}, which is saved as "{record.model}", with a held-out loss of {best.loss:#.4g}.'
+def _advice(record: Scores, lowest: Score) -> str:
+    """Which weights to use."""
+    best, last = record.best, record.last
+    said = [f"The weights of step {lowest.step:,} were the best, but could not be kept. The log has the cause."]
+    if best and best.loss <= lowest.loss:
+        said = []
+    if last and last.loss < (best.loss if best else math.inf):
+        return " ".join([*said, f"Use the last weights, whose held-out loss is {last.loss:#.4g}."])
+    if best:
+        use = f'Use step {best.step:,}, which is saved as "{record.model}", with a held-out loss of {best.loss:#.4g}.'
+        said += [use, _against(record, best)]
+    return " ".join(said).strip()
 
 
 def _against(record: Scores, best: Score) -> str:
@@ -120,6 +149,6 @@ def _doubt(change: Difference, score: Score, *, advises: bool = True) -> str:
     if not advises:
         return " This is within the noise." if count > 1 else ""
     if count == 1:
-        return " With one held-out image, this cannot be told from noise."
+        return " With a single loss for each score, this cannot be told from noise."
     more = " More of them would tell." if count < _FEW_IMAGES else ""
     return f" This is within the noise, which is {change.noise:.1%} on {count} held-out images.{more}"

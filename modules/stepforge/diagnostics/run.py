@@ -28,7 +28,7 @@ def read_run(source: Path) -> Run:
     """
     remarks: list[str] = []
     if (record := _record_at(source, remarks)) is None:
-        history, scores = read_history(source), None
+        history, scores = _history_or_hint(source), None
         with suppress(ConfigError):
             scores = Scores.read(history.scores) if history.scores else None
         is_linked = scores and Path(scores.diagnostics).name == history.files[-1].name
@@ -41,6 +41,17 @@ def read_run(source: Path) -> Run:
             remarks.append(f"The run's diagnostics, {scores.diagnostics}, cannot be read, and are left out.")
     history.remarks += remarks
     return Run(record, history, scores)
+
+
+def _history_or_hint(source: Path) -> History:
+    try:
+        return read_history(source)
+    except ConfigError as error:
+        folder = source if source.is_dir() else source.parent
+        depths = ("", "*/", "*/*/", "*/*/*/") if source.is_dir() else ("",)
+        if near := next((path for depth in depths for path in folder.glob(f"{depth}*{SUFFIX}")), None):
+            raise ConfigError(f"{error} For the losses of keep_best, name a record such as {near}.") from None
+        raise
 
 
 def _record_at(source: Path, remarks: list[str]) -> Path | None:

@@ -75,7 +75,8 @@ def _about_best(settings: Mapping[str, Any]) -> str:
     scored = "average of the weights" if settings["keep_best_decay"] else "weights"
     patience = settings["patience"]
     ending = f" The run ends after {patience:,} score{'s' * (patience != 1)} without a new best." * bool(patience)
-    return f"keep_best: saves the {scored} with the lowest loss on the held-out images, beside the last ones.{ending}"
+    saves = f"keep_best: saves the {scored} with the lowest loss on the held-out images, beside the last ones."
+    return f"{saves}{ending} Those images are checked here only if the files that list them can be read."
 
 
 def _about_part(part: Part, contents: Contents | None) -> str:

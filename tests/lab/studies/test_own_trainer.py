@@ -265,6 +265,8 @@ OTHERS = {
         (["sweep", "ot.json", *SD], "is not OneTrainer's folder"),
         (["sweep", "ot.json", "--trainer", "ot"], "with --python"),
         (["sweep", "ot.json", "steps=5", *OT], "steps is the built-in trainer's"),
+        (["sweep", "ot.json", "keep_best=true", "keep_best_every=2", *OT], "--checks says how often"),
+        (["compare", "ot.json", "keep_best=true", "keep_best_every=2,4", *OT], "--checks says how often"),
         (["sweep", "lora-adamw", *OT], "needs the file of that trainer's config"),
         (["sweep", "ot.json", *PYTHON], "--python goes with --trainer"),
     ],

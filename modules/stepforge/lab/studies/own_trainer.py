@@ -48,8 +48,6 @@ class OwnTrainerStudy(Study):
         """The copies are saved, so that the user may go on editing the config."""
         from stepforge.lab.studies.preparing import prepared  # it needs torch, which a resumed study does not
 
-        if fixed := sorted({*varied} & {"keep_best", "keep_best_every"}):
-            raise ConfigError(f"{fixed[0]} takes no list, because all runs are scored at the same steps.")
         plan, copies = prepared(plan)
         study = cls._start(plan)
         for name, document in copies.items():

@@ -52,9 +52,10 @@ def prepared(plan: Plan) -> tuple[Plan, dict[str, Document]]:
     for name, preset in plan.presets.items():
         _check_overrides(name, preset)
         with naming(name), inside(trainer.start_folder):
-            with hook_file.assuming(trainer.attached):
+            with hook_file.assuming(trainer.attached), silenced() as held:
                 copy, warnings = with_optimizer(preset.optimizer, file_of(document), document.edited, keeps_ratios=True)
-            notes += warnings
+            # The runs are attached for their own length.
+            notes += [each for each in (*held, *warnings) if launcher.reader.file.attach_command not in each]
             with hook_file.assuming(attached):
                 draft = _cured(_scored(copy, plan, is_attached=attached == trainer.attached))
             copies[name] = copy.edited(draft.document.data, for_others=True)
@@ -77,6 +78,8 @@ def prepared(plan: Plan) -> tuple[Plan, dict[str, Document]]:
 def _check_overrides(name: str, preset: Preset) -> None:
     if refused := sorted(preset.overridden & preset.training.keys() - {*_FOR_THE_STUDY}):
         raise ConfigError(f"{refused[0]} is the built-in trainer's. With --trainer, change the config itself.")
+    if fixed := sorted(preset.overridden & {"keep_best", "keep_best_every"}):
+        raise ConfigError(f"Leave out {fixed[0]}. Every run keeps its best, and --checks says how often it is scored.")
     if preset.training.keys() - preset.overridden:
         warn(f"Of {name}, only the optimizer is taken. All else comes from the trainer's config.")
 

@@ -133,4 +133,4 @@ class GuiFile(SdScriptsFile):
         before = dict(self.extra)
         yield
         if changes := changes_between(before, self.extra):
-            self.fields.set(_EXTRA, edit_bare(self.fields.get(_EXTRA), changes))
+            self.fields.set(_EXTRA, edit_bare(self.fields.get(_EXTRA) or "", changes))
