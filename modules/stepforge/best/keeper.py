@@ -323,7 +323,7 @@ class KeepBest:
         self.scores.scoring_seconds += self._clock - began
 
     def _agreed(self, work: Callable[[], Result]) -> Result:
-        return by_leader(work) if self._is_shared else work()
+        return by_leader(work, self._rank) if self._is_shared else work()
 
     def _say(self, message: str) -> None:
         if not self._rank:

@@ -10,10 +10,10 @@ from stepforge.errors import StepforgeError
 Result = TypeVar("Result")
 
 
-def by_leader(work: Callable[[], Result]) -> Result:
+def by_leader(work: Callable[[], Result], rank: int) -> Result:
     """Only rank 0 does the work. Every rank gets its result or its error, so that none is left waiting."""
     box: list[Any] = [None]
-    if dist.get_rank() == 0:
+    if rank == 0:
         try:
             box[0] = work()
         except (StepforgeError, OSError) as error:

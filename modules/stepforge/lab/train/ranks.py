@@ -54,7 +54,7 @@ class Ranks:
 
     def on_leader(self, work: Callable[[], Result]) -> Result:
         """Every rank gets the result, or the error."""
-        return work() if self.world == 1 else by_leader(work)
+        return work() if self.world == 1 else by_leader(work, self.rank)
 
     def whole(self, content: Any) -> Any:
         """With each sharded tensor joined, in the leader's host memory. Every rank must call it."""
