@@ -1,6 +1,6 @@
 """Measures every Nth step for `stepforge report`. In between, it only counts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ class Recorder:
         self.recording = Recording.joined_by(groups)
         self.is_due = False
         self._groups, self._trackers, self._skips, self._executor = groups, trackers, skips, executor
-        self._planner = Planner(groups.index, skips.counter)
+        self._planner = Planner(groups, skips.counter)
         self._results = StepResults()
         self._open: Execution | None = None  # the settings of the open step, if diagnostics are on
         self._rates: list[dict[str, Any]] = []  # each group's, as the open step began
@@ -74,7 +74,11 @@ class Recorder:
             self._survey = self.recording.survey(groups)
 
     def measure(
-        self, params: Sequence[Sequence[Tensor]], plans: Sequence[GroupPlan], states: Mapping[Tensor, State], name: str
+        self,
+        params: Sequence[Sequence[Tensor]],
+        plans: Sequence[GroupPlan],
+        states: Mapping[Tensor, State],
+        name: Hashable,
     ) -> None:
         """Run the dry kernels for these groups' parameters."""
         watched = [own if plan.execution.diagnostics else [] for own, plan in zip(params, plans, strict=True)]
@@ -106,8 +110,7 @@ class Recorder:
         try:
             with silenced():  # planning the real step gave the same notices
                 batch_steps = plan()
-            for each in batch_steps:
-                self._results.entries.append((each.batch, self._executor.run(each)))
+            self._results.entries.extend(self._executor.run_all(batch_steps))
         except torch.OutOfMemoryError:
             if self._groups.sharding.group is not None:  # the other ranks are waiting for this one
                 raise

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stepforge.core.group_reader import Group, GroupReader
-from stepforge.core.param_index import ParamIndex
+from stepforge.core.pairs import Pairs
+from stepforge.core.param_index import ParamIndex, names_in
 from stepforge.core.sharding import Sharding
 from stepforge.engine.batch import Member
 from stepforge.engine.numbers import to_device
@@ -25,7 +26,7 @@ from stepforge.stages.additions import Additions
 from stepforge.stages.rule import Rule
 from stepforge.stages.settings import Settings
 from stepforge.stages.slots import Shape
-from stepforge.stages.tags import tags_of
+from stepforge.stages.tags import Tags, tags_of
 
 
 class Algorithm(NamedTuple):
@@ -60,6 +61,7 @@ class Groups:
         self.extra_keys, self._derive = extra_keys, derive
         self.sharding = Sharding()
         self.index = ParamIndex(self.sharding)
+        self.takes_pairs, self.pairs = self.declaration.takes_pairs, Pairs()
         self.unchosen: set[str] = set()  # the names in `NEW_DEFAULTS` that the user has not set
         self._plans: dict[int, tuple[GroupReader, GroupPlan]] = {}
 
@@ -95,7 +97,34 @@ class Groups:
         if foreign := [key for key in group if isinstance(key, str) and key not in own and is_argument(key)]:
             note(f"{self.algorithm.name} has no setting {foreign[0]!r}, so that key of a group is left to the trainer.")
 
+    # Parameters
+
+    def tags_of(self, param: Tensor) -> Tags:
+        return self.current_pairs().tags_of(param) if self.takes_pairs else tags_of(param)
+
+    def partner_of(self, param: Tensor) -> Tensor | None:
+        """The LoRA's other matrix, if the two are stepped together."""
+        pair = self.current_pairs().by_id.get(id(param)) if self.takes_pairs else None
+        return pair and pair.other_than(param)
+
+    def current_pairs(self) -> Pairs:
+        if self.pairs.is_behind(self.index):
+            self.pairs.find(self.index, names_in(self))
+        return self.pairs
+
+    def require_pairs(self) -> None:
+        """Raise `ConfigError` if the algorithm takes pairs, and has none or half of one."""
+        if self.takes_pairs:
+            self.current_pairs().require_whole(self.algorithm.name)
+
     # Settings and plans
+
+    def plan_for(self, param: Tensor) -> GroupPlan:
+        return self.plan_of(self.index.group_of(param))
+
+    def settings_for(self, param: Tensor) -> Any:
+        """The settings that this tensor's rule is made from."""
+        return self.plan_for(param).settings.for_tensor(param.shape, self.tags_of(param))
 
     def plan_of(self, group: Group) -> GroupPlan:
         """The group's plan, which is reused until its settings change."""
@@ -129,13 +158,13 @@ class Groups:
 
     def recipe_of(self, member: Member, plan: GroupPlan | None = None) -> Recipe:
         """The stages and the state formats of one parameter, under `plan` or else its group's."""
-        plan = plan or self.plan_of(self.index.group_of(member.owner))
+        plan = plan or self.plan_for(member.owner)
         shape, dtype = member.owner.shape, member.owner.dtype
-        return fit(plan.rule_for(shape, tags_of(member.owner)), shape, dtype, dtype, member.shard)[0]
+        return fit(plan.rule_for(shape, self.tags_of(member.owner)), shape, dtype, dtype, member.shard)[0]
 
     def role_of(self, param: Tensor) -> str:
         """The name of the rule that steps this parameter."""
-        return self.algorithm.role(self.settings_of(self.index.group_of(param)), param.shape)
+        return self.algorithm.role(self.settings_for(param), param.shape)
 
     def over_shards(self, tables: Tensor) -> Tensor:
         """Add up rows of one value a parameter over the ranks. A tensor that every rank has whole counts once."""

@@ -35,7 +35,6 @@ from stepforge.registry.declaration import Declaration
 from stepforge.stages.rule import Rule
 from stepforge.stages.settings import Settings
 from stepforge.stages.slots import Shape
-from stepforge.stages.tags import tags_of
 
 
 class CoreOptimizer(torch.optim.Optimizer):
@@ -91,6 +90,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             vars(self).update(call.functions)
             self._assemble(SkipCounter())
             super().__init__(call.params, call.defaults)
+            self._core_groups.require_pairs()
         self.mark_chosen(call.named)
         await_first_step(self)
         for sentence in call.notes:
@@ -207,9 +207,8 @@ class CoreOptimizer(torch.optim.Optimizer):
             self.follow_groups()
             device = torch.empty(0, device=device).device  # with its index, as a parameter's has
             for member in (each for each in groups.index.members if each.param.numel() and each.param.dtype in DTYPES):
-                param = member.param
-                key = ShapeKey(param.shape, param.dtype, device, param.dtype, member.shard, tags_of(member.owner), True)
-                shapes.plan(key, groups.plan_of(groups.index.group_of(member.owner)))
+                key = ShapeKey.without_gradient(member.param, member.shard, groups.tags_of(member.owner))
+                shapes.plan(key._replace(device=device), groups.plan_for(member.owner))
         return choice.name if (choice := self.compile_backends.get(device.type)) else "eager"
 
     # Averaged weights

@@ -56,12 +56,17 @@ class StallWatch(Generic[S]):
         frozen = self._frozen.get(id(group), ())
         return self._judged.get(id(group)) != len(group["params"]) or any(param.requires_grad for param in frozen)
 
-    def look(self, groups: Sequence[Group], settings_of: Callable[[Group], S]) -> None:
-        """Check the groups that are due. Call it before each step."""
+    def look(
+        self,
+        groups: Sequence[Group],
+        settings_of: Callable[[Group], S],
+        settings_for: Callable[[Tensor], S] | None = None,
+    ) -> None:
+        """Check the groups that are due. Call it before each step. A tensor's settings may differ from its group's."""
         await_first_step(None)
         due = [group for group in groups if self._is_due(group)]
         if due:
-            for fault, message in self._faults([(group, settings_of(group)) for group in due]):
+            for fault, message in self._faults([(group, settings_of(group)) for group in due], settings_for):
                 if self.refuses(fault):
                     self._judged.clear()
                     raise StepError(message)
@@ -69,7 +74,9 @@ class StallWatch(Generic[S]):
                     self.told.add(fault)
                     warn(message)
 
-    def _faults(self, due: list[tuple[Group, S]]) -> Iterator[tuple[str, str]]:
+    def _faults(
+        self, due: list[tuple[Group, S]], settings_for: Callable[[Tensor], S] | None
+    ) -> Iterator[tuple[str, str]]:
         # Groups of one rate count together, so that a small group of norm weights near 1 causes no warning by itself.
         by_rate: dict[float, list[tuple[Tensor, S]]] = defaultdict(list)
         for group, settings in due:
@@ -81,7 +88,7 @@ class StallWatch(Generic[S]):
                 if rate is None:
                     self._judged.pop(id(group), None)
                     continue
-                by_rate[rate] += [(param, settings) for param in short]
+                by_rate[rate] += [(param, settings_for(param) if settings_for else settings) for param in short]
             self._judged[id(group)] = len(group["params"])
         for rate, tensors in by_rate.items():
             first, settings = tensors[0]

@@ -1,7 +1,7 @@
 """Takes an optimizer's steps, whole or one parameter at a time."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -20,6 +20,7 @@ from stepforge.core.groups import Groups
 from stepforge.core.held import HeldGradients
 from stepforge.core.hooked import HookedBatches
 from stepforge.core.nonfinite import SkipCounter, require_good_gradients
+from stepforge.core.pairs import Pair
 from stepforge.core.results import StepResults
 from stepforge.core.sharding.voting import together
 from stepforge.core.stalls import StallWatch
@@ -40,6 +41,7 @@ class Pickled(NamedTuple):
 
     skips: SkipCounter
     trackers: list[Any]
+    pairs: Sequence[Pair] = ()  # the copies of the tensors may be in no model
 
 
 class Stepper:
@@ -54,7 +56,7 @@ class Stepper:
         self.results = StepResults()
         self.borrowed, self.edits = BorrowedState(), ConfigEdits()
         self._held, self._hooked = HeldGradients(), HookedBatches()
-        self.planner = Planner(groups.index, skips.counter)
+        self.planner = Planner(groups, skips.counter)
         self.executor = Executor(partial(trackers.supply, groups), groups.sharding.collectives)
         self.recorder = Recorder(groups, trackers, skips, self.executor)
         self._index, self._sharding = groups.index, groups.sharding
@@ -88,8 +90,7 @@ class Stepper:
                 with together(self._sharding, self._index.members[0].param.device, graded):
                     due = self._prepare(checked_rates(), strict=True)
                     batch_steps = self._plan(*due)
-                    for rehearsed in self.planner.plan(*due, REHEARSAL):
-                        self.executor.run(rehearsed, rehearsal=True)
+                    list(self.executor.run_all(self.planner.plan(*due, REHEARSAL), rehearsal=True))
             except BaseException as error:
                 optimizer.state.clear()
                 optimizer.state.update(earlier)
@@ -126,8 +127,9 @@ class Stepper:
     def _step_in_full(self, param: Tensor, grad: Tensor, group: Group | None) -> None:
         results, index, groups = self.results, self._index, self.groups
         if id(param) in results.turns and self._held:
+            waiter = "A LoRA's matrix or clip_grad_norm" if groups.takes_pairs else "clip_grad_norm"
             warn(
-                "clip_grad_norm waited for a gradient that did not come, so the last step is taken only now. "
+                f"{waiter} waited for a gradient that did not come, so the last step is taken only now. "
                 "Call optimizer.step() or zero_grad() after each backward pass."
             )
         if id(param) in results.turns or not index.holds(param):
@@ -143,6 +145,9 @@ class Stepper:
         try:
             if checks_first := plan.execution.on_nonfinite == "raise":
                 self._require_good_gradients([member])
+            if (partner := groups.partner_of(param)) is not None:
+                self._hold_or_step_pair(param, grad, plan, partner)
+                return
             states = self._sharding.states(groups.state_in_step)
             batch_step = self.planner.plan_single(local, plan, states)
             if plan.execution.clip_grad_norm:
@@ -155,6 +160,14 @@ class Stepper:
                 results.entries.append((batch_step.batch, self.executor.run(batch_step)))
         finally:
             self._sharding.release()
+
+    def _hold_or_step_pair(self, param: Tensor, grad: Tensor, plan: GroupPlan, partner: Tensor) -> None:
+        """The first of a pair's gradients waits for the second. If either is clipped, both wait for the norm."""
+        self._held.hold(param, grad, plan)
+        partners = self._held.plan_of(partner)
+        is_whole = partners is not None or not partner.requires_grad
+        if is_whole and not any(each and each.execution.clip_grad_norm for each in (plan, partners)):
+            self._step_held(self._held.split_off(param, partner), min(id(param), id(partner)), measured=True)
 
     def finish_step(self) -> None:
         """Close the open step, and forget which gradients it used."""
@@ -177,8 +190,7 @@ class Stepper:
     def close_step(self) -> None:
         """Complete the open step, if there is one, and wait for offloaded state."""
         self._hooked.numbers.clear()
-        if self._held:
-            self._step_held(measured=False)
+        self._step_all_held(measured=False)
         self.executor.flush()
         self.executor.scratch.release()
         closed = StepResults()
@@ -196,6 +208,7 @@ class Stepper:
         for tracker in self.trackers.all:
             tracker.tidy(self.groups, [group])
         self.groups.admit(group)
+        self._hooked = HookedBatches()  # a tensor may have gained a partner
         for tracker in self.trackers.all:
             tracker.admit(self.groups, group)
         self.stalls.admit(group)
@@ -234,10 +247,11 @@ class Stepper:
         self.recorder.forget_count()
 
     def pickled(self) -> Pickled:
-        return Pickled(self.skips, [tracker.pickled() for tracker in self.trackers.all])
+        return Pickled(self.skips, [tracker.pickled() for tracker in self.trackers.all], self.groups.pairs.all)
 
     def unpickle(self, pickled: Pickled) -> None:
         self._index.list_again(list(self.groups))
+        self.groups.pairs.adopt(pickled.pairs)
         for tracker, own in zip(self.trackers.all, pickled.trackers, strict=True):
             tracker.unpickle(self.groups, own)
 
@@ -251,6 +265,7 @@ class Stepper:
         """Catch up with edits to the groups' settings."""
         groups = self.groups
         expose_if_held(groups.optimizer)
+        groups.require_pairs()
         self.skips.refuse_long_streaks(self._index.members)
         self.borrowed.settle()
         self.edits.begin_step(groups)
@@ -261,7 +276,7 @@ class Stepper:
             groups.forget_plans()
         for tracker in self.trackers.all:
             tracker.begin_step(groups)
-        self.stalls.look(groups.optimizer.param_groups, groups.settings_of)
+        self.stalls.look(groups.optimizer.param_groups, groups.settings_of, groups.settings_for)
         self.recorder.begin_step()
 
     def _prepare(
@@ -285,9 +300,11 @@ class Stepper:
         pairs = list(zip(plans, pending, strict=True))
         if checked := [p for plan, own in pairs if strict or plan.execution.on_nonfinite == "raise" for p in own]:
             self._require_good_gradients(self._index.members_of(checked))
-        if clipped := [(plan, own) for plan, own in pairs if plan.execution.clip_grad_norm]:
+        if any(plan.execution.clip_grad_norm for plan in plans):
             with self._held.attached() as held:
-                self._measure([*clipped, *((plan, list(map(self._sharding.local, own))) for plan, own in held.items())])
+                self._measure([*pairs, *((plan, list(map(self._sharding.local, own))) for plan, own in held.items())])
+        if self._held and not strict:
+            self._hold_partners(pairs)
         self.executor.flush()
         states = self._sharding.states(groups.state_in_step)
         for plan, params in pairs:
@@ -297,12 +314,20 @@ class Stepper:
                 params.clear()
         return pending, plans, states
 
+    def _hold_partners(self, due: Sequence[tuple[GroupPlan, list[Tensor]]]) -> None:
+        """Move each tensor whose partner's gradient a hook has delivered from `due` to the held ones."""
+        for plan, params in due:
+            for param in params:
+                if param.grad is not None and self._held.plan_of(self.groups.partner_of(param)):
+                    self._held.hold(param, param.grad, plan)
+            params[:] = [param for param in params if not self._held.plan_of(param)]
+
     def _plan(
         self,
         params: Sequence[Sequence[Tensor]],
         plans: Sequence[GroupPlan],
         states: Mapping[Tensor, State],
-        name: str = STEP,
+        name: Hashable = STEP,
     ) -> list[BatchStep]:
         batch_steps = self.planner.plan(params, plans, states, name)
         if self.recorder.is_due:
@@ -311,22 +336,25 @@ class Stepper:
 
     def _commit(self, batch_steps: list[BatchStep]) -> None:
         try:
-            for each in batch_steps:
-                self.results.entries.append((each.batch, self.executor.run(each)))
-            if self._held:
-                self._step_held(measured=True)
+            self.results.entries.extend(self.executor.run_all(batch_steps))
+            self._step_all_held(measured=True)
         finally:
             self.close_step()
             self.results.stepped_alone.clear()
 
-    def _measure(self, clipped: Sequence[tuple[GroupPlan, Sequence[Tensor]]]) -> None:
+    def _measure(self, due: Sequence[tuple[GroupPlan, Sequence[Tensor]]]) -> None:
+        clipped = [(plan, params) for plan, params in due if plan.execution.clip_grad_norm]
         if members := self._index.members_of(chain.from_iterable(params for _, params in clipped)):
             generates = all(plan.execution.may_generate for plan, params in clipped if params)
             self.trackers.global_norm.measure(self.groups, members, self.planner.shapes.compiler if generates else None)
 
-    def _step_held(self, *, measured: bool) -> None:
-        """Step the parameters that waited for the norm of all gradients."""
-        held, self._held = self._held, HeldGradients()
+    def _step_all_held(self, *, measured: bool) -> None:
+        """Step the parameters that waited for the norm of all gradients, or for a partner's gradient."""
+        if self._held:
+            held, self._held = self._held, HeldGradients()
+            self._step_held(held, HELD, measured=measured)
+
+    def _step_held(self, held: HeldGradients, name: Hashable, *, measured: bool) -> None:
         with torch.no_grad(), held.attached() as by_plan:
             try:
                 due = {
@@ -336,8 +364,8 @@ class Stepper:
                     self._measure(list(due.items()))
                 due = {plan: params for plan, params in due.items() if not self._rests(plan)}
                 states = self._sharding.states(self.groups.state_in_step)
-                for each in self._plan(list(due.values()), list(due), states, HELD):
-                    self.results.entries.append((each.batch, self.executor.run(each)))
+                batch_steps = self._plan(list(due.values()), list(due), states, name)
+                self.results.entries.extend(self.executor.run_all(batch_steps))
             finally:
                 self._sharding.release()
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import eq, is_
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,11 @@ from stepforge.engine.recipe import Recipe
 from stepforge.engine.shards import Shard
 from stepforge.engine.state import conformed, fits, install
 from stepforge.errors import StateError, StepError
-from stepforge.stages.tags import tags_of
+from stepforge.stages.tags import Tags
 from stepforge.storage.noise import moved_on, parameter_key
+
+if TYPE_CHECKING:
+    from stepforge.engine.cohorts import Cohort
 
 State = dict[str, Any]
 Rows = Mapping[str, Sequence[Tensor]]  # for each key, one tensor for each member of a batch
@@ -45,6 +48,7 @@ class BatchItem(NamedTuple):
     recipe: Recipe
     placement: Placement
     seed: int
+    is_idle: bool = False  # a LoRA's factor that is not due, and is only read for its partner's step
 
 
 class Batch:
@@ -58,6 +62,8 @@ class Batch:
         self.items, self.skips = items, skips
         self.members = [item.member for item in items]
         self.params = [member.param for member in self.members]
+        self.is_idle = items[0].is_idle
+        self.cohort: Cohort | None = None  # if its members are stepped in pairs
         self.kinds = {item.kind: item for item in items}
         self.device, self.keys = items[0].placement.device, tuple(items[0].recipe.stored)
         self.index = to_device(torch.tensor([member.index for member in self.members], device="cpu"), self.device)
@@ -133,11 +139,10 @@ def make_ready(item: BatchItem, state: State) -> None:
         raise StateError(f"The state of {item.member.label} does not fit: {error}.") from None
 
 
-def shape_key_of(member: Member, *, in_place: bool) -> ShapeKey:
+def shape_key_of(member: Member, tags: Tags, *, in_place: bool) -> ShapeKey:
     """The properties of a member that decide how it is stepped. Raises `StepError` if it cannot be stepped."""
     param, grad = member.param, _checked_gradient(member)
     in_place = in_place and param.device == grad.device and is_dense(param) and is_dense(grad)
-    tags = tags_of(member.owner)
     return ShapeKey(param.shape, param.dtype, param.device, grad.dtype, member.shard, tags, in_place)
 
 

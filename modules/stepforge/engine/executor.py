@@ -1,16 +1,19 @@
 """Runs the batches of a step, in place or as stacks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepforge.engine.backends.generated.target import Scratch
-from stepforge.engine.batch import Rows, StackedBatch, State
+from stepforge.engine.batch import Batch, Rows, StackedBatch, State
 from stepforge.engine.in_place import InPlaceBatch
 from stepforge.engine.kernel import Tensors, without_autocast
 from stepforge.engine.numbers import Numbers
+from stepforge.engine.pairs import BatchFactors, prepare_together
 from stepforge.engine.passes import PassRunner, Supplier
 from stepforge.engine.pieces import piece_size, run_in_pieces
 from stepforge.engine.planner import BatchStep
@@ -43,22 +46,29 @@ class Executor:
         """The device memory that the offloading buffers take."""
         return self._transfers.buffer_bytes
 
-    def run(self, batch_step: BatchStep, *, rehearsal: bool = False) -> Tensors:
+    def run_all(self, batch_steps: Iterable[BatchStep], *, rehearsal: bool = False) -> Iterator[tuple[Batch, Tensors]]:
+        """Step the batches in turn, and yield each with the result of `run`."""
+        for cohort, together in groupby(batch_steps, lambda each: each.batch.cohort):
+            steps = list(together)
+            prepared = prepare_together(cohort, list(map(self._factors, steps))) if cohort else []
+            for each in steps:
+                given = prepared.pop(0) if cohort else {}
+                if not each.batch.is_idle:
+                    yield each.batch, self.run(each, given=given, rehearsal=rehearsal)
+
+    def run(self, batch_step: BatchStep, *, given: Tensors | None = None, rehearsal: bool = False) -> Tensors:
         """Step a batch, and return `ok` and the tallies, with one value for each member.
 
-        A rehearsal works on copies, and raises `StepError` if the result is not finite.
+        `given` is what a pair's stage has prepared. A rehearsal works on copies, and raises `StepError` if the result
+        is not finite.
         """
-        batch, numbers, state, followed, checked_at = batch_step
-        if checked_at != exposures():  # planning a dry run or a rehearsal may have replaced the state
-            again = batch.follow(state)
-            if again is None:
-                raise StepError(f"{batch.members[0].label} or a parameter near it was changed during the step.")
-            followed = again
+        batch, numbers, state, *_ = batch_step
+        followed = _followed(batch_step)
         if isinstance(batch, InPlaceBatch):
             return self.run_in_place(batch, numbers, state)
         assert isinstance(batch, StackedBatch)
-        rows = {key: [each[key] for each in followed] for key in batch.keys}
-        step = partial(self._run_stacked, batch, numbers, rows, rehearsal=rehearsal)
+        rows = _rows(batch, followed)
+        step = partial(self._run_stacked, batch, numbers, rows, given or {}, rehearsal=rehearsal)
         with torch.no_grad(), without_autocast(batch.device):
             if batch.placement.offloads or batch.device != batch.params[0].device:
                 return self._transfers.guarded(step, batch, rows, rehearsal=rehearsal)
@@ -74,11 +84,31 @@ class Executor:
         self._launches_in_place += batch.kernel.sweeps
         return batch.run(numbers, given, self.scratch)
 
-    def _run_stacked(self, batch: StackedBatch, numbers: Numbers, state: Rows, *, rehearsal: bool) -> Tensors:
-        whole = operands_of(batch, state)
+    def _factors(self, batch_step: BatchStep) -> BatchFactors:
+        batch = batch_step.batch
+        assert isinstance(batch, StackedBatch)
+        return BatchFactors(batch, batch_step.numbers, _rows(batch, _followed(batch_step)), self._stacks, self._passes)
+
+    def _run_stacked(
+        self, batch: StackedBatch, numbers: Numbers, state: Rows, given: Tensors, *, rehearsal: bool
+    ) -> Tensors:
+        whole = operands_of(batch, state)._replace(overrides=given)
         run = partial(self._stacks.run, batch, numbers, rehearsal=rehearsal)
         size = piece_size(batch, rehearsal=rehearsal)
         return run(whole) if size is None else run_in_pieces(run, batch, state, size, self._collectives)
+
+
+def _followed(batch_step: BatchStep) -> Any:
+    batch, _, state, followed, checked_at = batch_step
+    if checked_at != exposures():  # planning a dry run or a rehearsal may have replaced the state
+        followed = batch.follow(state)
+        if followed is None:
+            raise StepError(f"{batch.members[0].label} or a parameter near it was changed during the step.")
+    return followed
+
+
+def _rows(batch: StackedBatch, states: Sequence[State]) -> Rows:
+    return {key: [each[key] for each in states] for key in batch.keys}
 
 
 @cache

@@ -27,6 +27,7 @@ from stepforge.engine.plans import ShapeKey
 from stepforge.engine.recipe import Recipe
 from stepforge.engine.state import CPU, fits
 from stepforge.engine.untouched import Untouched
+from stepforge.stages.tags import tags_of
 
 Check = Callable[..., bool]
 
@@ -214,7 +215,7 @@ def never(*_: Any) -> bool:
 
 def is_as_planned(item: BatchItem) -> bool:
     """Whether a member's weight and gradient are still of the kind that its batch was formed for."""
-    return shape_key_of(item.member, in_place=True) == item.kind[1]
+    return shape_key_of(item.member, tags_of(item.member.owner), in_place=True) == item.kind[1]
 
 
 def kernel_of(item: BatchItem) -> GeneratedKernel:

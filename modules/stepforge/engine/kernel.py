@@ -1,6 +1,6 @@
 """The function that every step runs, compiled or not: decode the state, apply the stages, encode the state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +18,7 @@ from stepforge.stages.slots import Slot
 from stepforge.stages.stage import Stage
 from stepforge.storage import noise, rounding
 from stepforge.storage.eight_bit import PerRoot
+from stepforge.storage.formats import Dense
 from stepforge.storage.specs import Extent, Format, TensorSpec
 
 Tensors = dict[str, Tensor]
@@ -29,6 +30,7 @@ STEP = TensorSpec("step", Extent.SCALAR, torch.int32)
 SKIPS = TensorSpec("skips", Extent.SCALAR, torch.int32)
 STREAK_UNIT = 2**16  # "skips" holds all skips, plus this many for each skip since the last good step
 
+_LINES = (Extent.ROW, Extent.COLUMN)
 _MOST_UNROLLED = 32  # the code grows with each unrolled neighbour
 
 
@@ -191,7 +193,7 @@ class Kernel:
     def _encode(self, step: StepContext, tensors: Mapping[str, Tensor], mask: Tensor | None) -> None:
         dithers_state = any(each.wants_dither for each in self.formats)
         if self.dithers_weight or dithers_state:
-            bits = noise.random_bits(tensors["key"], tensors["step"], *tensors["weight"].shape[1:])
+            bits = noise.random_bits(tensors["key"], tensors["step"], *self._dithered_shape(tensors))
         if self.dithers_weight:
             dither = rounding.weight_dither(bits, self.dtype)
             step.weight = rounding.round_stochastically(step.weight, dither, self.dtype)
@@ -201,6 +203,11 @@ class Kernel:
         elif self.update_out is None:
             _store(tensors["weight"], step.weight, mask)
         self._encode_state(step, tensors, mask, rounding.state_dither(bits) if dithers_state else None)
+
+    def _dithered_shape(self, tensors: Mapping[str, Tensor]) -> Sequence[int]:
+        """That of the weight, unless the pass keeps only a line of it."""
+        lines = (each for each in self.formats if each.wants_dither and each.specs[0].extent in _LINES)
+        return tensors[next((each.name for each in lines if isinstance(each, Dense)), "weight")].shape[1:]
 
     def _encode_state(
         self, step: StepContext, tensors: Mapping[str, Tensor], mask: Tensor | None, shared_dither: Tensor | None

@@ -67,6 +67,8 @@ class Storage:
                 if precision in ("factored", "int8_sr"):
                     return Factored(name, signed) if precision == "factored" else self._eight_bit(slot)
                 return self._average(name, Extent.FULL, precision)
+            case Kind.ROW | Kind.COLUMN if slot.is_average:
+                return self._average(name, Extent[slot.kind.name], self.positive)
             case Kind.SAMPLED_SUM if dtype not in slot.in_bf16:
                 return replace(self._average(name, Extent.SAMPLED, self.signed), every=self.stride)
             case Kind.SAMPLED_SUM | Kind.SAMPLED_START:

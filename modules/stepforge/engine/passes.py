@@ -1,6 +1,6 @@
 """Runs a recipe's passes over stacked tensors, each on its back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
@@ -9,10 +9,12 @@ from stepforge.engine.backends.generated.built import GeneratedKernel
 from stepforge.engine.batch import Batch, StackedBatch
 from stepforge.engine.ir.interpreter import interpreter
 from stepforge.engine.ir.trace import trace
-from stepforge.engine.kernel import Kernel, Tensors
+from stepforge.engine.kernel import Kernel, Tensors, working_dtype
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.sharded_passes import ShardedPasses
 from stepforge.engine.shards import Collectives
+from stepforge.stages.context import StepContext
+from stepforge.stages.paired import PairStage
 
 # Returns a value that a stage `wants`, given its name, the batch, and a function for the batch's step counts.
 Supplier = Callable[[str, Batch, Callable[[], Tensor]], Tensor]
@@ -27,14 +29,33 @@ class PassRunner:
 
     def run(self, batch: StackedBatch, numbers: Numbers, stacks: Tensors) -> Tensors:
         """Update the weights and state in `stacks` in place, and return `ok` and the tallies."""
-        recipe, count = batch.recipe, len(batch.params)
+        return self._chain(None, batch, numbers, self._inputs(batch, stacks, batch.recipe.wants))
+
+    def run_before(self, place: int, batch: StackedBatch, numbers: Numbers, stacks: Tensors) -> StepContext:
+        """Run the passes before the one at `place`, and return the `update` that it gets and the prepared `grad`."""
+        stages = [stage for kernel, _ in batch.recipe.passes[: max(1, place)] for stage in kernel.stages]
+        wants = [name for stage in stages if not isinstance(stage, PairStage) for name in stage.wants]
+        step, tensors = StepContext(), self._inputs(batch, stacks, wants)
+        step.grad = stacks["grad"].to(working_dtype(batch.recipe.dtype))
+        step.given, step.numbers = tensors, numbers.by_name
+        for stage in stages:
+            if stage.prepares_gradient:
+                stage.apply(step)
+        step.update = self._chain(place, batch, numbers, tensors).get("update", step.grad)
+        return step
+
+    def _inputs(self, batch: StackedBatch, stacks: Tensors, wants: Iterable[str]) -> Tensors:
         tensors = {"key": batch.noise_keys, **stacks}
-        for name in recipe.wants:
-            tensors[name] = self._supplier(name, batch, lambda: stacks["step"])
+        for name in wants:
+            if name not in stacks:
+                tensors[name] = self._supplier(name, batch, lambda: stacks["step"])
         if batch.shard is not None and "whole_grad_sq" not in stacks:
             tensors["whole_grad_sq"] = self._sharded.whole_grad_sq(batch, stacks["grad"])
-        results: Tensors = {}
-        for (kernel, matrix), runner in zip(recipe.passes, batch.placement.runners, strict=True):
+        return tensors
+
+    def _chain(self, stop: int | None, batch: StackedBatch, numbers: Numbers, tensors: Tensors) -> Tensors:
+        count, results = len(batch.params), Tensors()
+        for (kernel, matrix), runner in zip(batch.recipe.passes[:stop], batch.placement.runners, strict=False):
             if results:
                 tensors["weight"] = tensors["weight"].view(count, *matrix)
                 tensors["update"] = results.pop("update").reshape(count, *matrix)

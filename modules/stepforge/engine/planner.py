@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stepforge.engine.batch import Batch, BatchItem, Member, StackedBatch, State, shape_key_of
+from stepforge.engine.cohorts import Cohort, in_cohorts
 from stepforge.engine.in_place import InPlaceBatch, can_wait
 from stepforge.engine.multi_tensor import in_place_batches
 from stepforge.engine.numbers import Numbers
@@ -20,6 +21,7 @@ from stepforge.engine.state import CPU
 from stepforge.engine.step_plan import StepPlan, reach_of, sharing_memory
 from stepforge.engine.untouched import exposures
 from stepforge.errors import StepError
+from stepforge.stages.tags import Tags
 
 _FEWEST_WORTH_STACKING = 4  # on a CPU, copying larger tensors costs more than calling for each
 _MOST_ATTEMPTS = 10  # the old plan, a new one, and another for each card that runs out of pinned memory
@@ -30,9 +32,21 @@ STEP, REHEARSAL, HELD = "step", "rehearsal", "held"  # the names of plans that a
 class Members(Protocol):
     """The optimizer's index of its parameters."""
 
-    members: list[Member]  # replaced by a new list whenever a parameter's index may have changed
+    members: list[Member]  # replaced by a new list whenever a parameter's index or partner may have changed
 
     def member_of(self, param: Tensor) -> Member: ...
+
+
+class Parameters(Protocol):
+    """What the optimizer knows of its parameters."""
+
+    takes_pairs: bool
+
+    @property
+    def index(self) -> Members: ...
+    def tags_of(self, param: Tensor) -> Tags: ...
+    def partner_of(self, param: Tensor) -> Tensor | None: ...
+    def plan_for(self, param: Tensor) -> GroupPlan: ...
 
 
 class BatchStep(NamedTuple):
@@ -52,10 +66,10 @@ class Planner:
     a step in place does not depend on its batch.
     """
 
-    def __init__(self, index: Members, skip_counter: Callable[[torch.device, int], Tensor]) -> None:
+    def __init__(self, parameters: Parameters, skip_counter: Callable[[torch.device, int], Tensor]) -> None:
         self.shapes = ShapePlanner()
-        self._index, self._skip_counter = index, skip_counter
-        self._listed = index.members
+        self._parameters, self._index, self._skip_counter = parameters, parameters.index, skip_counter
+        self._listed = self._index.members
         self._plans: dict[Hashable, StepPlan] = {}
 
     def plan(
@@ -65,24 +79,38 @@ class Planner:
         state: Mapping[Tensor, State],
         name: Hashable = STEP,
     ) -> list[BatchStep]:
-        """The batches for these parameters, which all have gradients, with their state prepared."""
+        """The batches for these parameters, which all have gradients, with their state prepared.
+
+        A LoRA's factor whose partner is not among them gets that partner in an idle batch.
+        """
         if self._listed is not self._index.members:
             self._listed, self._plans = self._index.members, {}
+        in_place, due = name != REHEARSAL, len(groups)
+        if self._parameters.takes_pairs and (idle := self._idle_partners(groups)):
+            groups, group_plans, name = [*groups, *idle.values()], [*group_plans, *idle], (name, due)
         plan = self._plans.get(name)
         for _ in range(_MOST_ATTEMPTS):
             with suppress(PinningError):
                 if plan and (batch_steps := self._followed(plan, groups, group_plans, state)) is not None:
                     return batch_steps
-            plan = self._plans[name] = self._form(groups, group_plans, state, plan, in_place=name != REHEARSAL)
+            plan = self._plans[name] = self._form(groups, group_plans, state, plan, due, in_place=in_place)
         raise StepError("The parameters kept changing while their step was planned. Does another thread edit them?")
 
     def plan_single(self, param: Tensor, group_plan: GroupPlan, state: Mapping[Tensor, State]) -> BatchStep:
-        """The batch for one parameter, as a gradient hook needs it."""
+        """The batch for one parameter that has no partner, as a gradient hook needs it."""
         return self.plan(((param,),), (group_plan,), state, id(param))[0]
 
     @property
     def table_bytes(self) -> int:
         return sum(batch.table_bytes for plan in self._plans.values() for batch in plan.in_place)
+
+    def _idle_partners(self, groups: Sequence[Sequence[Tensor]]) -> dict[GroupPlan, list[Tensor]]:
+        due = {id(param): param for param in chain(*groups)}
+        idle: dict[GroupPlan, list[Tensor]] = {}
+        for partner in map(self._parameters.partner_of, due.values()):
+            if partner is not None and id(partner) not in due:
+                idle.setdefault(self._parameters.plan_for(partner), []).append(partner)
+        return idle
 
     def _followed(
         self,
@@ -126,13 +154,16 @@ class Planner:
         group_plans: Sequence[GroupPlan],
         state: Mapping[Tensor, State],
         earlier: StepPlan | None,
+        due_groups: int,
         *,
         in_place: bool,
     ) -> StepPlan:
         # A tied weight may be listed twice.
         members = [list(map(self._index.member_of, dict.fromkeys(params))) for params in groups]
         items = [
-            self._item(member, group, shape_key_of(member, in_place=in_place), group_plans[group])
+            self._item(member, group, self._key(member, in_place=in_place), group_plans[group])
+            if group < due_groups
+            else self._idle_item(member, group, group_plans[group])
             for group, own in enumerate(members)
             for member in own
             if member.owner.numel()
@@ -151,6 +182,17 @@ class Planner:
         return StepPlan(members, list(self._batches(items, sharers)), sharers)
 
     def _batches(self, items: Sequence[BatchItem], sharers: set[int]) -> Iterator[Batch]:
+        """The batches of a cohort follow each other."""
+        partner_of = self._parameters.partner_of
+        yield from self._alike_batches([item for item in items if not item.kind[1].tags.is_paired], sharers)
+        for together in in_cohorts([item for item in items if item.kind[1].tags.is_paired], partner_of):
+            batches = list(self._alike_batches(together, sharers))
+            cohort = Cohort(batches, partner_of)
+            for batch in batches:
+                batch.cohort = cohort
+            yield from batches
+
+    def _alike_batches(self, items: Sequence[BatchItem], sharers: set[int]) -> Iterator[Batch]:
         """Parameters that share memory each get a batch, in order, or one's update would overwrite the other's."""
         alike: dict[Hashable, list[BatchItem]] = defaultdict(list)
         for item in items:
@@ -170,6 +212,13 @@ class Planner:
                 yield from (
                     StackedBatch(together[start : start + size], skips) for start in range(0, len(together), size)
                 )
+
+    def _key(self, member: Member, *, in_place: bool) -> ShapeKey:
+        return shape_key_of(member, self._parameters.tags_of(member.owner), in_place=in_place)
+
+    def _idle_item(self, member: Member, group: int, group_plan: GroupPlan) -> BatchItem:
+        key = ShapeKey.without_gradient(member.param, member.shard, self._parameters.tags_of(member.owner))
+        return self._item(member, group, key, group_plan)._replace(is_idle=True)
 
     def _item(self, member: Member, group: int, shape_key: ShapeKey, group_plan: GroupPlan) -> BatchItem:
         shape = self.shapes.plan(shape_key, group_plan)

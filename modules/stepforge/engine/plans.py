@@ -49,6 +49,11 @@ class ShapeKey(NamedTuple):
     tags: Tags
     is_usable: bool  # whether a kernel can use the weight and the gradient without a copy
 
+    @classmethod
+    def without_gradient(cls, weight: Tensor, shard: Shard | None, tags: Tags) -> "ShapeKey":
+        """The key that a dense weight would have, given a gradient like itself."""
+        return cls(weight.shape, weight.dtype, weight.device, weight.dtype, shard, tags, True)
+
     def would_suit(self, weight: Tensor) -> bool:
         """Whether a weight without a gradient would have this key and step in place, given a gradient like itself."""
         return (weight.shape, weight.dtype, weight.device, weight.dtype) == self[:4] and is_dense(weight)

@@ -1,6 +1,6 @@
 """Copies a batch's tensors into stacks for its kernels, and copies the results back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +74,20 @@ class StackRunner:
                 offloader.take_back(write_back=version_of(rows["weight"][0]) != version)
             raise
         return results
+
+    def copies(self, batch: StackedBatch, state: Rows, keys: Collection[str]) -> Tensors:
+        """New stacks of those of the weights, gradients and state that `keys` names, as the first pass sees them."""
+        rows = {"weight": batch.params, "grad": [each.grad for each in batch.params] if "grad" in keys else [], **state}
+        wanted: dict[str, Any] = {key: own for key, own in rows.items() if key in keys}
+        for key, own in wanted.items():
+            require_memory(key, own, list(map(Tensor.data_ptr, own)), batch.members)
+        homes, recipe = batch.placement.homes, batch.recipe
+        offloaded = {key: own for key, own in wanted.items() if key in state and homes.of(key) != batch.device}
+        stacks = {key: _stacked(own, batch.device, copy=True) for key, own in wanted.items() if key not in offloaded}
+        if offloaded:
+            stacks |= self._transfers.copies(batch, offloaded)
+        matrices = {key: recipe.stored[key].matrix if key in state else recipe.passes[0][1] for key in stacks}
+        return {key: stack.view(-1, *matrices[key]) for key, stack in stacks.items()}
 
 
 def is_usable(tensor: Tensor, device: torch.device) -> bool:

@@ -80,7 +80,7 @@ class StepPlan:
 def _signature(member: Member) -> tuple[Any, ...]:
     """All that a stacked batch assumes of a parameter and its gradient."""
     p = member.param
-    grad: Any = p.grad
+    grad = p if p.grad is None else p.grad  # an idle factor of a LoRA has none
     if grad.layout is not torch.strided:
         return ()
     are_dense = is_dense(p) and is_dense(grad)

@@ -56,6 +56,18 @@ class Transfers:
                 )
             raise
 
+    def copies(self, batch: StackedBatch, state: Rows) -> Tensors:
+        """Stacks of offloaded state on the batch's device, which are never written back."""
+        offloader = self.offloader_for(batch)
+
+        def copy() -> Tensors:
+            try:
+                return {key: stack.clone() for key, stack in offloader.lend(state).items()}
+            finally:
+                offloader.take_back(write_back=False)
+
+        return self.guarded(copy, batch, state, rehearsal=True)
+
     def flush(self) -> None:
         """Wait until all offloaded state is back in host memory."""
         for offloader in self._offloaders.values():

@@ -63,19 +63,39 @@ class Adapter:
     @property
     def alpha(self) -> float | None:
         """As the user gave it. Under rsLoRA the scale is this over the root of the rank."""
-        if self.rank is None or self._fixed_scale is None:
+        if self.rank is None or self.fixed_scale is None:
             return None
         if (stated := self._setting("lora_alpha")) is not None:
             return float(stated)
-        return round(self._fixed_scale * (math.sqrt(self.rank) if self._setting("rs_lora") else self.rank), 9)
+        return round(self.fixed_scale * (math.sqrt(self.rank) if self._setting("rs_lora") else self.rank), 9)
 
     @property
     def scale(self) -> float | None:
         """What the forward pass multiplies the product of the factors by."""
-        if self._fixed_scale is None:
+        if self.fixed_scale is None:
             return None
         scalar = self._setting("scalar")
-        return self._fixed_scale * self._multiplier * (1.0 if scalar is None else float(scalar.detach()))
+        return self.fixed_scale * self._multiplier * (1.0 if scalar is None else float(scalar.detach()))
+
+    @property
+    def lacks_a_matrix(self) -> bool:
+        """Whether it has only one of a LoRA's A and B, because the other is not among the tensors that were mapped."""
+        return self._holder() is None and len(self._parts.keys() & {"down", "up"}) == 1
+
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each A with its B, where the adapter adds a multiple of their product to some outputs.
+
+        A LoRA in Tucker form, a DyLoRA and a grouped convolution's LoRA have none.
+        """
+        downs, ups = self._part("down"), self._part("up")
+        is_one_product = len(downs) == 1 or self._setting("split_dims")
+        if "mid" in self._parts or len(downs) != len(ups) or not (is_one_product and self._has_known_maths):
+            return []
+        return [
+            (down, up)
+            for down, up in zip(downs, ups, strict=True)
+            if min(down.dim(), up.dim()) > 1 and len(down) == up.shape[1] == math.prod(up.shape[1:])
+        ]
 
     def base_norm(self) -> float | None:
         """The Frobenius norm of the adapted weight. It is measured once."""
@@ -99,7 +119,7 @@ class Adapter:
 
     def _addition_norm(self) -> Tensor | None:
         scalar = self._setting("scalar")
-        scale = (self._fixed_scale or 0.0) * self._multiplier * (1.0 if scalar is None else scalar.float())
+        scale = (self.fixed_scale or 0.0) * self._multiplier * (1.0 if scalar is None else scalar.float())
         parts = {part: self._part(part)[0].float() for part in self._parts}
         if self._setting("cp") and "hada_t1" in parts:  # LyCORIS 1.8 uses the first core twice
             parts["hada_t2"] = parts["hada_t1"]
@@ -174,7 +194,8 @@ class Adapter:
         return float(value) if isinstance(value, int | float) and value else 1.0
 
     @property
-    def _fixed_scale(self) -> float | None:
+    def fixed_scale(self) -> float | None:
+        """The `scale` without what changes during a run: a trainer's multiplier, and a learnt number."""
         if self.method == "oft":
             return None
         for name in ("scaling", "scale"):
@@ -198,7 +219,7 @@ class Adapter:
 
     @property
     def _is_known(self) -> bool:
-        return self._has_known_maths and (self.method == "oft" or self._fixed_scale is not None)
+        return self._has_known_maths and (self.method == "oft" or self.fixed_scale is not None)
 
 
 def change_norms(adapters: Sequence[Adapter]) -> list[float | None]:
@@ -211,7 +232,7 @@ def change_norms(adapters: Sequence[Adapter]) -> list[float | None]:
         if pair := adapter._plain_pair():
             (up, down), scalar = pair, adapter._setting("scalar")
             alike[up.device, up.shape, down.shape, scalar is None].append((place, up, down, scalar))
-            factors[place] = (adapter._fixed_scale or 0.0) * adapter._multiplier
+            factors[place] = (adapter.fixed_scale or 0.0) * adapter._multiplier
         elif (norm := adapter.change_norm()) is not None:
             norms[norm.device].append(([place], norm.view(1)))
     for (device, up_shape, down_shape, is_unscaled), rows in alike.items():

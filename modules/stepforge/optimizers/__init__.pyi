@@ -26,6 +26,7 @@ from stepforge.optimizers.soap import SOAP as _SOAP
 from stepforge.optimizers.prodigy.classes import Prodigy as _Prodigy
 from stepforge.optimizers.lion import Lion as _Lion
 from stepforge.optimizers.muon.classes import Muon as _Muon
+from stepforge.optimizers.polora import PoLoRA as _PoLoRA
 from stepforge.optimizers.adafactor import Adafactor as _Adafactor
 from stepforge.optimizers.came import CAME as _CAME
 from stepforge.optimizers.adamw import AdamW8bit as _AdamW8bit
@@ -333,6 +334,16 @@ class Muon(_Muon):
         adam_weight_decay: float = 0.0, adam_amsgrad: bool = False, polar_express: bool = False,
         state_precision: str = 'auto', stochastic_rounding: bool = True, compiled_optimizer: bool | str = 'auto',
         param_groups: Params = ..., **execution: Unpack[_Execution],
+    ) -> None: ...
+
+class PoLoRA(_PoLoRA):
+    """Steps the two matrices of each LoRA or DoRA together. It finds them by their modules, names or tags."""
+
+    def __init__(
+        self, params: Params, lr: float | Tensor = 0.01, betas: Sequence[float] = (0.9, 0.99), *, eps: float = 1e-08,
+        auxiliary_lr_ratio: float = 0.01, adapter_scale: float | None = None, weight_decay: float = 0.0,
+        state_precision: str = 'auto', stochastic_rounding: bool = True, compiled_optimizer: bool | str = 'auto',
+        **execution: Unpack[_Execution],
     ) -> None: ...
 
 class Adafactor(_Adafactor):

@@ -1,7 +1,10 @@
 """The declarations of the well-known optimizers. One that stands for another library's class has its defaults."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
+from stepforge.errors import Problem
 from stepforge.interop import (
     ADAM_FORMATS,
     LION_FORMATS,
@@ -15,6 +18,7 @@ from stepforge.interop import (
     torch_optim,
     transformers,
 )
+from stepforge.options.option import NON_NEGATIVE, POSITIVE, Option
 from stepforge.registry.declaration import AS_ONETRAINER, FOR_FINE_TUNING, Declaration, EntrySpec
 from stepforge.registry.entry import PRODIGYS_BETA3, SELF_TUNING, off, redefine
 
@@ -212,6 +216,48 @@ MUON = Declaration(
             "MUON",
             "Keller Jordan's Muon, on our core. Wants a rate far above AdamW's.",
             details={"null_means": {"MuonWithAuxAdam": False}},
+        ),
+    ),
+)
+
+
+def _pairs_wait_under_hooks(settings: Mapping[str, Any]) -> Problem | None:
+    if settings.get("lookahead") and settings.get("fused_back_pass"):
+        return Problem("lookahead", "lookahead cannot follow a fused back pass whose steps wait for a second matrix.")
+    return None
+
+
+POLORA = Declaration(
+    name="PoLoRA",
+    module="polora",
+    family="Muon",
+    positional={"lr": 0.01, "betas": (0.9, 0.99)},
+    keywords={"eps": 1e-8, "auxiliary_lr_ratio": 0.01, "adapter_scale": None},
+    options={
+        "auxiliary_lr_ratio": Option(
+            "Rate of other tensors",
+            "Tensors outside a LoRA's pairs, such as a DoRA's magnitudes, take AdamW at this share of the rate.",
+            NON_NEGATIVE,
+        ),
+        "adapter_scale": Option(
+            "Adapter's scale",
+            "What the model multiplies B A by, usually alpha / rank. null reads it from each adapter.",
+            POSITIVE,
+            optional=True,
+        ),
+    },
+    redefined=redefine(
+        learning_rate={"help": "About the most that a step changes a layer by. It is far above AdamW's."},
+        eps={"help": "Keeps AdamW from dividing by zero, for the tensors that are in no pair."},
+    ),
+    constraints=(_pairs_wait_under_hooks,),
+    shardable=False,
+    takes_pairs=True,
+    entries=(
+        EntrySpec(
+            "POLORA",
+            "Steps a LoRA's two matrices together, with half of AdamW's state. Wants a rate far above AdamW's.",
+            details={"plausible_rates": (1e-3, 0.3)},
         ),
     ),
 )

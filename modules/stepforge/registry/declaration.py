@@ -75,6 +75,7 @@ class Declaration:
     continues: tuple[CheckpointFormat, ...] = ()  # other libraries' checkpoints that it loads
     closed_betas: bool = False  # its rule never divides by 1 - beta, so a beta may be 1
     shardable: bool = True  # its rule needs no whole row or column
+    takes_pairs: bool = False  # its rule has a `PairStage` for the tensors whose tags say `is_paired`
 
     def __post_init__(self) -> None:
         for name in self.options:
@@ -141,6 +142,7 @@ class Declaration:
             aliases={theirs: ours for theirs, ours in aliases.items() if ours in self.config_defaults},
             closed_betas=self.closed_betas,
             sharding=self.shardable,
+            takes_pairs=self.takes_pairs,
             clashes=self.clashes,
             constraints=self.constraints,
             **spec.details,

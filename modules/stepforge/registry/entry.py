@@ -68,6 +68,7 @@ class Entry:
     schedule_free: bool = False
     holds_rate: bool = False  # no schedule acts on it, so `no_schedule` is on by default
     sharding: bool = False
+    takes_pairs: bool = False  # it steps a LoRA's two matrices together, at a rate that does not depend on alpha
     ignored: tuple[str, ...] = ()  # settings that the library takes and does not act on
     # An entry that has two builds holds a plain entry for each. `library_choice` chooses between them.
     core: "Entry | None" = None

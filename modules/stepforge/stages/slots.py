@@ -44,6 +44,7 @@ class Slot:
     shape: Shape = ()  # for Kind.SHAPED
     every: int = 1  # the length of a line, for LINES and the STACKED kinds, or a row's values, for ROW_SETS
     in_bf16: tuple[torch.dtype, ...] = ()  # the weights' types beside which it is kept in bf16, rounded to the nearest
+    is_average: bool = False  # for a ROW or COLUMN in a pass of its own: it is kept in the type of a full average
     keeps_sign: bool = False  # the step follows its sign however small it is, so 8 bits must not round it to 0
     needs_first_step: bool = False  # only a tensor's first step fills it, so the step count restarts if it is lost
 

@@ -13,6 +13,9 @@ class Tags(NamedTuple):
     is_oft: bool = False  # each row is the upper triangle of a skew-symmetric block
     is_vector: bool = False  # whatever its shape, as DoRA's magnitudes are
     oft_scale: float = 1.0
+    # Set by the optimizer itself, if its algorithm steps a LoRA's two matrices together.
+    is_paired: bool = False
+    pair_scale: float | None = None
 
     @property
     def is_offset(self) -> bool:

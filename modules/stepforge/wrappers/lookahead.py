@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stepforge.core.optimizer import CoreOptimizer
 from stepforge.core.trackers.siblings import NUMBER
 from stepforge.engine.kernel import working_dtype
 from stepforge.options import OPTIONS
 from stepforge.storage import noise, rounding
-from stepforge.wrappers.base import Wrapper
+from stepforge.wrappers.base import Wrapper, innermost
 
 _NOISE_SEED = -1  # no noise_seed is negative, so these draws differ from the inner optimizer's
 
@@ -31,7 +32,10 @@ class Lookahead(Wrapper):
 
     @property
     def supports_fused_back_pass(self) -> bool:
-        """False with global clipping, where `step_parameter` defers the step until the norm is known."""
+        """False where `step_parameter` defers the step: until the norm is known, or a partner's gradient has come."""
+        core = innermost(self)
+        if isinstance(core, CoreOptimizer) and core.declaration.takes_pairs:
+            return False
         return super().supports_fused_back_pass and not any(group.get("clip_grad_norm") for group in self.param_groups)
 
     def _shared(self) -> dict[str, Any]:

@@ -1,0 +1,51 @@
+"""Cohorts: the batches of LoRA factors of one rank, whose small matrices are worked on together."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from stepforge.engine.batch import Batch, BatchItem
+from stepforge.engine.kernel import working_dtype
+from stepforge.engine.numbers import to_device
+
+PartnerOf = Callable[[Tensor], Tensor | None]
+
+# A cohort holds its updates in fp32 all at once, so it is cut at this many batches' worth: 200 MB on a card.
+_MOST_BATCHES = 16
+
+
+class Cohort:
+    """Has both factors of each of its pairs. Its rows are its batches' members, in order."""
+
+    def __init__(self, batches: Sequence[Batch], partner_of: PartnerOf) -> None:
+        self.device = next((each.device for each in batches if each.device.type != "cpu"), batches[0].device)
+        self.sizes = [len(batch.params) for batch in batches]
+        params = [param for batch in batches for param in batch.params]
+        rows = {id(param): row for row, param in enumerate(params)}
+        partners = [rows[id(partner_of(param))] for param in params]
+        self._partners = to_device(torch.tensor(partners, device="cpu"), self.device)
+
+    def partners(self, stack: Tensor) -> Tensor:
+        return stack.index_select(0, self._partners)
+
+
+def in_cohorts(items: Sequence[BatchItem], partner_of: PartnerOf) -> Iterator[list[BatchItem]]:
+    """Divide the items of whole pairs. Pairs of equal shapes stay side by side, so that they make few batches."""
+    by_id = {id(item.member.param): item for item in items}
+    alike: dict[Hashable, list[tuple[BatchItem, BatchItem]]] = defaultdict(list)
+    for down in sorted((item for item in items if item.kind[1].tags.is_lora_a), key=lambda item: item.member.index):
+        rank, dtype = down.recipe.shape[0], working_dtype(down.recipe.dtype)
+        alike[rank, dtype, down.placement.device].append((down, by_id[id(partner_of(down.member.param))]))
+    for pairs in alike.values():
+        most = _MOST_BATCHES * max(item.placement.batch_elements for item in pairs[0])
+        cohort, elements = list[BatchItem](), 0
+        for pair in sorted(pairs, key=lambda pair: [item.recipe.shape for item in pair]):
+            size = sum(item.member.param.numel() for item in pair)
+            if cohort and elements + size > most:
+                yield cohort
+                cohort, elements = [], 0
+            cohort += pair
+            elements += size
+        yield cohort
