@@ -113,6 +113,9 @@ def _bench(arguments: argparse.Namespace) -> None:
 
     for workload in workloads:
         for case in case_names:
+            if cases.CASES[case].takes_pairs and not cases.lora_pairs(shape_sets[workload]):
+                note(f"{case} is left out on {workload}, which is not a LoRA.")
+                continue
             latest = race.race(
                 workload, shape_sets[workload], case, names, device, arguments.steps, memory=not arguments.no_memory
             )

@@ -76,10 +76,10 @@ class PreconditionPair(PairStage):
         squares, wide = self._read_gradient(factors.incoming(), root, unit_root)
         # One damped root leaves the small singular values small. A second one, from a new Gram matrix, raises them.
         first = yield jointly(inverse_root, gram(wide.mul_(spread)))
-        wide = first @ wide
+        wide = _product(first, wide)
         second = yield jointly(_times_inverse_root, unit_root, gram(wide))
         wide.mul_(spread)
-        direction = wide.mT @ second.mT if self.is_up else second @ wide
+        direction = _product(second, wide).mT if self.is_up else second @ wide
         del wide
         divisor = yield jointly(_divisor, gram(self._rank_first(direction)), length)
         return {_DIRECTION: direction.mul_(per_scale / divisor), _SQUARES: self._rank_first(squares)}
@@ -101,7 +101,12 @@ class PreconditionPair(PairStage):
 
     def _read_gradient(self, step: StepContext, root: Tensor, unit_root: Tensor) -> tuple[Tensor, Tensor]:
         squares = (root @ self._rank_first(step.grad)).square_().mean(1, keepdim=True)
-        return squares.clamp_(max=GRAD_SQ_LIMIT), unit_root @ self._rank_first(step.update)
+        return squares.clamp_(max=GRAD_SQ_LIMIT), _product(unit_root, self._rank_first(step.update))
+
+
+def _product(small: Tensor, wide: Tensor) -> Tensor:
+    """small @ wide, with the rank last in memory, which is faster."""
+    return (wide.mT @ small.mT).mT
 
 
 def _times_inverse_root(left: Tensor, grams: Tensor) -> Tensor:

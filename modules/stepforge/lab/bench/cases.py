@@ -14,6 +14,14 @@ def workloads() -> dict[str, Shapes]:
     return {name: [tuple(row["shape"]) for row in rows for _ in range(row["count"])] for name, rows in listed.items()}
 
 
+def lora_pairs(shapes: Shapes) -> list[tuple[int, int]]:
+    """The place of each wide matrix with that of a tall one. Empty unless these are all the shapes of one LoRA."""
+    downs = [place for place, shape in enumerate(shapes) if len(shape) == 2 and shape[0] < shape[1]]
+    ups = [place for place, shape in enumerate(shapes) if len(shape) == 2 and shape[0] > shape[1]]
+    is_lora = 2 * len(downs) == 2 * len(ups) == len(shapes) and len(set(map(min, shapes))) == 1
+    return list(zip(downs, ups, strict=True)) if is_lora else []
+
+
 @dataclass(frozen=True)
 class Case:
     """`class_name` and `arguments` mean the same to stepforge and to adv_optm, where it has the class."""
@@ -23,6 +31,7 @@ class Case:
     dtype: str = "bfloat16"
     one_by_one: bool = False  # through step_parameter
     library: str = ""  # the contender that has a class of the same name and arguments
+    takes_pairs: bool = False  # it runs only on a LoRA, beside the contenders in `OTHER_RULES`
 
     @property
     def is_plain_adamw(self) -> bool:
@@ -45,6 +54,7 @@ CASES = {
     "signsgd": Case("SignSGD_adv"),
     "muon": Case("Muon_adv"),
     "adamuon": Case("AdaMuon_adv"),
+    "polora": Case("PoLoRA", {"adapter_scale": 1.0}, takes_pairs=True),
     "adafactor": Case("Adafactor"),
     "adamw-8bit": Case("AdamW8bit", library=BITSANDBYTES),
     "schedule-free": Case("AdamWScheduleFree", library=SCHEDULEFREE),
@@ -59,7 +69,9 @@ OURS_COMPILED, OURS_INDUCTOR, OURS_EAGER = "stepforge-compiled", "stepforge-indu
 ADV_COMPILED, ADV_EAGER = "adv_optm-compiled", "adv_optm-eager"
 TORCH_FUSED, HEAVYBALL, TRANSFORMERS, COPY = "torch-fused", "heavyball", "transformers", "copy"
 OURS = (OURS_COMPILED, OURS_INDUCTOR, OURS_EAGER)
-CONTENDERS = (*OURS, ADV_COMPILED, ADV_EAGER, TORCH_FUSED, HEAVYBALL, TRANSFORMERS, *LIBRARIES, COPY)
+OUR_MUON, OUR_ADAMW = "stepforge-muon", "stepforge-adamw"
+OTHER_RULES = {OUR_MUON: CASES["muon"], OUR_ADAMW: CASES["adamw"]}  # compiled, and each with a case of its own
+CONTENDERS = (*OURS, *OTHER_RULES, ADV_COMPILED, ADV_EAGER, TORCH_FUSED, HEAVYBALL, TRANSFORMERS, *LIBRARIES, COPY)
 COMPILING = (OURS_COMPILED, OURS_INDUCTOR, ADV_COMPILED, HEAVYBALL)
 
 
@@ -67,6 +79,8 @@ def enters(name: str, case: Case) -> bool:
     """torch's fused AdamW is the yardstick of every case. The other peers enter those that they have."""
     if name in (ADV_COMPILED, ADV_EAGER):
         return case.class_name.endswith("_adv")
+    if name in OTHER_RULES:
+        return case.takes_pairs
     if name in LIBRARIES:
         return name == case.library
     if name == TRANSFORMERS:

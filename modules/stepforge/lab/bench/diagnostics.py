@@ -39,9 +39,9 @@ class _Lora(nn.Module):
 
 def _as_loras(params: Sequence[nn.Parameter], is_dora: bool) -> nn.Module:
     """Layers of one shape share their base weight, which is read only once."""
-    downs, ups = ([p for p in params if (p.shape[0] < p.shape[1]) == is_down] for is_down in (True, False))
+    pairs = [(params[down], params[up]) for down, up in cases.lora_pairs([param.shape for param in params])]
     base = cache(partial(nn.Linear, bias=False, device=params[0].device, dtype=params[0].dtype))
-    return nn.ModuleList(_Lora(a, b, base(a.shape[1], len(b)), is_dora) for a, b in zip(downs, ups, strict=True))
+    return nn.ModuleList(_Lora(a, b, base(a.shape[1], len(b)), is_dora) for a, b in pairs)
 
 
 def diagnostics(names: Sequence[str], device: torch.device, steps: int) -> list[dict[str, Any]]:

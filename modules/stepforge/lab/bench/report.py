@@ -79,7 +79,7 @@ def save_chart(results: Sequence[Result], title: str, path: Path) -> None:
     timed = [each for each in results if each.median_ms]
     workloads, case_names = (list(dict.fromkeys(getattr(each, key) for each in timed)) for key in ("workload", "case"))
     palette: tuple[str, ...] = ("#08519c", "#17becf", "#6baed6", "#d94801", "#fdae6b", "#31a354", "#756bb1", "#e377c2")
-    palette += ("#8c564b", "#bcbd22", "#a50f15", "#969696")
+    palette += ("#8c564b", "#bcbd22", "#a50f15", "#006d2c", "#636363", "#969696")
     colours = dict(zip(cases.CONTENDERS, palette, strict=True))
     figure = Figure(figsize=(4.5 * len(workloads) + 2, 1.8 + 0.75 * len(case_names)), layout="constrained")
     bars = {}

@@ -45,6 +45,8 @@ TARGETS = {
     "adamw-8bit": SpeedTarget(0.2, "adamw-8bit", peer=cases.BITSANDBYTES),
     "schedule-free": SpeedTarget(0.5, "schedule-free", peer=cases.SCHEDULEFREE),
     "prodigy-plus": SpeedTarget(0.2, "prodigy-plus", peer=cases.PRODIGY_PLUS),
+    "polora": SpeedTarget(1.5, "polora", peer=cases.OUR_MUON),
+    "polora-state": SpeedTarget(0.55, "polora", peer=cases.OUR_ADAMW, measure="state"),
     "adamw-8bit-state": SpeedTarget(1.05, "adamw-8bit", peer=cases.BITSANDBYTES, measure="state"),
     "schedule-free-state": SpeedTarget(1.05, "schedule-free", peer=cases.SCHEDULEFREE, measure="state"),
     "prodigy-plus-state": SpeedTarget(1.05, "prodigy-plus", peer=cases.PRODIGY_PLUS, measure="state"),
