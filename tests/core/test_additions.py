@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import stepforge
-from cases import CORE, ENTRIES, build, config_for, tolerance
+from cases import CORE, ENTRIES, build, config_for, pair_for, tolerance
 from stepforge import create_optimizer
-from support import SHAPES, assert_same, clones, flat, gap, make_params, quietly, run, set_grads, step_each
+from support import SHAPES, assert_same, clones, flat, gap, make_params, quietly, run, set_grads, step_each, tag_pairs
 from variants import mostly_eager
 
 
@@ -58,6 +58,7 @@ def test_lora_plus_steps_b_as_a_higher_rate_would(case, names, compiles, request
 
     def moves(ratio):
         params = make_params([(4, 24), (24, 4)])
+        params = tag_pairs(params) if pair_for(case) and not names else params
         start = clones(params)
         named = [(f"attn.{name}", param) for name, param in zip(names, params, strict=True)] if names else params
         optimizer = create_optimizer(named, config_for(case, loraplus_ratio=ratio, weight_decay=0.0, compile=compiles))

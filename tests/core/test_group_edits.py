@@ -13,7 +13,7 @@ from stepforge.options import OPTIONS
 from support import assert_same, clones, gap, make_params, quietly, run, set_grads, snapshot, step_each, through_file
 from variants import both_back_ends
 
-SHAPES = ((6, 4), (6, 4), (3, 5), (7,), (7,))
+SHAPES = ((6, 4), (6, 4), (4, 5), (7,), (7,))
 NAMES = ("q", "k", "v", "bias", "gain")
 every_driver = pytest.mark.parametrize("take_step", [lambda optimizer: optimizer.step(), step_each])
 
@@ -178,7 +178,7 @@ def test_skips_and_names_follow_their_parameters(compiles):
 @every_entry
 @pytest.mark.parametrize("named", [False, True])
 def test_a_group_may_be_added_to_an_optimizer_that_was_built_from_a_module(case, named):
-    first, second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+    first, second = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)), torch.nn.Linear(4, 4)
     optimizer, before = quietly(build, case, first), clones(second.parameters())
     optimizer.add_param_group({"params": second.named_parameters() if named else second.parameters()})
     run(optimizer, list(second.parameters()), 3)

@@ -9,7 +9,7 @@ import torch
 
 import stepforge
 from cases import CORE
-from support import state_bytes
+from support import make_params, state_bytes, tag_pairs
 
 every_class = pytest.mark.parametrize("entry", CORE, ids=lambda entry: entry.name)
 
@@ -31,8 +31,9 @@ def test_the_stated_size_of_the_state_is_the_measured_one(entry):
     stated = re.search(r"State:.*?([\d.]+) bytes a weight in fp32 and ([\d.]+) in bf16", " ".join(cls.__doc__.split()))
     assert stated, "The class's docstring needs: State: ... N bytes a weight in fp32 and M in bf16"
     for dtype, size in zip((torch.float32, torch.bfloat16), stated.groups(), strict=True):
-        param = torch.nn.Parameter(torch.zeros(256, 256, dtype=dtype))
-        param.grad = torch.ones_like(param)
-        (optimizer := cls([param])).step()
-        assert state_bytes(optimizer) / param.numel() == pytest.approx(float(size), abs=0.08)
-        assert optimizer.planned_state_bytes(param) == state_bytes(optimizer)
+        params = make_params([(256, 256)] * (1 + entry.takes_pairs), dtype)
+        for param in tag_pairs(params):
+            param.grad = torch.ones_like(param)
+        (optimizer := cls(params)).step()
+        assert state_bytes(optimizer) / 256**2 / len(params) == pytest.approx(float(size), abs=0.08)
+        assert sum(map(optimizer.planned_state_bytes, params)) == state_bytes(optimizer)

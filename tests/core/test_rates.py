@@ -8,7 +8,7 @@ import torch
 from diffusers import optimization
 from torch.optim import lr_scheduler, swa_utils
 
-from cases import build, every_entry
+from cases import build, every_entry, pair_for
 from stepforge import MARS, AdamW, ConfigError, StepforgeWarning
 from support import assert_same, clones, gap, make_params, run, through_file
 
@@ -59,7 +59,7 @@ def test_each_step_of_a_schedule_follows_torch_and_survives_a_file(name, rate):
 def test_any_form_of_a_rate_means_its_number(case, written):
     results = []
     for rate in (written, max(0.0, float(numpy.asarray(written).sum()))):
-        params = make_params(SHAPES)
+        params = make_params([*SHAPES, *pair_for(case)])
         optimizer = build(case, params)
         run(optimizer, params, 2)
         for group in optimizer.param_groups:

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import stepforge
-from cases import build, every_entry
+from cases import build, every_entry_without_pairs
 from stepforge import StepforgeWarning
 from support import assert_same, make_params, quietly, through_file
 
@@ -46,7 +46,7 @@ def all_differ(params):
     return not any(torch.equal(one, other) for place, one in enumerate(params) for other in params[:place])
 
 
-@every_entry
+@every_entry_without_pairs
 def test_twins_round_differently_and_resume_bit_for_bit(case):
     def start(params):
         return hooked(params, lambda own: build(case, own))

@@ -9,7 +9,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import library_entries
-from cases import CORE
+from cases import CORE, pair_for
 from stepforge import (
     CAME,
     AdamW,
@@ -22,7 +22,7 @@ from stepforge import (
 )
 from stepforge.core import stalls
 from stepforge.core.library_stalls import LibraryWatch
-from support import assert_same, flat, gap, make_params, quietly, run, seeded, step_each
+from support import assert_same, flat, gap, make_params, quietly, run, seeded, step_each, tag_pairs
 
 SHAPES = [(80, 64), (36,)]
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -66,8 +66,9 @@ def test_each_entry_tells_of_lost_steps_at_the_first_and_its_cures_work(entry):
     slow["compile"] = False  # the warning comes before any kernel, and each cure would build its own
 
     def warnings_by_step(dtype=BF16, **settings):
-        params = make_params([(12, 8), (36,)], dtype)
-        optimizer = create_optimizer(params, OptimizerConfig.from_dict(dict(slow, optimizer=entry.name, **settings)))
+        params = tag_pairs(make_params([(12, 8), (36,), *pair_for(entry.name)], dtype))
+        config = OptimizerConfig.from_dict(dict(slow, optimizer=entry.name, **settings))
+        optimizer = quietly(create_optimizer, params, config) if entry.takes_pairs else create_optimizer(params, config)
         return [told(run, optimizer, params, 1) for _ in range(2)]
 
     (message,), later = warnings_by_step(stochastic_rounding=False)

@@ -8,7 +8,7 @@ from torch.optim import lr_scheduler
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from cases import ENTRIES, UNCLIPPED, build, tolerance
+from cases import ENTRIES, UNCLIPPED, build, pair_for, tolerance
 from stepforge import AdamW, AdamW_adv, ConfigError, Prodigy_adv, StateError, StepError, install_fused_back_pass
 from support import (
     assert_same,
@@ -23,6 +23,7 @@ from support import (
     state_bytes,
     step_each,
     stepped,
+    tag_pairs,
 )
 from variants import both_back_ends, rotated
 
@@ -88,7 +89,9 @@ def test_eager_operations_follow_the_batches_and_not_the_tensors(case):
 
     counts = []
     for tensors in (5, 50):
-        params = make_params([(16, 8)] * tensors, torch.bfloat16)
+        params = make_params([(16, 8), *pair_for(case)] * tensors, torch.bfloat16)
+        for start in range(0, len(params), 3) if pair_for(case) else ():
+            tag_pairs(params[start : start + 3])
         optimizer = build(case, params, compile=False)
         run(optimizer, params, 2)
         with Counting() as counting:

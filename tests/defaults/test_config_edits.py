@@ -9,7 +9,7 @@ import stepforge
 from cases import CORE
 from stepforge import StateError
 from stepforge.wrappers import innermost
-from support import assert_same, make_params, quietly, run, through_file
+from support import assert_same, make_params, quietly, run, tag_pairs, through_file
 
 SCHEDULES = {
     "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step),
@@ -39,6 +39,8 @@ class Run:
         torch.manual_seed(0)
         self.arguments = arguments
         self.model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+        if arguments.get("optimizer") == "POLORA":
+            tag_pairs(list(self.model.parameters()))
         self.optimizer = quietly(stepforge.Optimizer, self.model.parameters(), rate, **arguments)
         self.schedule = schedule and SCHEDULES[schedule](self.optimizer)
 

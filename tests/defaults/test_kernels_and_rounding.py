@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import stepforge
-from cases import CORE, build, every_entry
+from cases import CORE, build, every_entry, pair_for
 from stepforge import CompileFallbackWarning, OptimizerConfig, create_optimizer, list_presets, load_preset
 from stepforge.engine.backends import compiler, inductor
 from stepforge.engine.backends.generated.target import ToolchainError
 from stepforge.storage import rounding
 from stepforge.storage.weights import Compensated, Master, Remainder
-from support import make_params, quietly, run, seeded
+from support import make_params, quietly, run, seeded, tag_pairs
 
 SHORT = (torch.bfloat16, torch.float16)
 EXACT = [{}, dict(master_weights="fp32"), dict(master_weights="24bit"), dict(kahan_sum=True)]
@@ -31,7 +31,7 @@ FORMATS = [(entry.name, settings) for entry in CORE for settings in state_format
 @pytest.mark.slow
 @pytest.mark.parametrize(("case", "settings"), FORMATS, ids=str)
 def test_every_entry_has_a_generated_kernel_in_every_state_format(case, settings):
-    params = make_params([(16, 256)], torch.bfloat16)
+    params = make_params(pair_for(case) or [(16, 256)], torch.bfloat16)
     optimizer = quietly(build, case, params, **settings)
     run(optimizer, params, 2)
     assert (optimizer.compile_failures, optimizer.compile_backends["cpu"].name) == ({}, "generated")
@@ -41,7 +41,7 @@ def test_every_entry_has_a_generated_kernel_in_every_state_format(case, settings
 @pytest.mark.parametrize("name", stepforge.registry.DECLARATIONS)
 def test_every_class_and_entry_compiles_and_rounds_stochastically(name):
     record = stepforge.registry.DECLARATIONS[name]
-    defaults = getattr(stepforge, name)(make_params()).defaults
+    defaults = getattr(stepforge, name)(tag_pairs(make_params())).defaults
     assert (defaults["compiled_optimizer"], defaults["stochastic_rounding"]) == ("auto", True)
     for settings in (OptimizerConfig(each.name).settings() for each in record.entries):
         assert (settings["compile"], settings["stochastic_rounding"]) == ("auto", True)
@@ -136,7 +136,7 @@ def test_weights_that_are_not_finite_stay_so_and_so_does_their_average(settings,
 
 @every_entry
 def test_no_entry_turns_a_nan_weight_into_a_number(case):
-    (param,) = params = make_params([(16, 256)], torch.bfloat16)
+    param, *_ = params = make_params(pair_for(case) or [(16, 256)], torch.bfloat16)
     optimizer = quietly(build, case, params)
     run(optimizer, params, 2)
     param.data[0, :2] = torch.tensor([torch.nan, torch.inf])

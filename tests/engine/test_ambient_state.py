@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from cases import CASES, REPEATS, build
+from cases import CASES, REPEATS, build, pair_for
 from stepforge import AdamW_adv
 from stepforge.engine.ambient import PRECISION_BY_BACKEND, exact_products
 from stepforge.engine.backends import compiler, inductor
@@ -70,7 +70,8 @@ TRAINERS = {
 
 def trained(case, trainer, **settings):
     """Builds, steps and resumes under the trainer's settings, and takes a step without them after each."""
-    params, generators = make_params(SHAPES, (torch.bfloat16,)), (torch.get_rng_state(), random.getstate())
+    params = make_params([*SHAPES, *pair_for(case)], (torch.bfloat16,))
+    generators = torch.get_rng_state(), random.getstate()
     set_grads(params, 0)
     with trainer():
         optimizer = build(case, params, **settings)

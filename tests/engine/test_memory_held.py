@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cases import CASES, REPEATS, build, every_entry, tolerance
+from cases import CASES, REPEATS, build, every_entry, pair_for, tolerance
 from needs import eager_and_compiled
 from stepforge import AdamW, AdamW_adv
 from stepforge.core.sharding import Sharding
@@ -73,7 +73,7 @@ def test_tiles_follow_the_whole_tensor_on_any_shape(case, monkeypatch):
 @every_entry
 @eager_and_compiled
 def test_deleting_an_optimizer_frees_its_state_at_once(case, compiled):
-    params = make_params([(24, 16)] * 2)
+    params = make_params([*pair_for(case), (24, 16), (24, 16)])
     run(build(case, params, compile=compiled), params, 1)  # what torch imports on first use holds the caller's frames
     gc.disable()
     try:

@@ -1,8 +1,11 @@
 """The one table of configurations that the invariant tests run over."""
 
 import pytest
+from torch.nn import Module
 
 from stepforge import OptimizerConfig, create_optimizer, registry
+from stepforge.factory.parameters import take_inventory
+from support import tag_pairs
 
 CORE = [entry for entry in registry.entries() if entry.on_core]
 ENTRIES = [entry.name for entry in CORE]
@@ -46,6 +49,7 @@ _SPECIAL = {
     "PRODIGY-coupled": dict(decouple=False, weight_decay=0.1, use_bias_correction=True),
     "ADAFACTOR-scaled": dict(beta1=0.9, scale_parameter=True, weight_decay=0.1),
     "ADAMW-additions": dict(ema_decay=0.9, ema_warmup=True, clip_grad_norm=8.0, kahan_sum=True),
+    "POLORA-additions": dict(ema_decay=0.9, clip_grad_norm=8.0, state_precision="int8_sr", loraplus_ratio=2.0),
     "MUON-polar": dict(polar_express=True, ema_decay=0.9),
     "SCHEDULE_FREE_ADAMW-weighted": dict(warmup_steps=3, r=1.0, state_precision="int8_sr", master_weights=True),
     "PRODIGY_PLUS_SCHEDULE_FREE-speed": dict(use_speed=True, use_adopt=True, weight_decay=0.1, d0=1e-2),
@@ -75,6 +79,8 @@ def config_for(name, **settings):
         lively |= dict(min_lr=8e-3, max_lr=0.012, lr_bump=1e-3)
     if name == "SCHEDULE_FREE_RADAM":  # or its first four steps would move nothing, and the next few hardly
         lively |= dict(silent_sgd_phase=False, learning_rate=0.05, beta2=0.9)
+    if name == "POLORA":
+        lively |= dict(learning_rate=0.2, auxiliary_lr_ratio=0.05)
     if name == "SCHEDULE_FREE_SGD":
         lively["learning_rate"] = 0.05
     return OptimizerConfig.from_dict({"optimizer": name, **lively, **settings})
@@ -101,10 +107,19 @@ UNCLIPPED = [case for case, (_, settings) in CASES.items() if "clip_grad_norm" n
 
 every_case = pytest.mark.parametrize("case", CASES)
 every_entry = pytest.mark.parametrize("case", ENTRIES)
+# For tests of a whole model, or of a tensor by itself.
+every_entry_without_pairs = pytest.mark.parametrize("case", [entry.name for entry in CORE if not entry.takes_pairs])
+
+
+def pair_for(case):
+    """The shapes of a LoRA's A and B, if the case needs one among its tensors."""
+    return [(4, 32), (20, 4)] if registry.get(CASES[case][0]).takes_pairs else []
 
 
 def build(case, params, **settings):
     name, own = CASES[case]
+    if registry.get(name).takes_pairs:
+        tag_pairs(take_inventory(params := params if isinstance(params, Module) else list(params)).params)
     return create_optimizer(params, config_for(name, **{**own, **settings}))
 
 

@@ -2,13 +2,15 @@
 
 import io
 import warnings
+from itertools import permutations
 
 import torch
 
 import stepforge
 from stepforge.engine import plans
 
-SHAPES = ((24, 16), (24, 16), (24, 16), (12, 40), (8, 6, 3, 3), (8, 6, 3, 3), (36,), (36,))
+# The third and fourth can be a LoRA's B and A.
+SHAPES = ((24, 16), (24, 16), (24, 16), (16, 30), (8, 6, 3, 3), (8, 6, 3, 3), (36,), (36,))
 MATRICES = tuple(shape for shape in SHAPES if len(shape) > 1)
 
 
@@ -35,6 +37,17 @@ def make_tagged(shapes=TAGGED_SHAPES, **details):
     for param, tag in zip(params, ("_is_lora_A", "_is_lora_B", "_is_dora_scale", "_is_oft"), strict=False):
         setattr(param, tag, True)
     params[3]._oft_scale_factor = 3.0
+    return params
+
+
+def tag_pairs(params):
+    """Tag as a LoRA's A and B the last tensors whose shapes allow it, unless there are such tags already."""
+    if any(hasattr(param, "_is_lora_A") for param in params):
+        return params
+    for down, up in permutations(reversed(params), 2):
+        if down.dim() > 1 and up.dim() == 2 and len(down) == up.shape[1] and down.numel() and up.numel():
+            down._is_lora_A = up._is_lora_B = True
+            break
     return params
 
 

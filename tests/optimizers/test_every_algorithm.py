@@ -5,7 +5,7 @@ import pickle
 
 import torch
 
-from cases import CASES, build, tolerance
+from cases import CASES, build, pair_for, tolerance
 from stepforge import registry
 from support import DRIVES, SHAPES, assert_same, flat, gap, make_params, run, set_grads
 from variants import rotated
@@ -30,7 +30,7 @@ def test_any_layout_gives_the_contiguous_result(case, compiles):
 
 @rotated()
 def test_empty_scalar_and_prime_sized_tensors(case, compiles):
-    shapes = [(0,), (4, 0), (), (1,), (101,), (2, 53), (5, 7)]
+    shapes = [(0,), (4, 0), (), (1,), (101,), (2, 53), (5, 7), *pair_for(case)]
     params = make_params(shapes)
     run(build(case, params, compile=compiles), params, 4)
     assert flat(params).isfinite().all()

@@ -2,18 +2,17 @@
 
 import re
 import weakref
-from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from cases import CASES, config_for, every_entry
+from cases import CASES, config_for, every_entry, every_entry_without_pairs
 from headers import write_header
 from stepforge import create_optimizer, install_fused_back_pass
 from stepforge.cli import main
-from stepforge.factory.memory import estimate_state_bytes, state_bytes
+from stepforge.factory.memory import footprint, state_bytes
 from stepforge.jobs.built_in import job_for
 from stepforge.presets import Preset, read_preset
 from stepforge.sizing.memory import memory_of
@@ -57,7 +56,7 @@ def predicted_and_measured(model, config, training, adapt=lambda model: model):
 
 @pytest.mark.filterwarnings("ignore::stepforge.errors.StepforgeWarning")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@every_entry
+@every_entry_without_pairs
 def test_a_full_fine_tune_takes_what_was_said(case, dtype):
     predicted, measured = predicted_and_measured(Model().to(dtype), config_for(case), {})
     assert predicted == measured
@@ -80,9 +79,10 @@ def test_a_lora_of_pefts_takes_what_was_said(case, targets):
 def test_the_state_of_every_format_takes_what_was_said(case, dtype):
     name, settings = CASES.get(case, ("ADAMW", dict(trac=True, lookahead=True)))
     config, params = config_for(name, **settings), make_params(dtype=dtype)
-    optimizer = create_optimizer(params, config)
+    names = ["q", "k", "v.lora_B", "v.lora_A", "conv1", "conv2", "bias", "gain"]
+    optimizer = create_optimizer(zip(names, params, strict=True), config)
     run(optimizer, params, 2)
-    assert estimate_state_bytes(config, Counter(SHAPES), dtype) == state_bytes(optimizer)
+    assert footprint(config, dict(zip(names, SHAPES, strict=True)), dtype).state == state_bytes(optimizer)
 
 
 @pytest.mark.parametrize("overrides", [[], ["accumulation=2"]])

@@ -26,6 +26,7 @@ _MOST_EVER = 4  # times `most`, however long the run
 class Change:
     def __init__(self, group: Group, layers: Sequence[Layer], limits: ChangeLimits) -> None:
         self.limits, self._layers, self._full_steps = limits, layers, group.full_steps
+        self._is_linear = limits is EMBEDDING_CHANGE or group.takes_pairs  # in the rate
         self._warm_steps = max(group.warm_steps, self._full_steps)  # a decay is no excuse, as the run then ends
         self.series = medians(layer.change for layer in layers)
         self.step, self.latest = max(self.series.items())
@@ -64,7 +65,7 @@ class Change:
         A LoRA's B grows with the rate r, and A moves about as far as B. So BA goes with r sqrt(1 + (r B / A)^2).
         But the loss pulls a ruined run back, so that needs a deeper cut.
         """
-        if self.limits is EMBEDDING_CHANGE:
+        if self._is_linear:
             return factor
         downs, ups = (medians(each.weight for each in self._layers if each.role == role) for role in ("down", "up"))
         between: float = factor**0.75

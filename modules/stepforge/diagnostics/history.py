@@ -21,6 +21,7 @@ from stepforge.diagnostics.journal import (
     SUFFIX,
 )
 from stepforge.errors import ConfigError, naming
+from stepforge.registry import DECLARATIONS
 
 FIGURES = ("grad", "weight", "update", "lost", "beta2", "learnt", "change")
 _COUNTS = ("skipped", "unused")
@@ -33,6 +34,7 @@ _SWITCH_ON = "Train with diagnostics=true, which records from the first step, or
 @dataclass(eq=False)
 class Group:
     name: str
+    takes_pairs: bool = False  # its rate is then about a step's change to a layer, whatever the adapter's alpha
     rates: dict[int, dict[str, float]] = field(default_factory=dict)  # by step: lr, and any d with its settings
 
     def series(self, key: str) -> dict[int, float]:
@@ -212,7 +214,8 @@ class Reader:
         part = entry["part"]
         self._parts.pop(part, None)  # if this line is damaged, its records must not go to the layers of the last
         names = [str(name) or f"group {number}" for number, name in enumerate(entry["groups"])]
-        groups = [self._groups.setdefault((number, name), Group(name)) for number, name in enumerate(names)]
+        takes_pairs = (declared := DECLARATIONS.get(entry["algorithm"])) is not None and declared.takes_pairs
+        groups = [self._groups.setdefault(key, Group(key[1], takes_pairs)) for key in enumerate(names)]
         layers, seen = [], Counter[str]()
         for place, each in enumerate(entry["layers"]):
             shape, group = tuple(map(int, each["shape"])), groups[each["group"]]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from stepforge.diagnostics.change import CHANGE_STEPS, HEALTHY_CHANGE, Change, percent
 from stepforge.diagnostics.finding import Finding
 from stepforge.diagnostics.pace import ADAPTER, Pace
+from stepforge.registry.classic import POLORA
 
 Cure = tuple[str, tuple[str, ...]]  # in words, and as settings
 
@@ -16,8 +17,8 @@ _RUNAWAY_GROWTH, _HIGH_D = 10, 3e-3
 _USUAL_D0 = 1e-6
 _LOW_SCALE, _HIGH_SCALE = 0.25, 2  # beyond these, alpha may be the cause
 _LOW_RATE = "The learning rate is too low"
-_TOO_LITTLE = "The model hardly changes: the learning rate or alpha is too low"
-_TOO_MUCH = "The model has changed far too much: the learning rate or alpha is too high"
+_TOO_LITTLE = "The model hardly changes: {} is too low"
+_TOO_MUCH = "The model has changed far too much: {} is too high"
 HEALTHY = f"{100 * HEALTHY_CHANGE[0]:g} to {HEALTHY_CHANGE[1]:.0%} is healthy after {CHANGE_STEPS} steps"
 
 
@@ -55,7 +56,7 @@ def _too_fast(pace: Pace, others: _Others) -> Finding | None:
         evidence += " So large a change tends to wipe out what the model has learnt."
         if change:
             cure = _cure_of_change(pace, change, others, "Start again, and lower")
-            return Finding("rate-high", _TOO_MUCH, evidence, *cure)
+            return Finding("rate-high", _blaming(_TOO_MUCH, pace), evidence, *cure)
         cure = _scaled_rate(pace, others, pace.group.highest("lr") / (30 * excess), "Start again, and lower")
         return Finding("rate-high", "The learning rate is too high", evidence, *cure)
     (last, d), d0 = max(estimates.items()), pace.group.highest("d0")
@@ -86,9 +87,9 @@ def too_slow(paces: Sequence[Pace], *, is_rounded_away: bool) -> Finding | None:
             return None
         if change:
             cure = _cure_of_change(pace, change, others, "Raise")
-            return Finding("rate-low", _TOO_LITTLE if pace.is_adapter else _LOW_RATE, evidence, *cure)
+            return Finding("rate-low", _blaming(_TOO_LITTLE, pace) if pace.is_adapter else _LOW_RATE, evidence, *cure)
         rate = pace.group.series("lr").get(step, 0) * usual / peak if peak > 1e-30 else 0
-        cure = _scaled_rate(pace, others, rate or _adams_rate(pace), "Raise")
+        cure = _scaled_rate(pace, others, rate or _usual_rate(pace), "Raise")
         return Finding("rate-low", _LOW_RATE, evidence, *cure)
     (last, d), d0 = max(estimates.items()), pace.group.highest("d0")
     is_small = change.wanted_factor > 5 if change else peak < usual / 5
@@ -104,11 +105,15 @@ def too_slow(paces: Sequence[Pace], *, is_rounded_away: bool) -> Finding | None:
     elif has_stayed:
         cure = "Start d higher. If prodigy_steps or growth_rate is set, raise that too.", (f"d0={10 * d:.1g}",)
     elif change and last >= 5 * _STEPS_FOR_D and (alpha := _alpha_cure(pace, change, "Raise")):  # d has had time
-        return Finding("rate-low", _TOO_LITTLE, evidence, f"{alpha[0]}.")
+        return Finding("rate-low", _blaming(_TOO_LITTLE, pace), evidence, f"{alpha[0]}.")
     else:  # it has grown freely, and found that there is little to learn
         return None
     evidence = f"d began at {d0:.2g}, and is {d:.2g} at step {last}. {evidence}"
     return Finding("d-stuck", "Prodigy's d is stuck", evidence, *cure)
+
+
+def _blaming(title: str, pace: Pace) -> str:
+    return title.format("the learning rate" if pace.group.takes_pairs else "the learning rate or alpha")
 
 
 def _lead(pace: Pace) -> float:
@@ -127,7 +132,7 @@ def _changed(pace: Pace, change: Change, where: str, step: int) -> str:
 def _alpha_cure(pace: Pace, change: Change, verb: str) -> tuple[str, float] | None:
     """The words, and the factor that they give. Alpha is the cause if its scale is odd and the steps are not."""
     scale, alpha, rank = map(change.setting, ("scale", "alpha", "rank"))
-    if not (scale and alpha and rank) or min(scale, alpha) < 0:
+    if not (scale and alpha and rank) or min(scale, alpha) < 0 or pace.group.takes_pairs:
         return None
     wanted, peak = change.wanted_factor, max(pace.sizes.values())
     if wanted > 1 and scale < _LOW_SCALE and peak >= ADAPTER.least:
@@ -147,7 +152,7 @@ def _cure_of_change(pace: Pace, change: Change, others: _Others, verb: str) -> C
     left = change.wanted_factor / factor
     if words and 1 / 2 < left < 2:
         return f"{words}.", ()
-    rate = pace.group.highest("lr") * change.rate_factor(left) if change.latest else _adams_rate(pace)
+    rate = pace.group.highest("lr") * change.rate_factor(left) if change.latest else _usual_rate(pace)
     cure, overrides = _scaled_rate(pace, others, rate, f"Also {'raise' if left > 1 else 'lower'}" if words else verb)
     return (f"{words}. {cure}", ()) if words else (cure, overrides)
 
@@ -165,7 +170,9 @@ def _where(pace: Pace, others: _Others) -> str:
     return f" of {pace.group.name} (which has {pace.layers[0].name})" if others.are_several else ""
 
 
-def _adams_rate(pace: Pace) -> float:
+def _usual_rate(pace: Pace) -> float:
+    if pace.group.takes_pairs:
+        return float(POLORA.defaults["lr"])
     return 2e-4 if pace.is_adapter else 1e-5
 
 
@@ -174,7 +181,7 @@ def _scaled_rate(pace: Pace, others: _Others, rate: float, verb: str) -> Cure:
         fixed = ("relative_step=false", "warmup_init=false", "scale_parameter=false")
         return "With relative_step, Adafactor takes no rate. Give it one.", (
             *fixed,
-            f"learning_rate={_adams_rate(pace):g}",
+            f"learning_rate={_usual_rate(pace):g}",
         )
     if pace.group.highest("lr_bump"):
         return f"{verb} lr_bump, by which each weight's rate moves in a step, with learning_rate and max_lr.", ()

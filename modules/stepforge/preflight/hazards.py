@@ -77,7 +77,11 @@ def _missing_files(job: Job, memory: Memory) -> Iterator[Hazard]:
 def _optimizers_own(job: Job) -> Iterator[Hazard]:
     resolution = job.optimizer.resolution()
     methods = {adapter.method for part in job.parts for adapter in part.adapters}
-    if resolution.settings.get("loraplus_ratio", 1) != 1 and not job.unknown and methods.isdisjoint(("LoRA", "DoRA")):
+    has_no_lora = not job.unknown and methods.isdisjoint(("LoRA", "DoRA"))
+    if has_no_lora and resolution.entry.takes_pairs:
+        message = f"The run will stop, since {resolution.entry.name} needs a LoRA or DoRA, and this job trains none."
+        yield Fatal(Problem(None, message, "Choose another optimizer, such as ADAMW."))
+    if has_no_lora and resolution.settings.get("loraplus_ratio", 1) != 1:
         problem = Problem("loraplus_ratio", "loraplus_ratio has no effect, because this job trains no LoRA or DoRA.")
         yield Hazard(problem, [Edit(settings={"loraplus_ratio": 1})])
     for problem in resolution.problems:

@@ -19,7 +19,7 @@ def unsuitable_rates(file: TrainerFile, job: Job) -> Iterator[Hazard]:
         return
     low, high = entry.plausible_rates
     is_adapter = any(part.adapters for part in job.parts)
-    usual = entry.defaults[RATE] if high > 1 else _ADAPTERS_RATE if is_adapter else _MODELS_RATE
+    usual = entry.defaults[RATE] if high > 1 or entry.takes_pairs else _ADAPTERS_RATE if is_adapter else _MODELS_RATE
     is_librarys = not (resolution.entry.on_core and file.runs_on_core(entry))
     must_agree = entry.name in _TAKE_ONE_RATE and is_librarys and len(set(rates)) > 1
 

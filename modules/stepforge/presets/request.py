@@ -57,7 +57,7 @@ def carried_over(before: Reading, entry: Entry) -> dict[str, Any]:
 
 def needs_own_rate(old: Entry, settings: Mapping[str, Any], entry: Entry) -> bool:
     """Whether the rate among the `old` entry's settings does not suit `entry`, which then gets its default rate."""
-    if old is not entry and (_finds_rate(old) or _finds_rate(entry)):
+    if old is not entry and (_finds_rate(old) or _finds_rate(entry) or old.takes_pairs or entry.takes_pairs):
         return True
     return not old.options[RATE].is_active(settings) and not _is_plausible(settings[RATE], entry)
 

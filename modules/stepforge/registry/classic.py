@@ -257,7 +257,7 @@ POLORA = Declaration(
         EntrySpec(
             "POLORA",
             "Steps a LoRA's two matrices together, with half of AdamW's state. Wants a rate far above AdamW's.",
-            details={"plausible_rates": (1e-3, 0.3)},
+            details={"plausible_rates": (5e-4, 0.3)},
         ),
     ),
 )

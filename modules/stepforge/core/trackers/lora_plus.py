@@ -17,7 +17,6 @@ from stepforge.engine.numbers import to_device
 from stepforge.model_map import ModelMap, Role, map_of
 from stepforge.notices import note, warn
 from stepforge.stages.additions import IS_LORA_B
-from stepforge.stages.tags import tags_of
 from stepforge.utils.models import models_of
 
 _with_lora: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
@@ -53,9 +52,9 @@ class LoraMatrices(Tracker):
         model = ModelMap(params, names, {})  # where names settle it, the search for modules is saved
         if not (all(map(model.name_of, params)) and any(map(model.is_up, params))):
             model = map_of(params, names)
-        self._found = {id(param) for param in params if model.is_up(param)}
+        self._found = {id(param) for param in params if model.is_up(param) or groups.tags_of(param).is_lora_b}
         # A tensor that has a module has a name, so shapes never make a LoRA of a model's own layers.
-        is_tagged = any(tags_of(param).is_lora_b for param in params)
+        is_tagged = any(groups.tags_of(param).is_lora_b for param in params)
         bare = [[p for p in group["params"] if not (is_tagged or model.name_of(p))] for group in groups]
         if by_shape := {id(param) for each in bare for param in _second_of_pairs(each)}:
             self._found |= by_shape

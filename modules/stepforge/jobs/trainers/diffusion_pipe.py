@@ -206,6 +206,12 @@ class DiffusionPipeJob(JobReader[DiffusionPipeFile]):
                 "looks for a rate in each parameter group, which this model does not give",
                 {f"optimizer.{RELEASE}": False},
             ),
+            (
+                self.file.releases and job.optimizer.entry.takes_pairs,
+                f"optimizer.{RELEASE}",
+                f"would give each of a LoRA's matrices an optimizer, while {job.optimizer.optimizer} needs both",
+                {f"optimizer.{RELEASE}": False},
+            ),
             (not saves, "save_every_n_epochs", "needs this key, save_every_n_steps or save_every_n_examples", {}),
         ]
         yield from stopping(self.file.title, stops)
