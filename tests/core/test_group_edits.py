@@ -7,10 +7,22 @@ from functools import partial
 import pytest
 import torch
 
-from cases import CORE, build, every_entry
+from cases import CORE, build, every_entry, pair_for
 from stepforge import SOAP, AdamW, AdamW_adv, Muon, Muon_adv, SkippedStepWarning, StateError, StepError
 from stepforge.options import OPTIONS
-from support import assert_same, clones, gap, make_params, quietly, run, set_grads, snapshot, step_each, through_file
+from support import (
+    assert_same,
+    clones,
+    gap,
+    make_params,
+    quietly,
+    run,
+    set_grads,
+    snapshot,
+    step_each,
+    tag_pairs,
+    through_file,
+)
 from variants import both_back_ends
 
 SHAPES = ((6, 4), (6, 4), (4, 5), (7,), (7,))
@@ -205,7 +217,7 @@ def test_state_goes_to_the_parameter_of_its_name(case):
     params = make_params(SHAPES)
     optimizer = build(case, [{"params": list(zip(NAMES, params, strict=True)), "use_muon": True}])
     run(optimizer, params, 3)
-    later = clones(params)
+    later = tag_pairs(clones(params)) if pair_for(case) else clones(params)
     resumed = build(case, [{"params": list(zip(NAMES, later, strict=True))[::-1], "use_muon": True}])
     resumed.load_state_dict(through_file(optimizer.state_dict()))
     assert_same([resumed.state[param] for param in later], [optimizer.state[param] for param in params])

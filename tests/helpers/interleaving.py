@@ -11,10 +11,10 @@ import library_entries
 from cases import CASES, build, tolerance
 from stepforge import OptimizerConfig, create_optimizer, install_fused_back_pass, registry
 from stepforge.core.fused import can_step_alone
-from support import clones, flat, gradient, make_params, quietly, step_each, through_file
+from support import clones, flat, gradient, make_params, quietly, step_each, tag_pairs, through_file
 from variants import EVERYTHING
 
-SHAPES = ((12, 8), (12, 8), (12, 8), (4, 3, 2, 2), (9,), (9,), (12, 8), (9,), (5, 16))
+SHAPES = ((12, 8), (8, 12), (12, 8), (4, 3, 2, 2), (9,), (9,), (12, 8), (9,), (5, 16))
 AT_FIRST = 6  # the rest join later
 WRAPPERS = [{}] * 5 + [dict(lookahead=True, lookahead_k=2), dict(orthograd=True), dict(trac=True)]
 LIBRARIES = [entry for entry in library_entries.LIBRARIES if entry.is_available]
@@ -33,12 +33,16 @@ class Run(RuleBasedStateMachine):
 
     devices = ("cpu",)
     wrappers = None
+    has_pair = False  # if so, it is the first two parameters
 
     def begin(self, **options):
         self.steps, self.joined = 0, AT_FIRST
         self.params, self.plain = make_params(SHAPES, devices=self.devices), make_params(SHAPES)
-        self.optimizer = self.built(self.params[:AT_FIRST], **options)
-        self.reference = self.built(self.plain[:AT_FIRST])
+        self.optimizer = self.built(self.tagged(self.params)[:AT_FIRST], **options)
+        self.reference = self.built(self.tagged(self.plain)[:AT_FIRST])
+
+    def tagged(self, params):
+        return [*tag_pairs(params[:2]), *params[2:]] if self.has_pair else params
 
     def both(self):
         return (self.optimizer, self.params), (self.reference, self.plain)
@@ -61,7 +65,7 @@ class Run(RuleBasedStateMachine):
         quietly(DRIVERS[driver], self.optimizer)
 
     def resume(self, **options):
-        saved, later = through_file(quietly(self.optimizer.state_dict), "cpu"), clones(self.params)
+        saved, later = through_file(quietly(self.optimizer.state_dict), "cpu"), self.tagged(clones(self.params))
         groups = [
             {key: group[key] for key in ("optim_type",) if key in group}
             | {"params": [later[place_of(param, self.params)] for param in group["params"]]}
@@ -115,6 +119,7 @@ class OnTheCore(Run):
         name, settings = CASES[case]
         is_averaged = registry.get(name).schedule_free or "ema_decay" in settings  # which some wrappers refuse
         self.case, self.wrappers = case, {} if is_averaged and "orthograd" not in wrappers else wrappers
+        self.has_pair = registry.get(name).takes_pairs
         self.begin(offload_state=offload, compiles=compiles)
         self.take_step("step", set(), set())  # most faults need some state
 
@@ -150,6 +155,8 @@ class OnTheCore(Run):
     @precondition(lambda self: len(self.optimizer.param_groups[0]["params"]) > 1)
     @rule(edit=st.sampled_from(["pop", "reverse"]))
     def edit_a_list(self, edit):
+        if self.has_pair and place_of(self.optimizer.param_groups[0]["params"][-1], self.params) < 2:
+            edit = "reverse"  # half of a pair is refused
         for optimizer, _ in self.both():
             getattr(optimizer.param_groups[0]["params"], edit)()
 

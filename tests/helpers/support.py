@@ -45,7 +45,7 @@ def tag_pairs(params):
     if any(hasattr(param, "_is_lora_A") for param in params):
         return params
     for down, up in permutations(reversed(params), 2):
-        if down.dim() > 1 and up.dim() == 2 and len(down) == up.shape[1] and down.numel() and up.numel():
+        if down.dim() == up.dim() == 2 and 0 < len(down) == up.shape[1] <= min(down.shape[1], len(up)):
             down._is_lora_A = up._is_lora_B = True
             break
     return params
