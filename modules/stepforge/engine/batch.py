@@ -1,9 +1,9 @@
 """Batches: the sets of parameters that are stepped together."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import eq, is_
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +19,8 @@ from stepforge.errors import StateError, StepError
 from stepforge.stages.tags import Tags
 from stepforge.storage.noise import moved_on, parameter_key
 
-if TYPE_CHECKING:
-    from stepforge.engine.cohorts import Cohort
-
 State = dict[str, Any]
+PartnerOf = Callable[[Tensor], Tensor | None]
 Rows = Mapping[str, Sequence[Tensor]]  # for each key, one tensor for each member of a batch
 
 
@@ -121,6 +119,21 @@ class StackedBatch(Batch):
             for state in states
             for key in self.keys
         )
+
+
+class Cohort:
+    """Batches that hold both factors of some LoRAs of one rank. Its rows are their members, in order."""
+
+    def __init__(self, batches: Sequence[Batch], partner_of: PartnerOf) -> None:
+        self.device = next((each.device for each in batches if each.device.type != "cpu"), batches[0].device)
+        self.sizes = [len(batch.params) for batch in batches]
+        params = [param for batch in batches for param in batch.params]
+        rows = {id(param): row for row, param in enumerate(params)}
+        partners = [rows[id(partner_of(param))] for param in params]
+        self._partners = to_device(torch.tensor(partners, device="cpu"), self.device)
+
+    def partners(self, stack: Tensor) -> Tensor:
+        return stack.index_select(0, self._partners)
 
 
 def are_same(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:

@@ -1,34 +1,13 @@
-"""Cohorts: the batches of LoRA factors of one rank, whose small matrices are worked on together."""
+"""Divides the factors of LoRAs into cohorts: by rank, and then by size."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
-import torch
-from torch import Tensor
-
-from stepforge.engine.batch import Batch, BatchItem
+from stepforge.engine.batch import BatchItem, PartnerOf
 from stepforge.engine.kernel import working_dtype
-from stepforge.engine.numbers import to_device
-
-PartnerOf = Callable[[Tensor], Tensor | None]
 
 # A cohort holds its updates in fp32 all at once, so it is cut at this many batches' worth: 200 MB on a card.
 _MOST_BATCHES = 16
-
-
-class Cohort:
-    """Has both factors of each of its pairs. Its rows are its batches' members, in order."""
-
-    def __init__(self, batches: Sequence[Batch], partner_of: PartnerOf) -> None:
-        self.device = next((each.device for each in batches if each.device.type != "cpu"), batches[0].device)
-        self.sizes = [len(batch.params) for batch in batches]
-        params = [param for batch in batches for param in batch.params]
-        rows = {id(param): row for row, param in enumerate(params)}
-        partners = [rows[id(partner_of(param))] for param in params]
-        self._partners = to_device(torch.tensor(partners, device="cpu"), self.device)
-
-    def partners(self, stack: Tensor) -> Tensor:
-        return stack.index_select(0, self._partners)
 
 
 def in_cohorts(items: Sequence[BatchItem], partner_of: PartnerOf) -> Iterator[list[BatchItem]]:

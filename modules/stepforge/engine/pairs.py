@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from stepforge.engine.ambient import exact_products
-from stepforge.engine.batch import Rows, StackedBatch
-from stepforge.engine.cohorts import Cohort
+from stepforge.engine.batch import Cohort, Rows, StackedBatch
 from stepforge.engine.kernel import Tensors, without_autocast, working_dtype
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.passes import PassRunner

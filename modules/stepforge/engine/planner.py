@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from stepforge.engine.batch import Batch, BatchItem, Member, StackedBatch, State, shape_key_of
-from stepforge.engine.cohorts import Cohort, in_cohorts
+from stepforge.engine.batch import Batch, BatchItem, Cohort, Member, StackedBatch, State, shape_key_of
+from stepforge.engine.cohorts import in_cohorts
 from stepforge.engine.in_place import InPlaceBatch, can_wait
 from stepforge.engine.multi_tensor import in_place_batches
 from stepforge.engine.numbers import Numbers

@@ -340,7 +340,7 @@ class PoLoRA(_PoLoRA):
     """Steps the two matrices of each LoRA or DoRA together. It finds them by their modules, names or tags."""
 
     def __init__(
-        self, params: Params, lr: float | Tensor = 0.01, betas: Sequence[float] = (0.9, 0.99), *, eps: float = 1e-08,
+        self, params: Params, lr: float | Tensor = 0.02, betas: Sequence[float] = (0.9, 0.99), *, eps: float = 1e-08,
         auxiliary_lr_ratio: float = 0.01, adapter_scale: float | None = None, weight_decay: float = 0.0,
         state_precision: str = 'auto', stochastic_rounding: bool = True, compiled_optimizer: bool | str = 'auto',
         **execution: Unpack[_Execution],

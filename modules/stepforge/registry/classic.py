@@ -231,7 +231,7 @@ POLORA = Declaration(
     name="PoLoRA",
     module="polora",
     family="Muon",
-    positional={"lr": 0.01, "betas": (0.9, 0.99)},
+    positional={"lr": 0.02, "betas": (0.9, 0.99)},
     keywords={"eps": 1e-8, "auxiliary_lr_ratio": 0.01, "adapter_scale": None},
     options={
         "auxiliary_lr_ratio": Option(
@@ -257,7 +257,7 @@ POLORA = Declaration(
         EntrySpec(
             "POLORA",
             "Steps a LoRA's two matrices together, with half of AdamW's state. Wants a rate far above AdamW's.",
-            details={"plausible_rates": (5e-4, 0.3)},
+            details={"plausible_rates": (1e-3, 0.5)},
         ),
     ),
 )

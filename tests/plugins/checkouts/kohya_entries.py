@@ -6,6 +6,7 @@ A job for the launcher: `kohya_entries.py TRAINER FOLDER`. It writes each case's
 import json
 import sys
 from argparse import Namespace
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
@@ -28,6 +29,7 @@ else:
 def network():
     torch.manual_seed(0)
     layers = torch.nn.Linear(64, 80), torch.nn.LayerNorm(80), torch.nn.Linear(80, 8)
+    layers += (torch.nn.Sequential(OrderedDict(lora_down=torch.nn.Linear(8, 2), lora_up=torch.nn.Linear(2, 8))),)
     return torch.nn.ModuleDict({"transformer_blocks": torch.nn.Sequential(*layers)})
 
 

@@ -187,6 +187,13 @@ def test_it_resumes_bit_for_bit_attached(train, script, flags):
     check_resume(train, script, flags)
 
 
+@pytest.mark.parametrize("script", LORAS)
+def test_polora_finds_every_pair_with_its_scale_and_resumes(train, script):
+    run = check_resume(train, script, f"{OURS} preset='lora-polora' --learning_rate 0.02")
+    assert "cannot read" not in run.log
+    assert all(any("curvature" in key for key in state) for state in run.optimizer()["state"].values())
+
+
 @pytest.mark.parametrize("script", ["train_network", "zimage_train_network"])
 def test_a_rate_and_a_setting_that_are_edited_before_a_resume_act_and_are_logged(train, script):
     flags = f"{EACH_EPOCH} --lr_scheduler constant_with_warmup --lr_warmup_steps 8 {OURS} optimizer='ADAMW'"

@@ -112,12 +112,13 @@ def test_an_exported_preset_runs_as_its_name_does(trainer):
     [
         ("lora-prodigy", {"d0": 1e-4}, 1.0),
         ("lora-muon", {}, 1.5e-3),
+        ("lora-polora", {}, 0.02),
         ("adamw_8bit", {"min_8bit_size": 64}, 1e-3),
         ("profile-mars", {}, 3e-4),
         ("lora-plus-ema", {}, 1e-3),
         ("lora-schedule-free", {"warmup_steps": 2}, 1e-3),
     ],
-    ids=["prodigy", "muon", "8-bit", "mars", "ema", "schedule-free"],
+    ids=["prodigy", "muon", "polora", "8-bit", "mars", "ema", "schedule-free"],
 )
 def test_a_resumed_run_is_the_unbroken_one(trainer, name, arguments, rate):
     whole = trainer.train("whole", f"stepforge-{name}", arguments, rate=rate)
@@ -127,6 +128,18 @@ def test_a_resumed_run_is_the_unbroken_one(trainer, name, arguments, rate):
     assert not torch.equal(flat(whole.steps[3]["before"]), flat(whole.steps[5]["after"]))
     assert_same(resumed.last, whole.last)
     assert_same(trainer.saved(resumed), trainer.saved(whole))
+
+
+@on(*TRAINERS)
+def test_polora_finds_every_pair_with_its_scale(trainer):
+    run = trainer.train("run", trainer.adamw, exported="lora-polora", steps=2)
+    assert run.is_ours and "cannot read" not in run.log and "AdamW gets" not in run.log
+
+
+@on(DiffusionPipe)
+def test_polora_refuses_gradient_release(trainer):
+    run = trainer.train("run", "stepforge-lora-polora", RELEASE, rate=0.02, fails=True)
+    assert not run.steps and "without its partner" in run.log
 
 
 @on(*TRAINERS)

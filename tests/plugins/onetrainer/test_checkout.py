@@ -157,15 +157,16 @@ def test_a_lora_continues_from_a_stock_backup_with_edits(trainer):
             dict(training_method="FINE_TUNE", output_model_format="DIFFUSERS"),
         ),
         (OptimizerConfig("LION_PRODIGY_ADV", fused_back_pass=True), {}),
+        (OptimizerConfig("POLORA", fused_back_pass=True), dict(lora_decompose=True)),
     ],
-    ids=["fused fine-tune", "added entry"],
+    ids=["fused fine-tune", "added entry", "pairs"],
 )
 def test_it_trains_backs_up_and_resumes(trainer, optimizer, job):
     trainer.switch("enable")
     for epochs in (1, 2):
         log, backup = trainer.train(optimizer.optimizer, optimizer, epochs=epochs, **job)
         assert f"{optimizer.optimizer} was built by stepforge" in log and "afresh" not in log
-        assert steps_of(backup) == {4 * epochs}
+        assert steps_of(backup) == {4 * epochs} and "cannot read" not in log
 
 
 def test_a_spawned_rank_has_the_plugin(trainer):
