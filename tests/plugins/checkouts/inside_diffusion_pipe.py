@@ -2,7 +2,7 @@
 
 Stood in for: the model (four small blocks), the cached dataset (random vectors), the git submodules and
 torch.cuda.set_device. With IN_FLIGHT set, a batch runs all its forwards before its backwards, as an early stage does.
-With RANKS set, the job is that of `pipe_on_images` instead.
+With RANKS set, the job is that of `pipe_on_images` instead. With LORA set, the blocks get PEFT's LoRA.
 """
 
 import os
@@ -36,6 +36,9 @@ class Model:
         torch.manual_seed(0)
         blocks = nn.ModuleList(StandInBlock() for _ in range(4))
         self.net = nn.ModuleDict({"blocks": blocks}).to(config["model"]["dtype"])
+        if os.environ.get("LORA"):
+            peft = import_module("peft")
+            peft.get_peft_model(self.net, peft.LoraConfig(r=4, lora_alpha=4, target_modules=["proj"]))
         for name, param in self.net.named_parameters():
             param.original_name = name
         self.rate = config["optimizer"]["lr"]

@@ -21,6 +21,7 @@ from support import assert_same, clones, flat, gap
 pytestmark = pytest.mark.slow
 TRAINERS = (AiToolkit, SimpleTuner, DiffusionPipe)
 RELEASE = {"gradient_release": True}
+WITH_LORA = {"environment": {"LORA": "1"}}  # only diffusion-pipe's model has none otherwise
 
 
 @pytest.fixture(scope="module")
@@ -121,9 +122,10 @@ def test_an_exported_preset_runs_as_its_name_does(trainer):
     ids=["prodigy", "muon", "polora", "8-bit", "mars", "ema", "schedule-free"],
 )
 def test_a_resumed_run_is_the_unbroken_one(trainer, name, arguments, rate):
-    whole = trainer.train("whole", f"stepforge-{name}", arguments, rate=rate)
+    job = dict(rate=rate, **(WITH_LORA if "polora" in name else {}))
+    whole = trainer.train("whole", f"stepforge-{name}", arguments, **job)
     for steps in (3, 6):
-        resumed = trainer.train("resumed", f"stepforge-{name}", arguments, rate=rate, steps=steps)
+        resumed = trainer.train("resumed", f"stepforge-{name}", arguments, steps=steps, **job)
     assert whole.is_ours and (len(whole.steps), len(resumed.steps)) == (6, 3)
     assert not torch.equal(flat(whole.steps[3]["before"]), flat(whole.steps[5]["after"]))
     assert_same(resumed.last, whole.last)
@@ -132,13 +134,13 @@ def test_a_resumed_run_is_the_unbroken_one(trainer, name, arguments, rate):
 
 @on(*TRAINERS)
 def test_polora_finds_every_pair_with_its_scale(trainer):
-    run = trainer.train("run", trainer.adamw, exported="lora-polora", steps=2)
+    run = trainer.train("run", trainer.adamw, exported="lora-polora", steps=2, **WITH_LORA)
     assert run.is_ours and "cannot read" not in run.log and "AdamW gets" not in run.log
 
 
 @on(DiffusionPipe)
 def test_polora_refuses_gradient_release(trainer):
-    run = trainer.train("run", "stepforge-lora-polora", RELEASE, rate=0.02, fails=True)
+    run = trainer.train("run", "stepforge-lora-polora", RELEASE, rate=0.02, fails=True, **WITH_LORA)
     assert not run.steps and "without its partner" in run.log
 
 
