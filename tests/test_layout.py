@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import stepforge
+from support import make_params, tag_pairs
 
 ROOT = Path(stepforge.__file__).parent
 TREES = {path.relative_to(ROOT): ast.parse(path.read_text(encoding="utf-8")) for path in ROOT.rglob("*.py")}
@@ -78,7 +79,7 @@ def test_nothing_in_a_folder_imports_in_a_circle(folder):
 
 
 def test_nothing_reaches_into_a_core_optimizer():
-    optimizers = [getattr(stepforge, name)([{"params": []}]) for name in stepforge.registry.DECLARATIONS]
+    optimizers = [getattr(stepforge, name)(tag_pairs(make_params())) for name in stepforge.registry.DECLARATIONS]
     ours = [vars(kind) for each in optimizers for kind in type(each).__mro__ if kind.__module__.startswith("stepforge")]
     names = {"_core", *(name for each in ours for name in each)}
     assert "_core" in vars(optimizers[0])

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -83,6 +84,51 @@ def test_a_pair_that_an_edit_splits_is_refused_before_anything_moves():
     optimizer.add_param_group({"params": [last]})
     optimizer.step()
     assert optimizer.role_of(last) == "polora" and not torch.equal(last, before[-1])
+
+
+def test_a_matrix_that_loses_its_partner_starts_adamw_afresh():
+    model = lora_model()
+    optimizer = PoLoRA(trained(model))
+    train(model, optimizer, 30)
+    up = optimizer.param_groups[0]["params"][1]
+    optimizer.param_groups[0]["params"].pop(0).requires_grad_(False)
+    before = up.detach().clone()
+    train(model, optimizer, 1)
+    assert (up - before).abs().max().item() == pytest.approx(0.02 * 0.01, rel=0.01)
+
+
+def test_matrices_that_start_by_cancelling_are_refused():
+    base = nn.Sequential(nn.Linear(32, 32))
+    model = get_peft_model(base, LoraConfig(r=8, target_modules=["0"], init_lora_weights="orthogonal")).bfloat16()
+    with pytest.raises(ConfigError, match="they cancel"):
+        PoLoRA(trained(model))
+
+
+@pytest.mark.parametrize("outputs", [96, 80], ids=["square", "oblong"])
+def test_a_lora_that_is_written_as_x_a_b_steps_as_the_usual_one(outputs):
+    usual = make_params([(4, 96), (outputs, 4)])
+    turned, start = [nn.Parameter(param.detach().T.contiguous()) for param in usual], clones(usual)
+    optimizers = [PoLoRA(zip(("lora_A", "lora_B"), each, strict=True), loraplus_ratio=2) for each in (usual, turned)]
+    for step in range(4):
+        set_grads(usual, step)
+        for param, twin in zip(usual, turned, strict=True):
+            twin.grad = param.grad.T.contiguous()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert gap([param.T for param in turned], usual, start) < 1e-4
+
+
+@pytest.mark.parametrize("is_added_later", [False, True])
+@pytest.mark.parametrize(("rate", "taken"), [(3e-3, 3e-3), (5e-3, 5e-5), (0.02, 2e-4)])
+def test_a_group_without_pairs_keeps_only_a_rate_that_is_its_own_and_suits_adamw(rate, taken, is_added_later):
+    model, token = lora_model(), nn.Parameter(torch.zeros(2, 8))
+    groups = [{"params": trained(model), "lr": 5e-3}, {"params": [token], "lr": rate}]
+    optimizer = PoLoRA(groups[:1] if is_added_later else groups[::-1])
+    if is_added_later:
+        optimizer.add_param_group(groups[1])
+    token.grad = torch.ones_like(token)
+    optimizer.step()
+    assert token.detach().mean().item() == pytest.approx(-taken, rel=1e-4)
 
 
 def test_lookahead_under_hooks_is_refused():

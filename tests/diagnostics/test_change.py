@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from released import FIXTURES
-from stepforge import Adam, AdamW
+from stepforge import Adam, AdamW, PoLoRA
 from stepforge.diagnostics.history import read_history
 from stepforge.diagnostics.report import report_of
 from support import assert_same, seeded, snapshot, through_file
@@ -90,6 +90,18 @@ def test_a_cure_names_the_cause_and_ends_in_a_healthy_run(rate, rank, alpha, kin
     change, report = judge(float(advice.get("rate", rate)), rank, float(advice.get("alpha", alpha)))
     assert 0.01 < change < 0.1
     assert (report.findings, f" by {100 * change:.2g}%" in report.summary) == ([], True)
+
+
+@pytest.mark.parametrize(("rate", "alpha", "kind"), [(2e-5, 1, "rate-low"), (3.0, 128, "rate-high")])
+def test_poloras_cure_is_its_rate_and_never_alpha(rate, alpha, kind):
+    def findings(rate):
+        model = lora(16, alpha)
+        train(model, [PoLoRA(model.parameters(), lr=rate, **ON)])
+        return report_of(Path()).findings
+
+    (finding,) = findings(rate)
+    assert finding.kind == kind and "alpha" not in str(finding).casefold()
+    assert not findings(float(re.search(r"rate to about ([\d.e+-]*\d)", finding.cure)[1]))
 
 
 def test_long_steps_are_healthy_under_a_small_alpha():

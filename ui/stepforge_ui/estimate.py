@@ -14,7 +14,7 @@ import torch
 from stepforge import OptimizerConfig, preflight
 from stepforge.factory.memory import footprint
 from stepforge.jobs.built_in import job_for
-from stepforge.lab.bench.cases import workloads
+from stepforge.lab.bench.cases import lora_names, workloads
 from stepforge.presets import Preset
 from stepforge.sizing.cards import card_size
 from stepforge.sizing.memory import memory_of
@@ -29,7 +29,9 @@ def describe(values: dict[str, Any], workload: str | tuple[str, int], dtype: str
     config = OptimizerConfig.from_dict(values)
     if isinstance(workload, str):
         shapes = workloads()[workload]
-        size = footprint(config, shapes, {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype])
+        names = lora_names(shapes) if config.entry.takes_pairs else {}
+        named = {name: shapes[place] for name, place in names.items()}
+        size = footprint(config, named or shapes, {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype])
     else:
         memory = memory_of(job_for(Preset(config, {"lora_rank": workload[1], "precision": dtype}), workload[0]))
         shapes, size = [weight.shape for weight in memory.trained], memory.footprint

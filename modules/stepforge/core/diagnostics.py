@@ -172,9 +172,8 @@ class Recorder:
             self._members = [index.member_of(param) for _, _, param in listed.values()]
             layers = [_layer(*row, model_map) for row in listed.values()]
             labels = [" ".join(str(group[key]) for key in ("name", "optim_type") if group.get(key)) for group in groups]
-            journal.describe(
-                {"part": self._part, "algorithm": groups.algorithm.name, "groups": labels, "layers": layers}
-            )
+            rule = {"algorithm": groups.algorithm.name, **({"takes_pairs": True} if groups.takes_pairs else {})}
+            journal.describe({"part": self._part, **rule, "groups": labels, "layers": layers})
         return self._members
 
 

@@ -21,7 +21,6 @@ from stepforge.diagnostics.journal import (
     SUFFIX,
 )
 from stepforge.errors import ConfigError, naming
-from stepforge.registry import DECLARATIONS
 
 FIGURES = ("grad", "weight", "update", "lost", "beta2", "learnt", "change")
 _COUNTS = ("skipped", "unused")
@@ -214,7 +213,7 @@ class Reader:
         part = entry["part"]
         self._parts.pop(part, None)  # if this line is damaged, its records must not go to the layers of the last
         names = [str(name) or f"group {number}" for number, name in enumerate(entry["groups"])]
-        takes_pairs = (declared := DECLARATIONS.get(entry["algorithm"])) is not None and declared.takes_pairs
+        takes_pairs = bool(entry.get("takes_pairs"))
         groups = [self._groups.setdefault(key, Group(key[1], takes_pairs)) for key in enumerate(names)]
         layers, seen = [], Counter[str]()
         for place, each in enumerate(entry["layers"]):

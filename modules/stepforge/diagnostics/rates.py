@@ -6,7 +6,6 @@ from typing import NamedTuple
 from stepforge.diagnostics.change import CHANGE_STEPS, HEALTHY_CHANGE, Change, percent
 from stepforge.diagnostics.finding import Finding
 from stepforge.diagnostics.pace import ADAPTER, Pace
-from stepforge.registry.classic import POLORA
 
 Cure = tuple[str, tuple[str, ...]]  # in words, and as settings
 
@@ -172,7 +171,7 @@ def _where(pace: Pace, others: _Others) -> str:
 
 def _usual_rate(pace: Pace) -> float:
     if pace.group.takes_pairs:
-        return float(POLORA.defaults["lr"])
+        return 0.02
     return 2e-4 if pace.is_adapter else 1e-5
 
 

@@ -14,9 +14,10 @@ def in_cohorts(items: Sequence[BatchItem], partner_of: PartnerOf) -> Iterator[li
     """Divide the items of whole pairs. Pairs of equal shapes stay side by side, so that they make few batches."""
     by_id = {id(item.member.param): item for item in items}
     alike: dict[Hashable, list[tuple[BatchItem, BatchItem]]] = defaultdict(list)
-    for down in sorted((item for item in items if item.kind[1].tags.is_lora_a), key=lambda item: item.member.index):
-        rank, dtype = down.recipe.shape[0], working_dtype(down.recipe.dtype)
-        alike[rank, dtype, down.placement.device].append((down, by_id[id(partner_of(down.member.param))]))
+    rank_first = [item for item in items if item.kind[1].tags.rank_axis == 0]
+    for first in sorted(rank_first, key=lambda item: item.member.index):
+        rank, dtype = first.recipe.shape[0], working_dtype(first.recipe.dtype)
+        alike[rank, dtype, first.placement.device].append((first, by_id[id(partner_of(first.member.param))]))
     for pairs in alike.values():
         most = _MOST_BATCHES * max(item.placement.batch_elements for item in pairs[0])
         cohort, elements = list[BatchItem](), 0

@@ -1,7 +1,7 @@
 """How much memory weights, gradients and state take: counted, or worked out beforehand."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from stepforge.stages.slots import Shape
 from stepforge.storage.rounding import DROPPED_BITS
 from stepforge.wrappers import Wrapper, innermost
 
-Shapes = Mapping[str, Shape]  # names let Muon find its hidden matrices, and PoLoRA its pairs
+Shapes = Mapping[str, Shape] | Sequence[Shape]  # names show Muon its hidden matrices, and PoLoRA its pairs
 Types = torch.dtype | Mapping[str, torch.dtype]  # one for all, or by name
 
 
@@ -57,7 +57,7 @@ class Footprint:
 def footprint(config: OptimizerConfig, trained: Shapes, dtype: Types, *, accumulates: bool = False) -> Footprint:
     """What the trained tensors keep from step to step. With a fused back pass, one gradient exists at a time."""
     settings, params = config.settings(), _empty(trained, dtype)
-    tensors = params.values()
+    tensors = params.values() if isinstance(params, dict) else params
     sizes = [param.nbytes for param in tensors]
     frees = settings.get("fused_back_pass") and not (settings.get("clip_grad_norm") or accumulates)
     weights, gradients = sum(sizes), max(sizes) if frees else sum(sizes)
@@ -77,15 +77,17 @@ def footprint(config: OptimizerConfig, trained: Shapes, dtype: Types, *, accumul
     return Footprint(weights, gradients, state - offloaded, offloaded, buffers, best=best)
 
 
-def _empty(shapes: Shapes, dtype: Types) -> dict[str, Tensor]:
-    def empty(name: str) -> Tensor:
+def _empty(shapes: Shapes, dtype: Types) -> dict[str, Tensor] | list[Tensor]:
+    def empty(shape: Shape, name: str = "") -> Tensor:
         own = dtype[name] if isinstance(dtype, Mapping) else dtype
-        return torch.nn.Parameter(torch.empty(shapes[name], dtype=own, device="meta"))
+        return torch.nn.Parameter(torch.empty(shape, dtype=own, device="meta"))
 
-    return {name: empty(name) for name in shapes}
+    if isinstance(shapes, Mapping):
+        return {name: empty(shape, name) for name, shape in shapes.items()}
+    return [empty(shape) for shape in shapes]
 
 
-def _planned_bytes(config: OptimizerConfig, params: dict[str, Tensor], least: int = 0) -> int | None:
+def _planned_bytes(config: OptimizerConfig, params: dict[str, Tensor] | list[Tensor], least: int = 0) -> int | None:
     """The bytes of state of the tensors with at least `least` weights, from a real optimizer on the meta device."""
     resolution = config.resolution()
     settings = resolution.config_settings
@@ -93,18 +95,23 @@ def _planned_bytes(config: OptimizerConfig, params: dict[str, Tensor], least: in
         return None
     config = replace(config, diagnostics=False)  # or it would join the diagnostics of a run that is starting
     with silenced():
-        optimizer = innermost(create_optimizer(params, config))
+        optimizer = innermost(
+            create_optimizer(params, config if isinstance(params, dict) else _without_patterns(config))
+        )
     assert isinstance(optimizer, CoreOptimizer)
     keeps_wide = any(map(settings.get, ("trac", "master_weights", "kahan_sum")))
+    role_of = optimizer.role_of if resolution.entry.takes_pairs else lambda _: ""  # else a shape has one role
     total = 0
     for group in optimizer.param_groups:
-        role_of = optimizer.role_of if resolution.entry.takes_pairs else lambda _: ""  # else the shape decides it
         kinds = [(param.shape, param.dtype, role_of(param)) for param in group["params"]]
         counts = Counter(kinds)
-        for kind, param in dict(zip(kinds, group["params"], strict=True)).items():
-            dtype = param.dtype
+        for (shape, dtype, role), param in dict(zip(kinds, group["params"], strict=True)).items():
             slow = 4 if keeps_wide and dtype in DROPPED_BITS else dtype.itemsize
             copies = settings["lookahead"] * slow + settings["trac"] * 2 * max(dtype.itemsize, 4)
             if param.numel() >= least:
-                total += counts[kind] * (optimizer.planned_state_bytes(param) + copies * param.numel())
+                total += counts[shape, dtype, role] * (optimizer.planned_state_bytes(param) + copies * param.numel())
     return total
+
+
+def _without_patterns(config: OptimizerConfig) -> OptimizerConfig:
+    return replace(config, muon_hidden_layers=None) if config.muon_hidden_layers else config

@@ -18,6 +18,7 @@ from stepforge.model_map.roles import PARTS, Role
 Handle = Callable[[], Tensor | None]  # gives the tensor while it lives, without keeping it alive
 
 _STACKED_ELEMENTS = 2**22
+_MOST_RANK_ABOVE_WIDTH = 64  # a larger number is a layer's width, and not a rank that exceeds it
 # PEFT's AdaLoRA, and its LoRAs on attention modules or stacks of experts, are not B times A on one weight.
 _OTHER_MATHS = ("lora_E", "parameter_name")
 
@@ -82,8 +83,8 @@ class Adapter:
         """Whether it has only one of a LoRA's A and B, because the other is not among the tensors that were mapped."""
         return self._holder() is None and len(self._parts.keys() & {"down", "up"}) == 1
 
-    def pairs(self) -> list[tuple[Tensor, Tensor]]:
-        """Each A with its B, where the adapter adds a multiple of their product to some outputs.
+    def pairs(self) -> list[tuple[Tensor, Tensor, bool]]:
+        """Each A, its B and whether they are transposed, where the adapter adds a multiple of their product.
 
         A LoRA in Tucker form, a DyLoRA and a grouped convolution's LoRA have none.
         """
@@ -91,11 +92,8 @@ class Adapter:
         is_one_product = len(downs) == 1 or self._setting("split_dims")
         if "mid" in self._parts or len(downs) != len(ups) or not (is_one_product and self._has_known_maths):
             return []
-        return [
-            (down, up)
-            for down, up in zip(downs, ups, strict=True)
-            if min(down.dim(), up.dim()) > 1 and len(down) == up.shape[1] == math.prod(up.shape[1:])
-        ]
+        found = [(down, up, self._is_transposed(down, up)) for down, up in zip(downs, ups, strict=True)]
+        return [(down, up, is_transposed) for down, up, is_transposed in found if is_transposed or _fit(down, up)]
 
     def base_norm(self) -> float | None:
         """The Frobenius norm of the adapted weight. It is measured once."""
@@ -116,6 +114,12 @@ class Adapter:
             with _measuring(tensors[0].device):
                 return self._rotation_norm() if self.method == "oft" else self._addition_norm()
         return None
+
+    def _is_transposed(self, down: Tensor, up: Tensor) -> bool:
+        """Whether a LoRA of someone's own making computes x A B. On a square layer, only the sizes can tell."""
+        if self._holder() is not None or down.dim() != 2 or not _fit(up, down):
+            return False
+        return not _fit(down, up) or len(down) > max(len(up), _MOST_RANK_ABOVE_WIDTH)
 
     def _addition_norm(self) -> Tensor | None:
         scalar = self._setting("scalar")
@@ -248,6 +252,11 @@ def change_norms(adapters: Sequence[Adapter]) -> list[float | None]:
         for place, value in zip((place for places, _ in found for place in places), values, strict=True):
             results[place] = abs(value * factors[place])
     return results
+
+
+def _fit(down: Tensor, up: Tensor) -> bool:
+    """Whether their shapes are [rank, ...] and [outputs, rank]."""
+    return min(down.dim(), up.dim()) > 1 and len(down) == up.shape[1] == math.prod(up.shape[1:])
 
 
 @contextmanager

@@ -10,10 +10,12 @@ the other matrix's value, and |x| is the largest singular value of x:
     w = w - lr (D / (|D| (|w| + |w'|) scale) + weight_decay w), where scale is the adapter's, alpha / rank
     c = beta2 c + (1 - beta2) (the mean of (R g)^2 over the rank), from 1e-12
     Every other tensor takes AdamW, with the same betas and decay, at auxiliary_lr_ratio times the rate.
+    That ratio is 1 in a group that has no pair and a rate of its own below 0.01.
 
 Paper: Ghosh, Parshakova and Gower, "PoLoRA: A Preconditioned Orthogonalized LoRA Optimizer", arXiv 2607.17620.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,16 +23,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepforge.core.group_reader import Group
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.core.stalls import CoreWatch, steady_step
 from stepforge.engine.kernel import GRAD_SQ_LIMIT
+from stepforge.errors import ConfigError
 from stepforge.notices import note
 from stepforge.optimizers.adamw import AdamSettings, adamw
 from stepforge.registry import classic
 from stepforge.stages.context import StepContext
 from stepforge.stages.grams import DAMPING, gram, inverse_root, over_trace, spectral_norm
 from stepforge.stages.maths import TINY, log_of, matrix_shape
-from stepforge.stages.momentum import momentum
+from stepforge.stages.momentum import MOMENTUM_BUFFER, momentum
 from stepforge.stages.paired import Factors, PairStage, Preparation, jointly
 from stepforge.stages.rule import Rule, assemble
 from stepforge.stages.slots import Kind, Shape, Slot
@@ -39,6 +43,7 @@ from stepforge.stages.stage import Number
 _INPUTS_CURVATURE = Slot("input_curvature", Kind.COLUMN, is_average=True)
 _OUTPUTS_CURVATURE = Slot("output_curvature", Kind.ROW, is_average=True)
 _DIRECTION, _SQUARES = "pair_direction", "pair_squares"
+_RATIO = "auxiliary_lr_ratio"
 _LEAST = 1e-12  # c's first value, and the floor of whatever is 0 while B is
 
 
@@ -56,13 +61,13 @@ class PreconditionPair(PairStage):
 
     wants = (_DIRECTION, _SQUARES)
 
-    is_up: bool
+    is_rank_last: bool
     beta: Number
     scale: Number
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return (_OUTPUTS_CURVATURE if self.is_up else _INPUTS_CURVATURE,)
+        return (_OUTPUTS_CURVATURE if self.is_rank_last else _INPUTS_CURVATURE,)
 
     def numbers(self) -> dict[str, float]:
         return {"curvature_rate": 1 - self.beta, "log_curvature_beta": log_of(self.beta), "per_scale": 1 / self.scale}
@@ -79,7 +84,7 @@ class PreconditionPair(PairStage):
         wide = _product(first, wide)
         second = yield jointly(_times_inverse_root, unit_root, gram(wide))
         wide.mul_(spread)
-        direction = _product(second, wide).mT if self.is_up else second @ wide
+        direction = _product(second, wide).mT if self.is_rank_last else second @ wide
         del wide
         divisor = yield jointly(_divisor, gram(self._rank_first(direction)), length)
         return {_DIRECTION: direction.mul_(per_scale / divisor), _SQUARES: self._rank_first(squares)}
@@ -89,7 +94,7 @@ class PreconditionPair(PairStage):
         step[self.slots[0]].lerp_(step.given[_SQUARES], step.numbers["curvature_rate"])
 
     def _rank_first(self, stack: Tensor) -> Tensor:
-        return stack.mT if self.is_up else stack
+        return stack.mT if self.is_rank_last else stack
 
     def _read_weights(self, step: StepContext) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """M^(-1/2) scaled to at most 1, w w^T, w M w^T, and 1 / scale."""
@@ -122,9 +127,13 @@ def polora(settings: PoLoRASettings, shape: Shape) -> Rule:
         return adamw(replace(settings, lr=settings.lr * settings.auxiliary_lr_ratio), shape)
     return assemble(
         settings,
-        momentum(settings.beta1, nesterov=True),
-        PreconditionPair(settings.tags.is_lora_b, settings.beta2, settings.scale),
+        momentum(settings.beta1, nesterov=True, slot=MOMENTUM_BUFFER),  # not AdamW's, so a change of role starts afresh
+        PreconditionPair(settings.tags.rank_axis == 1, settings.beta2, settings.scale),
     )
+
+
+def _full_rate(group: Group) -> float:
+    return float(group.get("initial_lr") or group["lr"])
 
 
 class _PairWatch(CoreWatch[PoLoRASettings]):
@@ -147,16 +156,43 @@ class PoLoRA(CoreOptimizer, declaration=classic.POLORA):
     settings_type = PoLoRASettings
     rule = polora
     stall_watch = _PairWatch
+    _is_built = False
 
     def __init__(self, *values: Any, **keywords: Any) -> None:
         super().__init__(*values, **keywords)
         groups = self._core_groups
+        if groups.pairs.all[0].cancels():  # one start serves all layers
+            raise ConfigError(
+                "PoLoRA would hardly move this LoRA, because its matrices start so that they cancel, as with PEFT's "
+                "init_lora_weights='orthogonal'. Start from B = 0 as usual, or choose another optimizer."
+            )
+        self._is_built = True
+        self._keep_own_rates(self.param_groups)
         tensors: list[PoLoRASettings] = [groups.settings_for(member.owner) for member in groups.index.members]
         if others := [each.lr * each.auxiliary_lr_ratio for each in tensors if not each.tags.is_paired]:
             rates = ", ".join(dict.fromkeys(f"{rate:g}" for rate in sorted(others)))
             note(f"PoLoRA gets {len(tensors) - len(others)} tensors; AdamW gets {len(others)} at rate {rates}.")
         if any(each.tags.is_paired and not (each.adapter_scale or each.tags.pair_scale) for each in tensors):
             note("PoLoRA cannot read a LoRA's alpha, and takes it to equal the rank. If not, set adapter_scale.")
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        if self._is_built:  # the constructor's groups are judged together, as a pair's may come last
+            self._keep_own_rates([param_group])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._is_built = True
+
+    def _keep_own_rates(self, added: Iterable[Group]) -> None:
+        """Give AdamW the whole rate of a group that has no pair and a rate of its own, as an embedding's has."""
+        groups = self._core_groups
+        paired = [group for group in groups if any(groups.tags_of(param).is_paired for param in group["params"])]
+        theirs = {_full_rate(group) for group in paired}
+        for group in added:
+            rate = _full_rate(group)
+            if rate not in theirs and rate < classic.LEAST_PAIRS_RATE and group[_RATIO] == self.defaults[_RATIO]:
+                group[_RATIO] = 1.0
 
     @classmethod
     def role(cls, settings: PoLoRASettings, shape: Shape) -> str:

@@ -16,6 +16,7 @@ from stepforge.sizing.memory import Memory
 # The gap between a type's values around 0.03, the usual size of a weight. AdamW's steps are a quarter of its rate.
 _GAPS = {"bf16": 2**-13, "fp16": 2**-16}
 _ADAMS_STEP = 0.25
+_WITHOUT_PAIRS = {"LoHa", "LoKr", "OFT", "embedding", "dylora", "networks.dylora", "networks.lora_fa"}
 # By a word in the fault.
 _AGAINST_FAULTS = {
     "fused": Edit(settings={"fused_back_pass": False}, price="The run then needs more memory."),
@@ -78,8 +79,9 @@ def _optimizers_own(job: Job) -> Iterator[Hazard]:
     resolution = job.optimizer.resolution()
     methods = {adapter.method for part in job.parts for adapter in part.adapters}
     has_no_lora = not job.unknown and methods.isdisjoint(("LoRA", "DoRA"))
-    if has_no_lora and resolution.entry.takes_pairs:
-        message = f"The run will stop, since {resolution.entry.name} needs a LoRA or DoRA, and this job trains none."
+    is_of_another_kind = methods - {"embedding"} and methods <= _WITHOUT_PAIRS  # even if it cannot be sized
+    if resolution.entry.takes_pairs and (has_no_lora or is_of_another_kind):
+        message = f"The run will stop, since {resolution.entry.name} needs a plain LoRA or DoRA, and this job has none."
         yield Fatal(Problem(None, message, "Choose another optimizer, such as ADAMW."))
     if has_no_lora and resolution.settings.get("loraplus_ratio", 1) != 1:
         problem = Problem("loraplus_ratio", "loraplus_ratio has no effect, because this job trains no LoRA or DoRA.")

@@ -17,6 +17,7 @@ def unsuitable_rates(file: TrainerFile, job: Job) -> Iterator[Hazard]:
     entry = resolution.offering
     if not entry.options[RATE].is_active(resolution.config_settings):
         return
+    spared = _embeddings_rates(file) if entry.takes_pairs else set()
     low, high = entry.plausible_rates
     is_adapter = any(part.adapters for part in job.parts)
     usual = entry.defaults[RATE] if high > 1 or entry.takes_pairs else _ADAPTERS_RATE if is_adapter else _MODELS_RATE
@@ -25,9 +26,9 @@ def unsuitable_rates(file: TrainerFile, job: Job) -> Iterator[Hazard]:
 
     def suitable(rate: float) -> float:
         rate = rates[0] if must_agree else rate
-        return rate if low <= rate <= high else usual
+        return rate if low <= rate <= high or rate in spared else usual
 
-    if odd := [rate for rate in rates if not low <= rate <= high]:
+    if odd := [rate for rate in rates if not (low <= rate <= high or rate in spared)]:
         message = f"A learning rate of {odd[0]:g} is implausible for {entry.name}, where {usual:g} is usual."
     elif must_agree:
         listed = " and ".join(f"{rate:g}" for rate in dict.fromkeys(rates))
@@ -37,6 +38,11 @@ def unsuitable_rates(file: TrainerFile, job: Job) -> Iterator[Hazard]:
     yield (Hazard if odd else Fatal)(
         Problem(RATE, message, f"Set every rate to about {usual:g}."), [Edit(rates=suitable)]
     )
+
+
+def _embeddings_rates(file: TrainerFile) -> set[float]:
+    rates = file.rates()
+    return set(rates.other_values) - {rates.effective, *rates.without_own_embeddings().other_values}
 
 
 def _rates_of(file: TrainerFile, job: Job) -> list[float]:

@@ -45,6 +45,8 @@ def carried_over(before: Reading, entry: Entry) -> dict[str, Any]:
     old, usual = before.config.entry, defaults_of(before.config.entry)
     # no_schedule belongs to the old optimizer, and so does a Muon's auxiliary AdamW.
     chosen = before.in_file - {RATE, "no_schedule", *AUXILIARY_OPTIONS}
+    if old.takes_pairs != entry.takes_pairs:  # decay goes with a rate of another scale, and hooks are slow on pairs
+        chosen -= {"weight_decay", "fused_back_pass"}
     return {
         name: value
         for name, value in before.settings.items()
@@ -99,7 +101,10 @@ def _switch(entry: Entry, named: Mapping[str, Any], file: TrainerFile, before: R
         kept = split_best(kept)[0]  # these clash with none
         settings = resolved(entry, {RATE: rate, **kept, **named})
     required = {RATE, *kept, *named}
-    return Request(entry, settings | dict(named), required, set(settings), is_switch=True, rescales=rescales)
+    request = Request(entry, settings | dict(named), required, set(settings), is_switch=True, rescales=rescales)
+    both = [entry, before.config.entry] if before else [entry]
+    spares = any(each.takes_pairs for each in both) and not any(map(_finds_rate, both))
+    return replace(request, spares_embeddings=spares)
 
 
 def _rate_on_switch(entry: Entry, file: TrainerFile, before: Reading | None) -> tuple[float, bool]:

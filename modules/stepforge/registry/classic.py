@@ -221,6 +221,9 @@ MUON = Declaration(
 )
 
 
+LEAST_PAIRS_RATE = 0.01  # a group without pairs means a lower rate for its AdamW, and one this high for PoLoRA
+
+
 def _pairs_wait_under_hooks(settings: Mapping[str, Any]) -> Problem | None:
     if settings.get("lookahead") and settings.get("fused_back_pass"):
         return Problem("lookahead", "lookahead cannot follow a fused back pass whose steps wait for a second matrix.")
@@ -236,7 +239,7 @@ POLORA = Declaration(
     options={
         "auxiliary_lr_ratio": Option(
             "Rate of other tensors",
-            "Tensors outside a LoRA's pairs, such as a DoRA's magnitudes, take AdamW at this share of the rate.",
+            "Tensors beside a LoRA's pairs, such as a DoRA's magnitudes, take AdamW at this share of the rate.",
             NON_NEGATIVE,
         ),
         "adapter_scale": Option(

@@ -14,8 +14,12 @@ class Tags(NamedTuple):
     is_vector: bool = False  # whatever its shape, as DoRA's magnitudes are
     oft_scale: float = 1.0
     # Set by the optimizer itself, if its algorithm steps a LoRA's two matrices together.
-    is_paired: bool = False
+    rank_axis: int | None = None  # 0 in a usual A, and 1 in its B
     pair_scale: float | None = None
+
+    @property
+    def is_paired(self) -> bool:
+        return self.rank_axis is not None
 
     @property
     def is_offset(self) -> bool:

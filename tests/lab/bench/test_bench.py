@@ -14,11 +14,12 @@ from stepforge.lab.bench.targets import TARGETS
 
 CPU = torch.device("cpu")
 TINY = [(64, 64), (64, 64), (64,)]
+TINY_LORA = [(16, 256), (256, 16)]
 
 
 @pytest.fixture
 def tiny_workloads(monkeypatch):
-    shrunk = dict.fromkeys(cases.workloads(), TINY)
+    shrunk = {name: TINY_LORA if "lora" in name else TINY for name in cases.workloads()}
     monkeypatch.setattr(cases, "workloads", lambda: shrunk)
 
 

@@ -22,6 +22,12 @@ def lora_pairs(shapes: Shapes) -> list[tuple[int, int]]:
     return list(zip(downs, ups, strict=True)) if is_lora else []
 
 
+def lora_names(shapes: Shapes) -> dict[str, int]:
+    """The place of each of `lora_pairs`' matrices, by a name that marks it as an A or a B."""
+    pairs = enumerate(lora_pairs(shapes))
+    return {f"{layer}.lora_{side}": place for layer, pair in pairs for side, place in zip("AB", pair, strict=True)}
+
+
 @dataclass(frozen=True)
 class Case:
     """`class_name` and `arguments` mean the same to stepforge and to adv_optm, where it has the class."""

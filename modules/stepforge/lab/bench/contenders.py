@@ -126,9 +126,8 @@ def build_optimizer(name: str, case: Case, params: list[torch.nn.Parameter]) -> 
         return build_optimizer(cases.OURS_COMPILED, cases.OTHER_RULES[name], params)
     groups: list[dict[str, Any]] = [{"params": params}]
     if case.takes_pairs:
-        pairs = enumerate(cases.lora_pairs([param.shape for param in params]))
-        named = [((f"{layer}.lora_A", params[down]), (f"{layer}.lora_B", params[up])) for layer, (down, up) in pairs]
-        groups = [{"params": [each for pair in named for each in pair]}]
+        names = cases.lora_names([param.shape for param in params])
+        groups = [{"params": [(name, params[place]) for name, place in names.items()]}]
     if "Muon" in case.class_name:  # labelled, because adv_optm would send LoRA's matrices to Adam
         groups = [{"params": [p for p in params if (p.dim() > 1) == muon], "use_muon": muon} for muon in (True, False)]
     cls = getattr(import_module(_MODULES.get(name, "stepforge")), case.class_name)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stepforge.errors import ConfigError
 from stepforge.notices import note, warn
 from stepforge.options import OPTIONS
+from stepforge.registry.classic import LEAST_PAIRS_RATE
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Rates:
     def effective(self) -> float:
         """The main part's rate as the optimizer gets it."""
         return self.main.value * self.scale
+
+    def without_own_embeddings(self) -> "Rates":
+        """Without the rates that an optimizer of pairs hands to the embeddings' AdamW as they are."""
+        others = [each for each in self.others if "embedding" not in each.key or each.value >= LEAST_PAIRS_RATE]
+        return replace(self, others=others)
 
     def explain(self) -> None:
         """Tell the user of the rates that differ from the one that is read."""

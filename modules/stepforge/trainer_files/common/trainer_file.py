@@ -77,6 +77,7 @@ class Request:
     rescales: bool  # the old rates do not suit the new optimizer, so every part's rate must change
     keeps_small_updates: bool = False  # the file's optimizer did, and the user has not switched that off
     keeps_ratios: bool = False  # the user wants every part's rate changed by one factor
+    spares_embeddings: bool = False  # only the LoRAs' rates change their scale, so an embedding's own stays
 
     @property
     def wants_library(self) -> bool | None:
@@ -195,7 +196,8 @@ class TrainerFile(ABC):
         if RATE in request.changed:
             finds_own = request.entry.learning_rate_free and (request.rescales or not request.keeps_ratios)
             rescales = request.rescales or request.keeps_ratios
-            self.rates().set(request.settings[RATE], finds_own=finds_own, rescales=rescales)
+            rates = self.rates().without_own_embeddings() if request.spares_embeddings else self.rates()
+            rates.set(request.settings[RATE], finds_own=finds_own, rescales=rescales)
         return left_out
 
     def edited_data(self) -> dict[str, Any]:
