@@ -6,6 +6,7 @@ for each core entry, and the first of its other rows on each back end. A row bel
 row.
 """
 
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -44,6 +45,21 @@ def pytest_collection_modifyitems(config, items):
     chosen = set(kept.values())
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = kept.values()
+
+
+@pytest.fixture
+def small_heap():
+    """Finding a tensor's model walks every live object, and a long test session has millions."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def _small_heap_for_pairs(request):
+    """PoLoRA looks for the model whenever it is built."""
+    if "polora" in request.node.nodeid.casefold():
+        request.getfixturevalue("small_heap")
 
 
 def _sample_key(item, core):

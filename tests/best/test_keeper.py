@@ -59,6 +59,7 @@ def test_training_is_bit_for_bit_as_without(case, dtype, path):
             lambda params, config=config: create_optimizer(params, config),
             dtype=dtype,
             scored=scored,
+            is_lora=config.entry.takes_pairs,
             keep_best_every=2,
         )
         job.run(5) if scored else job.train(5)

@@ -1,7 +1,5 @@
 """Global clipping, LoRA+ and Kahan summation, on every core entry, against what trainers do around an optimizer."""
 
-import gc
-
 import pytest
 import torch
 
@@ -52,10 +50,7 @@ def test_a_bad_gradient_is_left_out_of_the_norm():
 
 @pytest.mark.parametrize("names", [("lora_down.weight", "lora_up.weight"), None])
 @mostly_eager("case", [entry.name for entry in CORE if not entry.learning_rate_free])
-def test_lora_plus_steps_b_as_a_higher_rate_would(case, names, compiles, request):
-    gc.freeze()  # the search for bare tensors' modules walks every live object
-    request.addfinalizer(gc.unfreeze)
-
+def test_lora_plus_steps_b_as_a_higher_rate_would(case, names, compiles, small_heap):
     def moves(ratio):
         params = make_params([(4, 24), (24, 4)])
         params = tag_pairs(params) if pair_for(case) and not names else params

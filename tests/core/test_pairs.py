@@ -10,8 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from loras import backward, lora_model, train, trained
 from stepforge import ConfigError, OptimizerConfig, PoLoRA, create_optimizer, install_fused_back_pass
-from stepforge.engine import cohorts, plans
+from stepforge.engine import plans
 from support import assert_same, clones, gap, make_params, run, set_grads, tag_pairs, through_file
+
+pytestmark = pytest.mark.usefixtures("small_heap")
 
 
 def roles(optimizer):
@@ -225,8 +227,7 @@ def test_cutting_a_rank_into_cohorts_changes_nothing(monkeypatch):
     widths = [8, 30, 8, 12, 30, 8, 8]
     whole, cut = many_pairs(widths), many_pairs(widths)
     run(PoLoRA(whole), whole, 4)
-    monkeypatch.setattr(plans, "_CPU_BATCH", 70)
-    monkeypatch.setattr(cohorts, "_MOST_BATCHES", 3)
+    monkeypatch.setattr(plans, "_CPU_BATCH", 18)
     assert gap(run(PoLoRA(cut), cut, 4), whole, many_pairs(widths)) < 1e-5
 
 

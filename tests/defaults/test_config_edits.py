@@ -11,6 +11,8 @@ from stepforge import StateError
 from stepforge.wrappers import innermost
 from support import assert_same, make_params, quietly, run, tag_pairs, through_file
 
+pytestmark = pytest.mark.usefixtures("small_heap")
+
 SCHEDULES = {
     "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step),
     "chained": lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9),

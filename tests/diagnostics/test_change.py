@@ -1,6 +1,5 @@
 """The report judges the change to the model. The reference is the dense product of each LoRA's matrices."""
 
-import gc
 import re
 import statistics
 import sys
@@ -23,12 +22,9 @@ ON = dict(diagnostics=True, compiled_optimizer=False)
 
 
 @pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
+def _in_own_folder(tmp_path, monkeypatch, small_heap):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    gc.freeze()  # so that the search for models skips the rest of the test process
-    yield
-    gc.unfreeze()
 
 
 class Lora(nn.Module):

@@ -5,7 +5,7 @@ from torch.nn import Module
 
 from stepforge import OptimizerConfig, create_optimizer, registry
 from stepforge.factory.parameters import take_inventory
-from support import tag_pairs
+from support import make_params, tag_pairs
 
 CORE = [entry for entry in registry.entries() if entry.on_core]
 ENTRIES = [entry.name for entry in CORE]
@@ -114,6 +114,11 @@ every_entry_without_pairs = pytest.mark.parametrize("case", [entry.name for entr
 def pair_for(case):
     """The shapes of a LoRA's A and B, if the case needs one among its tensors."""
     return [(4, 32), (20, 4)] if registry.get(CASES[case][0]).takes_pairs else []
+
+
+def params_for(name, **details):
+    """The usual tensors, with a pair among them if the entry needs one."""
+    return tag_pairs(make_params(**details)) if registry.get(name).takes_pairs else make_params(**details)
 
 
 def build(case, params, **settings):

@@ -1,6 +1,7 @@
 """A regression on too few noisy rows, which is best long before its end, with dropout and global randomness."""
 
 import random
+from collections import OrderedDict
 
 import numpy as np
 import torch
@@ -10,9 +11,14 @@ from support import seeded
 
 
 class Overfit:
-    def __init__(self, path, make_optimizer=None, *, dtype=torch.float32, device="cpu", scored=True, **keywords):
+    def __init__(
+        self, path, make_optimizer=None, *, dtype=torch.float32, device="cpu", scored=True, is_lora=False, **keywords
+    ):
         torch.manual_seed(0), random.seed(0), np.random.seed(0)
-        self.model = torch.nn.Sequential(torch.nn.Dropout(0.02), torch.nn.Linear(20, 2)).to(device, dtype)
+        layer = torch.nn.Linear(20, 2)
+        if is_lora:
+            layer = torch.nn.Sequential(OrderedDict(lora_down=layer, lora_up=torch.nn.Linear(2, 2)))
+        self.model = torch.nn.Sequential(torch.nn.Dropout(0.02), layer).to(device, dtype)
         inputs, noise, truth = (
             torch.randn(shape, generator=seeded(1, *shape)) for shape in ((62, 20), (62, 2), (20, 2))
         )

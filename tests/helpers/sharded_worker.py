@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import card_only_group
-from cases import CASES, build, config_for, tolerance
+from cases import CASES, build, config_for, pair_for, tolerance
 from simulated import simdev
 from stepforge import (
     ConfigError,
@@ -112,7 +112,7 @@ def diagnosed(mesh, case, folder):
 
 def refusals(mesh):
     for case in REFUSED:
-        culprit = type(build(case, make_params(SHAPES))).__name__
+        culprit = type(build(case, make_params([*SHAPES, *pair_for(case)]))).__name__
         with pytest.raises(ConfigError, match=rf"^(\w+=\S+|{culprit}) needs whole tensors"):
             build(case, sharded(make_params(SHAPES), mesh))
     with pytest.raises(ConfigError, match="Lookahead cannot wrap"):

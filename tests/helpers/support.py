@@ -10,7 +10,7 @@ import stepforge
 from stepforge.engine import plans
 
 # The third and fourth can be a LoRA's B and A.
-SHAPES = ((24, 16), (24, 16), (24, 16), (16, 30), (8, 6, 3, 3), (8, 6, 3, 3), (36,), (36,))
+SHAPES = ((24, 16), (24, 16), (24, 16), (16, 40), (8, 6, 3, 3), (8, 6, 3, 3), (36,), (36,))
 MATRICES = tuple(shape for shape in SHAPES if len(shape) > 1)
 
 

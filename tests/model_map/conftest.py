@@ -1,11 +1,6 @@
-import gc
-
 import pytest
 
 
 @pytest.fixture(autouse=True)
-def _small_heap():
-    """Finding a tensor's model walks every live object, and a long test session has millions."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+def _on_a_small_heap(small_heap):
+    """Nearly every test here looks for a model."""

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from cases import CORE, config_for
+from cases import CORE, config_for, pair_for, params_for
 from stepforge import create_optimizer
 from stepforge.options import OPTIONS
 from stepforge.options.auxiliary import AUXILIARY_OPTIONS, auxiliary_part, has_auxiliary
 from stepforge.options.families import FAMILY_OPTIONS
 from stepforge.registry.library_choice import outside_core
-from support import flat, gap, make_params, quietly, run
+from support import flat, gap, make_params, quietly, run, tag_pairs
 from variants import BACK_ENDS, EVERYTHING, mostly_eager
 
 # These change how a step runs or who gets which tensor, and have tests of their own.
@@ -117,11 +117,13 @@ def numerical(entry):
 
 
 def named(params, first=0):
+    if any(vars(param).get("_is_lora_A") for param in params):  # the tags then say which two are a pair
+        return [(f"layer{index}.weight", param) for index, param in enumerate(params, first)]
     return [(f"layer{index}.lora_{'AB'[index % 2]}.weight", param) for index, param in enumerate(params, first)]
 
 
 def trajectory(entry, settings, dtype):
-    params = make_params(dtype=dtype)
+    params = params_for(entry.name, dtype=dtype)
     given = [{"params": named(params)[:4]}, {"params": named(params)[4:]}] if "split_groups" in entry.defaults else None
     optimizer = quietly(create_optimizer, given or named(params), config_for(entry.name, **settings))
     run(optimizer, params, 6)
@@ -221,10 +223,12 @@ def test_option_follows_the_eager_fp32_run_in_every_dtype(case, name, value, on_
     entry = config_for(case).entry
     context = context_for(name, entry.defaults, entry.options)
     value = value or other_value(name, config_for(case, **context).settings()[name], entry.options)
-    start = [param.detach() * WEIGHT_SCALES.get(name, 1) for param in make_params([(24, 16), (36,)], torch.bfloat16)]
+    shapes = [(24, 16), (36,), *pair_for(case)]
+    start = [param.detach() * WEIGHT_SCALES.get(name, 1) for param in make_params(shapes, torch.bfloat16)]
 
     def trained(dtype, compiles):
         params = [torch.nn.Parameter(param.to(dtype, copy=True)) for param in start]
+        tag_pairs(params[2:])
         config = config_for(case, compile=compiles, **{**context, name: value})
         return quietly(run, quietly(create_optimizer, named(params, 1), config), params, 4)
 

@@ -1,6 +1,5 @@
 """Fixtures for the tests of the plugins."""
 
-import gc
 import sys
 from collections import OrderedDict
 
@@ -27,8 +26,5 @@ def attached(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _small_heap():
-    """Finding a tensor's model walks every live object, and a long test session has millions."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+def _on_a_small_heap(small_heap):
+    """Nearly every test here looks for a model."""

@@ -10,6 +10,7 @@ import tomlkit
 import torch
 
 import stepforge
+from cases import params_for
 from stepforge import ConfigError, OptimizerConfig, StateError, StepforgeWarning, list_presets, load_preset, registry
 from stepforge.diagnostics.history import read_history
 from stepforge.notices import start_run
@@ -69,8 +70,8 @@ def test_every_preset_that_is_exported_is_what_the_trainer_then_builds(trainer_n
         path = written(content, tmp_path)
         assert "left out" not in " ".join(quietly(export, config, path))
         assert settings_in(path) == config.settings(), preset
-        built = quietly(build, trainer, make_params(), data_in(path))
-        reference = quietly(stepforge.create_optimizer, make_params(), config)
+        built = quietly(build, trainer, params_for(config.optimizer), data_in(path))
+        reference = quietly(stepforge.create_optimizer, params_for(config.optimizer), config)
         assert (type(innermost(built)), built.defaults) == (type(innermost(reference)), reference.defaults), preset
 
 
@@ -97,7 +98,7 @@ def test_every_entry_and_preset_can_be_named(trainer_name, attached, tmp_path):
         expected = quietly(load_preset, name).entry if name in list_presets() else registry.get(name)
         rate = 0.5 if expected.learning_rate_free else 2e-4
         path = written(with_name(trainer_name, f"stepforge-{name.lower()}").replace("0.01", str(rate)), tmp_path)
-        built = quietly(TRAINERS[trainer_name][1], trainer, make_params(), data_in(path))
+        built = quietly(TRAINERS[trainer_name][1], trainer, params_for(expected.name), data_in(path))
         assert quietly(load_preset, path).entry is expected
         assert (innermost(built).algorithm, built.defaults["lr"]) == (expected.factory.class_name, rate)
 

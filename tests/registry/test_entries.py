@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import stepforge
-from cases import CORE
+from cases import CORE, params_for
 from stepforge import ConfigError, OptimizerConfig, StepforgeWarning, create_optimizer, registry
 from stepforge.presets.native import Preset, with_overrides
 from support import make_params
@@ -18,7 +18,7 @@ def test_an_entry_sets_every_argument_of_its_class_and_compile_reaches_it(entry)
     config = OptimizerConfig(entry.name, compile=True, compile_backend="inductor", fused_back_pass=True)
     assert config.advice() == []
     assert config.resolved().settings() == config.settings()
-    optimizer = create_optimizer(make_params(), config)
+    optimizer = create_optimizer(params_for(entry.name), config)
     assert all(group["compiled_optimizer"] and group["fused_back_pass"] for group in optimizer.param_groups)
     assert {group["compile_backend"] for group in optimizer.param_groups} == {"inductor"}
     spelled_otherwise = {

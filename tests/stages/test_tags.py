@@ -53,7 +53,7 @@ def test_scaled_decay_follows_the_schedule_and_each_tensors_inputs(case):
         torch.testing.assert_close(param, first * (1 - 0.5 * 0.1 * share))
 
 
-@pytest.mark.parametrize("case", [entry.name for entry in CORE])
+@pytest.mark.parametrize("case", [entry.name for entry in CORE if not entry.takes_pairs])
 def test_tags_alone_change_nothing_but_the_rule_for_a_column_in_sinksgd(case):
     tagged = make_tagged()
     plain = make_params([param.shape for param in tagged])

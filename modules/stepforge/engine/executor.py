@@ -14,7 +14,7 @@ from stepforge.engine.in_place import InPlaceBatch
 from stepforge.engine.kernel import Tensors, without_autocast
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.pairs import BatchFactors, prepare_together
-from stepforge.engine.passes import PassRunner, Supplier
+from stepforge.engine.passes import NOT_BEGUN, Begun, PassRunner, Supplier
 from stepforge.engine.pieces import piece_size, run_in_pieces
 from stepforge.engine.planner import BatchStep
 from stepforge.engine.shards import Collectives
@@ -52,15 +52,14 @@ class Executor:
             steps = list(together)
             prepared = prepare_together(cohort, list(map(self._factors, steps))) if cohort else []
             for each in steps:
-                given = prepared.pop(0) if cohort else {}
+                begun = prepared.pop(0) if cohort else NOT_BEGUN
                 if not each.batch.is_idle:
-                    yield each.batch, self.run(each, given=given, rehearsal=rehearsal)
+                    yield each.batch, self.run(each, begun=begun, rehearsal=rehearsal)
 
-    def run(self, batch_step: BatchStep, *, given: Tensors | None = None, rehearsal: bool = False) -> Tensors:
+    def run(self, batch_step: BatchStep, *, begun: Begun = NOT_BEGUN, rehearsal: bool = False) -> Tensors:
         """Step a batch, and return `ok` and the tallies, with one value for each member.
 
-        `given` is what a pair's stage has prepared. A rehearsal works on copies, and raises `StepError` if the result
-        is not finite.
+        A rehearsal works on copies, and raises `StepError` if the result is not finite.
         """
         batch, numbers, state, *_ = batch_step
         followed = _followed(batch_step)
@@ -68,7 +67,7 @@ class Executor:
             return self.run_in_place(batch, numbers, state)
         assert isinstance(batch, StackedBatch)
         rows = _rows(batch, followed)
-        step = partial(self._run_stacked, batch, numbers, rows, given or {}, rehearsal=rehearsal)
+        step = partial(self._run_stacked, batch, numbers, rows, begun, rehearsal=rehearsal)
         with torch.no_grad(), without_autocast(batch.device):
             if batch.placement.offloads or batch.device != batch.params[0].device:
                 return self._transfers.guarded(step, batch, rows, rehearsal=rehearsal)
@@ -90,9 +89,9 @@ class Executor:
         return BatchFactors(batch, batch_step.numbers, _rows(batch, _followed(batch_step)), self._stacks, self._passes)
 
     def _run_stacked(
-        self, batch: StackedBatch, numbers: Numbers, state: Rows, given: Tensors, *, rehearsal: bool
+        self, batch: StackedBatch, numbers: Numbers, state: Rows, begun: Begun, *, rehearsal: bool
     ) -> Tensors:
-        whole = operands_of(batch, state)._replace(overrides=given)
+        whole = operands_of(batch, state)._replace(begun=begun)
         run = partial(self._stacks.run, batch, numbers, rehearsal=rehearsal)
         size = piece_size(batch, rehearsal=rehearsal)
         return run(whole) if size is None else run_in_pieces(run, batch, state, size, self._collectives)

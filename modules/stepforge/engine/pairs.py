@@ -1,6 +1,6 @@
 """Runs the first part of a `PairStage` for a cohort. It writes nothing."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,10 @@ from stepforge.engine.ambient import exact_products
 from stepforge.engine.batch import Cohort, Rows, StackedBatch
 from stepforge.engine.kernel import Tensors, without_autocast, working_dtype
 from stepforge.engine.numbers import Numbers
-from stepforge.engine.passes import PassRunner
+from stepforge.engine.passes import Begun, PassRunner
 from stepforge.engine.stacking import StackRunner
 from stepforge.stages.context import StepContext
-from stepforge.stages.paired import Joint, PairStage, Preparation, jointly
+from stepforge.stages.paired import Joint, PairStage, jointly
 
 
 class BatchFactors:
@@ -24,13 +24,17 @@ class BatchFactors:
     ) -> None:
         self._batch, self._numbers, self._state, self._stacks, self._passes = batch, numbers, state, stacks, passes
         kernels = [kernel for kernel, _ in batch.recipe.passes]
-        self._place = next(place for place, each in enumerate(kernels) if isinstance(each.stages[-1], PairStage))
-        self._earlier, (self._kernel, self._matrix) = kernels[: self._place], batch.recipe.passes[self._place]
+        place = next(place for place, each in enumerate(kernels) if isinstance(each.stages[-1], PairStage))
+        self._earlier, (self._kernel, self._matrix) = kernels[:place], batch.recipe.passes[place]
+        self._advanced: Tensors = {}
+        self._results: Tensors = {}
 
-    def prepare(self) -> Preparation:
+    def prepare(self) -> Generator[Joint, Tensor, Begun]:
         stage = self._kernel.stages[-1]
-        assert isinstance(stage, PairStage)
-        return stage.prepare(self)
+        assert isinstance(stage, PairStage) and self._earlier, "Another stage must come before a PairStage."
+        update, given = yield from stage.prepare(self)
+        advanced, results, self._advanced, self._results = self._advanced, self._results, {}, {}
+        return Begun(len(self._earlier), advanced, results | {"update": update}, given)
 
     def stored(self) -> StepContext:
         step, dtype = StepContext(), working_dtype(self._batch.recipe.dtype)
@@ -46,9 +50,14 @@ class BatchFactors:
             step, dtype = StepContext(), working_dtype(batch.recipe.dtype)
             step.grad = step.update = torch.zeros(len(batch.params), *self._matrix, dtype=dtype, device=batch.device)
             return step
-        keys = {spec.key for kernel in self._earlier for spec in kernel.inputs} | {"grad", "step"}
-        step = self._passes.run_before(self._place, batch, self._numbers, self._copies(keys))
-        step.grad, step.update = step.grad.view(-1, *self._matrix), step.update.view(-1, *self._matrix)
+        slots = {spec.key for kernel in self._earlier for each in kernel.formats for spec in each.specs}
+        reads_weight = any(stage.reads_weight for kernel in self._earlier for stage in kernel.stages)
+        stacks = self._copies({"grad", "step", *slots, *["weight"] * reads_weight})
+        if not reads_weight:  # a kernel still takes its sizes from it
+            stacks["weight"] = torch.empty_like(stacks["grad"], dtype=batch.recipe.dtype)
+        grad, self._results = self._passes.begin(len(self._earlier), batch, self._numbers, stacks)
+        self._advanced, step = {key: stacks[key] for key in slots}, StepContext()
+        step.grad, step.update = grad.view(-1, *self._matrix), self._results.pop("update").view(-1, *self._matrix)
         return step
 
     def partners(self, stack: Tensor) -> Joint:
@@ -60,13 +69,13 @@ class BatchFactors:
 
 
 @torch.no_grad()
-def prepare_together(cohort: Cohort, batches: Sequence[BatchFactors]) -> list[Tensors]:
-    """What each batch's stage is given for its step."""
+def prepare_together(cohort: Cohort, batches: Sequence[BatchFactors]) -> list[Begun]:
+    """Take each batch's step as far as the second part of its `PairStage`."""
     preparations = [each.prepare() for each in batches]
     answers: list[Any] = [None] * len(batches)
     with without_autocast(cohort.device), exact_products(cohort.device):
         while True:
-            requests, results = list[Joint](), list[Tensors]()
+            requests, results = list[Joint](), list[Begun]()
             for preparation, answer in zip(preparations, answers, strict=True):
                 try:
                     requests.append(preparation.send(answer))

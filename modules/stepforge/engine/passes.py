@@ -1,6 +1,7 @@
 """Runs a recipe's passes over stacked tensors, each on its back end."""
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,10 +15,21 @@ from stepforge.engine.numbers import Numbers
 from stepforge.engine.sharded_passes import ShardedPasses
 from stepforge.engine.shards import Collectives
 from stepforge.stages.context import StepContext
-from stepforge.stages.paired import PairStage
 
 # Returns a value that a stage `wants`, given its name, the batch, and a function for the batch's step counts.
 Supplier = Callable[[str, Batch, Callable[[], Tensor]], Tensor]
+
+
+class Begun(NamedTuple):
+    """A step whose first passes have run already, on copies."""
+
+    passes: int  # how many
+    state: Tensors  # the stacks that they have advanced
+    results: Tensors  # theirs, with the `update` for the next pass
+    given: Tensors  # for the later stages
+
+
+NOT_BEGUN = Begun(0, {}, {}, {})
 
 
 class PassRunner:
@@ -27,22 +39,21 @@ class PassRunner:
         self.launches = 0  # sweeps of generated kernels
         self._supplier, self._sharded = supplier, ShardedPasses(collectives)
 
-    def run(self, batch: StackedBatch, numbers: Numbers, stacks: Tensors) -> Tensors:
+    def run(self, batch: StackedBatch, numbers: Numbers, stacks: Tensors, begun: Begun = NOT_BEGUN) -> Tensors:
         """Update the weights and state in `stacks` in place, and return `ok` and the tallies."""
-        return self._chain(None, batch, numbers, self._inputs(batch, stacks, batch.recipe.wants))
+        tensors = self._inputs(batch, stacks | begun.given, batch.recipe.wants)
+        return self._chain(slice(begun.passes, None), batch, numbers, tensors, dict(begun.results))
 
-    def run_before(self, place: int, batch: StackedBatch, numbers: Numbers, stacks: Tensors) -> StepContext:
-        """Run the passes before the one at `place`, and return the `update` that it gets and the prepared `grad`."""
-        stages = [stage for kernel, _ in batch.recipe.passes[: max(1, place)] for stage in kernel.stages]
-        wants = [name for stage in stages if not isinstance(stage, PairStage) for name in stage.wants]
-        step, tensors = StepContext(), self._inputs(batch, stacks, wants)
+    def begin(self, passes: int, batch: StackedBatch, numbers: Numbers, stacks: Tensors) -> tuple[Tensor, Tensors]:
+        """Run only the first passes. Returns the gradient after any clipping, and their results with the update."""
+        stages = [stage for kernel, _ in batch.recipe.passes[:passes] for stage in kernel.stages]
+        step, tensors = StepContext(), self._inputs(batch, stacks, (name for each in stages for name in each.wants))
         step.grad = stacks["grad"].to(working_dtype(batch.recipe.dtype))
         step.given, step.numbers = tensors, numbers.by_name
         for stage in stages:
             if stage.prepares_gradient:
                 stage.apply(step)
-        step.update = self._chain(place, batch, numbers, tensors).get("update", step.grad)
-        return step
+        return step.grad, self._chain(slice(passes), batch, numbers, tensors, {})
 
     def _inputs(self, batch: StackedBatch, stacks: Tensors, wants: Iterable[str]) -> Tensors:
         tensors = {"key": batch.noise_keys, **stacks}
@@ -53,9 +64,9 @@ class PassRunner:
             tensors["whole_grad_sq"] = self._sharded.whole_grad_sq(batch, stacks["grad"])
         return tensors
 
-    def _chain(self, stop: int | None, batch: StackedBatch, numbers: Numbers, tensors: Tensors) -> Tensors:
-        count, results = len(batch.params), Tensors()
-        for (kernel, matrix), runner in zip(batch.recipe.passes[:stop], batch.placement.runners, strict=False):
+    def _chain(self, part: slice, batch: StackedBatch, numbers: Numbers, tensors: Tensors, results: Tensors) -> Tensors:
+        count = len(batch.params)
+        for (kernel, matrix), runner in zip(batch.recipe.passes[part], batch.placement.runners[part], strict=True):
             if results:
                 tensors["weight"] = tensors["weight"].view(count, *matrix)
                 tensors["update"] = results.pop("update").reshape(count, *matrix)

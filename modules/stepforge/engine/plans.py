@@ -34,6 +34,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # batch costs launches.
 _CPU_BATCH = 2**19
 _DEVICE_BATCH = 3 * 2**20
+_CPU_BATCHES_IN_PAIRS = 4  # a cohort leaves the cache anyway, and each of its batches costs many calls
 
 LEAST_PAGED = 100_000  # weights; bitsandbytes keeps the state of smaller tensors on the card
 
@@ -194,7 +195,8 @@ class ShapePlanner:
             )
         runners = self._runners[choice]
         is_generated = isinstance(runners[0], GeneratedKernel)
-        batch = min(most, _CPU_BATCH if device == CPU else _DEVICE_BATCH)
+        on_cpu = _CPU_BATCH * (_CPU_BATCHES_IN_PAIRS if tags.is_paired else 1)
+        batch = min(most, on_cpu if device == CPU else _DEVICE_BATCH)
         piece, budget = most if is_generated else batch, execution.offload_budget_mb
         placement = Placement(device, homes, runners, batch, piece, budget, in_place and is_generated, pinned)
         return ShapePlan(recipe, self._placements.setdefault(placement, placement), numbers)

@@ -12,7 +12,7 @@ from stepforge.engine.batch import Rows, StackedBatch
 from stepforge.engine.freed import require_memory, require_storage
 from stepforge.engine.kernel import Tensors
 from stepforge.engine.numbers import Numbers
-from stepforge.engine.passes import PassRunner
+from stepforge.engine.passes import NOT_BEGUN, Begun, PassRunner
 from stepforge.engine.transfers import Transfers
 from stepforge.errors import StepError
 from stepforge.storage.specs import Matrix
@@ -25,6 +25,7 @@ class Operands(NamedTuple):
     grads: Sequence[Tensor]
     matrices: Mapping[str, Matrix]  # the shape in which a kernel sees each of `rows`
     overrides: Tensors  # kernel inputs that replace the batch's own
+    begun: Begun = NOT_BEGUN
 
 
 def operands_of(batch: StackedBatch, state: Rows) -> Operands:
@@ -47,19 +48,28 @@ class StackRunner:
 
     def run(self, batch: StackedBatch, numbers: Numbers, operands: Operands, *, rehearsal: bool) -> Tensors:
         """Stack the operands, run the passes, and copy the stacks back unless this is a rehearsal or a dry run."""
-        rows, grads, matrices, overrides = operands
+        rows, grads, matrices, overrides, begun = operands
         device, count, homes = batch.device, len(grads), batch.placement.homes
         writes = not (rehearsal or batch.recipe.is_dry)
         offloaded = {key: own for key, own in rows.items() if key != "weight" and homes.of(key) != device}
-        stacks = {key: _stacked(own, device, copy=rehearsal) for key, own in rows.items() if key not in offloaded}
+        stacks = {
+            key: begun.state[key].view(count, *own[0].shape)
+            if key in begun.state
+            else _stacked(own, device, copy=rehearsal)
+            for key, own in rows.items()
+            if key not in offloaded
+        }
         offloader = self._transfers.offloader_for(batch) if offloaded else None
         version = version_of(rows["weight"][0]) if offloader else 0
         try:
             lent = offloader.lend(offloaded) if offloader else {}
+            for key in lent.keys() & begun.state.keys():
+                lent[key].copy_(begun.state[key].view_as(lent[key]))
             changing = {key: stack.view(count, *matrices[key]) for key, stack in (stacks | lent).items()}
-            grad = _stacked(grads, device, copy=False).view(count, *matrices["weight"])
+            if not begun.passes:
+                overrides = {"grad": _stacked(grads, device, copy=False).view(count, *matrices["weight"]), **overrides}
             skips = batch.skips.index_select(0, batch.index).view(count, 1, 1)
-            results = self._passes.run(batch, numbers, {**changing, "grad": grad, "skips": skips, **overrides})
+            results = self._passes.run(batch, numbers, {**changing, "skips": skips, **overrides}, begun)
             if rehearsal:
                 _require_finite(batch, changing)
             if writes:

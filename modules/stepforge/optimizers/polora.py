@@ -42,7 +42,7 @@ from stepforge.stages.stage import Number
 
 _INPUTS_CURVATURE = Slot("input_curvature", Kind.COLUMN, is_average=True)
 _OUTPUTS_CURVATURE = Slot("output_curvature", Kind.ROW, is_average=True)
-_DIRECTION, _SQUARES = "pair_direction", "pair_squares"
+_SQUARES = "pair_squares"
 _RATIO = "auxiliary_lr_ratio"
 _LEAST = 1e-12  # c's first value, and the floor of whatever is 0 while B is
 
@@ -59,7 +59,7 @@ class PoLoRASettings(AdamSettings):
 class PreconditionPair(PairStage):
     """u = D / (|D| (|w| + |w'|) scale), so that a step changes the adapted weight by about the rate at the most."""
 
-    wants = (_DIRECTION, _SQUARES)
+    wants = (_SQUARES,)
 
     is_rank_last: bool
     beta: Number
@@ -87,10 +87,9 @@ class PreconditionPair(PairStage):
         direction = _product(second, wide).mT if self.is_rank_last else second @ wide
         del wide
         divisor = yield jointly(_divisor, gram(self._rank_first(direction)), length)
-        return {_DIRECTION: direction.mul_(per_scale / divisor), _SQUARES: self._rank_first(squares)}
+        return direction.mul_(per_scale / divisor), {_SQUARES: self._rank_first(squares)}
 
     def apply(self, step: StepContext) -> None:
-        step.update = step.given[_DIRECTION]
         step[self.slots[0]].lerp_(step.given[_SQUARES], step.numbers["curvature_rate"])
 
     def _rank_first(self, stack: Tensor) -> Tensor:

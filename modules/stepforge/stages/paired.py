@@ -33,14 +33,15 @@ class Factors(Protocol):
         """A request for the rows that each factor's partner passes at this point."""
 
 
-Preparation = Generator[Joint, Tensor, dict[str, Tensor]]
+Preparation = Generator[Joint, Tensor, tuple[Tensor, dict[str, Tensor]]]
 
 
 class PairStage(WholeTensorStage):
     """Works in two parts, so that a pair is read whole before any of it is written.
 
     `prepare` is a generator. The engine runs one for each batch side by side, and answers their requests together, so
-    all must make the same requests in the same order. It returns the values that `apply` then finds in `step.given`.
+    all must make the same requests in the same order. It calls `incoming` once, and returns the new update and the
+    values that `apply` then finds in `step.given`. Some other stage, such as a momentum, must come first.
 
     A factor whose gradient is bad or missing takes part too, and its result is dropped. So a partner may be given only
     what follows from `stored`.

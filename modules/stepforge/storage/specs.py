@@ -41,20 +41,25 @@ class TensorSpec:
     shape: tuple[int, ...] = ()  # for SHAPED
 
     def matrix(self, rows: int, columns: int) -> Matrix:
-        return {
-            Extent.FULL: (rows, columns),
-            Extent.SAMPLED: (1, -(-rows * columns // self.every)),
-            Extent.BLOCKS: (1, -(-rows * columns // self.every)),
-            Extent.SIGN_BITS: (-(-rows // WORD), columns),
-            Extent.ROW: (rows, 1),
-            Extent.COLUMN: (1, columns),
-            Extent.SCALAR: (1, 1),
-            Extent.SHAPED: (1, math.prod(self.shape)),
-            Extent.STACKED_ROWS: (rows, columns // self.every),
-            Extent.STACKED_COLUMNS: (rows, columns // self.every),
-            Extent.ROW_SETS: (rows, self.every),
-            Extent.LINES: (rows, columns // self.every),
-        }[self.extent]
+        match self.extent:
+            case Extent.FULL:
+                return rows, columns
+            case Extent.SCALAR:
+                return 1, 1
+            case Extent.ROW:
+                return rows, 1
+            case Extent.COLUMN:
+                return 1, columns
+            case Extent.SAMPLED | Extent.BLOCKS:
+                return 1, -(-rows * columns // self.every)
+            case Extent.SIGN_BITS:
+                return -(-rows // WORD), columns
+            case Extent.SHAPED:
+                return 1, math.prod(self.shape)
+            case Extent.ROW_SETS:
+                return rows, self.every
+            case Extent.STACKED_ROWS | Extent.STACKED_COLUMNS | Extent.LINES:
+                return rows, columns // self.every
 
 
 @dataclass(frozen=True)

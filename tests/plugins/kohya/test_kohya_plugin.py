@@ -15,7 +15,7 @@ from stepforge import ConfigError, StateError, StepforgeWarning
 from stepforge.optimizers import CoreOptimizer
 from stepforge.trainer_files.common.own_names import OwnClass
 from stepforge.trainer_files.kohya.optimizer_args import edited, tokens
-from support import assert_same, clones, gap, make_params, quietly, set_grads
+from support import assert_same, clones, gap, make_params, quietly, set_grads, tag_pairs
 
 both = pytest.mark.parametrize("trainer_name", ["sd-scripts", "musubi-tuner"])
 
@@ -33,6 +33,8 @@ class Script:
         self.model = nn.Sequential(*(nn.Linear(12, 12) for _ in range(4)))
         self.model[0].bias.requires_grad_(False)  # so that no step has a gradient for every parameter
         self.params, self.start = list(self.model.parameters()), clones(self.model.parameters())
+        if "POLORA" in str(arguments):
+            tag_pairs(self.params)
         usual = dict(fused_backward_pass=False, gradient_accumulation_steps=1, mixed_precision="no")
         self.args = Namespace(**usual | flags, optimizer_type=name, optimizer_args=arguments, learning_rate=rate)
         is_musubi = "musubi" in trainer.modules[0].__name__

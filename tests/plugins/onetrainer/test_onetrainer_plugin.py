@@ -7,6 +7,7 @@ import adv_optm
 import pytest
 import torch
 
+from cases import params_for
 from miniature_onetrainer import OFFLOADED, ON, WINDOWS, backup_of
 from needs import no_c_compiler
 from simulated.streams import Streams
@@ -15,7 +16,7 @@ from stepforge.options.defaults import ADDITION_DEFAULTS
 from stepforge.plugins.onetrainer import fields, form
 from stepforge.plugins.onetrainer.run import Run
 from stepforge.trainer_files.onetrainer.keys import ADDED, BLANKS, REPLACED, STOCK, can_take_over
-from support import assert_same, clones, gap, make_params, run, state_bytes, step_each
+from support import assert_same, clones, gap, make_params, run, state_bytes, step_each, tag_pairs
 
 BY_DEFAULT = "eager" if no_c_compiler() else "compiled to generated kernels"
 ON_REQUEST = [name for name in STOCK if can_take_over(registry.get(name))]
@@ -23,15 +24,16 @@ ON_REQUEST = [name for name in STOCK if can_take_over(registry.get(name))]
 
 @pytest.mark.parametrize("name", [*REPLACED, *ADDED, *ON_REQUEST])
 def test_an_entry_is_ours_keeps_its_groups_and_resumes_under_hooks(name, onetrainer, caplog):
-    params, block = make_params(dtype=torch.bfloat16), ON if name in ON_REQUEST else {}
+    params, block = params_for(name, dtype=torch.bfloat16), ON if name in ON_REQUEST else {}
+    block = block | ({"data": {"learning_rate": 0.02}} if name == "POLORA" else {})
     optimizer = onetrainer.create(name, params, **block)
-    (line,) = [line for line in caplog.messages if not re.search(" gets |AdamW's steps|^Steps on", line)]
+    (line,) = [line for line in caplog.messages if not re.search(" gets |AdamW's steps|^Steps on|cannot read", line)]
     assert [group["name"] for group in optimizer.param_groups] == ["te", "unet"]
     assert ("optim_type" in optimizer.param_groups[0]) == ("MUON" in name)
     run(optimizer, params, 3, take_step=step_each)
     back_end = BY_DEFAULT if name in ADDED else "eager"
     assert line == f"{name} was built by stepforge, {back_end}, with {state_bytes(optimizer) / 2**20:.2f} MB of state."
-    later = clones(params)
+    later = tag_pairs(clones(params)) if name == "POLORA" else clones(params)
     resumed = onetrainer.create(name, later, backup_of(optimizer, name), **block)
     assert_same(run(resumed, later, 3, 3, step_each), run(optimizer, params, 3, 3, step_each))
 

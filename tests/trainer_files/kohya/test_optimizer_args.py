@@ -6,12 +6,12 @@ from importlib import import_module
 import pytest
 from hypothesis import given, strategies as st
 
-from cases import CORE
+from cases import CORE, params_for
 from stepforge import OptimizerConfig, create_optimizer
 from stepforge.cli import main
 from stepforge.trainer_files.kohya import optimizer_args
 from strategies import SEEDED
-from support import assert_same, make_params, run
+from support import assert_same, run
 
 NUMBERS = st.floats(allow_nan=False, allow_infinity=False) | st.integers(-99, 99)
 
@@ -49,7 +49,7 @@ def test_kohya_builds_the_same_optimizer_from_the_exported_arguments(entry, caps
     _, path, _, rate, _, *tokens = capsys.readouterr().out.replace('"', "").split()
     module, _, name = path.rpartition(".")
     arguments = {key: ast.literal_eval(value) for key, value in (token.split("=") for token in tokens)}
-    theirs, ours = make_params(), make_params()
+    theirs, ours = params_for(entry.name), params_for(entry.name)
     optimizer = getattr(import_module(module), name)(
         [{"params": theirs}], lr=float(rate), fused_back_pass=True, **arguments
     )
