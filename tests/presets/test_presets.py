@@ -26,10 +26,10 @@ def test_a_shipped_preset_says_when_to_choose_it_and_steps(name):
     assert len(list_presets()[name]) > 30
     config = load_preset(name.upper())
     config.compile = False
-    shapes = [(4, 24), (20, 4)] * 2
-    params = make_params(shapes)
-    named = [(f"blocks.{index // 2}.lora_{'AB'[index % 2]}.weight", param) for index, param in enumerate(params)]
-    assert (flat(run(create_optimizer(named, config), params, 3)) != flat(make_params(shapes))).any()
+    params = make_params()
+    parts = {2: "lora_B.weight", 3: "lora_A.weight"}  # the two whose shapes make a pair
+    named = [(f"blocks.0.{parts.get(index, f'{index}.weight')}", param) for index, param in enumerate(params)]
+    assert (flat(run(create_optimizer(named, config), params, 3)) != flat(make_params())).any()
 
 
 @pytest.mark.parametrize("suffix", [".json", ".yaml", ".toml"])

@@ -163,7 +163,7 @@ class Recorder:
         if self._part is None:
             self._part, self.recording.parts = self.recording.parts, self.recording.parts + 1
         switches = [groups.plan_of(group).execution.diagnostics for group in groups]
-        listing = (journal, id(index.members), len(index.members), switches)
+        listing = (journal, id(index.members), switches)
         if listing != self._described:
             self._listed = index.members  # kept, so that no other list gets its id
             self._described = listing

@@ -70,7 +70,7 @@ class ParamIndex:
             name = repr(names[position]) if names and names[position] else f"{position} of group {number}"
             label = f"parameter {name} {tuple(param.shape)}"
             members.append(self._sharding.member(param, len(self.members) + position, label))
-        self.members = self.members + members
+        self.members = self.members + members  # a new list, by which its readers notice the change
         self._listed.append(_Listed(group, list(params), None if names is None else names[:]))
         self._names.update(zip(map(id, params), names or (), strict=False))
         for member in members:

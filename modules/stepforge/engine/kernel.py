@@ -206,8 +206,8 @@ class Kernel:
 
     def _dithered_shape(self, tensors: Mapping[str, Tensor]) -> Sequence[int]:
         """That of the weight, unless the pass keeps only a line of it."""
-        lines = (each for each in self.formats if each.wants_dither and each.specs[0].extent in _LINES)
-        return tensors[next((each.name for each in lines if isinstance(each, Dense)), "weight")].shape[1:]
+        lines = (each for each in self.formats if isinstance(each, Dense) and each.dithered and each.extent in _LINES)
+        return tensors[next((each.name for each in lines), "weight")].shape[1:]
 
     def _encode_state(
         self, step: StepContext, tensors: Mapping[str, Tensor], mask: Tensor | None, shared_dither: Tensor | None

@@ -31,13 +31,22 @@ class Operands(NamedTuple):
 def operands_of(batch: StackedBatch, state: Rows) -> Operands:
     """The operands of a whole batch. Raises `StepError` if the memory of any has been freed."""
     grads: list[Any] = [each.grad for each in batch.params]
-    for key, own in (("weight", batch.params), ("grad", grads), *state.items()):
-        require_memory(key, own, list(map(Tensor.data_ptr, own)), batch.members)
+    _require_memory(batch, {"weight": batch.params, "grad": grads, **state})
     if len(grads) == 1:  # a hook's batch is not planned again when its weight moves
         require_storage(batch.members[0].label, {"weight": batch.params[0]})
+    return Operands({"weight": batch.params, **state}, grads, _matrices(batch), {})
+
+
+def _require_memory(batch: StackedBatch, rows: Rows) -> None:
+    for key, own in rows.items():
+        require_memory(key, own, list(map(Tensor.data_ptr, own)), batch.members)
+
+
+def _matrices(batch: StackedBatch) -> dict[str, Matrix]:
+    """The shape in which the first pass sees the weight and the gradient, and a kernel each of the state's tensors."""
     recipe = batch.recipe
-    matrices = {"weight": recipe.passes[0][1], **{key: each.matrix for key, each in recipe.stored.items()}}
-    return Operands({"weight": batch.params, **state}, grads, matrices, {})
+    stored = {key: each.matrix for key, each in recipe.stored.items()}
+    return {**dict.fromkeys(("weight", "grad"), recipe.passes[0][1]), **stored}
 
 
 class StackRunner:
@@ -89,14 +98,12 @@ class StackRunner:
         """New stacks of those of the weights, gradients and state that `keys` names, as the first pass sees them."""
         rows = {"weight": batch.params, "grad": [each.grad for each in batch.params] if "grad" in keys else [], **state}
         wanted: dict[str, Any] = {key: own for key, own in rows.items() if key in keys}
-        for key, own in wanted.items():
-            require_memory(key, own, list(map(Tensor.data_ptr, own)), batch.members)
-        homes, recipe = batch.placement.homes, batch.recipe
+        _require_memory(batch, wanted)
+        homes, matrices = batch.placement.homes, _matrices(batch)
         offloaded = {key: own for key, own in wanted.items() if key in state and homes.of(key) != batch.device}
         stacks = {key: _stacked(own, batch.device, copy=True) for key, own in wanted.items() if key not in offloaded}
         if offloaded:
             stacks |= self._transfers.copies(batch, offloaded)
-        matrices = {key: recipe.stored[key].matrix if key in state else recipe.passes[0][1] for key in stacks}
         return {key: stack.view(-1, *matrices[key]) for key, stack in stacks.items()}
 
 

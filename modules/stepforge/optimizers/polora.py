@@ -155,17 +155,17 @@ class PoLoRA(CoreOptimizer, declaration=classic.POLORA):
     settings_type = PoLoRASettings
     rule = polora
     stall_watch = _PairWatch
-    _is_built = False
 
     def __init__(self, *values: Any, **keywords: Any) -> None:
+        self._is_being_built = True  # its groups' rates are judged at the end, as a pair's group may come last
         super().__init__(*values, **keywords)
+        del self._is_being_built
         groups = self._core_groups
         if groups.pairs.all[0].cancels():  # one start serves all layers
             raise ConfigError(
                 "PoLoRA would hardly move this LoRA, because its matrices start so that they cancel, as with PEFT's "
                 "init_lora_weights='orthogonal'. Start from B = 0 as usual, or choose another optimizer."
             )
-        self._is_built = True
         self._keep_own_rates(self.param_groups)
         tensors: list[PoLoRASettings] = [groups.settings_for(member.owner) for member in groups.index.members]
         if others := [each.lr * each.auxiliary_lr_ratio for each in tensors if not each.tags.is_paired]:
@@ -176,12 +176,8 @@ class PoLoRA(CoreOptimizer, declaration=classic.POLORA):
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
-        if self._is_built:  # the constructor's groups are judged together, as a pair's may come last
+        if "_is_being_built" not in vars(self):
             self._keep_own_rates([param_group])
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._is_built = True
 
     def _keep_own_rates(self, added: Iterable[Group]) -> None:
         """Give AdamW the whole rate of a group that has no pair and a rate of its own, as an embedding's has."""

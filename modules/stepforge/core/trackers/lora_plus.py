@@ -30,14 +30,13 @@ class LoraMatrices(Tracker):
     def __init__(self, siblings: Siblings) -> None:
         self._siblings = siblings
         self._listed: list[Member] = []
-        self._count = 0
         self._found: set[int] = set()
         self._flags: WeakKeyDictionary[Batch, Tensor] = WeakKeyDictionary()
 
     def supply(self, groups: Groups, batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:
         members = groups.index.members
-        if members is not self._listed or len(members) != self._count:
-            self._listed, self._count = members, len(members)
+        if members is not self._listed:
+            self._listed = members
             self._look(groups)
         if batch not in self._flags:
             flags = [float(id(member.owner) in self._found) for member in batch.members]
