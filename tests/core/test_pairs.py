@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from loras import backward, lora_model, train, trained
-from stepforge import ConfigError, OptimizerConfig, PoLoRA, create_optimizer, install_fused_back_pass
+from stepforge import ConfigError, Optimizer, OptimizerConfig, PoLoRA, create_optimizer, install_fused_back_pass
 from stepforge.engine import plans
 from support import assert_same, clones, gap, make_params, run, set_grads, tag_pairs, through_file
 
@@ -131,6 +131,14 @@ def test_a_group_without_pairs_keeps_only_a_rate_that_is_its_own_and_suits_adamw
     token.grad = torch.ones_like(token)
     optimizer.step()
     assert token.detach().mean().item() == pytest.approx(-taken, rel=1e-4)
+
+
+def test_a_trainer_that_has_kept_adamws_rate_is_refused_but_a_low_rate_for_an_embedding_is_not():
+    model, token = lora_model(), nn.Parameter(torch.zeros(2, 8))
+    with pytest.raises(ConfigError, match=r"next to nothing at a learning rate of 0\.0003.*to about 0\.02"):
+        Optimizer(trained(model), 3e-4, "lora-polora")
+    groups = [{"params": trained(model)}, {"params": [token], "lr": 3e-4}]
+    assert Optimizer(groups, 0.02, "lora-polora").role_of(token) == "adamw"
 
 
 def test_lookahead_under_hooks_is_refused():

@@ -96,7 +96,7 @@ def test_every_entry_and_preset_can_be_named(trainer_name, attached, tmp_path):
     trainer = attached(trainer_name)
     for name in (*list_presets(), *(entry.name for entry in registry.entries() if entry.on_core)):
         expected = quietly(load_preset, name).entry if name in list_presets() else registry.get(name)
-        rate = 0.5 if expected.learning_rate_free else 2e-4
+        rate = 0.5 if expected.learning_rate_free or expected.takes_pairs else 2e-4
         path = written(with_name(trainer_name, f"stepforge-{name.lower()}").replace("0.01", str(rate)), tmp_path)
         built = quietly(TRAINERS[trainer_name][1], trainer, params_for(expected.name), data_in(path))
         assert quietly(load_preset, path).entry is expected

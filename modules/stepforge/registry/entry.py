@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Factory = Callable[[list[dict[str, Any]], dict[str, Any]], "Optimizer"]
 
 _LEAST_MULTIPLIER, _USUAL_D0 = 0.01, 1e-6
+_MOST_USUAL_FOR_ADAMW = 5e-4  # on a LoRA. PoLoRA at this rate is like AdamW at 1e-5
 # Fields for an entry whose rate only multiplies a step size that it finds itself. `SELF_TUNING` is for one that
 # estimates that size as d.
 RATE_NEAR_ONE: dict[str, Any] = {"plausible_rates": (_LEAST_MULTIPLIER, 10.0)}
@@ -127,8 +128,13 @@ class Entry:
         return bool(settings.get("ema_decay") or (self.schedule_free and settings.get("use_schedulefree", True)))
 
     def refuse_idle_rates(self, rates: Iterable[float], settings: Mapping[str, Any]) -> None:
-        """Raise `ConfigError` if the entry needs a rate near 1 and a trainer's group has one that suits AdamW."""
-        lowest = min(filter(None, map(float, rates)), default=1.0)  # a rate of 0 freezes a group
+        """Raise `ConfigError` if the entry needs a far higher rate than AdamW, and a trainer gives it AdamW's."""
+        trained = list(filter(None, map(float, rates))) or [1.0]  # a rate of 0 freezes a group
+        lowest, highest = min(trained), max(trained)
+        if self.takes_pairs and highest <= _MOST_USUAL_FOR_ADAMW:  # an embedding's group may well be that low
+            harm = f"would learn next to nothing at a learning rate of {highest:g}, which suits AdamW"
+            cure = f"Set the LoRA's learning rates in the trainer's config to about {self.defaults['learning_rate']:g}."
+            raise ConfigError(Problem("learning_rate", f"{self.name} {harm}.", cure))
         gain = max(1.0, settings.get("d_coef", 1.0), settings.get("d0", 0.0) / _USUAL_D0)
         if self.plausible_rates[0] >= _LEAST_MULTIPLIER > lowest * gain:
             harm = f"would learn next to nothing at a learning rate of {lowest:g}"

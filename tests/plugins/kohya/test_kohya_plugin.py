@@ -67,6 +67,12 @@ class Script:
         return self.params
 
 
+def test_poloras_own_class_is_refused_at_adamws_rate(attached, monkeypatch):
+    monkeypatch.setattr(nn.Sequential, "parameters", lambda self: iter(tag_pairs(list(nn.Module.parameters(self)))))
+    with pytest.raises(ConfigError, match="POLORA would learn next to nothing"):
+        quietly(Script, attached("sd-scripts"), "stepforge.PoLoRA", rate=1e-4)
+
+
 def named(case):
     config = config_for(case)
     settings = {key: value for key, value in config.named_settings().items() if key in OwnClass.of(config).takes}

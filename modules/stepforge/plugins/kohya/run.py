@@ -35,8 +35,9 @@ class Run:
                 raise ConfigError(f"--{FUSED} needs an entry on stepforge's core, and {kind.__name__} is a library's.")
             optimizer.register_step_pre_hook(self._on_whole_step)
         if (entry := _entry_of(optimizer)) is not None:  # `stepforge.Optimizer` has done this for its own
-            for group in optimizer.param_groups:
-                entry.refuse_idle_rates([group["lr"]], group)
+            rates = [group["lr"] for group in optimizer.param_groups]
+            for group in optimizer.param_groups:  # each has its own d_coef, while pairs need only one high rate
+                entry.refuse_idle_rates(rates if entry.takes_pairs else [group["lr"]], group)
         self.optimizers.append(optimizer)
         if "textual_inversion" not in Path(sys.argv[0]).name:
             self.averages.add(optimizer)
