@@ -94,16 +94,16 @@ def test_a_failed_try_step_changes_nothing_and_a_retry_is_exact(case, steps_befo
 
     with monkeypatch.context() as patch:
         if fault == "memory":
-            real = optimizer._stepper.executor.run
+            real = optimizer._stepper.executor._run
 
-            def runs_out(batch_step, **options):
+            def runs_out(batch_step, *begun, **options):
                 """After the other tensors' work, however few batches they make."""
-                results = real(batch_step, **options)
+                results = real(batch_step, *begun, **options)
                 if any(param is params[-1] for param in batch_step.batch.params):
                     raise torch.OutOfMemoryError("out of memory")
                 return results
 
-            patch.setattr(optimizer._stepper.executor, "run", runs_out)
+            patch.setattr(optimizer._stepper.executor, "_run", runs_out)
         with pytest.raises(
             StepError, match={"gradient": "holds NaN", "memory": "out of memory", "overflow": "would leave"}[fault]
         ):

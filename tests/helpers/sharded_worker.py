@@ -40,7 +40,8 @@ from variants import EVERYTHING
 # Even and uneven shards, an empty one on three ranks, and on two.
 SHAPES = ((24, 16), (24, 16), (24, 16), (13, 40), (2, 30), (7, 6, 3, 3), (35,), (1,))
 STEPS = 5
-REFUSED = [
+REFUSED = [case for case, (_, own) in CASES.items() if own.get("centered_wd_mode") in ("int8", "int4")]
+OLD = [
     case
     for case in CASES
     if not config_for(CASES[case][0]).entry.sharding

@@ -4,6 +4,7 @@ import threading
 from typing import Any
 from weakref import WeakSet
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -11,6 +12,9 @@ from stepforge.core.backward import BackwardEnd
 from stepforge.core.library_countdown import Countdown
 from stepforge.core.library_stalls import before_hooked_step
 from stepforge.core.positions import Positions
+from stepforge.core.sharding.flat_rules import OTHER_ENGINES
+from stepforge.core.sharding.flattening import is_flattened
+from stepforge.core.sharding.replicas import Replicas, has_ranks
 from stepforge.errors import ConfigError, StepError
 from stepforge.notices import note
 from stepforge.options.training import TRAIN_OPTIONS
@@ -47,17 +51,24 @@ class FusedBackPass:
         self._lock = threading.Lock()
         self._positions = Positions()
         self._handles: dict[int, tuple[Tensor, Any]] = {}  # with the parameter, so that its id is not used again
+        _refuse_flattened(self._params())
+        self._replicas, self._seeks_ddp = Replicas(), True
+        self._find_ddp()
         self._countdown = Countdown.inside(optimizer)
         self._optimizer_handles = [
             optimizer.register_state_dict_pre_hook(self._on_save),
             optimizer.register_load_state_dict_post_hook(self._on_load),
             *(self._countdown.ignore_empty_steps() if self._countdown else ()),
         ]
-        self._catch_up()
+        self._between_passes()
         _hooked.add(optimizer)
 
     def flush(self) -> None:
         """Step now with whatever has accumulated, as at the end of an epoch. Also starts the count afresh."""
+        self._average_the_rest()
+        self._step_the_rest()
+
+    def _step_the_rest(self) -> None:
         listed = [
             (group, position, param)
             for group in self._optimizer.param_groups
@@ -72,10 +83,13 @@ class FusedBackPass:
             self._optimizer.finish_step()
         self._start_afresh()
         if self._optimizer_handles:
-            self._catch_up()
+            self._between_passes()
 
     def remove(self) -> None:
         """Take the hooks off. Gradients that have accumulated stay, for `optimizer.step()` to use."""
+        self._average_the_rest()
+        self._replicas.hand_back()
+        self._replicas = Replicas()
         for handle in (*(handle for _, handle in self._handles.values()), *self._optimizer_handles):
             handle.remove()
         self._handles.clear()
@@ -87,6 +101,21 @@ class FusedBackPass:
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+    def _params(self) -> list[Tensor]:
+        return list({id(p): p for group in self._optimizer.param_groups for p in group["params"]}.values())
+
+    def _find_ddp(self) -> None:
+        if has_ranks():
+            self._replicas.find(self._params())
+
+    def _average_the_rest(self) -> None:
+        if self._replicas.modules and (self._passes_done or self._stepped):
+            self._replicas.finish(self._params())
+
+    def _between_passes(self) -> None:
+        self._catch_up()
+        self._replicas.take_over_if_safe(self._handles)
 
     def _start_afresh(self) -> None:
         self._passes_done = 0
@@ -110,7 +139,7 @@ class FusedBackPass:
 
     def _catch_up(self) -> None:
         """Have a hook on each of the optimizer's parameters, and on no other."""
-        params = {id(param): param for group in self._optimizer.param_groups for param in group["params"]}
+        params = {id(param): param for param in self._params()}
         with self._lock:
             for key in self._handles.keys() - params.keys():
                 self._handles.pop(key)[1].remove()
@@ -127,7 +156,13 @@ class FusedBackPass:
 
     def _on_gradient(self, param: Tensor) -> None:
         self._end.watch()
-        if self._passes_done + 1 < self._accumulation_steps:
+        if self._seeks_ddp:  # the model may have been wrapped since the hooks were installed
+            self._seeks_ddp = False
+            _refuse_flattened([param])
+            if not self._replicas.modules:
+                self._find_ddp()
+        replicas = self._replicas
+        if self._passes_done + 1 < self._accumulation_steps or (replicas.modules and not replicas.averages_early):
             return
         groups = self._optimizer.param_groups  # a load or the trainer may have replaced them
         position = self._positions.find(param, groups)
@@ -142,6 +177,8 @@ class FusedBackPass:
         if not self._stepped:
             before_hooked_step(self._optimizer)
         self._stepped.add(id(param))
+        if replicas.modules:
+            replicas.average(param)
         try:
             self._step(groups[position.group], position.in_group, param)
         except StepError:  # it was refused, and has not moved
@@ -153,11 +190,27 @@ class FusedBackPass:
         param.grad = None
 
     def _on_backward_end(self) -> None:
-        self._passes_done += 1
-        if self._passes_done >= self._accumulation_steps:
-            self.flush()  # for parameters that the last pass did not reach, or that have no hook yet
+        if self._replicas.ddp_averages:  # it finishes in a callback that is queued already
+            torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
         else:
-            self._catch_up()
+            self._end_pass()
+
+    def _end_pass(self) -> None:
+        self._passes_done += 1
+        if self._passes_done < self._accumulation_steps:
+            self._between_passes()
+        elif self._replicas.ddp_averages_all:
+            self._step_the_rest()
+        else:
+            self.flush()  # for parameters that the last pass did not reach, or that have no hook yet
+
+
+def _refuse_flattened(params: list[Tensor]) -> None:
+    if any(map(is_flattened, params)):
+        raise ConfigError(
+            "The older FSDP and DeepSpeed's ZeRO hold back the gradients, so a fused back pass cannot step with them. "
+            f"Switch it off, or {OTHER_ENGINES}."
+        )
 
 
 class TrainerHookedPass(FusedBackPass):
@@ -168,3 +221,6 @@ class TrainerHookedPass(FusedBackPass):
 
     def _catch_up(self) -> None:
         pass
+
+    def _find_ddp(self) -> None:
+        """The trainer's hooks clip first, so `AveragingHooks` must come before them."""

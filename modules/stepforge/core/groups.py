@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,13 @@ from stepforge.core.group_reader import Group, GroupReader
 from stepforge.core.pairs import Pairs
 from stepforge.core.param_index import ParamIndex, names_in
 from stepforge.core.sharding import Sharding
+from stepforge.core.sharding.flat_rules import check_flat
+from stepforge.core.sharding.flattening import Engine, Flattening
 from stepforge.engine.batch import Member
 from stepforge.engine.numbers import to_device
 from stepforge.engine.plans import Execution, GroupPlan
-from stepforge.engine.recipe import Recipe, fit
+from stepforge.engine.recipe import Recipe
+from stepforge.engine.shard_recipes import fit_own_part
 from stepforge.errors import ConfigError
 from stepforge.notices import note, warn
 from stepforge.options.arguments import is_argument
@@ -104,8 +108,15 @@ class Groups:
 
     def partner_of(self, param: Tensor) -> Tensor | None:
         """The LoRA's other matrix, if the two are stepped together."""
-        pair = self.current_pairs().by_id.get(id(param)) if self.takes_pairs else None
-        return pair and pair.other_than(param)
+        owner = self.sharding.owners.get(id(param), param)
+        if not self.takes_pairs or (pair := self.current_pairs().by_id.get(id(owner))) is None:
+            return None
+        return pair.other_than(owner)
+
+    def stepped_partner_of(self, param: Tensor) -> Tensor | None:
+        """The same, as the plain tensor that the engine steps."""
+        partner = self.partner_of(param)
+        return None if partner is None else self.index.member_of(partner).param
 
     def current_pairs(self) -> Pairs:
         if self.pairs.is_behind(self.index):
@@ -136,6 +147,9 @@ class Groups:
         self._plans.pop(id(group), None)  # stale, even if the edit is refused
         reader = known[0] if known else self._reader(group)
         self._check_sharded(group, reader.settings)
+        if flattening := self.sharding.flattening:
+            plan_with = partial(self._plan_with, group)
+            check_flat(flattening, self.algorithm.name, reader.settings, plan_with, takes_pairs=self.takes_pairs)
         if len(self._plans) > 2 * len(self.optimizer.param_groups):  # a trainer passes a new dict each time
             self._plans.clear()
         if reader.overshoots:
@@ -156,11 +170,22 @@ class Groups:
         """Have every plan made again, as when derived values have changed."""
         self._plans.clear()
 
+    def follow_flattening(self, found: Flattening | None) -> None:
+        """Take note of an engine. The groups are checked against it when they are next planned."""
+        if found and found != self.sharding.flattening:
+            self.sharding.flattening = found
+            self.forget_plans()
+
+    @property
+    def saves_one_ranks_groups(self) -> bool:
+        """The older FSDP gives all ranks the groups that one has saved, so labels of this rank's pieces would not fit."""
+        return self.sharding.flattening is not None and self.sharding.flattening.engine is Engine.OLDER_FSDP
+
     def recipe_of(self, member: Member, plan: GroupPlan | None = None) -> Recipe:
         """The stages and the state formats of one parameter, under `plan` or else its group's."""
         plan = plan or self.plan_for(member.owner)
         shape, dtype = member.owner.shape, member.owner.dtype
-        return fit(plan.rule_for(shape, self.tags_of(member.owner)), shape, dtype, dtype, member.shard)[0]
+        return fit_own_part(plan.rule_for(shape, self.tags_of(member.owner)), shape, dtype, dtype, member.shard)[0]
 
     def role_of(self, param: Tensor) -> str:
         """The name of the rule that steps this parameter."""
@@ -178,9 +203,13 @@ class Groups:
         return GroupReader(group, self.declaration, self.defaults, self.extra_keys, is_new=is_new)
 
     def _plan(self, reader: GroupReader) -> GroupPlan:
-        values = reader.settings
-        if derived := self._derive(self, reader.group):
+        return self._plan_with(reader.group, reader.settings)
+
+    def _plan_with(self, group: Group, values: Mapping[str, Any]) -> GroupPlan:
+        if derived := self._derive(self, group):
             values = {**values, **derived}
+        if self.sharding.flat_group is not None:
+            values = {**values, "has_other_parts": True}
         rule = Additions.read(values).added_to(self.algorithm.rule)
         return GroupPlan(self.algorithm.settings_type.read(values), Execution.read(values), rule)
 
@@ -189,5 +218,5 @@ class Groups:
             self.index.holds(p) and self.index.member_of(p).shard for p in group["params"]
         ):
             if not self.declaration.shardable:
-                raise ConfigError(f"{self.algorithm.name} needs whole tensors, so it cannot train sharded parameters.")
-            check_shardable(values, has_adapters=any(tags_of(p).is_offset for p in group["params"]))
+                raise ConfigError(f"{self.algorithm.name} cannot train sharded parameters. Use DDP, or ADAMW.")
+            check_shardable(values)

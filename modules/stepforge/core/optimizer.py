@@ -16,6 +16,7 @@ from stepforge.core.group_reader import Group
 from stepforge.core.groups import Algorithm, Groups
 from stepforge.core.help import help_text
 from stepforge.core.nonfinite import SkipCounter
+from stepforge.core.sharding.accelerate_offload import keep_under_offload
 from stepforge.core.stalls import CoreWatch
 from stepforge.core.stepper import Pickled, Stepper
 from stepforge.core.trackers.base import Tracker
@@ -91,6 +92,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             self._assemble(SkipCounter())
             super().__init__(call.params, call.defaults)
             self._core_groups.require_pairs()
+        keep_under_offload(self)
         self.mark_chosen(call.named)
         await_first_step(self)
         for sentence in call.notes:
@@ -301,8 +303,8 @@ class CoreOptimizer(torch.optim.Optimizer):
 
         Sharded state comes as DTensors, and every rank must ask for it.
         """
-        if borrowed.is_accelerate_placing():
-            return borrowed.in_place()
+        if accelerator := borrowed.placing_accelerator():
+            return self._in_place_for(accelerator)
         return self._after_saving(writing.distributed(self._core_groups, self._local_state_dict()))
 
     def load_state_dict(self, state_dict: dict[str, Any], *, keep_settings: bool = False) -> None:
@@ -318,7 +320,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             state_dict = hook(self, state_dict) or state_dict
         with self._stepper.lock, torch.no_grad():
             self._stepper.executor.flush()
-            self.follow_groups()
+            self._stepper.follow_engine()
             loaded = reading.read(self._core_groups, self._stepper.trackers, state_dict, keep_settings=keep_settings)
             self.finish_step()
             self._stepper.borrowed.take(self, loaded.shared)
@@ -343,6 +345,11 @@ class CoreOptimizer(torch.optim.Optimizer):
         rank_records.check(self._core_groups, record)
         self.load_state_dict({key: record[key] for key in ("state", "param_groups")})
 
+    def _in_place_for(self, accelerator: Any) -> dict[str, Any]:
+        if getattr(accelerator, "is_fsdp2", False):
+            self._stepper.let_go_of_parameters()
+        return borrowed.in_place()
+
     def _local_state_dict(self) -> dict[str, Any]:
         self.mend_schedulers()  # they are saved next
         self._stepper.tidy_groups()
@@ -350,6 +357,7 @@ class CoreOptimizer(torch.optim.Optimizer):
             hook(self)
         with self._stepper.lock:
             self._stepper.catch_up()
+            self._stepper.follow_engine()
             self._stepper.borrowed.settle()  # it may be mapped from the very file that is about to be written
             self._stepper.skips.poll(self._core_groups.index.members)
             return writing.write(self._core_groups, self._stepper.trackers)

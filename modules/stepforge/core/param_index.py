@@ -49,13 +49,24 @@ class ParamIndex:
             for group, listed in zip(groups, self._listed, strict=True)
         )
 
+    def edits(self) -> list[tuple[list[Tensor], list[Tensor]]]:
+        """The parameters that each listed group had, and those that it has now."""
+        return [(listed.params, listed.group["params"]) for listed in self._listed]
+
     def list_again(self, groups: Sequence[Group]) -> None:
-        """Take a new snapshot. Names stay with their parameters, unless the trainer has rewritten them too."""
+        """Take a new snapshot. Names stay with their parameters, unless the trainer has rewritten them too.
+
+        They stay in their places if an engine has swapped a group's parameters for shards or copies of them.
+        """
         earlier_names = [listed.names for listed in self._listed]
         fresh = ParamIndex(self._sharding)  # listing may raise
         fresh._names = dict(self._names)
         for group in groups:
-            fresh.append(group, stale_names=group.get("param_names") in earlier_names)
+            is_swapped = not any(map(self.holds, group["params"])) and any(
+                group is listed.group and [p.shape for p in group["params"]] == [p.shape for p in listed.params]
+                for listed in self._listed
+            )
+            fresh.append(group, stale_names=group.get("param_names") in earlier_names and not is_swapped)
         fresh._names = {key: name for key, name in fresh._names.items() if key in fresh._group_by_id}
         vars(self).update(vars(fresh))
 

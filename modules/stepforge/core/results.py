@@ -42,7 +42,7 @@ class StepResults:
     def home(self) -> torch.device:
         """Where sums are joined: an accelerator if there is one, as copies to it need no wait."""
         devices = [batch.device for batch, _ in self.entries]
-        return next((device for device in devices if device.type != "cpu"), devices[0])
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
     def by_device(self, name: str) -> dict[torch.device, tuple[Tensor, Tensor]]:
         """The indices of the parameters that reported `name`, and their values."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stepforge.core.group_reader import Group
-from stepforge.core.sharding import is_dtensor
+from stepforge.core.sharding import local_part
 from stepforge.engine.freed import is_cut_short
 from stepforge.errors import StepError
 from stepforge.notices import await_first_step, warn
@@ -184,7 +184,7 @@ def steady_step(rms: float) -> float:
 
 def sample(tensor: Any) -> Tensor:
     """Evenly spaced values of a tensor, in fp32 on the CPU. Empty if it is sparse or has no memory."""
-    values: Tensor = (tensor.to_local() if is_dtensor(tensor) else tensor).detach()
+    values = local_part(tensor)
     if values.layout is not torch.strided or not values.data_ptr() or is_cut_short(values):
         return torch.empty(0, dtype=torch.float32, device="cpu")
     return values.flatten()[:: values.numel() // _SAMPLES | 1].cpu().float()

@@ -20,19 +20,23 @@ from stepforge.core.groups import Groups
 from stepforge.core.held import HeldGradients
 from stepforge.core.hooked import HookedBatches
 from stepforge.core.nonfinite import SkipCounter, require_good_gradients
-from stepforge.core.pairs import Pair
+from stepforge.core.pairs import Pair, Pairs
 from stepforge.core.results import StepResults
+from stepforge.core.sharding.flat_rules import OTHER_ENGINES
+from stepforge.core.sharding.flattening import find_flattening, flat_copy
+from stepforge.core.sharding.replicas import refuse_own_hooks
 from stepforge.core.sharding.voting import together
 from stepforge.core.stalls import StallWatch
 from stepforge.core.trackers.collection import Trackers
 from stepforge.core.trackers.siblings import Family
+from stepforge.core.turns import Turns
 from stepforge.engine.batch import Member, State
 from stepforge.engine.executor import Executor
 from stepforge.engine.pinned import PinningError
 from stepforge.engine.planner import HELD, REHEARSAL, STEP, BatchStep, Planner
 from stepforge.engine.plans import GroupPlan
 from stepforge.engine.untouched import expose_if_held
-from stepforge.errors import StepError, StepforgeError
+from stepforge.errors import ConfigError, StepError, StepforgeError
 from stepforge.notices import warn
 
 
@@ -62,6 +66,10 @@ class Stepper:
         self._index, self._sharding = groups.index, groups.sharding
         self._rests_at_rate_zero = groups.algorithm.rests_at_rate_zero
         self._build_attempts = 0
+        self._turns = Turns()
+        self._surveyed: list[Member] | None = None  # the members when a step last looked for an engine
+        self._has_checked_hooks = False
+        self._ranks_await_close = False  # other ranks step their flat pieces, even if this one has no gradient
         for tracker in trackers.all:
             tracker.start(groups)
 
@@ -71,9 +79,38 @@ class Stepper:
             if not self.trackers.siblings.has_joined and is_in_backward():
                 self._join_siblings()
             try:
-                self._commit(self._plan(*self._prepare({}, strict=False)))
+                if (group := self._turns.group_of_turn(self.groups.optimizer)) is not None and self._can_take_turns():
+                    self._take_turn(group)
+                else:
+                    self._commit(self._plan(*self._prepare({}, strict=False)))
             finally:
                 self._sharding.release()
+
+    def _can_take_turns(self) -> bool:
+        """A turn's weights must be complete when it ends, so they cannot wait for later groups' gradients."""
+        with self._turns.all_groups(self.groups.optimizer):
+            if not any(group.get("clip_grad_norm") for group in self.groups):
+                return not self.groups.takes_pairs
+            self.follow_engine()
+        if self._sharding.flattening:
+            raise ConfigError(
+                "The trainer steps one group at a time, as DeepSpeed's ZeRO does, so clip_grad_norm cannot cover them "
+                "all. Set it to 0, and use the trainer's own clipping, such as DeepSpeed's gradient_clipping."
+            )
+        return False
+
+    def _take_turn(self, group: Group) -> None:
+        """Step one group, and close the step if it was the last."""
+        results, ids = self.results, set(map(id, group["params"]))
+        with self._turns.all_groups(self.groups.optimizer):
+            if not results.turns.isdisjoint(ids):
+                self.close_step()
+            due = self._prepare({}, strict=False, only=group)
+            results.entries.extend(self.executor.run_all(self._plan(*due, (STEP, id(group)))))
+            results.turns |= ids
+            self.executor.flush()
+            if len(results.turns) == self._index.distinct:
+                self.close_step()
 
     def try_step(self, checked_rates: Callable[[], Mapping[str, float]]) -> None:
         """Rehearse the step on copies, and take it only if that succeeds on every rank.
@@ -85,7 +122,9 @@ class Stepper:
             self.borrowed.settle()  # or the line below would keep the checkpoint's tensors alive
             optimizer = self.groups.optimizer
             earlier = {key: copy(state) for key, state in optimizer.state.items()}  # preparing writes to no tensor
-            graded = "".join("01"[member.owner.grad is not None] for member in self._index.members)
+            self.follow_engine()
+            alike = [] if self._sharding.flattening else self._index.members  # flat pieces differ between the ranks
+            graded = "".join("01"[member.owner.grad is not None] for member in alike)
             try:
                 with together(self._sharding, self._index.members[0].param.device, graded):
                     due = self._prepare(checked_rates(), strict=True)
@@ -137,6 +176,11 @@ class Stepper:
         if not results.is_open:
             self.follow_groups()
             self._begin_step()
+        if flattening := self._sharding.flattening:
+            raise ConfigError(
+                f"{flattening.engine.value}, so they cannot step one by one in the backward pass. Switch the fused "
+                f"back pass off, or {OTHER_ENGINES}."
+            )
         member = index.member_of(param)
         if not param.numel():  # it still counts as stepped, or the step would never close
             return
@@ -157,7 +201,7 @@ class Stepper:
                     self.recorder.measure_single(local, plan, states)
                 elif local is param and not checks_first:
                     self._hooked.remember(param, plan, batch_step.batch, batch_step.numbers)
-                results.entries.append((batch_step.batch, self.executor.run(batch_step)))
+                results.entries.extend(self.executor.run_all([batch_step]))
         finally:
             self._sharding.release()
 
@@ -196,7 +240,8 @@ class Stepper:
         closed = StepResults()
         closed.entries, self.results.entries = self.results.entries, []
         self.results.turns.clear()
-        if closed.entries:
+        is_awaited, self._ranks_await_close = self._ranks_await_close, False
+        if closed.entries or is_awaited:
             with torch.no_grad():
                 for tracker in self.trackers.all:
                     tracker.end_step(self.groups, closed)
@@ -208,6 +253,7 @@ class Stepper:
         for tracker in self.trackers.all:
             tracker.tidy(self.groups, [group])
         self.groups.admit(group)
+        self._turns.follow(self.groups.optimizer)
         self._hooked = HookedBatches()  # a tensor may have gained a partner
         for tracker in self.trackers.all:
             tracker.admit(self.groups, group)
@@ -223,10 +269,14 @@ class Stepper:
     def follow_groups(self) -> None:
         """Catch up with edits to which parameters the groups hold."""
         index, groups = self._index, self.groups.optimizer.param_groups
+        self._turns.follow(self.groups.optimizer)
         if index.matches(groups):
             return
         with self.lock:
             self.close_step()  # its results are numbered by the old indices
+            if not (self._sharding.flattening or any(self.groups.state_in_step.values())):
+                self.groups.follow_flattening(flat_copy(index.edits()))
+            self.groups.forget_plans()  # new parameters may be shards, which not all settings suit
             earlier, self._hooked = index.members, HookedBatches()
             index.list_again(groups)
             kept = [each for each in earlier if index.holds(each.owner)]
@@ -234,6 +284,22 @@ class Stepper:
             self.skips.renumber(moves, len(index.members))
             for tracker in self.trackers.all:
                 tracker.renumber(moves, len(index.members))
+
+    def follow_engine(self) -> None:
+        """Follow the groups, and find out if an engine has flattened them. It may do so at any time before a step."""
+        self.follow_groups()
+        if self._surveyed is not self._index.members:
+            self.groups.follow_flattening(find_flattening([member.owner for member in self._index.members]))
+
+    def let_go_of_parameters(self) -> None:
+        """Drop our references before an engine swaps the parameters for shards, so that the whole ones are freed."""
+        if any(self.groups.state_in_step.values()) and self._sharding.group is None:
+            raise ConfigError(
+                "accelerate is about to swap the parameters for FSDP2's, which would lose this optimizer's state. Load "
+                "the state after accelerator.prepare."
+            )
+        self._index.list_again([])
+        self.groups.pairs = Pairs()
 
     def catch_up(self) -> None:
         """Close the open step, and follow the groups."""
@@ -263,7 +329,15 @@ class Stepper:
 
     def _begin_step(self) -> None:
         """Catch up with edits to the groups' settings."""
-        groups = self.groups
+        groups, members = self.groups, self._index.members
+        if self._surveyed is not members:
+            self.follow_engine()
+            self._surveyed = members
+        if not self._has_checked_hooks and torch._C._current_autograd_node() is not None:
+            refuse_own_hooks(member.owner for member in members)
+            self._has_checked_hooks = True
+        for group in groups if self._sharding.flattening else ():
+            groups.plan_of(group)  # its refusal names the true cause
         expose_if_held(groups.optimizer)
         groups.require_pairs()
         self.skips.refuse_long_streaks(self._index.members)
@@ -280,12 +354,14 @@ class Stepper:
         self.recorder.begin_step()
 
     def _prepare(
-        self, rates: Mapping[str, Any], *, strict: bool
+        self, rates: Mapping[str, Any], *, strict: bool, only: Group | None = None
     ) -> tuple[list[list[Tensor]], list[GroupPlan], Mapping[Tensor, State]]:
         """What the planner needs: each group's parameters that are due, its plan, and the state."""
         self.follow_groups()
         results, groups = self.results, self.groups
         pending = [[p for p in group["params"] if p.grad is not None] for group in groups]
+        if only is not None:
+            pending = [params if group is only else [] for group, params in zip(groups, pending, strict=True)]
         if results.stepped_alone:
             pending = [[p for p in params if not results.has_used(p)] for params in pending]
             if any(id(p) in results.turns for params in pending for p in params):
@@ -300,7 +376,9 @@ class Stepper:
         pairs = list(zip(plans, pending, strict=True))
         if checked := [p for plan, own in pairs if strict or plan.execution.on_nonfinite == "raise" for p in own]:
             self._require_good_gradients(self._index.members_of(checked))
-        if any(plan.execution.clip_grad_norm for plan in plans):
+        if self._sharding.flat_group is not None:
+            self._measure_flat_pieces(pairs)
+        elif any(plan.execution.clip_grad_norm for plan in plans):
             with self._held.attached() as held:
                 self._measure([*pairs, *((plan, list(map(self._sharding.local, own))) for plan, own in held.items())])
         if self._held and not strict:
@@ -316,11 +394,12 @@ class Stepper:
 
     def _hold_partners(self, due: Sequence[tuple[GroupPlan, list[Tensor]]]) -> None:
         """Move each tensor whose partner's gradient a hook has delivered from `due` to the held ones."""
+        owners, plan_of = self._sharding.owners, self._held.plan_of
         for plan, params in due:
             for param in params:
-                if param.grad is not None and self._held.plan_of(self.groups.partner_of(param)):
-                    self._held.hold(param, param.grad, plan)
-            params[:] = [param for param in params if not self._held.plan_of(param)]
+                if (owner := owners.get(id(param), param)).grad is not None and plan_of(self.groups.partner_of(owner)):
+                    self._held.hold(owner, owner.grad, plan)
+            params[:] = [param for param in params if not plan_of(owners.get(id(param), param))]
 
     def _plan(
         self,
@@ -347,6 +426,12 @@ class Stepper:
         if members := self._index.members_of(chain.from_iterable(params for _, params in clipped)):
             generates = all(plan.execution.may_generate for plan, params in clipped if params)
             self.trackers.global_norm.measure(self.groups, members, self.planner.shapes.compiler if generates else None)
+
+    def _measure_flat_pieces(self, due: Sequence[tuple[GroupPlan, Sequence[Tensor]]]) -> None:
+        members = self._index.members_of(chain.from_iterable(params for _, params in due))
+        generates = all(plan.execution.may_generate for plan, _ in due)
+        self.trackers.global_norm.measure(self.groups, members, self.planner.shapes.compiler if generates else None)
+        self._ranks_await_close = True
 
     def _step_all_held(self, *, measured: bool) -> None:
         """Step the parameters that waited for the norm of all gradients, or for a partner's gradient."""

@@ -13,11 +13,12 @@ from stepforge.engine.freed import require_storage
 from stepforge.engine.numbers import to_device
 from stepforge.engine.plans import DTYPES, Placement, ShapeKey
 from stepforge.engine.recipe import Recipe
+from stepforge.engine.shard_kernels import ShardKernel
 from stepforge.engine.shards import Shard
 from stepforge.engine.state import conformed, fits, install
 from stepforge.errors import StateError, StepError
 from stepforge.stages.tags import Tags
-from stepforge.storage.noise import moved_on, parameter_key
+from stepforge.storage.noise import parameter_key
 
 State = dict[str, Any]
 PartnerOf = Callable[[Tensor], Tensor | None]
@@ -48,6 +49,12 @@ class BatchItem(NamedTuple):
     seed: int
     is_idle: bool = False  # a LoRA's factor that is not due, and is only read for its partner's step
 
+    @property
+    def noise_key(self) -> int:
+        """Noise depends on an element's index in the whole tensor."""
+        shard = None if self.recipe.is_gathered else self.member.shard
+        return parameter_key(self.seed, self.member.index, shard.start if shard else 0)
+
 
 class Batch:
     """Members on one device whose state has the same keys. `skips` counts skipped steps for the whole optimizer.
@@ -60,12 +67,16 @@ class Batch:
         self.items, self.skips = items, skips
         self.members = [item.member for item in items]
         self.params = [member.param for member in self.members]
+        self.due_params = self.params  # a new list whenever other members are due
         self.is_idle = items[0].is_idle
+        first = items[0].recipe.passes[0][0]
+        self.sums = first.sums if isinstance(first, ShardKernel) else ()  # what the ranks add up before its step
+        self.exchange: Any = None  # where they did so last, if this batch came first
         self.cohort: Cohort | None = None  # if its members are stepped in pairs
         self.kinds = {item.kind: item for item in items}
         self.device, self.keys = items[0].placement.device, tuple(items[0].recipe.stored)
         self.index = to_device(torch.tensor([member.index for member in self.members], device="cpu"), self.device)
-        keys = [parameter_key(item.seed, item.member.index) for item in items]
+        keys = [item.noise_key for item in items]
         self.noise_keys = to_device(torch.tensor(keys, dtype=torch.int32, device="cpu"), self.device).view(-1, 1, 1)
 
     def follow(self, state: Mapping[Tensor, State]) -> Any:
@@ -89,9 +100,6 @@ class StackedBatch(Batch):
         super().__init__(items, skips)
         self.recipe, self.placement, self.shard = items[0].recipe, items[0].placement, items[0].member.shard
         self._footprint: list[tuple[Any, ...]] = []
-        self.whole_keys = self.noise_keys
-        if self.shard is not None:  # noise depends on an element's index in the whole tensor
-            self.noise_keys = moved_on(self.whole_keys, self.shard.start)
 
     def follow(self, state: Mapping[Tensor, State]) -> list[State]:
         states = [state[param] for param in self.params]
@@ -136,7 +144,7 @@ class Cohort:
         return stack.index_select(0, self._partners)
 
 
-def are_same(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+def are_same(tensors: Sequence[object], others: Sequence[object]) -> bool:
     """Whether two sequences hold the same objects in the same order."""
     return len(tensors) == len(others) and all(map(is_, tensors, others))
 

@@ -19,14 +19,14 @@ def in_cohorts(items: Sequence[BatchItem], partner_of: PartnerOf) -> Iterator[li
     alike: dict[tuple[int, torch.dtype, torch.device], list[tuple[BatchItem, BatchItem]]] = defaultdict(list)
     rank_first = [item for item in items if item.kind[1].tags.rank_axis == 0]
     for first in sorted(rank_first, key=lambda item: item.member.index):
-        rank, dtype = first.recipe.shape[0], working_dtype(first.recipe.dtype)
+        rank, dtype = len(first.member.owner), working_dtype(first.recipe.dtype)
         alike[rank, dtype, first.placement.device].append((first, by_id[id(partner_of(first.member.param))]))
     for (_, _, device), pairs in alike.items():
         batches = _MOST_ON_CPU if device.type == "cpu" else _MOST_BATCHES
         most = batches * max(item.placement.batch_elements for item in pairs[0])
         cohort, elements = list[BatchItem](), 0
-        for pair in sorted(pairs, key=lambda pair: [item.recipe.shape for item in pair]):
-            size = sum(item.member.param.numel() for item in pair)
+        for pair in sorted(pairs, key=lambda pair: [item.member.owner.shape for item in pair]):
+            size = sum(item.member.owner.numel() for item in pair)
             if cohort and elements + size > most:
                 yield cohort
                 cohort, elements = [], 0

@@ -44,7 +44,6 @@ class InPlaceBatch(Batch):
         super().__init__(items, skips)
         self.kernel = kernel = kernel_of(items[0])
         self.wants, self.pinned = items[0].recipe.wants, items[0].placement.pinned
-        self.due_params = self.params
         self.weight_moves = 0  # grows whenever a weight's address may have changed
         self._due, self._ids = [True] * len(items), list(map(id, self.params))
         self._state_of = _getter(*self.keys)
@@ -57,19 +56,24 @@ class InPlaceBatch(Batch):
         self._sizes = [sizes_of(kernel, item.recipe) for item in items]
         stride = len(items[0].recipe.passes[0][0].number_names)
         offsets = {kind: place * stride for place, kind in enumerate(self.kinds)}
-        self._table = table = LaunchTable(kernel.frame, self._sizes, [offsets[item.kind] for item in items])
+        starts, rounds = [offsets[item.kind] for item in items], items[0].placement.rounds
+        self._table = table = LaunchTable(kernel.frame, self._sizes, starts)
+        self.rounds = [(each, LaunchTable(each.frame, self._sizes, starts)) for each in rounds]
+        self._sums: Mapping[str, Sequence[int]] = {}  # their addresses
         with lasting_tensors():
             self._results = kernel.new_results(len(items), (1, 1))
         # A `whole_grad_sq` of 0 makes the kernel compute the sum itself.
         self._zero_grad_sq = torch.zeros(1, dtype=kernel.program.dtype, device=self.device)
         kernel.require(self._specs["skips"], skips, max(len(skips), 1 + max(member.index for member in self.members)))
         table.point("skips", [skips.data_ptr() + member.index * skips.itemsize for member in self.members])
-        table.point("whole_grad_sq", [self._zero_grad_sq.data_ptr()] * len(items))
+        if "whole_grad_sq" in self._specs:
+            table.point("whole_grad_sq", [self._zero_grad_sq.data_ptr()] * len(items))
         self._point_along({"key": self.noise_keys, **{RESULT + name: each for name, each in self._results.items()}})
 
     @property
     def table_bytes(self) -> int:
-        return len(self._table.cells) * self._table.cells.itemsize
+        tables = [self._table, *(table for _, table in self.rounds)]
+        return sum(len(table.cells) * table.cells.itemsize for table in tables)
 
     def choose(self, ids: Container[int]) -> None:
         """Mark the parameters with these ids as due, and all others as not due."""
@@ -96,6 +100,20 @@ class InPlaceBatch(Batch):
         self.kernel.launch(self._table, numbers.vector, scratch)
         torch._C._increment_version(due)
         return self._results
+
+    def point_at_sums(self, addresses: Mapping[str, Sequence[int]]) -> None:
+        """Set where each member's sums over the ranks lie."""
+        if addresses is not self._sums:
+            for key, own in addresses.items():
+                self._table.point(key, own)
+            self._sums = addresses
+
+    def run_round(self, number: int, numbers: Numbers, given: Mapping[str, Tensor], scratch: Scratch) -> None:
+        """Like `run`, but it only writes this rank's part of one round's sums."""
+        self._point_along(given)
+        kernel, table = self.rounds[number]
+        table.follow(self._table)
+        kernel.launch(table, numbers.vector, scratch)
 
     def _follow_state(self, state: Mapping[Tensor, State]) -> bool:
         """Check the state and update its addresses. False if a member that is not due cannot keep its row."""
@@ -228,7 +246,7 @@ def kernel_of(item: BatchItem) -> GeneratedKernel:
 @cache
 def sizes_of(kernel: GeneratedKernel, recipe: Recipe) -> Sizes:
     """The sizes that the kernel's launch table needs for a tensor with this recipe."""
-    return kernel.sizes(recipe.passes[0][1], {key: each.matrix for key, each in recipe.stored.items()})
+    return kernel.sizes(recipe.passes[0][1], recipe.matrices)
 
 
 @cache

@@ -30,6 +30,8 @@ STEP = TensorSpec("step", Extent.SCALAR, torch.int32)
 SKIPS = TensorSpec("skips", Extent.SCALAR, torch.int32)
 STREAK_UNIT = 2**16  # "skips" holds all skips, plus this many for each skip since the last good step
 
+OF_WHOLE_GRADIENT = ("ok", "grad_sq", dry.GRAD_SQ)  # the results that all pieces and all ranks report alike
+
 _LINES = (Extent.ROW, Extent.COLUMN)
 _MOST_UNROLLED = 32  # the code grows with each unrolled neighbour
 
@@ -73,11 +75,6 @@ class Kernel:
         return any(stage.multiplies_matrices for stage in self.stages)
 
     @property
-    def elementwise(self) -> bool:
-        """Whether it needs no sum over a tensor. On a shard such a sum is a collective call, which must be eager."""
-        return all(stage.elementwise for stage in self.stages)
-
-    @property
     def unrolled(self) -> int:
         return max(stage.unrolled for stage in self.stages)
 
@@ -91,11 +88,14 @@ class Kernel:
     def whole_tensor_results(self) -> frozenset[str]:
         """The results that every piece of a tensor reports alike. The others are summed over the pieces."""
         of_stages = (name for stage in self.stages for name in stage.whole_tensor_tallies)
-        return frozenset(("ok", "grad_sq", dry.GRAD_SQ, *of_stages))
+        return frozenset((*OF_WHOLE_GRADIENT, *of_stages))
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """The tensors that it is called with."""
+        return self._inputs()
+
+    def _inputs(self) -> tuple[TensorSpec, ...]:
         dtype = working_dtype(self.dtype)
         specs = [TensorSpec("weight", Extent.FULL, self.dtype), TensorSpec("key", Extent.SCALAR, torch.int32), STEP]
         if self.grad_dtype is not None:
@@ -148,7 +148,7 @@ class Kernel:
             step.update = tensors["update"] if self.multiplies_matrices else tensors["update"].to(dtype)
             return tensors["ok"]
         step.grad = step.update = grad = tensors["grad"].to(dtype)
-        # Reuse the sum if it is given: by global clipping, in fp32, or for a piece or a shard of a tensor.
+        # Reuse the sum if it is given: by global clipping, in fp32, or for a piece of a tensor.
         told = OWN_GRAD_SQ if OWN_GRAD_SQ in tensors and dtype is torch.float32 else "whole_grad_sq"
         grad_sq = tensors[told] if told in tensors else total(grad * grad)
         if any(stage.tallies_gradient for stage in self.stages):

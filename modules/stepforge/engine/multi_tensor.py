@@ -27,7 +27,8 @@ def _split(items: Sequence[BatchItem]) -> Iterator[Sequence[BatchItem]]:
     budget = max(kernel.target.scratch_budget, max(weights) // 4, sum(weights) // 512)
     first = scratch = pinned = 0
     for place, item in enumerate(items):
-        own_scratch = kernel.frame.geometry(sizes_of(kernel, item.recipe)).scratch_bytes
+        sizes = sizes_of(kernel, item.recipe)
+        own_scratch = max(each.frame.geometry(sizes).scratch_bytes for each in (kernel, *item.placement.rounds))
         own_pinned = item.recipe.state_bytes if item.placement.pinned else 0
         if (scratch + own_scratch > budget or pinned + own_pinned > _MOST_PINNED) and place > first:
             yield items[first:place]

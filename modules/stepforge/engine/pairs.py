@@ -65,7 +65,7 @@ class BatchFactors:
         return jointly(self._batch.cohort.partners, stack)
 
     def _copies(self, keys: Collection[str]) -> Tensors:
-        return self._stacks.copies(self._batch, self._state, keys)
+        return self._stacks.read(self._batch, self._state, keys, copy=True)
 
 
 @torch.no_grad()

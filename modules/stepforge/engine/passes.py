@@ -12,8 +12,8 @@ from stepforge.engine.ir.interpreter import interpreter
 from stepforge.engine.ir.trace import trace
 from stepforge.engine.kernel import Kernel, Tensors, working_dtype
 from stepforge.engine.numbers import Numbers
-from stepforge.engine.sharded_passes import ShardedPasses
-from stepforge.engine.shards import Collectives
+from stepforge.engine.shard_kernels import ShardKernel, lean_program
+from stepforge.engine.sharded_passes import ShardedPasses, run_round
 from stepforge.stages.context import StepContext
 
 # Returns a value that a stage `wants`, given its name, the batch, and a function for the batch's step counts.
@@ -26,7 +26,7 @@ class Begun(NamedTuple):
     passes: int  # how many
     state: Tensors  # the stacks that they have advanced
     results: Tensors  # theirs, with the `update` for the next pass
-    given: Tensors  # for the later stages
+    given: Tensors  # for the later stages, or a shard's sums over the ranks
 
 
 NOT_BEGUN = Begun(0, {}, {}, {})
@@ -35,9 +35,9 @@ NOT_BEGUN = Begun(0, {}, {}, {})
 class PassRunner:
     """Chains a batch's kernels, and runs each compiled, in the interpreter's tiles, or eagerly."""
 
-    def __init__(self, supplier: Supplier, collectives: Collectives) -> None:
+    def __init__(self, supplier: Supplier, sharded: ShardedPasses) -> None:
         self.launches = 0  # sweeps of generated kernels
-        self._supplier, self._sharded = supplier, ShardedPasses(collectives)
+        self._supplier, self._sharded = supplier, sharded
 
     def run(self, batch: StackedBatch, numbers: Numbers, stacks: Tensors, begun: Begun = NOT_BEGUN) -> Tensors:
         """Update the weights and state in `stacks` in place, and return `ok` and the tallies."""
@@ -55,13 +55,16 @@ class PassRunner:
                 stage.apply(step)
         return step.grad, self._chain(slice(passes), batch, numbers, tensors, {})
 
+    def run_round(self, kernel: ShardKernel, batch: StackedBatch, numbers: Numbers, stacks: Tensors) -> None:
+        """Write this rank's part of one round's sums into `stacks`."""
+        used = [spec.key for spec in lean_program(kernel).inputs]
+        run_round(batch, kernel, self._inputs(batch, stacks, filter(used.__contains__, batch.recipe.wants)), numbers)
+
     def _inputs(self, batch: StackedBatch, stacks: Tensors, wants: Iterable[str]) -> Tensors:
         tensors = {"key": batch.noise_keys, **stacks}
         for name in wants:
             if name not in stacks:
                 tensors[name] = self._supplier(name, batch, lambda: stacks["step"])
-        if batch.shard is not None and "whole_grad_sq" not in stacks:
-            tensors["whole_grad_sq"] = self._sharded.whole_grad_sq(batch, stacks["grad"])
         return tensors
 
     def _chain(self, part: slice, batch: StackedBatch, numbers: Numbers, tensors: Tensors, results: Tensors) -> Tensors:
@@ -77,14 +80,17 @@ class PassRunner:
     def _run_pass(
         self, batch: StackedBatch, kernel: Kernel, runner: Runner | None, tensors: Tensors, numbers: Numbers
     ) -> Tensors:
+        if isinstance(kernel, ShardKernel):
+            if kernel.grad_dtype is None:
+                tensors = tensors | self._sharded.later_sums(batch, kernel, tensors, numbers)
+        elif batch.shard is not None and not batch.recipe.is_gathered:
+            return self._sharded.multiply(batch, kernel, tensors, numbers)
         most = batch.placement.batch_elements
         generated = isinstance(runner, GeneratedKernel)
         large = tensors["weight"][0].numel() > most
-        in_tiles = large and not generated and kernel.traces and (batch.shard is None or kernel.elementwise)
+        in_tiles = large and not generated and kernel.traces
         if runner is None and not in_tiles:
-            if batch.shard is None:
-                return kernel(tensors, numbers.by_name)
-            return self._sharded.run(batch, kernel, tensors, numbers)
+            return kernel(tensors, numbers.by_name)
         if kernel.grad_dtype is not None and "whole_grad_sq" not in tensors:  # given 0, a traced kernel sums by itself
             tensors = {**tensors, "whole_grad_sq": numbers.vector.new_zeros(len(batch.params), 1, 1)}
         if runner is None or in_tiles:

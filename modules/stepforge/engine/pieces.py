@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stepforge.engine.batch import Rows, StackedBatch
 from stepforge.engine.kernel import Tensors, working_dtype
-from stepforge.engine.shards import Collectives
+from stepforge.engine.passes import Begun
 from stepforge.engine.stacking import Operands, is_usable
 from stepforge.storage.noise import moved_on
 from stepforge.storage.specs import Extent
@@ -26,28 +26,27 @@ def piece_size(batch: StackedBatch, *, rehearsal: bool) -> int | None:
 
 
 def run_in_pieces(
-    run: Callable[[Operands], Tensors], batch: StackedBatch, state: Rows, size: int, collectives: Collectives
+    run: Callable[[Operands], Tensors], batch: StackedBatch, state: Rows, size: int, begun: Begun
 ) -> Tensors:
     """Call `run` on each piece of the batch's one tensor, and combine the results into the whole tensor's."""
     not_summed = batch.recipe.passes[0][0].whole_tensor_results
     results: Tensors = {}
-    for piece in _pieces(batch, state, size, _whole_grad_sq(batch, collectives)):
-        latest = run(piece)
+    for piece in _pieces(batch, state, size, {} if batch.shard else {"whole_grad_sq": _whole_grad_sq(batch)}):
+        latest = run(piece._replace(begun=begun))
         results = latest | {name: results[name] + latest[name] for name in results if name not in not_summed}
     return results
 
 
-def _whole_grad_sq(batch: StackedBatch, collectives: Collectives) -> Tensor:
+def _whole_grad_sq(batch: StackedBatch) -> Tensor:
     """The whole gradient's squared norm, by which all pieces take or skip the step together."""
     dtype = working_dtype(batch.recipe.dtype)
     # Also in pieces, because torch on a CPU converts its whole input before it sums.
     slices = _slices(batch.params[0], batch.placement.batch_elements, 1)
     norms = torch.stack([torch.linalg.vector_norm(grad.to(dtype)) for _, _, grad in slices])
-    local = norms.square().sum().view(1, 1, 1).to(batch.device)
-    return local if batch.shard is None else collectives.sum(local, batch.shard.group)
+    return norms.square().sum().view(1, 1, 1).to(batch.device)
 
 
-def _pieces(batch: StackedBatch, state: Rows, size: int, whole_grad_sq: Tensor) -> Iterator[Operands]:
+def _pieces(batch: StackedBatch, state: Rows, size: int, given: Tensors) -> Iterator[Operands]:
     """Views of the weight, the gradient and the state. Only the last piece advances the step and skip counts."""
     recipe, param = batch.recipe, batch.params[0]
     kernel, (_, width) = recipe.passes[0]
@@ -56,7 +55,7 @@ def _pieces(batch: StackedBatch, state: Rows, size: int, whole_grad_sq: Tensor) 
         is_last = stop == param.numel()
         matrix = (1, stop - start) if kernel.flat else ((stop - start) // width, width)
         rows, matrices = {"weight": [weight]}, {"weight": matrix}
-        overrides = {"key": moved_on(batch.noise_keys, start), "whole_grad_sq": whole_grad_sq}
+        overrides = {"key": moved_on(batch.noise_keys, start), **given}
         if not is_last:
             overrides["skips"] = torch.zeros_like(batch.noise_keys)
         for key, (whole,) in state.items():

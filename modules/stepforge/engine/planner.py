@@ -45,7 +45,7 @@ class Parameters(Protocol):
     @property
     def index(self) -> Members: ...
     def tags_of(self, param: Tensor) -> Tags: ...
-    def partner_of(self, param: Tensor) -> Tensor | None: ...
+    def stepped_partner_of(self, param: Tensor) -> Tensor | None: ...
     def plan_for(self, param: Tensor) -> GroupPlan: ...
 
 
@@ -107,7 +107,7 @@ class Planner:
     def _idle_partners(self, groups: Sequence[Sequence[Tensor]]) -> dict[GroupPlan, list[Tensor]]:
         due = {id(param): param for param in chain(*groups)}
         idle: dict[GroupPlan, list[Tensor]] = {}
-        for partner in map(self._parameters.partner_of, due.values()):
+        for partner in map(self._parameters.stepped_partner_of, due.values()):
             if partner is not None and id(partner) not in due:
                 idle.setdefault(self._parameters.plan_for(partner), []).append(partner)
         return idle
@@ -183,7 +183,7 @@ class Planner:
 
     def _batches(self, items: Sequence[BatchItem], sharers: set[int]) -> Iterator[Batch]:
         """The batches of a cohort follow each other."""
-        partner_of = self._parameters.partner_of
+        partner_of = self._parameters.stepped_partner_of
         yield from self._alike_batches([item for item in items if not item.kind[1].tags.is_paired], sharers)
         for together in in_cohorts([item for item in items if item.kind[1].tags.is_paired], partner_of):
             batches = list(self._alike_batches(together, sharers))
@@ -228,8 +228,9 @@ class Planner:
 def _batch_size(items: Sequence[BatchItem]) -> int:
     """A size that gives about equal batches. Where each rank multiplies whole matrices, all ranks get some."""
     shard, recipe, placement = items[0].member.shard, items[0].recipe, items[0].placement
-    most = max(1, placement.batch_elements // (shard.largest if shard else math.prod(recipe.shape)))
-    if shard is not None and len(recipe.passes) > 1 and not placement.offloads:
+    size = shard.largest if shard and not recipe.is_gathered else items[0].member.owner.numel()
+    most = max(1, placement.batch_elements // size)
+    if shard is not None and len(recipe.passes) > 1 and not (placement.offloads or recipe.is_gathered):
         return -(-most // shard.world) * shard.world
     if shard is None and len(recipe.passes) == 1 and placement.device == CPU and most < _FEWEST_WORTH_STACKING:
         return 1

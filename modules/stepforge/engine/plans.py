@@ -16,11 +16,13 @@ from stepforge.engine.kernel import working_dtype
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.offload import lane_capacity
 from stepforge.engine.pinned import Card, PinnedMemory, has_failed_to_pin, pinned_memory
-from stepforge.engine.recipe import Recipe, fit
+from stepforge.engine.recipe import Recipe
+from stepforge.engine.shard_kernels import ShardKernel
+from stepforge.engine.shard_recipes import fit_own_part
 from stepforge.engine.shards import Shard
 from stepforge.engine.state import CPU, Homes
 from stepforge.errors import StepError
-from stepforge.notices import note
+from stepforge.notices import note, note_once
 from stepforge.options.option import AUTO
 from stepforge.stages.additions import WEIGHT_AVERAGE
 from stepforge.stages.rule import Rule
@@ -37,6 +39,11 @@ _DEVICE_BATCH = 3 * 2**20
 _CPU_BATCHES_IN_PAIRS = 4  # a cohort leaves the cache anyway, and each of its batches costs many calls
 
 LEAST_PAGED = 100_000  # weights; bitsandbytes keeps the state of smaller tensors on the card
+
+_GATHERS = (
+    "With these settings, the step of some sharded tensors needs more than one rank's rows. Each rank gathers those "
+    "tensors in turn, which is right but slower."
+)
 
 
 class ShapeKey(NamedTuple):
@@ -72,6 +79,7 @@ class Placement:
     offload_budget_mb: float
     steps_in_place: bool = False  # its whole step is one generated kernel, and nothing is copied
     pinned: PinnedMemory | None = None  # where such a kernel finds offloaded state
+    rounds: tuple[GeneratedKernel, ...] = ()  # find a shard's sums for such a kernel
 
     @property
     def offloads(self) -> bool:
@@ -149,6 +157,7 @@ class ShapePlanner:
         self.compiler = Compiler()
         self._placements: dict[Placement, Placement] = {}
         self._runners: dict[Hashable, tuple[Runner | None, ...]] = {}
+        self._rounds: dict[Hashable, tuple[GeneratedKernel, ...] | None] = {}
         self._told_of_host_steps = False
         self.attempts = 0
 
@@ -162,35 +171,41 @@ class ShapePlanner:
         shape, dtype, device, grad_dtype, shard, tags, is_usable = key
         execution, whole = group.execution, shard.shape if shard else shape
         rule = group.rule_for(whole, tags)
-        recipe, values = fit(rule, whole, dtype, grad_dtype, shard, is_dry=group.is_dry)
+        recipe, values = fit_own_part(rule, whole, dtype, grad_dtype, shard, is_dry=group.is_dry)
         first = recipe.passes[0][0]
 
         def numbers_on(device: torch.device) -> Numbers:
             key = (first.number_names, values, working_dtype(dtype), device)
             return group.numbers.get(key) or group.numbers.setdefault(key, Numbers(*key))
 
-        compiles = bool(execution.compiled_optimizer) and (recipe.divisible or shape.numel() <= MOST_ELEMENTS)
-        compiles = compiles and shape.numel() > 0 and all(each.nbytes for each in recipe.stored.values())
-        in_place = is_usable and shard is None and len(recipe.passes) == 1 and shape.numel() <= MOST_ELEMENTS
+        uncut = recipe.division.whole if recipe.division else recipe  # the same on every rank
+        if recipe.is_gathered:
+            note_once(_GATHERS)
+        seen = uncut if recipe.is_gathered else recipe  # by the kernels
+        size = math.prod(seen.shape)
+        compiles = bool(execution.compiled_optimizer) and (recipe.divisible or size <= MOST_ELEMENTS)
+        compiles = compiles and size > 0 and all(each.nbytes for each in seen.stored.values())
+        in_place = is_usable and not recipe.is_gathered and len(recipe.passes) == 1 and size <= MOST_ELEMENTS
+        in_place, rounds = in_place and compiles and execution.may_generate and first.traces, None
+        if in_place and isinstance(first, ShardKernel):
+            rounds = self._generated_rounds(recipe, first, numbers_on(device))
+            in_place = rounds is not None
         homes, most, pinned = execution.homes(device, math.prod(whole)), MOST_ELEMENTS, None
         if homes != Homes(device):
-            if in_place and compiles and execution.may_generate and first.traces and not has_failed_to_pin(device):
+            if in_place and not has_failed_to_pin(device):
                 kernel = self.compiler.generated(first, numbers_on(device))
                 pinned = pinned_memory(device, kernel.target) if kernel and isinstance(kernel.target, Card) else None
             in_place = pinned is not None
             if not in_place:
-                sized = fit(rule, whole, dtype, grad_dtype)[0]  # the same on every rank
-                most = min(most, _elements_within(execution.offload_budget_mb, sized, homes))
+                most = min(most, _elements_within(execution.offload_budget_mb, uncut, homes))
                 if most < (recipe.unit if recipe.divisible else shard.largest if shard else shape.numel()):
                     self._tell_of_host_steps(recipe, shard)
                     device, homes, most, compiles = CPU, Homes(CPU), MOST_ELEMENTS, False
         numbers = numbers_on(device)
-        choice = (recipe, device, compiles and execution.backends, shard is None)
+        choice = (recipe, device, compiles and execution.backends)
         if choice not in self._runners:  # keyed by recipe, which hashes far faster than its kernels
             self._runners[choice] = tuple(
-                self.compiler.runner(kernel, numbers, execution.backends)
-                if compiles and kernel.traces and (shard is None or kernel.elementwise)
-                else None
+                self.compiler.runner(kernel, numbers, execution.backends) if compiles and kernel.traces else None
                 for kernel, _ in recipe.passes
             )
         runners = self._runners[choice]
@@ -198,13 +213,24 @@ class ShapePlanner:
         on_cpu = _CPU_BATCH * (_CPU_BATCHES_IN_PAIRS if tags.is_paired else 1)
         batch = min(most, on_cpu if device == CPU else _DEVICE_BATCH)
         piece, budget = most if is_generated else batch, execution.offload_budget_mb
-        placement = Placement(device, homes, runners, batch, piece, budget, in_place and is_generated, pinned)
+        placement = Placement(
+            device, homes, runners, batch, piece, budget, in_place and is_generated, pinned, rounds or ()
+        )
         return ShapePlan(recipe, self._placements.setdefault(placement, placement), numbers)
+
+    def _generated_rounds(
+        self, recipe: Recipe, kernel: ShardKernel, numbers: Numbers
+    ) -> tuple[GeneratedKernel, ...] | None:
+        if (key := (recipe, numbers.device)) not in self._rounds:
+            built = [self.compiler.generated(each, numbers) for each in kernel.rounds]
+            self._rounds[key] = tuple(filter(None, built)) if all(built) else None
+        return self._rounds[key]
 
     def retry_building(self) -> None:
         """Retry builds that ran out of memory. Call it once a step, and replan whenever `attempts` has grown."""
         if self.compiler.is_due_to_retry():
             self._runners.clear()
+            self._rounds.clear()
             self.attempts += 1
 
     def _tell_of_host_steps(self, recipe: Recipe, shard: Shard | None) -> None:

@@ -1,15 +1,16 @@
 """A rule fitted to one shape and dtype: its storage formats and its passes."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
 import torch
 
 from stepforge.engine.kernel import STEP, Kernel, working_dtype
 from stepforge.engine.layout import Storage, TensorLayout, lay_out
-from stepforge.engine.shards import Shard
 from stepforge.stages.divided import divided_by_root
 from stepforge.stages.rule import Rule
 from stepforge.stages.slots import Kind, Shape, Slot
@@ -20,6 +21,20 @@ from stepforge.storage.specs import Format, Matrix
 
 _MASTER = Slot("master", Kind.MASTER)
 _CONSTANT = (Kind.SAMPLED_START, Kind.ANCHOR)
+
+
+class Division(NamedTuple):
+    """How a sharded tensor and its state lie on the ranks."""
+
+    whole: "Recipe"
+    parts: Mapping[str, tuple[int, ...]]  # each rank's elements, by key. Every rank has the state of other keys whole
+    rank: int
+    is_gathered: bool  # every rank gathers the whole tensor for its step, and keeps its own part of the result
+
+    def span(self, key: str) -> slice:
+        """This rank's elements among the whole tensor's."""
+        sizes, rank = self.parts.get(key), self.rank
+        return slice(None) if sizes is None else slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +52,19 @@ class Recipe:
     passes: tuple[tuple[Kernel, Matrix], ...]
     divisible: bool  # may be stepped piece by piece
     unit: int  # a piece begins at a multiple of this
-    first_sample: int
     wants: tuple[str, ...]
+    first_sample: int = 0  # a shard need not begin with a sample
+    division: Division | None = None  # of a shard
+
+    @property
+    def is_gathered(self) -> bool:
+        return self.division is not None and self.division.is_gathered
+
+    @cached_property
+    def matrices(self) -> Mapping[str, Matrix]:
+        """The shape in which the weight, the gradient and each of the state's tensors are stacked."""
+        first = (1, math.prod(self.shape)) if self.is_gathered else self.passes[0][1]
+        return {"weight": first, "grad": first, **{key: each.matrix for key, each in self.stored.items()}}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -60,18 +86,11 @@ class Recipe:
 
 
 def fit(
-    rule: Rule,
-    shape: Shape,
-    dtype: torch.dtype,
-    grad_dtype: torch.dtype,
-    shard: Shard | None = None,
-    *,
-    is_dry: bool = False,
+    rule: Rule, shape: Shape, dtype: torch.dtype, grad_dtype: torch.dtype, *, is_dry: bool = False
 ) -> tuple[Recipe, tuple[float, ...]]:
     """Fit a rule to a tensor. Returns the recipe, and the values of its kernels' numbers."""
     settings = rule.settings.storage
     storage = Storage.chosen(settings, shape, dtype)
-    first_sample = -shard.start % storage.stride if shard else 0
     numbers = {"lr": rule.settings.lr}
     for stage in rule.stages:
         for name, value in stage.numbers().items():
@@ -79,18 +98,15 @@ def fit(
                 raise ValueError(
                     f"Two stages give the number {name!r} different values. Rename {type(stage).__name__}'s."
                 )
-    if shard is not None and any(slot.kind is Kind.SAMPLED_SUM for stage in rule.stages for slot in stage.slots):
-        numbers["first_sample"] = first_sample  # a shard need not begin with a sample
     if storage.positive == "int8_sr":
         storage = replace(storage, divided=divided_by_root(rule.stages, numbers))
     recipe = _recipe(
         rule.stages,
         tuple(numbers),
-        shard.local_shape if shard else tuple(shape),
+        tuple(shape),
         storage,
         grad_dtype,
         dither=settings.stochastic_rounding and dtype in DROPPED_BITS and not storage.master,
-        first_sample=first_sample,
         is_dry=is_dry,
     )
     return recipe, tuple(numbers.values())
@@ -105,7 +121,6 @@ def _recipe(
     grad_dtype: torch.dtype,
     *,
     dither: bool,
-    first_sample: int,
     is_dry: bool,
 ) -> Recipe:
     stages = tuple(stage.without_numbers() for stage in stages)
@@ -142,7 +157,7 @@ def _recipe(
 
     stored = {"step": TensorLayout(STEP, (), (1, 1))}
     for format, matrix in formats.values():
-        stored |= lay_out(format, shape, matrix, first_sample)
+        stored |= lay_out(format, shape, matrix)
     factored = any(isinstance(format, Factored) for format, _ in formats.values())
     first_kernel, (_, width) = passes[0]
     return Recipe(
@@ -154,6 +169,5 @@ def _recipe(
         passes=tuple(passes),
         divisible=not factored and all(stage.elementwise for stage in stages),
         unit=math.lcm(1 if first_kernel.flat else width, *(each.spec.every for each in stored.values())),
-        first_sample=first_sample,
         wants=tuple(name for stage in stages for name in stage.wants),
     )

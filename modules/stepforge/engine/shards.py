@@ -1,7 +1,7 @@
 """Describes a tensor that is split by rows among ranks, and makes the collective calls between them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor
 from stepforge.stages.slots import Shape
 
 HOST = torch.device("cpu")
+_ALIGNMENT = 8  # bytes
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,15 @@ class Shard:
     @property
     def local_shape(self) -> Shape:
         return (len(self.rows_of(self.rank)), *self.shape[1:])
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.local_shape)
+
+    @property
+    def share(self) -> float:
+        """Its part of the whole tensor's elements."""
+        return len(self.rows_of(self.rank)) / max(1, self.shape[0])
 
     @property
     def start(self) -> int:
@@ -68,6 +78,27 @@ class Collectives:
         self._begin(carried.nbytes)
         dist.all_reduce(carried, group=group)
         return carried.to(values.device)
+
+    def join(self, stacks: Sequence[Tensor], parts: Sequence[Sequence[int]], shard: Shard) -> list[Tensor]:
+        """Join the ranks' parts of stacked tensors, as [tensors, elements]. `parts` has each rank's elements."""
+        # Sent as bytes, so that one call takes all types, and padded, since gloo needs equal sizes.
+        rooms = [len(each) * max(sizes) * each.itemsize for each, sizes in zip(stacks, parts, strict=True)]
+        *starts, size = accumulate((-(-room // _ALIGNMENT) * _ALIGNMENT for room in rooms), initial=0)
+        sent = torch.empty(size, dtype=torch.uint8, device=carrier(shard.group, stacks[0].device))
+        arrived = [torch.empty_like(sent) for _ in range(shard.world)]
+
+        def part(buffer: Tensor, which: int, rank: int) -> Tensor:
+            like, elements = stacks[which], parts[which][rank]
+            return buffer[starts[which] :].view(like.dtype)[: len(like) * elements].view(len(like), elements)
+
+        for which, stack in enumerate(stacks):
+            part(sent, which, shard.rank).copy_(stack.flatten(1))
+        self._begin(size)
+        dist.all_gather(arrived, sent, group=shard.group)
+        return [
+            torch.cat([part(buffer, which, rank) for rank, buffer in enumerate(arrived)], 1).to(stack.device)
+            for which, stack in enumerate(stacks)
+        ]
 
     def on_whole_matrices(
         self, rows: Tensor, shard: Shard, turn: int, work: Callable[[Tensor, slice], Tensor]

@@ -10,9 +10,10 @@ from stepforge.engine.ambient import version_of
 from stepforge.engine.backends.generated.built import is_dense
 from stepforge.engine.batch import Rows, StackedBatch
 from stepforge.engine.freed import require_memory, require_storage
-from stepforge.engine.kernel import Tensors
+from stepforge.engine.kernel import OF_WHOLE_GRADIENT, Tensors
 from stepforge.engine.numbers import Numbers
 from stepforge.engine.passes import NOT_BEGUN, Begun, PassRunner
+from stepforge.engine.sharded_passes import ShardedPasses, own_parts
 from stepforge.engine.transfers import Transfers
 from stepforge.errors import StepError
 from stepforge.storage.specs import Matrix
@@ -34,7 +35,7 @@ def operands_of(batch: StackedBatch, state: Rows) -> Operands:
     _require_memory(batch, {"weight": batch.params, "grad": grads, **state})
     if len(grads) == 1:  # a hook's batch is not planned again when its weight moves
         require_storage(batch.members[0].label, {"weight": batch.params[0]})
-    return Operands({"weight": batch.params, **state}, grads, _matrices(batch), {})
+    return Operands({"weight": batch.params, **state}, grads, batch.recipe.matrices, {})
 
 
 def _require_memory(batch: StackedBatch, rows: Rows) -> None:
@@ -42,23 +43,18 @@ def _require_memory(batch: StackedBatch, rows: Rows) -> None:
         require_memory(key, own, list(map(Tensor.data_ptr, own)), batch.members)
 
 
-def _matrices(batch: StackedBatch) -> dict[str, Matrix]:
-    """The shape in which the first pass sees the weight and the gradient, and a kernel each of the state's tensors."""
-    recipe = batch.recipe
-    stored = {key: each.matrix for key, each in recipe.stored.items()}
-    return {**dict.fromkeys(("weight", "grad"), recipe.passes[0][1]), **stored}
-
-
 class StackRunner:
     """Runs a batch's passes on stacks of its operands. Offloaded state is stacked in an offloader's buffers."""
 
-    def __init__(self, passes: PassRunner, transfers: Transfers) -> None:
-        self._passes, self._transfers = passes, transfers
+    def __init__(self, passes: PassRunner, transfers: Transfers, sharded: ShardedPasses) -> None:
+        self._passes, self._transfers, self._sharded = passes, transfers, sharded
 
     def run(self, batch: StackedBatch, numbers: Numbers, operands: Operands, *, rehearsal: bool) -> Tensors:
         """Stack the operands, run the passes, and copy the stacks back unless this is a rehearsal or a dry run."""
         rows, grads, matrices, overrides, begun = operands
         device, count, homes = batch.device, len(grads), batch.placement.homes
+        if batch.recipe.is_gathered:
+            begun = begun._replace(state={key: own.contiguous() for key, own in own_parts(batch, begun.state).items()})
         writes = not (rehearsal or batch.recipe.is_dry)
         offloaded = {key: own for key, own in rows.items() if key != "weight" and homes.of(key) != device}
         stacks = {
@@ -78,7 +74,8 @@ class StackRunner:
             if not begun.passes:
                 overrides = {"grad": _stacked(grads, device, copy=False).view(count, *matrices["weight"]), **overrides}
             skips = batch.skips.index_select(0, batch.index).view(count, 1, 1)
-            results = self._passes.run(batch, numbers, {**changing, "skips": skips, **overrides}, begun)
+            run = self._run_gathered if batch.recipe.is_gathered else self._passes.run
+            results = run(batch, numbers, {**changing, "skips": skips, **overrides}, begun)
             if rehearsal:
                 _require_finite(batch, changing)
             if writes:
@@ -94,17 +91,30 @@ class StackRunner:
             raise
         return results
 
-    def copies(self, batch: StackedBatch, state: Rows, keys: Collection[str]) -> Tensors:
-        """New stacks of those of the weights, gradients and state that `keys` names, as the first pass sees them."""
+    def read(self, batch: StackedBatch, state: Rows, keys: Collection[str], *, copy: bool) -> Tensors:
+        """Stacks of those of the weights, gradients and state that `keys` names, as the first pass sees them."""
         rows = {"weight": batch.params, "grad": [each.grad for each in batch.params] if "grad" in keys else [], **state}
         wanted: dict[str, Any] = {key: own for key, own in rows.items() if key in keys}
         _require_memory(batch, wanted)
-        homes, matrices = batch.placement.homes, _matrices(batch)
+        homes, matrices = batch.placement.homes, batch.recipe.matrices
         offloaded = {key: own for key, own in wanted.items() if key in state and homes.of(key) != batch.device}
-        stacks = {key: _stacked(own, batch.device, copy=True) for key, own in wanted.items() if key not in offloaded}
+        stacks = {key: _stacked(own, batch.device, copy=copy) for key, own in wanted.items() if key not in offloaded}
         if offloaded:
             stacks |= self._transfers.copies(batch, offloaded)
-        return {key: stack.view(-1, *matrices[key]) for key, stack in stacks.items()}
+        stacks = {key: stack.view(len(batch.params), *matrices[key]) for key, stack in stacks.items()}
+        return self._sharded.gathered(batch, stacks) if batch.recipe.is_gathered else stacks
+
+    def _run_gathered(self, batch: StackedBatch, numbers: Numbers, stacks: Tensors, begun: Begun) -> Tensors:
+        assert batch.shard is not None
+        whole = self._sharded.gathered(batch, stacks)
+        results = self._passes.run(batch, numbers, whole, begun)
+        changed = {
+            key: each for key, each in whole.items() if key != "grad" and each.data_ptr() != stacks[key].data_ptr()
+        }
+        for key, own in own_parts(batch, {} if batch.recipe.is_dry else changed).items():
+            stacks[key].copy_(own)
+        # The trackers add most tallies up over the ranks.
+        return {name: each if name in OF_WHOLE_GRADIENT else each * batch.shard.share for name, each in results.items()}
 
 
 def is_usable(tensor: Tensor, device: torch.device) -> bool:

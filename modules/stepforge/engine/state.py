@@ -10,8 +10,8 @@ from torch import Tensor
 from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.kernel import working_dtype
 from stepforge.engine.layout import TensorLayout, lay_out
-from stepforge.engine.recipe import Recipe
-from stepforge.engine.state_keys import own_keys
+from stepforge.engine.recipe import Division, Recipe
+from stepforge.engine.state_keys import compact_keys, own_keys
 from stepforge.engine.untouched import expose
 from stepforge.errors import StateError
 from stepforge.stages.maths import matrix_shape
@@ -81,12 +81,32 @@ def decoded(param: Tensor, state: Mapping[str, Any], recipe: Recipe) -> dict[str
     if "step" not in state:
         return {}
     fitted = conformed(param, state, recipe, Homes(param.device))
+    if (division := recipe.division) and division.is_gathered:
+        return _decoded_among_zeros(param, fitted, recipe, division)
     stored = {key: fitted[key].view(1, *each.matrix) for key, each in recipe.stored.items()}
     values = {"step": fitted["step"].clone()}
     for slot, (format, matrix) in recipe.formats.items():
         held = {**stored, "weight": param.detach().reshape(1, *matrix)}
         shape = recipe.stored[slot.name].shape if slot.name in recipe.stored else recipe.shape
         values[slot.name] = format.decode(held, working_dtype(param.dtype), copy=True).reshape(shape)
+    return values
+
+
+def _decoded_among_zeros(
+    param: Tensor, fitted: Mapping[str, Tensor], recipe: Recipe, division: Division
+) -> dict[str, Tensor]:
+    """A value is decoded without its neighbours, so zeros can stand for the other ranks' parts."""
+    whole, tensors = division.whole, {**fitted, "weight": param.detach()}
+    for key in tensors.keys() & division.parts.keys():
+        own, tensors[key] = (
+            tensors[key],
+            tensors[key].new_zeros(whole.stored[key].shape if key in fitted else whole.shape),
+        )
+        tensors[key].view(-1)[division.span(key)] = own.flatten()
+    values = decoded(tensors.pop("weight"), tensors, whole)
+    for name, each in values.items():
+        key, shape = (name, recipe.stored[name].shape) if name in recipe.stored else ("weight", recipe.shape)
+        values[name] = each.flatten()[division.span(key)].view(shape).clone()
     return values
 
 
@@ -137,7 +157,13 @@ def _find(
             break
     else:
         return None
-    matrix = _matrix_held(state, format, slot, recipe)
+    matrix = wanted_matrix if recipe.division else _matrix_held(state, format, slot, recipe)
+    if (
+        recipe.division
+        and format is not wanted
+        and any(each.key in compact_keys() for each in (*format.specs, *wanted.specs))
+    ):
+        raise StateError("a shard's 8-bit or factored state can change its format only by a save and a load")
     layout = lay_out(format, recipe.shape, matrix, recipe.first_sample)
     held = {key: _checked(state, key, each) for key, each in layout.items()}
     if format is wanted and matrix == wanted_matrix:

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 from stepforge.best.settings import leave_with
 from stepforge.config import OptimizerConfig
 from stepforge.config.resolving import Resolution
+from stepforge.core.library_engines import guard_library
 from stepforge.core.library_stalls import watch_library
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.errors import ConfigError
@@ -53,6 +54,7 @@ def build(inventory: Inventory, resolution: Resolution) -> Optimizer:
     if isinstance(optimizer, CoreOptimizer):
         optimizer.mark_chosen(resolution.named)
     if isinstance(entry.factory, LibraryFactory):  # our own classes watch themselves
+        guard_library(optimizer, entry)
         watch_library(optimizer, entry.name, estimates=entry.learning_rate_free, is_asked_for=entry.has_core_twin)
     if entry.has_core_twin:
         refuse_core_checkpoints(optimizer, entry.name)

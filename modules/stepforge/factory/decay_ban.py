@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from stepforge.errors import ConfigError, Problem
 from stepforge.factory.parameters import Inventory
 from stepforge.notices import note, warn
 
@@ -13,6 +14,9 @@ _DECAYS = ("adam_weight_decay", "weight_decay", "weight_decay_1d", "centered_wd"
 
 def split_off_banned(inventory: Inventory, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Move the parameters that `wd_ban_list` matches out of each group, into a copy of it without decay."""
+    if any(getattr(param, "_is_flat_param", False) for param in inventory.params):
+        message = "The older FSDP has joined the layers into flat parameters, in which wd_ban_list finds no names."
+        raise ConfigError(Problem("wd_ban_list", message, "Set FSDP's use_orig_params=True, or empty the list."))
     if not inventory.is_named:
         warn("wd_ban_list matches names, and these parameters have none, so all of them decay. Pass the module.")
         return inventory.groups

@@ -35,6 +35,7 @@ def _regroup(adapters: Collection[int], optimizer: Any, state_dict: Any) -> None
     groups = innermost(optimizer).param_groups
     if not (plan := _as_saved(groups, state_dict, adapters)):
         return
+    given = [list(view["params"]) for view in optimizer.given] if isinstance(optimizer, GivenGroups) else []
     before, groups[:] = list(groups), [dict(group) for _, group in plan]
     try:
         with silenced():  # a trial, since a checkpoint that is refused must change nothing
@@ -45,8 +46,7 @@ def _regroup(adapters: Collection[int], optimizer: Any, state_dict: Any) -> None
     groups[:] = [group for _, group in plan]
     _regroup_schedulers(groups, plan, len(before))
     if isinstance(optimizer, GivenGroups):
-        views = optimizer.given
-        views[:] = [GivenGroup(optimizer.optimizer, view["params"], holds_rate=optimizer.holds_rate) for view in views]
+        optimizer.given[:] = [GivenGroup(optimizer.optimizer, each, holds_rate=optimizer.holds_rate) for each in given]
     note_once("The run was saved with another split of its adapters between Muon and AdamW, and keeps it.")
 
 

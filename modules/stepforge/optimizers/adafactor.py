@@ -19,6 +19,7 @@ from torch import Tensor
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.optimizer import CoreOptimizer
+from stepforge.core.sharding import local_part
 from stepforge.core.stalls import CoreWatch, sample_rms
 from stepforge.core.trackers.base import Tracker
 from stepforge.engine.kernel import working_dtype
@@ -124,8 +125,9 @@ class RateReport(Tracker):
 
 
 def _size_of(param: Tensor) -> Tensor:
-    dtype = working_dtype(param.dtype)
-    size: Tensor = torch.linalg.vector_norm(param.detach(), dtype=dtype) / max(param.numel(), 1) ** 0.5
+    """The RMS of this rank's rows. It is only reported, so it is not worth a collective call."""
+    own = local_part(param)
+    size: Tensor = torch.linalg.vector_norm(own, dtype=working_dtype(own.dtype)) / max(own.numel(), 1) ** 0.5
     return size
 
 

@@ -128,6 +128,6 @@ class Automagic(CoreOptimizer, declaration=scheduleless.AUTOMAGIC):
     def _mean_rate(self, group: Group) -> float:
         states = self.state
         held = [states[param] for param in group["params"] if SIGNED_RATES.name in states.get(param, ())]
-        means = [self.mean_rate_in(state, group) for state in held]
+        means = [self.mean_rate_in(state, group) for state in held if state[SIGNED_RATES.name].numel()]
         mean = float(torch.stack([each.to(means[0].device) for each in means]).mean()) if means else 0.0
         return mean or float(group["lr"])

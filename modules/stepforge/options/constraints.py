@@ -31,17 +31,6 @@ _CLASHES: tuple[Clash, ...] = (
     ("master_weights", "kahan_sum"),
 )
 
-# These values need whole columns or blocks of a tensor, but a rank has only some of its rows.
-_UNSHARDABLE: dict[str, tuple[Any, ...]] = {
-    "nnmf_factor": (True,),
-    "factored_2nd": (True,),
-    "state_precision": ("int8_sr", "factored"),
-    "spectral_normalization": (True,),
-    "spectral_scaling": (True,),
-    "stochastic_sign": (True,),
-    "orthogonal_gradient": ("iterative",),
-}
-
 
 def overruled(settings: Mapping[str, Any], own_clashes: Iterable[Clash]) -> dict[str, tuple[Any, str]]:
     """The settings that must give way to another, each with its new value and a sentence that tells the user."""
@@ -67,18 +56,11 @@ def check_wrappers(settings: Mapping[str, Any], *, schedule_free: bool) -> None:
     _raise_first(_wrapper_problems(settings, schedule_free))
 
 
-def check_shardable(settings: Mapping[str, Any], *, has_adapters: bool = False) -> None:
-    """Raise `ConfigError` for a setting that cannot work on sharded tensors.
-
-    Kourkoutas-beta is one only if `has_adapters`, because it tracks each row or column of an adapter's tagged matrix.
-    """
-    refused = [name for name, value in settings.items() if value in _UNSHARDABLE.get(name.removeprefix(AUXILIARY), ())]
-    if settings.get("centered_wd") and settings["centered_wd_mode"] in ("int8", "int4"):
-        refused.append("centered_wd_mode")
-    refused += [name for name in ("kourkoutas_beta", "adam_kourkoutas_beta") if has_adapters and settings.get(name)]
-    _raise_first(
-        Problem(name, f"{name}={settings[name]!r} needs whole tensors, so it cannot be sharded.") for name in refused
-    )
+def check_shardable(settings: Mapping[str, Any]) -> None:
+    """Raise `ConfigError` for a setting that cannot work on sharded tensors."""
+    if settings.get("centered_wd") and (mode := settings["centered_wd_mode"]) in ("int8", "int4"):
+        message = f"centered_wd_mode={mode!r} keeps blocks that cross the rows of sharded tensors."
+        raise ConfigError(Problem("centered_wd_mode", message, "Set it to float8 or full."))
 
 
 def _raise_first(problems: Iterable[Problem | None]) -> None:

@@ -319,7 +319,6 @@ SINKSGD_ADV = Declaration(  # from adv_optm 2.5.16
     },
     keywords=_SCALED,
     redefined=redefine(momentum={"help": "How much of the momentum is kept at each step. 0 keeps no state."}),
-    shardable=False,
     entries=(
         EntrySpec(
             "SINKSGD_ADV",

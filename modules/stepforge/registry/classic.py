@@ -141,7 +141,6 @@ SOAP = Declaration(
         "eps": 1e-8,
     },
     without=("state_precision",),
-    shardable=False,
     stands_for=(pytorch_optimizer.CLASSES["SOAP"],),
     entries=(EntrySpec("SOAP", "Adam in each layer's eigenbasis. Fewer steps, at far more memory and time for each."),),
 )
@@ -254,7 +253,6 @@ POLORA = Declaration(
         eps={"help": "Keeps AdamW from dividing by zero, for the tensors that are in no pair."},
     ),
     constraints=(_pairs_wait_under_hooks,),
-    shardable=False,
     takes_pairs=True,
     entries=(
         EntrySpec(
@@ -284,7 +282,6 @@ ADAFACTOR = Declaration(
         eps=_SQUARE_EPS,
         clip_threshold={**_UPDATE_CLIP, "section": "Adafactor"},
     ),
-    shardable=False,
     stands_for=(transformers.ADAFACTOR,),
     continues=(transformers.FORMAT,),
     entries=(
@@ -315,7 +312,6 @@ CAME = Declaration(
         eps2={"help": "Added to each squared difference from the momentum.", "section": "Common"},
         clip_threshold=_UPDATE_CLIP,
     ),
-    shardable=False,
     stands_for=(pytorch_optimizer.CLASSES["CAME"], onetrainer.CAME),
     continues=(onetrainer.CAME_FORMAT,),
     entries=(

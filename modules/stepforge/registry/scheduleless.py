@@ -41,7 +41,6 @@ PRODIGY_PLUS = Declaration(
         **_FOLLOWS_SCHEDULE,
     },
     without=("state_precision",),
-    shardable=False,
     redefined=redefine(
         eps={"help": "Added to the divisor of the update. null uses atan2.", "optional": True},
         beta3=PRODIGYS_BETA3,
@@ -133,7 +132,6 @@ AUTOMAGIC = Declaration(
     positional={"lr": 1e-6, "min_lr": 1e-7, "max_lr": 1e-3, "lr_bump": 1e-6, "eps": 1e-30},
     keywords={"clip_threshold": 1.0, "beta2": 0.999},
     without=("state_precision",),
-    shardable=False,
     redefined=redefine(
         learning_rate={"help": "The rate that every weight starts at."},
         eps={"help": "Added to each squared gradient."},

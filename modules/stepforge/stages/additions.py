@@ -34,6 +34,16 @@ class ClipByGlobalNorm(Stage):
             step.tally["grad_sq"] = step.tally["grad_sq"] * factor * factor
 
 
+class SkipWithOtherParts(Stage):
+    """Has a flat piece's step skipped by the norm of all ranks' pieces, so that their step counts stay equal."""
+
+    wants = (OWN_GRAD_SQ,)
+    prepares_gradient = True
+
+    def apply(self, step: StepContext) -> None:
+        pass
+
+
 class LoraPlus(Stage):
     """Multiply the rate of a LoRA's B matrix (arXiv 2402.12354)."""
 
@@ -69,9 +79,10 @@ class Additions(TypedValues):
     loraplus_ratio: float
     ema_decay: float
     ema_warmup: bool
+    has_other_parts: bool = False  # on other ranks, of the weights that an engine has flattened
 
     def added_to(self, make: RuleMaker) -> RuleMaker:
-        if not (self.clip_grad_norm or self.loraplus_ratio != 1 or self.ema_decay):
+        if not (self.clip_grad_norm or self.loraplus_ratio != 1 or self.ema_decay or self.has_other_parts):
             return make
         return lambda settings, shape: self._extended(make(settings, shape))
 
@@ -82,6 +93,8 @@ class Additions(TypedValues):
             stages.insert(last_pass, LoraPlus(self.loraplus_ratio))
         if self.clip_grad_norm:
             stages.insert(0, ClipByGlobalNorm(self.clip_grad_norm))
+        elif self.has_other_parts:
+            stages.insert(0, SkipWithOtherParts())
         if self.ema_decay:
             stages.append(AverageWeights(self.ema_decay, self.ema_warmup))
         return Rule(tuple(stages), rule.settings)

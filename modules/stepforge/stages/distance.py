@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from stepforge.stages.context import StepContext
-from stepforge.stages.maths import local_total
+from stepforge.stages.maths import local_total, total
 from stepforge.stages.slots import Kind, Slot
 from stepforge.stages.stage import Number, Stage, WholeTensorStage
 from stepforge.storage.addressing import sampled
@@ -64,8 +64,7 @@ class DistanceProbe(Stage):
         step.tally["d_numerator"] = scale * local_total(way_back.mul_(grad))
         summed.copy_(self._rounded(summed.mul_(numbers["beta3"])))
         summed.addcmul_(grad, without_rate if self.safeguard else scale)
-        length = local_total(self._rounded(summed).abs())
-        step.tally["d_denominator"] = numbers["counts"] * self._rounded(length)
+        step.tally["d_denominator"] = numbers["counts"] * local_total(self._rounded(summed).abs())
 
     def _rounded(self, values: Tensor) -> Tensor:
         """prodigy-plus works on its bf16 sum in bf16, which moves d by up to 2%."""
@@ -77,6 +76,8 @@ class SpeedProbe(WholeTensorStage):
 
     p follows g.(w0 - w) at the rate t^-0.75, and l1 and l2 are the highest norms of w0 - w so far.
     """
+
+    whole_tensor_tallies = ("d_numerator", "d_denominator")
 
     growth: Number
     stride: int
@@ -91,8 +92,8 @@ class SpeedProbe(WholeTensorStage):
         grad, way_back = _samples(step, self.start, self.moved, self.stride)
         usual, l1, l2 = step[USUAL_PROGRESS], step[LONGEST_L1], step[LONGEST_L2]
         rate = torch.where(l1 > 0, (step.steps_done + 1).to(usual.dtype).pow(-0.75), 1.0)
-        usual.lerp_(local_total(way_back * grad), rate)
-        lengths = local_total(way_back.abs()), local_total(way_back * way_back).sqrt()
+        usual.lerp_(total(way_back * grad), rate)
+        lengths = total(way_back.abs()), total(way_back * way_back).sqrt()
         for longest, length in zip((l1, l2), lengths, strict=True):
             longest.clamp_(min=step.unless_idle(length.clamp(min=_LEAST_LENGTH)))
         scale = step.unless_idle(step.numbers["growth"] * step.numbers["d"])

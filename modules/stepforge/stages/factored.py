@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stepforge.stages.context import StepContext
-from stepforge.stages.maths import TINY, rms
+from stepforge.stages.maths import TINY, mean_along, rms
 from stepforge.stages.second_moment import EXP_AVG_SQ
 from stepforge.stages.slots import Kind, Shape, Slot
 from stepforge.stages.stage import Number, Stage, WholeTensorStage
@@ -52,9 +52,10 @@ class LineMeans(WholeTensorStage):
             values, squares = values.unflatten(2, (-1, height, width)), squares.unflatten(2, (-1, height, width))
             rows, columns = rows.unflatten(2, (-1, height, 1)), columns.unflatten(2, (-1, 1, width))
             rate = rate[..., None, None]
+        down = 3 if self.stacked else 1
         rows.lerp_(squares.mean(-1, keepdim=True), rate)
-        columns.lerp_(squares.mean(-2, keepdim=True), rate)
-        by_row = (rows / rows.mean(-2, keepdim=True).clamp(min=TINY)).clamp(min=TINY).rsqrt()
+        columns.lerp_(mean_along(squares, down), rate)
+        by_row = (rows / mean_along(rows, down).clamp(min=TINY)).clamp(min=TINY).rsqrt()
         return (values * by_row).mul_(columns.clamp(min=TINY).rsqrt()).flatten(2)
 
 

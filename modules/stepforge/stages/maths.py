@@ -14,10 +14,11 @@ TINY = 1e-37  # near the least normal fp32; turns 0 / 0 into 0
 
 
 class ShardSums(NamedTuple):
-    """Set while eager stages work on shards: how to add up over the ranks, and each whole tensor's size."""
+    """Set while stages work on shards: how to add up over the ranks, and each whole tensor's size."""
 
     sum: Callable[[Tensor], Tensor]
-    elements: int
+    rows: Tensor
+    elements: Tensor
 
 
 SHARD_SUMS: ContextVar[ShardSums | None] = ContextVar("shard_sums", default=None)
@@ -29,7 +30,7 @@ def total(values: Tensor) -> Tensor:
     return local_total(values) if shards is None else shards.sum(local_total(values))
 
 
-def size(values: Tensor) -> int:
+def size(values: Tensor) -> int | Tensor:
     """Each whole tensor's count of elements."""
     shards = SHARD_SUMS.get()
     return values.shape[1] * values.shape[2] if shards is None else shards.elements
@@ -42,6 +43,14 @@ def local_total(values: Tensor) -> Tensor:
 
 def mean(values: Tensor) -> Tensor:
     return total(values) / size(values)
+
+
+def mean_along(values: Tensor, dim: int) -> Tensor:
+    """The means along one dimension. The rows, which are dimension 1, may lie on several ranks."""
+    shards = SHARD_SUMS.get()
+    if shards is None or dim != 1:
+        return values.mean(dim, keepdim=True)
+    return shards.sum(values.sum(dim, keepdim=True)) / shards.rows
 
 
 def norm(values: Tensor) -> Tensor:

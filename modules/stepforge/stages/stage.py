@@ -28,7 +28,7 @@ class Stage:
     input_is_bf16: ClassVar[bool] = False
     reads_weight: ClassVar[bool] = False
     prepares_gradient: ClassVar[bool] = False  # is put before any rule, and so needs no pass of its own
-    # Its tallies that hold for the whole tensor. Any other is summed when a tensor is stepped in pieces.
+    # Its tallies that hold for the whole tensor. Any other is summed over a tensor's pieces and shards.
     whole_tensor_tallies: ClassVar[tuple[str, ...]] = ()
     # Its numbers that can be tiny enough to hide a wrong result. The audit of a compiled kernel uses larger values.
     tiny_numbers: ClassVar[tuple[str, ...]] = ()

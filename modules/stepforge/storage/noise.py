@@ -17,14 +17,19 @@ _MIX = -2048144789
 _DRAW_STRIDE = 461845907
 
 
-def parameter_key(seed: int, index: int) -> int:
+def parameter_key(seed: int, index: int, start: int = 0) -> int:
+    """The key of a parameter's elements from `start` on."""
     digest = hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=4).digest()
-    return int.from_bytes(digest, "little", signed=True)
+    return _wrapped(int.from_bytes(digest, "little", signed=True) + start)
 
 
 def moved_on(keys: Tensor, elements: int) -> Tensor:
     """The keys for a piece of a tensor that begins that many elements in."""
-    return keys + ((elements + 2**31) % 2**32 - 2**31)
+    return keys + _wrapped(elements)
+
+
+def _wrapped(number: int) -> int:
+    return (number + 2**31) % 2**32 - 2**31
 
 
 def random_bits(keys: Tensor, steps_done: Tensor, rows: int, columns: int) -> Tensor:

@@ -37,7 +37,8 @@ class TensorSpec:
     key: str
     extent: Extent
     dtype: torch.dtype
-    every: int = 1  # weights a value, for SAMPLED, BLOCKS, LINES and the STACKED extents; for ROW_SETS, values a row
+    # Weights a value, for SAMPLED, BLOCKS, LINES and the STACKED extents. For ROW_SETS and SCALAR, a count of values.
+    every: int = 1
     shape: tuple[int, ...] = ()  # for SHAPED
 
     def matrix(self, rows: int, columns: int) -> Matrix:
@@ -45,7 +46,7 @@ class TensorSpec:
             case Extent.FULL:
                 return rows, columns
             case Extent.SCALAR:
-                return 1, 1
+                return 1, self.every
             case Extent.ROW:
                 return rows, 1
             case Extent.COLUMN:

@@ -79,6 +79,19 @@ def models_of(params: Iterable[Tensor]) -> list[nn.Module]:
     return list({id(model): model for model in models}.values())
 
 
+def instances_of(kind: type) -> list[Any]:
+    """The program's live objects of a Python class and its subclasses."""
+    kinds = [kind]
+    for each in kinds:
+        kinds += each.__subclasses__()
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()  # a search passes over frozen objects
+    found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    if was_frozen:
+        gc.freeze()
+    return found
+
+
 def placeholder_of(param: Tensor) -> str:
     """The word that stands for one of OneTrainer's embeddings, if the last search found it to be one."""
     held, placeholder = _census.loose.get(id(param), (lambda: None, ""))

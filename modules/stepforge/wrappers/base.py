@@ -16,7 +16,7 @@ from stepforge.core.fused import can_step_alone
 from stepforge.core.group_reader import Group
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.core.positions import Position, Positions
-from stepforge.core.sharding import is_dtensor
+from stepforge.core.sharding.flattening import Engine, engine_of
 from stepforge.engine.freed import require_storage
 from stepforge.engine.plans import LEAST_PAGED
 from stepforge.engine.state import master_in, set_weights
@@ -62,8 +62,11 @@ class Wrapper(Optimizer):
         self.own: dict[Tensor, dict[str, Any]]
 
     def _refuse_sharded(self, groups: list[Group]) -> None:
-        if any(is_dtensor(param) for group in groups for param in group["params"]):
-            raise ConfigError(f"{type(self).__name__} cannot wrap an optimizer of sharded parameters.")
+        engine = engine_of([param for group in groups for param in group["params"]])
+        if engine not in (None, Engine.DEEPSPEED_COPIES):
+            assert engine is not None
+            name = type(self).__name__
+            raise ConfigError(f"{engine.value}, and {name} cannot work on that. Switch {name.lower()} off, or use DDP.")
 
     def _before(self, params: list[Tensor]) -> Any:
         """Run before the inner step. The result is passed to `_after` or `_undo`."""
@@ -170,6 +173,9 @@ class Wrapper(Optimizer):
             raise
 
     def _around(self, params: list[Tensor], inner_step: Callable[[], object]) -> None:
+        if not self._has_stepped:  # an engine takes over the parameters only after the optimizer has been built
+            self._refuse_sharded(self.optimizer.param_groups)
+            self._has_stepped = True
         for param in params if self._touches_tensors else ():
             held = {"weight": param, "grad": param.grad, **self.own.get(param, {}), **self._unwaited_state(param)}
             require_storage(f"a parameter of shape {tuple(param.shape)}", held)
@@ -198,8 +204,8 @@ class Wrapper(Optimizer):
         return torch.device("cpu") if group.get("offload_state") or is_paged else param.device
 
     def state_dict(self) -> dict[str, Any]:
-        if isinstance(innermost(self), CoreOptimizer) and borrowed.is_accelerate_placing():
-            return borrowed.in_place()
+        if isinstance(core := innermost(self), CoreOptimizer) and (accelerator := borrowed.placing_accelerator()):
+            return core._in_place_for(accelerator)
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
         packed = self.optimizer.state_dict()
@@ -280,7 +286,7 @@ class Wrapper(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # also sets up torch's hooks
-        self._positions = Positions()
+        self._positions, self._has_stepped = Positions(), False
 
 
 def _either(returned: dict[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:

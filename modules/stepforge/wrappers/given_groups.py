@@ -11,10 +11,38 @@ from torch.optim import Optimizer
 
 from stepforge.core.group_keys import CONFIGURED
 from stepforge.core.group_reader import Group
+from stepforge.core.positions import Positions
 from stepforge.core.schedulers import RATE_KEYS
 from stepforge.errors import ConfigError
 from stepforge.notices import warn
 from stepforge.wrappers.base import Wrapper
+
+_FLATTENED = (
+    "The trainer flattens the optimizer's groups, as DeepSpeed's ZeRO does. That cannot go with Muon's split, "
+    "wd_ban_list or no_schedule. Choose an optimizer without those, such as the preset lora-adamw, or train with DDP or "
+    "FSDP2."
+)
+
+
+class _GivenParams(Sequence[Tensor]):
+    """A trainer's list of parameters, as a view of their places in the parts. One can be swapped for another."""
+
+    def __init__(self, optimizer: Optimizer, params: Sequence[Tensor]) -> None:
+        self._optimizer, positions = optimizer, Positions()
+        self.places = [place for each in params if (place := positions.find(each, optimizer.param_groups)) is not None]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(self)[index]
+        place = self.places[index]
+        return self._optimizer.param_groups[place.group]["params"][place.in_group]
+
+    def __setitem__(self, index: int, param: Tensor) -> None:
+        place = self.places[index]
+        self._optimizer.param_groups[place.group]["params"][place.in_group] = param
 
 
 class GivenGroup(MutableMapping[str, Any]):
@@ -24,9 +52,8 @@ class GivenGroup(MutableMapping[str, Any]):
     """
 
     def __init__(self, optimizer: Optimizer, params: Sequence[Tensor], *, holds_rate: bool) -> None:
-        self._optimizer, self._params, self._holds_rate = optimizer, tuple(params), holds_rate
-        ids, groups = set(map(id, params)), optimizer.param_groups
-        self._indices = [index for index, part in enumerate(groups) if not ids.isdisjoint(map(id, part["params"]))]
+        self._optimizer, self._params, self._holds_rate = optimizer, _GivenParams(optimizer, params), holds_rate
+        self._indices = sorted({place.group for place in self._params.places})
         self._built_with = [part["lr"] for part in self._parts]
         self._split_for = [
             {key for key in part if key != "params" and part[key] != self.get(key)} for part in self._parts
@@ -52,10 +79,11 @@ class GivenGroup(MutableMapping[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "params":
-            raise ConfigError(
-                "The trainer replaces the optimizer's parameters, as DeepSpeed's ZeRO and FSDP do. That cannot go "
-                "with Muon's split, wd_ban_list or no_schedule."
-            )
+            if len(swapped := list(value)) != len(self._params):
+                raise ConfigError(_FLATTENED)
+            for index, param in enumerate(swapped):
+                self._params[index] = param
+            return
         if self._holds_rate and key == "lr":
             self.refused_rate = value
             return
@@ -105,7 +133,7 @@ class GivenGroups(Wrapper):
     @param_groups.setter
     def param_groups(self, groups: list[Any]) -> None:
         if list(map(id, groups)) != list(map(id, self.given)):
-            raise ConfigError("The trainer replaces the groups, which Muon's split, wd_ban_list or no_schedule needs.")
+            raise ConfigError(_FLATTENED)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

@@ -47,13 +47,14 @@ class BorrowedState:
             _copy(self._borrowed)
 
 
-def is_accelerate_placing() -> bool:
-    """Whether the caller's caller is accelerate's `prepare`, which copies all state to the card and loads it back.
+def placing_accelerator() -> Any:
+    """The state of accelerate, if the caller's caller is its `prepare`, which copies all state to the card and back.
 
     Our steps put each tensor where it belongs, and offloaded state would not fit there.
     """
     frame = sys._getframe(2)
-    return (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("accelerate.optimizer", "__init__")
+    is_placing = (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("accelerate.optimizer", "__init__")
+    return frame.f_locals["self"].accelerator_state if is_placing else None
 
 
 def in_place() -> dict[str, Any]:

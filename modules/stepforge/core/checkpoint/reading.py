@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,12 +15,14 @@ from stepforge.core.checkpoint.pairing import in_own_order
 from stepforge.core.config_edits import ConfigEdits
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
+from stepforge.core.sharding import gathered
 from stepforge.core.trackers.averages import SET_ASIDE, average_to_remember, checked_set_aside, holds_average
 from stepforge.core.trackers.collection import Trackers
 from stepforge.engine.batch import State
 from stepforge.engine.freed import is_cut_short
 from stepforge.engine.plans import DTYPES, GroupPlan
-from stepforge.engine.state import conformed
+from stepforge.engine.recipe import Recipe
+from stepforge.engine.state import Homes, conformed
 from stepforge.engine.state_keys import own_keys
 from stepforge.errors import ConfigError, StateError
 from stepforge.interop.checkpoint_format import CheckpointFormat
@@ -45,6 +48,8 @@ def read(groups: Groups, trackers: Trackers, state_dict: Any, *, keep_settings: 
     loaded = Loaded([], trainers_own, [{} for _ in trackers.all])
     for number, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
         saved = newer_keys.unpacked(saved, group)
+        if groups.saves_one_ranks_groups:
+            saved = {key: value for key, value in saved.items() if key not in LABELS[2:]}
         as_saved, origin = saved, _check_origin(groups, saved, saved_state)
         saved = _translated(groups, origin, saved, group) if origin else foreign.completed(saved, saved_state, group)
         try:
@@ -170,8 +175,17 @@ def _fitted(
     if not param.numel() or param.dtype not in DTYPES:
         return {}, []
     member = groups.index.member_of(param)
-    recipe, param = groups.recipe_of(member, plan), groups.sharding.local(param, with_grad=False)
-    state = shards.local_state(state, member, recipe.storage.stride)
+    recipe, local = groups.recipe_of(member, plan), groups.sharding.local(param, with_grad=False)
+    fit = partial(_conformed, homes=plan.execution.homes(local.device, param.numel()), is_adv_optms=is_adv_optms)
+    if recipe.division and state and (is_adv_optms or shards.needs_whole_tensors(state, recipe)):
+        whole, _ = fit(gathered(param.detach()), shards.whole_state(state), recipe.division.whole)
+        state, fit = whole, partial(fit, is_adv_optms=False)
+    return fit(local, shards.local_state(state, member, recipe), recipe)
+
+
+def _conformed(
+    param: Tensor, state: State, recipe: Recipe, *, homes: Homes, is_adv_optms: bool
+) -> tuple[State, list[str]]:
     state = foreign.with_whole_start(foreign.translate_state(state, recipe) if is_adv_optms else state, recipe)
     if own_keys().isdisjoint(state):
         return state, []
@@ -180,7 +194,7 @@ def _fitted(
     aside = {SET_ASIDE: checked_set_aside(param, state[SET_ASIDE])} if SET_ASIDE in state else {}
     trained = aside[SET_ASIDE].to(param.dtype) if aside and aside[SET_ASIDE].is_floating_point() else param
     originals = {value.data_ptr() for value in state.values() if isinstance(value, Tensor)}
-    fitted = conformed(trained, state, recipe, plan.execution.homes(param.device, member.owner.numel()))
+    fitted = conformed(trained, state, recipe, homes)
     if WEIGHT_AVERAGE.name not in state:  # it starts at the first step, when the model has surely been loaded too
         fitted.pop(WEIGHT_AVERAGE.name, None)
     trainers_own = {key: value for key, value in state.items() if key not in own_keys()}

@@ -34,11 +34,12 @@ def write(groups: Groups, trackers: Trackers) -> dict[str, Any]:
         saved["params"] = keys
         saved["stepforge_format"] = max(algorithm.format_version, EIGHT_BIT_FORMAT * is_coded)
         saved["stepforge_algorithm"] = algorithm.name
-        saved["stepforge_shapes"] = [shape_text(param) for param in group["params"]]
-        saved["stepforge_keys"] = [
-            _keys_label(groups, trackers, param, state.get(key, ()))
-            for key, param in zip(keys, group["params"], strict=True)
-        ]
+        if not groups.saves_one_ranks_groups:
+            saved["stepforge_shapes"] = [shape_text(param) for param in group["params"]]
+            saved["stepforge_keys"] = [
+                _keys_label(groups, trackers, param, state.get(key, ()))
+                for key, param in zip(keys, group["params"], strict=True)
+            ]
         saved_groups.append(newer_keys.packed(saved))
     return {"state": state, "param_groups": saved_groups}
 
@@ -48,8 +49,7 @@ def distributed(groups: Groups, packed: dict[str, Any]) -> dict[str, Any]:
     keys = [key for group in packed["param_groups"] for key in group["params"]]
     for key, member in zip(keys, groups.index.members, strict=True):
         if member.shard is not None and key in packed["state"]:
-            stride = groups.index.group_of(member.owner).get("slice_p", 1)
-            packed["state"][key] = shards.distributed_state(packed["state"][key], member, stride)
+            packed["state"][key] = shards.distributed_state(packed["state"][key], member, groups.recipe_of(member))
     return packed
 
 

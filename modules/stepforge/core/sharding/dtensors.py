@@ -11,6 +11,12 @@ def is_dtensor(value: Any) -> bool:
     return hasattr(value, "device_mesh") and hasattr(value, "to_local")  # importing the class takes a second
 
 
+def local_part(tensor: Any) -> Tensor:
+    """This rank's rows of a DTensor, or all of a plain tensor, detached."""
+    local: Tensor = tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
+    return local
+
+
 def gathered(values: Any) -> Tensor:
     """The whole of a DTensor, on its shard's device.
 

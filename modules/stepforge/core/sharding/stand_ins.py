@@ -1,15 +1,19 @@
 """Gives the engine a plain tensor to step in place of each DTensor parameter."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor
 
 from stepforge.core.sharding.dtensors import is_dtensor
+from stepforge.core.sharding.flattening import Flattening
 from stepforge.engine.batch import Member, State
 from stepforge.engine.shards import Collectives, Shard
 from stepforge.errors import ConfigError, StepError
+from stepforge.utils.models import instances_of
 
 
 def _shard_of(param: Any, label: str) -> Shard | None:
@@ -33,8 +37,15 @@ class Sharding:
         self.mesh: Any = None
         self.group: Any = None  # the ranks that hold different rows
         self.owners: dict[int, Tensor] = {}  # by a stand-in's id
+        self.flattening: Flattening | None = None
         self._members: dict[int, Member] = {}
         self._lent: list[Tensor] = []
+        self._sharded_modules: WeakSet[Any] | None = None
+
+    @property
+    def flat_group(self) -> Any:
+        """The ranks that step the other parts of flattened weights, or None."""
+        return self.flattening and self.flattening.group
 
     def member(self, param: Any, index: int, label: str) -> Member:
         """Describe a parameter for the engine. Raises `ConfigError` for a kind of tensor that cannot be trained."""
@@ -79,6 +90,14 @@ class Sharding:
         """Drop the gradients that the stand-ins hold."""
         while self._lent:
             self._lent.pop().grad = None
+
+    def drop_gathered_weights(self) -> None:
+        """Call it when shards are written between steps. After a lone forward pass, FSDP2 would reuse its copy."""
+        if self.group is not None and (fsdp := sys.modules.get("torch.distributed.fsdp")):
+            if self._sharded_modules is None:
+                self._sharded_modules = WeakSet(instances_of(fsdp.FSDPModule))
+            for module in self._sharded_modules:
+                module.reshard()
 
     def states(self, state: Mapping[Tensor, State]) -> Mapping[Tensor, State]:
         """`optimizer.state`, for looking up by the tensors that are stepped."""

@@ -44,6 +44,8 @@ class Averages(Tracker):
                 state[SET_ASIDE] = param.to("cpu", copy=True)
         for param, state in averaged:
             param.copy_(_average(state, param.device))
+        if averaged:
+            groups.sharding.drop_gathered_weights()
 
     def hide(self, groups: Groups) -> None:
         """Put the training weights back, for `train()`."""
@@ -54,6 +56,7 @@ class Averages(Tracker):
                 param.copy_(_training_weights(param, state, _taken_as_average))
                 del state[SET_ASIDE]
                 state.pop(_SHOWN, None)
+            groups.sharding.drop_gathered_weights()
             self.are_shown = False
         self._tell_mode(groups, True)
 

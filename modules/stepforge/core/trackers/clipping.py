@@ -32,7 +32,7 @@ class GlobalNorm(Tracker):
 
     def measure(self, groups: Groups, members: Sequence[Member], compiler: Compiler | None) -> None:
         """Find the norm. It reads each gradient once, and does not wait for the device."""
-        devices = list(dict.fromkeys(member.param.device for member in members))
+        devices = list(dict.fromkeys(member.param.device for member in members or groups.index.members))
         home = next((device for device in devices if device.type != "cpu"), devices[0])
         # One entry for each parameter, so that the sum does not depend on the order in which they came.
         table = torch.zeros(len(groups.index.members), dtype=torch.float32, device=home)
@@ -40,6 +40,12 @@ class GlobalNorm(Tracker):
             indices = torch.frombuffer(array("q", [member.index for member in measured]), dtype=torch.int64)
             table.scatter_(0, to_device(indices, home), to_device(squares, home))
         self.squares = table = groups.over_shards(table)
+        if (flat_group := groups.sharding.flat_group) is not None:  # then groups that do not clip are measured too
+            self.squares = groups.sharding.collectives.sum(table, flat_group)
+            clips = [bool(group.get("clip_grad_norm")) for group in groups for _ in group["params"]]
+            table = torch.where(to_device(torch.tensor(clips, device="cpu"), home), self.squares, 0.0)
+            if not any(clips):
+                return
         self.last = torch.where(table < GRAD_SQ_LIMIT, table, 0.0).sum().sqrt()
 
     def supply(self, groups: Groups, batch: Batch, steps_done: Callable[[], Tensor]) -> Tensor:

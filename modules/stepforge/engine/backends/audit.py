@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stepforge.engine.kernel import Kernel
 from stepforge.engine.numbers import Numbers
+from stepforge.engine.shard_kernels import ELEMENTS, FIRST_SAMPLE, ROWS, SUM
 from stepforge.stages.additions import OWN_GRAD_SQ
 from stepforge.stages.maths import total
 from stepforge.stages.slots import Kind
@@ -56,7 +57,8 @@ def audit(kernel: Kernel, compiled: Runner, numbers: Numbers) -> None:
         eager, fast = (example_inputs(kernel, device, batch, rows, columns) for _ in range(2))
         for tensors in (eager, fast):
             if batch > 2 and "grad" in tensors:
-                tensors["grad"][1, 0, :1].fill_(torch.nan)
+                for key in ("grad", *(key for key in tensors if key.startswith(SUM))):
+                    tensors[key][1, 0, :1].fill_(torch.nan)
             if OWN_GRAD_SQ in tensors:
                 tensors[OWN_GRAD_SQ].copy_(total(tensors["grad"].float().square()))
             if batch > 2 and "ok" in tensors:
@@ -77,7 +79,7 @@ def audit(kernel: Kernel, compiled: Runner, numbers: Numbers) -> None:
 
 def _audit_numbers(kernel: Kernel, numbers: Numbers) -> Numbers:
     tiny = ("lr", *(name for stage in kernel.stages for name in stage.tiny_numbers))
-    replaced = {**dict.fromkeys(tiny, _VISIBLE), "first_sample": 0}  # scratch tensors are not shards
+    replaced = {**dict.fromkeys(tiny, _VISIBLE), FIRST_SAMPLE: 0, ROWS: 1, ELEMENTS: 0.5}  # to suit the scratch sums
     values = tuple(replaced.get(name, value) for name, value in zip(numbers.names, numbers.values, strict=True))
     return Numbers(numbers.names, values, numbers.dtype, numbers.device)
 

@@ -64,7 +64,7 @@ class _Scheduler:
     def __init__(self, stores: list[Store]) -> None:
         self.sweeps: list[Sweep] = []
         self._stored = {store.address.key for store in stores}
-        self._loads = {node.detail: node for node in _reachable(stores) if node.op == "load"}
+        self._loads = {node.detail: node for node in reachable(_operands(stores)) if node.op == "load"}
         self._homes: dict[Node, Sweep] = {}  # where each small value is worked out
         self._reduced: set[Node] = set()  # reductions whose partial results exist
         self._waiting = [store for store in stores if store.value.domain in _SMALL]
@@ -168,8 +168,9 @@ def _operands(stores: Iterable[Store]) -> list[Node]:
     return [node for store in stores for node in (store.value, store.guard) if node is not None]
 
 
-def _reachable(stores: list[Store]) -> list[Node]:
-    pending, found = _operands(stores), set()
+def reachable(values: Iterable[Node]) -> list[Node]:
+    """These values and all that they depend on, in order."""
+    pending, found = list(values), set()
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
@@ -185,7 +186,7 @@ def _rounds(stores: list[Store]) -> dict[Node, int]:
         for node in _operands([store]):
             deadlines[node] = max(deadlines.get(node, -1), 0 if store.value.domain in _LARGE else -1)
     rounds = {}
-    for node in reversed(_reachable(stores)):
+    for node in reversed(reachable(_operands(stores))):
         deadline = deadlines[node]
         if node.op in REDUCTIONS and node.args[0].domain in _LARGE:
             deadline = rounds[node] = deadline + 1

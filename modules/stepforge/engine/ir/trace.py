@@ -26,15 +26,9 @@ _DOMAINS = {
 @cache
 def trace(kernel: Kernel) -> Program:
     """The kernel's program. Raises `UntraceableError` if a stage uses an operation that cannot be traced."""
-    graph, dtype = Graph(kernel.unrolled), working_dtype(kernel.dtype)
-    loads = {spec.key: _loads(graph, spec) for spec in kernel.inputs}
-    tensors: dict[str, Any] = {key: Symbol(graph, list(nodes)) for key, nodes in loads.items()}
-    numbers: dict[str, Any] = {
-        name: Symbol(graph, [graph.node("number", dtype, detail=place)])
-        for place, name in enumerate(kernel.number_names)
-    }
-    given = dict(tensors)
-    if "grad" in tensors:  # a program has no optional inputs, so 0 stands for a sum that is not given
+    (graph, tensors, numbers), dtype = symbols_for(kernel), working_dtype(kernel.dtype)
+    loads, given = {key: each.values for key, each in tensors.items()}, dict(tensors)
+    if "whole_grad_sq" in tensors:  # a program has no optional inputs, so 0 stands for a sum that is not given
         grad, told = tensors["grad"].to(dtype), tensors["whole_grad_sq"]
         given["whole_grad_sq"] = torch.where(told == 0, total(grad * grad), told)
     results: dict[str, Any] = kernel(given, numbers)
@@ -49,18 +43,30 @@ def trace(kernel: Kernel) -> Program:
     for name, result in results.items():
         extent = Extent.FULL if name == "update" else Extent.SCALAR
         returned.append(TensorSpec(RESULT + name, extent, result.dtype))
-        places = _loads(graph, returned[-1])
+        places = loads_of(graph, returned[-1])
         stores += [Store(at.detail, value, None) for at, value in zip(places, result.values, strict=True)]
     return schedule(stores, kernel.inputs, tuple(returned), dtype, graph.unrolled)
 
 
-def _loads(graph: Graph, spec: TensorSpec) -> list[Node]:
+def symbols_for(kernel: Kernel) -> tuple[Graph, dict[str, Any], dict[str, Any]]:
+    """A new graph, with the tensors and the numbers to call the kernel on."""
+    graph, dtype = Graph(kernel.unrolled), working_dtype(kernel.dtype)
+    tensors = {spec.key: Symbol(graph, loads_of(graph, spec)) for spec in kernel.inputs}
+    numbers = {
+        name: Symbol(graph, [graph.node("number", dtype, detail=place)])
+        for place, name in enumerate(kernel.number_names)
+    }
+    return graph, tensors, numbers
+
+
+def loads_of(graph: Graph, spec: TensorSpec) -> list[Node]:
     """The load of an input, once for each unrolled neighbour."""
     domain = _DOMAINS.get(spec.extent, Domain.FULL)
     if spec.extent is Extent.SAMPLED and spec.every > 1:
         domain = Domain.SAMPLED
     count = graph.unrolled // spec.every if domain in (Domain.FULL, Domain.COLUMN) else 1
-    count = {Extent.BLOCKS: 1, Extent.ROW_SETS: spec.every}.get(spec.extent, count)  # blocks are only gathered from
+    if spec.extent in (Extent.BLOCKS, Extent.ROW_SETS, Extent.SCALAR):
+        count = 1 if spec.extent is Extent.BLOCKS else spec.every  # blocks are only gathered from
     banded = spec.extent is Extent.SIGN_BITS
     return [
         graph.node("load", spec.dtype, domain=domain, detail=Address(spec.key, count, offset, banded))

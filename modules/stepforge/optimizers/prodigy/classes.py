@@ -14,6 +14,7 @@ All groups share one d, which the first group's settings steer. Each group's "d"
 Paper: Mishchenko and Defazio, "Prodigy: An Expeditiously Adaptive Parameter-Free Learner", arXiv 2306.06101.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -116,14 +117,10 @@ def _next_estimate(settings: DistanceSettings, numerator: float, denominator: fl
     return {"d": min(d_max, d * settings.growth_rate), "d_max": d_max}
 
 
-def _over_ranks(groups: Groups, totals: list[float]) -> list[float]:
-    """Add up over the ranks of an FSDP whose shards are plain tensors. DTensors have been added up already.
-
-    It uses torch.distributed's CPU back end if there is one. Without torch.distributed, it acts as one process.
-    """
-    if groups.sharding.group is not None or not (dist.is_available() and dist.is_initialized()):
-        return totals
-    return groups.sharding.collectives.sum(torch.tensor(totals, dtype=torch.float64, device="cpu"), None).tolist()
+def _has_plain_shards(groups: Groups, settings: DistanceSettings) -> bool:
+    """Whether other ranks step other weights, whose sums are not in the tallies. Those of DTensors are."""
+    is_told = settings.fsdp_in_use and groups.sharding.group is None and dist.is_available() and dist.is_initialized()
+    return is_told or groups.sharding.flat_group is not None
 
 
 class ProdigyEstimator(Estimator):
@@ -144,8 +141,15 @@ class ProdigyEstimator(Estimator):
         if settings.is_frozen:
             return {"k": settings.k + 1}
         gains, denominators, oks = tallies.columns
-        totals = [*add_up(tallies.params, gains, denominators), sum(oks)]
-        numerator, denominator, added, stepped = _over_ranks(groups, totals) if settings.fsdp_in_use else totals
+        (numerator, denominator, added), stepped = add_up(tallies.params, gains, denominators), sum(oks)
+        if _has_plain_shards(groups, settings):
+            # r continues from the groups, since a checkpoint may not keep each rank's part of it.
+            own = [sum(filter(math.isfinite, gains)), denominator, added, stepped]
+            sums = torch.tensor(own, dtype=torch.float64, device="cpu")
+            gain, denominator, added, stepped = groups.sharding.collectives.sum(
+                sums, groups.sharding.flat_group
+            ).tolist()
+            numerator = settings.sum_beta * pool[0]["d_numerator"] + gain
         if not stepped:
             return {}
         progress = {"k": settings.k + 1, "d_numerator": numerator}

@@ -1,9 +1,12 @@
 """How Prodigy + Schedule-Free estimates d. With `split_groups`, each group has its own."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import harmonic_mean
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
@@ -26,6 +29,13 @@ class PlusEstimateSettings(EstimateSettings):
     @property
     def rate_d(self) -> float:
         return self.shared_d if self.split_groups and self.split_groups_mean and self.shared_d else self.d
+
+
+def _as_in_library(params: Sequence[Tensor | None], lengths: list[float]) -> list[float]:
+    """prodigy-plus rounds each |s|_1 to bf16. A kernel cannot, as it may see only a part of the tensor."""
+    rounded: list[float] = torch.tensor(lengths, dtype=torch.float32, device="cpu").bfloat16().tolist()
+    is_wide = (param is not None and param.dtype is torch.float64 for param in params)
+    return [exact if wide else near for exact, near, wide in zip(lengths, rounded, is_wide, strict=True)]
 
 
 class PlusEstimator(Estimator):
@@ -65,7 +75,8 @@ class PlusEstimator(Estimator):
             if numerator >= peak and numerator > 0 and before > 0:
                 d = max(d, d * min(LIMITED_GROWTH, math.sqrt(numerator / before)) * settings.d_coef**0.125)
         else:
-            numerator, denominator, added = add_up([tallies.params[index] for index in own], gains, denominators)
+            params = [tallies.params[index] for index in own]
+            numerator, denominator, added = add_up(params, gains, _as_in_library(params, denominators))
             if added:
                 highest = d * LIMITED_GROWTH if settings.d_limiter else math.inf
                 d = max(d, settings.d_coef * min(numerator / denominator, highest))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stepforge.interop.prodigy_plus import mean_keys
 from stepforge.stages.context import StepContext
-from stepforge.stages.maths import log_of
+from stepforge.stages.maths import log_of, mean_along
 from stepforge.stages.second_moment import EXP_AVG_SQ
 from stepforge.stages.slots import Kind, Shape, Slot
 from stepforge.stages.stage import Number, Stage
@@ -116,12 +116,12 @@ class FactoredSquares(_Divisor):
         squares = self._spread(step.update * step.update, self.tail)
         rate = rate[(..., *[None] * len(self.tail))] if self.tail else rate
         for dim, means in zip(self.dims, self._means(step), strict=True):
-            means.lerp_(squares.mean(dim + 1, keepdim=True), rate)
+            means.lerp_(mean_along(squares, dim + 1), rate)
 
     def root(self, step: StepContext) -> Tensor:
         (largest, following), (first, second) = self.dims, self._means(step)
         along = following - (following > largest)
-        usual = first if along == largest else first.mean(along + 1, keepdim=True)
+        usual = first if along == largest else mean_along(first, along + 1)
         return ((first / (usual + 1e-30)).sqrt() * second.sqrt()).flatten(2)
 
     def _means(self, step: StepContext) -> list[Tensor]:

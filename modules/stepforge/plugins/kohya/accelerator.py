@@ -34,6 +34,8 @@ def patch_accelerator(current: Callable[[], Run | None], *, switches_averages: b
         if run and run.resumes_from:
             _load_later_blocks(call["self"], run.resumes_from)
             run.resumes_from = None
+        if run:
+            run.averaging.before_forward()
         with run.averages.set_aside() if run and switches_averages else nullcontext(), call():
             yield
 

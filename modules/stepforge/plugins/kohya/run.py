@@ -8,6 +8,7 @@ from typing import Any
 from stepforge import registry
 from stepforge.core.fused import TrainerHookedPass
 from stepforge.core.optimizer import CoreOptimizer
+from stepforge.core.sharding.replicas import AveragingHooks
 from stepforge.errors import ConfigError
 from stepforge.notices import warn
 from stepforge.plugins.attaching.averages import has_average
@@ -24,6 +25,7 @@ class Run:
         self.args, self.context = args, context
         self.optimizers: list[Any] = []
         self.averages = LazyAverages()
+        self.averaging = AveragingHooks()  # under DDP, if the script steps in its gradient hooks
         self.resumes_from: Path | None = None  # until every block's state has been loaded
         self._awaits_hooks = bool(getattr(args, FUSED, False))
 
@@ -39,6 +41,8 @@ class Run:
             for group in optimizer.param_groups:  # each has its own d_coef, while pairs need only one high rate
                 entry.refuse_idle_rates(rates if entry.takes_pairs else [group["lr"]], group)
         self.optimizers.append(optimizer)
+        if self.context.splits_model:
+            self.averaging.add(_params_of(optimizer))
         if "textual_inversion" not in Path(sys.argv[0]).name:
             self.averages.add(optimizer)
         elif has_average(optimizer):  # those scripts read the weights directly
@@ -50,6 +54,7 @@ class Run:
     def fuse(self, prepared: Any) -> None:
         """Give `prepared`, accelerate's wrapper of the optimizer, the `step_param` that the scripts' hooks call."""
         self._awaits_hooks = False
+        self.averaging.add(_params_of(self.optimizers[-1]))
         prepared.step_param = TrainerHookedPass(self.optimizers[-1], 1).step_param
 
     def with_step_sizes(self, logs: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -62,6 +67,10 @@ class Run:
         if self._awaits_hooks:
             self._awaits_hooks = False
             warn(f"This script takes --{FUSED} but has no such pass, so it saves no memory.")
+
+
+def _params_of(optimizer: Any) -> list[Any]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def _entry_of(optimizer: Any) -> Entry | None:

@@ -115,7 +115,13 @@ def _switch_averages(plugin: Plugin, module: Any) -> None:
             _set_mode(plugin.trainer, "eval")
         return call()
 
+    def final_model(call: Call) -> Any:
+        """Under FSDP2 it gathers the whole model before that too, and then only its first rank switches."""
+        _set_mode(call["self"], "eval")
+        return call()
+
     wrap(module, "get_peft_model_state_dict", "", final_lora)
+    wrap(module.Trainer, "_fsdp2_full_export_failure_guard", "self", final_model)
     for mode in ("train", "eval"):
         wrap(module.Trainer, f"mark_optimizer_{mode}", "self", partial(switch, mode))
 

@@ -3,6 +3,7 @@
 Each trainer declares one `Takeover`. Its plugin and its file reader both ask that, so `show` agrees with the run.
 """
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -17,6 +18,22 @@ from stepforge.trainer_files.common.own_names import ENTRY
 from stepforge.trainer_files.common.trainer_file import RATE, defaults_of
 
 Keys = Callable[[str], Any]  # gives the value of a key of the trainer's config, or None
+
+
+def works_on_flat_weights(entry_name: str, settings: Mapping[str, Any]) -> bool:
+    """For the entries and settings that a takeover can have. The core itself decides this only once it runs."""
+    is_compact = settings.get("state_precision") in ("int8_sr", "factored") or settings.get("slice_p", 1) > 1
+    looks_at_tensor = any(map(settings.get, ("cautious", "adanorm", "use_gc", "ema_decay")))
+    return entry_name in ("ADAM", "ADAMW", "ADAMW_BF16", "LION", "PRODIGY") and not (is_compact or looks_at_tensor)
+
+
+def _is_flattened(keys: Keys) -> bool:
+    """By the trainer's config, or by what `accelerate launch` has put into the environment."""
+    deepspeed, fsdp = (os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("DEEPSPEED", "FSDP"))
+    is_older = (
+        str(keys("fsdp_version") or 2) == "1" if keys("fsdp_enable") else fsdp and os.environ.get("FSDP_VERSION") != "2"
+    )
+    return bool(keys("deepspeed") or deepspeed or is_older)
 
 
 class Decision(NamedTuple):
@@ -55,6 +72,8 @@ class Takeover:
         """Why the class cannot be taken over with these settings, or None if it can."""
         if needed_for(built.entry, settings):
             return "Only its library has one of these settings."
+        if _is_flattened(keys) and not works_on_flat_weights(built.entry_name, settings):
+            return "DeepSpeed and the older FSDP flatten the weights, and ours needs them whole."
         return self.trainers_objection(built.entry_name, settings, keys)
 
     def decide(self, name: str, built: OptimizerClass, arguments: Mapping[str, Any], keys: Keys) -> Decision:

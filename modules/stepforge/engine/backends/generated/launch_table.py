@@ -39,6 +39,13 @@ class LaunchTable:
         """Set which rows are due. Launches skip the others, whose addresses may then be invalid."""
         self._write(self._due_start, due)
 
+    def follow(self, other: "LaunchTable") -> None:
+        """Take the due rows and the addresses from a table of the same tensors, whose kernel begins with our specs."""
+        own = slice(self._due_start, len(self.cells))
+        theirs = other.cells[other._due_start : other._due_start + own.stop - own.start]
+        if theirs != self.cells[own]:
+            self.cells[own], self.changed = theirs, own
+
     def point_along(self, key: str, stack: Tensor) -> None:
         """Point each row at its slice of a contiguous stack."""
         first, stride = stack.data_ptr(), stack.nbytes // self.count

@@ -1,0 +1,95 @@
+"""Finds out whether an engine has put copies of its own, or flat pieces, in place of the optimizer's parameters."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from enum import Enum
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from stepforge.core.sharding.dtensors import is_dtensor
+from stepforge.errors import ConfigError
+from stepforge.utils.models import instances_of
+
+
+class Engine(Enum):
+    """Each value says what the engine does, as the start of a refusal."""
+
+    FSDP2 = "FSDP2 splits each weight among the ranks"
+    OLDER_FSDP = "The older FSDP gives the optimizer flat pieces of the weights"
+    ZERO = "DeepSpeed's ZeRO gives the optimizer a flat copy of the weights"
+    ZERO_3 = "DeepSpeed's ZeRO 3 gives the optimizer flat copies of the weights, one at a time"
+    DEEPSPEED_COPIES = "DeepSpeed gives the optimizer fp32 copies of the weights"
+    UNKNOWN = "The trainer has put a flat copy in place of the optimizer's weights"
+
+
+class Flattening(NamedTuple):
+    """What an engine has done to the parameters."""
+
+    engine: Engine
+    group: Any = None  # the ranks that hold the other parts, if they step at the same time
+    is_partial: bool = False  # other parts are stepped elsewhere
+
+
+def find_flattening(params: Sequence[Tensor]) -> Flattening | None:
+    """DeepSpeed is found only in a call that it has made."""
+    return _by_deepspeed() or _by_older_fsdp(params)
+
+
+def engine_of(params: Sequence[Tensor]) -> Engine | None:
+    """The engine that has sharded, flattened or copied these parameters, if any."""
+    if flattening := find_flattening(params):
+        return flattening.engine
+    return Engine.FSDP2 if any(map(is_dtensor, params)) else None
+
+
+def is_flattened(param: Tensor) -> bool:
+    """Whether the older FSDP or ZeRO manages this parameter of a model."""
+    return not vars(param).keys().isdisjoint(("_fsdp_flattened", "_hp_mapping", "ds_id"))
+
+
+def flat_copy(edits: Iterable[tuple[Sequence[Tensor], Sequence[Tensor]]]) -> Flattening | None:
+    """Look among groups' earlier and present parameters for one vector that has replaced a model's weights."""
+    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    for earlier, present in edits:
+        if len(present) != 1 or present[0].dim() != 1 or is_dtensor(present[0]):
+            continue
+        (flat,), size = present, sum(map(Tensor.numel, earlier))
+        were_replaced = all(isinstance(each, nn.Parameter) and each is not flat for each in earlier)
+        if were_replaced and 0 < size <= len(flat) * ranks and (earlier[1:] or earlier[0].dim() > 1):
+            return Flattening(Engine.UNKNOWN, is_partial=len(flat) < size)
+    return None
+
+
+def _by_deepspeed() -> Flattening | None:
+    frame: FrameType | None = sys._getframe() if "deepspeed" in sys.modules else None
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith("deepspeed.runtime."):
+            caller = frame.f_locals.get("self")
+            names = [kind.__name__ for kind in type(caller).__mro__]
+            if "DeepSpeedZeroOptimizer_Stage3" in names:
+                return Flattening(Engine.ZERO_3, is_partial=True)
+            if "ZeROOptimizer" in names:
+                return Flattening(Engine.ZERO, caller.dp_process_group or dist.group.WORLD, is_partial=True)  # type: ignore[union-attr]
+            if "DeepSpeedOptimizer" in names:
+                return Flattening(Engine.DEEPSPEED_COPIES)
+        frame = frame.f_back
+    return None
+
+
+def _by_older_fsdp(params: Sequence[Tensor]) -> Flattening | None:
+    flattened = {id(param) for param in params if vars(param).get("_fsdp_flattened")}
+    if not flattened:
+        return None
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
+    for module in instances_of(FullyShardedDataParallel):
+        if not flattened.isdisjoint(map(id, module.parameters())):
+            is_partial = module.sharding_strategy is not ShardingStrategy.NO_SHARD
+            return Flattening(Engine.OLDER_FSDP, module.process_group if is_partial else None, is_partial)
+    raise ConfigError(
+        "The older FSDP has replaced this optimizer's parameters in the model, so they would never get a gradient. "
+        "Build the optimizer after the model is wrapped, or set use_orig_params=True."
+    )
