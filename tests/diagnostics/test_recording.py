@@ -219,17 +219,17 @@ def test_a_full_disk_costs_only_its_records(caplog):
 
 def test_a_folder_that_cannot_be_made_and_a_lack_of_memory_do_not_stop_the_run(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "stepforge")
-    plain, params, real = make_params(), make_params(), Executor.run
+    plain, params, real = make_params(), make_params(), Executor._run
 
-    def short_of_memory(self, batch_step, **options):
+    def short_of_memory(self, batch_step, *begun, **options):
         if batch_step.batch.items[0].recipe.is_dry:
             raise torch.OutOfMemoryError
-        return real(self, batch_step, **options)
+        return real(self, batch_step, *begun, **options)
 
     Path("taken").touch()
     optimizer = AdamW(params, diagnostics_dir="taken/inside", **ON)
     run(optimizer, params, 2)
-    monkeypatch.setattr(Executor, "run", short_of_memory)
+    monkeypatch.setattr(Executor, "_run", short_of_memory)
     assert_same(run(optimizer, params, 2, start=2), run(AdamW(plain), plain, 4))
     assert "cannot be written" in caplog.text
     assert "too little memory" in caplog.text

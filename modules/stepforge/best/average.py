@@ -7,16 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepforge.core.sharding import is_dtensor
+from stepforge.core.sharding import local_part
 
 STRIDES = (10, 5, 2, 1)  # steps between updates. Each divides the first, so the average is fresh at its multiples
 _UPDATES_IN_WINDOW = 4
-
-
-def _local(weight: Any) -> Tensor:
-    """Asked anew each time, since trainers re-point a weight's data between steps."""
-    local: Tensor = weight.detach().to_local() if is_dtensor(weight) else weight.detach()
-    return local
 
 
 class Average:
@@ -33,7 +27,7 @@ class Average:
     def restart(self, step: int) -> None:
         """Begin at the present weights."""
         self._values = [
-            _local(each).to("cpu", torch.promote_types(each.dtype, torch.float32), copy=True)
+            local_part(each).to("cpu", torch.promote_types(each.dtype, torch.float32), copy=True)
             for each in (self._weights if self._decay else ())
         ]
         self._first_step = self._latest_step = step
@@ -48,20 +42,20 @@ class Average:
         for each in range(self._latest_step + 1, step + 1):
             kept *= self._decay_in(each)
         for value, weight in zip(self._values, self._weights, strict=False) if kept < 1 else ():
-            value.lerp_(_local(weight).cpu().to(value.dtype), 1 - kept)
+            value.lerp_(local_part(weight).cpu().to(value.dtype), 1 - kept)
         self._latest_step = step
 
     def show(self) -> None:
         """Put the average into the model. Call it inside `weights_restored`."""
         for value, weight in zip(self._values, self._weights, strict=False):
-            _local(weight).copy_(value)
+            local_part(weight).copy_(value)
 
     def state_dict(self) -> dict[str, Any]:
         return {"values": self._values, "first_step": self._first_step, "latest_step": self._latest_step}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> bool:
         """Whether the saved average is one of these weights."""
-        shapes = [_local(each).shape for each in self._weights] if self._decay else []
+        shapes = [local_part(each).shape for each in self._weights] if self._decay else []
         if [each.shape for each in saved["values"]] != shapes:
             return False
         self._values = [each.to("cpu", copy=True) for each in saved["values"]]
@@ -76,7 +70,7 @@ class Average:
 @contextmanager
 def weights_restored(weights: Sequence[Tensor]) -> Iterator[None]:
     """Whatever the block does to these weights, they are afterwards as before, bit for bit."""
-    kept = [_local(each).to("cpu", copy=True) for each in weights]
+    kept = [local_part(each).to("cpu", copy=True) for each in weights]
     try:
         yield
     finally:
@@ -84,5 +78,5 @@ def weights_restored(weights: Sequence[Tensor]) -> Iterator[None]:
             if weight.dtype != value.dtype:  # a saver has cast the model
                 weight.data = value.to(weight.device)
             else:
-                _local(weight).copy_(value)
+                local_part(weight).copy_(value)
         torch.clear_autocast_cache()

@@ -18,7 +18,7 @@ from stepforge.core.sharding.flat_rules import check_flat
 from stepforge.core.sharding.flattening import Engine, Flattening
 from stepforge.engine.batch import Member
 from stepforge.engine.numbers import to_device
-from stepforge.engine.plans import Execution, GroupPlan
+from stepforge.engine.plans import DTYPES, Execution, GroupPlan
 from stepforge.engine.recipe import Recipe
 from stepforge.engine.shard_recipes import fit_own_part
 from stepforge.errors import ConfigError
@@ -148,8 +148,9 @@ class Groups:
         reader = known[0] if known else self._reader(group)
         self._check_sharded(group, reader.settings)
         if flattening := self.sharding.flattening:
-            plan_with = partial(self._plan_with, group)
-            check_flat(flattening, self.algorithm.name, reader.settings, plan_with, takes_pairs=self.takes_pairs)
+            plan_with, dtypes = partial(self._plan_with, group), {param.dtype for param in group["params"]}
+            details = flattening, self.algorithm.name, reader.settings, plan_with
+            check_flat(*details, dtypes=dtypes.intersection(DTYPES), takes_pairs=self.takes_pairs)
         if len(self._plans) > 2 * len(self.optimizer.param_groups):  # a trainer passes a new dict each time
             self._plans.clear()
         if reader.overshoots:
@@ -178,7 +179,7 @@ class Groups:
 
     @property
     def saves_one_ranks_groups(self) -> bool:
-        """The older FSDP gives all ranks the groups that one has saved, so labels of this rank's pieces would not fit."""
+        """The older FSDP gives all ranks the groups that one has saved, so labels of its pieces would not fit."""
         return self.sharding.flattening is not None and self.sharding.flattening.engine is Engine.OLDER_FSDP
 
     def recipe_of(self, member: Member, plan: GroupPlan | None = None) -> Recipe:

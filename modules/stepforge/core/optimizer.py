@@ -305,7 +305,8 @@ class CoreOptimizer(torch.optim.Optimizer):
         """
         if accelerator := borrowed.placing_accelerator():
             return self._in_place_for(accelerator)
-        return self._after_saving(writing.distributed(self._core_groups, self._local_state_dict()))
+        packed = self._local_state_dict()
+        return self._after_saving(writing.distributed(self._core_groups, self._stepper.trackers, packed))
 
     def load_state_dict(self, state_dict: dict[str, Any], *, keep_settings: bool = False) -> None:
         """Continue from our own checkpoint or a known library's, or raise `StateError` and change nothing.

@@ -74,8 +74,8 @@ def for_rows(kernel: Kernel) -> ShardKernel | None:
     """The kernel for a shard, or None if it combines rows in other ways than through the sums of `stages.maths`."""
     if not kernel.traces or any(spec.extent in _NOT_BY_ROWS for spec in kernel.inputs):
         return None
-    given = {each.name: getattr(kernel, each.name) for each in fields(kernel)}
-    bare = ShardKernel(**given | {"number_names": (*kernel.number_names, *NUMBERS)})
+    bare = ShardKernel(**{each.name: getattr(kernel, each.name) for each in fields(kernel)})
+    bare = replace(bare, number_names=(*kernel.number_names, *NUMBERS))
     try:
         return replace(bare, sums=_find_sums(bare))
     except UntraceableError:

@@ -115,6 +115,9 @@ _FINDS_D: dict[str, Any] = {"checks": (faults.dadaptation_ranks,), **SELF_TUNING
 _SGD_RATES: dict[str, Any] = {"plausible_rates": (1e-8, 10.0)}
 _NEEDS_MOMENTUM: dict[str, Any] = {"above_zero": ("momentum",), **_SGD_RATES}
 _BNB_SGD: dict[str, Any] = {"ignored": ("dampening", "nesterov"), **_NEEDS_MOMENTUM}
+# Each weight steps by itself. tests/core/sharding/test_engine_table.py runs them under each engine.
+_FLATTENS: dict[str, Any] = {"flattening": True}
+_ANY_ENGINE: dict[str, Any] = {"sharding": True, **_FLATTENS}
 _GROWS = {"growth_rate": math.inf}
 _ADAN = {"beta1": 0.98, "beta2": 0.92, "beta3": 0.99, "eps": 1e-8, "weight_decay": 0.02, "no_prox": False, **_GROWS}
 _ADAN_BETAS = _third_beta(
@@ -248,6 +251,7 @@ ENTRIES = (
         "Plain gradient descent, with optional momentum.",
         {"learning_rate": 0.01, **_SGD, **off("foreach", "maximize", "differentiable")},
         checks=(faults.torch_leaves,),
+        **_ANY_ENGINE,
         **_SGD_RATES,
     ),
     _torch(
@@ -256,6 +260,7 @@ ENTRIES = (
         "Adam that takes plain steps until its variance can be trusted.",
         {**_ADAM, "decoupled_decay": False},
         renames=_TORCH_DECOUPLE,
+        **_ANY_ENGINE,
     ),
     _torch(
         "NADAM",
@@ -264,14 +269,16 @@ ENTRIES = (
         {**_ADAM, "momentum_decay": 4e-3, "decoupled_decay": False},
         own_dtypes=("mu_product",),
         renames=_TORCH_DECOUPLE,
+        **_ANY_ENGINE,
     ),
-    _torch("ADAMAX", "Adamax", "Adam that divides by the largest recent gradient.", _ADAM),
+    _torch("ADAMAX", "Adamax", "Adam that divides by the largest recent gradient.", _ADAM, **_ANY_ENGINE),
     _torch(
         "ADADELTA",
         "Adadelta",
         "Scales each gradient by the RMS of past updates over that of past gradients.",
         {"learning_rate": 1.0, "rho": 0.9, "eps": 1e-6},
         **RATE_NEAR_ONE,
+        **_ANY_ENGINE,
     ),
     _torch(
         "ASGD",
@@ -279,6 +286,7 @@ ENTRIES = (
         "SGD with a falling rate, which also keeps an average of the weights.",
         {"learning_rate": 0.01, "lambd": 1e-4, "alpha": 0.75, "t0": 1e6},
         own_dtypes=("eta", "mu"),
+        **_ANY_ENGINE,
         redefined=redefine(alpha={"label": "Alpha", "help": "The power by which the rate falls.", "section": "Common"}),
         **_SGD_RATES,
     ),
@@ -288,6 +296,7 @@ ENTRIES = (
         "Grows a weight's step while its gradient keeps its sign. Suits full batches.",
         {"etas": (0.5, 1.2), "step_sizes": (1e-6, 50.0)},
         without=("weight_decay",),
+        **_FLATTENS,
     ),
     _torch(
         "TORCH_ADAFACTOR",
@@ -324,6 +333,7 @@ ENTRIES = (
         {**_BETAS, "beta2": 0.9999, "eps": 1e-6, **off("decoupled_decay", "fixed_decay", "cautious")},
         renames=_DECOUPLE,
         keywords=("cautious",),
+        **_FLATTENS,
     ),
     _row(
         "AIDA",
@@ -352,6 +362,7 @@ ENTRIES = (
         {"learning_rate": 3e-5, "beta1": 0.965, "weight_decay": 0.01, "decoupled_decay": True, "fixed_decay": False},
         renames={**_DECOUPLE, "beta1": "beta"},
         null_means={"beta1": 0.9, "weight_decay": 0.0},
+        **_ANY_ENGINE,
     ),
     _row(
         "YOGI",
@@ -361,6 +372,7 @@ ENTRIES = (
         {**_BETAS, **_ADANORM, "eps": 1e-3, "decoupled_decay": True, "initial_accumulator": 1e-6},
         renames=_DECOUPLE,
         keywords=("adam_debias",),
+        **_ANY_ENGINE,
         aliases={"r": "adanorm_r"},
     ),
 )

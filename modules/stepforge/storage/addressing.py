@@ -1,5 +1,6 @@
 """Operations that depend on where an element lies. A trace replaces them, since it knows no sizes."""
 
+from array import array
 from functools import singledispatch
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from stepforge.storage.specs import WORD
 
-_COUNTING = torch.arange(2**19, dtype=torch.int32, device="cpu")  # the CPU is slow to count
+# The CPU is slow to count. `arange` would start OpenMP's threads, after which a rank that is forked hangs.
+_COUNTING = torch.frombuffer(array("i", range(2**19)), dtype=torch.int32)
 
 
 @singledispatch

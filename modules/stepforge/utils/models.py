@@ -131,7 +131,9 @@ def _take_census(asked: Sequence[Tensor]) -> _Census:
         for param, place in places_in(model) if id(model) not in inner else ():
             places[id(param)].append(place)
     trained = [each for each in (*by_type.pop(Tensor, ()), *by_type.pop(nn.Parameter, ())) if each.requires_grad]
-    plain = [each for each in (*trained, *asked) if type(each) in (Tensor, nn.Parameter) and each.is_leaf]
+    # `is_leaf` raises for the older FSDP's views of a parameter that has changed since.
+    own = [each for each in (*trained, *asked) if each._base is None or not each._base.requires_grad]
+    plain = [each for each in own if type(each) in (Tensor, nn.Parameter) and each.is_leaf]
     loose = {id(each): (weakref.ref(each), "") for each in plain if id(each) not in places}
     for held in (getattr(each, "__dict__", {}) for embeddings in by_type.values() for each in embeddings):
         for vector in (held.get("vector"), held.get("output_vector")) if "placeholder" in held else ():

@@ -50,6 +50,7 @@ class Wrapper(Optimizer):
     prefix: ClassVar[str]
     _own_keys: ClassVar[tuple[str, ...]] = ()  # of its state for a parameter; the first is always present
     _touches_tensors: ClassVar[bool] = True
+    _has_stepped = False
 
     param_groups = _inner("param_groups")
     state = _inner("state")
@@ -286,7 +287,7 @@ class Wrapper(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # also sets up torch's hooks
-        self._positions, self._has_stepped = Positions(), False
+        self._positions = Positions()
 
 
 def _either(returned: dict[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:

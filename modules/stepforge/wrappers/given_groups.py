@@ -3,7 +3,9 @@
 Trainers label their logs by a group's index, and fail on a group that they do not know.
 """
 
+import sys
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -19,8 +21,8 @@ from stepforge.wrappers.base import Wrapper
 
 _FLATTENED = (
     "The trainer flattens the optimizer's groups, as DeepSpeed's ZeRO does. That cannot go with Muon's split, "
-    "wd_ban_list or no_schedule. Choose an optimizer without those, such as the preset lora-adamw, or train with DDP or "
-    "FSDP2."
+    "wd_ban_list or no_schedule. Choose an optimizer without those, such as the preset lora-adamw, or train with DDP "
+    "or FSDP2."
 )
 
 
@@ -128,7 +130,12 @@ class GivenGroups(Wrapper):
 
     @property
     def param_groups(self) -> list[Any]:
-        return self.given
+        """torch.distributed matches these with the groups of `state_dict()`, so it must see the parts."""
+        caller: FrameType | None = sys._getframe(1)
+        while caller and caller.f_code.co_name == "param_groups":  # accelerate's wrapper passes the question on
+            caller = caller.f_back
+        is_for_checkpoint = caller and caller.f_globals.get("__name__", "").startswith("torch.distributed.")
+        return self.optimizer.param_groups if is_for_checkpoint else self.given
 
     @param_groups.setter
     def param_groups(self, groups: list[Any]) -> None:

@@ -165,7 +165,8 @@ def _checked_against_labels(param: Tensor, state: Any, saved: Group, position: i
         cure = ", as it was saved after eval(). Call that before loading" if missing == [SET_ASIDE] else ""
         cure = ", and with it its average. Let it require a gradient while you load" if is_dropped else cure
         raise StateError(f"its {missing[0]!r} is missing{cure}")
-    return dict(state), remark
+    unlisted = own_keys().difference(promised.split(",")) if promised else frozenset()
+    return {key: value for key, value in state.items() if key not in unlisted}, remark
 
 
 def _fitted(

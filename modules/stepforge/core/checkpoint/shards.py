@@ -46,7 +46,7 @@ def needs_whole_tensors(state: State, recipe: Recipe) -> bool:
     keys = compact.intersection(state)
     if "step" not in state or keys != compact.intersection(recipe.stored):
         return "step" in state
-    return any(getattr(state[key], "shape", None) not in (each[key].shape for each in sizes) for key in keys)
+    return any(getattr(state[key], "shape", None) not in [each[key].shape for each in sizes] for key in keys)
 
 
 def local_state(state: State, member: Member, recipe: Recipe) -> State:
@@ -75,7 +75,7 @@ def _cut_of(key: str, found: Sequence[int], shard: Shard, recipe: Recipe) -> tup
     assert division is not None
     if key in recipe.stored:
         return (division.whole.stored[key].shape, division.parts[key]) if key in division.parts else None
-    if key in sampled_keys():  # Prodigy keeps these for one step after it has frozen d
+    if key in sampled_keys():  # of a Prodigy that has frozen d since
         stride, weights = recipe.storage.stride, division.parts["weight"]
         ends = [-(-sum(weights[:rank]) // stride) for rank in range(shard.world + 1)]
         return (ends[-1],), tuple(ends[rank + 1] - ends[rank] for rank in range(shard.world))

@@ -10,6 +10,8 @@ from stepforge.core.group_reader import detached
 from stepforge.core.groups import Groups
 from stepforge.core.trackers.base_rate import BASE_RATE
 from stepforge.core.trackers.collection import Trackers
+from stepforge.engine.batch import State
+from stepforge.engine.recipe import Recipe
 from stepforge.engine.state_keys import eight_bit_keys, own_keys
 
 
@@ -44,13 +46,30 @@ def write(groups: Groups, trackers: Trackers) -> dict[str, Any]:
     return {"state": state, "param_groups": saved_groups}
 
 
-def distributed(groups: Groups, packed: dict[str, Any]) -> dict[str, Any]:
+def distributed(groups: Groups, trackers: Trackers, packed: dict[str, Any]) -> dict[str, Any]:
     """This rank's checkpoint, with the state of shards turned into DTensors."""
     keys = [key for group in packed["param_groups"] for key in group["params"]]
+    at_first = {key: value for tracker in trackers.all for key, value in tracker.keeps_all_state.items()}
+    plans = {
+        id(group): groups.plan_of_saved(group | at_first) for group in groups if at_first and groups.sharding.group
+    }
     for key, member in zip(keys, groups.index.members, strict=True):
         if member.shard is not None and key in packed["state"]:
-            packed["state"][key] = shards.distributed_state(packed["state"][key], member, groups.recipe_of(member))
+            recipe = groups.recipe_of(member, plans.get(id(groups.index.group_of(member.owner))))
+            state = _with_freed_state(packed["state"][key], recipe) if at_first else packed["state"][key]
+            packed["state"][key] = shards.distributed_state(state, member, recipe)
     return packed
+
+
+def _with_freed_state(state: State, recipe: Recipe) -> State:
+    """torch.distributed.checkpoint refuses a folder that lacks any state of a first step, so zeros stand in for it.
+
+    The labels do not list them, so a load drops them.
+    """
+    freed = recipe.stored.keys() - state.keys() if "step" in state else ()
+    return state | {
+        key: state["step"].new_zeros(recipe.stored[key].shape, dtype=recipe.stored[key].spec.dtype) for key in freed
+    }
 
 
 def _keys_label(groups: Groups, trackers: Trackers, param: Tensor, state: Any) -> str:

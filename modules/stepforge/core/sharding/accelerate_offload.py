@@ -1,4 +1,4 @@
-"""Keeps accelerate from replacing an optimizer with DeepSpeedCPUAdam, as it does under DeepSpeed's optimizer offload."""
+"""Keeps accelerate from replacing an optimizer with DeepSpeedCPUAdam, as it does under optimizer offload."""
 
 import sys
 from collections import OrderedDict

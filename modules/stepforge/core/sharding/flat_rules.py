@@ -1,6 +1,6 @@
 """Refuses settings that would give another result on flattened weights. It tries the rule, so no list can go stale."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ _TRIED_SHAPES = ((2**24,), (2**13, 2**11), (2**11, 2**13), (2**11, 2**10, 3, 3))
 _OFF = {
     "state_precision": "auto",
     "centered_wd_mode": "full",
-    "orthogonal_gradient": False,
+    **dict.fromkeys(("orthogonal_gradient", "master_weights"), False),
     "slice_p": 1,
     "kappa_p": 1.0,
     "loraplus_ratio": 1.0,
@@ -36,23 +36,28 @@ def check_flat(
     settings: Mapping[str, Any],
     plan: Callable[[Mapping[str, Any]], GroupPlan],
     *,
+    dtypes: Collection[torch.dtype],
     takes_pairs: bool,
 ) -> None:
-    """Raise `ConfigError`, with the settings to change, unless these give the result that they would give unflattened."""
+    """Raise `ConfigError`, with the settings to change, unless flattening leaves their result as it is."""
+
+    def suits(values: Mapping[str, Any]) -> bool:
+        return all(_suits(flattening, plan(values), dtype) for dtype in dtypes)
+
     engine = flattening.engine
     # Muon's split was made by shape, perhaps when the weights were flat already.
     is_hopeless = takes_pairs or (has_auxiliary(settings) and engine is not Engine.DEEPSPEED_COPIES)
-    if not is_hopeless and _suits(flattening, plan(settings)):
+    if not is_hopeless and suits(settings):
         return
     off = {name: False if value is True else _OFF.get(name, value) for name, value in settings.items()}
-    if is_hopeless or not _suits(flattening, plan(off)):
+    if is_hopeless or not suits(off):
         raise ConfigError(
             f"{engine.value}, and {algorithm} cannot work on that. Choose another optimizer, such as ADAMW, or "
             f"{OTHER_ENGINES}."
         )
     kept: dict[str, Any] = {}
     for name, value in settings.items():
-        if value != off[name] and _suits(flattening, plan(off | kept | {name: value})):
+        if value != off[name] and suits(off | kept | {name: value}):
             kept[name] = value
     changes = {name: value for name, value in off.items() if name not in kept and value != settings[name]}
     found, needed = (", ".join(f"{name}={each[name]!r}" for name in changes) for each in (settings, changes))
@@ -60,14 +65,19 @@ def check_flat(
     raise ConfigError(Problem(next(iter(changes)), message, f"Set {needed}, or {OTHER_ENGINES}."))
 
 
-def _suits(flattening: Flattening, plan: GroupPlan) -> bool:
-    fitted = [fit(plan.rule_for(shape, UNTAGGED), shape, torch.float32, torch.float32) for shape in _TRIED_SHAPES]
+def _suits(flattening: Flattening, plan: GroupPlan, dtype: torch.dtype) -> bool:
+    fitted = [fit(plan.rule_for(shape, UNTAGGED), shape, dtype, dtype) for shape in _TRIED_SHAPES]
     recipe = fitted[0][0]
     kinds = {slot.kind for slot in recipe.formats}
     if Kind.WEIGHTS in kinds or IS_LORA_B in recipe.wants or plan.execution.diagnostics:  # these need the model
         return False
     if flattening.engine is Engine.DEEPSPEED_COPIES:
         return True
+    stored = {each.spec.dtype for each in recipe.stored.values() if each.shape}
+    if flattening.engine is Engine.OLDER_FSDP and (
+        len(stored) > 1 or not all(each.is_floating_point for each in stored)
+    ):
+        return False  # it could not save the state
     needs_all_parts = Kind.SAMPLED_START in kinds or GLOBAL_NORM in recipe.wants
     if needs_all_parts and flattening.is_partial and flattening.group is None:
         return False

@@ -20,6 +20,8 @@ class Tracker:
     group_keys: tuple[str, ...] = ()  # the keys that it keeps in each group, which the settings may then read
     supplies: ClassVar[str] = ""  # the name under which stages ask for the result of `supply`
     not_shared: ClassVar[Mapping[str, str]] = {}  # by group key, a warning for a model split among several optimizers
+    # Settings under which a tensor has all the state that its first step makes, if a later step frees some.
+    keeps_all_state: ClassVar[Mapping[str, Any]] = {}
 
     # Groups
 

@@ -107,6 +107,8 @@ class Distance(Tracker):
         "A single optimizer would find one for all."
     }
 
+    keeps_all_state: ClassVar[Mapping[str, Any]] = {"prodigy_steps": 0}
+
     def __init__(self, estimator: Estimator) -> None:
         self.group_keys = estimator.read_by_settings
         self._estimator, self._sums = estimator, DistanceSums({})
