@@ -1,5 +1,6 @@
 """The rows of the table of engines: every entry, every option, and every shipped preset."""
 
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ _PLAIN = dict(
     LION={},
     PRODIGY_ADV=dict(slice_p=1),
     LION_ADV=dict(auto_kappa_p=False),
+    SIGNSGD_ADV=dict(auto_kappa_p=False),
+    LION_PRODIGY_ADV=dict(auto_kappa_p=False, slice_p=1),
 )
 _OTHER_OPTIONS = [
     dict(compile=True, compile_backend="generated"),
@@ -87,7 +90,9 @@ CASES |= {
         entry.name, starting(entry) | (dict(min_8bit_size=4096) if "optim_bits" in entry.defaults else {})
     )
     for entry in LIBRARIES
-    if entry.is_available and entry.name != "ADABELIEF" and not entry.name.startswith(("LAMB", "LARS"))
+    if entry.is_available and (entry.name != "ADABELIEF" or find_spec("torchvision"))
 }
 CASES |= dict(_option_cases())
+CASES |= {f"{name}-plain": Case(name, settings) for name, settings in _PLAIN.items() if settings}
+CASES["library-ADOPT-cautious"] = Case("ADOPT", dict(cautious=True))
 CASES |= {f"preset-{name}": Case(load_preset(name).entry.name, {}, preset=name) for name in shipped_presets()}

@@ -3,11 +3,9 @@
 import gc
 import json
 import logging
-import os
 import sys
 import traceback
 import warnings
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -17,11 +15,13 @@ from torch.distributed.checkpoint import CheckpointException
 
 from engine_cases import CASES
 from engines import ENGINES, OneProcess, new_model
+from ranks import join
 from stepforge import ConfigError
 from support import gap
 
 WORKS, REFUSED = "works", "refused"
 FIRST_HALF, SECOND_HALF = range(3), range(3, 6)
+_ALONE = {}  # the weights that one process ends with
 
 
 def outcome(engine, case, compiles, folder):
@@ -54,9 +54,11 @@ def outcome(engine, case, compiles, folder):
     run.train(SECOND_HALF)
     unbroken = result(run)
 
-    alone = begun(OneProcess)
-    alone.train([*FIRST_HALF, *SECOND_HALF])
-    found = gap(unbroken, result(alone), start)
+    if (key := (id(case), compiles)) not in _ALONE:
+        alone = begun(OneProcess)
+        alone.train([*FIRST_HALF, *SECOND_HALF])
+        _ALONE[key] = result(alone)
+    found = gap(unbroken, _ALONE[key], start)
 
     resumed = begun(engine, seed=1)
     resumed.load(folder)
@@ -67,15 +69,10 @@ def outcome(engine, case, compiles, folder):
     return f"The gap after a resume is {after_resume:.2g}." if after_resume else WORKS
 
 
-def main(rank, folder):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", LOCAL_SIZE="2")
+def main(rank, world, folder):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    sys.modules["tensorboard"] = None
-    store = dist.FileStore(str(folder / "store"), 2)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=int(os.environ.get("GT", 20)))
-    )
+    join(rank, world, folder)
     results = {}
     for number, (engine, accelerated, case, compiles) in enumerate(json.loads((folder / "cells.json").read_text())):
         (own := folder / str(number)).mkdir(exist_ok=True)
@@ -90,4 +87,4 @@ def main(rank, folder):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

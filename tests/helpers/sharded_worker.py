@@ -2,10 +2,9 @@
 
 import copy
 import sys
-import traceback
 import warnings
-from datetime import timedelta
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -19,6 +18,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import card_only_group
 from cases import CASES, build, config_for, pair_for, tolerance
+from needs import no_c_compiler
+from ranks import join, report_checks
 from simulated import simdev
 from stepforge import (
     ConfigError,
@@ -37,19 +38,25 @@ from stepforge.stages import newton_schulz
 from support import assert_same, clones, gap, gradient, make_params, run, step_each, through_file
 from variants import EVERYTHING
 
-# Even and uneven shards, an empty one on three ranks, and on two.
+# Even and uneven shards, an empty one on three ranks, and on two. A block of 8-bit state lies on two ranks in some.
 SHAPES = ((24, 16), (24, 16), (24, 16), (13, 40), (2, 30), (7, 6, 3, 3), (35,), (1,))
 STEPS = 5
 REFUSED = [case for case, (_, own) in CASES.items() if own.get("centered_wd_mode") in ("int8", "int4")]
-OLD = [
-    case
-    for case in CASES
-    if not config_for(CASES[case][0]).entry.sharding
-    or case.partition("-")[2] in ("factored", "int8", "normed", "spectral", "geometric", "weighted")
-]
 SHARDABLE = [case for case in CASES if case not in REFUSED]
 FSDP_ON_CPU = torch.__version__ >= "2.7"
 RESUMED = ["ADAMW_ADV-kourkoutas", "PRODIGY_ADV", "MUON_ADV-auxiliary"]
+# These have state that is not one value a weight. The shapes add 8-bit blocks that lie whole on two ranks or on three,
+# a matrix that Prodigy + Schedule-Free factors and that leaves a rank empty, and a convolution that it factors.
+COMPACT = [
+    "ADAMW_8BIT",
+    "AdEMAMix-int8",
+    "ADAFACTOR-scaled",
+    "PRODIGY_PLUS_SCHEDULE_FREE",
+    "ADAMW_ADV-factored",
+    "SOAP",
+]
+COMPACT += ["PRODIGY_ADV-freezes"]
+MORE_SHAPES = (*SHAPES, (32, 48), (33, 40, 3, 3), (1, 512))
 
 
 def sharded(params, mesh):
@@ -77,14 +84,14 @@ def train(optimizer, params, steps=STEPS, start=0, take_step=lambda optimizer: o
 def as_one_process(
     mesh, case, dtype=torch.float32, take_step=lambda optimizer: optimizer.step(), compiles=False, **settings
 ):
-    plain = make_params(SHAPES, dtype)
+    plain = make_params([*(MORE_SHAPES if case in COMPACT else SHAPES), *pair_for(case)], dtype)
     params = sharded(plain, mesh)
     params[1] = clones(plain)[1]  # FSDP may be told to leave a parameter alone
     optimizer = build(case, params, compile=compiles, **settings)
     result = train(optimizer, params, take_step=take_step)
     assert compiles == "auto" or bool(optimizer.compiled_graphs) == compiles
     assert gap(result, run(build(case, plain, compile=False, **settings), plain, STEPS)) < max(
-        tolerance(case), 0.02 * (dtype != torch.float32)
+        limit_for(case), 0.02 * (dtype != torch.float32)
     )
 
 
@@ -99,7 +106,7 @@ def in_pieces(mesh):
 
 
 def diagnosed(mesh, case, folder):
-    """Each rank's file has the whole gradient's norm, and the weights of its own rows."""
+    """Each rank's file has the whole gradient's norm, and the weights of the rows that it steps."""
     plain, params = (sharded(make_params(SHAPES), mesh) for _ in range(2))
     optimizer = build(case, params, diagnostics=True, diagnostics_every=2, diagnostics_dir=str(folder))
     assert_same(train(optimizer, params, 2), train(build(case, plain), plain, 2))
@@ -107,16 +114,15 @@ def diagnosed(mesh, case, folder):
     (path,) = (each for each in folder.glob("*.jsonl") if each.stem.partition("-rank")[2] == str(rank or ""))
     first = read_history(path).layers[0]
     assert first.grad[2] == pytest.approx(norm, rel=1e-3)
-    rows = make_params(SHAPES)[0].chunk(mesh.size())[rank]
+    rows = make_params(SHAPES)[0] if case == "SOAP" else make_params(SHAPES)[0].chunk(mesh.size())[rank]
     assert first.weight[1] == pytest.approx(rows.square().mean().sqrt().item(), rel=1e-3)
 
 
 def refusals(mesh):
     for case in REFUSED:
-        culprit = type(build(case, make_params([*SHAPES, *pair_for(case)]))).__name__
-        with pytest.raises(ConfigError, match=rf"^(\w+=\S+|{culprit}) needs whole tensors"):
+        with pytest.raises(ConfigError, match="Set it to float8 or full"):
             build(case, sharded(make_params(SHAPES), mesh))
-    with pytest.raises(ConfigError, match="Lookahead cannot wrap"):
+    with pytest.raises(ConfigError, match="Switch lookahead off"):
         build("ADAMW", sharded(make_params(SHAPES), mesh), lookahead=True)
     with pytest.raises(ConfigError, match=r"parameter 0 of group 0.*Only one Shard"):
         Muon_adv([torch.nn.Parameter(distribute_tensor(torch.ones(6, 6), mesh, [Shard(1)]))])
@@ -221,18 +227,80 @@ def records(mesh):
 
 
 def through_dcp(mesh, case, folder, *, saving):
-    """Two ranks save after three steps. Any number, or a plain process, must then finish as one process would."""
-    plain = make_params(SHAPES)
+    """Two ranks save after six steps. Any number, or a plain process, must then finish as one process would."""
+    plain = make_params(MORE_SHAPES)
     model = torch.nn.ParameterList(sharded(plain, mesh) if mesh else clones(plain))
     optimizer = build(case, list(model))
     if saving:
-        train(optimizer, list(model), 3)
+        train(optimizer, list(model), 6)
     weights, state = get_state_dict(model, optimizer)
     content = {"model": weights, "optimizer": state}
     (dcp.save if saving else dcp.load)(content, checkpoint_id=folder / case)
     if not saving:
         set_state_dict(model, optimizer, model_state_dict=content["model"], optim_state_dict=content["optimizer"])
-    assert gap(train(optimizer, list(model), 3, 3), run(build(case, plain, compile=False), plain, 6)) < tolerance(case)
+    result = train(optimizer, list(model), 3, 6)
+    assert gap(result, run(build(case, plain, compile=False), plain, 9)) < limit_for(case)
+    return result
+
+
+def resumes_bit_for_bit(mesh, case, folder):
+    assert_same(through_dcp(mesh, case, folder, saving=True), through_dcp(mesh, case, folder, saving=False))
+
+
+def converts_whole_checkpoints(mesh):
+    """From one process, and with edited settings, to and from each compact format."""
+    formats = [{}, dict(state_precision="int8_sr"), dict(nnmf_factor=True)]
+    for before, after in product(formats, formats):
+        plain = make_params(MORE_SHAPES)
+        run(saved := build("ADAMW_ADV", plain, compile=False, **before), plain, 3)
+        params = sharded(plain, mesh)
+        resumed = [build("ADAMW_ADV", each, compile=False, **after) for each in (params, plain)]
+        for optimizer in resumed:
+            optimizer.load_state_dict(through_file(saved.state_dict()), keep_settings=True)
+        for own, whole_one in zip(params, plain, strict=True):
+            rows = own_part(resumed[1].local_state(whole_one)["exp_avg"], mesh, own.placements).to_local()
+            assert torch.equal(resumed[0].local_state(own)["exp_avg"], rows)
+        resumed[0].load_local_record(through_file(resumed[0].local_record()))
+        assert gap(train(resumed[0], params, 2, 3), run(resumed[1], plain, 2, 3)) < 1e-5
+
+
+def exchanges_sums_together(mesh):
+    """However many tensors and shapes there are, and in place wherever kernels are generated."""
+    calls = dict(ADAMW=1, ADAMW_8BIT=1, PRODIGY_ADV=2, ADAFACTOR=2, PRODIGY_PLUS_SCHEDULE_FREE=3)
+    calls["ADAMW-additions"] = 1
+    for case, most in calls.items():
+        for count in (2, 20):
+            params = sharded(make_params([(48, 256 * (1 + place % 4)) for place in range(count)]), mesh)
+            optimizer = build(case, params)
+            train(optimizer, params, 1)
+            before = optimizer.traffic["collectives"]
+            train(optimizer, params, 1, 1)
+            assert optimizer.traffic["collectives"] - before == most, case
+            assert no_c_compiler() or optimizer._stepper.executor._passes.launches == 0 < optimizer.compiled_launches
+
+
+def follows_missing_gradients(mesh):
+    """A rank keeps the rows of absent tensors where it steps in place, and not where its shard is empty."""
+
+    def without_some(optimizer):
+        step = next(counts[id(optimizer)])
+        for param in optimizer.param_groups[0]["params"][step % 3 :: 3]:
+            param.grad = None
+        optimizer.step()
+
+    plain = make_params(MORE_SHAPES)
+    params = sharded(plain, mesh)
+    optimizers = build("ADAFACTOR", params), build("ADAFACTOR", plain)
+    counts = {id(each): iter(range(7)) for each in optimizers}
+    assert (
+        gap(train(optimizers[0], params, 7, take_step=without_some), run(optimizers[1], plain, 7, 0, without_some))
+        < 1e-4
+    )
+
+
+def limit_for(case):
+    """A last digit can move an 8-bit code."""
+    return max(tolerance(case), 3e-3 * ("int8" in CASES[case][1].get("state_precision", "")))
 
 
 def real_model(mesh, kind):
@@ -295,7 +363,7 @@ def on_a_group_that_serves_only_the_card(mesh):
         unbroken.step()
         optimizer.try_step()
 
-    for case in ("PRODIGY_ADV", "MUON_ADV"):
+    for case in ("PRODIGY_ADV", "MUON_ADV", "ADAMW_8BIT", "ADAFACTOR"):
         for place, offload in (("cpu", False), ("sim", True)):
             reference = sharded(make_params(SHAPES[2:]), mesh)
             params = [torch.nn.Parameter(kept_on(place, param)) for param in clones(reference)]
@@ -335,7 +403,12 @@ def checks(world, folder=None):
         named[f"hooks {case}"] = partial(check, take_step=step_each)
         named[f"bf16 {case}"] = partial(check, dtype=torch.bfloat16)
         named[f"24bit {case}"] = partial(check, dtype=torch.bfloat16, master_weights="24bit")
-        named[f"dcp {case}"] = lambda mesh, case=case: through_dcp(mesh, case, folder, saving=world == 2)
+    for case in (*RESUMED, *COMPACT):
+        resume = resumes_bit_for_bit if world == 2 else partial(through_dcp, saving=False)
+        named[f"dcp {case}"] = partial(resume, case=case, folder=folder)
+    for case in ("ADAMW_8BIT", "ADAFACTOR-scaled", "POLORA"):
+        named[f"hooks {case}"] = partial(as_one_process, case=case, take_step=step_each, compiles="auto")
+        named[f"try_step {case}"] = partial(as_one_process, case=case, take_step=lambda own: own.try_step())
     for kind in ("fsdp", "hooks", "ddp") if FSDP_ON_CPU else ("ddp",):
         named[f"model {kind}"] = lambda mesh, kind=kind: real_model(mesh, kind)
     others = (
@@ -345,9 +418,13 @@ def checks(world, folder=None):
         one_ranks_bad_gradient_skips_the_whole_tensor,
         records,
         summed_for_other_sharding,
+        converts_whole_checkpoints,
+        exchanges_sums_together,
+        follows_missing_gradients,
     )
     named |= {check.__name__: check for check in others}
     if world == 2:  # the slowest checks, and two ranks already give them uneven and empty shards
+        named["diagnostics gathered"] = partial(diagnosed, case="SOAP", folder=folder and folder / "gathered")
         for case in ("PRODIGY_ADV", "MUON_ADV"):
             named[f"compiled {case}"] = lambda mesh, case=case: compiled(mesh, case)
             named[f"diagnostics {case}"] = lambda mesh, case=case: diagnosed(mesh, case, folder / case)
@@ -362,20 +439,10 @@ def checks(world, folder=None):
 
 def main(rank, world, folder):
     warnings.simplefilter("error", StepforgeWarning)
-    sys.modules["tensorboard"] = None
-    store = dist.FileStore(str(folder / f"store-{world}"), world)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=180))
+    join(rank, world, folder)
     hybrid = dict(mesh_shape=(2, 2), mesh_dim_names=("replicate", "shard"))
     mesh = init_device_mesh("cpu", **(hybrid if world == 4 else dict(mesh_shape=(world,))))
-    failures = {}
-    for name, check in checks(world, folder).items():
-        try:
-            check(mesh)
-            failures[name] = ""
-        except (Exception, pytest.fail.Exception):
-            failures[name] = traceback.format_exc()
-        torch.save(failures, folder / f"results-{world}-{rank}.pt")
-    dist.destroy_process_group()
+    report_checks({name: partial(check, mesh) for name, check in checks(world, folder).items()}, rank, world, folder)
 
 
 if __name__ == "__main__":

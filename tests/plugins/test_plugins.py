@@ -283,6 +283,9 @@ def test_simpletuner_is_given_the_average_where_it_marks_evaluation(attached):
         assert_same(params, averages_after(start + steps))
     trainer.mark_optimizer_train()
     assert_same(simpletuner.get_peft_model_state_dict(params), averages_after(5))
+    trainer.mark_optimizer_train()
+    trainer._fsdp2_full_export_failure_guard()  # the export of a whole model follows
+    assert_same(params, averages_after(5))
 
 
 def test_diffusion_pipe_evaluates_and_saves_the_average(attached):

@@ -1,6 +1,6 @@
 """Refuses another library's optimizer under an engine with which it would not give one process's result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from torch.optim import Optimizer
@@ -11,10 +11,8 @@ from stepforge.core.sharding.replicas import refuse_own_hooks
 from stepforge.errors import ConfigError
 from stepforge.registry.entry import Entry
 
-_PER_TENSOR = ("cautious", "adanorm")  # switches that bring in a mean or a norm of the tensor
 
-
-def guard_library(optimizer: Optimizer, entry: Entry) -> None:
+def guard_library(optimizer: Optimizer, entry: Entry, settings: Mapping[str, Any]) -> None:
     """Check it before its first step, since engines take over the parameters only after it has been built."""
     has_passed = False
 
@@ -23,7 +21,7 @@ def guard_library(optimizer: Optimizer, entry: Entry) -> None:
         if not has_passed:
             params = [param for group in stepping.param_groups for param in group["params"]]
             refuse_own_hooks(params)
-            if (engine := engine_of(params)) and (fault := _fault(entry, engine, stepping.param_groups)):
+            if (engine := engine_of(params)) and (fault := _fault(entry, engine, settings)):
                 own = "Switch use_library off" if entry.has_core_twin else "Choose an entry on stepforge's core"
                 raise ConfigError(
                     f"{engine.value}, and {fault} is not known to work on that. {own} and train with FSDP2, or use DDP."
@@ -34,12 +32,13 @@ def guard_library(optimizer: Optimizer, entry: Entry) -> None:
     keep_under_offload(optimizer)
 
 
-def _fault(entry: Entry, engine: Engine, groups: Sequence[dict[str, Any]]) -> str | None:
-    is_on: Callable[[str], bool] = lambda name: any(group.get(name) for group in groups)  # noqa: E731
-    if engine is Engine.DEEPSPEED_COPIES:
-        return f"the library's {entry.name}" if entry.schedule_free else None
-    if engine is Engine.OLDER_FSDP and is_on("fsdp_in_use"):
-        return None
-    if not (entry.sharding if engine is Engine.FSDP2 else entry.flattening):
+def _fault(entry: Entry, engine: Engine, settings: Mapping[str, Any]) -> str | None:
+    works = {
+        Engine.OLDER_FSDP: entry.sharding or settings.get("fsdp_in_use"),
+        Engine.FSDP2: entry.sharding,
+        Engine.DEEPSPEED_COPIES: not entry.schedule_free,
+    }
+    if not works.get(engine, entry.sharding or entry.works_under_zero):
         return f"the library's {entry.name}"
-    return None if engine is Engine.FSDP2 else next(filter(is_on, _PER_TENSOR), None)
+    is_flat = engine not in (Engine.FSDP2, Engine.DEEPSPEED_COPIES)
+    return next((name for name in ("cautious", "adanorm") if is_flat and settings.get(name)), None)  # they take means

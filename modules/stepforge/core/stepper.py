@@ -23,7 +23,7 @@ from stepforge.core.nonfinite import SkipCounter, require_good_gradients
 from stepforge.core.pairs import Pair, Pairs
 from stepforge.core.results import StepResults
 from stepforge.core.sharding.flat_rules import OTHER_ENGINES
-from stepforge.core.sharding.flattening import find_flattening, flat_copy
+from stepforge.core.sharding.flattening import find_flattening, flat_copy, refuse_left_behind
 from stepforge.core.sharding.replicas import refuse_own_hooks
 from stepforge.core.sharding.voting import together
 from stepforge.core.stalls import StallWatch
@@ -332,6 +332,7 @@ class Stepper:
         groups, members = self.groups, self._index.members
         if self._surveyed is not members:
             self.follow_engine()
+            refuse_left_behind([member.owner for member in members])
             self._surveyed = members
         if not self._has_checked_hooks and torch._C._current_autograd_node() is not None:
             refuse_own_hooks(member.owner for member in members)

@@ -54,7 +54,7 @@ def build(inventory: Inventory, resolution: Resolution) -> Optimizer:
     if isinstance(optimizer, CoreOptimizer):
         optimizer.mark_chosen(resolution.named)
     if isinstance(entry.factory, LibraryFactory):  # our own classes watch themselves
-        guard_library(optimizer, entry)
+        guard_library(optimizer, entry, settings)
         watch_library(optimizer, entry.name, estimates=entry.learning_rate_free, is_asked_for=entry.has_core_twin)
     if entry.has_core_twin:
         refuse_core_checkpoints(optimizer, entry.name)

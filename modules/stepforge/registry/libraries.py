@@ -115,9 +115,6 @@ _FINDS_D: dict[str, Any] = {"checks": (faults.dadaptation_ranks,), **SELF_TUNING
 _SGD_RATES: dict[str, Any] = {"plausible_rates": (1e-8, 10.0)}
 _NEEDS_MOMENTUM: dict[str, Any] = {"above_zero": ("momentum",), **_SGD_RATES}
 _BNB_SGD: dict[str, Any] = {"ignored": ("dampening", "nesterov"), **_NEEDS_MOMENTUM}
-# Each weight steps by itself. tests/core/sharding/test_engine_table.py runs them under each engine.
-_FLATTENS: dict[str, Any] = {"flattening": True}
-_ANY_ENGINE: dict[str, Any] = {"sharding": True, **_FLATTENS}
 _GROWS = {"growth_rate": math.inf}
 _ADAN = {"beta1": 0.98, "beta2": 0.92, "beta3": 0.99, "eps": 1e-8, "weight_decay": 0.02, "no_prox": False, **_GROWS}
 _ADAN_BETAS = _third_beta(
@@ -215,7 +212,13 @@ ENTRIES = (
     _early_dadapt("DADAPT_ADAN_IP", "AdanIP", "DADAPT_ADAN with d from inner products.", _ADAN, **_ADAN_BETAS),
     _dadapt("DADAPT_LION", "Lion", {**_BETAS, "fsdp_in_use": False}),
     _dadapt("DADAPT_SGD", "SGD", {"momentum": 0.0, "fsdp_in_use": False, **_GROWS}),
-    _bnb("ADAGRAD", "Adagrad", "Divides by the root of all squared gradients so far.", {**_ADAGRAD, "optim_bits": 32}),
+    _bnb(
+        "ADAGRAD",
+        "Adagrad",
+        "Divides by the root of all squared gradients so far.",
+        {**_ADAGRAD, "optim_bits": 32},
+        works_under_zero=True,
+    ),
     _bnb("ADAGRAD_8BIT", "Adagrad8bit", "Adagrad with 8-bit state.", _ADAGRAD, **_ALWAYS_8_BITS),
     _bnb("LAMB", "LAMB", "Adam with a step that follows each layer's norm.", {**_LAMB, "optim_bits": 32}, **_BNB_LAMB),
     _bnb("LAMB_8BIT", "LAMB8bit", "LAMB with 8-bit state. Needs bitsandbytes before 0.50.", _LAMB, **_BNB_LAMB),
@@ -240,6 +243,7 @@ ENTRIES = (
         "RMSprop",
         "Divides by the gradient's running RMS.",
         {**_RMSPROP, "optim_bits": 32},
+        works_under_zero=True,
         **_BNB_RMSPROP,
     ),
     _bnb("RMSPROP_8BIT", "RMSprop8bit", "RMSprop with 8-bit state.", _RMSPROP, **_BNB_RMSPROP),
@@ -251,7 +255,7 @@ ENTRIES = (
         "Plain gradient descent, with optional momentum.",
         {"learning_rate": 0.01, **_SGD, **off("foreach", "maximize", "differentiable")},
         checks=(faults.torch_leaves,),
-        **_ANY_ENGINE,
+        sharding=True,
         **_SGD_RATES,
     ),
     _torch(
@@ -260,7 +264,7 @@ ENTRIES = (
         "Adam that takes plain steps until its variance can be trusted.",
         {**_ADAM, "decoupled_decay": False},
         renames=_TORCH_DECOUPLE,
-        **_ANY_ENGINE,
+        sharding=True,
     ),
     _torch(
         "NADAM",
@@ -269,16 +273,16 @@ ENTRIES = (
         {**_ADAM, "momentum_decay": 4e-3, "decoupled_decay": False},
         own_dtypes=("mu_product",),
         renames=_TORCH_DECOUPLE,
-        **_ANY_ENGINE,
+        sharding=True,
     ),
-    _torch("ADAMAX", "Adamax", "Adam that divides by the largest recent gradient.", _ADAM, **_ANY_ENGINE),
+    _torch("ADAMAX", "Adamax", "Adam that divides by the largest recent gradient.", _ADAM, sharding=True),
     _torch(
         "ADADELTA",
         "Adadelta",
         "Scales each gradient by the RMS of past updates over that of past gradients.",
         {"learning_rate": 1.0, "rho": 0.9, "eps": 1e-6},
         **RATE_NEAR_ONE,
-        **_ANY_ENGINE,
+        sharding=True,
     ),
     _torch(
         "ASGD",
@@ -286,7 +290,7 @@ ENTRIES = (
         "SGD with a falling rate, which also keeps an average of the weights.",
         {"learning_rate": 0.01, "lambd": 1e-4, "alpha": 0.75, "t0": 1e6},
         own_dtypes=("eta", "mu"),
-        **_ANY_ENGINE,
+        sharding=True,
         redefined=redefine(alpha={"label": "Alpha", "help": "The power by which the rate falls.", "section": "Common"}),
         **_SGD_RATES,
     ),
@@ -296,7 +300,7 @@ ENTRIES = (
         "Grows a weight's step while its gradient keeps its sign. Suits full batches.",
         {"etas": (0.5, 1.2), "step_sizes": (1e-6, 50.0)},
         without=("weight_decay",),
-        **_FLATTENS,
+        works_under_zero=True,
     ),
     _torch(
         "TORCH_ADAFACTOR",
@@ -324,6 +328,7 @@ ENTRIES = (
         },
         redefined=redefine(amsgrad={"needs": "not rectify"}),
         own_dtypes=("exp_avg", "exp_avg_var", "max_exp_avg_var"),
+        works_under_zero=True,
     ),
     _row(
         "ADOPT",
@@ -333,7 +338,7 @@ ENTRIES = (
         {**_BETAS, "beta2": 0.9999, "eps": 1e-6, **off("decoupled_decay", "fixed_decay", "cautious")},
         renames=_DECOUPLE,
         keywords=("cautious",),
-        **_FLATTENS,
+        works_under_zero=True,
     ),
     _row(
         "AIDA",
@@ -362,7 +367,7 @@ ENTRIES = (
         {"learning_rate": 3e-5, "beta1": 0.965, "weight_decay": 0.01, "decoupled_decay": True, "fixed_decay": False},
         renames={**_DECOUPLE, "beta1": "beta"},
         null_means={"beta1": 0.9, "weight_decay": 0.0},
-        **_ANY_ENGINE,
+        sharding=True,
     ),
     _row(
         "YOGI",
@@ -372,7 +377,7 @@ ENTRIES = (
         {**_BETAS, **_ADANORM, "eps": 1e-3, "decoupled_decay": True, "initial_accumulator": 1e-6},
         renames=_DECOUPLE,
         keywords=("adam_debias",),
-        **_ANY_ENGINE,
+        sharding=True,
         aliases={"r": "adanorm_r"},
     ),
 )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from stepforge.core.sharding.dtensors import is_dtensor
 from stepforge.errors import ConfigError
-from stepforge.utils.models import instances_of
+from stepforge.utils.models import instances_of, models_of
 
 
 class Engine(Enum):
@@ -48,6 +48,19 @@ def engine_of(params: Sequence[Tensor]) -> Engine | None:
 def is_flattened(param: Tensor) -> bool:
     """Whether the older FSDP or ZeRO manages this parameter of a model."""
     return not vars(param).keys().isdisjoint(("_fsdp_flattened", "_hp_mapping", "ds_id"))
+
+
+def refuse_left_behind(params: Sequence[Tensor]) -> None:
+    """Raise `ConfigError` in a step if the older FSDP has replaced these parameters, which leaves no mark on them."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or any(param.grad is not None or type(param) is not nn.Parameter for param in params):
+        return
+    wrappers = instances_of(fsdp.FullyShardedDataParallel) if dist.is_initialized() else []
+    if not all(each._use_orig_params for each in wrappers) and not models_of(params):
+        raise ConfigError(
+            "The older FSDP has replaced this optimizer's parameters in the model, so they would never get a gradient. "
+            "Build the optimizer after the model is wrapped, or set use_orig_params=True."
+        )
 
 
 def flat_copy(edits: Iterable[tuple[Sequence[Tensor], Sequence[Tensor]]]) -> Flattening | None:
@@ -89,7 +102,4 @@ def _by_older_fsdp(params: Sequence[Tensor]) -> Flattening | None:
         if not flattened.isdisjoint(map(id, module.parameters())):
             is_partial = module.sharding_strategy is not ShardingStrategy.NO_SHARD
             return Flattening(Engine.OLDER_FSDP, module.process_group if is_partial else None, is_partial)
-    raise ConfigError(
-        "The older FSDP has replaced this optimizer's parameters in the model, so they would never get a gradient. "
-        "Build the optimizer after the model is wrapped, or set use_orig_params=True."
-    )
+    return Flattening(Engine.OLDER_FSDP, is_partial=True)

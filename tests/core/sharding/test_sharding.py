@@ -1,6 +1,5 @@
 """Real processes on gloo over loopback, against one process. The checks are in sharded_worker.py."""
 
-import os
 import subprocess
 import sys
 
@@ -8,34 +7,20 @@ import pytest
 import torch
 
 import sharded_worker
+from ranks import ENVIRONMENT, assert_checks_pass, needs_ranks
 from stepforge import ConfigError, load_checkpoint
 from stepforge.cli import main
 from stepforge.lab.train.ranks import join_ranks
 from support import gap
 
-ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="FSDP2 is not offered on Windows")]
+pytestmark = needs_ranks
 
 
 def test_every_check_passes_on_two_three_and_four_ranks(tmp_path):
     for world in (2, 3, 4):
-        command = [sys.executable, sharded_worker.__file__]
-        ranks = [
-            subprocess.Popen([*command, str(rank), str(world), tmp_path], env=ENVIRONMENT) for rank in range(world)
-        ]
-        try:
-            codes = [process.wait(timeout=600) for process in ranks]
-        finally:
-            for process in ranks:
-                process.kill()
-        for rank in range(world):
-            results = load_checkpoint(tmp_path / f"results-{world}-{rank}.pt")
-            failed = [f"{name}, on rank {rank} of {world}:\n{text}" for name, text in results.items() if text]
-            assert not failed, "\n".join(failed)
-            assert results.keys() == sharded_worker.checks(world).keys()
-        assert not any(codes)
+        assert_checks_pass(sharded_worker, world, tmp_path)
     with pytest.warns(UserWarning, match="single process"):
-        for case in sharded_worker.RESUMED:
+        for case in (*sharded_worker.RESUMED, *sharded_worker.COMPACT):
             sharded_worker.through_dcp(None, case, tmp_path, saving=False)
 
 
