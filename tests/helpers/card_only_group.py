@@ -25,6 +25,12 @@ class CardOnlyGroup(dist.ProcessGroup):
     def allreduce(self, tensors, options):
         return _done(self.gloo.allreduce(_on_host(*tensors), options))
 
+    def allgather(self, arrived, sent, options):
+        return _done(self.gloo.allgather([_on_host(*arrived[0])], _on_host(*sent), options))
+
+    def broadcast(self, tensors, options):
+        return _done(self.gloo.broadcast(_on_host(*tensors), options))
+
     def all_to_all_single(self, arrived, values, *rest):
         return _done(self.gloo.alltoall_base(*_on_host(arrived, values), *rest))
 

@@ -25,15 +25,13 @@ def run_ranks(worker, world, folder, timeout=600):
             process.kill()
 
 
-def join(rank, world, folder):
+def join(rank, world, folder, backend="gloo"):
     """As torchrun would, but through a file."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), **dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE"), str(world)))
     os.environ["LOCAL_WORLD_SIZE"] = str(world)
     sys.modules["tensorboard"] = None
     store = dist.FileStore(str(folder / f"store-{world}"), world)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=int(os.environ.get("GT", 120)))
-    )
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timedelta(seconds=120))
 
 
 def report_checks(checks, rank, world, folder):

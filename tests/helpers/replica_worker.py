@@ -26,6 +26,8 @@ STEPS = 4
 class Model(torch.nn.Module):
     """`route` gives the middle layers that a batch passes through."""
 
+    device = "cpu"
+
     def __init__(self, route=lambda step: (0, 1), recomputes=False):
         super().__init__()
         torch.manual_seed(0)
@@ -33,9 +35,10 @@ class Model(torch.nn.Module):
         self.first, self.norm = torch.nn.Linear(6, 8), torch.nn.BatchNorm1d(8)
         self.middle = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(2))
         self.lora_A, self.lora_B = torch.nn.Linear(8, 2, bias=False), torch.nn.Linear(2, 8, bias=False)
+        self.to(self.device)
 
     def forward(self, step):
-        x = self.norm(self.first(torch.randn(5, 6, generator=seeded(step, dist.get_rank()))).tanh())
+        x = self.norm(self.first(torch.randn(5, 6, generator=seeded(step, dist.get_rank())).to(self.device)).tanh())
         for layer in (self.middle[number] for number in self.route(step)):
             x = (checkpoint(layer, x, use_reentrant=True) if self.recomputes else layer(x)).tanh()
         return (self.lora_B(self.lora_A(x)) + x - 1).square().mean()

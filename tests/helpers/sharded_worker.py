@@ -31,7 +31,7 @@ from stepforge import (
     create_optimizer,
     install_fused_back_pass,
 )
-from stepforge.core.sharding import is_dtensor, own_part
+from stepforge.core.sharding import gathered, is_dtensor, own_part
 from stepforge.diagnostics.history import read_history
 from stepforge.engine import plans
 from stepforge.stages import newton_schulz
@@ -65,7 +65,7 @@ def sharded(params, mesh):
 
 
 def whole(params):
-    return [p.detach().full_tensor() if is_dtensor(p) else p.detach() for p in params]
+    return [gathered(p.detach()) if is_dtensor(p) else p.detach() for p in params]
 
 
 def give_gradients(params, step):

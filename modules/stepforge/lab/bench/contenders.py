@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from typing import Any
@@ -29,13 +29,15 @@ _COPY_BUFFER_BYTES = 2**29  # far beyond a cache, so that going over it again co
 
 
 class Tensors:
-    """A workload's weights, and the values that each step's gradients are copied from."""
+    """A workload's weights, and the values that each step's gradients are copied from. `spread` may shard them."""
 
-    def __init__(self, shapes: Shapes, case: Case, device: torch.device) -> None:
+    def __init__(
+        self, shapes: Shapes, case: Case, device: torch.device, spread: Callable[[Tensor], Tensor] = Tensor.detach
+    ) -> None:
         generator = torch.Generator().manual_seed(0)
 
         def draw(shape: tuple[int, ...], scale: float) -> Tensor:
-            return torch.randn(shape, generator=generator).mul_(scale).to(device, getattr(torch, case.dtype))
+            return spread(torch.randn(shape, generator=generator).mul_(scale).to(device, getattr(torch, case.dtype)))
 
         self.device = device
         self.params = [torch.nn.Parameter(draw(shape, 0.02)) for shape in shapes]
