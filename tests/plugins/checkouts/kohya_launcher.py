@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import socket
 import sys
 from pathlib import Path
 
@@ -26,8 +27,10 @@ def scalars(folder):
     return found
 
 
-def work(script, arguments, attach, folder):
-    with Path(folder, "log.txt").open("w") as file:
+def work(rank, environment, script, arguments, attach, folder):
+    os.environ |= environment and environment | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+    arguments = [each.replace("{rank}", str(rank)) for each in arguments]
+    with Path(folder, "log.txt").open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     if attach:
@@ -46,10 +49,24 @@ def work(script, arguments, attach, folder):
         Path(folder, "scalars.json").write_text(json.dumps(scalars(Path(folder))))
 
 
+def environment_for(ranks):
+    """What torchrun would set for all ranks."""
+    if ranks == 1:
+        return {}
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
+    return dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, ACCELERATE_USE_CPU="true", **sizes)
+
+
 if __name__ == "__main__":
     sys.dont_write_bytecode = True  # the checkout stays as it is
     for line in sys.stdin:
-        job = multiprocessing.get_context("fork").Process(target=work, kwargs=json.loads(line))
-        job.start()
-        job.join()
-        print(job.exitcode, flush=True)
+        job, fork = json.loads(line), multiprocessing.get_context("fork").Process
+        environment = environment_for(ranks := job.pop("ranks", 1))
+        processes = [fork(target=work, args=(rank, environment), kwargs=job) for rank in range(ranks)]
+        for each in processes:
+            each.start()
+        for each in processes:
+            each.join()
+        print(max(abs(each.exitcode) for each in processes), flush=True)

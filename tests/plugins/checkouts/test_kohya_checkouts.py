@@ -84,11 +84,11 @@ class Checkout:
     def __init__(self, name, folder, launcher):
         self.name, self.folder, self.launcher = name, folder, launcher
 
-    def run(self, script, flags="", attach="", fails=False):
+    def run(self, script, flags="", attach="", fails=False, ranks=1):
         """`attach` follows the trainer's name, so it is "" or ":all". None leaves the hook out."""
         folder = Path(tempfile.mkdtemp(prefix="run-", dir=self.folder))
         job = dict(script=str(script), arguments=flags.replace("{out}", folder.name).split(), folder=str(folder))
-        job["attach"] = None if attach is None else self.name + attach
+        job |= dict(attach=None if attach is None else self.name + attach, ranks=ranks)
         print(json.dumps(job), file=self.launcher.stdin, flush=True)
         code, log = int(self.launcher.stdout.readline()), (folder / "log.txt").read_text(encoding="utf-8")
         assert bool(code) == fails, log[-5000:]
@@ -214,6 +214,18 @@ def test_a_rate_and_a_setting_that_are_edited_before_a_resume_act_and_are_logged
 def test_fused_is_unfused(train, flags):
     unfused = train(f"{flags} {EACH_EPOCH}")
     assert gap(train(f"{flags} {FUSED}").weights(), unfused.weights(), unfused.weights(1)) == 0
+
+
+@table(
+    ("sdxl_train", "fused", FUSED),
+    ("sdxl_train", "groups", "--fused_optimizer_groups 3"),
+    ("zimage_train", "fused", FUSED),
+)
+def test_on_two_ranks_steps_in_the_backward_pass_take_the_mean_gradient(train, flags):
+    common = f"{ADAMW_ADV} --seed {{rank}}"  # so the ranks draw different noise
+    unfused = train(f"{common} --ddp_static_graph", ranks=2)  # for Z-Image's unused pad tokens
+    assert not torch.equal(flat(train(common, 1).weights()), flat(unfused.weights()))  # the first rank's steps alone
+    assert_same(train(f"{common} {flags}", ranks=2).weights(), unfused.weights())
 
 
 @pytest.mark.parametrize("name", ["sd-scripts", "musubi-tuner"])
