@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stepforge.core.backward import is_in_backward
-from stepforge.core.checkpoint.borrowed import BorrowedState
+from stepforge.core.checkpoint.borrowed import BorrowedState, is_asked_only_for_state
 from stepforge.core.config_edits import ConfigEdits
 from stepforge.core.diagnostics import Recorder
 from stepforge.core.group_reader import Group
@@ -65,6 +65,7 @@ class Stepper:
         self.recorder = Recorder(groups, trackers, skips, self.executor)
         self._index, self._sharding = groups.index, groups.sharding
         self._rests_at_rate_zero = groups.algorithm.rests_at_rate_zero
+        self._only_makes_state = False
         self._build_attempts = 0
         self._turns = Turns()
         self._surveyed: list[Member] | None = None  # the members when a step last looked for an engine
@@ -78,12 +79,14 @@ class Stepper:
         with self.lock, torch.no_grad():
             if not self.trackers.siblings.has_joined and is_in_backward():
                 self._join_siblings()
+            self._only_makes_state = not self.groups.state_in_step and is_asked_only_for_state()
             try:
                 if (group := self._turns.group_of_turn(self.groups.optimizer)) is not None and self._can_take_turns():
                     self._take_turn(group)
                 else:
                     self._commit(self._plan(*self._prepare({}, strict=False)))
             finally:
+                self._only_makes_state = False
                 self._sharding.release()
 
     def _can_take_turns(self) -> bool:
@@ -388,7 +391,7 @@ class Stepper:
         states = self._sharding.states(groups.state_in_step)
         for plan, params in pairs:
             if self._rests(plan):
-                for p in params:  # torch.distributed.checkpoint takes a step at this rate to make the state
+                for p in params:  # this makes the state
                     self.planner.plan_single(p, plan, states)
                 params.clear()
         return pending, plans, states
@@ -459,7 +462,7 @@ class Stepper:
         return self._index.member_of(param).index
 
     def _rests(self, plan: GroupPlan) -> bool:
-        return self._rests_at_rate_zero and not plan.settings.lr
+        return self._only_makes_state or (self._rests_at_rate_zero and not plan.settings.lr)
 
     def _require_good_gradients(self, members: list[Member]) -> None:
         if any(member.shard for member in members):

@@ -6,7 +6,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
-from cases import build
+from cases import CORE, build
 from released import SAVED
 from stepforge import load_checkpoint
 from support import assert_same, clones, gap, make_params, run
@@ -81,3 +81,19 @@ def test_prodigy_resumes_bit_for_bit_while_a_tensor_sits_out(case, tmp_path):
     load(tmp_path, as_model(later), resumed)
     assert_same(run(resumed, later, 3, start=6), run(optimizer, params, 3, start=6))
     assert resumed.param_groups[0]["d_numerator"] == optimizer.param_groups[0]["d_numerator"]
+
+
+DECAYS_AT_RATE_ZERO = [
+    ("PRODIGY_PLUS_SCHEDULE_FREE", dict(weight_decay_by_lr=False)),
+    ("ADAFACTOR", dict(relative_step=True, learning_rate=None)),
+]
+
+
+@pytest.mark.parametrize(("case", "settings"), [*((entry.name, {}) for entry in CORE), *DECAYS_AT_RATE_ZERO])
+def test_the_step_with_which_torch_makes_the_state_leaves_no_trace(case, settings):
+    params = make_params([(2, 8), (8, 2), (5,)])
+    alone = clones(params)
+    optimizer, unasked = (build(case, own, weight_decay=0.1, compile=False, **settings) for own in (params, alone))
+    assert get_optimizer_state_dict(as_model(params), optimizer)["state"]
+    assert_same(params, alone)
+    assert_same(run(optimizer, params, 3), run(unasked, alone, 3))

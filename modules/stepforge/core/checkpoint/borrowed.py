@@ -3,6 +3,7 @@
 import gc
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from traceback import walk_stack
 from typing import Any
 
 from torch import Tensor
@@ -55,6 +56,14 @@ def placing_accelerator() -> Any:
     frame = sys._getframe(2)
     is_placing = (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("accelerate.optimizer", "__init__")
     return frame.f_locals["self"].accelerator_state if is_placing else None
+
+
+def is_asked_only_for_state() -> bool:
+    """Whether the caller's step is the one with which torch.distributed.checkpoint makes a new optimizer's state.
+
+    torch sets the rates to zero for it, but some rules would move the weights all the same.
+    """
+    return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in walk_stack(sys._getframe()))
 
 
 def in_place() -> dict[str, Any]:
