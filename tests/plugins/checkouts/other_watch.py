@@ -45,8 +45,12 @@ def serve(train):
         print(f"\nexit code {process.exitcode}", flush=True)
 
 
+def copy_of(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
+
+
 def copies(tensors):
-    return [None if tensor is None else tensor.detach().clone() for tensor in tensors]
+    return [None if tensor is None else copy_of(tensor) for tensor in tensors]
 
 
 def bytes_in(tensor):
@@ -93,7 +97,7 @@ def run_watched(script, folder):
         if len(inside) == 1:  # a wrapper's step calls another
             groups = optimizer.param_groups
             params = [param for group in groups for param in group["params"]]
-            first.update({param: param.detach().clone() for param in params if param not in first})
+            first.update({param: copy_of(param) for param in params if param not in first})
             step = dict(before=copies(params), grads=copies(param.grad for param in params))
             step["groups"] = [
                 {key: float(group[key]) for key in ("lr", "d", "weight_decay") if group.get(key) is not None}

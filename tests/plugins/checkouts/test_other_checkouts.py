@@ -186,6 +186,7 @@ def test_samples_evaluations_and_saves_hold_the_average(trainer, name, arguments
 
 
 EIGHT_BIT = {"min_8bit_size": 64}
+FSDP2 = dict(fsdp_enable=True, fsdp_version=2, allow_dataset_oversubscription=True, environment={"TWO_RANKS": "1"})
 
 
 @table(
@@ -277,8 +278,10 @@ def test_ai_toolkit_logs_prodigys_real_rate(trainer):
 
 
 @on(SimpleTuner)
-def test_simpletuners_fine_tuned_model_holds_the_average(trainer):
-    run = trainer.train("run", "stepforge-adamw", dict(ema_decay=0.75), steps=3, model_type="full")
+@pytest.mark.parametrize("job", [{}, FSDP2], ids=["plain", "fsdp2"])
+def test_simpletuners_fine_tuned_model_holds_the_average(trainer, job):
+    """Its last step is not a checkpoint's, which would have switched to the average already."""
+    run = trainer.train("run", "stepforge-adamw", dict(ema_decay=0.75), steps=4, model_type="full", **job)
     *_, average = moving_average(run)
     saved = load_file(run.folder / "output/pipeline/unet/diffusion_pytorch_model.safetensors")
     assert gap(in_order_of(average, saved), average, run.first) < 1e-3 < gap(run.last, average, run.first)
