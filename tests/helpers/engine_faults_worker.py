@@ -152,6 +152,16 @@ def hooks_under_zero_are_refused():
         run.train(range(1))
     assert_same(run.weights(), [param.detach() for param in new_model().parameters()])
 
+    built = []
+    run = ZeRO(new_model(), lambda model: built.append(adamw(model)) or built[0], stage=1)
+    with pytest.raises(ConfigError, match="fused back pass"):
+        install_fused_back_pass(built[0])
+
+
+def hooks_from_before_the_older_fsdp_are_refused():
+    with install_fused_back_pass(adamw(model := new_model())), pytest.raises(ConfigError, match="fused back pass"):
+        FullyShardedDataParallel(model, device_id=CPU, use_orig_params=True)
+
 
 def checks(world, folder=None):
     named = {
@@ -161,6 +171,7 @@ def checks(world, folder=None):
         },
         "no piece": a_rank_with_no_trained_piece_joins_the_sums,
         "bad gradient": partial(one_ranks_bad_gradient_leaves_a_run_that_can_be_saved, folder),
+        "hooked too early": hooks_from_before_the_older_fsdp_are_refused,
         "built too early": an_optimizer_from_before_the_older_fsdp_is_refused,
         "gathered weights": sampling_and_training_each_see_their_own_weights,
         "loaded too early": state_from_before_accelerates_swap_is_refused,

@@ -1,11 +1,13 @@
 """The fused back pass: each parameter steps, and frees its gradient, as soon as backward has finished with it."""
 
 import threading
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 
 from stepforge.core.backward import BackwardEnd
@@ -13,7 +15,7 @@ from stepforge.core.library_countdown import Countdown
 from stepforge.core.library_stalls import before_hooked_step
 from stepforge.core.positions import Positions
 from stepforge.core.sharding.flat_rules import OTHER_ENGINES
-from stepforge.core.sharding.flattening import is_flattened
+from stepforge.core.sharding.flattening import is_flattened, is_inside_zero
 from stepforge.core.sharding.replicas import Replicas, has_ranks
 from stepforge.errors import ConfigError, StepError
 from stepforge.notices import note
@@ -51,7 +53,8 @@ class FusedBackPass:
         self._lock = threading.Lock()
         self._positions = Positions()
         self._handles: dict[int, tuple[Tensor, Any]] = {}  # with the parameter, so that its id is not used again
-        _refuse_flattened(self._params())
+        _refuse_flattened(optimizer)
+        _watch_older_fsdp()
         self._replicas, self._seeks_ddp = Replicas(), True
         self._find_ddp()
         self._countdown = Countdown.inside(optimizer)
@@ -158,7 +161,7 @@ class FusedBackPass:
         self._end.watch()
         if self._seeks_ddp:  # the model may have been wrapped since the hooks were installed
             self._seeks_ddp = False
-            _refuse_flattened([param])
+            _refuse_flattened(self._optimizer)
             if not self._replicas.modules:
                 self._find_ddp()
         replicas = self._replicas
@@ -205,8 +208,19 @@ class FusedBackPass:
             self.flush()  # for parameters that the last pass did not reach, or that have no hook yet
 
 
-def _refuse_flattened(params: list[Tensor]) -> None:
-    if any(map(is_flattened, params)):
+@cache
+def _watch_older_fsdp() -> None:
+    """No hook fires once it has wrapped the model, so a loop without `step()` would learn nothing."""
+
+    def on_submodule(_parent: object, name: str, _module: object) -> None:
+        for optimizer in _hooked if name == "_fsdp_wrapped_module" else ():
+            _refuse_flattened(optimizer)
+
+    register_module_module_registration_hook(on_submodule)
+
+
+def _refuse_flattened(optimizer: Optimizer) -> None:
+    if any(is_flattened(p) for group in optimizer.param_groups for p in group["params"]) or is_inside_zero(optimizer):
         raise ConfigError(
             "The older FSDP and DeepSpeed's ZeRO hold back the gradients, so a fused back pass cannot step with them. "
             f"Switch it off, or {OTHER_ENGINES}."

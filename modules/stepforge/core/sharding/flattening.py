@@ -50,6 +50,12 @@ def is_flattened(param: Tensor) -> bool:
     return not vars(param).keys().isdisjoint(("_fsdp_flattened", "_hp_mapping", "ds_id"))
 
 
+def is_inside_zero(optimizer: object) -> bool:
+    """Whether ZeRO has taken over this optimizer, whose groups then hold none of the model's parameters."""
+    zero = getattr(sys.modules.get("deepspeed.runtime.base_optimizer"), "ZeROOptimizer", None)
+    return zero is not None and any(vars(each).get("optimizer") is optimizer for each in instances_of(zero))
+
+
 def refuse_left_behind(params: Sequence[Tensor]) -> None:
     """Raise `ConfigError` in a step if the older FSDP has replaced these parameters, which leaves no mark on them."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
