@@ -64,8 +64,10 @@ _PLAIN = "ADAM ADAMW ADAMW_ADV ADAMW_BF16 AdEMAMix ADOPT_ADV LION LION_ADV SIGNS
 _ENTRIES = [
     _entries(_PLAIN, set()),
     _entries("PRODIGY PRODIGY_ADV LION_PRODIGY_ADV", ZERO_3),
-    _entries("ADADELTA ADAMAX ASGD NADAM RADAM SGD TIGER YOGI", set(), on_core=False),
-    _entries("ADABELIEF ADAGRAD ADOPT RMSPROP RPROP", FSDP2 | OLDER, on_core=False),
+    _entries("ADADELTA ADAMAX ASGD NADAM RADAM SGD TIGER", set(), on_core=False),
+    _entries("YOGI", ZERO_3, on_core=False),
+    _entries("ADABELIEF ADAGRAD RMSPROP RPROP", FSDP2 | OLDER, on_core=False),
+    _entries("ADOPT", FSDP2 | OLDER | ZERO_3, on_core=False),
 ]
 _FLAT = OLDER | ZERO | ZERO_3
 _BY_TENSOR = """adanorm auto_kappa_p cautious cautious_mask clip_threshold diagnostics ema_decay factored_2nd fisher_wd

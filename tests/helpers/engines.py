@@ -167,6 +167,8 @@ def _zero_config(stage, offload, dtype):
 
 
 def _zero_weights(model):
+    for param in model.parameters():
+        getattr(param, "ds_active_sub_modules", set()).clear()  # a refusal may have ended the backward pass
     with _deepspeed().zero.GatheredParameters(list(model.parameters())):
         return [param.detach().clone() for param in model.parameters()]
 

@@ -33,12 +33,14 @@ def guard_library(optimizer: Optimizer, entry: Entry, settings: Mapping[str, Any
 
 
 def _fault(entry: Entry, engine: Engine, settings: Mapping[str, Any]) -> str | None:
+    under_zero = entry.sharding or entry.works_under_zero
     works = {
+        Engine.ZERO_3: under_zero and not entry.counts_by_group,
         Engine.OLDER_FSDP: entry.sharding or settings.get("fsdp_in_use"),
         Engine.FSDP2: entry.sharding,
         Engine.DEEPSPEED_COPIES: not entry.schedule_free,
     }
-    if not works.get(engine, entry.sharding or entry.works_under_zero):
+    if not works.get(engine, under_zero):
         return f"the library's {entry.name}"
     is_flat = engine not in (Engine.FSDP2, Engine.DEEPSPEED_COPIES)
     return next((name for name in ("cautious", "adanorm") if is_flat and settings.get(name)), None)  # they take means

@@ -68,8 +68,9 @@ class Entry:
     learning_rate_free: bool = False
     schedule_free: bool = False
     holds_rate: bool = False  # no schedule acts on it, so `no_schedule` is on by default
-    sharding: bool = False  # it works under FSDP2, and a library's class that does so works under any engine
+    sharding: bool = False  # it works under FSDP2, and a library's class that does so works on flat pieces too
     works_under_zero: bool = False  # for any other class of a library. The core tries its rules as it starts
+    counts_by_group: bool = False  # each `step()` counts for every group, and ZeRO 3 calls it once for each
     takes_pairs: bool = False  # it steps a LoRA's two matrices together, at a rate that does not depend on alpha
     ignored: tuple[str, ...] = ()  # settings that the library takes and does not act on
     # An entry that has two builds holds a plain entry for each. `library_choice` chooses between them.

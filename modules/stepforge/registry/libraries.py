@@ -339,6 +339,7 @@ ENTRIES = (
         renames=_DECOUPLE,
         keywords=("cautious",),
         works_under_zero=True,
+        counts_by_group=True,
     ),
     _row(
         "AIDA",
@@ -378,6 +379,7 @@ ENTRIES = (
         renames=_DECOUPLE,
         keywords=("adam_debias",),
         sharding=True,
+        counts_by_group=True,
         aliases={"r": "adanorm_r"},
     ),
 )
