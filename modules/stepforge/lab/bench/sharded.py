@@ -19,7 +19,7 @@ from stepforge.lab.bench.race import WARM_UP_STEPS
 from stepforge.notices import silenced
 
 _CPU = torch.device("cpu")
-_BLOCKS: cases.Shapes = ([(512, 512)] * 4 + [(2048, 512), (512, 2048)] + [(512,)] * 4) * 12  # of a transformer
+_BLOCKS: cases.Shapes = [*[(512, 512)] * 4, (2048, 512), (512, 2048), *[(512,)] * 4] * 12  # of a transformer
 _CASES = ("adamw", "adamw-8bit", "prodigy", "adafactor", "prodigy-plus", "factored", "muon")
 
 
