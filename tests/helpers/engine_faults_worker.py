@@ -163,6 +163,26 @@ def hooks_from_before_the_older_fsdp_are_refused():
         FullyShardedDataParallel(model, device_id=CPU, use_orig_params=True)
 
 
+def sums_over_weights_that_the_older_fsdp_ignores_are_refused():
+    model = new_model()
+    wrapped = FullyShardedDataParallel(model, device_id=CPU, use_orig_params=True, ignored_modules=[model[0]])
+    loss_of(wrapped, 0, 0, torch.float32).backward()
+    with pytest.raises(ConfigError, match=r"Set clip_grad_norm=0\.0"):
+        adamw(wrapped, clip_grad_norm=0.1).step()
+    adamw(wrapped).step()
+
+
+def hooks_step_in_the_passes_that_fsdp2_syncs():
+    run = FSDP2(new_model(), adamw)
+    with install_fused_back_pass(run.optimizer, 2), pytest.raises(ConfigError, match="Leave out accumulation_steps"):
+        run.model.set_requires_gradient_sync(False)
+    with install_fused_back_pass(run.optimizer):
+        for batch in range(6):
+            run.model.set_requires_gradient_sync(batch % 2 == 1)
+            run.backward(batch)
+    assert {int(state["step"]) for state in run.optimizer.state.values()} == {3}
+
+
 def checks(world, folder=None):
     named = {
         **{
@@ -171,6 +191,8 @@ def checks(world, folder=None):
         },
         "no piece": a_rank_with_no_trained_piece_joins_the_sums,
         "bad gradient": partial(one_ranks_bad_gradient_leaves_a_run_that_can_be_saved, folder),
+        "ignored modules": sums_over_weights_that_the_older_fsdp_ignores_are_refused,
+        "unsynced passes": hooks_step_in_the_passes_that_fsdp2_syncs,
         "hooked too early": hooks_from_before_the_older_fsdp_are_refused,
         "built too early": an_optimizer_from_before_the_older_fsdp_is_refused,
         "gathered weights": sampling_and_training_each_see_their_own_weights,

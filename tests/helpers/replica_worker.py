@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from cases import build
 from miniature_trainers import Miniature
 from ranks import join, report_checks
-from stepforge import AdamW, StepError, StepforgeWarning, install_fused_back_pass
+from stepforge import AdamW, ConfigError, StepError, StepforgeWarning, install_fused_back_pass
 from support import assert_same, clones, gap, seeded
 
 STEPS = 4
@@ -130,6 +130,28 @@ def another_order_on_each_rank_is_refused_before_a_wrong_step():
     assert_same(list(bare.middle.parameters()), before)
 
 
+def wrapped_after_a_pass():
+    def trained(fused):
+        optimizer = AdamW((bare := Model()).parameters(), lr=0.01)
+        with install_fused_back_pass(optimizer) if fused else contextlib.nullcontext():
+            for step in range(2):
+                model = DistributedDataParallel(bare) if step else bare
+                (model(step) * step).backward()  # the first pass is alike on all ranks
+                optimizer.step()
+                optimizer.zero_grad()
+        return bare
+
+    assert_alike(trained(True), trained(False), with_buffers=False)
+
+
+def a_library_that_rounds_at_random_is_refused():
+    ddp = DistributedDataParallel(torch.nn.Linear(4, 4).bfloat16())
+    optimizer = build("PRODIGY_PLUS_SCHEDULE_FREE", ddp, use_library=True)
+    ddp(torch.ones(4).bfloat16()).sum().backward()
+    with pytest.raises(ConfigError, match="Switch use_library off"):
+        optimizer.step()
+
+
 def ones_own_hooks_are_refused(step):
     ddp = DistributedDataParallel(bare := Model())
     optimizer = AdamW(bare.parameters())
@@ -198,6 +220,8 @@ def checks(world, folder=None):
         "bucket views": partial(same, wrap=partial(ddp, gradient_as_bucket_view=True)),
         "static graph": partial(same, wrap=partial(ddp, static_graph=True), early=False),
         "communication hook": partial(same, wrap=with_communication_hook, early=False),
+        "wrapped late": wrapped_after_a_pass,
+        "library": a_library_that_rounds_at_random_is_refused,
         "two optimizers": beside_another_optimizer,
         "flush and remove": flushed_and_removed_in_the_middle_of_a_step,
         "order": another_order_on_each_rank_is_refused_before_a_wrong_step,

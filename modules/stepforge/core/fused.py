@@ -1,6 +1,7 @@
 """The fused back pass: each parameter steps, and frees its gradient, as soon as backward has finished with it."""
 
 import threading
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 from weakref import WeakSet
@@ -8,6 +9,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from stepforge.core.backward import BackwardEnd
@@ -17,11 +19,12 @@ from stepforge.core.positions import Positions
 from stepforge.core.sharding.flat_rules import OTHER_ENGINES
 from stepforge.core.sharding.flattening import is_flattened, is_inside_zero
 from stepforge.core.sharding.replicas import Replicas, has_ranks
+from stepforge.core.sharding.withheld_gradients import refuse_unsynced_passes
 from stepforge.errors import ConfigError, StepError
 from stepforge.notices import note
 from stepforge.options.training import TRAIN_OPTIONS
 
-_hooked: WeakSet[Optimizer] = WeakSet()
+_installed: WeakSet["FusedBackPass"] = WeakSet()
 
 
 def can_step_alone(optimizer: Optimizer) -> bool:
@@ -42,8 +45,10 @@ class FusedBackPass:
 
     def __init__(self, optimizer: Optimizer, accumulation_steps: int) -> None:
         if not can_step_alone(optimizer):
-            raise ConfigError(f"{type(optimizer).__name__} cannot step one parameter at a time.")
-        if optimizer in _hooked:
+            is_prepared = type(optimizer).__module__.startswith("accelerate.")
+            cure = " Pass the optimizer as it was before accelerator.prepare." if is_prepared else ""
+            raise ConfigError(f"{type(optimizer).__name__} cannot step one parameter at a time.{cure}")
+        if any(each._optimizer is optimizer for each in _installed):
             raise ConfigError("This optimizer already has a fused back pass. Remove that one first.")
         self._optimizer: Any = optimizer
         self._accumulation_steps: int = TRAIN_OPTIONS["accumulation"].check(accumulation_steps, "accumulation_steps")
@@ -54,9 +59,9 @@ class FusedBackPass:
         self._positions = Positions()
         self._handles: dict[int, tuple[Tensor, Any]] = {}  # with the parameter, so that its id is not used again
         _refuse_flattened(optimizer)
-        _watch_older_fsdp()
-        self._replicas, self._seeks_ddp = Replicas(), True
-        self._find_ddp()
+        _watch_wrapping()
+        self._replicas, self._seeks_engine, self._fsdp2_guard = Replicas(), True, ExitStack()
+        self._find_engine()
         self._countdown = Countdown.inside(optimizer)
         self._optimizer_handles = [
             optimizer.register_state_dict_pre_hook(self._on_save),
@@ -64,7 +69,7 @@ class FusedBackPass:
             *(self._countdown.ignore_empty_steps() if self._countdown else ()),
         ]
         self._between_passes()
-        _hooked.add(optimizer)
+        _installed.add(self)
 
     def flush(self) -> None:
         """Step now with whatever has accumulated, as at the end of an epoch. Also starts the count afresh."""
@@ -93,11 +98,12 @@ class FusedBackPass:
         self._average_the_rest()
         self._replicas.hand_back()
         self._replicas = Replicas()
+        self._fsdp2_guard.close()
         for handle in (*(handle for _, handle in self._handles.values()), *self._optimizer_handles):
             handle.remove()
         self._handles.clear()
         self._optimizer_handles.clear()
-        _hooked.discard(self._optimizer)
+        _installed.discard(self)
 
     def __enter__(self) -> "FusedBackPass":
         return self
@@ -108,9 +114,18 @@ class FusedBackPass:
     def _params(self) -> list[Tensor]:
         return list({id(p): p for group in self._optimizer.param_groups for p in group["params"]}.values())
 
-    def _find_ddp(self) -> None:
+    def _find_engine(self) -> None:
         if has_ranks():
             self._replicas.find(self._params())
+        if self._accumulation_steps > 1:
+            self._fsdp2_guard.close()
+            self._fsdp2_guard = refuse_unsynced_passes(self._params())
+
+    def _follow_wrapping(self, parent: object, name: str) -> None:
+        """Called as any module gains a submodule."""
+        if name == "_fsdp_wrapped_module":  # no hook would fire again, so a loop without step() would learn nothing
+            _refuse_flattened(self._optimizer)
+        self._seeks_engine |= isinstance(parent, DistributedDataParallel)
 
     def _average_the_rest(self) -> None:
         if self._replicas.modules and (self._passes_done or self._stepped):
@@ -159,11 +174,10 @@ class FusedBackPass:
 
     def _on_gradient(self, param: Tensor) -> None:
         self._end.watch()
-        if self._seeks_ddp:  # the model may have been wrapped since the hooks were installed
-            self._seeks_ddp = False
+        if self._seeks_engine:  # the model may have been wrapped since the hooks were installed
+            self._seeks_engine = False
             _refuse_flattened(self._optimizer)
-            if not self._replicas.modules:
-                self._find_ddp()
+            self._find_engine()
         replicas = self._replicas
         if self._passes_done + 1 < self._accumulation_steps or (replicas.modules and not replicas.averages_early):
             return
@@ -209,12 +223,10 @@ class FusedBackPass:
 
 
 @cache
-def _watch_older_fsdp() -> None:
-    """No hook fires once it has wrapped the model, so a loop without `step()` would learn nothing."""
-
-    def on_submodule(_parent: object, name: str, _module: object) -> None:
-        for optimizer in _hooked if name == "_fsdp_wrapped_module" else ():
-            _refuse_flattened(optimizer)
+def _watch_wrapping() -> None:
+    def on_submodule(parent: object, name: str, _module: object) -> None:
+        for each in _installed:
+            each._follow_wrapping(parent, name)
 
     register_module_module_registration_hook(on_submodule)
 
@@ -236,5 +248,5 @@ class TrainerHookedPass(FusedBackPass):
     def _catch_up(self) -> None:
         pass
 
-    def _find_ddp(self) -> None:
+    def _find_engine(self) -> None:
         """The trainer's hooks clip first, so `AveragingHooks` must come before them."""

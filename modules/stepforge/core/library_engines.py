@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from stepforge.core.sharding.accelerate_offload import keep_under_offload
 from stepforge.core.sharding.flattening import Engine, engine_of
-from stepforge.core.sharding.replicas import refuse_own_hooks
+from stepforge.core.sharding.replicas import are_replicated, refuse_own_hooks
 from stepforge.errors import ConfigError
 from stepforge.registry.entry import Entry
 
@@ -25,6 +25,12 @@ def guard_library(optimizer: Optimizer, entry: Entry, settings: Mapping[str, Any
                 own = "Switch use_library off" if entry.has_core_twin else "Choose an entry on stepforge's core"
                 raise ConfigError(
                     f"{engine.value}, and {fault} is not known to work on that. {own} and train with FSDP2, or use DDP."
+                )
+            is_rounded = settings.get("stochastic_rounding") and any(each.element_size() == 2 for each in params)
+            if is_rounded and are_replicated(params):
+                raise ConfigError(
+                    f"The library's {entry.name} rounds with each rank's own random numbers, so DDP's replicas would "
+                    "drift apart. Switch use_library off."
                 )
             has_passed = True
 

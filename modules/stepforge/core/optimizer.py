@@ -304,7 +304,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         Sharded state comes as DTensors, and every rank must ask for it.
         """
         if accelerator := borrowed.placing_accelerator():
-            return self._in_place_for(accelerator)
+            return self.state_dict_in_place(accelerator)
         packed = self._local_state_dict()
         return self._after_saving(writing.distributed(self._core_groups, self._stepper.trackers, packed))
 
@@ -346,7 +346,8 @@ class CoreOptimizer(torch.optim.Optimizer):
         rank_records.check(self._core_groups, record)
         self.load_state_dict({key: record[key] for key in ("state", "param_groups")})
 
-    def _in_place_for(self, accelerator: Any) -> dict[str, Any]:
+    def state_dict_in_place(self, accelerator: Any) -> dict[str, Any]:
+        """What accelerate's `prepare` gets in place of the state, which it would only copy."""
         if getattr(accelerator, "is_fsdp2", False):
             self._stepper.let_go_of_parameters()
         return borrowed.in_place()

@@ -206,7 +206,7 @@ class Wrapper(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         if isinstance(core := innermost(self), CoreOptimizer) and (accelerator := borrowed.placing_accelerator()):
-            return core._in_place_for(accelerator)
+            return core.state_dict_in_place(accelerator)
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
         packed = self.optimizer.state_dict()

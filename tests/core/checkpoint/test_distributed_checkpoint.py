@@ -6,10 +6,10 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
-from cases import CORE, build
+from cases import CASES, CORE, build
 from released import SAVED
 from stepforge import load_checkpoint
-from support import assert_same, clones, gap, make_params, run
+from support import assert_same, clones, gap, make_params, quietly, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -81,6 +81,21 @@ def test_prodigy_resumes_bit_for_bit_while_a_tensor_sits_out(case, tmp_path):
     load(tmp_path, as_model(later), resumed)
     assert_same(run(resumed, later, 3, start=6), run(optimizer, params, 3, start=6))
     assert resumed.param_groups[0]["d_numerator"] == optimizer.param_groups[0]["d_numerator"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_new_optimizer_has_every_key_that_a_run_saves(case):
+    """torch would pass over the others without a word."""
+
+    def keys(steps):
+        optimizer = quietly(build, case, params := make_params(), compile=False)
+        run(optimizer, params, steps)
+        optimizer.zero_grad()
+        saved = get_optimizer_state_dict(as_model(params), optimizer)
+        owners = [*saved["state"].items(), *enumerate(saved["param_groups"])]
+        return {(owner, key) for owner, each in owners for key in each}
+
+    assert keys(0) >= keys(3)
 
 
 DECAYS_AT_RATE_ZERO = [

@@ -20,12 +20,13 @@ def become_two_ranks(folder):
     import torch
     from accelerate import DistributedType, PartialState
 
+    scratch = Path(tempfile.mkdtemp(dir=folder))
     rank = int(os.fork() == 0)
     os.environ |= dict(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), world_size=2, rank=rank)
+    torch.distributed.init_process_group("gloo", (scratch / "store").as_uri(), world_size=2, rank=rank)
     state = PartialState(cpu=True)
     state.distributed_type, state.device = DistributedType.MULTI_GPU, torch.device("cpu")  # FSDP is only for cards
-    return Path(tempfile.mkdtemp(dir=folder)) if rank else folder
+    return scratch if rank else folder
 
 
 def train(folder):

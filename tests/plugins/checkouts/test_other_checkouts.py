@@ -288,6 +288,13 @@ def test_simpletuners_fine_tuned_model_holds_the_average(trainer, job):
 
 
 @on(SimpleTuner)
+def test_simpletuner_resumes_an_average_under_fsdp2(trainer):
+    job = dict(arguments=dict(warmup_steps=2), model_type="full", **FSDP2)
+    before, after = (trainer.train("run", "stepforge-lora-schedule-free", steps=n, **job) for n in (3, 4))
+    assert_same(after.steps[-1]["before"], before.last)
+
+
+@on(SimpleTuner)
 def test_simpletuner_refuses_to_release_gradients_for_ours(trainer):
     run = trainer.train("run", "stepforge-adamw", fails=True, optimizer_release_gradients=True)
     assert not run.steps and "stepforge-adamw cannot run with optimizer_release_gradients" in run.log

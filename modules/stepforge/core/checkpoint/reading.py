@@ -162,7 +162,8 @@ def _checked_against_labels(param: Tensor, state: Any, saved: Group, position: i
     missing = [key for key in promised.split(",") if key and key not in state]
     is_dropped = not (state or param.requires_grad)  # by torch.distributed.checkpoint, for being frozen
     if missing and (not is_dropped or holds_average(missing)):
-        cure = ", as it was saved after eval(). Call that before loading" if missing == [SET_ASIDE] else ""
+        eval_first = ", as it was saved after eval(). Call get_optimizer_state_dict and then eval(), before you load"
+        cure = eval_first if missing == [SET_ASIDE] else ""
         cure = ", and with it its average. Let it require a gradient while you load" if is_dropped else cure
         raise StateError(f"its {missing[0]!r} is missing{cure}")
     unlisted = own_keys().difference(promised.split(",")) if promised else frozenset()

@@ -79,7 +79,7 @@ def _suits(flattening: Flattening, plan: GroupPlan, dtype: torch.dtype) -> bool:
     ):
         return False  # it could not save the state
     needs_all_parts = Kind.SAMPLED_START in kinds or GLOBAL_NORM in recipe.wants
-    if needs_all_parts and flattening.is_partial and flattening.group is None:
+    if needs_all_parts and flattening.is_partial and (flattening.group is None or flattening.is_mixed):
         return False
     return len({(each.stages, numbers) for each, numbers in fitted}) == 1 and all(
         _by_element(each) for each, _ in fitted

@@ -31,6 +31,7 @@ class Flattening(NamedTuple):
     engine: Engine
     group: Any = None  # the ranks that hold the other parts, if they step at the same time
     is_partial: bool = False  # other parts are stepped elsewhere
+    is_mixed: bool = False  # not all weights are split among those ranks, so a sum over them would count some twice
 
 
 def find_flattening(params: Sequence[Tensor]) -> Flattening | None:
@@ -104,8 +105,11 @@ def _by_older_fsdp(params: Sequence[Tensor]) -> Flattening | None:
         return None
     from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
-    for module in instances_of(FullyShardedDataParallel):
-        if not flattened.isdisjoint(map(id, module.parameters())):
-            is_partial = module.sharding_strategy is not ShardingStrategy.NO_SHARD
-            return Flattening(Engine.OLDER_FSDP, module.process_group if is_partial else None, is_partial)
-    return Flattening(Engine.OLDER_FSDP, is_partial=True)
+    holders = [
+        each for each in instances_of(FullyShardedDataParallel) if not flattened.isdisjoint(map(id, each.parameters()))
+    ]
+    groups = [each.process_group for each in holders if each.sharding_strategy is not ShardingStrategy.NO_SHARD]
+    if not groups:
+        return Flattening(Engine.OLDER_FSDP, is_partial=not holders)
+    is_ignored = any(param.requires_grad and id(param) not in flattened for param in params)
+    return Flattening(Engine.OLDER_FSDP, groups[0], is_partial=True, is_mixed=is_ignored or len(groups) < len(holders))

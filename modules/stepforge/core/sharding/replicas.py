@@ -47,6 +47,13 @@ def _in_pass(_task: int) -> WeakSet[Any]:
     return WeakSet(instances_of(DistributedDataParallel))
 
 
+def are_replicated(params: Iterable[Tensor]) -> bool:
+    ids = set(map(id, params))
+    return has_ranks() and any(
+        not ids.isdisjoint(map(id, _synced_by(ddp))) for ddp in instances_of(DistributedDataParallel)
+    )
+
+
 def _synced_by(ddp: Any) -> list[Tensor]:
     params: list[Tensor] = ddp._module_parameters
     return params
@@ -160,6 +167,7 @@ class Replicas:
             raise StepError(
                 "The ranks got their gradients in different orders, or for different parameters, so these cannot be "
                 "averaged one by one. Give DDP find_unused_parameters=True, or switch the fused back pass off."
+                + ("" if self._is_first_pass else " This pass has spoiled the weights, so resume from a checkpoint.")
             )
         return found
 

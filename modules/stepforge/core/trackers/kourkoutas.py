@@ -131,11 +131,11 @@ class KourkoutasHelper:
 
     def export(self) -> dict[int, dict[str, Tensor]]:
         """The table's columns as entries of a checkpoint, by parameter index."""
-        columns = self.table.T.cpu()
+        columns, adapting = self.table.T.cpu(), set(self.members)
         return {
             index: {key: value.clone() for key, value in zip(STATE_KEYS, columns[index], strict=True)}
             for index, steps in enumerate(columns[:, -1].tolist())
-            if steps > 0
+            if steps > 0 or index in adapting  # torch.distributed.checkpoint loads only keys that are there
         }
 
     def restore(self, saved: Mapping[int, Mapping[str, Any]], count: int) -> None:

@@ -1,6 +1,7 @@
 """SimpleTuner's seams. The first adds a row to its table of optimizers for each entry and preset."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -120,6 +121,21 @@ def _switch_averages(plugin: Plugin, module: Any) -> None:
         _set_mode(call["self"], "eval")
         return call()
 
+    def resume(call: Call) -> Any:
+        if getattr(call["self"].config, "use_fsdp", False):
+            wrap(call["self"].accelerator, "load_state", "", partial(load_shards, call["self"]))
+        return call()
+
+    def load_shards(trainer: Any, call: Call) -> Any:
+        """Its checkpoints are from eval mode, and torch reads only the keys that the new optimizer has."""
+        from torch.distributed.checkpoint.state_dict import _init_optim_state
+
+        for prepared in _with_averages(trainer):
+            _init_optim_state(prepared.optimizer)
+            prepared.eval()
+        return call()
+
+    wrap(module.Trainer, "init_resume_checkpoint", "self", resume)
     wrap(module, "get_peft_model_state_dict", "", final_lora)
     wrap(module.Trainer, "_fsdp2_full_export_failure_guard", "self", final_model)
     for mode in ("train", "eval"):
@@ -127,11 +143,16 @@ def _switch_averages(plugin: Plugin, module: Any) -> None:
 
 
 def _set_mode(trainer: Any, mode: str) -> None:
+    for optimizer in _with_averages(trainer):
+        getattr(optimizer, mode)()
+
+
+def _with_averages(trainer: Any) -> Iterator[Any]:
     main_name = trainer.config.optimizer
     side_name = getattr(trainer.config, "lyrics_embedder_optimizer", None) or main_name
     for name, held in ((main_name, "optimizer"), (side_name, "sidecar_optimizer")):
         if own_names.is_ours(name) and has_average(optimizer := getattr(trainer, held, None)):
-            getattr(optimizer, mode)()
+            yield optimizer
 
 
 SITES = (
