@@ -83,7 +83,8 @@ class Trainer:
     def mark_optimizer_train(self): pass
     def mark_optimizer_eval(self): pass
     def train(self): pass
-    init_preprocessing_models = init_resume_checkpoint = train
+    def init_resume_checkpoint(self): self.accelerator.load_state()
+    init_preprocessing_models = train
     _consume_manual_checkpoint_request = _fsdp2_full_export_failure_guard = train
 """,
     },

@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 from argparse import Namespace
+from contextlib import nullcontext
 
 import pytest
 import tomlkit
@@ -286,6 +287,21 @@ def test_simpletuner_is_given_the_average_where_it_marks_evaluation(attached):
     trainer.mark_optimizer_train()
     trainer._fsdp2_full_export_failure_guard()  # the export of a whole model follows
     assert_same(params, averages_after(5))
+
+
+def test_simpletuner_has_the_keys_of_eval_mode_when_it_loads_shards(attached):
+    simpletuner, params, found = attached("simpletuner"), make_params(), []
+    data = simple("stepforge-schedule_free_adamw", learning_rate=0.01, use_fsdp=True)
+    optimizer = in_simpletuner(simpletuner, params, data)
+    prepared = Namespace(optimizer=optimizer, eval=optimizer.eval, param_groups=optimizer.param_groups)
+    trainer = simpletuner.Trainer(Namespace(**data), prepared)
+    trainer.accelerator = Namespace(
+        load_state=lambda: found.extend(optimizer.state_dict()["state"][0]),
+        register_load_state_pre_hook=lambda _: nullcontext(),
+    )
+    trainer.init_resume_checkpoint()
+    assert "training_weights" in found
+    assert_same(params, make_params())
 
 
 def test_diffusion_pipe_evaluates_and_saves_the_average(attached):
