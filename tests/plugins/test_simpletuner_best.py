@@ -54,7 +54,8 @@ def _flatten_parameters(groups): return groups[0]
 """
 IDLE = """
     def train(self): pass
-    init_preprocessing_models = init_resume_checkpoint = train
+    def init_resume_checkpoint(self): self.accelerator.load_state()
+    init_preprocessing_models = train
     _consume_manual_checkpoint_request = _fsdp2_full_export_failure_guard = train
 """
 

@@ -58,7 +58,7 @@ class FusedBackPass:
         self._lock = threading.Lock()
         self._positions = Positions()
         self._handles: dict[int, tuple[Tensor, Any]] = {}  # with the parameter, so that its id is not used again
-        _refuse_flattened(optimizer)
+        _refuse_flattened(self._params(), is_inside_zero(optimizer))
         _watch_wrapping()
         self._replicas, self._seeks_engine, self._fsdp2_guard = Replicas(), True, ExitStack()
         self._find_engine()
@@ -124,7 +124,7 @@ class FusedBackPass:
     def _follow_wrapping(self, parent: object, name: str) -> None:
         """Called as any module gains a submodule."""
         if name == "_fsdp_wrapped_module":  # no hook would fire again, so a loop without step() would learn nothing
-            _refuse_flattened(self._optimizer)
+            _refuse_flattened(self._params())
         self._seeks_engine |= isinstance(parent, DistributedDataParallel)
 
     def _average_the_rest(self) -> None:
@@ -176,7 +176,7 @@ class FusedBackPass:
         self._end.watch()
         if self._seeks_engine:  # the model may have been wrapped since the hooks were installed
             self._seeks_engine = False
-            _refuse_flattened(self._optimizer)
+            _refuse_flattened([param])
             self._find_engine()
         replicas = self._replicas
         if self._passes_done + 1 < self._accumulation_steps or (replicas.modules and not replicas.averages_early):
@@ -231,8 +231,8 @@ def _watch_wrapping() -> None:
     register_module_module_registration_hook(on_submodule)
 
 
-def _refuse_flattened(optimizer: Optimizer) -> None:
-    if any(is_flattened(p) for group in optimizer.param_groups for p in group["params"]) or is_inside_zero(optimizer):
+def _refuse_flattened(params: list[Tensor], are_flat_copies: bool = False) -> None:
+    if are_flat_copies or any(map(is_flattened, params)):
         raise ConfigError(
             "The older FSDP and DeepSpeed's ZeRO hold back the gradients, so a fused back pass cannot step with them. "
             f"Switch it off, or {OTHER_ENGINES}."
