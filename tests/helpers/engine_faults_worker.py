@@ -159,8 +159,10 @@ def hooks_under_zero_are_refused():
 
 
 def hooks_from_before_the_older_fsdp_are_refused():
-    with install_fused_back_pass(adamw(model := new_model())), pytest.raises(ConfigError, match="fused back pass"):
-        FullyShardedDataParallel(model, device_id=CPU, use_orig_params=True)
+    with install_fused_back_pass(adamw(model := new_model())):
+        with pytest.raises(ConfigError, match="fused back pass"):
+            FullyShardedDataParallel(model, device_id=CPU, use_orig_params=True)
+        FullyShardedDataParallel(new_model(), device_id=CPU, use_orig_params=True)  # it has no hooks
 
 
 def sums_over_weights_that_the_older_fsdp_ignores_are_refused():

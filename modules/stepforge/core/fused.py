@@ -121,10 +121,10 @@ class FusedBackPass:
             self._fsdp2_guard.close()
             self._fsdp2_guard = refuse_unsynced_passes(self._params())
 
-    def _follow_wrapping(self, parent: object, name: str) -> None:
+    def _follow_wrapping(self, parent: object, name: str, module: torch.nn.Module) -> None:
         """Called as any module gains a submodule."""
         if name == "_fsdp_wrapped_module":  # no hook would fire again, so a loop without step() would learn nothing
-            _refuse_flattened(self._params())
+            _refuse_flattened([param for param in module.parameters() if id(param) in self._handles])
         self._seeks_engine |= isinstance(parent, DistributedDataParallel)
 
     def _average_the_rest(self) -> None:
@@ -224,9 +224,9 @@ class FusedBackPass:
 
 @cache
 def _watch_wrapping() -> None:
-    def on_submodule(parent: object, name: str, _module: object) -> None:
+    def on_submodule(parent: object, name: str, module: torch.nn.Module) -> None:
         for each in _installed:
-            each._follow_wrapping(parent, name)
+            each._follow_wrapping(parent, name, module)
 
     register_module_module_registration_hook(on_submodule)
 
