@@ -23,8 +23,9 @@ def write(groups: Groups, trackers: Trackers) -> dict[str, Any]:
             state[key] = value
         elif index.holds(key):
             state[index.member_of(key).index] = dict(value) if isinstance(value, dict) else value
+    started = {key for key, own in state.items() if isinstance(own, dict) and own}
     for tracker in trackers.all:
-        for number, entries in tracker.saved_entries().items():
+        for number, entries in tracker.saved_entries(started).items():
             state.setdefault(number, {}).update(entries)
     saved_groups, coded = [], eight_bit_keys()
     is_coded = any(isinstance(each, dict) and not coded.isdisjoint(each) for each in state.values())

@@ -59,8 +59,8 @@ class Tracker:
 
     # Checkpoints and pickles
 
-    def saved_entries(self) -> Mapping[int, State]:
-        """Entries to add to the saved state, by parameter index."""
+    def saved_entries(self, started: set[int]) -> Mapping[int, State]:
+        """Entries to add to the saved state, by parameter index. The `started` have state already."""
         return {}
 
     def saved_remark(self, groups: Groups, param: Tensor) -> str:

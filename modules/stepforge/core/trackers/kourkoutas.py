@@ -129,9 +129,9 @@ class KourkoutasHelper:
         betas = [tuning.beta2 - (tuning.beta2 - tuning.beta2_min) * height for tuning, height in firsts]
         return {"mean": sum(betas) / len(betas), "min": min(betas), "max": max(betas)}
 
-    def export(self) -> dict[int, dict[str, Tensor]]:
+    def export(self, started: set[int]) -> dict[int, dict[str, Tensor]]:
         """The table's columns as entries of a checkpoint, by parameter index."""
-        columns, adapting = self.table.T.cpu(), set(self.members)
+        columns, adapting = self.table.T.cpu(), started.intersection(self.members)
         return {
             index: {key: value.clone() for key, value in zip(STATE_KEYS, columns[index], strict=True)}
             for index, steps in enumerate(columns[:, -1].tolist())
@@ -216,8 +216,8 @@ class Kourkoutas(Tracker):
         self.helper.renumber(moves, count)
         self._arrangement = []
 
-    def saved_entries(self) -> Mapping[int, State]:
-        return self.helper.export()
+    def saved_entries(self, started: set[int]) -> Mapping[int, State]:
+        return self.helper.export(started)
 
     def read(self, state: State, remark: str) -> dict[str, float]:
         return {name: _number(state.pop(name)) for name in STATE_KEYS if name in state}
