@@ -28,7 +28,7 @@ from stepforge.errors import ConfigError, StateError, one_line
 from stepforge.notices import note
 from stepforge.utils.files import user_path
 from stepforge.utils.models import models_of
-from stepforge.utils.ranks import by_leader
+from stepforge.utils.ranks import by_leader, has_ranks
 
 LEVELS = (0.125, 0.375, 0.625, 0.875)  # the timesteps to score at, as shares of the schedule
 BACKUP = "stepforge-best.pt"
@@ -85,7 +85,7 @@ class KeepBest:
         self._models = models_of(self._weights) if models is None else list(models)
         self._files = BestFiles(user_path(path).absolute())
         self._average = Average(self._weights, self.settings.keep_best_decay)
-        self._is_shared = together and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        self._is_shared = together and has_ranks()
         self._rank = dist.get_rank() if self._is_shared else 0
         if not (self._weights or self._is_shared):  # a pipeline's stage may have none
             raise ConfigError("KeepBest got no trained weights.")

@@ -18,7 +18,7 @@ from stepforge.core.library_stalls import before_hooked_step
 from stepforge.core.positions import Positions
 from stepforge.core.sharding.flat_rules import OTHER_ENGINES
 from stepforge.core.sharding.flattening import is_flattened, is_inside_zero
-from stepforge.core.sharding.replicas import Replicas, has_ranks
+from stepforge.core.sharding.replicas import Replicas
 from stepforge.core.sharding.withheld_gradients import refuse_unsynced_passes
 from stepforge.errors import ConfigError, StepError
 from stepforge.notices import note
@@ -115,8 +115,7 @@ class FusedBackPass:
         return list({id(p): p for group in self._optimizer.param_groups for p in group["params"]}.values())
 
     def _find_engine(self) -> None:
-        if has_ranks():
-            self._replicas.find(self._params())
+        self._replicas.find(self._params())
         if self._accumulation_steps > 1:
             self._fsdp2_guard.close()
             self._fsdp2_guard = refuse_unsynced_passes(self._params())

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from stepforge.core.sharding.accelerate_offload import keep_under_offload
 from stepforge.core.sharding.flattening import Engine, engine_of
-from stepforge.core.sharding.replicas import are_replicated, refuse_own_hooks
+from stepforge.core.sharding.replicas import refuse_own_hooks, replicating
 from stepforge.errors import ConfigError
 from stepforge.registry.entry import Entry
 
@@ -27,7 +27,7 @@ def guard_library(optimizer: Optimizer, entry: Entry, settings: Mapping[str, Any
                     f"{engine.value}, and {fault} is not known to work on that. {own} and train with FSDP2, or use DDP."
                 )
             is_rounded = settings.get("stochastic_rounding") and any(each.element_size() == 2 for each in params)
-            if is_rounded and are_replicated(params):
+            if is_rounded and replicating(params):
                 raise ConfigError(
                     f"The library's {entry.name} rounds with each rank's own random numbers, so DDP's replicas would "
                     "drift apart. Switch use_library off."

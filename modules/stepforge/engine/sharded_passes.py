@@ -15,9 +15,8 @@ from stepforge.storage.noise import moved_on
 def run_round(batch: StackedBatch, kernel: ShardKernel, tensors: Tensors, numbers: Numbers) -> None:
     """Write this rank's part of one round's sums into `tensors`. An empty shard leaves them as they are."""
     if batch.params[0].numel():
-        sized = (
-            tensors if "weight" in tensors else tensors | {"weight": tensors["grad"]}
-        )  # a program takes its sizes from it
+        # A program takes its sizes from the weight.
+        sized = tensors if "weight" in tensors else tensors | {"weight": tensors["grad"]}
         interpreter(lean_program(kernel))(sized, numbers.vector, batch.placement.batch_elements)
 
 

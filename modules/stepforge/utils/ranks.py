@@ -1,4 +1,4 @@
-"""Work that one of several processes does for all."""
+"""Whether there are several processes, and work that one of them does for all."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,6 +8,10 @@ import torch.distributed as dist
 from stepforge.errors import StepforgeError
 
 Result = TypeVar("Result")
+
+
+def has_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def by_leader(work: Callable[[], Result], rank: int) -> Result:

@@ -64,8 +64,7 @@ class Wrapper(Optimizer):
 
     def _refuse_sharded(self, groups: list[Group]) -> None:
         engine = engine_of([param for group in groups for param in group["params"]])
-        if engine not in (None, Engine.DEEPSPEED_COPIES):
-            assert engine is not None
+        if engine and engine is not Engine.DEEPSPEED_COPIES:
             name = type(self).__name__
             raise ConfigError(f"{engine.value}, and {name} cannot work on that. Switch {name.lower()} off, or use DDP.")
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from enum import Enum
-from types import FrameType
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from stepforge.core.sharding.dtensors import is_dtensor
 from stepforge.errors import ConfigError
 from stepforge.utils.models import instances_of, models_of
+from stepforge.utils.ranks import has_ranks
 
 
 class Engine(Enum):
@@ -72,7 +73,7 @@ def refuse_left_behind(params: Sequence[Tensor]) -> None:
 
 def flat_copy(edits: Iterable[tuple[Sequence[Tensor], Sequence[Tensor]]]) -> Flattening | None:
     """Look among groups' earlier and present parameters for one vector that has replaced a model's weights."""
-    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    ranks = dist.get_world_size() if has_ranks() else 1
     for earlier, present in edits:
         if len(present) != 1 or present[0].dim() != 1 or is_dtensor(present[0]):
             continue
@@ -84,8 +85,7 @@ def flat_copy(edits: Iterable[tuple[Sequence[Tensor], Sequence[Tensor]]]) -> Fla
 
 
 def _by_deepspeed() -> Flattening | None:
-    frame: FrameType | None = sys._getframe() if "deepspeed" in sys.modules else None
-    while frame is not None:
+    for frame, _ in walk_stack(sys._getframe()) if "deepspeed" in sys.modules else ():
         if frame.f_globals.get("__name__", "").startswith("deepspeed.runtime."):
             caller = frame.f_locals.get("self")
             names = [kind.__name__ for kind in type(caller).__mro__]
@@ -95,7 +95,6 @@ def _by_deepspeed() -> Flattening | None:
                 return Flattening(Engine.ZERO, caller.dp_process_group or dist.group.WORLD, is_partial=True)  # type: ignore[union-attr]
             if "DeepSpeedOptimizer" in names:
                 return Flattening(Engine.DEEPSPEED_COPIES)
-        frame = frame.f_back
     return None
 
 

@@ -18,12 +18,9 @@ from stepforge.engine.shards import HOST, Collectives, carrier
 from stepforge.errors import ConfigError, StepError
 from stepforge.notices import note_once
 from stepforge.utils.models import instances_of
+from stepforge.utils.ranks import has_ranks
 
 _PRIME = 2**31 - 1
-
-
-def has_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def refuse_own_hooks(params: Iterable[Tensor]) -> None:
@@ -47,11 +44,10 @@ def _in_pass(_task: int) -> WeakSet[Any]:
     return WeakSet(instances_of(DistributedDataParallel))
 
 
-def are_replicated(params: Iterable[Tensor]) -> bool:
-    ids = set(map(id, params))
-    return has_ranks() and any(
-        not ids.isdisjoint(map(id, _synced_by(ddp))) for ddp in instances_of(DistributedDataParallel)
-    )
+def replicating(params: Iterable[Tensor]) -> list[Any]:
+    """The DDP modules that hold any of these parameters. It searches the whole program."""
+    ids, found = set(map(id, params)), instances_of(DistributedDataParallel) if has_ranks() else []
+    return [ddp for ddp in found if not ids.isdisjoint(map(id, _synced_by(ddp)))]
 
 
 def _synced_by(ddp: Any) -> list[Tensor]:
@@ -86,9 +82,7 @@ class Replicas:
 
     def find(self, params: Sequence[Tensor]) -> None:
         """Search the program for the modules."""
-        ids = set(map(id, params))
-        found = instances_of(DistributedDataParallel) if has_ranks() else []
-        self.modules = [ddp for ddp in found if not ids.isdisjoint(map(id, _synced_by(ddp)))]
+        self.modules = replicating(params)
         if len({tuple(dist.get_process_group_ranks(ddp.process_group)) for ddp in self.modules}) > 1:
             raise ConfigError("These parameters are replicated over different ranks. Give each part its own optimizer.")
         synced = {id(param) for ddp in self.modules for param in _synced_by(ddp)}
