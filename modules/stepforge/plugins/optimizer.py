@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,6 +24,8 @@ from stepforge.options.auxiliary import has_auxiliary
 from stepforge.presets.formats import read_named
 from stepforge.trainer_files.common.own_names import PRESET, OwnClass, selected
 from stepforge.trainer_files.common.trainer_file import RATE
+from stepforge.trainer_files.trainers import TRAINERS
+from stepforge.utils.commands import own_command
 from stepforge.utils.models import models_of
 from stepforge.wrappers import innermost
 from stepforge.wrappers.given_groups import GivenGroups
@@ -136,11 +139,12 @@ def _advice(resolution: Resolution, context: TrainerContext) -> Iterator[str]:
 
 
 def _refuse_unsaved_average(resolution: Resolution) -> None:
-    is_unattached_kohya = "library.train_util" in sys.modules and _CONTEXT.get() is None
+    # sd-scripts is known by its files, since the module that builds its optimizer differs between releases.
+    folders = getattr(sys.modules.get("library"), "__path__", ()) if _CONTEXT.get() is None else ()
+    is_unattached_kohya = any(TRAINERS["sd-scripts"].is_in(Path(folder).parent) for folder in folders)
     if is_unattached_kohya and resolution.entry.keeps_average(resolution.settings):
-        raise ConfigError(
-            "sd-scripts would sample and save without the averaged weights. Run `stepforge attach sd-scripts`."
-        )
+        cure = own_command("attach", "sd-scripts")
+        raise ConfigError(f"sd-scripts would sample and save without the averaged weights. Run `{cure}`.")
 
 
 def _build(inventory: Inventory, resolution: Resolution) -> torch.optim.Optimizer:
