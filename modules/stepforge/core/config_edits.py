@@ -20,12 +20,30 @@ RateKind = Literal["given", "default", "start"]
 _KIND = "rate_kind"
 _KEPT = "kept"  # the kind of a default rate, in a run that began when the default was another
 _OUTER = "outer"  # settings that no group holds, such as a wrapper's
+_TAKEN_OVER = "taken_over"  # the path of the class that ours runs in place of, and the arguments that shape its state
 _UNMENDED = "unmended"  # until the first step: the old base rates that a scheduler saved meanwhile may still hold
 
 
 def remember_config(group: Group, keys: Iterable[str], rate_kind: RateKind, outer: Mapping[str, Any]) -> None:
     """Keep the config's values in the group. `keys` are its settings, less the new defaults that the user left."""
     group[CONFIGURED] = _plain({key: group[key] for key in keys if key in group} | {_KIND: rate_kind, _OUTER: outer})
+
+
+def remember_class(group: Group, path: str, arguments: Mapping[str, Any]) -> None:
+    """Add the class that was taken over to what `remember_config` has kept."""
+    group[CONFIGURED][_TAKEN_OVER] = _plain([path, arguments])
+
+
+def remembered_class(group: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
+    """What `remember_class` was given, or None and no arguments."""
+    path, arguments = (group.get(CONFIGURED) or {}).get(_TAKEN_OVER, (None, {}))
+    return path, arguments
+
+
+def outer_settings(group: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The config's settings that no group holds. Empty if the optimizer followed no config."""
+    outer: Mapping[str, Any] = (group.get(CONFIGURED) or {}).get(_OUTER, {})
+    return outer
 
 
 class ConfigEdits:

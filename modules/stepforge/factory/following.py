@@ -7,13 +7,14 @@ from typing import Any
 from torch.optim import Optimizer
 
 from stepforge.config.resolving import Resolution
-from stepforge.core.config_edits import ConfigEdits, RateKind, remember_config
+from stepforge.core.config_edits import ConfigEdits, RateKind, remember_class, remember_config
 from stepforge.core.group_keys import CONFIGURED
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.errors import StateError
 from stepforge.options.defaults import NEW_DEFAULTS, UNIVERSAL_DEFAULTS
 from stepforge.registry import Entry
 from stepforge.registry.library_factory import LibraryFactory
+from stepforge.wrappers import innermost
 
 # Libraries read these settings when they create their state. A later change is ignored, or fails on missing state.
 SHAPING_STATE = (
@@ -21,6 +22,8 @@ SHAPING_STATE = (
     *("optim_bits", "min_8bit_size", "block_wise", "percentile_clipping", "is_paged"),
     *("factored", "factored_fp32", "prodigy_steps", "split_groups", "use_schedulefree", "use_speed"),
 )
+# These arguments of a class decide what it expects in a checkpoint, and are no settings of ours.
+_BUILT_WITH = ("foreach", "fused", "capturable", "triton", "optim_bits", "block_wise")
 
 
 def library_settings(entry: Entry, settings: Mapping[str, Any]) -> set[str]:
@@ -51,6 +54,15 @@ def follow_config(optimizer: Optimizer, resolution: Resolution, following_muon: 
         is_default = follows or (unchosen_rate is not None and group["lr"] == unchosen_rate)
         kind: RateKind = "start" if rate_is_a_start(entry) else "default" if is_default else "given"
         remember_config(group, keys, kind, outer)
+
+
+def mark_taken_over(optimizer: Optimizer, path: str, arguments: Mapping[str, Any]) -> None:
+    """Have the checkpoints of a `stepforge.Optimizer` say which class it stands for, for `stepforge convert`.
+
+    `path` is the class's key in `interop.CLASSES`, and `arguments` are those that it would have been built with.
+    """
+    for group in innermost(optimizer).param_groups:
+        remember_class(group, path, {key: arguments[key] for key in _BUILT_WITH if key in arguments})
 
 
 def rate_is_a_start(entry: Entry) -> bool:
