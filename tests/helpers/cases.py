@@ -29,6 +29,7 @@ _SPECIAL = {
     "MUON_ADV-auxiliary": dict(muon_adam_config=dict(kourkoutas_beta=True, use_AdEMAMix=True)),
     "ADAMW_ADV-int8": dict(state_precision="int8_sr", master_weights=True, centered_wd=0.5, centered_wd_mode="int4"),
     "AdEMAMix-int8": dict(state_precision="int8_sr"),
+    "AdEMAMix-warm-ups": dict(t_alpha=5, t_beta3=7, beta3=0.99),
     "LION-int8": dict(state_precision="int8_sr"),
     "ADAMW_ADV-normed": dict(normed_momentum=True, nesterov=True, fisher_wd=True, weight_decay=0.1, factored_2nd=True),
     "ADOPT_ADV-spectral": dict(spectral_normalization=True, orthogonal_gradient="iterative", centered_wd=0.5),

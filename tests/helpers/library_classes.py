@@ -35,6 +35,7 @@ CASES = {
     "Adam8bit": ("Adam8bit", dict(weight_decay=0.5, min_8bit_size=100), 0.1),
     "Lion8bit": ("Lion8bit", dict(weight_decay=0.5), 0.1),
     "AdEMAMix8bit": ("AdEMAMix8bit", dict(betas=(0.9, 0.99, 0.995)), 0.1),
+    "AdEMAMix8bit-warm-ups": ("AdEMAMix8bit", dict(betas=(0.9, 0.99, 0.995), t_alpha=40, t_beta3=30), 0.1),
     "adamw": ("AdamWScheduleFree", {}, 1e-3),
     "adamw-weighted": ("AdamWScheduleFree", dict(weight_decay=0.5, warmup_steps=25, r=1.5, weight_lr_power=1), 1e-3),
     "sgd": ("SGDScheduleFree", dict(lr=0.1, weight_decay=0.1, warmup_steps=5, momentum=0.8), 1e-3),
@@ -46,6 +47,7 @@ CASES = {
     "adafactor-momentum": ("Adafactor", dict(lr=1e-3, beta1=0.9, relative_step=False, scale_parameter=False), 1e-3),
     "bitsandbytes-32": ("AdamW", dict(weight_decay=0.5), 1e-3),
     "bitsandbytes-32-mix": ("AdEMAMix", dict(weight_decay=0.5), 1e-3),
+    "bitsandbytes-32-warm-ups": ("AdEMAMix", dict(t_alpha=30, t_beta3=45.5), 1e-3),
     **{f"plus-{label}": (PLUS, dict(d0=1e-4, **arguments), 1e-2) for label, arguments in _PLUS_VARIANTS.items()},
 }
 _HOMES = {PLUS: prodigyplus, "Prodigy": prodigyopt, "Lion": lion_pytorch, "Adafactor": transformers}

@@ -124,7 +124,6 @@ def assert_refused(optimizer, params, saved, message):
         (bitsandbytes.optim.LAMB, "AdamW8bit", "unorm_vec"),
         (bitsandbytes.optim.Lion8bit, "AdamW8bit", "bitsandbytes' Lion"),
         (bitsandbytes.optim.AdEMAMix8bit, "AdamW8bit", "bitsandbytes' AdEMAMix"),
-        (lambda p: bitsandbytes.optim.AdEMAMix8bit(p, t_alpha=50), "AdEMAMix8bit", "t_alpha=50"),
         (bitsandbytes.optim.AdamW8bit, "Adam", "decay is decoupled"),
         (pytorch_optimizer.Lion, "Lion", "not known from lion-pytorch"),
         (pytorch_optimizer.Prodigy, "Prodigy", "unknown algorithm"),

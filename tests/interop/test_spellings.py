@@ -150,7 +150,6 @@ def test_positions_that_would_be_misread_are_refused():
     [
         ("Adam", "decoupled_weight_decay", True),
         ("AdamW", "differentiable", True),
-        ("AdEMAMix", "t_alpha", 100),
         ("AdEMAMix", "t_alpha_beta3", 100),
         ("AdEMAMix", "optim_bits", 8),
         ("Lion", "decoupled_weight_decay", True),

@@ -25,7 +25,7 @@ NOT_NUMERICAL = {*UNIVERSAL_DEFAULTS, "foreach", "is_paged", "log_every", "fused
 OTHER_VALUES = dict(
     eps=0.05, eps2=0.5, xi=1.0, t0=2, optim_bits=8, min_8bit_size=5000, growth_rate=1.01, clip_threshold=2.0
 )
-OTHER_VALUES |= dict(step_sizes=[2e-4, 3e-4], n_sma_threshold=7, momentum=0.7)
+OTHER_VALUES |= dict(step_sizes=[2e-4, 3e-4], n_sma_threshold=7, momentum=0.7, t_alpha=5, t_beta3=5)
 # What must be set for a setting to have anything to act on, besides the switch that it declares.
 CONTEXT = dict(
     weight_lr_power=dict(warmup_steps=6),

@@ -57,6 +57,8 @@ READINGS = [
     (kohya("came_pytorch.CAME", "betas=.5,.6,.7"), "CAME", dict(beta3=0.7, weight_decay=0), ""),
     (kohya("prodigyplus.ProdigyPlusScheduleFree", "eps=None"), "PRODIGY_PLUS_SCHEDULE_FREE", dict(eps=None), ""),
     (kohya("pytorch_optimizer.AdEMAMix"), "AdEMAMix", dict(weight_decay=0, decoupled_decay=False), ""),
+    (kohya("bitsandbytes.optim.AdEMAMix8bit", "t_alpha=90"), "AdEMAMix_8BIT", dict(t_alpha=90, t_beta3=None), ""),
+    (simple("bnb-ademamix", optimizer_config="t_beta3=90"), "AdEMAMix", dict(t_alpha=None, t_beta3=90), ""),
     (kohya("pytorch_optimizer.Lion", "weight_decouple=False"), "LION", {}, "nothing like weight_decouple"),
     (kohya("bitsandbytes.optim.Adam", "weight_decay=0.1"), "ADAMW", dict(weight_decay=0.1), "decouples"),
     (kohya("AdamW", "eps=1 eps=2"), "ADAMW", dict(eps=2), "twice"),

@@ -17,9 +17,10 @@ if TYPE_CHECKING:
 
 _NESTED = "__bnb_optimizer_quant_state__"
 _BLOCK_SIZES = (256, 2048)  # the second before 0.44
+_GROUP = "betas eps weight_decay"
 _ONE_STATE = "step state1 qmap1 absmax1 max1 new_max1"
 _TWO_STATES = f"{_ONE_STATE} state2 qmap2 absmax2 max2 new_max2"
-NO_WARM_UPS = {"t_alpha": None, "t_beta3": None}  # AdEMAMix's, which we do not have
+NO_WARM_UPS = {"t_alpha": None, "t_beta3": None}  # AdEMAMix's
 _MIXING = " ".join(["alpha", *NO_WARM_UPS])
 _STATE = {"optim_bits": 32, "min_8bit_size": BACK_ENDS["min_8bit_size"]}
 _32_BIT: dict[str, Any] = {"usual": {**_STATE, "percentile_clipping": 100}, "state_type": "fp32"}
@@ -27,8 +28,8 @@ _8_BIT = {"args": None, "percentile_clipping": 100, "block_wise": True}
 
 _ADAMW = LibraryClass(**taking("ADAMW", "betas eps weight_decay"), **_32_BIT)
 ADEMAMIX = LibraryClass(
-    **taking("AdEMAMix", "alpha eps weight_decay", betas=("beta1", "beta2", "beta3")),
-    usual={**_STATE, **NO_WARM_UPS},
+    **taking("AdEMAMix", f"{_MIXING} eps weight_decay", betas=("beta1", "beta2", "beta3")),
+    usual=_STATE,
     state_type="fp32",
     back_ends=("min_8bit_size",),
 )
@@ -40,7 +41,13 @@ ADAM_8BIT = LibraryClass(
 )
 ADAMW_8BIT = replace(ADAM_8BIT, entry_name="ADAMW_8BIT", rate=1e-3)
 LION_8BIT = LibraryClass("LION_8BIT", defaults={"beta2": 0.99}, usual=_8_BIT, positions="args min_8bit_size")
-ADEMAMIX_8BIT = replace(ADEMAMIX, entry_name="AdEMAMix_8BIT", usual=NO_WARM_UPS, state_type=None)
+ADEMAMIX_8BIT = replace(
+    ADEMAMIX,
+    entry_name="AdEMAMix_8BIT",
+    usual={},
+    state_type=None,
+    positions=f"{_MIXING} eps weight_decay min_8bit_size is_paged",
+)
 
 
 def _classes() -> dict[str, LibraryClass]:
@@ -147,8 +154,8 @@ class _Bitsandbytes(CheckpointFormat):
 
     def export_group(self, export: Export, scalars: Sequence[Values]) -> dict[str, Any]:
         group = export.group
-        own = {"eps": 0.0, **present(group, "betas eps weight_decay alpha")}
-        return {**own, "betas": (*group["betas"], group["beta3"]), **NO_WARM_UPS} if "alpha" in group else own
+        own = {"eps": 0.0, **present(group, f"{_GROUP} {_MIXING}")}
+        return {**NO_WARM_UPS, **own, "betas": (*group["betas"], group["beta3"])} if "alpha" in group else own
 
     def export_state(self, export: Export, values: Values, shape: Shape) -> dict[str, Any]:
         momenta = momentum_or_zeros(values, shape) | present(values, "exp_avg_slow")
@@ -181,9 +188,6 @@ class _AdEMAMix(_Bitsandbytes):
         return len(betas) == 3
 
     def settings(self, group: dict[str, Any]) -> dict[str, Any]:
-        for name in NO_WARM_UPS:
-            if group.get(name):
-                raise StateError(f"The checkpoint has a warm-up ({name}={group[name]}), which this optimizer has not.")
         *betas, slow = group["betas"]
         return {**group, "betas": tuple(betas), "beta3": slow}
 
@@ -195,7 +199,6 @@ class _AdEMAMix(_Bitsandbytes):
         return {"step": state["step"], "exp_avg": fast, "exp_avg_slow": slow, "exp_avg_sq": _average(state, 2, shape)}
 
 
-_GROUP = "betas eps weight_decay"
 ADAM_FORMAT = _Adam("bitsandbytes' Adam or AdamW", _GROUP, _TWO_STATES, dropped=_MIXING)
 LION_FORMAT = _Lion("bitsandbytes' Lion", _GROUP, _ONE_STATE, dropped="eps")
-ADEMAMIX_FORMAT = _AdEMAMix("bitsandbytes' AdEMAMix", _GROUP, _TWO_STATES, "alpha", " ".join(NO_WARM_UPS))
+ADEMAMIX_FORMAT = _AdEMAMix("bitsandbytes' AdEMAMix", _GROUP, _TWO_STATES, _MIXING)

@@ -49,6 +49,7 @@ CLASSES = {
         **taking("AdEMAMix", "weight_decay alpha eps cautious", betas=_THREE, weight_decouple="decoupled_decay"),
         defaults={"weight_decay": 0.0, "decoupled_decay": False},
         usual={**_PLAIN, "t_alpha_beta3": None, "stable_adamw": False},
+        instead={"t_alpha_beta3": "Give that number to both t_alpha and t_beta3."},
         back_ends=("foreach",),
         rate=1e-3,
     ),

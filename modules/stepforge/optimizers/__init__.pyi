@@ -269,12 +269,12 @@ class AdEMAMix(_AdEMAMix):
 
     def __init__(
         self, params: Params, lr: float | Tensor = 0.001, betas: Sequence[float] = (0.9, 0.999), *,
-        beta3: float = 0.9999, alpha: float = 5.0, eps: float = 1e-08, weight_decay: float = 0.01,
-        decoupled_decay: bool = True, cautious: bool = False, is_paged: bool = False, state_precision: str = 'auto',
-        stochastic_rounding: bool = True, compiled_optimizer: bool | str = 'auto', weight_decouple: bool = True,
-        optim_bits: object = ..., t_alpha: object = ..., t_beta3: object = ..., fixed_decay: object = ...,
-        maximize: object = ..., t_alpha_beta3: object = ..., stable_adamw: object = ..., min_8bit_size: object = ...,
-        foreach: object = ..., **execution: Unpack[_Execution],
+        beta3: float = 0.9999, alpha: float = 5.0, t_alpha: float | None = None, t_beta3: float | None = None,
+        eps: float = 1e-08, weight_decay: float = 0.01, decoupled_decay: bool = True, cautious: bool = False,
+        is_paged: bool = False, state_precision: str = 'auto', stochastic_rounding: bool = True,
+        compiled_optimizer: bool | str = 'auto', weight_decouple: bool = True, optim_bits: object = ...,
+        fixed_decay: object = ..., maximize: object = ..., t_alpha_beta3: object = ..., stable_adamw: object = ...,
+        min_8bit_size: object = ..., foreach: object = ..., **execution: Unpack[_Execution],
     ) -> None: ...
 
 class MARS(_MARS):
@@ -396,11 +396,10 @@ class AdEMAMix8bit(_AdEMAMix8bit):
     """A replacement for bitsandbytes' class of this name, whose checkpoints it continues."""
 
     def __init__(
-        self, params: Params, lr: float | Tensor = 0.001, betas: Sequence[float] = (0.9, 0.999), *,
-        beta3: float = 0.9999, alpha: float = 5.0, eps: float = 1e-08, weight_decay: float = 0.01,
-        min_8bit_size: int = 4096, is_paged: bool = False, state_precision: str = 'int8_sr',
-        stochastic_rounding: bool = True, compiled_optimizer: bool | str = 'auto', t_alpha: object = ...,
-        t_beta3: object = ..., **execution: Unpack[_Execution],
+        self, params: Params, lr: float | Tensor = 0.001, betas: Sequence[float] = (0.9, 0.999), alpha: float = 5.0,
+        t_alpha: float | None = None, t_beta3: float | None = None, eps: float = 1e-08, weight_decay: float = 0.01,
+        min_8bit_size: int = 4096, is_paged: bool = False, *, beta3: float = 0.9999, state_precision: str = 'int8_sr',
+        stochastic_rounding: bool = True, compiled_optimizer: bool | str = 'auto', **execution: Unpack[_Execution],
     ) -> None: ...
 
 class Lion8bit(_Lion8bit):

@@ -6,6 +6,11 @@ Update rule:
     v = beta2 v + (1 - beta2) g^2
     u = (m / (1 - beta1^t) + alpha s) / (sqrt(v / (1 - beta2^t)) + eps)
     w = w - lr (u + weight_decay w)
+    With t_alpha, alpha is multiplied by min(t / t_alpha, 1).
+    With t_beta3, 1 / ln(beta3) is (1 - p) / ln(beta1) + p / ln(beta3), where p = min(t / t_beta3, 1).
+
+The warm-ups are those of bitsandbytes' AdEMAMix. Its `_ReferenceAdEMAMix` agrees only for the first tensor of a group,
+since it applies them again for each further one. A beta3 below beta1 is not warmed up.
 
 Paper: Pagliardini, Ablin and Grangier, "The AdEMAMix Optimizer: Better, Faster, Older", arXiv 2409.03137.
 """
@@ -26,6 +31,8 @@ class AdEMAMixSettings(Settings):
     beta2: float
     beta3: float
     alpha: float
+    t_alpha: float | None
+    t_beta3: float | None
     eps: float
     decoupled_decay: bool = True  # always, in the class that has no such switch
     cautious: bool = False
@@ -37,7 +44,16 @@ def ademamix(settings: AdEMAMixSettings, shape: Shape) -> Rule:
     return assemble(
         settings,
         SecondMoment(settings.beta2),
-        AddSlowMomentum(fast, settings.beta3, settings.alpha),
+        AddSlowMomentum(
+            fast,
+            settings.beta3,
+            settings.alpha,
+            raises_alpha=bool(settings.t_alpha),
+            alpha_steps=settings.t_alpha or 0,
+            raises_beta=bool(settings.t_beta3),
+            beta_steps=settings.t_beta3 or 0,
+            first_beta=settings.beta1,
+        ),
         SecondMomentBias(settings.beta2),
         Normalise(settings.eps),
         coupled=not settings.decoupled_decay,

@@ -264,6 +264,12 @@ class SlowMomentum:
         "Slow beta", "How much of the slow momentum is kept at each step.", UP_TO_ONE, needs="use_AdEMAMix"
     )
     alpha: float | None = option("Slow weight", "The slow momentum's weight.", NON_NEGATIVE, needs="use_AdEMAMix")
+    t_alpha: float | None = option(
+        "Slow weight warm-up", "Steps over which the slow momentum's weight rises from 0.", NON_NEGATIVE, optional=True
+    )
+    t_beta3: float | None = option(
+        "Beta 3 warm-up", "Steps over which beta 3 rises from beta 1 to its value.", NON_NEGATIVE, optional=True
+    )
     Simplified_AdEMAMix: bool | None = option(
         "Simplified AdEMAMix", "Sums gradients, and adds the current one with a large weight."
     )

@@ -82,6 +82,7 @@ ADEMAMIX = Declaration(
     keywords={
         "beta3": 0.9999,
         "alpha": 5.0,
+        **bitsandbytes.NO_WARM_UPS,
         "eps": 1e-8,
         "weight_decay": 0.01,
         "decoupled_decay": True,

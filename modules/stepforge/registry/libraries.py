@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from stepforge.interop.bitsandbytes import NO_WARM_UPS
 from stepforge.options import OPTIONS
 from stepforge.options.library import LIBRARY_OPTIONS
 from stepforge.options.option import UP_TO_ONE
@@ -188,7 +189,7 @@ OWN_BUILDS = (
         "AdEMAMix_8BIT",
         "AdEMAMix8bit",
         "AdEMAMix with 8-bit state.",
-        {**_ADAM, "beta3": 0.9999, "alpha": 5.0, "weight_decay": 0.01, "is_paged": False},
+        {**_ADAM, "beta3": 0.9999, "alpha": 5.0, **NO_WARM_UPS, "weight_decay": 0.01, "is_paged": False},
         **_third_beta("How much of the slow momentum is kept at each step."),
     ),
     _bnb(

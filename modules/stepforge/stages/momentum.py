@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from stepforge.stages.context import StepContext
-from stepforge.stages.maths import log_of, size, total
+from stepforge.stages.maths import TINY, log_of, size, total
 from stepforge.stages.slots import Kind, Slot
 from stepforge.stages.stage import Number, Stage, WholeTensorStage
 
@@ -50,6 +50,16 @@ def momentum(
     return Momentum(beta, slot, nesterov, beta if share is None else share, normed)
 
 
+def _progress(step: StepContext, length: str) -> Tensor:
+    """How much of a warm-up is over with this step. It counts the tensor's own steps, so a skipped one adds nothing."""
+    return ((step.steps_done + 1) / step.numbers[length]).clamp(max=1)
+
+
+def _log_beta_between(first: Tensor, last: Tensor, progress: Tensor) -> Tensor:
+    """The log of the beta whose half-life lies that far between those of two others, which are given as logs."""
+    return 1 / ((1 - progress) / first + progress / last)
+
+
 class SummedMomentum(Stage):
     """m = beta m + u. With `adds_gradient` the update is m + alpha_grad u, as in Simplified AdEMAMix.
 
@@ -81,8 +91,7 @@ class SummedMomentum(Stage):
         numbers, count = step.numbers, step.steps_done + 1
         beta, log_beta = numbers["beta1"], numbers["log_sum_beta"]
         if self.warms_up:
-            progress = (count / numbers["beta1_warmup"]).clamp(max=1)
-            log_beta = 1 / ((1 - progress) / numbers["first_log_beta1"] + progress / log_beta)
+            log_beta = _log_beta_between(numbers["first_log_beta1"], log_beta, _progress(step, "beta1_warmup"))
             beta = log_beta.exp()
         summed = step[self.slot].mul_(beta).add_(step.update)
         step.update = torch.addcmul(summed, step.update, numbers["alpha_grad"]) if self.adds_gradient else summed
@@ -93,11 +102,20 @@ class SummedMomentum(Stage):
 
 
 class AddSlowMomentum(Stage):
-    """AdEMAMix: run the `fast` stages on u, and add alpha s, where s = beta s + (1 - beta) u."""
+    """AdEMAMix: run the `fast` stages on u, and add alpha s, where s = beta s + (1 - beta) u.
+
+    `raises_alpha` takes alpha linearly from 0 to its value, over `alpha_steps`. `raises_beta` does that for beta's
+    half-life, from that of `first_beta`, over `beta_steps`.
+    """
 
     fast: tuple[Stage, ...]
     beta: Number
     alpha: Number
+    raises_alpha: bool = False
+    alpha_steps: Number = 0.0
+    raises_beta: bool = False
+    beta_steps: Number = 0.0
+    first_beta: Number = 0.0
 
     @property
     def elementwise(self) -> bool:
@@ -109,15 +127,27 @@ class AddSlowMomentum(Stage):
 
     def numbers(self) -> dict[str, float]:
         numbers = {"slow_rate": 1 - self.beta, "slow_weight": self.alpha}
+        if self.raises_alpha:
+            numbers["t_alpha"] = self.alpha_steps
+        if self.raises_beta:
+            first, last = (min(log_of(beta), -TINY) for beta in (min(self.first_beta, self.beta), self.beta))
+            numbers |= {"t_beta3": self.beta_steps, "first_log_beta3": first, "log_beta3": last}
         for stage in self.fast:
             numbers |= stage.numbers()
         return numbers
 
     def apply(self, step: StepContext) -> None:
-        slow = step[EXP_AVG_SLOW].lerp_(step.update, step.numbers["slow_rate"])
+        numbers = step.numbers
+        rate, alpha = numbers["slow_rate"], numbers["slow_weight"]
+        if self.raises_alpha:
+            alpha = alpha * _progress(step, "t_alpha")
+        if self.raises_beta:
+            log_beta = _log_beta_between(numbers["first_log_beta3"], numbers["log_beta3"], _progress(step, "t_beta3"))
+            rate = torch.expm1(log_beta).neg()
+        slow = step[EXP_AVG_SLOW].lerp_(step.update, rate)
         for stage in self.fast:
             stage.apply(step)
-        step.update = torch.addcmul(step.update, slow, step.numbers["slow_weight"])
+        step.update = torch.addcmul(step.update, slow, alpha)
 
 
 class Cautious(WholeTensorStage):

@@ -11,6 +11,7 @@ from torch import Tensor
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.trackers.base_rate import BASE_RATE
+from stepforge.interop.bitsandbytes import NO_WARM_UPS
 from stepforge.options.defaults import ADDITION_DEFAULTS, DIAGNOSTICS_DEFAULTS
 from stepforge.registry.declaration import Declaration
 
@@ -21,7 +22,7 @@ LABELS = ("stepforge_format", "stepforge_algorithm", "stepforge_shapes", "stepfo
 SAVED_BASE_RATE = "base_lr"
 _NEVER_SAVED = ("params", "compile_backend", "ema_offload", "is_paged", *DIAGNOSTICS_DEFAULTS)
 _NEWER_SWITCHES = "polar_express scaled_wd spectral_scaling k_gradual_warmup adam_k_gradual_warmup factor_matrices_only"
-SAVED_WHEN_ON = {**ADDITION_DEFAULTS, **dict.fromkeys(_NEWER_SWITCHES.split(), False)}
+SAVED_WHEN_ON = {**ADDITION_DEFAULTS, **dict.fromkeys(_NEWER_SWITCHES.split(), False), **NO_WARM_UPS}
 # How a run is executed belongs to the machine that it runs on, so a checkpoint does not bring these along.
 LOCAL = (
     "compiled_optimizer",

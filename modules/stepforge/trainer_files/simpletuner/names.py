@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from stepforge.interop import bitsandbytes, simpletuner
+from stepforge.interop import simpletuner
 from stepforge.interop.library_class import taking
 from stepforge.trainer_files.common import libraries
 from stepforge.trainer_files.common.optimizer_class import OptimizerClass, is_alike
@@ -81,7 +81,7 @@ def _bitsandbytes() -> dict[str, OptimizerClass]:
             for paged in ("", "Paged") if name not in ("Adagrad", "Adam") else ("",):
                 built = libraries.get(f"bitsandbytes.optim.{paged}{name}{bits}")
                 if name == "AdEMAMix":  # a file has no way to give three betas
-                    built = replace(built.without(["betas"]), usual={**built.usual, **bitsandbytes.NO_WARM_UPS})
+                    built = built.without(["betas"])
                 row = f"bnb-{name.casefold()}{bits}{'-paged' if paged else ''}"
                 found[row] = built.but(eps=1e-6) if name == "AdamW" else built
     return found
