@@ -16,7 +16,7 @@ FOLDERS = sorted({path.parent for path in TREES})
 # A folder imports only from itself and from the rows below its own.
 LAYERS = [
     "__main__ reference stub",
-    "cli",
+    "cli installer",
     "lab",
     "plugins",
     "preflight",

@@ -1,4 +1,7 @@
-"""The trainers that stepforge attaches to, and how to find each one's folder."""
+"""The trainers that stepforge attaches to, and how to find each one's folder and Python.
+
+The installer reads this before anything is installed, so it imports only what needs no other package.
+"""
 
 import sys
 from importlib.util import find_spec
@@ -10,6 +13,8 @@ from stepforge.utils.packages import is_installed
 from stepforge_hook import PACKAGES
 
 _INNER_FOLDERS = ("", "src", "sd-scripts", "backend/sd_scripts")  # where musubi-tuner and two GUIs keep the code
+_ENVIRONMENTS = ("venv", ".venv", "conda_env", "env", "python_embeded")  # the last is portable ai-toolkit's spelling
+_PYTHONS = ("Scripts/python.exe", "python.exe") if sys.platform == "win32" else ("bin/python",)
 
 
 class Trainer(NamedTuple):
@@ -28,6 +33,10 @@ class Trainer(NamedTuple):
     def is_in(self, folder: Path) -> bool:
         return any((folder / mark).is_file() for mark in self.marks)
 
+    def within(self, folder: Path) -> Path | None:
+        """The trainer's folder, if it is this one or lies where a GUI keeps it."""
+        return next(filter(self.is_in, (folder / inner for inner in _INNER_FOLDERS)), None)
+
     def find(self, given: Path | None = None) -> Path | None:
         """The trainer's folder: the given one, one around this environment or directory, or an installed package's."""
         if given is None:
@@ -37,7 +46,7 @@ class Trainer(NamedTuple):
             nearby += [Path(folder).parent for folder in (spec and spec.submodule_search_locations) or ()]
         else:
             nearby = [given.resolve()]
-        found = next(filter(self.is_in, (folder / inner for folder in nearby for inner in _INNER_FOLDERS)), None)
+        found = next(filter(None, map(self.within, nearby)), None)
         if given is not None and found is None:
             raise ConfigError(f"{given} is not {self.possessive} folder, which has {self.marks[0]}.")
         return found
@@ -86,3 +95,12 @@ def trainer_named(name: str) -> Trainer:
     if (found := TRAINERS.get(_OTHER_NAMES.get(folded, folded))) is None:
         raise ConfigError(f"There is no trainer {name!r}. {nearest(name, TRAINERS)} They are {', '.join(TRAINERS)}.")
     return found
+
+
+def python_of(environment: Path) -> Path | None:
+    return next(filter(Path.is_file, (environment / python for python in _PYTHONS)), None)
+
+
+def pythons_in(folder: Path) -> list[Path]:
+    """Those of the environments that trainers and their launchers make in a folder."""
+    return [python for name in _ENVIRONMENTS if (python := python_of(folder / name))]

@@ -11,11 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stepforge.errors import ConfigError, clipped
-from stepforge.trainer_files.trainers import Trainer
+from stepforge.trainer_files.trainers import Trainer, pythons_in
 from stepforge.utils.tables import printable
 
-_ENVIRONMENTS = ("venv", ".venv", "conda_env", "env")
-_PYTHONS = ("Scripts/python.exe", "python.exe") if sys.platform == "win32" else ("bin/python",)
 _PROBE = """
 import importlib.util, json, sys, stepforge_hook
 has = lambda name: importlib.util.find_spec(name) is not None
@@ -31,10 +29,9 @@ def find_python(trainer: Trainer, root: Path, given: Path | None) -> tuple[Path,
 
     It is the given one, that of an environment in the trainer's folder or in a GUI's around it, or this one.
     """
-    own = [folder / name / python for folder in (root, root.parent) for name in _ENVIRONMENTS for python in _PYTHONS]
     if given and not given.is_file():
         raise ConfigError(f"--python: there is no file {given}.")
-    for python in [given.absolute()] if given else [*filter(Path.is_file, own), Path(sys.executable)]:
+    for python in [given.absolute()] if given else [*pythons_in(root), *pythons_in(root.parent), Path(sys.executable)]:
         with tempfile.TemporaryDirectory() as scratch:
             command = [str(python), "-c", _PROBE, trainer.needs]
             done = subprocess.run(command, env=_variables(python), cwd=scratch, capture_output=True, check=False)

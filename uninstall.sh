@@ -1,0 +1,3 @@
+#!/bin/sh
+# Removes stepforge from a trainer.
+exec sh "$(dirname "$0")/install.sh" --undo "$@"
