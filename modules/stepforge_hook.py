@@ -42,17 +42,7 @@ class Finder:
             return None
         from importlib.machinery import PathFinder
 
-        spec: Any = PathFinder.find_spec(name, path)
-        if spec is None:
-            return None
-        execute, patch = spec.loader.exec_module, self.patches[name]
-
-        def exec_module(module: "ModuleType") -> None:
-            execute(module)
-            patch(module)
-
-        spec.loader.exec_module = exec_module
-        return spec  # type: ignore[no-any-return]
+        return _patching(PathFinder.find_spec(name, path), self.patches[name])
 
     def _look(self, folders: "Sequence[str]") -> None:
         try:
@@ -63,9 +53,39 @@ class Finder:
             self._has_failed = True
             print(
                 f"stepforge: the plugin could not be loaded, so it builds no optimizer and none of its settings act. "
-                f"{error!r}. Install stepforge again, or run `stepforge detach {self.trainer}`.",
+                f"{error!r}. Run stepforge's installer again, or its uninstaller.",
                 file=sys.stderr,
             )
+
+
+class TorchFinder:
+    """Starts `stepforge run` once the script imports torch. Scripts set torch's environment variables before that."""
+
+    def find_spec(self, name: str, path: "Sequence[str] | None", target: object = None) -> "ModuleSpec | None":
+        if name != "torch":
+            return None
+        specs = (finder.find_spec(name, path) for finder in sys.meta_path if not isinstance(finder, TorchFinder))
+        return _patching(next(filter(None, specs), None), self._start)
+
+    @staticmethod
+    def _start(_: "ModuleType") -> None:
+        from stepforge.plugins.scripts.interception import intercept_optimizers
+
+        intercept_optimizers()
+
+
+def _patching(spec: "Any", patch: "Callable[[ModuleType], None]") -> "ModuleSpec | None":
+    """The spec, changed so that its module is patched once it has run."""
+    if spec is None:
+        return None
+    execute = spec.loader.exec_module
+
+    def exec_module(module: "ModuleType") -> None:
+        execute(module)
+        patch(module)
+
+    spec.loader.exec_module = exec_module
+    return spec  # type: ignore[no-any-return]
 
 
 finders: "dict[str, Finder]" = {}

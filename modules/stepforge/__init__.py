@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from stepforge.factory import create_optimizer as create_optimizer
     from stepforge.optimizers import *  # noqa: F403
     from stepforge.plugins.optimizer import Optimizer as Optimizer
+    from stepforge.plugins.scripts.averages import save_averages as save_averages
+    from stepforge.plugins.scripts.replacing import for_trainer as for_trainer
 
     __all__: list[str]
 
@@ -43,6 +45,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "create_optimizer": "factory",
     "Optimizer": "plugins.optimizer",
+    "for_trainer": "plugins.scripts.replacing",
+    "save_averages": "plugins.scripts.averages",
     "KeepBest": "best.keeper",
     "FusedBackPass": "core.fused",
     "install_fused_back_pass": "core.fused",

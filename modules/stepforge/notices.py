@@ -46,6 +46,11 @@ def building() -> Iterator[None]:
         _BUILDING.reset(token)
 
 
+def is_building() -> bool:
+    """Whether stepforge itself is building an optimizer, which may be a library's."""
+    return _BUILDING.get()
+
+
 def await_first_step(optimizer: object | None) -> None:
     """Remember the newest optimizer until it takes its first step. Pass None once one has."""
     global _unstepped

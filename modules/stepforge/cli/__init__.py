@@ -18,6 +18,7 @@ from stepforge.cli import (
     bench,
     check,
     compare,
+    convert,
     describe,
     doctor,
     export,
@@ -25,6 +26,7 @@ from stepforge.cli import (
     memory,
     onetrainer,
     report,
+    run,
     train,
 )
 from stepforge.errors import StepforgeError, StepforgeWarning, nearest, one_line
@@ -37,7 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     installed = next((each.version for each in metadata.distributions(name="stepforge")), "(not installed)")
     parser.add_argument("--version", action="version", version=f"stepforge {installed}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (describe, export, check, train, report, compare, memory, bench, doctor, gui, attach, onetrainer):
+    for module in (describe, export, check, train, report, compare, memory, bench, doctor, gui):
+        module.add_commands(commands)
+    for module in (attach, run, convert, onetrainer):
         module.add_commands(commands)
     if not argv or argv[0].startswith("-"):
         parser.parse_args(argv)
@@ -45,7 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if argv[0] not in commands.choices:
         parser.error(f"there is no command {argv[0]!r}. {nearest(argv[0], commands.choices)}")
-    arguments = commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    own_words, script_words = run.split(argv[1:]) if argv[0] == "run" else (argv[1:], [])
+    arguments = commands.choices[argv[0]].parse_intermixed_args(own_words, argparse.Namespace(script=script_words))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a Windows console may not have a preset's letters
     try:

@@ -26,7 +26,7 @@ _STATE = {"optim_bits": 32, "min_8bit_size": BACK_ENDS["min_8bit_size"]}
 _32_BIT: dict[str, Any] = {"usual": {**_STATE, "percentile_clipping": 100}, "state_type": "fp32"}
 _8_BIT = {"args": None, "percentile_clipping": 100, "block_wise": True}
 
-_ADAMW = LibraryClass(**taking("ADAMW", "betas eps weight_decay"), **_32_BIT)
+_ADAMW = LibraryClass(**taking("ADAMW", "betas eps weight_decay"), **_32_BIT, ignored={"amsgrad": False})
 ADEMAMIX = LibraryClass(
     **taking("AdEMAMix", f"{_MIXING} eps weight_decay", betas=("beta1", "beta2", "beta3")),
     usual=_STATE,

@@ -76,7 +76,7 @@ class Optimizer(_Base):
         context = _CONTEXT.get() or TrainerContext()
         with building():
             with silenced() if context.optimizers_built else nullcontext():
-                config = _config({PRESET: preset, **overrides}, lr)
+                config = configured({PRESET: preset, **overrides}, lr)
                 inventory = take_inventory(_listed_params(params))
                 resolution = _resolve_with_group_rates(config, inventory)
                 _refuse_unsaved_average(resolution)
@@ -96,7 +96,7 @@ class Optimizer(_Base):
         """Never runs. Trainers read its signature."""
 
 
-def _config(arguments: Mapping[str, Any], rate: float | None) -> OptimizerConfig:
+def configured(arguments: Mapping[str, Any], rate: float | None) -> OptimizerConfig:
     base = selected(arguments, _preset_config)
     config = OwnClass.of(base).configured({**arguments, **({} if rate is None else {"lr": rate})})
     if RATE in base.to_dict() and base.learning_rate != config.learning_rate:

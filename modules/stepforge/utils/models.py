@@ -79,11 +79,16 @@ def models_of(params: Iterable[Tensor]) -> list[nn.Module]:
     return list({id(model): model for model in models}.values())
 
 
-def instances_of(kind: type) -> list[Any]:
-    """The program's live objects of a Python class and its subclasses."""
+def with_subclasses(kind: type) -> list[type]:
     kinds = [kind]
     for each in kinds:
         kinds += each.__subclasses__()
+    return kinds
+
+
+def instances_of(kind: type) -> list[Any]:
+    """The program's live objects of a Python class and its subclasses."""
+    kinds = with_subclasses(kind)
     was_frozen = gc.get_freeze_count()
     gc.unfreeze()  # a search passes over frozen objects
     found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]

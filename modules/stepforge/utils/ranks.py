@@ -1,5 +1,6 @@
 """Whether there are several processes, and work that one of them does for all."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +13,11 @@ Result = TypeVar("Result")
 
 def has_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def is_first_process() -> bool:
+    """Whether this process speaks for the run. Launchers tell a rank its number before it joins the others."""
+    return dist.get_rank() == 0 if has_ranks() else os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
 
 
 def by_leader(work: Callable[[], Result], rank: int) -> Result:

@@ -1,12 +1,14 @@
 """Puts averaged weights into the model for sampling and saving, and the training weights back."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from stepforge.core.groups import Groups
+from stepforge.core.results import StepResults
 from stepforge.core.trackers.base import Tracker
 from stepforge.engine.ambient import lasting_tensors
 from stepforge.engine.batch import State
@@ -25,27 +27,40 @@ TRAIN_MODE = "train_mode"  # trainers read it in the groups of schedule-free opt
 _SHOWN = Slot("shown_weights", Kind.COPY).name  # the average, if the loaded state no longer gives it
 
 
+Event = Literal["step", "eval", "train", "load"]  # each but a step only where it changes what the model holds
+
+
+class Saver(Protocol):
+    """Puts the averages into the model's saved files while the model itself holds the training weights."""
+
+    gives_averages: bool  # if so, a checkpoint must hold the training weights
+
+    def follow(self, event: Event) -> None: ...
+
+
 class Averages(Tracker):
     """Keeps a copy of the training weights in host memory, because recomputing them would not be exact."""
 
     def __init__(self) -> None:
         self.are_shown = False
+        self.saver: Saver | None = None
         self._mode = True
 
     def show(self, groups: Groups) -> None:
         """Put the averages into the model, for `eval()`."""
+        if self.are_shown and self.saver:  # keep what has been loaded since, such as the Trainer's best model
+            self._tell_saver("eval")
+            return
         self.hide(groups)
-        averaged = [(param, state) for param, state in _stepped(groups) if _has_average(state)]
-        _require_storage(averaged)
+        averaged = _averaged(groups)
         self.are_shown = bool(averaged)
         self._tell_mode(groups, False)
-        with lasting_tensors():
-            for param, state in averaged:  # all before any is written, since some may share memory
-                state[SET_ASIDE] = param.to("cpu", copy=True)
+        _set_aside(averaged)  # all before any is written, since some may share memory
         for param, state in averaged:
             param.copy_(_average(state, param.device))
         if averaged:
             groups.sharding.drop_gathered_weights()
+            self._tell_saver("eval")
 
     def hide(self, groups: Groups) -> None:
         """Put the training weights back, for `train()`."""
@@ -58,7 +73,22 @@ class Averages(Tracker):
                 state.pop(_SHOWN, None)
             groups.sharding.drop_gathered_weights()
             self.are_shown = False
+            self._tell_saver("train")
         self._tell_mode(groups, True)
+
+    @contextmanager
+    def as_saved(self, groups: Groups) -> Iterator[None]:
+        """Give the state the form of eval mode while it is saved, if the saved model holds the averages."""
+        is_needed = self.saver is not None and self.saver.gives_averages and not self.are_shown
+        averaged, mode = _averaged(groups) if is_needed else [], self._mode
+        try:
+            _set_aside(averaged)
+            self._tell_mode(groups, mode and not averaged)
+            yield
+        finally:
+            for _, state in averaged:
+                state.pop(SET_ASIDE, None)
+            self._tell_mode(groups, mode)
 
     def before_load(self, groups: Groups, incoming: Mapping[Any, Any]) -> None:
         """Leave eval mode for a checkpoint that was saved in train mode. Weights that the trainer has loaded stay."""
@@ -79,12 +109,21 @@ class Averages(Tracker):
         if not self._mode:
             self._tell_mode(groups, True)
 
+    def end_step(self, groups: Groups, results: StepResults) -> None:
+        self._tell_saver("step")
+
     def load(self, groups: Groups, found: Mapping[Tensor, Any]) -> None:
         self.are_shown = shows_averages(groups)
         self._tell_mode(groups, not self.are_shown)
+        if self.are_shown:
+            self._tell_saver("load")
 
     def unpickle(self, groups: Groups, pickled: None) -> None:
         self.load(groups, {})
+
+    def _tell_saver(self, event: Event) -> None:
+        if self.saver is not None:
+            self.saver.follow(event)
 
     def _tell_mode(self, groups: Groups, is_training: bool) -> None:
         self._mode = is_training
@@ -96,6 +135,14 @@ class Averages(Tracker):
 def shows_averages(groups: Groups) -> bool:
     """Whether the model holds averaged weights in place of the training weights."""
     return any(SET_ASIDE in state for _, state in _stepped(groups))
+
+
+def average_beside(param: Tensor, state: State) -> Tensor | None:
+    """The average of training weights that stay in the model. It may be the state's own tensor."""
+    if SET_ASIDE in state or not _has_average(state):
+        return None
+    _require_storage([(param, state)])
+    return _average({**state, SET_ASIDE: param}, param.device)
 
 
 def holds_average(keys: Collection[str]) -> bool:
@@ -123,6 +170,18 @@ def average_to_remember(saved: State, fitted: State) -> State:
         return {}
     with lasting_tensors():
         return {_SHOWN: _average(saved, kept.device).to("cpu", kept.dtype, copy=True)}
+
+
+def _averaged(groups: Groups) -> list[tuple[Tensor, State]]:
+    averaged = [(param, state) for param, state in _stepped(groups) if _has_average(state)]
+    _require_storage(averaged)
+    return averaged
+
+
+def _set_aside(averaged: list[tuple[Tensor, State]]) -> None:
+    with lasting_tensors():
+        for param, state in averaged:
+            state[SET_ASIDE] = param.to("cpu", copy=True)
 
 
 def _require_storage(stepped: list[tuple[Tensor, State]]) -> None:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stepforge.errors import ConfigError, clipped
+from stepforge.plugins.attaching.child import python_path
 from stepforge.trainer_files.trainers import Trainer, pythons_in
 from stepforge.utils.tables import printable
 
@@ -51,8 +52,8 @@ def find_python(trainer: Trainer, root: Path, given: Path | None) -> tuple[Path,
 
 
 def _variables(python: Path) -> dict[str, str]:
-    firsts = {"PATH": python.parent, "PYTHONPATH": Path(__file__).absolute().with_name("child")}
-    paths = {name: os.pathsep.join(filter(None, [str(first), os.environ.get(name)])) for name, first in firsts.items()}
+    programs = os.pathsep.join(filter(None, [str(python.parent), os.environ.get("PATH")]))
+    paths = {"PATH": programs, "PYTHONPATH": python_path()}
     return {**os.environ, **paths, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
 
 

@@ -1,4 +1,4 @@
-"""Python imports this as it starts. It attaches stepforge in a sweep's processes, and in no other of the environment.
+"""Python imports this as it starts. It attaches stepforge in the processes of a sweep or of `stepforge run`.
 
 Unlike a script around the trainer's, it also reaches the ranks that the trainer spawns.
 """
@@ -13,7 +13,7 @@ _HERE = Path(__file__).parent
 
 
 class Lender:
-    """Gives an environment that lacks stepforge the sweep's own, and none of the packages beside it."""
+    """Gives an environment that lacks stepforge the starter's own, and none of the packages beside it."""
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -27,6 +27,10 @@ if __name__ == "sitecustomize":
         import stepforge_hook
 
         stepforge_hook.attach(trainer)
+    if os.environ.get("STEPFORGE_RUN"):
+        import stepforge_hook
+
+        sys.meta_path.insert(0, stepforge_hook.TorchFinder())
     hidden = PathFinder.find_spec(__name__, [folder for folder in sys.path if Path(folder) != _HERE])
     if hidden and hidden.loader:  # the environment's own, which must still run
         hidden.loader.exec_module(module_from_spec(hidden))

@@ -1,0 +1,1 @@
+"""`stepforge run`, and the ways into transformers' Trainer, Lightning and diffusers' scripts."""
