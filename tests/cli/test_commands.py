@@ -10,6 +10,7 @@ import pytest
 
 from stepforge import list_presets, registry
 from stepforge.cli import main
+from stepforge.utils.commands import pip_command
 from trainer_files import SAMPLES, sample, settings_in
 
 
@@ -47,7 +48,7 @@ def test_list_and_show_name_both_builds_and_ask_only_for_the_package_in_use(caps
     out = capsys.readouterr().out
     assert "as stepforge.AdamW8bit." in out and "which needs bitsandbytes" in out and "pip install" not in out
     assert main(["show", "ADAMW_8BIT", "use_library=true"]) == 0
-    assert "as bitsandbytes.optim.AdamW8bit. [pip install bitsandbytes]" in capsys.readouterr().out
+    assert f"as bitsandbytes.optim.AdamW8bit. [{pip_command('bitsandbytes')}]" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -190,7 +190,7 @@ def test_a_move_says_that_rounding_is_idle_beside_kahan_summation(tmp_path):
 
 def test_sd_scripts_gets_a_class_that_refuses_to_lose_its_average(tmp_path, caplog):
     data, _ = after_export(kohya("AdamW8bit"), "ADAMW_8BIT", dict(ema_decay=0.5), tmp_path)
-    assert data["optimizer_type"] == "stepforge.Optimizer" and "`stepforge attach sd-scripts`" in caplog.text
+    assert data["optimizer_type"] == "stepforge.Optimizer" and "-m stepforge attach sd-scripts`" in caplog.text
 
 
 ON = {"use_ema": True, "ema_decay": 0.9}

@@ -241,7 +241,7 @@ def test_a_device_that_is_no_card_has_no_size(device, monkeypatch):
 def test_a_preset_is_sent_to_memory(capsys):
     Path("preset.json").write_text('{"optimizer": "ADAMW_ADV", "stepforge_format": 1}')
     status, said = run(capsys, "preset.json")
-    assert (status, "stepforge memory MODEL PRESET" in said) == (2, True)
+    assert (status, "-m stepforge memory MODEL " in said) == (2, True)
 
 
 def test_unsaved_edits_of_the_optimizer_count():

@@ -355,7 +355,7 @@ def test_kohyas_fused_backward_pass_stays_on_our_core_and_goes_with_a_library(tm
     export_kohya(OptimizerConfig("ADAMW_8BIT"), path)
     section = tomlkit.parse(path.read_text())["optimizer_arguments"]
     assert (section["optimizer_type"], section["fused_backward_pass"]) == ("stepforge.AdamW8bit", True)
-    assert "`stepforge attach sd-scripts`" in caplog.text
+    assert "-m stepforge attach sd-scripts`" in caplog.text
     with pytest.warns(StepforgeWarning, match="no fused back pass for this optimizer"):
         export_kohya(OptimizerConfig("RADAM"), path)
     section = tomlkit.parse(path.read_text())["optimizer_arguments"]

@@ -87,7 +87,7 @@ def test_use_library_escapes_a_takeover(attach, tmp_path):
 
 def test_an_attached_onetrainer_gets_our_build_for_what_its_own_lacks(attach, tmp_path):
     bf16 = onetrainer(lora_weight_dtype="BFLOAT_16", optimizer={"optimizer": "ADAFACTOR"})
-    with pytest.raises(ConfigError, match="`stepforge attach onetrainer` first"):
+    with pytest.raises(ConfigError, match="-m stepforge attach onetrainer` first"):
         export(OptimizerConfig("ADAMW_8BIT"), written(bf16, tmp_path))
     attach("onetrainer", takes_all=False)
     for content, config, key in (

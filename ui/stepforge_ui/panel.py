@@ -10,6 +10,7 @@ import customtkinter as ctk
 
 from stepforge import OptimizerConfig, registry
 from stepforge.forms.config_form import ConfigForm
+from stepforge.utils.commands import pip_command
 from stepforge_ui.background import MODEL_SIZES, DoctorCheck, EstimateProcess
 from stepforge_ui.model import PanelModel
 from stepforge_ui.rows import Row, Section
@@ -209,4 +210,4 @@ class OptimizerPanel(ctk.CTkFrame):  # type: ignore[misc]
 
 
 def _install_command(entry: registry.Entry) -> str:
-    return f"pip install {entry.package.requirement}" if entry.package else ""
+    return pip_command(entry.package.requirement) if entry.package else ""

@@ -26,6 +26,7 @@ from stepforge.diagnostics.length import judge_length
 from stepforge.diagnostics.scores import FINISHED, OUT_OF_PATIENCE, Score, Scores
 from stepforge.errors import ConfigError, StateError, one_line
 from stepforge.notices import note
+from stepforge.utils.commands import own_command
 from stepforge.utils.files import user_path
 from stepforge.utils.models import models_of
 from stepforge.utils.ranks import by_leader, has_ranks
@@ -155,7 +156,7 @@ class KeepBest:
         with self._survived():
             self._publish()
         length = judge_length(record)
-        self._say(f'{length.title}. {length.text} To see the losses: stepforge report "{self._files.record}"')
+        self._say(f"{length.title}. {length.text} To see the losses: {own_command('report', self._files.record)}")
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs beside the record on disk."""

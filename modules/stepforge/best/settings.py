@@ -8,6 +8,7 @@ from stepforge.errors import ConfigError, Problem
 from stepforge.notices import warn
 from stepforge.options import OPTIONS
 from stepforge.options.best import BEST_DEFAULTS, interval_problem
+from stepforge.utils.commands import own_command
 
 _ATTRIBUTE = "_stepforge_best"
 
@@ -26,8 +27,8 @@ class _Request(NamedTuple):
 
 def _refuse(*_: object) -> None:
     cure = (
-        "In a trainer that has validation, run `stepforge attach` for it. In your own loop, hand the optimizer to "
-        "stepforge.KeepBest. Otherwise switch keep_best off."
+        f"In a trainer that has validation, run `{own_command('attach', 'TRAINER')}` with its name. In your own loop, "
+        "hand the optimizer to stepforge.KeepBest. Otherwise switch keep_best off."
     )
     raise ConfigError(Problem("keep_best", "keep_best is on, but nothing here scores held-out images.", cure))
 

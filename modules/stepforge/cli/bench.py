@@ -11,6 +11,7 @@ from stepforge.lab.bench import cases
 from stepforge.lab.bench.targets import TARGETS
 from stepforge.notices import note
 from stepforge.trainer_files.documents.json_text import to_json
+from stepforge.utils.commands import pip_command, without_paths
 from stepforge.utils.files import write_text
 from stepforge.utils.packages import require
 from stepforge.utils.tables import cell, table
@@ -91,8 +92,8 @@ def _bench(arguments: argparse.Namespace) -> None:
         if name not in names and any(cases.enters(name, cases.CASES[case]) for case in case_names)
     ]
     if missed and (workloads or study_names):
-        peers = "adv_optm==2.2.3 heavyball transformers " + " ".join(cases.LIBRARIES)
-        note(f"Left out, as not installed: {', '.join(missed)}. The peers come with: pip install {peers}")
+        command = pip_command("adv_optm==2.2.3", "heavyball", "transformers", *cases.LIBRARIES)
+        note(f"Left out, as not installed: {', '.join(missed)}. The peers come with: {command}")
     device = choose_device(arguments.device)
     machine = report.describe_machine(device)
     print(machine, flush=True)
@@ -107,7 +108,7 @@ def _bench(arguments: argparse.Namespace) -> None:
                 "steps": arguments.steps,
                 "results": list(map(asdict, results)),
                 "studies": studies,
-                "targets": list(map(asdict, scores)),
+                "targets": [asdict(each) | {"why": each.why and without_paths(each.why)} for each in scores],
             }
             write_text(arguments.json, to_json(content))
 

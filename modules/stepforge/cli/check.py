@@ -1,6 +1,7 @@
 """`stepforge check`."""
 
 import argparse
+import re
 import textwrap
 from contextlib import nullcontext
 from typing import Any
@@ -63,7 +64,8 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _print(text: str, *, first: str = "", hanging: str) -> None:
-    """Paths and keys stay whole, so that they can be copied."""
+    """Paths, keys and commands stay whole, so that they can be copied."""
     for line in text.split("\n"):
         options: dict[str, Any] = {"break_on_hyphens": False, "break_long_words": False}
-        print(textwrap.fill(printable(line), 120, initial_indent=first, subsequent_indent=hanging, **options))
+        joined = re.sub("`.+?`", lambda command: command[0].replace(" ", "\0"), printable(line))
+        print(textwrap.fill(joined, 120, initial_indent=first, subsequent_indent=hanging, **options).replace("\0", " "))

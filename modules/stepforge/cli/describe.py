@@ -15,6 +15,7 @@ from stepforge.presets.native import with_overrides
 from stepforge.trainer_files.common.libraries import path_of
 from stepforge.trainer_files.documents.changes import shown
 from stepforge.trainer_files.documents.json_text import strict
+from stepforge.utils.commands import own_command, pip_command
 from stepforge.utils.files import user_path
 
 _OVERRIDE = "an override"
@@ -47,7 +48,7 @@ def _list(_: argparse.Namespace) -> None:
 
 
 def _install_hint(entry: registry.Entry) -> str:
-    return f" [pip install {entry.package.requirement}]" if entry.package and not entry.is_available else ""
+    return f" [{pip_command(entry.package.requirement)}]" if entry.package and not entry.is_available else ""
 
 
 def _print_builder(config: OptimizerConfig) -> None:
@@ -83,7 +84,8 @@ def _save(preset: Preset, source: str | None, target: str, *, dry_run: bool) -> 
     if format_at(target) not in (None, "stepforge") and not (
         preset.origin and source and user_path(source).samefile(user_path(target))
     ):
-        raise ConfigError(f"{target}: it is another trainer's config. Export into it with `stepforge export --into`.")
+        command = own_command("export", "CONFIG", "--into", user_path(target))
+        raise ConfigError(f"{target}: it is another trainer's config. Export into it with `{command}`.")
     write_back(preset, target, dry_run=dry_run)
 
 

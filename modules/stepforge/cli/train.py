@@ -9,6 +9,7 @@ from stepforge.errors import ConfigError
 from stepforge.notices import note
 from stepforge.options.training import TRAIN_OPTIONS, TrainSettings
 from stepforge.presets import Preset, read_preset
+from stepforge.utils.commands import own_command
 from stepforge.utils.files import user_path
 
 if TYPE_CHECKING:
@@ -70,7 +71,8 @@ def _train(arguments: argparse.Namespace) -> int:
     if not outcome.leads:
         return 130 * outcome.interrupted
     if outcome.interrupted:
-        note(f'Stopped and saved at step {len(outcome.losses)}. To continue: stepforge train "resume={outcome.folder}"')
+        command = own_command("train", f"resume={outcome.folder.absolute()}")
+        note(f"Stopped and saved at step {len(outcome.losses)}. To continue: {command}")
         return 130
     last = outcome.losses[-50:]
     print(f"Trained {len(outcome.losses)} steps. Mean loss of the last {len(last)}: {sum(last) / len(last):.4f}")

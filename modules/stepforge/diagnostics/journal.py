@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from stepforge.diagnostics.scores import Scores
 from stepforge.errors import one_line
 from stepforge.notices import logger, note
+from stepforge.utils.commands import own_command
 from stepforge.utils.files import user_path
 
 FORMAT_KEY, FORMAT_VERSION = "stepforge_diagnostics", 2
@@ -61,7 +62,7 @@ class Journal:
                 if self._scores:
                     self._scores.diagnostics = str(self._path)
                 self._followers = [make(self._path) for make in self._follower_types]
-                note(f'Diagnostics go to {self._path}. To see them: stepforge report "{self._folder}"')
+                note(f"Diagnostics go to {self._path}. To see them: {own_command('report', self._folder)}")
             with self._path.open("a", encoding="utf-8") as stream:
                 stream.write("\n" * self._has_failed + lines)  # half a line may have been written
         except (OSError, ValueError) as error:

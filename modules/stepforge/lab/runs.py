@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from stepforge.errors import ConfigError
+from stepforge.utils.commands import own_command
 from stepforge.utils.files import user_path
 
 _NUMBERED = re.compile(r"run-(\d+)")
@@ -122,7 +123,7 @@ def _latest(output_dir: str) -> RunFolder:
         raise ConfigError(f"resume: no run in {output_dir!r} has a checkpoint.")
     run = runs[-1]
     if not run.checkpoint.is_file():
-        again = f'Start it again with stepforge train "{run.config}", or name' if run.config.is_file() else "Name"
+        again = f"Start it again with `{own_command('train', run.config)}`, or name" if run.config.is_file() else "Name"
         raise ConfigError(f"resume: the latest run, {run.path}, has no checkpoint. {again} another run's folder.")
     if run != folders[-1] and run.results:
         raise ConfigError(

@@ -22,6 +22,7 @@ from stepforge.sizing.memory import Memory, memory_of
 from stepforge.trainer_files.common.trainer_file import TrainerFile
 from stepforge.trainer_files.documents import Document
 from stepforge.trainer_files.documents.changes import ABSENT, changes_between, shown
+from stepforge.utils.commands import own_command
 
 Adjust = Callable[[Job], Job]
 
@@ -134,7 +135,8 @@ class Draft:
     def _opened(self) -> TrainerFile:
         if (file := trainer_file(self.document)) is None:
             preset_in(self.document)  # its error says what else the file is
-            raise ConfigError("it is a preset, which names no model. Use `stepforge memory MODEL PRESET` for that.")
+            command = own_command("memory", "MODEL", self.document.path)
+            raise ConfigError(f"it is a preset, which names no model. Use `{command}` for that.")
         return file
 
 

@@ -22,6 +22,7 @@ from headers import write_header
 from stepforge.cli import main
 from stepforge.lab.studies import compare, own_trainer
 from stepforge.trainer_files.documents import read_document
+from stepforge.utils.commands import own_command
 
 pytestmark = pytest.mark.slow
 RUN = Path("runs/run-001")
@@ -91,8 +92,9 @@ def seen(pattern="*"):
 
 def obey(output):
     """Run the command in the last line."""
-    program, *words = shlex.split(output.splitlines()[-1], posix=sys.platform != "win32")
-    assert (program, main([word.strip('"') for word in words])) == ("stepforge", 0)
+    before, found, rest = output.splitlines()[-1].partition(own_command())
+    assert found and not before
+    assert main([word.strip('"') for word in shlex.split(rest, posix=sys.platform != "win32")]) == 0
 
 
 def wait_until(holds):

@@ -44,7 +44,7 @@ def finds_its_rate(tmp_path, monkeypatch, capsys):
             each["steps"] == best["steps"][: len(each["steps"])] for each in trials if each["steps"] < best["steps"]
         )
         assert any("lora_up" in name for name in load_file(re.search("The best model is (.*)", said.out)[1]))
-        assert main(shlex.split(said.out.splitlines()[-1])[1:]) == 0
+        assert main(shlex.split(said.out.splitlines()[-1])[3:]) == 0
         assert load_preset(config).learning_rate == best["rate"]
 
     return sweep

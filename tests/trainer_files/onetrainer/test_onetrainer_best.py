@@ -8,6 +8,7 @@ from stepforge import OptimizerConfig, export_onetrainer, load_preset
 from stepforge.cli import main
 from stepforge.preflight import check
 from stepforge.trainer_files.documents import read_document
+from stepforge.utils.commands import own_command
 from support import quietly
 from trainer_files import filled
 
@@ -33,7 +34,7 @@ def test_it_survives_a_switch_and_show_says_that_it_needs_the_plugin(tmp_path, c
     block = json.loads(path.read_text())["optimizer"]
     assert (block["keep_best"], block["patience"]) == (True, 3) and not {"use_stepforge", "keep_best_decay"} & {*block}
     assert quietly(main, ["show", str(path)]) == 0
-    assert "keep_best needs `stepforge attach onetrainer`" in " ".join(capsys.readouterr().out.split())
+    assert f"keep_best needs `{own_command('attach', 'onetrainer')}`" in " ".join(capsys.readouterr().out.split())
 
 
 HELD = {"type": "VALIDATION", "path": "images/held"}

@@ -17,6 +17,7 @@ from stepforge.core.backward import BackwardEnd
 from stepforge.engine.shards import HOST, Collectives, carrier
 from stepforge.errors import ConfigError, StepError
 from stepforge.notices import note_once
+from stepforge.utils.commands import own_command
 from stepforge.utils.models import instances_of
 from stepforge.utils.ranks import has_ranks
 
@@ -34,7 +35,7 @@ def refuse_own_hooks(params: Iterable[Tensor]) -> None:
             raise StepError(
                 "A gradient hook steps the optimizer before DDP has averaged the gradients, so each GPU would train a "
                 "model of its own. Step after the backward pass, or use stepforge.install_fused_back_pass. For "
-                "kohya's scripts, run `stepforge attach`."
+                f"kohya's scripts, run `{own_command('attach', 'sd-scripts')}`, or the same for musubi-tuner."
             )
 
 

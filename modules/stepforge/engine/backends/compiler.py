@@ -19,6 +19,7 @@ from stepforge.engine.kernel import Kernel, without_autocast
 from stepforge.engine.numbers import Numbers
 from stepforge.errors import CompileFallbackWarning
 from stepforge.notices import note_once, warn
+from stepforge.utils.commands import own_command
 
 _TITLES = {"generated": "Generated kernels", "inductor": "torch.compile"}
 UNASKED = "unasked"  # the default, which leaves out torch.compile because that takes minutes to start
@@ -149,5 +150,6 @@ def _explain(backend: str, error: Exception) -> str:
     if isinstance(error, torch.OutOfMemoryError):
         return "Cause: The card's memory is full. Cure: Free some of it."
     if backend == "generated" or isinstance(error, CompiledKernelMismatchError):
-        return f"Cause: {type(error).__name__}: {error}. Cure: Please report this, with `stepforge doctor --report`."
+        report = own_command("doctor", "--report")
+        return f"Cause: {type(error).__name__}: {error}. Cure: Please report this, with `{report}`."
     return inductor.explain(error)

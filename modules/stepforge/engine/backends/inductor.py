@@ -18,6 +18,7 @@ from stepforge.engine.ir.interpreter import interpreter
 from stepforge.engine.ir.trace import trace
 from stepforge.engine.kernel import Kernel
 from stepforge.engine.numbers import Numbers
+from stepforge.utils.commands import own_command, pip_command
 
 # Batch, rows and columns: distinct primes, so that nothing is assumed equal or divisible. Few and large tensors
 # lead Inductor to parallelise within a tensor, which serves every case.
@@ -93,13 +94,13 @@ def explain(error: BaseException) -> str:
         )
     elif "triton" in folded:
         package = "triton-windows" if sys.platform == "win32" else "triton"
-        cure = f"Install the release of {package} that matches your torch: pip install {package}"
+        cure = f"Install the release of {package} that matches your torch: {pip_command(package)}"
     elif "python.h" in folded:
         cure = "Install Python's headers (python3-dev on Debian and Ubuntu)."
     elif "compiler" in folded or "cppcompileerror" in folded:
         cure = "Install a C++ compiler (g++, clang++, or Visual Studio's C++ Build Tools), or point CXX at one."
     else:
-        cure = "Run `stepforge doctor`, or switch compile off."
+        cure = f"Run `{own_command('doctor')}`, or switch compile off."
     return f"Cause: {cause[:400]} Cure: {cure}"
 
 

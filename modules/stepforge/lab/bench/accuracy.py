@@ -11,6 +11,7 @@ from torch import Tensor
 from stepforge.factory.memory import state_bytes
 from stepforge.notices import note
 from stepforge.optimizers import AdamW, AdEMAMix, Lion
+from stepforge.utils.commands import pip_command
 from stepforge.utils.packages import is_installed
 
 OURS, PEER = "stepforge", "bitsandbytes"
@@ -108,7 +109,7 @@ def compare(rule: str, jobs: Sequence[Job], seed: int, steps: int, device: torch
 def accuracy(names: Sequence[str], device: torch.device, steps: int) -> list[dict[str, Any]]:
     """8-bit state's distance from an fp64 run after 6,000 steps, in % of the distance moved. Means of three seeds."""
     if not is_installed(PEER):
-        note(f"Left out, as not installed: {PEER}. It comes with: pip install {PEER}")
+        note(f"Left out, as not installed: {PEER}. It comes with: {pip_command(PEER)}")
     rows = []
     for rule in RULES:
         runs = [compare(rule, JOBS, seed, _STEPS, device) for seed in range(_SEEDS)]

@@ -12,6 +12,7 @@ from stepforge.lab.bench.idle_card import idle_card
 from stepforge.lab.bench.meters import host_copies, launch_word
 from stepforge.lab.bench.race import Result, race
 from stepforge.lab.bench.targets import TARGETS, SpeedTarget
+from stepforge.utils.commands import own_command, pip_command
 
 
 @dataclass
@@ -55,9 +56,9 @@ class Scorer:
         if is_installed_for(target.peer):
             measure[target.measure](target, score)
         else:
-            score.why = f"{target.peer} is not installed. Run: pip install {target.peer}"
+            score.why = f"{target.peer} is not installed. Run: {pip_command(target.peer)}"
         if score.backend == "eager":  # eager code builds nothing, so it would wrongly meet the first-step target
-            score.measured, score.why = None, "It fell back to eager. Run: stepforge doctor"
+            score.measured, score.why = None, f"It fell back to eager. Run: {own_command('doctor')}"
         if score.measured is not None:
             score.verdict = "met" if score.measured <= target.at_most else "missed"
         return score
@@ -100,7 +101,7 @@ class Scorer:
         (ours,) = self._race(target, [cases.OURS_COMPILED], 1)
         score.measured, score.backend = ours.launches, ours.backend
         if ours.launches is None:
-            score.why = "Only generated kernels are counted. Run: stepforge doctor"
+            score.why = f"Only generated kernels are counted. Run: {own_command('doctor')}"
 
     def _host(self, target: SpeedTarget, score: Score) -> None:
         if score.row not in self._host_times:

@@ -5,12 +5,15 @@ import os
 import re
 from contextlib import suppress
 
+from stepforge.utils.commands import without_paths
+
 _SLASHES = r"[\\/]+"  # a compiler may turn them round, and a repr doubles them
 # Also finds Windows' short names, and the Windows home as WSL sees it.
 _ANY_HOME = rf"(?:\b[a-z]:)?{_SLASHES}(?:home|users){_SLASHES}[^\\/\s'\"]+(?:(?: [^\\/\s'\":]+){{1,3}}(?=[\\/]))?"
 
 
 def anonymous(text: str) -> str:
+    text = without_paths(text)
     home = [part for part in re.split(_SLASHES, os.path.expanduser("~")) if part]  # noqa: PTH111
     if home:
         own = _SLASHES.join(map(re.escape, home))

@@ -19,6 +19,7 @@ from stepforge.trainer_files import hook_file
 from stepforge.trainer_files.common.trainer_file import RATE
 from stepforge.trainer_files.documents import Document, read_document
 from stepforge.trainer_files.trainers import TRAINERS
+from stepforge.utils.commands import command_line, own_command
 
 _FOR_THE_STUDY = ("seed", "output_dir")
 
@@ -91,7 +92,9 @@ def _scored(document: Document, plan: Plan, *, is_attached: bool) -> Draft:
     if not is_attached and (edit := LAUNCHERS[file.trainer_name].own_optimizer) and file.runs_on_core(entry):
         kept = draft.edited(edit)
         if kept is None or kept.reader.file.runs_on_core(entry):
-            raise ConfigError(f"{file.title} has {entry.name} only after {file.attach_command} in its environment.")
+            assert plan.trainer
+            command = command_line(plan.trainer.python, "-m", "stepforge", "attach", file.trainer_name)
+            raise ConfigError(f"{file.title} has {entry.name} only after `{command}`.")
         document = document.edited(kept.document.data, for_others=True)
     checks = plan.measure.checks
     settings = {
@@ -109,7 +112,7 @@ def _cured(draft: Draft) -> Draft:
         message = hazard.problem.message
         if not isinstance(hazard, Fatal):
             if hazard.problem.setting != RATE:
-                warn(f"{message} The runs keep this, and `stepforge check` has the cure.")
+                warn(f"{message} The runs keep this, and `{own_command('check', draft.document.path)}` has the cure.")
         elif kind in draft.hazards:
             after, edit = draft.cured(kind) or (None, Edit())
             if after is None or not after.reading.settings["keep_best"]:

@@ -1,8 +1,5 @@
 """What a finished comparison or sweep prints and saves."""
 
-import re
-import shlex
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +10,7 @@ from stepforge.lab.studies.study import Study
 from stepforge.lab.studies.trial import DIVERGED, KeptTrial, Trial, first_loss_of
 from stepforge.notices import note, warn
 from stepforge.trainer_files.documents.json_text import to_json
+from stepforge.utils.commands import own_command, pip_command
 from stepforge.utils.files import back_up, write_text
 from stepforge.utils.packages import is_installed
 from stepforge.utils.tables import as_text, table
@@ -39,7 +37,7 @@ def publish(study: Study, chosen: Sequence[Trial]) -> None:
         folder / "compare.md", "\n\n".join([text, untrained, *details, *[f"```\n{advice}\n```"] * bool(advice)]) + "\n"
     )
     if not is_installed("matplotlib"):
-        note(f"{untrained} The table is in {folder}. Plots need matplotlib: pip install matplotlib")
+        note(f"{untrained} The table is in {folder}. Plots need matplotlib: {pip_command('matplotlib')}")
         return
     curves = [replace(each, name=f"{each.rate:g}") for each in searched] if plan.is_sweep else chosen
     compare.save_plot(curves, folder / "compare.png")
@@ -106,12 +104,5 @@ def _advise(study: Study, chosen: Sequence[Trial]) -> str:
         words = ["--into", trainer.config, *(f"{key}={value}" for key, value in rate_settings(config, rate).items())]
     else:
         return "\n".join([*lines, "The config has these settings already."])
-    command = " ".join(map(_quoted, ["stepforge", "export", *words, "--keep-ratios"]))
+    command = own_command("export", *words, "--keep-ratios")
     return "\n".join([*lines, "To write it into the config:", command])
-
-
-def _quoted(word: str) -> str:
-    """`subprocess.list2cmdline` would leave the & of a folder's name to cmd."""
-    if sys.platform != "win32":
-        return shlex.quote(word)
-    return word if re.fullmatch(r"[\w=.+-]+", word) else f'"{word}"'

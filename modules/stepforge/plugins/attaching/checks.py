@@ -12,6 +12,7 @@ from stepforge.plugins.attaching.seams import BaseSeam, plugin_module
 from stepforge.trainer_files import hook_file
 from stepforge.trainer_files.trainers import ONETRAINER, Trainer
 from stepforge.utils.check import Check
+from stepforge.utils.commands import own_command, pip_command
 from stepforge.utils.packages import is_installed
 
 _TIMEOUT = 300  # seconds; a trainer imports all of its models
@@ -29,7 +30,7 @@ def examine(trainer: Trainer, root: Path | None) -> Iterator[Check]:
     yield _environment(trainer, root, report.get("import_error"))
     if trainer.name not in hook_file.attached():
         elsewhere = "loads in a new process all the same, through another .pth file."
-        cure = f"does not load. `stepforge attach {trainer.name}` adds it."
+        cure = f"does not load. `{own_command('attach', trainer.name)}` adds it."
         yield Check("Hook", elsewhere if report["hook_loaded"] else cure)
     elif report["hook_loaded"]:
         yield Check("Hook", "loads in a new process.")
@@ -43,9 +44,7 @@ def examine(trainer: Trainer, root: Path | None) -> Iterator[Check]:
 
 
 def why_no_page() -> str | None:
-    """The command names this Python, because a bare `pip` is seldom the trainer's."""
-    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
-    return None if is_installed("plotly") else f"The page of plots needs plotly. Run: {python} -m pip install plotly"
+    return None if is_installed("plotly") else f"The page of plots needs plotly. Run: {pip_command('plotly')}"
 
 
 def _probe(trainer: Trainer, root: Path | None) -> dict[str, Any]:
@@ -69,7 +68,7 @@ def _environment(trainer: Trainer, root: Path | None, import_error: str | None =
     if root is None and is_installed(trainer.needs):
         return Check(subject, f"has {trainer.possessive} packages. To check its seams, run this in its folder.")
     if root is None:
-        fault = f"is not {trainer.possessive}, so the plugin will not reach it. Install stepforge in its venv."
+        fault = f"is not {trainer.possessive}, so the plugin will not reach it. Give its folder to the installer."
         return Check(subject, fault, failed=True)
     if import_error is not None:
         return Check(subject, f"cannot run the {title} in {root}. {import_error}", failed=True)

@@ -9,6 +9,7 @@ from stepforge.options.auxiliary import NESTED, flattened
 from stepforge.registry import Entry
 from stepforge.trainer_files.common.optimizer_class import Given, LooksOff, OptimizerClass
 from stepforge.trainer_files.common.trainer_file import RATE, LoadPreset, defaults_of
+from stepforge.utils.commands import own_command
 
 CLASS_PATH, PLAIN, PREFIX = "stepforge.Optimizer", "stepforge", "stepforge-"
 PRESET, ENTRY = SELECTORS = ("preset", "optimizer")
@@ -41,7 +42,7 @@ def selected(arguments: Mapping[str, Any], load_preset: LoadPreset) -> Optimizer
     if (preset is None) == (entry is None):
         raise ConfigError(
             f"{CLASS_PATH} needs either {PRESET}, such as 'lora-adamw', or {ENTRY}, such as 'PRODIGY_ADV', and not "
-            "both. `stepforge list` has the names."
+            f"both. `{own_command('list')}` has the names."
         )
     return OptimizerConfig(entry) if entry is not None else load_preset(str(preset))
 

@@ -16,6 +16,7 @@ from stepforge.registry.library_choice import USE_LIBRARY, needed_for
 from stepforge.trainer_files.common.rates import Rates
 from stepforge.trainer_files.documents import Document
 from stepforge.trainer_files.documents.changes import copied
+from stepforge.utils.commands import own_command
 
 FileFormat = Literal["stepforge", "onetrainer", "kohya", "ai-toolkit", "simpletuner", "diffusion-pipe"]
 LoadPreset = Callable[[str], OptimizerConfig]  # for a config that names one
@@ -205,7 +206,7 @@ class TrainerFile(ABC):
 
     @property
     def attach_command(self) -> str:
-        return f"`stepforge attach {self.trainer_name}`"
+        return f"`{own_command('attach', self.trainer_name)}`"
 
     @property
     def by_default(self) -> Source:

@@ -34,6 +34,7 @@ from stepforge.trainer_files.onetrainer.parts import (
     shares_offloading,
 )
 from stepforge.trainer_files.onetrainer.reader import DEFAULT_WARM_UP, REMEMBERED
+from stepforge.utils.commands import own_command
 
 _ASYNCHRONOUS, _THREADS, _FORMAT = "async_offloading", "dataloader_threads", "output_model_format"
 _FUSED = replace(FUSED_BACK_PASS, price="OneTrainer then clips each tensor's gradient by itself.")
@@ -110,7 +111,7 @@ class OneTrainerJobReader(JobReader[OneTrainerFile]):
             yield Hazard(Problem(self._asynchronous, message), [edit])
         if job.average and not self._is_mended and (edits := _in_fp32(parts)):
             message = "OneTrainer keeps its EMA in 16 bits here, where it stalls, and that is the model that it saves."
-            cure = f"Set ema=OFF, or run {self.file.attach_command} with --all, which keeps the EMA in fp32."
+            cure = f"Set ema=OFF, or run `{own_command('attach', 'onetrainer', '--all')}`, which keeps the EMA in fp32."
             yield Hazard(Problem("ema", message, cure), edits if parts.method != "FINE_TUNE" else ())
         if self.reading.settings["keep_best"]:
             yield from map(Fatal, filter(None, [lack_of_validation(settings.data, job.lookup)]))
