@@ -4,17 +4,20 @@ setlocal EnableDelayedExpansion
 set "STEPFORGE_STARTED_AS=!cmdcmdline!"
 setlocal DisableDelayedExpansion
 set "start=%~dp0modules\stepforge\installer\start.py"
-set "test=import sys; sys.exit(sys.hexversion < 0x30A0000)" & set "status=1" & set "asks=1" & set "found="
+set "status=1" & set "asks=1" & set "found="
 if not exist "%start%" echo Unpack the whole ZIP file first, and start this file from the unpacked folder.
 if not exist "%start%" goto finish
 :next_argument
 set "folder=%~1"
 if "%folder%"=="--yes" set "asks="
 :search
-if defined folder for %%i in (. .. app backend\sd_scripts) do for %%n in (venv\Scripts .venv\Scripts conda_env env\Scripts python_embeded Scripts .) do call :try "%%i\%%n"
+if defined folder for %%i in (. .. app backend\sd_scripts) do for %%n in (venv\Scripts .venv\Scripts conda_env env\Scripts python_embeded Scripts .) do call :try_in_folder "%%i\%%n"
 shift /1
 if not "%~1"=="" goto next_argument
-for %%p in (py.exe python.exe) do if not defined found %%p -c "%test%" >nul 2>nul && set "found=%%p"
+set "candidate=py.exe"
+call :try
+set "candidate=python.exe"
+call :try
 if defined found goto run
 echo stepforge needs Python 3.10 or newer, such as your trainer's own. A trainer with an older one must be set up again.
 set "folder="
@@ -22,9 +25,14 @@ if defined asks set /p "folder=Drag the trainer's folder, or its conda environme
 if not defined folder goto finish
 set "folder=%folder:"=%"
 set "STEPFORGE_TYPED=%folder%"
-goto search
+if "%folder%"=="" (goto finish) else goto search
+:try_in_folder
+set "candidate=%folder%\%~1\python.exe"
+if not exist "%candidate%" exit /b
 :try
-if not defined found if exist "%folder%\%~1\python.exe" "%folder%\%~1\python.exe" -c "%test%" 2>nul && set "found=%folder%\%~1\python.exe"
+if defined found exit /b
+"%candidate%" -c "import sys; sys.exit(sys.hexversion < 0x30A0000)" >nul 2>nul
+if "%errorlevel%"=="0" set "found=%candidate%"
 exit /b
 :run
 "%found%" "%start%" %*

@@ -23,7 +23,7 @@ def ask(question: str) -> str:
 def agrees(question: str, *, default: bool) -> bool:
     answers = {"": default, "y": True, "yes": True, "n": False, "no": False}
     while True:
-        answer = ask(f"{question} Type y or n, and press Enter (Enter alone is {'y' if default else 'n'}):")
+        answer = ask(f"{question}\nType y or n, and press Enter (Enter alone is {'y' if default else 'n'}):")
         if answer.casefold() in answers:
             return answers[answer.casefold()]
 

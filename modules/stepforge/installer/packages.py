@@ -49,9 +49,8 @@ def install() -> None:
         sys.path.remove(str(scratch / "tools"))
         print("Installing it. The trainer's own packages stay as they are.")
         _run([*pip_words("install"), "--constraint", "kept.txt", *requirements], scratch, _OFFLINE)
-        for record in FOLDER.glob("stepforge-*.dist-info"):
-            if not (record / "RECORD").exists():  # pip refuses to replace an install that was cut short
-                shutil.rmtree(record)
+        if not _has_record():
+            _remove_leftovers()
         cure = "Close the trainer and stepforge's panel, and start the installer again."
         _run([*pip_words("install"), "--no-deps", "--force-reinstall", wheel.name], scratch, cure)
     if added := sorted(installed().keys() - before.keys() - {"stepforge"}):
@@ -60,12 +59,25 @@ def install() -> None:
 
 def uninstall() -> None:
     """What came with stepforge stays, since the trainer may have come to need it."""
-    words = pip_words("uninstall")
-    with tempfile.TemporaryDirectory() as scratch:
-        yes = [] if "--python" in words else ["--yes"]  # uv never asks
-        _run(
-            [*words, *yes, "stepforge"], Path(scratch), "Close the trainer, install stepforge again, and then undo it."
-        )
+    if _has_record():
+        words = pip_words("uninstall")
+        words += [] if "--python" in words else ["--yes"]  # uv never asks
+        with tempfile.TemporaryDirectory() as scratch:
+            _run([*words, "stepforge"], Path(scratch), "Close the trainer and stepforge's panel, and try again.")
+    _remove_leftovers()
+
+
+def _has_record() -> bool:
+    """pip will neither replace nor remove an install that was cut short, as it has no list of its files."""
+    return any(FOLDER.glob("stepforge-*.dist-info/RECORD"))
+
+
+def _remove_leftovers() -> None:
+    for pattern in ("stepforge-*.dist-info", "stepforge", "stepforge_ui", "stepforge_presets"):
+        for folder in FOLDER.glob(pattern):
+            shutil.rmtree(folder)
+    for file in FOLDER.glob("stepforge*_hook.py"):
+        file.unlink()
 
 
 def _requirements(wheel: Path, versions: dict[str, str]) -> list[str]:

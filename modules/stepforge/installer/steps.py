@@ -14,10 +14,10 @@ from stepforge.utils.commands import own_command
 
 _SUFFIX = ".bat" if sys.platform == "win32" else ".sh"
 _UNCHANGED = "Nothing was changed."
+_UPDATE = "Update and repair stepforge there? If the trainer is training, let it finish first."
 _TAKE_ALL = """\
 Shall {title} run its usual optimizers, such as AdamW, on stepforge too? Your configs stay as they are.
-If not, stepforge runs only {by_default}.
-"""
+If not, stepforge runs only {by_default}."""
 _NEXT = """
 stepforge is installed. What to do next:
 
@@ -44,7 +44,7 @@ def install(trainer: Trainer, root: Path, *, takes_all: bool | None, asks: bool)
     _check_writable()
     for path in portable.files_that_skip_hooks():
         print(f"This portable Python would not load stepforge, so the line 'import site' will be added to {path}.")
-    if asks and not agrees(f"{'Update' if packages.has_stepforge() else 'Install'} stepforge there?", default=True):
+    if asks and not agrees(_UPDATE if packages.has_stepforge() else "Install stepforge there?", default=True):
         raise ConfigError(_UNCHANGED)
     if takes_all is None:
         takes_all = hook_file.attached().get(trainer.name)
@@ -84,14 +84,13 @@ def undo(trainer: Trainer, *, asks: bool) -> int:
         return 0
     _check_writable()
     print(_CONVERT_FIRST.format(title=trainer.title, convert=own_command("convert", "PATH")))
-    if asks and not agrees("Remove stepforge now?", default=False):
+    if asks and not agrees("Remove stepforge now? If the trainer is training, let it finish first.", default=False):
         raise ConfigError(_UNCHANGED)
     hook_file.detach(trainer)
     if others:
         print(f"\nstepforge is detached from {trainer.title}. It stays installed for {' and '.join(others)}.")
         return 0
-    if packages.has_stepforge():
-        packages.uninstall()
+    packages.uninstall()
     portable.restore()
     print(f"\nstepforge is removed, from {trainer.possessive} next start. To convert a run later, install it again.")
     return 0
