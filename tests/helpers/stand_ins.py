@@ -2,6 +2,7 @@
 
 import sys
 
+from stepforge.plugins.leaving import guard
 from stepforge_hook import PACKAGES
 
 _IMPORTED = {"stepforge_hook", "stepforge_onetrainer_hook", "deepspeed", "pipe_train"}.union(*PACKAGES.values())
@@ -24,6 +25,8 @@ def import_from(folder, monkeypatch):
     forget()
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setattr(sys, "meta_path", [each for each in sys.meta_path if not hasattr(each, "takes_all")])
+    monkeypatch.setattr(guard, "setattr", monkeypatch.setattr, raising=False)  # so that its patches are undone
+    monkeypatch.setattr(guard, "_last_read", None)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
 

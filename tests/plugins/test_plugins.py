@@ -257,7 +257,8 @@ def test_ai_toolkit_stops_when_its_state_does_not_load(damaged, cause, attached,
         (tmp_path / "optimizer.pt").write_bytes(b"cut")
     with pytest.raises(StateError, match=f"did not load.*{cause}"):
         start(make_params(), tmp_path, "stepforge-adamw")
-    start(make_params(), tmp_path, "adamw")  # its own optimizers are left to its own ways
+    with nullcontext() if damaged else pytest.raises(ResumeStopped):  # its own stop only for state that is ours
+        start(make_params(), tmp_path, "adamw")
 
 
 @pytest.mark.parametrize(
@@ -296,7 +297,7 @@ def test_simpletuner_has_the_keys_of_eval_mode_when_it_loads_shards(attached):
     prepared = Namespace(optimizer=optimizer, eval=optimizer.eval, param_groups=optimizer.param_groups)
     trainer = simpletuner.Trainer(Namespace(**data), prepared)
     trainer.accelerator = Namespace(
-        load_state=lambda: found.extend(optimizer.state_dict()["state"][0]),
+        load_state=lambda input_dir="nowhere": found.extend(optimizer.state_dict()["state"][0]),
         register_load_state_pre_hook=lambda _: nullcontext(),
     )
     trainer.init_resume_checkpoint()

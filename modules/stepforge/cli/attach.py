@@ -10,19 +10,20 @@ from stepforge.notices import note
 from stepforge.plugins.attaching import checks
 from stepforge.trainer_files import hook_file
 from stepforge.trainer_files.trainers import ONETRAINER, TRAINERS, Trainer, trainer_named
+from stepforge.utils.commands import own_command
 from stepforge.utils.files import user_path
 
 _AFTER_DETACHING = """Detached. {title} is as it was from its next start. What was made meanwhile:
 - Models and LoRAs are unaffected.
-{leftovers}"""
-_LEFTOVERS = """\
-- A config that needs stepforge to be attached stops with an error or a warning. No other optimizer takes its place.
-- The trainer's own optimizers cannot be relied on to read state that our core saved, as it does under --all."""
-_ONETRAINER_LEFTOVERS = """\
+{configs}
+- Saved states and backups may hold stepforge's optimizer state, which the trainer cannot be relied on to read.
+  To go on with such a run, put the state's path in place of PATH here, and resume from the copy that this writes:
+  {command}"""
+_CONFIGS = """\
+- A config that needs stepforge to be attached stops with an error or a warning. No other optimizer takes its place."""
+_ONETRAINER_CONFIGS = """\
 - Configs open, without stepforge's extra settings. One that names an entry which stepforge added falls back to
-  ADAMW with only a line in the console, so choose another optimizer in it.
-- Backups hold stepforge's optimizer state, which OneTrainer cannot be relied on to read. Run
-  `stepforge onetrainer convert BACKUP` for a copy that it continues."""
+  ADAMW with only a line in the console, so choose another optimizer in it."""
 
 
 def add_commands(commands: Any) -> None:
@@ -53,8 +54,8 @@ def run_attach(arguments: argparse.Namespace) -> int:
 def run_detach(arguments: argparse.Namespace) -> int:
     trainer = trainer_named(arguments.trainer)
     if hook_file.detach(trainer):
-        leftovers = _ONETRAINER_LEFTOVERS if trainer is ONETRAINER else _LEFTOVERS
-        print(_AFTER_DETACHING.format(title=trainer.title, leftovers=leftovers))
+        configs = _ONETRAINER_CONFIGS if trainer is ONETRAINER else _CONFIGS
+        print(_AFTER_DETACHING.format(title=trainer.title, configs=configs, command=own_command("convert", "PATH")))
     else:
         print("It was not attached.")
     return 0

@@ -4,12 +4,12 @@ import argparse
 from typing import Any
 
 from stepforge.cli.attach import run_attach, run_detach, run_status
+from stepforge.cli.convert import run_convert
 from stepforge.errors import ConfigError
 from stepforge.trainer_files.trainers import ONETRAINER
 from stepforge.utils.files import user_path
 
-_ACTIONS = """enable, disable and status are other names for `stepforge attach onetrainer`, `detach` and `status`.
-convert copies a backup, with optimizer state that OneTrainer continues without stepforge"""
+_ACTIONS = "other names for `stepforge attach onetrainer`, `detach`, `status` and `convert`"
 # Each argument's spelling on the command line, and the actions that take it.
 _ARGUMENTS = {
     "backup": ("BACKUP", ("convert",)),
@@ -50,11 +50,6 @@ def _onetrainer(arguments: argparse.Namespace) -> int:
 
 
 def _convert(arguments: argparse.Namespace) -> int:
-    from stepforge.plugins.onetrainer.convert import convert
-
     if arguments.backup is None:
         raise ConfigError("convert needs BACKUP, one of the folders in a workspace's backup folder.")
-    copy, lost = convert(arguments.backup, arguments.output)
-    print(f"Wrote {copy}. The original is unchanged.")
-    print("\n- ".join(["Not carried over:", *lost]) if lost else "All of the optimizer's state is carried over.")
-    return 0
+    return run_convert(arguments.backup, arguments.output)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
 from torch.optim import Optimizer
 
@@ -11,6 +11,7 @@ from stepforge.core.config_edits import ConfigEdits, RateKind, remember_class, r
 from stepforge.core.group_keys import CONFIGURED
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.errors import StateError
+from stepforge.interop.stock_classes import classes_for
 from stepforge.options.defaults import NEW_DEFAULTS, UNIVERSAL_DEFAULTS
 from stepforge.registry import Entry
 from stepforge.registry.library_factory import LibraryFactory
@@ -56,11 +57,13 @@ def follow_config(optimizer: Optimizer, resolution: Resolution, following_muon: 
         remember_config(group, keys, kind, outer)
 
 
-def mark_taken_over(optimizer: Optimizer, path: str, arguments: Mapping[str, Any]) -> None:
+def mark_taken_over(optimizer: Optimizer, path: str | None, arguments: Mapping[str, Any]) -> None:
     """Have the checkpoints of a `stepforge.Optimizer` say which class it stands for, for `stepforge convert`.
 
     `path` is the class's key in `interop.CLASSES`, and `arguments` are those that it would have been built with.
+    None stands for the class after which ours is named.
     """
+    path = path or classes_for(cast(CoreOptimizer, innermost(optimizer)).algorithm)[0]
     for group in innermost(optimizer).param_groups:
         remember_class(group, path, {key: arguments[key] for key in _BUILT_WITH if key in arguments})
 

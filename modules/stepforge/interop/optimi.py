@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepforge.errors import StateError
-from stepforge.interop.checkpoint_format import CheckpointFormat, Shape, Values, picked
+from stepforge.interop.checkpoint_format import CheckpointFormat, Export, Shape, Values, momentum_or_zeros, picked
 from stepforge.interop.library_class import LibraryClass, taking
 
 
@@ -39,6 +39,24 @@ class _Lion(CheckpointFormat):
         short = state.get("kahan_comp")  # without Kahan summation, it is None or a single zero
         is_kept = short is not None and short.shape == shape
         return picked(state, "exp_avg") | ({"master_compensation": short} if is_kept else {})
+
+    def export_group(self, export: Export, scalars: Sequence[Values]) -> dict[str, Any]:
+        group = export.group
+        own = {**dict(zip(("beta1", "beta2"), group["betas"], strict=True)), **picked(group, "weight_decay")}
+        unused = {"decouple_lr": False, "max_lr": None, "gradient_release": False, "setup": False}
+        return {**own, **unused, **picked(export.arguments, "foreach triton"), "kahan_sum": _compensates(group)}
+
+    def export_state(self, export: Export, values: Values, shape: Shape) -> dict[str, Any]:
+        """Without a "kahan_comp", it would start the tensor afresh. Its Triton kernels want one of a single zero."""
+        import torch
+
+        size = shape if export.group["master_weights"] else (1,)
+        short = values.get("master_compensation", torch.zeros(size, device="cpu"))
+        return {**momentum_or_zeros(values, shape), "kahan_comp": short}
+
+
+def _compensates(group: Values) -> bool:
+    return bool(group["kahan_sum"] or group["master_weights"])
 
 
 LION_FORMAT = _Lion(

@@ -45,7 +45,7 @@ class _ScheduleFree(CheckpointFormat):
         group, furthest = export.group, furthest_of(scalars)
         steps, peak = furthest.get("step", 0), furthest.get("peak_rate", 0.0)
         total = furthest.get("total_weight", 0.0) * max(steps, 1) ** group["r"] * peak ** group["weight_lr_power"]
-        own = present(group, "betas eps momentum weight_decay warmup_steps r weight_lr_power train_mode")
+        own = present(group, f"betas eps momentum warmup_steps silent_sgd_phase {_AVERAGED}")
         progress = {"k": steps, "lr_max": peak, "scheduled_lr": peak, "weight_sum": total}
         return {**own, **progress, "foreach": export.arguments["foreach"]}
 

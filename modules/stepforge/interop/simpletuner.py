@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stepforge.interop.checkpoint_format import CheckpointFormat, Shape, Values, picked
+from stepforge.interop.checkpoint_format import CheckpointFormat, Export, Shape, Values, momentum_or_zeros, picked
 from stepforge.interop.library_class import LibraryClass, taking
 
 ADAMW_BF16 = LibraryClass(
@@ -32,6 +32,13 @@ class _AdamWBF16(CheckpointFormat):
 
     def slots(self, state: dict[str, Any], group: Values, shape: Shape) -> dict[str, Any]:
         return {**picked(state, "step exp_avg exp_avg_sq"), "master_compensation": state["shift"]}
+
+    def export_state(self, export: Export, values: Values, shape: Shape) -> dict[str, Any]:
+        import torch
+
+        shift = values.get("master_compensation", torch.zeros(shape, dtype=torch.bfloat16, device="cpu"))
+        averages = {**momentum_or_zeros(values, shape), **picked(values, "exp_avg_sq")}
+        return {"step": float(values["step"]), **averages, "shift": shift, "accumulated_decay": 0.0}
 
 
 ADAMW_BF16_FORMAT = _AdamWBF16(

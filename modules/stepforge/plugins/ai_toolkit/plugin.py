@@ -12,6 +12,7 @@ from stepforge.options.best import split_best
 from stepforge.plugins.attaching.averages import averaged, has_average, train
 from stepforge.plugins.attaching.seams import Attachment, BaseSeam, SeamSite
 from stepforge.plugins.attaching.wrapping import Call, wrap
+from stepforge.plugins.leaving.guard import stop_as_error
 from stepforge.trainer_files.ai_toolkit import TAKEOVER, classes
 from stepforge.trainer_files.common import own_names
 from stepforge.trainer_files.common.class_file import best_among
@@ -62,7 +63,10 @@ def _replace_factory(plugin: Plugin, module: Any) -> None:
         if is_taken and (
             ours := TAKEOVER.our_arguments(name, classes()[name], with_texts_marked(arguments), {RATE: rate}.get)
         ):
-            return _build(plugin, call["params"], rate, ours)
+            from stepforge.factory.following import mark_taken_over
+
+            mark_taken_over(optimizer := _build(plugin, call["params"], rate, ours), None, arguments)
+            return optimizer
         return call()
 
     wrap(module, "get_optimizer", " ".join(_KNOWN_PARAMETERS), get_optimizer)
@@ -128,6 +132,7 @@ def _guard_resume(plugin: Plugin, module: Any) -> None:
         return call()
 
     wrap(module.BaseSDTrainProcess, "setup_ema", "self", setup_ema)
+    wrap(module.BaseSDTrainProcess, "run", "", stop_as_error()(Call.__call__))  # so that its UI shows the cause
 
 
 def _keep_best(plugin: Plugin, module: Any) -> None:

@@ -4,6 +4,7 @@ A seam that has changed is recorded as a fault, with one message. Nothing here s
 """
 
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 from stepforge.errors import ConfigError
 from stepforge.notices import note
+from stepforge.plugins.leaving.guard import guard_resumes
 from stepforge.trainer_files.trainers import TRAINERS
 
 
@@ -86,7 +88,10 @@ def attach_in(folders: Sequence[str], name: str, *, takes_all: bool) -> tuple[At
         for module, site in found:
             by_module.setdefault(module, []).append(site)
     _give_up(plugin, missing)
-    return plugin, {module: partial(_attach, plugin, sites) for module, sites in by_module.items()}
+    patches: Patches = {module: partial(_attach, plugin, sites) for module, sites in by_module.items()}
+    if "torch" in sys.modules:
+        guard_resumes()
+    return plugin, {**patches, "torch": lambda _: guard_resumes()}  # a trainer may set up its environment before that
 
 
 def _give_up(plugin: Attachment, faults: dict[BaseSeam, str]) -> None:

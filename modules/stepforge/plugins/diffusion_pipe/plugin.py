@@ -108,12 +108,21 @@ def _replace_factory(plugin: Plugin, _: Any) -> None:
                 ours = {key: value for key, value in ours.items() if "betas" not in kept or key[:-1] != "beta"}
                 script["config"]["optimizer"] = {"type": own_names.PLAIN, "lr": built.rate, **kept}
                 try:
-                    return _configure(plugin, call, script, own_names.PLAIN, ours)
+                    result = _configure(plugin, call, script, own_names.PLAIN, ours)
                 finally:
                     script["config"]["optimizer"] = table
+                _mark_taken_over(plugin, table)
+                return result
         return call()
 
     wrap(DeepSpeedEngine, "_configure_optimizer", "client_optimizer", configure)
+
+
+def _mark_taken_over(plugin: Plugin, table: dict[str, Any]) -> None:
+    from stepforge.factory.following import mark_taken_over
+
+    for optimizer in plugin.optimizers:
+        mark_taken_over(optimizer, None, {**table, "foreach": False} if table.get(RELEASE) else table)
 
 
 def _selectors(table: dict[str, Any]) -> dict[str, Any]:

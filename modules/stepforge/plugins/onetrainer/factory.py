@@ -16,7 +16,8 @@ from stepforge.optimizers import CoreOptimizer
 from stepforge.optimizers.muon import following_share, is_matrix
 from stepforge.options.auxiliary import NESTED
 from stepforge.options.option import AUTO
-from stepforge.plugins.onetrainer.run import Backup, Run, is_ours
+from stepforge.plugins.leaving.finding import is_ours
+from stepforge.plugins.onetrainer.run import Backup, Run
 from stepforge.storage.rounding import DROPPED_BITS
 from stepforge.trainer_files.onetrainer.keys import (
     AUXILIARY_RATE,

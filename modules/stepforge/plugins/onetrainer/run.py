@@ -9,6 +9,8 @@ from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError
 from stepforge.notices import note, silenced
 from stepforge.options.auxiliary import NESTED, auxiliary_part, has_auxiliary
+from stepforge.plugins.leaving.finding import is_ours
+from stepforge.plugins.leaving.guard import convert_command
 from stepforge.plugins.onetrainer import fields
 from stepforge.plugins.onetrainer.attachment import Plugin, Seam
 from stepforge.registry import Entry
@@ -159,8 +161,8 @@ class Run:
         if self.name in self.plugin.added:
             raise ConfigError(f"{cause} Upgrade stepforge, or choose another optimizer.")
         if any(map(is_ours, self.saved_groups(backup))):
-            cure = "Upgrade stepforge, or run `stepforge onetrainer convert` on it and switch"
-            raise ConfigError(f"{cause} The backup holds stepforge's state. {cure} {SWITCH} off.")
+            cure = f"Upgrade stepforge, or switch {SWITCH} off and convert the backup with: {convert_command()}"
+            raise ConfigError(f"{cause} The backup holds stepforge's state. {cure}")
         if chosen or entry is None or can_take_over(entry) or switched(self.block):
             lost = f", which does without {', '.join(chosen)}" if chosen else ""
             raise ConfigError(f"{cause} Switch {SWITCH} off to train with OneTrainer's own{lost}.")
@@ -199,8 +201,3 @@ class Run:
                 f"With {key} on, a layer may leave the card before its fused step is done, and lose that update. "
                 f"stepforge cannot prevent that here: {fault}. Switch {key} off."
             )
-
-
-def is_ours(saved_group: Mapping[str, Any]) -> bool:
-    """Whether stepforge saved the group."""
-    return "stepforge_format" in saved_group

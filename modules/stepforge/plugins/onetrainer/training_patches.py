@@ -8,10 +8,12 @@ from stepforge.errors import ConfigError, StepforgeError
 from stepforge.notices import note, start_run
 from stepforge.options.auxiliary import has_auxiliary
 from stepforge.plugins.attaching.wrapping import Call, parameters_of, wrap
+from stepforge.plugins.leaving.finding import is_ours
+from stepforge.plugins.leaving.guard import convert_command
 from stepforge.plugins.onetrainer import best_patches
 from stepforge.plugins.onetrainer.attachment import Plugin, Seam
 from stepforge.plugins.onetrainer.loading import refuse_loss
-from stepforge.plugins.onetrainer.run import Backup, Run, is_ours
+from stepforge.plugins.onetrainer.run import Backup, Run
 
 _FOR_FACTORY = ("parameter_group_collection", "state_dict", "config", "layer_key_fn", "model")
 _FOR_SPLIT = ("parameters", "config", "layer_key_fn", "model")
@@ -86,7 +88,7 @@ def _decide(plugin: Plugin, config: Any, backup: Backup | None, objections: Iter
     run = _read(plugin, config)
     if run is None:
         if any(map(is_ours, (backup or {}).get("param_groups", ()))):
-            raise ConfigError("The backup holds stepforge's state. Run `stepforge onetrainer convert` on it.")
+            raise ConfigError(f"The backup holds stepforge's state. Convert it with: {convert_command()}")
         return None
     if run.is_ours_to_build(backup, objections):
         return run

@@ -4,15 +4,18 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from stepforge import registry
 from stepforge.errors import ConfigError
+from stepforge.interop.stock_classes import OPTIMI_LION
 from stepforge.notices import print_directly
 from stepforge.options.best import split_best
 from stepforge.plugins.attaching.averages import has_average
 from stepforge.plugins.attaching.seams import Attachment, BaseSeam, SeamSite
 from stepforge.plugins.attaching.wrapping import Call, wrap
+from stepforge.plugins.leaving.guard import stop_as_error, stop_for_shards
 from stepforge.plugins.simpletuner.best import keep_best, split_config
 from stepforge.presets.locating import shipped_presets
 from stepforge.trainer_files.common import own_names
@@ -79,7 +82,16 @@ def _add_rows(plugin: Plugin, module: Any) -> None:
         if not (taken := TAKEOVER.our_arguments(name, rows()[name], with_texts_marked(arguments), _keys(args))):
             return arguments, kind
         rate = {"lr": arguments["lr"]} if "lr" in arguments else {}
-        return {**taken, **rate}, partial(build_in_bf16, args) if name == BF16 else build
+        builder: Any = partial(build_in_bf16, args) if name == BF16 else build
+
+        def build_in_its_place(params: Any, **ours: Any) -> Any:
+            from stepforge.factory.following import mark_taken_over
+
+            optimizer = builder(params, **ours)
+            mark_taken_over(optimizer, OPTIMI_LION if name == "optimi-lion" else None, arguments)
+            return optimizer
+
+        return {**taken, **rate}, build_in_its_place
 
     def build_in_bf16(args: Any, params: Any, **arguments: Any) -> Any:
         """Cast the weights to bf16, which SimpleTuner does only if it sees its own adamw_bf16 class."""
@@ -123,13 +135,15 @@ def _switch_averages(plugin: Plugin, module: Any) -> None:
 
     def resume(call: Call) -> Any:
         if getattr(call["self"].config, "use_fsdp", False):
-            wrap(call["self"].accelerator, "load_state", "", partial(load_shards, call["self"]))
-        return call()
+            wrap(call["self"].accelerator, "load_state", "input_dir", partial(load_shards, call["self"]))
+        with stop_as_error():
+            return call()
 
     def load_shards(trainer: Any, call: Call) -> Any:
         """Its checkpoints are from eval mode, and torch reads only the keys that the new optimizer has."""
         from torch.distributed.checkpoint.state_dict import _init_optim_state
 
+        stop_for_shards(trainer.optimizer, Path(call["input_dir"]))
         for prepared in _with_averages(trainer):
             _init_optim_state(prepared.optimizer)
             prepared.eval()

@@ -1,0 +1,62 @@
+"""Writes the converted copy of a saved state. The copy appears whole or not at all, and the original is only read."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from stepforge.core.checkpoint.files import load_checkpoint, save_checkpoint
+from stepforge.errors import StateError
+from stepforge.plugins.leaving.finding import is_our_state, optimizer_states
+from stepforge.plugins.leaving.places import SavedState
+from stepforge.utils.files import move, write_text
+
+
+def write_copy(saved: SavedState, output: Path, convert: Callable[[dict[str, Any]], None]) -> None:
+    """`convert` changes one of our state dicts in place."""
+    saved.check_output(output)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=output.parent) as scratch:
+        copy = Path(scratch, "copy")
+        try:
+            done = [each for each in saved.files if _converted(each, copy / each.relative_to(saved.root), convert)]
+            if not done:
+                raise StateError(f"{saved.root} was not saved by stepforge's core, so it needs no converting.")
+            if saved.root.is_dir():
+                _copy_the_rest(saved, copy, {*done, *saved.left_out})
+        except OSError as error:
+            if error.errno and str(error.filename or scratch).startswith(scratch):  # a name that the user never gave
+                raise OSError(error.errno, error.strerror, str(output)) from None
+            raise
+        move(copy, output)
+
+
+def _converted(source: Path, target: Path, convert: Callable[[dict[str, Any]], None]) -> bool:
+    """Write the file's converted form, if it holds any state of ours."""
+    content = load_checkpoint(source)
+    if not (states := list(optimizer_states(content))):
+        raise StateError(f"{source} holds no optimizer's state.")
+    ours = [each for each in states if is_our_state(each)]
+    for state in ours:
+        try:
+            convert(state)
+        except StateError as error:
+            raise StateError(f"{source}: {error}") from None
+    if ours:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        save_checkpoint(content, target)
+    return bool(ours)
+
+
+def _copy_the_rest(saved: SavedState, copy: Path, skipped: set[Path]) -> None:
+    def ignore(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(folder, name) in skipped]
+
+    for name, text in saved.added.items():
+        write_text(copy / name, text)
+    try:
+        shutil.copytree(saved.root, copy, ignore=ignore, dirs_exist_ok=True)
+    except shutil.Error as error:  # it lists each file that failed
+        source, _, cause = error.args[0][0]
+        raise OSError(f"{source} could not be copied: {cause.partition(': ')[0]}") from None
