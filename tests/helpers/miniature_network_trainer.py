@@ -85,7 +85,7 @@ class NetworkTrainer:
         if args.resume:
             accelerator.load_state(args.resume)
             first_epoch = json.loads(Path(args.resume, "train_state.json").read_text())["current_step"] // 4
-        train_mode()
+        eval_mode(), train_mode()  # round the first sample
         models = text_encoders, unet, network, vae, noise_scheduler, vae_dtype, weight_dtype, accelerator, args
         saving = dict(args=args, accelerator=accelerator, save_dtype=save_dtype, unwrapped_nw=network, epoch_no=0)
         for epoch in range(first_epoch, num_train_epochs):

@@ -14,17 +14,18 @@ _FUSED = """
 def patch_adafactor_fused(optimizer):
     optimizer.step_param = lambda p, group: group["decay_rate"]
 """
-SOURCES = {
-    "sd-scripts": {
-        "library/train_util.py": f"""
+_BUILDING = f"""
 import ast, pkgutil
 INSISTS = True
 def get_optimizer(args, trainable_params):{_KOHYAS_FACTORY}    return path, given, optimizer
 def get_optimizer_train_eval_fn(optimizer, args): return (lambda: None,) * 2
-def verify_training_args(args): pass
-""",
-        "library/adafactor_fused.py": _FUSED,
-    },
+"""
+_VERIFYING = "def verify_training_args(args): pass\n"
+# Its scripts no longer import train_util.py.
+SD_SCRIPTS_0_11 = {"library/optimizer.py": _BUILDING, "library/args.py": _VERIFYING}
+SD_SCRIPTS_0_11["library/adafactor_fused.py"] = _FUSED
+SOURCES = {
+    "sd-scripts": {"library/train_util.py": _BUILDING + _VERIFYING, "library/adafactor_fused.py": _FUSED},
     "musubi-tuner": {
         "musubi_tuner/training/trainer_base.py": f"""
 import ast, pkgutil
@@ -133,8 +134,8 @@ def write(name, folder, *edits):
 class Miniature:
     """Has all that its modules define. `spec` is as in the hook's line, such as "sd-scripts:all"."""
 
-    def __init__(self, spec, folder, monkeypatch, *edits, attached=True):
-        files = write(spec.partition(":")[0], folder, *edits)
+    def __init__(self, spec, folder, monkeypatch, *edits, attached=True, sources=None):
+        files = write_sources(sources or SOURCES[spec.partition(":")[0]], folder, *edits)
         import_from(folder, monkeypatch)
         import_module("stepforge_hook").attach(spec * attached)
         self.modules = [

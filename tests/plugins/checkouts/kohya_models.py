@@ -43,7 +43,7 @@ def sdxl(path, *_):
 
 
 def shrink_sd_scripts():
-    from library import original_unet, sdxl_original_unet, sdxl_train_util
+    from library import model_util, original_unet, sdxl_original_unet, sdxl_train_util
 
     vars(original_unet).update(BLOCK_OUT_CHANNELS=WIDTHS, TIMESTEP_INPUT_DIM=32, TIME_EMBED_DIM=128)
     vars(sdxl_original_unet).update(MODEL_CHANNELS=32, TIME_EMBED_DIM=32, ADM_IN_CHANNELS=32 + 6 * 256)
@@ -51,6 +51,8 @@ def shrink_sd_scripts():
     build = block.__init__
     block.__init__ = lambda self, **sizes: build(self, **sizes | dict(num_transformer_layers=1, cross_attention_dim=64))
     sdxl_train_util._load_target_model = sdxl
+    if expand := getattr(model_util, "expand_unet_to_inpainting", None):  # whose zeros would hide the mask
+        model_util.expand_unet_to_inpainting = lambda unet: (expand(unet), unet.conv_in.weight.data[:, 4:].fill_(0.1))
 
 
 def shrink_musubi_tuner():
@@ -74,6 +76,7 @@ def write_sd_scripts(folder):
     (images := folder / "images/2_noise").mkdir(parents=True)
     Image.fromarray(torch.randint(256, (128, 128, 3), dtype=torch.uint8).numpy()).save(images / "0.png")
     (folder / "prompts.txt").write_text("noise --w 64 --h 64 --s 2 --d 1\n")
+    (folder / "leco.toml").write_text('[[prompts]]\ntarget = "noise"\nresolution = 64\n')
 
 
 def write_musubi_tuner(folder):

@@ -30,6 +30,7 @@ def train(tmp_path_factory):
             )
             return trainer.run(f"{script}.py", flags, fails=fails)
 
+        train.require = trainer.require
         yield train
 
 
@@ -110,6 +111,13 @@ def test_sdxl_is_scored_with_its_text_encoders_trained(train):
     first, last = scores_of(run).scores
     assert len(first.losses) == 1 and first.loss != last.loss
     assert load_file(run.folder / "out-best.safetensors").keys() == load_file(run.folder / "out.safetensors").keys()
+
+
+def test_inpainting_is_scored_with_the_same_masks_every_time(train):
+    train.require("library/mask_generator.py")
+    keys = dict(train_inpainting=True, cache_latents=False, max_train_steps=3, train_batch_size=1, learning_rate=1e-30)
+    first, last = scores_of(train(**keys, optimizer_args=ON)).scores
+    assert first.losses == last.losses
 
 
 def test_flux_is_scored_at_the_fixed_levels_with_swapped_blocks_and_trains_the_same(train):

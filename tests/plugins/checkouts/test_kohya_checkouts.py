@@ -31,6 +31,8 @@ HERE = Path(__file__).parent
 
 SD = "--train_data_dir images --resolution 128 --tokenizer_cache_dir tokenizers --cache_latents"
 SD += " --save_model_as safetensors --pretrained_model_name_or_path sd"
+LECO = "--prompts_file leco.toml --max_denoising_steps 3 --tokenizer_cache_dir tokenizers"
+LECO += " --pretrained_model_name_or_path sd"
 ZIMAGE = "--dit zimage.safetensors --dataset_config dataset.json --sdpa --timestep_sampling shift"
 SCRIPTS = {
     "train_network": ("sd-scripts", f"{SD} --network_module networks.lora --network_dim 4"),
@@ -83,6 +85,11 @@ class Run:
 class Checkout:
     def __init__(self, name, folder, launcher):
         self.name, self.folder, self.launcher = name, folder, launcher
+
+    def require(self, file):
+        """Skip the test in an sd-scripts from before this file."""
+        if not Path(os.environ["STEPFORGE_SD_SCRIPTS"], file).is_file():
+            pytest.skip(f"this sd-scripts has no {file}")
 
     def run(self, script, flags="", attach="", fails=False, ranks=1):
         """`attach` follows the trainer's name, so it is "" or ":all". None leaves the hook out."""
@@ -263,6 +270,26 @@ def test_the_saved_model_is_the_average(train, script):
     run = train(f"{flags} --optimizer_args ema_decay=0.75 {EACH_EPOCH} --save_every_n_steps 3")
     for step, saved in ((2, run.weights(1)), (3, run.weights("step00000003")), (4, run.weights())):
         assert gap([flat(saved)], [averages[step - 1]], [steps[step - 1]]) < 1e-3, step
+
+
+@pytest.mark.parametrize("script", ["train_leco.py", "sdxl_train_leco.py"])
+def test_leco_saves_the_average_though_it_never_calls_eval(trainers, script):
+    (trainer := trainers("sd-scripts")).require(script)
+    flags = f"{LECO} --seed 1 --learning_rate 1e-3 --max_train_steps 4 --save_every_n_steps 1 --output_name out"
+    flags += (
+        " --output_dir {out} --lr_scheduler constant_with_warmup --lr_warmup_steps 1 " + OURS + " optimizer='ADAMW'"
+    )
+    runs = (trainer.run(script, f"{flags} {more}") for more in ("", "ema_decay=0.75"))
+    steps, saved = ([flat(run.weights(f"step{step:08}" * (step < 4))) for step in range(1, 5)] for run in runs)
+    averages = list(accumulate(steps, lambda average, weights: average.lerp(weights, 0.25)))  # step 1 has a rate of 0
+    assert gap(saved[1:], averages[1:], steps[1:]) < 1e-3
+    assert "attach sd-scripts" in trainer.run(script, f"{flags} ema_decay=0.75", attach=None, fails=True).log
+    assert f"{script} has none" in trainer.run(script, f"{flags} keep_best=True", fails=True).log
+
+
+@pytest.mark.parametrize("script", ["train_network"])
+def test_an_average_is_refused_unattached(train):
+    assert "attach sd-scripts" in train(SCHEDULE_FREE, attach=None, fails=True).log
 
 
 @pytest.mark.parametrize("script", ["train_network", "sdxl_train"])

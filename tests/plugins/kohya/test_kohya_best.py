@@ -10,6 +10,7 @@ import torch
 
 import miniature_network_trainer as script
 from miniature_network_trainer import Dataset, run
+from miniature_trainers import SD_SCRIPTS_0_11
 from stepforge import ConfigError, StepforgeWarning
 from stepforge.diagnostics.scores import OUT_OF_PATIENCE, Scores
 from support import assert_same
@@ -55,8 +56,24 @@ def test_it_keeps_the_best_and_changes_nothing_else(attach, arguments, keys, att
     assert "range" not in vars(script)
 
 
-def test_the_timesteps_are_fixed_for_diffusion_and_for_flow(attached, tmp_path):
-    levels = run(attached("sd-scripts"), tmp_path / "run", *ON, min_timestep=200, max_train_steps=1).levels
+def test_an_inpainting_image_has_the_same_mask_at_every_score(attached, tmp_path):
+    class Masked(Dataset):
+        train_inpainting = True
+
+        def __getitem__(self, index):
+            masks.append(self.random_mask((8, 8)))
+            return super().__getitem__(index)
+
+    generator = "import random\ndef random_mask(width, height, seed=None): return random.Random(seed).random()"
+    library, masks = attached("sd-scripts", sources=SD_SCRIPTS_0_11 | {"library/mask_generator.py": generator}), []
+    run(library, tmp_path / "run", *ON, validation=Masked([0.3, 0.5]), max_train_steps=4)
+    assert masks[0] != masks[1] and masks == masks[:2] * 4
+
+
+@pytest.mark.parametrize("sources", [None, SD_SCRIPTS_0_11], ids=["48d368f", "v0.11"])
+def test_the_timesteps_are_fixed_for_diffusion_and_for_flow(sources, attached, tmp_path):
+    library = attached("sd-scripts", sources=sources)
+    levels = run(library, tmp_path / "run", *ON, min_timestep=200, max_train_steps=1).levels
     assert levels == {(step, step, "shift", (step - 200) / 800) for step in (300, 500, 700, 900)}
 
 

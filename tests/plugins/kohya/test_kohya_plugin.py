@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stepforge
 from cases import config_for, every_entry, tolerance
+from miniature_trainers import SD_SCRIPTS_0_11
 from stepforge import ConfigError, StateError, StepforgeWarning
 from stepforge.optimizers import CoreOptimizer
 from stepforge.trainer_files.common.own_names import OwnClass
@@ -18,6 +19,7 @@ from stepforge.trainer_files.kohya.optimizer_args import edited, tokens
 from support import assert_same, clones, gap, make_params, quietly, set_grads, tag_pairs
 
 both = pytest.mark.parametrize("trainer_name", ["sd-scripts", "musubi-tuner"])
+both_layouts = pytest.mark.parametrize("sources", [None, SD_SCRIPTS_0_11], ids=["48d368f", "v0.11"])
 
 
 class Log(GeneralTracker):
@@ -125,11 +127,12 @@ def test_prodigys_step_size_is_logged_beside_each_rate(trainer_name, attached):
     )
 
 
-@pytest.mark.parametrize("asks", [False, True])
+@both_layouts
+@pytest.mark.parametrize("asks", [False, True, "and never switches"])
 @pytest.mark.parametrize("use", [lambda model: model.state_dict(), lambda model: model(torch.ones(12))])
 @pytest.mark.parametrize("arguments", [["optimizer='SCHEDULE_FREE_ADAMW'"], ["optimizer='LION'", "ema_decay=0.5"]])
-def test_averages_come_in_only_for_a_sample_or_a_save(arguments, use, asks, attached):
-    trainer = attached("sd-scripts")
+def test_averages_come_in_only_for_a_sample_or_a_save(arguments, use, asks, sources, attached):
+    trainer = attached("sd-scripts", sources=sources)
     reference = Script(trainer, "stepforge.Optimizer", arguments)
     training = clones(reference.train(3))
     with reference.built.averaged_weights():
@@ -137,14 +140,18 @@ def test_averages_come_in_only_for_a_sample_or_a_save(arguments, use, asks, atta
     later = clones(reference.train(2))
     script = Script(trainer, "stepforge.Optimizer", arguments)
     switch_back, switch = trainer.get_optimizer_train_eval_fn(script.built, script.args) if asks else (None, None)
-    script.train(3)
+    if switches := asks is True:  # as all do but LECO's
+        switch()
     if asks:
+        switch_back()
+    script.train(3)
+    if switches:
         use(script.model)  # as its limit on the weights' norm does, before eval()
         switch()
     assert_same(script.params, training)
     use(script.model)
     assert_same(script.params, averages)
-    if asks:
+    if switches:
         switch_back()
         assert_same(script.params, training)
     assert_same(script.train(2), later)
@@ -175,9 +182,18 @@ def test_every_blocks_optimizer_is_resumed_though_the_script_loads_only_the_firs
         train(range(1), whole, resumes=True)
 
 
-def test_a_bare_sd_scripts_is_refused_for_losing_the_average(attached):
+@both_layouts
+def test_a_bare_sd_scripts_is_refused_for_losing_the_average(sources, attached):
+    trainer = attached("sd-scripts", attached=False, sources=sources)
     with pytest.raises(ConfigError, match="stepforge attach sd-scripts"):
-        Script(attached("sd-scripts", attached=False), "stepforge.Optimizer", ["preset='lora-schedule-free'"])
+        Script(trainer, "stepforge.Optimizer", ["preset='lora-schedule-free'"])
+
+
+def test_the_newer_layout_is_taken_over_with_a_fused_pass(attached, caplog):
+    stock = Script(attached("sd-scripts", sources=SD_SCRIPTS_0_11), "AdamW")
+    taken = Script(attached("sd-scripts:all", sources=SD_SCRIPTS_0_11), "AdamW", fused_backward_pass=True)
+    assert (type(stock.built), type(taken.built)) == (torch.optim.AdamW, stepforge.AdamW)
+    assert gap(taken.train(4), stock.train(4), taken.start) < 1e-5 and "upgraded" not in caplog.text
 
 
 def test_textual_inversion_is_refused_for_losing_the_average(attached, monkeypatch):
@@ -250,5 +266,5 @@ def test_a_changed_seam_refuses_only_the_run_that_needs_it(attached, caplog):
 
 
 def test_a_factory_that_has_moved_is_found(attached):
-    trainer = attached("sd-scripts:all", ("train_util", "optimizer"))
+    trainer = attached("sd-scripts:all", ("train_util", "building"))
     assert isinstance(Script(trainer, "AdamW").built, stepforge.AdamW)

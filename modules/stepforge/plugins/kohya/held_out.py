@@ -5,6 +5,8 @@ import hashlib
 import math
 import os
 from collections.abc import Iterator
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -39,9 +41,16 @@ class HeldOut:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """A batch for each image."""
-        for dataset, key, _ in self._images:
+        for number, (dataset, key, _) in enumerate(self._images):
             alone, subset = copy.copy(dataset), copy.copy(dataset.image_to_subset[key])
             vars(subset).update(dict.fromkeys(_AUGMENTATIONS.split(), 0))
             alone.image_to_subset, alone.bucket_manager = {key: subset}, SimpleNamespace(buckets=[[key]])
             alone.buckets_indices = [SimpleNamespace(bucket_index=0, bucket_batch_size=1, batch_index=0)]
+            if getattr(dataset, "train_inpainting", False):
+                alone.random_mask = partial(_mask, number)
             yield alone[0]
+
+
+def _mask(seed: int, size: tuple[int, int]) -> Any:
+    """The script seeds each of its masks from the system, and so they would differ at every score."""
+    return import_module("library.mask_generator").random_mask(*size, seed=seed)

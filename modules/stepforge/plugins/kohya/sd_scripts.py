@@ -1,4 +1,4 @@
-"""The plugin for sd-scripts (commit 48d368f). musubi-tuner's plugin reuses its functions."""
+"""The plugin for sd-scripts (commit 48d368f and v0.11.1). musubi-tuner's plugin reuses its functions."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -17,6 +17,7 @@ from stepforge.trainer_files.kohya import names, optimizer_args
 from stepforge.trainer_files.kohya.names import FUSED
 
 if TYPE_CHECKING:
+    from stepforge.plugins.kohya.averages import LazyAverages
     from stepforge.plugins.kohya.best import BestRun
     from stepforge.plugins.kohya.run import Run
 
@@ -107,10 +108,15 @@ def allow_fused_backward_pass(plugin: Plugin, module: Any) -> None:
 
 def switch_averages(plugin: Plugin, module: Any) -> None:
     def get_optimizer_train_eval_fn(call: Call) -> Any:
-        switches = plugin.run.averages.hand_over() if plugin.run and plugin.run.averages.exist else call()
+        switches = _switches(plugin.run.averages) if plugin.run and plugin.run.averages.exist else call()
         return plugin.best.around(*switches) if plugin.best else switches
 
     wrap(module, "get_optimizer_train_eval_fn", "optimizer", get_optimizer_train_eval_fn)
+
+
+def _switches(averages: "LazyAverages") -> tuple[Callable[[], None], Callable[[], None]]:
+    """Leave the switching to a script only once it has called `eval`. The LECO scripts take that, and never call it."""
+    return averages.train, lambda: averages.hand_over()[1]()
 
 
 def _our_arguments(plugin: Plugin, args: Any) -> Any:
@@ -164,9 +170,14 @@ def _start_run(plugin: Plugin, args: Any) -> None:
     plugin.run = Run(args, TrainerContext(f"--{FUSED}", steps_in_backward=is_fused or by_block, splits_model=by_block))
 
 
+# Before v0.11, these were all in train_util.py.
+_MOVED = (
+    SeamSite(Seam.FACTORY, "library.optimizer", "get_optimizer", replace_factory),
+    SeamSite(Seam.AVERAGES, "library.optimizer", "get_optimizer_train_eval_fn", switch_averages),
+    SeamSite(Seam.KEEP_BEST, "library.args", "verify_training_args", watch_start("verify_training_args")),
+)
 SITES = (
-    SeamSite(Seam.FACTORY, "library.train_util", "get_optimizer", replace_factory),
     SeamSite(Seam.FUSED_BACKWARD_PASS, "library.adafactor_fused", "patch_adafactor_fused", allow_fused_backward_pass),
-    SeamSite(Seam.AVERAGES, "library.train_util", "get_optimizer_train_eval_fn", switch_averages),
-    SeamSite(Seam.KEEP_BEST, "library.train_util", "verify_training_args", watch_start("verify_training_args")),
+    *_MOVED,
+    *(site._replace(module="library.train_util", is_older=True) for site in _MOVED),
 )
