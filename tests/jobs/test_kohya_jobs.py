@@ -9,6 +9,7 @@ from headers import write_header
 from stepforge.errors import ConfigError
 from stepforge.preflight.draft import Draft
 from stepforge.preflight.verdict import check
+from stepforge.sizing.cards import Card
 from stepforge.trainer_files.documents import read_document
 
 WIDTH, FLUX_WEIGHTS = 3072, 11_901_408_320
@@ -18,6 +19,7 @@ BASE = dict(optimizer_type="AdamW", learning_rate=1e-4, mixed_precision="bf16")
 LORA = BASE | FLUX | dict(network_module="networks.lora_flux", network_dim=8, network_train_unet_only=True)
 KONTEXT = BASE | dict(dit="flux.safetensors", network_module="networks.lora_flux", network_dim=8)
 SD, SDXL = (BASE | dict(pretrained_model_name_or_path=f"{name}.safetensors") for name in ("sd", "sdxl"))
+INPAINTS = SD | dict(network_module="networks.lora", train_inpainting=True)
 
 
 def linear(name, outputs, inputs):
@@ -139,6 +141,9 @@ def test_the_model_has_the_real_bytes(folder, keys, nbytes, swapped):
         (SDXL | dict(cache_text_encoder_outputs=True), "sdxl_train", [2656, 0]),
         (SDXL | dict(train_text_encoder=True, learning_rate_te1=0), "sdxl_train", [2656, 0, 992, 0]),
         (SDXL | dict(network_module="networks.lora"), "sdxl_train_network", [128, 64, 192, 0]),
+        (SDXL | dict(network_module="networks.loha"), "sdxl_train_network", [256, 128, 384, 0]),
+        (SD | dict(prompts_file="prompts.toml"), "train_leco", [128]),
+        (SDXL | dict(prompts_file="prompts.toml", network_module="networks.lora"), "sdxl_train_leco", [128]),
     ],
 )
 def test_keys_and_header_show_the_script_and_what_it_trains_and_keeps_on_the_card(folder, keys, script, counts):
@@ -194,6 +199,24 @@ def test_captions_that_may_change_are_never_cached(folder, more):
 
 
 @pytest.mark.parametrize(
+    ("keys", "is_offered"),
+    [(INPAINTS | dict(train_inpainting=False), True), (INPAINTS, False), (SD | dict(prompts_file="a.toml"), False)],
+)
+def test_latents_are_cached_only_where_the_script_can(folder, keys, is_offered):
+    assert ("cache_latents" in Draft(document(folder, keys)).fitted(Card(0, 0))[0].document.data) == is_offered
+
+
+def test_animas_vae_for_single_images_keeps_one_frame(folder):
+    vae = {"encoder.conv_in.weight": (8, 4, 3, 3, 3), "encoder.down.time_conv.weight": (8, 8, 3, 1, 1)}
+    write_header(folder / "frames.safetensors", vae)
+    write_header(folder / "anima.safetensors", linear("net.blocks.0.mlp.layer1", 8, 8))
+    keys = BASE | dict(pretrained_model_name_or_path="anima.safetensors", vae="frames.safetensors")
+    keys |= dict(qwen3="clip.safetensors", network_module="networks.lora_anima")
+    vaes = (Draft(document(folder, keys | dict(qwen_image_vae_2d=flat))).memory.contents[-1] for flat in (False, True))
+    assert [sum(each.nbytes for each in vae.own) for vae in vaes] == [2 * (864 + 192), 2 * 288]
+
+
+@pytest.mark.parametrize(
     ("keys", "words", "cure"),
     [
         (LORA | dict(lr_warmup_steps=10), "no warm-up", "lr_scheduler=constant_with_warmup"),
@@ -204,6 +227,8 @@ def test_captions_that_may_change_are_never_cached(folder, more):
         (SDXL | dict(network_module="networks.lora", cache_text_encoder_outputs=True), "are cached", "outputs=false"),
         (SD | dict(in_json="meta.json", full_bf16=True), "fine_tune.py makes no use of full_bf16", "off"),
         (SD | dict(network_module="networks.lora", blocks_to_swap=3), "no use of blocks_to_swap", "off"),
+        (SD | dict(prompts_file="prompts.toml", full_bf16=True), "train_leco.py makes no use of full_bf16", "off"),
+        (INPAINTS | dict(cache_latents_to_disk=True), "train_inpainting does not", "cache_latents_to_disk=false"),
         (LORA | dict(blocks_to_swap=36), "at most 35", "blocks_to_swap=35"),
         (KONTEXT | dict(blocks_to_swap=35), "at most 34", "blocks_to_swap=34"),
         (KONTEXT | dict(fp8_scaled=True), "fp8_scaled needs", "fp8_base=true"),
@@ -225,6 +250,9 @@ def test_hazards(folder, keys, words, cure):
         (SD | dict(network_module="lycoris.kohya", network_args=["preset=mine.toml"]), "mine.toml"),
         (LORA | dict(dim_from_weights=True), "network_weights"),
         (LORA | dict(deepspeed=True), "deepspeed"),
+        (SD | dict(network_module="networks.loha"), "networks.loha"),  # which takes only SDXL and Anima
+        (SDXL | dict(network_module="networks.lokr", network_args=["exclude_patterns=['.*ff.*']"]), "its patterns"),
+        (SD | dict(qwen3="qwen.safetensors", lllite_cond_dim=64), "a ControlNet"),
         (KONTEXT | dict(network_module="networks.lora_kandinsky"), "does not know"),
         (f"python flux_train_control_net.py {FLAGS}\n", "flux_train_control_net"),
         (f"python flux_train_network.py {FLAGS} --blocks_to_swap $COUNT\n", "--blocks_to_swap takes its value"),
@@ -255,6 +283,7 @@ def test_an_invalid_value_is_named(folder, keys, words):
     ("more", "length"),
     [
         ({}, (1600, None, 0)),
+        (dict(max_train_steps=500, max_train_epochs=3, prompts_file="prompts.toml"), (500, None, 0)),
         (dict(max_train_steps=500, lr_warmup_steps=0.1), (500, None, 50)),
         (dict(max_train_steps=500, lr_warmup_steps=100.0), (500, None, 50_000)),  # a float is a share
         (dict(max_train_steps=500, max_train_epochs=3, lr_warmup_steps=20), (None, 3, 20)),

@@ -55,6 +55,16 @@ JOBS = [
 ]
 
 
+# The jobs of v0.11, each with a file that an older checkout lacks.
+NEWER_JOBS = [
+    ("networks/loha.py", "sdxl_train_network --network_module networks.loha --network_args conv_dim=4 use_tucker=True"),
+    ("networks/lokr.py", "sdxl_train_network --network_module networks.lokr --network_dim 2 --network_args conv_dim=1"),
+    ("train_leco.py", f"train_leco --max_denoising_steps 2 {FULL}"),
+    ("train_leco.py", f"sdxl_train_leco --max_denoising_steps 2 {LORA} {EIGHT_BIT}"),
+    ("library/mask_generator.py", f"train_network {LORA} --train_inpainting"),
+]
+
+
 @pytest.fixture(scope="module")
 def trainers(tmp_path_factory):
     with ExitStack() as stack:
@@ -76,6 +86,8 @@ def prepared(trainers, job):
     script, flags = job.split(" ", 1)
     trainer = trainers("musubi-tuner" if script.startswith("zimage") else "sd-scripts")
     model = MODELS.get(script.partition("_")[0], f"{IMAGES} sd")
+    if "leco" in script:
+        model = model.replace("--train_data_dir images --resolution 128", "--prompts_file leco.toml")
     flags += " --optimizer_type AdamW" * ("optimizer_type" not in flags)
     flags += " --learning_rate 1e-4 --max_data_loader_n_workers 0 --output_dir out --output_name out"
     (path := trainer.folder / "train.sh").write_text(f"python {script}.py {model} {flags}\n")
@@ -88,9 +100,11 @@ def measured(trainer, script, draft, attach=None):
     return json.loads((run.folder / "bytes.json").read_text())
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_bytes_are_those_of_the_real_trainer(trainers, job):
+@pytest.mark.parametrize(("needs", "job"), [*((None, job) for job in JOBS), *NEWER_JOBS])
+def test_bytes_are_those_of_the_real_trainer(trainers, needs, job):
     trainer, script, draft = prepared(trainers, job)
+    if needs:
+        trainer.require(needs)
     real = measured(trainer, script, draft)
     assert {key: getattr(draft.memory.footprint, key) for key in real} == pytest.approx(real, rel=0.02)
 

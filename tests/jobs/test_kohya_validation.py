@@ -48,6 +48,8 @@ def dataset(subset=(), general=(), **keys):
         (SPLIT, [9, 9], None, NONE, True),  # it validates on one of each, and trains on all nine
         (dict(validation_split=0.1), [20], None, UNSEEDED, True),
         ({}, [1, 1], None, NONE, False),
+        (SPLIT | dict(skip_image_resolution="512"), [9, 9], None, None, False),  # so the files' count says nothing
+        (SPLIT | dict(prompts_file="prompts.toml"), [20], None, "has none", False),
         (dict(resume="state"), [20], None, NONE, False),
         (SPLIT | dict(in_json="captions.json"), [20], None, NONE, False),
         (SPLIT | dict(deepspeed=True), [20], None, "deepspeed", False),

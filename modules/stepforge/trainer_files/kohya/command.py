@@ -22,7 +22,7 @@ from stepforge.utils.files import user_path
 # diffusers' scripts have --learning_rate and --optimizer too, and other defaults.
 _OWN_FLAGS = {"--optimizer_type", "--optimizer_args", "--unet_lr", "--network_module", "--dataset_config"}
 _READ_FLAGS = ("--optimizer_type", "--optimizer_args", "--learning_rate", "--unet_lr", "--config_file")
-_PROGRAMS = r"\w*train_network|train_db\w*|fine_tune|(sdxl|sd3|flux|lumina|anima)_train\w*|train_textual_inversion\w*"
+_PROGRAMS = r"\w*train_network|train_(db|leco|textual_inversion)\w*|fine_tune|(sdxl|sd3|flux|lumina|anima)_train\w*"
 _SWAPS_AVERAGES = r"train_network|^(sd3|flux|lumina|anima)_train"  # the scripts that call train() and eval()
 
 
@@ -74,7 +74,7 @@ class CommandFile(SdScriptsFile):
 
     @property
     def may_train_network(self) -> bool:
-        return "network_module" in self.keys.home or bool(re.search(r"network|^$", self.commands[0].program))
+        return "network_module" in self.keys.home or bool(re.search(r"network|leco|^$", self.commands[0].program))
 
     @property
     def swaps_averages(self) -> bool:

@@ -1,4 +1,4 @@
-"""The names that kohya's scripts (commit 48d368f) accept for an optimizer."""
+"""The names that kohya's scripts (commit 48d368f and v0.11.1) accept for an optimizer."""
 
 from collections.abc import Mapping
 from functools import cache

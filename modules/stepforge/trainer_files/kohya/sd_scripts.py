@@ -1,4 +1,4 @@
-"""Reads and edits a config of kohya's sd-scripts (commit 48d368f)."""
+"""Reads and edits a config of kohya's sd-scripts (commit 48d368f and v0.11.1)."""
 
 import re
 from collections.abc import Mapping
@@ -103,7 +103,13 @@ class SdScriptsFile(ClassFile):
     @property
     def swaps_averages(self) -> bool:
         """Whether the script calls `train()` and `eval()`, as far as the config's keys show which script it is for."""
-        return not self.has("pretrained_model_name_or_path") or any(map(self.has, _SWAPPING.split()))
+        swaps = not self.has("pretrained_model_name_or_path") or any(map(self.has, _SWAPPING.split()))
+        return swaps and not self.is_leco
+
+    @property
+    def is_leco(self) -> bool:
+        """Whether it is for a LECO script, which trains a U-Net's network from prompts alone."""
+        return self.has("prompts_file")
 
     @property
     def trains_16_bits(self) -> bool:
@@ -287,8 +293,9 @@ class SdScriptsFile(ClassFile):
         if not self.may_train_network:
             return self.rates_of(base, None, [], bool(base.value), follows=False)
         unet = self.keys.rate("unet_lr")
-        encoders = [] if self.keys.is_on("network_train_unet_only") else self.keys.rates("text_encoder_lr")
-        follows = not encoders and not self.keys.is_on("network_train_unet_only")
+        is_unet_only = self.is_leco or self.keys.is_on("network_train_unet_only")
+        encoders = [] if is_unet_only else self.keys.rates("text_encoder_lr")
+        follows = not encoders and not is_unet_only
         trains_unet = (unet or base).value and not self.keys.is_on("network_train_text_encoder_only")
         return self.rates_of(base, unet if trains_unet else None, encoders, bool(trains_unet), follows)
 

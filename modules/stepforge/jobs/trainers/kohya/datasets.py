@@ -13,7 +13,7 @@ from stepforge.jobs.trainers.kohya.reader import stops
 from stepforge.trainer_files.common.optimizer_class import is_alike
 from stepforge.trainer_files.documents import read_document
 
-CACHE_LATENTS = "cache_latents"
+CACHE_LATENTS, INPAINTING = "cache_latents", "train_inpainting"
 _REFUSED = {
     CACHE_LATENTS: "color_aug random_crop",
     CACHE_TEXT: "shuffle_caption caption_dropout_rate caption_tag_dropout_rate token_warmup_step",
@@ -37,7 +37,9 @@ class Datasets:
 
     def allows(self, cache: str) -> bool:
         """Whether the cache is known to change nothing that is trained."""
-        keys = _REFUSED[cache] + f" {_IGNORED} {_MAY_MATTER}" * (cache == CACHE_TEXT)
+        keys = (
+            f"{_REFUSED[cache]} {_IGNORED} {_MAY_MATTER}" if cache == CACHE_TEXT else f"{_REFUSED[cache]} {INPAINTING}"
+        )
         return self.data is not None and not self._on(keys)
 
     def clashes(self, cache: str, *, takes_dropout: bool = False) -> Iterator[Hazard]:

@@ -13,7 +13,7 @@ from stepforge.jobs.layouts import as_diffusers
 from stepforge.jobs.reader import Edit, Hazard
 from stepforge.jobs.trainers.kohya import weights
 from stepforge.jobs.trainers.kohya.arguments import CACHE_TEXT
-from stepforge.jobs.trainers.kohya.networks import Network, Targets
+from stepforge.jobs.trainers.kohya.networks import KOHYAS_LYCORIS, Network, Targets
 from stepforge.jobs.trainers.kohya.reader import FP8_PRICE, SWAP, KohyaReader, stops
 from stepforge.jobs.trainers.kohya.weights import Blocks, in_halves
 from stepforge.trainer_files.kohya.names import FUSED
@@ -115,7 +115,7 @@ class MusubiReader(KohyaReader):
             f"networks.{model.module}", "" if self.family == "krea2" else inside, model.unadapted + "|mod" * is_usual
         )
         network = Network(arguments, targets, self.family, "fp32")
-        unknown += network.unknown("networks.loha networks.lokr" * (self.family != "krea2"))
+        unknown += network.unknown(KOHYAS_LYCORIS * (self.family != "krea2"))
         if self.family == "zimage" and not (arguments.get("mixed_precision") or self.is_on("fp8_base")):
             unknown.append("Without mixed_precision, the model's type comes from accelerate's own settings.")
         part = replace(part, dtype=self._frozen_type, adapters=network.on_denoiser())

@@ -20,6 +20,8 @@ TRANSFORMERS, _ATTENTION, _RESNETS, _SAMPLERS = r"\.attentions\.", r"\.attn[12]\
 _TEXT = r"layers\.\d+\.(self_attn|mlp)\."
 _T5 = r"^(transformer\.)?encoder\.block\."
 NOTHING = "^$"
+KOHYAS_LYCORIS = "networks.loha networks.lokr"
+_BY_NAME = {"exclude_patterns", "network_reg_dims"}  # these modules match a UNet's own names, and not diffusers'
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,12 @@ def _regex(pattern: Any) -> re.Pattern[str]:
 class Network:
     """`network_module` with its arguments, on the model whose own module has these targets."""
 
-    def __init__(self, arguments: Arguments[Any], targets: Targets, model: str, dtype: str) -> None:
+    def __init__(self, arguments: Arguments[Any], targets: Targets, model: str, dtype: str, default: str = "") -> None:
         self.targets, self.model, self.dtype, self.given = targets, model, dtype, arguments.network
-        self.module = arguments.text("network_module").removeprefix("musubi_tuner.")
+        self.module = arguments.text("network_module", default).removeprefix("musubi_tuner.")
+        self._is_kohyas_lycoris = self.module in KOHYAS_LYCORIS.split()
+        if self._is_kohyas_lycoris:  # they have no settings by block
+            self.given = {key: text for key, text in self.given.items() if not re.search("block_|_lr_weight", key)}
         self.rank, self.alpha = arguments.whole("network_dim", 4), arguments.real("network_alpha")
         self.is_lycoris, self.is_unet = self.module == "lycoris.kohya", model in ("sd", "sdxl")
         self.algo, self.preset = self.given.get("algo", "lora").lower(), self.given.get("preset", "full")
@@ -67,6 +72,9 @@ class Network:
             f"stepforge does not read LyCORIS's preset {self.preset}": self.is_lycoris
             and self.preset not in self._presets,
             "stepforge does not know LyCORIS's targets here": self.is_lycoris and self.model == "krea2",
+            "its patterns pick layers by names that stepforge does not follow": self._is_kohyas_lycoris
+            and self.is_unet
+            and not _BY_NAME.isdisjoint(self.given),
             "train_norm is known only for a UNet": self._trains_norms and not self.is_unet,
         }
         return [f"The network cannot be sized, since {why}." for why, holds in reasons.items() if holds]
@@ -190,8 +198,9 @@ class Network:
             return lycoris_shapes(layer, self.algo, rank, self.given)
         if self.module == "networks.oft":  # the rank is the number of blocks
             return {"oft_blocks": (rank, outputs // rank, outputs // rank)}
+        tucker = self.given.get("use_tucker", "").lower() == "true"
         if self.module == "networks.lokr":
-            return lokr_shapes(layer, rank, as_whole(self.given.get("factor", -1), "factor", -1))
+            return lokr_shapes(layer, rank, as_whole(self.given.get("factor", -1), "factor", -1), tucker=tucker)
         if (
             self.given.get("split_qkv") == "True"
             and self.model in ("flux", "sd3")
@@ -200,7 +209,7 @@ class Network:
             rows = [*inputs * 3, *[outputs - 3 * inputs[0]] * layer.name.endswith("1")]
             pieces = [lora_shapes(layer._replace(shape=(each, *inputs)), rank) for each in rows]
             return {f"{at}.{name}": shape for at, piece in enumerate(pieces) for name, shape in piece.items()}
-        return (loha_shapes if self.module == "networks.loha" else lora_shapes)(layer, rank)
+        return loha_shapes(layer, rank, tucker) if self.module == "networks.loha" else lora_shapes(layer, rank)
 
     def _numbers(self, key: str) -> list[int]:
         return [as_whole(each, key) for each in self.given.get(key, "").strip("[] ").split(",") if each]

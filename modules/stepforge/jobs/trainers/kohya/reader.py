@@ -55,6 +55,11 @@ class KohyaReader(JobReader[SdScriptsFile]):
     @abstractmethod
     def blocks(self) -> Blocks | None: ...
 
+    @property
+    def counts_epochs(self) -> bool:
+        """Whether max_train_epochs sets the script's length."""
+        return True
+
     @cached_property
     def arguments(self) -> Arguments[Any]:
         return arguments_of(self.file)
@@ -93,7 +98,7 @@ class KohyaReader(JobReader[SdScriptsFile]):
         return sum(each.nbytes for each in weights)
 
     def job_of(self, parts: Sequence[Part], unknown: Sequence[str]) -> Job:
-        arguments, epochs = self.arguments, self.arguments.whole("max_train_epochs")
+        arguments, epochs = self.arguments, self.arguments.whole("max_train_epochs") * self.counts_epochs
         steps = arguments.whole("max_train_steps", 1600)
         steps = 0 if epochs or arguments.hidden.keys() & _LENGTHS else steps
         warm_up = arguments.warm_up if self._has_scheduler else 0

@@ -1,4 +1,4 @@
-"""The job of one of sd-scripts' scripts (commit 48d368f)."""
+"""The job of one of sd-scripts' scripts (commit 48d368f and v0.11.1)."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from stepforge.jobs.layers import Pick, every_layer, matching
 from stepforge.jobs.reader import Edit, Fatal, Hazard
 from stepforge.jobs.trainers.kohya import weights
 from stepforge.jobs.trainers.kohya.arguments import CACHE_TEXT
-from stepforge.jobs.trainers.kohya.datasets import CACHE_LATENTS, Datasets
+from stepforge.jobs.trainers.kohya.datasets import CACHE_LATENTS, INPAINTING, Datasets
 from stepforge.jobs.trainers.kohya.models import (
     ANIMA_RATES,
     BLOCKWISE,
@@ -24,7 +24,7 @@ from stepforge.jobs.trainers.kohya.models import (
     TO_DISK,
     Model,
 )
-from stepforge.jobs.trainers.kohya.networks import Network
+from stepforge.jobs.trainers.kohya.networks import KOHYAS_LYCORIS, Network
 from stepforge.jobs.trainers.kohya.reader import BF16_PRICE, FP8_PRICE, SWAP, KohyaReader, stops
 from stepforge.jobs.trainers.kohya.validation import no_validation, validation_hazards
 from stepforge.jobs.trainers.kohya.weights import Blocks
@@ -32,6 +32,7 @@ from stepforge.jobs.trainers.values import as_number
 from stepforge.trainer_files.kohya.names import FUSED
 
 _MODEL = "pretrained_model_name_or_path"
+_LECO = "(sdxl_)?train_leco"
 _STEPS = """time_embedding add_embedding conv_in down_blocks mid_block up_blocks conv_norm_out conv_out resnets
 attentions norm proj_in transformer_blocks proj_out attn1 ff attn2 norm1 conv1 time_emb_proj norm2 conv2 to_q
 to_k to_v weight"""
@@ -47,14 +48,19 @@ class SdScriptsReader(KohyaReader):
     def _named(self) -> str:
         """The script that the file names, if it is one of those that are known here."""
         model = f"({'|'.join(MODELS)})_"
-        known = f"({model})?train_(network|textual_inversion)|{model}train|train_db|fine_tune"
+        known = f"({model})?train_(network|textual_inversion)|{model}train|train_db|fine_tune|{_LECO}"
         return self.arguments.script if re.fullmatch(known, self.arguments.script) else ""
 
     @property
     def _is_foreign(self) -> bool:
         """Whether the script is another, such as a ControlNet's or a fork's."""
-        keys = ("cond_emb_dim", "controlnet_model_name_or_path")
+        keys = ("cond_emb_dim", "controlnet_model_name_or_path", "lllite_target_layers", "lllite_cond_dim")
         return self._named != self.arguments.script or any(map(self.arguments.get, keys))
+
+    @property
+    def _is_leco(self) -> bool:
+        """Those scripts keep only the U-Net and its network on the card, and the network in fp32."""
+        return bool(re.fullmatch(_LECO, self._named)) if self.arguments.script else self.file.is_leco
 
     @cached_property
     def family(self) -> str:
@@ -70,6 +76,8 @@ class SdScriptsReader(KohyaReader):
     def kind(self) -> str:
         """The end of the script's name. Empty for a fine-tune."""
         arguments = self.arguments
+        if self._is_leco:
+            return "network"
         if script := self._named:
             return next((kind for kind in ("network", "textual_inversion") if kind in script), "")
         if any(arguments.get(key) for key in ("network_module", "network_dim", "unet_lr")):
@@ -82,7 +90,7 @@ class SdScriptsReader(KohyaReader):
         if self._named or not self.family:
             return self._named
         if self.family != "sd" or self.kind:
-            return f"{self.family}_train_{self.kind}".removeprefix("sd_").rstrip("_")
+            return f"{self.family}_train_{'leco' if self._is_leco else self.kind}".removeprefix("sd_").rstrip("_")
         if get("in_json") or get("train_text_encoder") is not None:
             return "fine_tune"
         its_own = ("train_data_dir", "reg_data_dir", "prior_loss_weight", "stop_text_encoder_training")
@@ -94,6 +102,8 @@ class SdScriptsReader(KohyaReader):
 
     @cached_property
     def takes(self) -> list[str]:
+        if self._is_leco:
+            return []
         return {"network": self._model.networks_take, "": self._model.fine_tunes_take}.get(self.kind, FULL).split()
 
     @property
@@ -102,7 +112,12 @@ class SdScriptsReader(KohyaReader):
 
     @cached_property
     def _network(self) -> Network:
-        return Network(self.arguments, self._model.targets, self.family, self.trained_type)
+        default = "networks.lora" * self._is_leco
+        return Network(self.arguments, self._model.targets, self.family, self.trained_type, default)
+
+    @property
+    def counts_epochs(self) -> bool:
+        return not self._is_leco
 
     @cached_property
     def _datasets(self) -> Datasets:
@@ -124,7 +139,8 @@ class SdScriptsReader(KohyaReader):
         keys = enumerate(self._model.encoders.split())
         is_chroma = self.family == "flux" and self.arguments.get("model_type") == "chroma"
         encoders = [self._encoder(at, key) for at, key in keys if not (is_chroma and key == "clip_l")]
-        return self.job_of([self._denoiser(), *encoders, self._vae()], list(self._unknown()))
+        others = [] if self._is_leco else [*encoders, self._vae()]
+        return self.job_of([self._denoiser(), *others], list(self._unknown()))
 
     def _unknown(self) -> Iterator[str]:
         arguments = self.arguments
@@ -142,10 +158,11 @@ class SdScriptsReader(KohyaReader):
             for key in ("deepspeed", "num_last_block_to_freeze")
             if arguments.is_on(key)
         )
-        if self.kind == "network" and not arguments.get("network_module"):
+        if self.kind == "network" and not self._network.module:
             yield "The config has a network's keys, but no network_module."
         elif self.kind == "network" and self.family:
-            yield from self._network.unknown("networks.oft" * self._network.is_unet)
+            others = "networks.oft " * self._network.is_unet + KOHYAS_LYCORIS * (self.family in ("sdxl", "anima"))
+            yield from self._network.unknown(others)
 
     def _source(self, key: str, part: str) -> Source:
         """Only a pipeline of SD 1 to 3 holds its other parts."""
@@ -234,10 +251,12 @@ class SdScriptsReader(KohyaReader):
         dtype = "fp32" if can_widen and self.arguments.is_on("no_half_vae") else self.mixed
         is_cached = self.arguments.is_on("cache_latents") or self.arguments.is_on("cache_latents_to_disk")
         stays = not is_cached or self.kind == "textual_inversion"  # which never moves it back
+        is_2d = self.family == "anima" and self.arguments.is_on("qwen_image_vae_2d")
         return Part(
             "vae",
             self._source(self._model.vae, "vae"),
             "fp16" if self.family == "hunyuan_image" else dtype,
+            converts=weights.without_time if is_2d else dict,
             is_on_card=stays,
         )
 
@@ -273,8 +292,11 @@ class SdScriptsReader(KohyaReader):
         if clashes and self._caches_text and (is_network or arguments.is_on(CACHE_TEXT) or self.family == "sd3"):
             off = dict.fromkeys(filter(arguments.is_on, (CACHE_TEXT, TO_DISK)), False)
             yield stops("a text encoder cannot be trained while its outputs are cached", **off)
-        if arguments.is_on(CACHE_LATENTS):
-            yield from self._datasets.clashes(CACHE_LATENTS)
+        if caches := [key for key in (CACHE_LATENTS, f"{CACHE_LATENTS}_to_disk") if arguments.is_on(key)]:
+            if arguments.is_on(INPAINTING):
+                yield stops(f"{INPAINTING} does not work with {caches[0]}", **dict.fromkeys(caches, False))
+            elif CACHE_LATENTS in caches:
+                yield from self._datasets.clashes(CACHE_LATENTS)
         if self.is_on(CACHE_TEXT) and self.script != "lumina_train_network":  # which has no such check
             yield from self._datasets.clashes(CACHE_TEXT, takes_dropout=self.family == "anima")
         offloads = {"flux": ["cpu"], "sd3": ["cpu"] * is_network, "anima": ["cpu", "unsloth"]}.get(self.family, [])
@@ -287,12 +309,16 @@ class SdScriptsReader(KohyaReader):
             and not arguments.is_on("apply_t5_attn_mask")
         ):
             yield stops("Chroma needs apply_t5_attn_mask", apply_t5_attn_mask=True)
+        if self.script == "anima_train_network" and arguments.is_on("compile"):
+            for key, other in (("torch_compile", "compile"), ("compile_fullgraph", "split_attn")):
+                if arguments.is_on(key) and arguments.is_on(other):
+                    yield stops(f"{key} does not work with {other}", **{key: False})
 
     def _best_hazards(self) -> Iterator[Hazard]:
         """A fork's script may derive from train_network.py, whatever its name."""
-        if self.kind == "network" and not self._is_foreign:
+        if self.kind == "network" and not (self._is_foreign or self._is_leco):
             yield from validation_hazards(self.arguments, self._datasets, self.lookup)
-        elif self._named or self.kind != "network":
+        elif self._named or self._is_leco or self.kind != "network":
             script = self.arguments.script or (self.script * (not self._is_foreign))
             yield Fatal(no_validation(f"{script}.py" if script else "the script for this config"))
 
@@ -309,10 +335,10 @@ class SdScriptsReader(KohyaReader):
             for key, value in {GROUPS: 10, BLOCKWISE: True}.items()
             if can_split and key in self.takes
         ]
-        keys = filter(self._datasets.allows, [CACHE_LATENTS, *[CACHE_TEXT] * (CACHE_TEXT in self.takes)])
+        caches = [CACHE_LATENTS] * (not self._is_leco) + [CACHE_TEXT] * (CACHE_TEXT in self.takes)
         fp8 = "fp8_scaled" if "fp8_scaled" in self.takes else "fp8_base"
         return [
-            *([Edit({key: True})] for key in keys),
+            *([Edit({key: True})] for key in filter(self._datasets.allows, caches)),
             [Edit({"mixed_precision": "bf16"}, price=BF16_PRICE)] * (self.mixed == "fp32"),
             *self.optimizers_savings(job, fusings),
             [Edit({fp8: True}, price=FP8_PRICE)] * (fp8 in self.takes),

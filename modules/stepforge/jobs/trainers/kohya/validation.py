@@ -34,6 +34,7 @@ WITH_DEEPSPEED = Problem("keep_best", "keep_best does not work with deepspeed in
 _SHARES = (0.1, 0.2, 0.25, 0.34, 0.5)
 _NEVER = 1_000_000  # epochs. The scripts have no switch for their own validation
 _UNSPLIT = {"metadata_file", "conditioning_data_dir", "cache_info"}
+_SKIPS = "skip_image_resolution"  # it drops small images before the split, so counting the files says too many
 _IMAGE = re.compile(r"[^.].*\.(png|jpe?g|webp|bmp|avif|jxl)", re.IGNORECASE)
 
 
@@ -103,13 +104,13 @@ def _folders(arguments: Arguments[Any], data: Any, lookup: Lookup) -> Iterator[_
         return
     if arguments.get("dataset_config"):
         for dataset in _tables(data, "datasets"):
-            keys = {"cache_info": arguments.get("cache_info")} | table_at(data, "general") | dataset
+            keys = {key: arguments.get(key) for key in ("cache_info", _SKIPS)} | table_at(data, "general") | dataset
             for subset in _tables(dataset, "subsets"):
                 if not (subset.get("is_reg") or any(map((keys | subset).get, _UNSPLIT))):
-                    images = _images_in(_found(subset.get("image_dir"), lookup))
-                    yield _Folder(keys.get(SPLIT), keys.get(SEED), images)
+                    folder = None if keys.get(_SKIPS) else _found(subset.get("image_dir"), lookup)
+                    yield _Folder(keys.get(SPLIT), keys.get(SEED), _images_in(folder))
     elif not (arguments.get("in_json") or arguments.get("cache_info")):
-        root = _found(arguments.get("train_data_dir"), lookup)
+        root = None if arguments.get(_SKIPS) else _found(arguments.get("train_data_dir"), lookup)
         inner = [each for each in root.glob("*/") if re.match(r"0*[1-9]\d*(_|$)", each.name)] if root else []
         yield from [_Folder(None, None, _images_in(each)) for each in inner] or [_Folder(None, None, None)]
 

@@ -54,6 +54,17 @@ def as_anima(header: Header) -> Header:
     return {name.removeprefix("net."): tensor for name, tensor in header.items()}
 
 
+def without_time(header: Header) -> Header:
+    """Qwen-Image's VAE for single images keeps one frame of each kernel, and none of the layers that mix frames."""
+
+    def one_frame(tensor: Stored) -> Stored:
+        if len(shape := tensor.shape) != 5:
+            return tensor
+        return tensor._replace(shape=(*shape[:2], *shape[3:]), nbytes=tensor.nbytes // shape[2])
+
+    return {name: one_frame(tensor) for name, tensor in header.items() if ".time_conv." not in name}
+
+
 def as_text_encoder(header: Header, is_sd: bool) -> Header:
     """SD 2's single file has a last layer that the model never uses."""
     unused = re.compile(_UNUSED_TEXT + r"|layers\.23\.|text_projection" * is_sd)

@@ -1,4 +1,4 @@
-"""Starts one of sd-scripts' scripts (commit 48d368f), from a config or from the command in a user's script."""
+"""Starts one of sd-scripts' scripts, from a config or from the command in a user's script."""
 
 import re
 from collections.abc import Mapping
