@@ -37,6 +37,42 @@ if __name__ == "__main__":
         train(os.environ.get("RANK", 0))
     sys.exit(7 * ("--fail" in sys.argv))
 """
+SHARDED = """
+import json, torch, torch.distributed as dist, torch.distributed.checkpoint as checkpoint
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+
+def build():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Linear(5, 1))
+    fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
+    return model, torch.optim.AdamW(model.parameters(), lr=0.5)
+
+def train(model, optimizer):
+    for step in range(3):
+        model(torch.full((4,), step + 1.0 + dist.get_rank())).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return whole(model.parameters())
+
+def whole(tensors):
+    return [each.full_tensor().tolist() for each in tensors]
+
+dist.init_process_group("gloo")
+model, optimizer = build()
+training = train(model, optimizer)
+saved = dict(zip("mo", get_state_dict(model, optimizer)))
+checkpoint.save(saved, checkpoint_id="saved")
+with optimizer.averaged_weights():
+    found = dict(is_average=whole(saved["m"].values()) == whole(model.parameters()))
+found["is_training"] = whole(saved["m"].values()) == training
+again = build()
+checkpoint.load(loaded := dict(zip("mo", get_state_dict(*again))), checkpoint_id="saved")
+set_state_dict(*again, model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
+found["resumes"] = train(*again) == train(model, optimizer)
+with open(f"rank {dist.get_rank()}.json", "w") as file:
+    json.dump(found, file)
+"""
 RUN = ["-m", "stepforge", "run", "ema_decay=0.9", "compile=false"]
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -87,6 +123,14 @@ def test_every_rank_runs_on_the_core_and_one_of_them_speaks(started, words, rank
     found, said = started(*words, "--save")
     assert [(each["module"], each["is_average"]) for each in found] == [("stepforge.optimizers.adamw", True)] * ranks
     assert said.count("runs on stepforge's core") == 1 and "nothing used" not in said
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs gloo's ranks")
+def test_shards_are_saved_as_their_average_and_resume_exactly(started, tmp_path):
+    (tmp_path / "sharded.py").write_text(SHARDED)
+    found, _ = started(*TORCHRUN, "-m", "stepforge", "run", "--preset", "lora-schedule-free", "sharded.py")
+    assert found == [dict(is_average=True, is_training=False, resumes=True)] * 2
 
 
 @pytest.mark.slow

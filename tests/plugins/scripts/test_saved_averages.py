@@ -133,6 +133,15 @@ def test_a_script_that_sets_the_mode_is_obeyed_until_it_trains_on(name):
     same(run.model.state_dict(), plain.average())
 
 
+def test_a_checkpoint_of_training_weights_loads_in_eval_mode():
+    run, plain = Run().train(range(2)), Run(saves=False).train(range(4))
+    run.optimizer.eval()
+    run.optimizer.load_state_dict(copy.deepcopy(plain.optimizer.state_dict()))
+    run.model.load_state_dict(plain.weights())
+    same(run.model.state_dict(), plain.average())
+    same(run.train([4]).weights(), plain.train([4]).weights())
+
+
 def test_a_fused_back_pass_keeps_its_average():
     run = Run()
     with stepforge.install_fused_back_pass(run.optimizer):

@@ -162,9 +162,10 @@ def each(optimizer, key):
 def test_a_preset_runs_at_the_scripts_rates_with_its_own_settings(call, caplog, cls):
     groups = split(model(), 0.3)
     groups[1] |= {"lr": 1e-3, "maximize": True}
-    optimizer = call(cls, groups, lr=2e-3, preset="lora-schedule-free", overrides=["beta2=0.95"])
+    optimizer = call(cls, groups, lr=2e-3, preset="lora-schedule-free", overrides=["beta2=0.95", "warmup_steps=7"])
     assert type(optimizer).__name__ == "AdamWScheduleFree"
     assert (each(optimizer, "lr"), each(optimizer, "weight_decay")) == ([2e-3, 1e-3], [0.01, 0.0])
+    assert each(optimizer, "warmup_steps") == [7, 7]
     assert each(optimizer, "betas") == [(0.9, 0.95)] * 2 and "maximize" not in optimizer.param_groups[1]
     assert len(caplog.messages) == 1 and "rate of 0.002" in caplog.text and "not used: maximize." in caplog.text
 

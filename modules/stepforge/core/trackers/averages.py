@@ -27,7 +27,7 @@ TRAIN_MODE = "train_mode"  # trainers read it in the groups of schedule-free opt
 _SHOWN = Slot("shown_weights", Kind.COPY).name  # the average, if the loaded state no longer gives it
 
 
-Event = Literal["step", "eval", "train", "load"]  # each but a step only where it changes what the model holds
+Event = Literal["step", "eval", "train", "load in eval", "load in train"]  # a needless train() is none
 
 
 class Saver(Protocol):
@@ -115,8 +115,7 @@ class Averages(Tracker):
     def load(self, groups: Groups, found: Mapping[Tensor, Any]) -> None:
         self.are_shown = shows_averages(groups)
         self._tell_mode(groups, not self.are_shown)
-        if self.are_shown:
-            self._tell_saver("load")
+        self._tell_saver("load in eval" if self.are_shown else "load in train")
 
     def unpickle(self, groups: Groups, pickled: None) -> None:
         self.load(groups, {})

@@ -86,14 +86,16 @@ class AverageSaver:
 
     def follow(self, event: Event) -> None:
         self._stop_waiting()
-        self._is_shown = event in ("eval", "load")
+        self._is_shown = event in ("eval", "load in eval")
         if self._owners is None:
             self._begin()
         if event == "step" and not self._has_stepped:
             self._first_step()
         if event in ("step", "train"):
             self._samples.take(self.params)
-        if event == "load":
+        elif event != "eval":
+            self._samples.take([])
+        if event == "load in eval":
             self._train_at_next_forward()  # not now, as the model may be loaded after the optimizer
         elif event == "eval":
             self._count_as_used()

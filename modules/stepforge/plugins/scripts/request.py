@@ -10,6 +10,7 @@ from stepforge import registry
 from stepforge.config import OptimizerConfig
 from stepforge.errors import ConfigError
 from stepforge.notices import note, silenced
+from stepforge.options.training import TRAIN_OPTIONS
 from stepforge.presets.formats import read_named
 from stepforge.presets.native import Preset, with_overrides
 from stepforge.trainer_files.common.own_names import ENTRY
@@ -56,10 +57,16 @@ class Request:
 
 def overridden(preset: Preset, overrides: Sequence[str]) -> Preset:
     """The preset after the overrides, which must all be the optimizer's."""
-    edited = with_overrides(preset, overrides)
-    if others := sorted(edited.overridden & edited.training.keys()):
-        raise ConfigError(f"{others[0]} is a setting of `stepforge train`. The script's own arguments follow its name.")
-    return edited
+    keys = [word.partition("=")[0].strip() for word in overrides]
+    if others := [key for key in keys if key in TRAIN_OPTIONS and not _is_optimizers(key)]:
+        raise ConfigError(f"{others[0]} is no setting of an optimizer. The script's own arguments follow its name.")
+    # warmup_steps alone would be the built-in trainer's.
+    words = [word if word.startswith(ENTRY) else f"{ENTRY}.{word}" for word in overrides]
+    return with_overrides(preset, words)
+
+
+def _is_optimizers(key: str) -> bool:
+    return any(key in entry.options for entry in registry.entries())
 
 
 def _rate_in(edited: Preset) -> float | None:
