@@ -381,7 +381,8 @@ class Stepper:
         if checked := [p for plan, own in pairs if strict or plan.execution.on_nonfinite == "raise" for p in own]:
             self._require_good_gradients(self._index.members_of(checked))
         if self._sharding.flat_group is not None:
-            self._measure_flat_pieces(pairs)
+            self._measure_all(pairs)
+            self._ranks_await_close = True
         elif any(plan.execution.clip_grad_norm for plan in plans):
             with self._held.attached() as held:
                 self._measure([*pairs, *((plan, list(map(self._sharding.local, own))) for plan, own in held.items())])
@@ -426,16 +427,13 @@ class Stepper:
             self.results.stepped_alone.clear()
 
     def _measure(self, due: Sequence[tuple[GroupPlan, Sequence[Tensor]]]) -> None:
-        clipped = [(plan, params) for plan, params in due if plan.execution.clip_grad_norm]
-        if members := self._index.members_of(chain.from_iterable(params for _, params in clipped)):
-            generates = all(plan.execution.may_generate for plan, params in clipped if params)
-            self.trackers.global_norm.measure(self.groups, members, self.planner.shapes.compiler if generates else None)
+        if clipped := [(plan, params) for plan, params in due if plan.execution.clip_grad_norm and params]:
+            self._measure_all(clipped)
 
-    def _measure_flat_pieces(self, due: Sequence[tuple[GroupPlan, Sequence[Tensor]]]) -> None:
+    def _measure_all(self, due: Sequence[tuple[GroupPlan, Sequence[Tensor]]]) -> None:
         members = self._index.members_of(chain.from_iterable(params for _, params in due))
         generates = all(plan.execution.may_generate for plan, _ in due)
         self.trackers.global_norm.measure(self.groups, members, self.planner.shapes.compiler if generates else None)
-        self._ranks_await_close = True
 
     def _step_all_held(self, *, measured: bool) -> None:
         """Step the parameters that waited for the norm of all gradients, or for a partner's gradient."""
