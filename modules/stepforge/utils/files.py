@@ -38,7 +38,8 @@ def replacing(path: str | os.PathLike[str], *, mode_of: Path | None = None) -> I
         try:
             _clear_stale(target)
             yield partial
-            if (model := mode_of or target).exists():
+            # Under Wine a needless chmod keeps the file hidden, and Python skips a hidden .pth file.
+            if (model := mode_of or target).exists() and model.stat().st_mode != partial.stat().st_mode:
                 shutil.copymode(model, partial)
             move(partial, target)
         finally:
