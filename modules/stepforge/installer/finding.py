@@ -78,7 +78,8 @@ def other_pythons(trainer: Trainer) -> list[Python]:
     environments = [os.environ.get("VIRTUAL_ENV", ""), os.environ.get("CONDA_PREFIX", "")]
     with suppress(OSError):
         environments += (Path.home() / ".conda/environments.txt").read_text("utf-8", "replace").splitlines()
-    paths = [*(python_of(Path(each)) for each in environments if each), python_of(Path(sys.prefix))]
+    paths = [python_of(Path(each)) for each in environments if each]
+    paths.append(python_of(Path(sys.prefix)) or Path(sys.executable))
     return _serving(trainer, list(dict.fromkeys(filter(None, paths))))
 
 
