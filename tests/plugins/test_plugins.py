@@ -16,6 +16,7 @@ from stepforge import ConfigError, OptimizerConfig, StateError, StepforgeWarning
 from stepforge.diagnostics.history import read_history
 from stepforge.notices import start_run
 from stepforge.optimizers import CoreOptimizer
+from stepforge.plugins.leaving.guard import ResumeStopped
 from stepforge.presets.export import export
 from stepforge.wrappers import innermost
 from support import assert_same, clones, gap, make_params, quietly, run, through_file

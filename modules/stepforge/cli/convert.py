@@ -6,6 +6,7 @@ from typing import Any
 from stepforge.errors import ConfigError, nearest
 from stepforge.interop.stock_classes import STOCK_CLASSES
 from stepforge.plugins.leaving.places import locate
+from stepforge.trainer_files.onetrainer.keys import OWNERS
 from stepforge.utils.files import user_path
 
 
@@ -26,8 +27,6 @@ def run_convert(path: Path, output: Path | None, chosen: str | None = None) -> i
     if chosen is not None and chosen not in STOCK_CLASSES:
         raise ConfigError(f"convert does not write for {chosen!r}. {nearest(chosen, STOCK_CLASSES)}")
     saved = locate(path, has_output=output is not None)
-    if chosen and saved.is_onetrainers:
-        raise ConfigError("A backup of OneTrainer's names its own optimizer. Leave --for out.")
 
     from stepforge.plugins.leaving.conversion import convert_state
     from stepforge.plugins.leaving.copying import write_copy
@@ -36,7 +35,9 @@ def run_convert(path: Path, output: Path | None, chosen: str | None = None) -> i
     output, lost, is_assumed = (output or saved.copy).absolute(), list[str](), dict[str, bool]()
 
     def convert(state: dict[str, Any]) -> None:
-        if saved.is_onetrainers:
+        if OWNERS in state:
+            if chosen:
+                raise ConfigError("A backup of OneTrainer's names its own optimizer. Leave --for out.")
             lost.extend(convert_backup(state, saved.root))
         else:
             done = convert_state(state, chosen, saved.preferred)

@@ -9,7 +9,7 @@ import stepforge
 from going_back import ADAMW, BNB, OWN_CLASSES, TAKEOVERS, bound
 from released import FIXTURES
 from stepforge import interop, load_checkpoint
-from stepforge.errors import ConfigError, StateError
+from stepforge.errors import StateError
 from stepforge.factory.following import mark_taken_over
 from stepforge.interop.stock_classes import STOCK_CLASSES, classes_for, path_of
 from stepforge.plugins.leaving.conversion import algorithm_of, convert_state
@@ -196,8 +196,11 @@ def test_tensors_that_never_stepped_get_no_state():
 def test_what_no_class_continues_is_refused():
     with pytest.raises(StateError, match="stepforge's SOAP, which no class"):
         convert_state(saved_by("SOAP"))
-    with pytest.raises(ConfigError, match=r"torch.optim.Adam does not continue. These do: torch.optim.AdamW"):
+    with pytest.raises(StateError, match=r"torch.optim.Adam does not continue.*--for: torch.optim.AdamW"):
         convert_state(saved_by(), "torch.optim.Adam")
+    mark_taken_over(lion := ours(make_params(), "LION"), ADAMW, {})  # as under `stepforge run` with a preset
+    with pytest.raises(StateError, match=r"from Lion, which torch.optim.AdamW does not continue"):
+        convert_state(lion.state_dict())
     model = torch.nn.Linear(3, 3)
     split = quietly(stepforge.Optimizer, model.parameters(), optimizer="ADAMW", wd_ban_list=["bias"])
     with pytest.raises(StateError, match="wd_ban_list has split"):

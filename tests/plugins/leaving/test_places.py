@@ -1,6 +1,7 @@
 """`stepforge convert` on each trainer's saved state, as files and folders."""
 
 from argparse import Namespace
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,15 +40,21 @@ def accelerates(name, **more):
 def pipes():
     step = {"mp_rank_00_model_states.pt": {"optimizer": {0: state_of(), 1: state_of()}, "names": {"a"}}}
     step |= {"mp_rank_01_model_states.pt": {"optimizer": state_of()}, "layer_00-model_states.pt": b"weights"}
+    step |= {"mp_rank_02_model_states.pt": {"optimizer": {}}}  # a stage that trains nothing
     files = {f"run/global_step{number}/{name}": each for number in (2, 4) for name, each in step.items()}
     return files | {"run/latest": b"global_step4", "run/job.toml": b"", "run/epoch1/adapter.safetensors": b"saved"}
 
 
 AI_TOOLKIT = {"config.yaml": b"training_folder: output", "job.safetensors": b"weights"}
-PIPES_COPY = {"latest", "job.toml", *(f"global_step4/{name}_model_states.pt" for name in ("mp_rank_00", "mp_rank_01"))}
+PIPES_COPY = {"latest", "job.toml", *(f"global_step4/mp_rank_0{rank}_model_states.pt" for rank in range(3))}
 # The files, what the user may name, and the copy.
 LAYOUTS = {
     "file": (lambda: {"a.b.pt": {"model": {}, "opt": state_of()}}, ["a.b.pt"], "a.b-stock.pt"),
+    "like OneTrainer's": (
+        lambda: {"optimizer/optimizer.pt": state_of()},
+        ["optimizer/optimizer.pt"],
+        "optimizer/optimizer-stock.pt",
+    ),
     "kohya": (
         lambda: accelerates("v1.5-state", **{"optimizer_1.bin": state_of()}),
         ["v1.5-state", "v1.5-state/optimizer.bin"],
@@ -76,7 +83,7 @@ def test_the_copy_has_only_converted_state_and_the_original_stays(layout, named,
     assert f"Wrote {folder / copy}." in said and "It is for lion_pytorch.Lion. If the trainer builds another" in said
     after = files_in(folder)
     new = {name: after.pop(name) for name in after.keys() - before.keys()}
-    assert after == before and {name.partition("/")[0] for name in new} == {copy}
+    assert after == before and all(Path(name).is_relative_to(copy) for name in new)
     changed = [name for name in new if new[name] not in before.values()]
     states = [each for name in changed for each in optimizer_states(load_checkpoint(folder / name))]
     assert len(states) == {"kohya": 2, "diffusion-pipe": 3}.get(layout, 1) and not any(map(is_our_state, states))

@@ -45,21 +45,22 @@ def class_for(saved: Values, preferred: Sequence[str] = ()) -> tuple[str, bool]:
     if not (fitting := classes_for(algorithm := algorithm_of(saved))):
         raise StateError(f"It is from stepforge's {algorithm}, which no class that we take over continues. {AFRESH}")
     recorded, _ = remembered_class(newer_keys.unpacked(saved["param_groups"][0], {}))
-    path = next(each for each in (recorded, *preferred, *fitting) if each in fitting)
-    return str(path), path != recorded
+    return recorded or next(each for each in (*preferred, *fitting) if each in fitting), not recorded
 
 
 def convert_state(saved: dict[str, Any], chosen: str | None = None, preferred: Sequence[str] = ()) -> Conversion:
     """Convert in place, so that each tensor's memory is freed as its successor is made."""
     path, is_assumed = class_for(saved, preferred)
-    if chosen is not None and chosen not in (fitting := classes_for(algorithm := algorithm_of(saved))):
-        raise ConfigError(f"It is from {algorithm}, which {chosen} does not continue. These do: {', '.join(fitting)}.")
+    path, is_assumed = chosen or path, is_assumed and not chosen
+    if path not in (fitting := classes_for(algorithm := algorithm_of(saved))):  # or a preset has run in its place
+        cure = f"For a trainer that builds one of these, name it with --for: {', '.join(fitting)}."
+        raise StateError(f"It is from {algorithm}, which {path} does not continue. {cure}")
     kinds = {type(value) for state in saved["state"].values() if isinstance(state, dict) for value in state.values()}
     is_cut_up = any(hasattr(kind, "full_tensor") for kind in kinds)
     if is_cut_up or not all("stepforge_shapes" in group for group in saved["param_groups"]):
         raise StateError(SHARDED)
     try:
-        return Conversion(chosen or path, is_assumed and not chosen, _rewrite(saved, chosen or path, {}, decodes=True))
+        return Conversion(path, is_assumed, _rewrite(saved, path, {}, decodes=True))
     except (StateError, ConfigError):
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:

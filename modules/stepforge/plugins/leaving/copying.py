@@ -20,8 +20,10 @@ def write_copy(saved: SavedState, output: Path, convert: Callable[[dict[str, Any
     with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=output.parent) as scratch:
         copy = Path(scratch, "copy")
         try:
-            done = [each for each in saved.files if _converted(each, copy / each.relative_to(saved.root), convert)]
-            if not done:
+            held = {each: _converted(each, copy / each.relative_to(saved.root), convert) for each in saved.files}
+            if not any(held.values()):  # one alone may have none, as a stage of a pipeline that trains nothing
+                raise StateError(f"{saved.files[0]} holds no optimizer's state.")
+            if not (done := [each for each in held if any(held[each])]):
                 raise StateError(f"{saved.root} was not saved by stepforge's core, so it needs no converting.")
             if saved.root.is_dir():
                 _copy_the_rest(saved, copy, {*done, *saved.left_out})
@@ -32,21 +34,20 @@ def write_copy(saved: SavedState, output: Path, convert: Callable[[dict[str, Any
         move(copy, output)
 
 
-def _converted(source: Path, target: Path, convert: Callable[[dict[str, Any]], None]) -> bool:
-    """Write the file's converted form, if it holds any state of ours."""
+def _converted(source: Path, target: Path, convert: Callable[[dict[str, Any]], None]) -> list[bool]:
+    """Write the file's converted form, if it holds state of ours. Returns whether each optimizer in it was ours."""
     content = load_checkpoint(source)
-    if not (states := list(optimizer_states(content))):
-        raise StateError(f"{source} holds no optimizer's state.")
-    ours = [each for each in states if is_our_state(each)]
-    for state in ours:
+    states = list(optimizer_states(content))
+    were_ours = list(map(is_our_state, states))
+    for state in filter(is_our_state, states):
         try:
             convert(state)
         except StateError as error:
             raise StateError(f"{source}: {error}") from None
-    if ours:
+    if any(were_ours):
         target.parent.mkdir(parents=True, exist_ok=True)
         save_checkpoint(content, target)
-    return bool(ours)
+    return were_ours
 
 
 def _copy_the_rest(saved: SavedState, copy: Path, skipped: set[Path]) -> None:

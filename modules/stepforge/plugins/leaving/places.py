@@ -30,14 +30,10 @@ class SavedState:
     left_out: frozenset[Path] = frozenset()
     added: Mapping[str, str] = field(default_factory=dict)  # the texts of further files, by name
 
-    @property
-    def is_onetrainers(self) -> bool:
-        return self.files == [self.root / ONETRAINER_STATE]
-
     def check_output(self, output: Path) -> None:
         """Refuse a place where the copy would replace something, or mislead the trainer."""
         if os.path.lexists(output):
-            raise ConfigError(f"{output} exists. Name another place with --output.")
+            raise ConfigError(f"{output} exists. Delete it, or name another place with --output.")
         if output.resolve().is_relative_to(self.root.resolve()):
             raise ConfigError(f"{output} lies inside {self.root.name}, which is to stay as it is.")
         if output.parent.resolve() != self.root.parent.resolve():
@@ -68,7 +64,7 @@ def locate(path: Path, *, has_output: bool = False) -> SavedState:
         raise ConfigError(f"{path} does not exist. Name a trainer's saved state, or an optimizer's file.")
     if is_sharded(path):
         raise StateError(f"{path}: {SHARDED}")
-    if path.match(ONETRAINER_STATE.as_posix()):
+    if path.match(ONETRAINER_STATE.as_posix()) and _is_onetrainers(path.parents[1]):
         return _folder(path.parents[1])
     if path.is_dir():
         return _folder(path)
@@ -85,7 +81,7 @@ def locate(path: Path, *, has_output: bool = False) -> SavedState:
 
 def _folder(folder: Path) -> SavedState:
     beside, files = folder.parent / f"{folder.name}-stock", _optimizer_files(folder)
-    if (folder / ONETRAINER_STATE).is_file():
+    if _is_onetrainers(folder):
         advice = "OneTrainer continues from the last name in its backup folder."
         return SavedState(folder, [folder / ONETRAINER_STATE], beside, advice, "OneTrainer")
     if files and _is_ai_toolkits(folder):
@@ -131,6 +127,11 @@ def _optimizer_files(folder: Path) -> list[Path]:
 def _holds_state(folder: Path) -> bool:
     names = ("optimizer.bin", "optimizer.pt", ONETRAINER_STATE, _LATEST)
     return any(os.path.lexists(folder / name) for name in names)
+
+
+def _is_onetrainers(folder: Path) -> bool:
+    has_marks = any((folder / name).exists() for name in ("onetrainer_config", "meta.json"))
+    return has_marks and (folder / ONETRAINER_STATE).is_file()
 
 
 def _is_ai_toolkits(folder: Path) -> bool:
