@@ -207,6 +207,7 @@ def test_without_block_wise_a_tensor_is_one_block(saved, onetrainer):
     [
         ("SOAP", None, "only stepforge reads it"),
         ("ADAMW_ADV", {"__version": 1, "orthogonal_gradient": "disabled"}, "adv_optm 2.5"),
+        ("ADAMW_8BIT", {"min_8bit_size": "n/a"}, "or its config, is damaged"),
     ],
 )
 def test_what_cannot_be_carried_over_leaves_no_copy(name, config, cause, saved, capsys):

@@ -56,6 +56,8 @@ def to_stock(backup: Backup, block: Values, only: str | None = None) -> tuple[Ba
                 groups[number] = _rewritten(str(name), group, states, block, lost)
             except KeyError as error:
                 raise StateError(f"Group {number} of the backup is damaged: it has no {error}.") from None
+            except (TypeError, AttributeError) as error:
+                raise StateError(f"Group {number} of the backup, or its config, is damaged: {error}.") from None
             if labels and not block.get("MuonWithAuxAdam", True):  # OneTrainer saves this ending, but loads without
                 labels[number] = labels[number].removesuffix("_muon")
     has_kernels = block.get("optimizer") in ("ADAM", "ADAMW") and (block.get("fused") or block.get("foreach"))
