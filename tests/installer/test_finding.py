@@ -40,9 +40,9 @@ def trainer_in(folder, name):
 
 @pytest.fixture
 def serving(monkeypatch):
-    """The Pythons that have the trainer's packages."""
+    """The Pythons that have the trainer's packages. All have torch."""
     paths = []
-    monkeypatch.setattr(finding, "python_at", lambda path, trainer: finding.Python(path, (3, 12), path in paths))
+    monkeypatch.setattr(finding, "python_at", lambda path, _: finding.Python(path, (3, 12), path in paths, True))
     return paths
 
 
@@ -57,6 +57,14 @@ def test_the_trainer_and_its_pythons_are_found_from_any_folder_that_one_would_dr
         (checkout,) = finding.checkouts_at(dropped)
         assert (checkout.trainer.name, checkout.root) == (name, root)
         assert [python.path for python in finding.own_pythons(checkout)] == serving
+
+
+def test_torch_is_enough_only_inside_the_trainers_folder(tmp_path, serving):
+    (checkout,) = finding.checkouts_at(trainer_in(tmp_path / "SimpleTuner", "simpletuner"))
+    touch(tmp_path / "venv" / PYTHON)
+    assert finding.own_pythons(checkout) == []
+    own = touch(checkout.root / ".venv" / PYTHON)
+    assert [python.path for python in finding.own_pythons(checkout)] == [own]
 
 
 def test_a_folder_of_several_trainers_gives_each_and_a_strangers_gives_none(tmp_path):

@@ -20,7 +20,7 @@ _LAUNCHERS = ("pinokio/api", "StabilityMatrix/Packages", "StabilityMatrix/Data/P
 _SYSTEMS = re.compile(r"[.$].*|Windows|Program(Data| Files.*)|AppData|proc|sys")  # folders that hold no trainer
 _PROBE = """
 import importlib.util, json, sys
-print(json.dumps([sys.version_info[:2], importlib.util.find_spec(sys.argv[1]) is not None]))
+print(json.dumps([sys.version_info[:2], [importlib.util.find_spec(name) is not None for name in sys.argv[1:]]]))
 """
 
 
@@ -36,6 +36,7 @@ class Python(NamedTuple):
     path: Path
     version: tuple[int, ...]
     has_trainer: bool  # whether the trainer's packages are installed in it
+    has_torch: bool
 
 
 def checkouts_at(path: Path) -> list[Checkout]:
@@ -64,13 +65,20 @@ def likely_folders() -> list[Path]:
 
 
 def own_pythons(checkout: Checkout) -> list[Python]:
-    """Those with the trainer's packages, in the nearest folder that has any. kohya's GUI may have two."""
+    """Those with the trainer's packages, in the nearest folder that has any. kohya's GUI may have two.
+
+    Failing that, torch is enough inside the trainer's folder, from which SimpleTuner can run without being installed.
+    """
     around = [checkout.root, *checkout.root.parents]
+    with_torch: list[Python] = []
     for folder in around[: around.index(checkout.top) + 2]:
         itself = python_of(folder) if checkout.root.name == "site-packages" else None
-        if found := _serving(checkout.trainer, [itself] if itself else pythons_in(folder)):
+        pythons = _starting(checkout.trainer, [itself] if itself else pythons_in(folder))
+        if found := [python for python in pythons if python.has_trainer]:
             return found
-    return []
+        if not with_torch and folder.is_relative_to(checkout.top):
+            with_torch = [python for python in pythons if python.has_torch]
+    return with_torch
 
 
 def other_pythons(trainer: Trainer) -> list[Python]:
@@ -80,7 +88,7 @@ def other_pythons(trainer: Trainer) -> list[Python]:
         environments += (Path.home() / ".conda/environments.txt").read_text("utf-8", "replace").splitlines()
     paths = [python_of(Path(each)) for each in environments if each]
     paths.append(python_of(Path(sys.prefix)) or Path(sys.executable))
-    return _serving(trainer, list(dict.fromkeys(filter(None, paths))))
+    return [python for python in _starting(trainer, list(dict.fromkeys(filter(None, paths)))) if python.has_trainer]
 
 
 def python_at(path: Path, trainer: Trainer) -> Python:
@@ -88,22 +96,22 @@ def python_at(path: Path, trainer: Trainer) -> Python:
     program = python_of(path) or path
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            command = [str(program), "-c", _PROBE, trainer.needs]
+            command = [str(program), "-c", _PROBE, trainer.needs, "torch"]
             done = subprocess.run(command, cwd=scratch, input=b"", capture_output=True, check=False)
-        version, has_trainer = json.loads(done.stdout.splitlines()[-1])
+        version, (has_trainer, has_torch) = json.loads(done.stdout.splitlines()[-1])
     except (OSError, ValueError, IndexError):
         raise ConfigError(f"{path} is not a Python that starts, nor the folder of one.") from None
-    return Python(program, tuple(version), has_trainer)
+    return Python(program, tuple(version), has_trainer, has_torch)
 
 
-def _serving(trainer: Trainer, paths: list[Path]) -> list[Python]:
+def _starting(trainer: Trainer, paths: list[Path]) -> list[Python]:
     found = []
     for path in paths:
         try:
             found.append(python_at(path, trainer))
         except ConfigError as error:
             print(error)
-    return [python for python in found if python.has_trainer]
+    return found
 
 
 def _held_by(folder: Path) -> list[Checkout]:
