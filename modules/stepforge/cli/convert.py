@@ -9,6 +9,11 @@ from stepforge.plugins.leaving.places import locate
 from stepforge.trainer_files.onetrainer.keys import OWNERS
 from stepforge.utils.files import user_path
 
+_TRAIN_FIRST = (
+    "Its model holds the schedule-free average, so optimizer.train() must be called after the load. kohya's scripts "
+    "and the Trainer do that."
+)
+
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("convert", help="copy a saved state, so that the trainer goes on without stepforge")
@@ -33,6 +38,7 @@ def run_convert(path: Path, output: Path | None, chosen: str | None = None) -> i
     from stepforge.plugins.onetrainer.convert import convert_backup
 
     output, lost, is_assumed = (output or saved.copy).absolute(), list[str](), dict[str, bool]()
+    advice = set[str]()
 
     def convert(state: dict[str, Any]) -> None:
         if OWNERS in state:
@@ -43,6 +49,8 @@ def run_convert(path: Path, output: Path | None, chosen: str | None = None) -> i
             done = convert_state(state, chosen, saved.preferred)
             is_assumed[done.path] = done.is_assumed
             lost.extend(done.lost)
+            if not all(group.get("train_mode", True) for group in state["param_groups"]):
+                advice.add(_TRAIN_FIRST)
 
     write_copy(saved, output, convert)
     print(f"Wrote {output}. The original is unchanged.")
@@ -50,5 +58,5 @@ def run_convert(path: Path, output: Path | None, chosen: str | None = None) -> i
         print(f"It is for {name}.{' If the trainer builds another class, name that with --for.' * assumed}")
     everything = "All of the optimizer's state is carried over."
     print("\n- ".join(["Not carried over:", *dict.fromkeys(lost)]) if lost else everything)
-    print(saved.advice.replace("{copy}", str(output)))
+    print(saved.advice.replace("{copy}", str(output)), *advice, sep="\n")
     return 0

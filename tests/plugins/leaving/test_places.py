@@ -96,6 +96,15 @@ def test_the_copy_has_only_converted_state_and_the_original_stays(layout, named,
     assert files_in(folder) == before | new and list(tmp_path.iterdir()) == [folder]
 
 
+@pytest.mark.parametrize("mode", ["eval", "train"])
+def test_it_says_when_train_must_follow_the_load(mode, tmp_path, capsys):
+    run(optimizer := stepforge.AdamWScheduleFree(params := make_params(), compiled_optimizer=False), params, 2)
+    getattr(optimizer, mode)()
+    write(tmp_path, {"optimizer.bin": optimizer.state_dict()})
+    assert convert(tmp_path / "optimizer.bin") == 0
+    assert ("train() must be called" in capsys.readouterr().out) == (mode == "eval")
+
+
 def test_an_earlier_checkpoint_of_diffusion_pipes_becomes_the_copys_latest(tmp_path):
     write(tmp_path, pipes())
     assert convert(tmp_path / "run/global_step2") == 0
