@@ -19,7 +19,7 @@ from stepforge.core.nonfinite import SkipCounter
 from stepforge.core.sharding.accelerate_offload import keep_under_offload
 from stepforge.core.stalls import CoreWatch
 from stepforge.core.stepper import Pickled, Stepper
-from stepforge.core.trackers.averages import Saver, average_beside
+from stepforge.core.trackers.averages import AverageAccess
 from stepforge.core.trackers.base import Tracker
 from stepforge.core.trackers.collection import Trackers
 from stepforge.core.trackers.kourkoutas import Kourkoutas, KourkoutasHelper
@@ -238,21 +238,10 @@ class CoreOptimizer(torch.optim.Optimizer):
             if not were_shown:
                 self.train()
 
-    def average_of(self, param: Tensor) -> Tensor | None:
-        """This rank's averaged weights, to be read only. None if there are none, or the model holds them already."""
-        with self._stepper.lock, torch.no_grad():
-            self._stepper.catch_up()
-            local = self._core_groups.sharding.local(param, with_grad=False).detach()
-            return average_beside(local, self.state.get(param, {}))
-
     @property
-    def saver(self) -> Saver | None:
-        """Set by `save_averages`, which must know of every step and change of mode."""
-        return self._stepper.trackers.averages.saver
-
-    @saver.setter
-    def saver(self, saver: Saver) -> None:
-        self._stepper.trackers.averages.saver = saver
+    def averages(self) -> AverageAccess:
+        """What `save_averages` works through."""
+        return AverageAccess(self._stepper.trackers.averages, self._core_groups)
 
     # Groups
 

@@ -132,8 +132,8 @@ class Wrapper(Optimizer):
         if isinstance(core := innermost(self), CoreOptimizer):
             params = core.with_unused_gradients(params)
         self._around(params, self._step_inside)
-        if self._touches_tensors and isinstance(core, CoreOptimizer) and core.saver:
-            core.saver.follow("step")  # again, as the wrapper may have moved the weights since
+        if self._touches_tensors and isinstance(core, CoreOptimizer) and (saver := core.averages.tracker.saver):
+            saver.follow("step")  # again, as the wrapper may have moved the weights since
         return loss
 
     def _step_inside(self) -> None:

@@ -85,7 +85,7 @@ def test_a_script_saves_the_average_and_resumes_exactly(folder, tmp_path, script
 def test_a_scripts_own_ema_is_what_it_saves(folder, tmp_path):
     script = "text_to_image/train_text_to_image.py"
     final, log = train(folder, tmp_path, script, "--preset lora-schedule-free warmup_steps=0", "--use_ema")
-    assert "put other weights into the model" in log
+    assert "has changed weights since" in log
     torch.testing.assert_close(
         final, load_file(tmp_path / "checkpoint-6" / UNET.replace("unet", "unet_ema")), rtol=0, atol=0
     )

@@ -1,7 +1,5 @@
 """Undoes what `save_averages` leaves in this process."""
 
-from collections import OrderedDict
-
 import pytest
 import torch
 
@@ -10,7 +8,6 @@ from stepforge.plugins.scripts import averages
 
 @pytest.fixture(autouse=True)
 def _no_savers_left(monkeypatch):
-    monkeypatch.setattr(torch.nn.modules.module, "_global_forward_pre_hooks", OrderedDict())
     monkeypatch.setattr(averages, "Finalize", lambda *_, **__: None)
     for name in ("state_dict", "load_state_dict"):
         monkeypatch.setattr(torch.nn.Module, name, getattr(torch.nn.Module, name))

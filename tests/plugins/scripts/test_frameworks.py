@@ -1,5 +1,7 @@
 """The ways into transformers' Trainer, Lightning, PEFT and diffusers, on the real libraries."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -101,6 +103,17 @@ def test_peft_saves_and_merges_the_average(tmp_path, settings):
     same(model.merge_and_unload().state_dict(), dict(plain.merge_and_unload().state_dict()))
 
 
+def test_peft_saves_the_average_of_a_prompt():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(gpt(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    optimizer = save_averages(stepforge.Optimizer(model.parameters(), 0.1, **KINDS["ema"], compile=False))
+    model(rows := torch.arange(4)[None], labels=rows).loss.backward()
+    optimizer.step()
+    saved = peft.get_peft_model_state_dict(model)["prompt_embeddings"]
+    optimizer.eval()
+    assert torch.equal(saved, model.prompt_encoder.default.embedding.weight)
+
+
 def test_a_pipeline_samples_and_saves_the_average(tmp_path):
     diffusers = pytest.importorskip("diffusers")
     blocks = dict(down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"], block_out_channels=[8])
@@ -170,4 +183,6 @@ def test_lightning_validates_and_saves_the_average_and_resumes_exactly(tmp_path,
         same(whole.validated[epoch], average)
         same(torch.load(tmp_path / f"whole/epoch={epoch}.ckpt", weights_only=True)["state_dict"], average)
     same(weights(whole), wanted[-1])
-    same(weights(fit("resumed", tmp_path / "whole/epoch=0.ckpt")), wanted[-1])
+    for epoch in (0, 2):
+        same(weights(fit(f"resumed {epoch}", tmp_path / f"whole/epoch={epoch}.ckpt")), wanted[-1])
+    assert type(pickle.loads(pickle.dumps(whole.trainer.callbacks[-1]))) is lightning.Callback

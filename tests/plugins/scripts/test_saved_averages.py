@@ -69,7 +69,7 @@ def test_a_save_holds_the_average_and_resumes_exactly(name, dtype):
     plain, run = Run(name, dtype, saves=False).train(range(4)), Run(name, dtype).train(range(4))
     parts = through_a_file({"model": run.model.state_dict(), "optimizer": run.optimizer.state_dict()})
     same(parts["model"], plain.average())
-    same(run.weights(), plain.weights())
+    same(run.weights(), training := plain.weights())
     assert not torch.equal(parts["model"]["0.weight"], run.model[0].weight)
     assert parts["model"]["2.weight"].data_ptr() == parts["model"]["3.weight"].data_ptr()
     plain.train(range(4, 7))
@@ -78,6 +78,7 @@ def test_a_save_holds_the_average_and_resumes_exactly(name, dtype):
         resumed = Run(name, dtype)
         for part in order:
             getattr(resumed, part).load_state_dict(copy.deepcopy(parts[part]))
+        same(resumed.weights(), training)
         same(resumed.model.state_dict(), parts["model"])
         same(resumed.train(range(4, 7)).weights(), plain.weights())
         same(resumed.model.state_dict(), plain.average())
@@ -95,8 +96,7 @@ def test_a_script_that_loads_its_own_backup_goes_on_from_its_training_weights(na
     run = Run(name).train(range(3))
     backup = copy.deepcopy(run.model.state_dict())
     run.model.load_state_dict({key: value + 1 for key, value in backup.items()})
-    with torch.no_grad():
-        run.model(torch.zeros(6))
+    run.model(torch.zeros(6))
     run.model.load_state_dict(backup)
     same(run.train(range(3, 5)).weights(), Run(name, saves=False).train(range(5)).weights())
 
@@ -108,29 +108,57 @@ def test_a_scripts_own_ema_is_saved_as_it_is(name, caplog):
     for param in run.model.parameters():
         param.data.mul_(0.9)
     same(run.model.state_dict(), run.weights())
-    assert "put other weights into the model" in caplog.text
+    assert "has changed weights since" in caplog.text
 
 
 @pytest.mark.parametrize("casts", [[torch.bfloat16], [torch.float16, torch.float32]])
-def test_a_cast_or_a_clamp_is_no_replacement(casts):
+def test_only_the_edited_tensors_are_saved_as_they_are_and_a_cast_is_no_edit(casts):
     run, want = Run().train(range(3)), Run(saves=False).train(range(3)).average()
-    run.model[0].bias.data.zero_()
+    run.model[0].weight.data.mul_(run.model[0].weight.abs() > 0.1)
     for dtype in casts:
         run.model.to(dtype)
-    same(run.model.state_dict(), {key: value.to(casts[-1]) for key, value in want.items()})
+    want = {key: value.to(casts[-1]) for key, value in want.items()} | {"0.weight": run.weights()["0.weight"]}
+    same(run.model.state_dict(), want)
+    same(run.average(), want)
+
+
+@both_kinds
+def test_earlier_best_weights_stay_once_they_are_loaded(name):
+    run = Run(name).train(range(2))
+    best = copy.deepcopy(run.model.state_dict())
+    run.train(range(2, 4)).model.state_dict()
+    run.model.load_state_dict(best)
+    run.model(torch.zeros(6))
+    same(run.weights(), dict(best))
+    same(run.model.state_dict(), dict(best))
+
+
+@both_kinds
+def test_a_write_through_the_state_dict_reaches_the_model_or_is_refused(name):
+    run = Run(name).train(range(2))
+    run.model.state_dict()["0.bias"].fill_(3)
+    assert run.model[0].bias.tolist() == run.model.state_dict()["0.bias"].tolist() == [3] * 6
+    (held := run.train([2]).model.state_dict())["0.bias"].fill_(4)
+    with pytest.raises(stepforge.StepError, match="call load_state_dict"):
+        run.train([3])
+    (held := run.model.state_dict())["0.bias"].fill_(5)
+    run.model.load_state_dict(held)
+    assert run.model[0].bias.tolist() == [5] * 6
+    run.train([3])
 
 
 @both_kinds
 def test_a_script_that_sets_the_mode_is_obeyed_until_it_trains_on(name):
     run, plain = Run(name).train(range(3)), Run(name, saves=False).train(range(3))
     run.optimizer.eval()
-    run.model(torch.zeros(6))
-    same(run.weights(), plain.average())
+    resumed = Run(name)
+    resumed.model.load_state_dict(run.model.state_dict())
+    resumed.optimizer.load_state_dict(through_a_file(run.optimizer.state_dict()))
+    same(resumed.weights(), plain.average())
     run.optimizer.train()
     same(run.model.state_dict(), plain.weights())
     assert "training_weights" not in run.optimizer.state_dict()["state"][0]
-    run.model(torch.zeros(6))
-    same(run.model.state_dict(), plain.average())
+    same(run.train([3]).model.state_dict(), plain.train([3]).average())
 
 
 def test_a_checkpoint_of_training_weights_loads_in_eval_mode():
@@ -168,6 +196,18 @@ def test_a_new_optimizer_takes_the_model_over():
     run.optimizer = save_averages(stepforge.AdamW(run.model.parameters(), 0.05, ema_decay=0.5))
     same(run.train(range(2)).model.state_dict(), run.average())
     assert len(averages._savers) == 1
+
+
+def test_two_optimizers_that_share_a_tensor_both_keep_their_averages():
+    model = Run(saves=False).model
+    parts = ([model[0].weight, model[2].weight], [model[0].bias, model[2].weight])
+    optimizers = [save_averages(stepforge.AdamW(part, 0.05, ema_decay=0.5)) for part in parts]
+    for optimizer in optimizers * 2:
+        model(torch.ones(6)).sum().backward()
+        optimizer.step()
+    saved = model.state_dict()
+    for optimizer, key in zip(optimizers, ("0.weight", "0.bias"), strict=True):
+        assert torch.equal(saved[key], optimizer.state[model.get_parameter(key)]["weight_average"])
 
 
 def test_a_pickled_model_needs_no_stepforge():

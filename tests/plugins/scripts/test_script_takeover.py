@@ -11,7 +11,6 @@ from torch import nn
 from stepforge import ConfigError
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.plugins.scripts import takeover
-from stepforge.plugins.scripts.interception import LISTED
 from stepforge.plugins.scripts.request import Request
 from stepforge.wrappers import innermost
 
@@ -120,20 +119,42 @@ def test_what_the_core_cannot_follow_stays_the_scripts_own(call, caplog, path, a
     pytest.importorskip(path.partition(".")[0])
     cls, net = pkgutil.resolve_name(path), model()
     own = call(cls, net.parameters(), **arguments)
-    assert type(own) is cls and vars(own)[LISTED] == list(net.parameters())
+    assert type(own) is cls and vars(own)[takeover.LISTED] == list(net.parameters())
     assert len(caplog.messages) == 1 and reason in caplog.text
 
 
-def test_complex_weights_and_subclasses_stay_the_scripts_own(call):
+def test_odd_weights_and_subclasses_stay_the_scripts_own(call):
     class AdamW(torch.optim.AdamW):
         pass
 
     assert type(call(AdamW, model().parameters())) is AdamW
+    for params in (nn.LazyLinear(2).parameters(), [*model().parameters()] * 2):
+        assert type(call(torch.optim.Adam, params)) is torch.optim.Adam
     assert type(call(torch.optim.Adam, [nn.Parameter(torch.zeros(2, dtype=torch.cfloat))])) is torch.optim.Adam
 
 
+@pytest.mark.parametrize("overrides", [[], ["lookahead=true"], ["weight_decay=0.1", "wd_ban_list=[bias]"]])
+@pytest.mark.parametrize("through", ["dict", "tensor"])
+def test_a_script_sets_its_rate_through_what_it_passed(call, overrides, through):
+    net, rate = model(), torch.tensor(1e-3)
+    groups = [{"params": net.parameters(), **({"lr": 1e-3} if through == "dict" else {})}]
+    optimizer = call(torch.optim.AdamW, groups, lr=rate, overrides=overrides)
+    assert travel(optimizer, net).any()
+    groups[0].update(lr=0.0) if through == "dict" else rate.zero_()
+    travel(optimizer, net)  # Lookahead's weights catch up
+    assert not travel(optimizer, net).any()
+
+
+def test_an_optimizer_is_rebuilt_from_its_defaults(call):
+    net = nn.ParameterList(model().parameters())
+    first = call(torch.optim.Adam, net, eps=1e-3)
+    assert takeover.optimizer_for(torch.optim.Adam, (net,), first.defaults, "__main__").defaults == first.defaults
+
+
 def test_settings_that_would_not_act_are_refused(call):
-    with pytest.raises(ConfigError, match="would not act. Ours is not capturable"):
+    with pytest.raises(ConfigError, match="would minimize it"):
+        call(torch.optim.AdamW, model().parameters(), maximize=True, preset="lora-adamw")
+    with pytest.raises(ConfigError, match=r"would not act\. Ours is not capturable"):
         call(torch.optim.AdamW, model().parameters(), capturable=True, overrides=["ema_decay=0.9"])
     with pytest.raises(ConfigError, match="sets betas for each group, so beta2 would not act"):
         call(torch.optim.AdamW, [{"params": model().parameters(), "betas": (0.5, 0.6)}], overrides=["beta2=0.9"])
@@ -161,13 +182,13 @@ def each(optimizer, key):
 @pytest.mark.parametrize("cls", [torch.optim.AdamW, torch.optim.SGD])
 def test_a_preset_runs_at_the_scripts_rates_with_its_own_settings(call, caplog, cls):
     groups = split(model(), 0.3)
-    groups[1] |= {"lr": 1e-3, "maximize": True}
+    groups[1] |= {"lr": 1e-3, "foreach": True}
     optimizer = call(cls, groups, lr=2e-3, preset="lora-schedule-free", overrides=["beta2=0.95", "warmup_steps=7"])
     assert type(optimizer).__name__ == "AdamWScheduleFree"
     assert (each(optimizer, "lr"), each(optimizer, "weight_decay")) == ([2e-3, 1e-3], [0.01, 0.0])
     assert each(optimizer, "warmup_steps") == [7, 7]
-    assert each(optimizer, "betas") == [(0.9, 0.95)] * 2 and "maximize" not in optimizer.param_groups[1]
-    assert len(caplog.messages) == 1 and "rate of 0.002" in caplog.text and "not used: maximize." in caplog.text
+    assert each(optimizer, "betas") == [(0.9, 0.95)] * 2 and "foreach" not in optimizer.param_groups[1]
+    assert len(caplog.messages) == 1 and "rate of 0.002" in caplog.text and "not used: foreach." in caplog.text
 
 
 @pytest.mark.parametrize("preset", [None, "lora-adamw"])
@@ -179,7 +200,7 @@ def test_a_decay_reaches_all_but_the_exempt_groups(call, preset, given, wanted):
 
 def test_a_rate_is_never_carried_between_prodigy_and_adamw(call):
     prodigy = pytest.importorskip("prodigyopt").Prodigy
-    with pytest.raises(ConfigError, match="no rate for lora-adamw.* lr=0.0"):
+    with pytest.raises(ConfigError, match=r"no rate for lora-adamw.* lr=0.0"):
         call(prodigy, model().parameters(), preset="lora-adamw")
     with pytest.raises(ConfigError, match="next to nothing"):
         call(torch.optim.AdamW, model().parameters(), preset="lora-prodigy")
@@ -193,7 +214,9 @@ def test_muons_split_finds_the_names_and_is_hidden_from_the_script(call):
     assert len(optimizer.param_groups) == 1 < len(innermost(optimizer).param_groups)
 
 
-@pytest.mark.parametrize("argv", [["textual_inversion_sdxl.py"], ["advanced.py", "--train_text_encoder_ti"]])
+@pytest.mark.parametrize(
+    "argv", [["textual_inversion_sdxl.py"], ["a.py", "--train_text_encoder_ti"], ["a.py", "--modifier_token=x"]]
+)
 def test_an_average_is_refused_where_it_would_not_be_saved(call, monkeypatch, argv):
     monkeypatch.setattr("sys.argv", argv)
     assert isinstance(call(torch.optim.AdamW, model().parameters()), CoreOptimizer)

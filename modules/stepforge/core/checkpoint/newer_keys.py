@@ -8,12 +8,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from stepforge.core.group_keys import ADAM_SHARE, CONFIGURED, PEAK
+from stepforge.core.group_keys import ADAM_SHARE, BY_SAVER, CONFIGURED, PEAK
 from stepforge.errors import StateError
 
 FORMAT = 4
 
-_TYPES = {"warmup_only": bool, CONFIGURED: dict, PEAK: list, ADAM_SHARE: float}
+_TYPES = {"warmup_only": bool, CONFIGURED: dict, PEAK: list, ADAM_SHARE: float, BY_SAVER: bool}
 
 
 def packed(saved: Mapping[str, Any]) -> dict[str, Any]:

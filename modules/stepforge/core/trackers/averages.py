@@ -1,12 +1,13 @@
 """Puts averaged weights into the model for sampling and saving, and the training weights back."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from stepforge.core.group_keys import BY_SAVER
 from stepforge.core.groups import Groups
 from stepforge.core.results import StepResults
 from stepforge.core.trackers.base import Tracker
@@ -27,15 +28,20 @@ TRAIN_MODE = "train_mode"  # trainers read it in the groups of schedule-free opt
 _SHOWN = Slot("shown_weights", Kind.COPY).name  # the average, if the loaded state no longer gives it
 
 
-Event = Literal["step", "eval", "train", "load in eval", "load in train"]  # a needless train() is none
+Event = Literal["before step", "step", "eval", "train", "load"]  # a needless train() is none
 
 
 class Saver(Protocol):
     """Puts the averages into the model's saved files while the model itself holds the training weights."""
 
-    gives_averages: bool  # if so, a checkpoint must hold the training weights
+    @property
+    def leaves_mode_to_script(self) -> bool:
+        """Whether the script has set the present mode. Otherwise a checkpoint takes the form of eval mode."""
 
     def follow(self, event: Event) -> None: ...
+
+    def edited(self) -> Collection[int]:
+        """The ids of the parameters that the script has changed since the last step. They have no average."""
 
 
 class Averages(Tracker):
@@ -44,50 +50,59 @@ class Averages(Tracker):
     def __init__(self) -> None:
         self.are_shown = False
         self.saver: Saver | None = None
+        self.kept: dict[Tensor, State] = {}  # until the next step, for a model that is yet to load its averages
         self._mode = True
 
     def show(self, groups: Groups) -> None:
         """Put the averages into the model, for `eval()`."""
-        if self.are_shown and self.saver:  # keep what has been loaded since, such as the Trainer's best model
-            self._tell_saver("eval")
-            return
-        self.hide(groups)
-        averaged = _averaged(groups)
-        self.are_shown = bool(averaged)
-        self._tell_mode(groups, False)
-        _set_aside(averaged)  # all before any is written, since some may share memory
-        for param, state in averaged:
-            param.copy_(_average(state, param.device))
-        if averaged:
-            groups.sharding.drop_gathered_weights()
+        # With a saver, keep what has been loaded since the last eval(), such as the Trainer's best model.
+        if not (self.are_shown and self.saver):
+            self.hide(groups)
+            averaged = _averaged(groups, self.saver.edited() if self.saver else ())
+            self.are_shown = bool(averaged)
+            self._tell_mode(groups, False)
+            _set_aside(averaged)  # all before any is written, since some may share memory
+            for param, state in averaged:
+                param.copy_(_average(state, param.device))
+            if averaged:
+                groups.sharding.drop_gathered_weights()
+        if self.are_shown:
             self._tell_saver("eval")
 
     def hide(self, groups: Groups) -> None:
         """Put the training weights back, for `train()`."""
         if self.are_shown:
-            swapped = [(param, state) for param, state in _stepped(groups) if SET_ASIDE in state]
-            _require_storage(swapped)
-            for param, state in swapped:
-                param.copy_(_training_weights(param, state, _taken_as_average))
-                del state[SET_ASIDE]
-                state.pop(_SHOWN, None)
-            groups.sharding.drop_gathered_weights()
-            self.are_shown = False
+            self._swap_back(groups, _taken_as_average)
             self._tell_saver("train")
         self._tell_mode(groups, True)
+
+    def _swap_back(self, groups: Groups, if_edited: Callable[[Tensor, State], Tensor]) -> None:
+        swapped = [(param, state) for param, state in _stepped(groups) if SET_ASIDE in state]
+        _require_storage(swapped)
+        for param, state in swapped:
+            param.copy_(_training_weights(param, state, if_edited))
+            del state[SET_ASIDE]
+            state.pop(_SHOWN, None)
+        groups.sharding.drop_gathered_weights()
+        self.are_shown = False
 
     @contextmanager
     def as_saved(self, groups: Groups) -> Iterator[None]:
         """Give the state the form of eval mode while it is saved, if the saved model holds the averages."""
-        is_needed = self.saver is not None and self.saver.gives_averages and not self.are_shown
-        averaged, mode = _averaged(groups) if is_needed else [], self._mode
+        if self.saver is None or self.saver.leaves_mode_to_script:
+            yield
+            return
+        averaged, mode = [] if self.are_shown else _averaged(groups), self._mode
         try:
             _set_aside(averaged)
-            self._tell_mode(groups, mode and not averaged)
+            for group in groups if averaged or self.are_shown else ():
+                group.update({BY_SAVER: True}, **({TRAIN_MODE: False} if TRAIN_MODE in group else {}))
             yield
         finally:
             for _, state in averaged:
                 state.pop(SET_ASIDE, None)
+            for group in groups:
+                group.pop(BY_SAVER, None)
             self._tell_mode(groups, mode)
 
     def before_load(self, groups: Groups, incoming: Mapping[Any, Any]) -> None:
@@ -96,7 +111,7 @@ class Averages(Tracker):
             if isinstance(state, dict) and SET_ASIDE in state and SET_ASIDE not in incoming.get(owner, ()):
                 param = groups.sharding.local(owner, with_grad=False).detach()
                 _require_storage([(param, state)])
-                param.copy_(_training_weights(param, state, lambda loaded, _: loaded))
+                param.copy_(_training_weights(param, state, _as_loaded))
 
     def begin_step(self, groups: Groups) -> None:
         if self.are_shown and shows_averages(groups):
@@ -108,14 +123,21 @@ class Averages(Tracker):
         self.are_shown = False
         if not self._mode:
             self._tell_mode(groups, True)
+        self._tell_saver("before step")
+        self.kept = {}
 
     def end_step(self, groups: Groups, results: StepResults) -> None:
         self._tell_saver("step")
 
     def load(self, groups: Groups, found: Mapping[Tensor, Any]) -> None:
-        self.are_shown = shows_averages(groups)
+        self.are_shown, self.kept = shows_averages(groups), {}
+        if [group for group in groups if group.pop(BY_SAVER, False)]:
+            for owner, state in groups.optimizer.state.items():
+                if isinstance(state, dict) and SET_ASIDE in state:
+                    self.kept[owner] = {key: state[key] for key in (SET_ASIDE, _SHOWN) if key in state}
+            self._swap_back(groups, _as_loaded)
         self._tell_mode(groups, not self.are_shown)
-        self._tell_saver("load in eval" if self.are_shown else "load in train")
+        self._tell_saver("load")
 
     def unpickle(self, groups: Groups, pickled: None) -> None:
         self.load(groups, {})
@@ -131,17 +153,44 @@ class Averages(Tracker):
                 group[TRAIN_MODE] = is_training
 
 
+class AverageAccess(NamedTuple):
+    """The averages of a model that holds its training weights. Parameters are the optimizer's own, sharded or not."""
+
+    tracker: Averages
+    groups: Groups
+
+    def of(self, param: Tensor) -> Tensor | None:
+        """This rank's average, if there is one. It may be the state's own tensor."""
+        local, state = self._local(param), self.groups.optimizer.state.get(param, {})
+        if not _has_average(state):
+            return None
+        _require_storage([(local, state)])
+        return _average({**state, SET_ASIDE: local}, local.device)
+
+    def kept(self, param: Tensor) -> Tensor | None:
+        """The training weights that `keep` or a load has copied since the last step."""
+        return self.tracker.kept.get(param, {}).get(SET_ASIDE)
+
+    def keep(self, params: Iterable[Tensor]) -> None:
+        """Copy training weights that are about to be overwritten."""
+        kept, states = self.tracker.kept, self.groups.optimizer.state
+        new = [param for param in params if param not in kept and _has_average(states.get(param, {}))]
+        _set_aside([(self._local(param), kept.setdefault(param, {})) for param in new])
+
+    def restore(self, params: Iterable[Tensor]) -> None:
+        """Put the kept training weights into each row that holds their average."""
+        for param in (each for each in params if each in self.tracker.kept):
+            local, state = self._local(param), {**self.groups.optimizer.state[param], **self.tracker.kept[param]}
+            local.copy_(_training_weights(local, state, _as_loaded))
+        self.groups.sharding.drop_gathered_weights()
+
+    def _local(self, param: Tensor) -> Tensor:
+        return self.groups.sharding.local(param, with_grad=False).detach()
+
+
 def shows_averages(groups: Groups) -> bool:
     """Whether the model holds averaged weights in place of the training weights."""
     return any(SET_ASIDE in state for _, state in _stepped(groups))
-
-
-def average_beside(param: Tensor, state: State) -> Tensor | None:
-    """The average of training weights that stay in the model. It may be the state's own tensor."""
-    if SET_ASIDE in state or not _has_average(state):
-        return None
-    _require_storage([(param, state)])
-    return _average({**state, SET_ASIDE: param}, param.device)
 
 
 def holds_average(keys: Collection[str]) -> bool:
@@ -171,8 +220,8 @@ def average_to_remember(saved: State, fitted: State) -> State:
         return {_SHOWN: _average(saved, kept.device).to("cpu", kept.dtype, copy=True)}
 
 
-def _averaged(groups: Groups) -> list[tuple[Tensor, State]]:
-    averaged = [(param, state) for param, state in _stepped(groups) if _has_average(state)]
+def _averaged(groups: Groups, left_out: Collection[int] = ()) -> list[tuple[Tensor, State]]:
+    averaged = [(param, state) for param, state in _stepped(groups, left_out) if _has_average(state)]
     _require_storage(averaged)
     return averaged
 
@@ -192,10 +241,10 @@ def _own_tensors(state: State) -> Iterator[tuple[str, Tensor]]:
     return ((key, value) for key, value in state.items() if key in own_keys() and isinstance(value, Tensor))
 
 
-def _stepped(groups: Groups) -> Iterator[tuple[Tensor, State]]:
+def _stepped(groups: Groups, left_out: Collection[int] = ()) -> Iterator[tuple[Tensor, State]]:
     """This rank's weights with their state, even if a trainer has since taken them out of the groups."""
     for param, state in groups.optimizer.state.items():
-        if isinstance(param, Tensor) and isinstance(state, dict):
+        if isinstance(param, Tensor) and isinstance(state, dict) and id(param) not in left_out:
             yield groups.sharding.local(param, with_grad=False).detach(), state
 
 
@@ -239,6 +288,10 @@ def _training_weights(param: Tensor, state: State, if_edited: Callable[[Tensor, 
         if is_untouched.all():
             return kept
     return torch.where(is_untouched, kept, if_edited(param, state))
+
+
+def _as_loaded(param: Tensor, state: State) -> Tensor:
+    return param
 
 
 def _taken_as_average(param: Tensor, state: State) -> Tensor:

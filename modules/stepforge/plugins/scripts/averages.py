@@ -8,24 +8,23 @@ import functools
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from multiprocessing.util import Finalize
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from stepforge.core.optimizer import CoreOptimizer
 from stepforge.core.sharding.dtensors import is_dtensor, local_part
 from stepforge.core.trackers.averages import Event
 from stepforge.core.trackers.paging import card_memory
 from stepforge.errors import ConfigError
-from stepforge.notices import note_once
+from stepforge.notices import note, note_once
 from stepforge.plugins.attaching.averages import has_average
 from stepforge.plugins.scripts import frameworks
+from stepforge.plugins.scripts.copies import GivenCopies
 from stepforge.plugins.scripts.samples import WeightSamples
 from stepforge.utils.models import places_of
 from stepforge.utils.ranks import is_first_process
@@ -36,9 +35,9 @@ _UNUSED = (
     "The run has ended, and nothing used its averaged weights, so whatever it saved holds the training weights. Save "
     "the model's state_dict(), or save inside `with optimizer.averaged_weights():`."
 )
-_REPLACED = (
-    "The script has put other weights into the model since the last step, such as those of an EMA of its own. They "
-    "are used as they are, and not stepforge's average."
+_EDITED = (
+    "The script has changed weights since the last step, as by loading, pruning or an EMA of its own. Those tensors "
+    "are used as they are, and not stepforge's average of them."
 )
 
 # Held for as long as their models live, since a script may drop its optimizer before it saves.
@@ -59,7 +58,7 @@ def save_averages(optimizer: AnyOptimizer) -> AnyOptimizer:
                 "Use a core entry, without use_library."
             )
         _patch_modules()
-        core.saver = core.saver or AverageSaver(core)
+        core.averages.tracker.saver = core.averages.tracker.saver or AverageSaver(core)
     return optimizer
 
 
@@ -68,152 +67,145 @@ class AverageSaver:
 
     def __init__(self, optimizer: CoreOptimizer) -> None:
         self.optimizer = optimizer
-        self.gives_averages = True
-        self.has_given = False
-        self._is_shown = self._is_switching = self._has_stepped = False
-        self._samples = WeightSamples()
-        self._owners: weakref.WeakSet[nn.Module] | None = None
-        self._forward_hook: RemovableHandle | None = None
-        self._unused: Finalize[None] | None = None
+        self.leaves_mode_to_script = False
+        self._is_switching = self._has_begun = False
+        self._has_given = False  # since the last step
+        self._samples, self._copies = WeightSamples(), GivenCopies()
+        self._owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     @property
     def params(self) -> list[Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
 
     @property
-    def has_model(self) -> bool:
-        return bool(self._owners)
+    def _is_shown(self) -> bool:
+        return self.optimizer.averages.tracker.are_shown
 
     def follow(self, event: Event) -> None:
-        self._stop_waiting()
-        self._is_shown = event in ("eval", "load in eval")
-        if self._owners is None:
-            self._begin()
-        if event == "step" and not self._has_stepped:
-            self._first_step()
-        if event in ("step", "train"):
-            self._samples.take(self.params)
-        elif event != "eval":
-            self._samples.take([])
-        if event == "load in eval":
-            self._train_at_next_forward()  # not now, as the model may be loaded after the optimizer
-        elif event == "eval":
-            self._count_as_used()
-        elif event == "train" and not self._is_switching:
-            self._train_at_next_forward()
-            self.gives_averages = False  # the script has asked for the training weights
+        if event == "before step":
+            self._copies.refuse_late_writes()
+        elif event in ("eval", "train"):
+            self.leaves_mode_to_script = not self._is_switching
+            _use.is_used = True
+        else:
+            if self not in _savers:
+                self._begin()
+            self.leaves_mode_to_script, self._has_given = self._is_shown, False
+            self._take_samples(is_load=event == "load")
+
+    def edited(self) -> set[int]:
+        if edited := self._samples.edited():
+            note_once(_EDITED)
+            _use.is_used = True  # that note has said it
+        return edited
 
     # What the patches of torch and of other libraries call
 
     def put_averages_into(self, entries: dict[str, Any]) -> None:
         """Replace this optimizer's weights in a model's `state_dict()`. Tied weights stay one tensor."""
-        if self._is_shown or not self.gives_averages:
+        if self._is_shown or self.leaves_mode_to_script:
             return
         by_place = {place: param for param in self.params if (place := _place(param))}
         found = {key: by_place[place] for key, value in entries.items() if (place := _place(value)) in by_place}
-        params = list({id(param): param for param in found.values()}.values())
-        if not params or self._are_replaced(params):
+        if not found:
             return
-        crowded = _crowded_cards(params)
-        copies = {id(param): self._copy_of_average(param, to_host=param.device in crowded) for param in params}
-        entries.update({key: copies[id(param)] for key, param in found.items() if copies[id(param)] is not None})
+        self.optimizer.finish_step()
+        self._copies.pass_on_writes()
+        left_out, access = self.edited(), self.optimizer.averages
+        params = {id(param): param for param in found.values() if id(param) not in left_out}
+        crowded, copies = _crowded_cards(list(params.values())), {}
+        for key, param in params.items():
+            if (average := access.of(param)) is not None:
+                copies[key] = self._copies.make(param, average, to_host=param.device in crowded)
+                self._has_given = _use.is_used = True
+        entries.update({key: copies[id(param)] for key, param in found.items() if id(param) in copies})
 
-    def before_model_loads(self, model: nn.Module) -> None:
-        """Set the training weights aside. A script that loads back what it was given must not go on from that."""
-        if self.has_given and self.gives_averages and self.trains(model) and self.show():
-            self._train_at_next_forward(needs_gradient=True)
+    @contextmanager
+    def loading(self, model: nn.Module) -> Iterator[None]:
+        """A model that loads the very average which was saved from it goes on from its training weights."""
+        held, access = set(map(id, model.parameters())), self.optimizer.averages
+        params = [] if self._is_shown else [param for param in self.params if id(param) in held]
+        if self._has_given:
+            edited = self._samples.edited()
+            access.keep(param for param in params if id(param) not in edited)
+        yield
+        if params:
+            self._copies.forget_writes()
+            access.restore(params)
 
     def trains(self, model: nn.Module) -> bool:
         return not set(map(id, self.params)).isdisjoint(map(id, model.parameters()))
 
     def show(self) -> bool:
-        """Put the averages into the model. Returns False if it holds them already, or holds the script's own."""
-        if self._is_shown or self._are_replaced(self.params):
+        """Put the averages into the model. Returns False if it holds them already, or another optimizer has it."""
+        if self._is_shown or self not in _savers:
             return False
-        with self._switching():
-            self.optimizer.eval()
+        self._switch(self.optimizer.eval)
         return True
 
     def hide(self) -> None:
-        with self._switching():
-            self.optimizer.train()
+        self._switch(self.optimizer.train)
+
+    def end_scripts_turn(self) -> None:
+        """For a Trainer, whose `train()` is no wish to save the training weights, even if no step follows it."""
+        self.leaves_mode_to_script &= self._is_shown
 
     @contextmanager
     def shown(self) -> Iterator[None]:
-        has_switched = self.show()
+        leaves_mode, has_switched = self.leaves_mode_to_script, self.show()
         try:
             yield
         finally:
             if has_switched:
                 self.hide()
+                self.leaves_mode_to_script = leaves_mode
 
     # Its own work
 
     def _begin(self) -> None:
-        self._owners = weakref.WeakSet(place.modules[-1] for place in places_of(self.params).values())
-        own = set(map(id, self.params))
-        for earlier in [each for each in _savers if not each.has_model or own.issuperset(map(id, each.params))]:
-            earlier._stop_waiting()
-            if earlier.has_model:  # this optimizer carries its run on
-                earlier._count_as_used()
-            _savers.remove(earlier)
+        """Take over from any optimizer that trained these weights before. One that steps again comes back."""
+        if not self._has_begun:
+            self._has_begun, own = True, set(map(id, self.params))
+            _savers[:] = [each for each in _savers if each._owners and own.isdisjoint(map(id, each.params))]
+            self._owners.update(place.modules[-1] for place in places_of(self.params).values())
+            frameworks.show_in_trainers(self)
+            frameworks.show_in_diffusers_and_peft(_savers)
+            _use.tell_at_exit()
         _savers.append(self)
-        frameworks.show_in_diffusers_and_peft(_savers)
 
-    def _first_step(self) -> None:
-        self._has_stepped = True
-        frameworks.show_in_trainers(self)
-        if is_first_process():
-            # Unlike atexit, this also runs in a spawned rank, and never in a forked data worker.
-            self._unused = Finalize(None, _tell_unused, exitpriority=0)
+    def _take_samples(self, *, is_load: bool) -> None:
+        """After a load, the model may not have its weights yet. Only the checkpoint's own copy tells what they are."""
+        trained, access = [param for param in self.params if param.requires_grad], self.optimizer.averages
+        kept = [(param, values) for param in trained if is_load and (values := access.kept(param)) is not None]
+        self._samples.take(kept if is_load else zip(trained, trained, strict=True))
 
-    def _count_as_used(self) -> None:
-        if self._unused is not None:
-            self._unused.cancel()
-
-    def _are_replaced(self, params: Sequence[Tensor]) -> bool:
-        self.optimizer.finish_step()
-        if are_replaced := self._samples.are_replaced(params):
-            note_once(_REPLACED)
-            self._count_as_used()  # that note has said it
-        return are_replaced
-
-    def _copy_of_average(self, param: Tensor, *, to_host: bool) -> Tensor | None:
-        if (average := self.optimizer.average_of(param)) is None:
-            return None
-        self.has_given = True
-        self._count_as_used()
-        copy = torch.empty_like(param.detach(), device="cpu" if to_host and not is_dtensor(param) else None)
-        local_part(copy).copy_(average)
-        return copy
-
-    @contextmanager
-    def _switching(self) -> Iterator[None]:
+    def _switch(self, switch: Callable[[], None]) -> None:
         self._is_switching = True
         try:
-            yield
+            switch()
         finally:
             self._is_switching = False
 
-    def _train_at_next_forward(self, *, needs_gradient: bool = False) -> None:
-        @torch.compiler.disable
-        def before_forward(*_: object) -> None:
-            if torch.is_grad_enabled() or not needs_gradient:
-                self._stop_waiting()
-                self.hide()
 
-        self._forward_hook = register_module_forward_pre_hook(before_forward)
+class _Use:
+    """Whether this process has used any average. A GAN, for one, may rightly save only one of its two."""
 
-    def _stop_waiting(self) -> None:
-        self.gives_averages = True
-        if self._forward_hook is not None:
-            self._forward_hook.remove()
-            self._forward_hook = None
+    is_used = False
+    _is_waiting = False
+
+    def tell_at_exit(self) -> None:
+        if not self._is_waiting and is_first_process():
+            # Unlike atexit, this also runs in a spawned rank, and never in a forked data worker.
+            Finalize(None, self._tell, exitpriority=0)
+        self._is_waiting = True
+
+    def _tell(self) -> None:
+        has_failed = hasattr(sys, "last_value")  # set by an error that nobody caught, which the user must see last
+        if not (self.is_used or has_failed):
+            note(_UNUSED)
 
 
-def _tell_unused() -> None:
-    if not hasattr(sys, "last_value"):  # set by an error that nobody caught, which the user must see last
-        note_once(_UNUSED)
+_use = _Use()
 
 
 def _place(value: Any) -> tuple[object, ...] | None:
@@ -249,8 +241,9 @@ def _patch_modules() -> None:
 
     @functools.wraps(stock_load)
     def load_state_dict(self: nn.Module, *values: Any, **keywords: Any) -> Any:
-        for saver in _savers:
-            saver.before_model_loads(self)
-        return stock_load(self, *values, **keywords)
+        with ExitStack() as stack:
+            for saver in _savers:
+                stack.enter_context(saver.loading(self))
+            return stock_load(self, *values, **keywords)
 
     module.state_dict, module.load_state_dict = state_dict, load_state_dict

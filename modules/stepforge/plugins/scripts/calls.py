@@ -2,15 +2,16 @@
 
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from stepforge.core.sharding.dtensors import is_dtensor
-from stepforge.plugins.scripts.replacing import Groups, tensors_in
+from stepforge.plugins.scripts.replacing import Groups, tensors_in, without
 from stepforge.trainer_files.common import libraries
 from stepforge.trainer_files.common.optimizer_class import OptimizerClass
 
@@ -28,30 +29,37 @@ class ScriptCall:
     cls: type
     path: str  # its key in the table of classes
     params: list[Any]
-    rate: float | None
+    rate: Any  # None if the class has none. A tensor stays one, since the script may write to it
     arguments: dict[str, Any]
     changed: set[str]  # the arguments that differ from their defaults
 
     @classmethod
-    def read(cls, called: type, values: tuple[Any, ...], keywords: Mapping[str, Any]) -> "ScriptCall | None":
-        """None for a class that we do not know, and for a call that the class itself will refuse."""
+    def read(
+        cls, called: type, values: tuple[Any, ...], keywords: Mapping[str, Any], our_keys: set[str]
+    ) -> "ScriptCall | None":
+        """None for a class that we do not know, and for a call that the class itself will refuse.
+
+        `our_keys` may come from a script that rebuilds its optimizer with `**optimizer.defaults`.
+        """
         if (path := path_of(called.__module__, called.__name__)) is None:
             return None
         signature = inspect.signature(
             vars(next(each for each in called.__mro__ if "__init__" in vars(each)))["__init__"]
         )
         try:
-            bound = signature.bind(None, *values, **keywords)
+            bound = signature.bind(None, *values, **without(keywords, our_keys - signature.parameters.keys()))
         except TypeError:
             return None
         bound.apply_defaults()
         (_, _), (_, params), *rest = bound.arguments.items()
-        if isinstance(params, Tensor | set | Mapping | nn.Module):
+        if isinstance(params, Tensor | set | Mapping) or not isinstance(params, Iterable):
             return None
         usual = {name: each.default for name, each in signature.parameters.items()}
         arguments = {name: _plain(value) for name, value in rest if value != {}}
         changed = {name for name, value in arguments.items() if value != _plain(usual[name])}
-        return cls(called, path, list(params), arguments.pop("lr", None), arguments, changed - {"lr"})._by_state()
+        rate = bound.arguments.get("lr") if torch.is_tensor(bound.arguments.get("lr")) else arguments.get("lr")
+        arguments.pop("lr", None)
+        return cls(called, path, list(params), rate, arguments, changed - {"lr"})._by_state()
 
     def _by_state(self) -> "ScriptCall":
         """bitsandbytes' plain classes act as its 8-bit and paged ones when arguments say so, as the Trainer's do."""
@@ -84,6 +92,11 @@ class ScriptCall:
         return self.params
 
     @property
+    def highest_rate(self) -> float | None:
+        rates = (group.get("lr", self.rate) for group in self.groups if group["params"])
+        return max((float(rate) for rate in rates if rate is not None), default=None)
+
+    @property
     def settings(self) -> dict[str, Any]:
         """The arguments that may change the result."""
         known = self.described.arguments
@@ -96,9 +109,12 @@ class ScriptCall:
             return f"{caller} builds it, and relies on that very class."
         if promised := [name for name in _PROMISES if self.arguments.get(name)]:
             return f"Ours is not {promised[0]}."
-        for param in (each for each in tensors_in(self.groups) if isinstance(each, Tensor) and each.requires_grad):
-            if param.is_complex() or not (_is_plain(param) or is_dtensor(param)):
-                return f"Ours cannot train a {type(param).__name__} of type {param.dtype}."
+        trained = [each for each in tensors_in(self.groups) if isinstance(each, Tensor) and each.requires_grad]
+        for param in trained:
+            if is_lazy(param) or param.is_complex() or not (_is_plain(param) or is_dtensor(param)):
+                return f"Ours cannot train this {type(param).__name__} of type {param.dtype}."
+        if len(set(map(id, trained))) < len(trained):
+            return "A tensor is listed twice, and ours would step it only once."
         return None
 
     def has_tensor_overrides(self) -> bool:

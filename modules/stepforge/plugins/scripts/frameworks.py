@@ -21,6 +21,7 @@ class Switch(Protocol):
     def trains(self, model: nn.Module) -> bool: ...
     def show(self) -> bool: ...
     def hide(self) -> None: ...
+    def end_scripts_turn(self) -> None: ...
     def shown(self) -> AbstractContextManager[None]: ...
 
 
@@ -39,18 +40,26 @@ def show_in_trainers(switch: Switch) -> None:
                 trainer.add_callback(_callback(_InTransformers, transformers.TrainerCallback, switch))
     for lightning in filter(None, map(sys.modules.get, ("lightning.pytorch", "pytorch_lightning"))):
         for trainer in instances_of(lightning.Trainer):
-            if any(unwrapped(each) is switch.optimizer for each in getattr(trainer, "optimizers", ())):
+            if _is_stepped_by(trainer, switch):
                 trainer.callbacks.append(_callback(_InLightning, lightning.Callback, switch))
 
 
+def _is_stepped_by(trainer: Any, switch: Switch) -> bool:
+    return any(unwrapped(each) is switch.optimizer for each in getattr(trainer, "optimizers", ()))
+
+
 def _callback(hooks: type, base: type, switch: Switch) -> Any:
-    return type("StepforgeAverages", (hooks, base), {"switch": switch})()
+    """A pickled Trainer gets a callback that does nothing in its place."""
+    return type("StepforgeAverages", (hooks, base), {"switch": switch, "__reduce__": lambda _: (base, ())})()
 
 
 class _InTransformers:
     """The Trainer itself calls `eval()` before it evaluates, and `train()` before each batch."""
 
     switch: Switch
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self.switch.end_scripts_turn()
 
     def on_train_end(self, *_: object, **__: object) -> None:
         self.switch.show()  # the model is now the run's result, however the script uses it
@@ -60,11 +69,13 @@ class _InLightning:
     switch: Switch
     _has_switched = False
 
-    def on_train_start(self, *_: object) -> None:
-        self.switch.hide()
+    def on_train_start(self, trainer: Any, *_: object) -> None:
+        if _is_stepped_by(trainer, self.switch):
+            self.switch.hide()
 
-    def on_train_end(self, *_: object) -> None:
-        self.switch.show()
+    def on_fit_end(self, trainer: Any, *_: object) -> None:
+        if _is_stepped_by(trainer, self.switch):
+            self.switch.show()
 
     def on_validation_start(self, *_: object) -> None:
         self._has_switched = self.switch.show()
@@ -73,15 +84,20 @@ class _InLightning:
         if self._has_switched:
             self.switch.hide()
 
+    on_test_start = on_predict_start = on_validation_start
+    on_test_end = on_predict_end = on_validation_end
+
 
 def show_in_diffusers_and_peft(switches: Sequence[Switch]) -> None:
-    """Have pipelines sample the averages, and PEFT merge them. `switches` is a list that may still change."""
+    """Have pipelines sample the averages, and PEFT merge them or save their prompt. `switches` may still change."""
     if (pipelines := sys.modules.get("diffusers.pipelines.pipeline_utils")) is not None:
         base = pipelines.DiffusionPipeline
         _show_in(with_subclasses(base), "__call__", switches)
         base.__init_subclass__ = classmethod(lambda cls: _show_in([cls], "__call__", switches))
     if (tuners := sys.modules.get("peft.tuners.tuners_utils")) is not None:
         _show_in(with_subclasses(tuners.BaseTuner), "merge_and_unload", switches)
+    if (models := sys.modules.get("peft.peft_model")) is not None:
+        _show_in([models.PeftModel], "get_prompt_embedding_to_save", switches)
 
 
 def _show_in(kinds: Iterable[type], name: str, switches: Sequence[Switch]) -> None:

@@ -13,8 +13,6 @@ import torch
 from stepforge.notices import is_building, print_directly
 from stepforge.plugins.leaving.guard import guard_resumes
 
-LISTED = "_stepforge_listed"  # on an optimizer whose iterator of parameters we have used up
-
 
 def intercept_optimizers() -> None:
     base: Any = torch.optim.Optimizer
@@ -29,9 +27,9 @@ def intercept_optimizers() -> None:
 
     @functools.wraps(stock_init)
     def __init__(self: Any, params: Any, *values: Any, **keywords: Any) -> None:
-        stock_init(self, vars(self).pop(LISTED, params), *values, **keywords)
-        from stepforge.plugins.scripts.takeover import watch_own
+        from stepforge.plugins.scripts.takeover import LISTED, watch_own
 
+        stock_init(self, vars(self).pop(LISTED, params), *values, **keywords)
         watch_own(self)
 
     base.__new__, base.__init__ = staticmethod(__new__), __init__

@@ -29,6 +29,8 @@ def for_trainer(
         raise ConfigError(f"for_trainer takes the TrainingArguments first, and not {arguments!r}.")
     if given := {"lr", RATE} & overrides.keys():
         raise ConfigError(f"The rate is TrainingArguments.learning_rate, so for_trainer takes no {min(given)}.")
+    if preset is None and ENTRY not in overrides:
+        raise ConfigError("for_trainer needs a preset or an entry after the TrainingArguments, such as 'lora-adamw'.")
     config = configured({PRESET: preset, **overrides}, None)
 
     def __new__(cls: type, groups: Groups) -> torch.optim.Optimizer:

@@ -18,7 +18,6 @@ from stepforge.factory.following import mark_taken_over
 from stepforge.notices import is_building, note, note_once, silenced
 from stepforge.plugins.scripts.averages import save_averages
 from stepforge.plugins.scripts.calls import ScriptCall
-from stepforge.plugins.scripts.interception import LISTED
 from stepforge.plugins.scripts.replacing import DECAY, Groups, built, described, tensors_in, with_decay, without
 from stepforge.plugins.scripts.request import Request, overridden
 from stepforge.presets.native import Preset
@@ -26,6 +25,7 @@ from stepforge.trainer_files.common.takeover import Takeover
 from stepforge.utils.models import places_of
 from stepforge.utils.ranks import is_first_process
 
+LISTED = "_stepforge_listed"  # on an optimizer whose iterator of parameters we have used up
 _FP32_STATE = {"state_precision": "fp32"}  # as transformers keeps it beside any weights
 _TAKEOVER = Takeover("", keeps={"ADAFACTOR": _FP32_STATE})
 _OTHER_RULES = ("MUON",)  # torch's class refuses vectors and scales its steps in a way of its own
@@ -36,7 +36,7 @@ _SPECIAL_TENSORS = "bitsandbytes has been given other settings for some tensors,
 class _Run:
     request: Request = field(default_factory=Request.from_environment)
     is_building: bool = False
-    has_built: bool = False
+    our_keys: set[str] = field(default_factory=set)  # in the `defaults` of what we have built
     told_of: set[type] = field(default_factory=set)  # the classes that a note has called the script's own
 
 
@@ -46,9 +46,9 @@ _run = cache(_Run)
 def optimizer_for(cls: type, values: tuple[Any, ...], keywords: Mapping[str, Any], caller: str) -> Any:
     """Our optimizer, or else a new instance of the class, which Python goes on to initialise."""
     own: Any = object.__new__(cls)
-    if (call := ScriptCall.read(cls, values, keywords)) is None:
-        return own
     run = _run()
+    if (call := ScriptCall.read(cls, values, keywords, run.our_keys)) is None:
+        return own
     run.is_building = True
     try:
         with nullcontext() if is_first_process() else silenced():
@@ -61,7 +61,7 @@ def optimizer_for(cls: type, values: tuple[Any, ...], keywords: Mapping[str, Any
         _note_not_taken_over(cls, f" {result}")
         vars(own)[LISTED] = call.params
         return own
-    run.has_built = True
+    run.our_keys |= result.defaults.keys()
     mark_taken_over(result, call.path, call.arguments)
     return result
 
@@ -78,7 +78,7 @@ def watch_own(optimizer: torch.optim.Optimizer) -> None:
 
     def refuse_unused_request(*_: object) -> None:
         handle.remove()
-        if run.request.changes_settings and not run.has_built:
+        if run.request.changes_settings and not run.our_keys:
             raise ConfigError(
                 f"The script builds {type(optimizer).__name__}, which stepforge does not replace, so the preset or "
                 "settings would not act. Have the script use torch's AdamW, or run it without them."
@@ -121,19 +121,21 @@ def _taken_over(call: ScriptCall, request: Request) -> torch.optim.Optimizer | s
 def _replaced(call: ScriptCall, request: Request) -> torch.optim.Optimizer:
     """The preset, at the script's rates and with its exemptions from weight decay."""
     config = OptimizerConfig.from_dict(request.config or {})
-    has_step_size = call.described.entry.learning_rate_free or call.rate is None
-    if request.rate is None and (call.rate is None or (has_step_size and not config.entry.learning_rate_free)):
+    rate = call.highest_rate if request.rate is None else request.rate
+    is_multiplier = call.described.entry.learning_rate_free and not config.entry.learning_rate_free
+    if rate is None or (is_multiplier and request.rate is None):
         raise ConfigError(
             f"{call.name} finds its own step size here, so the script has no rate for {request.preset}. Give one "
             f"before the script's name, as in lr={config.settings()['learning_rate']:g}."
         )
+    if any(each.get("maximize") for each in (call.arguments, *call.groups)):
+        raise ConfigError(f"The script maximizes its objective, and {request.preset} would minimize it. Leave it out.")
     own_keys = call.arguments.keys() - {DECAY}
+    unused = sorted(call.changed & call.settings.keys() | {key for group in call.groups for key in group} & own_keys)
     groups = with_decay([without(group, own_keys) for group in call.groups], config, call.arguments.get(DECAY))
     optimizer = _built(config, call, groups, request)
-    unused = sorted(call.changed & call.settings.keys() | {key for group in call.groups for key in group} & own_keys)
     left = f" The script's own settings are not used: {', '.join(unused)}." if unused else ""
-    rate = call.rate if request.rate is None else request.rate
-    note(f"{call.name} is replaced by {described(str(request.preset), config, rate or 0.0)}.{left}")
+    note(f"{call.name} is replaced by {described(str(request.preset), config, rate)}.{left}")
     return optimizer
 
 
@@ -141,17 +143,42 @@ def _built(config: OptimizerConfig, call: ScriptCall, groups: Groups, request: R
     if config.entry.keeps_average(config.settings()):
         _refuse_textual_inversion()
     if request.rate is None:
-        return built(config, groups, call.rate)
-    rates = [float(group.get("lr", call.rate) or 0.0) for group in groups]
-    if not (highest := max(rates)):
-        return built(config, [without(group, ["lr"]) for group in groups], request.rate)
-    scaled = [{**group, "lr": request.rate * (rate / highest)} for group, rate in zip(groups, rates, strict=True)]
-    return built(config, scaled, request.rate)
+        own = {"lr": call.rate} if torch.is_tensor(call.rate) else {}
+        rate = call.highest_rate if call.rate is None else float(call.rate)
+        optimizer = built(config, [own | group for group in groups], rate)
+    else:
+        highest = call.highest_rate
+        shares = [float(group.get("lr", call.rate) or 0.0) / highest if highest else 1.0 for group in groups]
+        scaled = [group | {"lr": request.rate * share} for group, share in zip(groups, shares, strict=True)]
+        optimizer = built(config, scaled, request.rate)
+    _share_groups(optimizer, call.groups)
+    return optimizer
+
+
+def _share_groups(optimizer: torch.optim.Optimizer, given: Groups) -> None:
+    """torch keeps the very dicts that it is given, so a script may set its rates through them."""
+    groups = optimizer.param_groups
+    if all(type(group) is dict for group in groups):
+        for index, scripts in enumerate(given):
+            scripts.clear()
+            scripts.update(groups[index])
+            groups[index] = scripts
+        return
+    views = list(zip((group for group in given if group["params"]), groups, strict=True))
+    last = [scripts.setdefault("lr", view["lr"]) for scripts, view in views]
+
+    def pass_on_rates(*_: object) -> None:
+        for index, (scripts, view) in enumerate(views):
+            if torch.is_tensor(scripts["lr"]) or scripts["lr"] != last[index]:
+                view["lr"] = last[index] = float(scripts["lr"])
+
+    optimizer.register_step_pre_hook(pass_on_rates)
 
 
 def _refuse_textual_inversion() -> None:
     """diffusers' scripts read the embeddings straight from the model's table."""
-    if "textual_inversion" in Path(sys.argv[0]).name or "--train_text_encoder_ti" in sys.argv:
+    flags = {word.partition("=")[0] for word in sys.argv[1:]}
+    if "textual_inversion" in Path(sys.argv[0]).name or flags & {"--train_text_encoder_ti", "--modifier_token"}:
         raise ConfigError(
             "This script would save its embeddings' training weights, and not their average. Use an optimizer that "
             "keeps none, such as the preset lora-adamw."
