@@ -13,6 +13,7 @@ import stepforge
 from cases import config_for, every_entry, tolerance
 from miniature_trainers import SD_SCRIPTS_0_11
 from stepforge import ConfigError, StateError, StepforgeWarning
+from stepforge.core.config_edits import remembered_class
 from stepforge.optimizers import CoreOptimizer
 from stepforge.trainer_files.common.own_names import OwnClass
 from stepforge.trainer_files.kohya.optimizer_args import edited, tokens
@@ -268,3 +269,9 @@ def test_a_changed_seam_refuses_only_the_run_that_needs_it(attached, caplog):
 def test_a_factory_that_has_moved_is_found(attached):
     trainer = attached("sd-scripts:all", ("train_util", "building"))
     assert isinstance(Script(trainer, "AdamW").built, stepforge.AdamW)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_takeover_records_the_back_end_that_convert_must_write(attached, is_fused):
+    script = Script(attached("sd-scripts:all"), "AdamW", [f"fused={is_fused}"])
+    assert remembered_class(script.built.param_groups[0]) == ("torch.optim.AdamW", {"fused": is_fused})

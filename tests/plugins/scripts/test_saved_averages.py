@@ -136,6 +136,9 @@ def test_earlier_best_weights_stay_once_they_are_loaded(name):
 @both_kinds
 def test_a_write_through_the_state_dict_reaches_the_model_or_is_refused(name):
     run = Run(name).train(range(2))
+    training = run.weights()
+    run.model.state_dict()["0.weight"].mul_(1)
+    same(run.weights(), training)
     run.model.state_dict()["0.bias"].fill_(3)
     assert run.model[0].bias.tolist() == run.model.state_dict()["0.bias"].tolist() == [3] * 6
     (held := run.train([2]).model.state_dict())["0.bias"].fill_(4)

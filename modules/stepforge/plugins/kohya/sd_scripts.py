@@ -89,6 +89,8 @@ def replace_factory(plugin: Plugin, owner: Any) -> None:
         with plugin.run.context.active():
             results = call()
         plugin.run.add(next(each for each in results if hasattr(each, "param_groups")))
+        if not names.is_our_class(args.optimizer_type or ""):
+            _mark_taken_over(plugin.run.optimizers[-1], args)
         if plugin.averages_seam and plugin.run.averages.exist:
             plugin.require(plugin.averages_seam)
         return results
@@ -152,6 +154,13 @@ def _taken_over(plugin: Plugin, name: str, args: Any) -> dict[str, Any] | None:
     return plugin.takeover.our_arguments(
         name, names.find(name), optimizer_args.parse(args.optimizer_args), vars(args).get
     )
+
+
+def _mark_taken_over(optimizer: Any, args: Any) -> None:
+    from stepforge.factory.following import mark_taken_over
+
+    switches = {key: text in ("True", "1") for key, text in optimizer_args.parse(args.optimizer_args).items()}
+    mark_taken_over(optimizer, None, {key: switches[key] for key in ("fused", "foreach") if key in switches})
 
 
 def _start_run(plugin: Plugin, args: Any) -> None:

@@ -8,8 +8,9 @@ from stepforge.plugins.attaching.wrapping import Call, wrap
 from stepforge.plugins.onetrainer import fields
 from stepforge.plugins.onetrainer.attachment import Plugin, Seam
 from stepforge.trainer_files.onetrainer.keys import ADDED, AUXILIARY_RATE, REPLACED
+from stepforge.utils.commands import own_command
 
-_ADDED_BY = "which stepforge added; `stepforge detach onetrainer` removes it"
+_ADDED_BY = f"which stepforge added; `{own_command('detach', 'onetrainer')}` removes it"
 
 
 def add_entries(plugin: Plugin, module: Any) -> None:

@@ -14,6 +14,7 @@ from stepforge.plugins.onetrainer import best_patches
 from stepforge.plugins.onetrainer.attachment import Plugin, Seam
 from stepforge.plugins.onetrainer.loading import refuse_loss
 from stepforge.plugins.onetrainer.run import Backup, Run
+from stepforge.utils.commands import own_command
 
 _FOR_FACTORY = ("parameter_group_collection", "state_dict", "config", "layer_key_fn", "model")
 _FOR_SPLIT = ("parameters", "config", "layer_key_fn", "model")
@@ -109,7 +110,7 @@ def _read(plugin: Plugin, config: Any) -> Run | None:
     except (AttributeError, KeyError, TypeError) as error:
         message = f"stepforge cannot find the optimizer in this OneTrainer's config ({error!r})"
         if plugin.takes_all:
-            raise ConfigError(f"{message}. Upgrade it, or run `stepforge detach onetrainer`.") from None
+            raise ConfigError(f"{message}. Upgrade it, or run: {own_command('detach', 'onetrainer')}") from None
         note(f"{message}, so OneTrainer builds its own.")
         return None
     if name is None:

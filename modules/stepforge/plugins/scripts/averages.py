@@ -70,7 +70,7 @@ class AverageSaver:
         self.leaves_mode_to_script = False
         self._is_switching = self._has_begun = False
         self._has_given = False  # since the last step
-        self._samples, self._copies = WeightSamples(), GivenCopies()
+        self._samples, self._copies = WeightSamples(), GivenCopies(self._write)
         self._owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     @property
@@ -178,6 +178,13 @@ class AverageSaver:
         trained, access = [param for param in self.params if param.requires_grad], self.optimizer.averages
         kept = [(param, values) for param in trained if is_load and (values := access.kept(param)) is not None]
         self._samples.take(kept if is_load else zip(trained, trained, strict=True))
+
+    def _write(self, param: Tensor, values: Tensor) -> None:
+        """As a load of one tensor. A broadcast writes the same average back, which must change nothing."""
+        access, params = self.optimizer.averages, [] if self._is_shown else [param]
+        access.keep(params)
+        local_part(param).copy_(values)
+        access.restore(params)
 
     def _switch(self, switch: Callable[[], None]) -> None:
         self._is_switching = True

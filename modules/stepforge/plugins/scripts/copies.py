@@ -4,6 +4,7 @@ A script expects the model's own tensors there, and may write to them, as in `st
 """
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -23,16 +24,12 @@ class _Given:
     def is_written(self) -> bool:
         return self.twin._version != self.version
 
-    def pass_on(self) -> None:
-        if self.is_written:
-            local_part(self.param).copy_(self.twin)
-            self.version = self.twin._version
-
 
 class GivenCopies:
     """Passes a write to a copy on to the model, at the latest when the script lets go of the copy."""
 
-    def __init__(self) -> None:
+    def __init__(self, write: Callable[[Tensor, Tensor], None]) -> None:
+        self._write = write  # takes a parameter, and this rank's new values
         self._given: set[_Given] = set()
 
     def make(self, param: Tensor, average: Tensor, *, to_host: bool) -> Tensor:
@@ -45,7 +42,7 @@ class GivenCopies:
 
     def pass_on_writes(self) -> None:
         for given in list(self._given):
-            given.pass_on()
+            self._pass_on(given)
 
     def forget_writes(self) -> None:
         """For a script that edits a `state_dict()` and then loads it."""
@@ -64,4 +61,9 @@ class GivenCopies:
     def _let_go(self, given: _Given) -> None:
         if given in self._given:
             self._given.discard(given)
-            given.pass_on()
+            self._pass_on(given)
+
+    def _pass_on(self, given: _Given) -> None:
+        if given.is_written:
+            self._write(given.param, given.twin)
+            given.version = given.twin._version
