@@ -59,6 +59,7 @@ VARIANTS = [
     ("ADAMW", dict(state_precision="int8_sr")),
     ("ADAFACTOR", dict(beta1=0.9, scale_parameter=True)),
     ("ADAMW_ADV", dict(nnmf_factor=True)),
+    ("AdEMAMix", dict(t_alpha=20, t_beta3=20)),
     ("SCHEDULE_FREE_ADAMW", dict(r=1.0)),
     ("PRODIGY_PLUS_SCHEDULE_FREE", dict(eps=None, use_speed=True)),
 ]

@@ -79,7 +79,7 @@ def _rewritten(name: str, group: Values, states: dict[Any, Any], block: Values, 
     kept = {**group, **{key: declaration.defaults[key] for key in dropped if key in declaration.positional}}
     export, stepped = Export(kept, stock_arguments(name, declaration, block)), decoded(declaration.name, group, states)
     settings, restarted, shares_count = exported(FORMATS[name], export, stepped, states)
-    if dropped:
+    if dropped := [key for key in dropped if key not in settings or settings[key] != group[key]]:
         lost.append(does_without(f"OneTrainer's own {name}", dropped))
     rounds_there = settings.get("stochastic_rounding", block.get("stochastic_rounding"))
     if name in ROUND_TO_NEAREST and group.get("stochastic_rounding") and not rounds_there:
