@@ -26,7 +26,8 @@ def train(rank):
     if "--save" in sys.argv:
         found["is_average"] = not torch.equal(model.state_dict()["weight"], model.weight)
     own = torch.optim.SGD(model.parameters(), lr=0.1) if "--sgd" in sys.argv else optimizer
-    found["own"] = [len(each.param_groups[0]["params"]) for each in (copy.deepcopy(own), pickle.loads(pickle.dumps(own)))]
+    copies = copy.deepcopy(own), pickle.loads(pickle.dumps(own))
+    found["own"] = [len(each.param_groups[0]["params"]) for each in copies]
     with open(f"rank {rank}.json", "w") as file:
         json.dump(found, file)
 

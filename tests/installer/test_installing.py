@@ -112,6 +112,15 @@ def test_it_installs_every_file_and_updates_and_repairs_and_undoes(user):
 
 
 @pytest.mark.slow
+def test_it_repairs_a_package_that_stepforge_needs(user):
+    pack("tomlkit", user.wheels)
+    with zipfile.ZipFile(next(user.wheels.glob("tomlkit*"))) as wheel:
+        wheel.extractall(user.packages, [name for name in wheel.namelist() if name != "tomlkit/api.py"])
+    user.start("install", "--yes")
+    assert (user.packages / "tomlkit/api.py").is_file()
+
+
+@pytest.mark.slow
 def test_undoing_leaves_stepforge_to_another_trainer_of_the_same_python(user):
     user.has("stepforge", "0.2.0")
     user.hook.write_text("# attach('sd-scripts:all musubi-tuner:all')")

@@ -49,6 +49,8 @@ def install() -> None:
         sys.path.remove(str(scratch / "tools"))
         print("Installing it. The trainer's own packages stay as they are.")
         _run([*pip_words("install"), "--constraint", "kept.txt", *requirements], scratch, _OFFLINE)
+        if damaged := _damaged(requirements):
+            _run([*pip_words("install"), "--no-deps", "--force-reinstall", *damaged], scratch, _OFFLINE)
         if not _has_record():
             _remove_leftovers()
         cure = "Close the trainer and stepforge's panel, and start the installer again."
@@ -101,6 +103,17 @@ def _requirements(wheel: Path, versions: dict[str, str]) -> list[str]:
             raise ConfigError(f"stepforge {clash} {cure}\nThen start the installer again.")
         print(f"Training will work. stepforge's optional part '{extras[0]}' {clash} {cure}")
     return wanted
+
+
+def _damaged(requirements: Sequence[str]) -> list[str]:
+    """Pins for those that have lost a module, which pip does not notice. `files` would leave the lost ones out."""
+    names = {_normal(re.split(r"[<>=!~]", each)[0]) for each in requirements}
+    return [
+        f"{each.name}=={each.version}"
+        for each in metadata.distributions(path=[str(FOLDER)])
+        if "Name" in each.metadata and _normal(each.name) in names
+        if not all((FOLDER / name).exists() for name in re.findall(r"(?m)^(.+\.py),", each.read_text("RECORD") or ""))
+    ]
 
 
 def _pins(versions: dict[str, str]) -> list[str]:

@@ -7,6 +7,7 @@ from stepforge.interop import (
     bitsandbytes,
     lion_pytorch,
     optimi,
+    prodigy_plus,
     prodigyopt,
     schedulefree,
     simpletuner,
@@ -51,11 +52,12 @@ def _bitsandbytes() -> dict[str, StockClass]:
 # By path, as in `interop.CLASSES`.
 STOCK_CLASSES = {
     "torch.optim.Adam": _torch("Adam", decoupled=False),
-    "torch.optim.AdamW": _torch(_ADAMWS, decoupled=True),
+    "torch.optim.AdamW": _torch(f"{_ADAMWS} AdamW_adv", decoupled=True),
     "lion_pytorch.Lion": StockClass(lion_pytorch.FORMAT, _LIONS, reads_ours=True),
     OPTIMI_LION: StockClass(optimi.LION_FORMAT, _LIONS, {"foreach": None, "triton": None}, compensates=True),
     **_bitsandbytes(),
     "prodigyopt.Prodigy": StockClass(prodigyopt.FORMAT, "Prodigy", reads_ours=True),
+    "prodigyplus.ProdigyPlusScheduleFree": StockClass(prodigy_plus.FORMAT, "ProdigyPlusScheduleFree"),
     "transformers.optimization.Adafactor": StockClass(transformers.FORMAT, "Adafactor"),
     "schedulefree.AdamWScheduleFree": StockClass(schedulefree.ADAMW_FORMAT, "AdamWScheduleFree", {"foreach": True}),
     "schedulefree.RAdamScheduleFree": StockClass(schedulefree.RADAM_FORMAT, "RAdamScheduleFree", {"foreach": True}),

@@ -63,7 +63,8 @@ class _Adam(CheckpointFormat):
 
     def export_group(self, export: Export, scalars: Sequence[Values]) -> dict[str, Any]:
         built_with = picked(export.arguments, "foreach fused capturable decoupled_weight_decay")
-        return {**picked(export.group, f"{self.group_keys} maximize"), **built_with, "differentiable": False}
+        group = {"amsgrad": False, "maximize": False, **export.group}  # not every Adam of ours has these
+        return {**picked(group, f"{self.group_keys} maximize"), **built_with, "differentiable": False}
 
     def export_state(self, export: Export, values: Values, shape: Shape) -> dict[str, Any]:
         import torch
@@ -84,6 +85,12 @@ class _Muon(CheckpointFormat):
 ADAM_FORMAT = _Adam("torch's Adam or AdamW", "betas eps weight_decay amsgrad", "step exp_avg exp_avg_sq max_exp_avg_sq")
 _MUON_ONLY = " ".join(_MUON_FIXED)
 MUON_FORMAT = _Muon("torch's Muon", f"weight_decay momentum {_MUON_ONLY}", "momentum_buffer", dropped=_MUON_ONLY)
+
+
+def added_by_adam(saved: Values, current: Values) -> set[str]:
+    """The keys that torch's Adam gives each group that it loads, if one of our saved groups has them."""
+    has_been_there = "stepforge_format" in saved and saved.keys() - current.keys() >= _BACK_ENDS
+    return _BACK_ENDS if has_been_there else set()
 
 
 def completed_adam(saved: Values, states: Sequence[Values], current: Values) -> dict[str, Any]:

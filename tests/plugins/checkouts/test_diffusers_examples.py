@@ -11,9 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
-
 from other_trainers import CPU, HERE, QUIET
+from safetensors.torch import load_file
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif("STEPFORGE_DIFFUSERS" not in os.environ, reason="needs a checkout")]
 PYTHON = os.environ.get("STEPFORGE_DIFFUSERS_PYTHON", sys.executable)

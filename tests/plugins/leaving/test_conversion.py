@@ -8,15 +8,17 @@ import torch
 import stepforge
 from going_back import ADAMW, BNB, OWN_CLASSES, TAKEOVERS, bound
 from released import FIXTURES
-from stepforge import interop, load_checkpoint
+from stepforge import load_checkpoint
 from stepforge.errors import StateError
 from stepforge.factory.following import mark_taken_over
 from stepforge.interop.stock_classes import STOCK_CLASSES, classes_for, path_of
 from stepforge.plugins.leaving.conversion import algorithm_of, convert_state
+from stepforge.trainer_files.common import libraries
 from support import SHAPES, assert_same, clones, gap, make_params, quietly, run, through_file
 
 ELSEWHERE = ("simpletuner.AdamWBF16", "optimi.Lion")  # the real ones are in checkouts/test_leaving_checkouts.py
 ARGUMENTS = {"ADAFACTOR": {"relative_step": False, "scale_parameter": False}, "PRODIGY": {"d0": 1e-3}}
+ARGUMENTS["PRODIGY_PLUS_SCHEDULE_FREE"] = {"d0": 1e-3}
 LARGE = (*SHAPES, (64, 80))  # the last is large enough for 8-bit state
 
 
@@ -79,7 +81,7 @@ def test_the_trainers_class_goes_on_as_ours_would_and_we_take_it_back(trainer, n
 
 @pytest.mark.parametrize("path", [path for path in STOCK_CLASSES if path not in ELSEWHERE])
 def test_a_checkpoint_goes_to_the_class_that_it_records(path):
-    entry = interop.CLASSES[path].entry_name
+    entry = libraries.get(path).entry_name
     done, _ = check_way_back(path, entry, ARGUMENTS.get(entry, {}), recorded={}, in_eval=False)
     assert not done.is_assumed and path_of(resolve_name(path)) == path
 
@@ -88,6 +90,7 @@ def test_a_checkpoint_goes_to_the_class_that_it_records(path):
     ("path", "entry", "settings"),
     [
         (ADAMW, "ADAMW", dict(amsgrad=True, beta1=0.0, maximize=True)),
+        (ADAMW, "ADAMW_ADV", dict(weight_decay=0.1, beta2=0.9)),
         (f"{BNB}AdamW8bit", "ADAMW_8BIT", dict(min_8bit_size=100)),
         (f"{BNB}AdEMAMix", "AdEMAMix", dict(t_alpha=20, t_beta3=20)),
         ("transformers.optimization.Adafactor", "ADAFACTOR", dict(beta1=0.9, relative_step=True, scale_parameter=True)),
@@ -99,6 +102,30 @@ def test_a_checkpoint_goes_to_the_class_that_it_records(path):
 def test_settings_that_the_class_has_are_carried_over(path, entry, settings):
     done, _ = check_way_back(path, entry, settings)
     assert not [name for name in settings if name in " ".join(done.lost).replace(",", "").split()]
+
+
+@pytest.mark.parametrize("path", STOCK_CLASSES)
+def test_each_algorithm_converts_for_each_class_that_is_said_to_continue_it(path):
+    for algorithm in STOCK_CLASSES[path].continues.split():
+        params = make_params(LARGE, dtype=torch.bfloat16)
+        run(optimizer := getattr(stepforge, algorithm)(params, compiled_optimizer=False), params, 1)
+        assert convert_state(saved := through_file(optimizer.state_dict()), path).path == path
+        assert len(saved["state"]) == len(params) and "stepforge" not in str(saved["param_groups"])
+
+
+def test_an_ema_that_torch_has_carried_along_starts_again():
+    params = make_params()
+    run(first := ours(params, ema_decay=0.99), params, 2)
+    first.eval()
+    (stock := torch.optim.AdamW(grouped(params))).load_state_dict(through_file(first.state_dict()))
+    run(stock, params, 30)
+    (again := ours(params, ema_decay=0.99)).load_state_dict(through_file(stock.state_dict()))
+    before = clones(params)
+    run(again, params, 1)
+    moved = clones(params)
+    (third := ours(params, ema_decay=0.99)).load_state_dict(through_file(again.state_dict()))
+    third.eval()
+    assert gap(params, moved, before) == pytest.approx(0.99, abs=1e-3)
 
 
 RELEASED = {
@@ -116,7 +143,15 @@ def test_a_checkpoint_of_an_earlier_release_converts(name):
     groups = [{"params": [next(left) for _ in group["params"]]} for group in saved["param_groups"]]
     (theirs := resolve_name(done.path)(groups)).load_state_dict(saved)
     found = gap(run(theirs, params, 3, 4), case["three steps on"], case["weights"])
-    steps_otherwise = any(setting in str(done.lost) for setting in ("trac", "cautious"))
+    losses = (
+        "trac",
+        "cautious",
+        "kourkoutas_beta",
+        "nnmf_factor",
+        "master_weights",
+        *["state_precision"] * ("int8" in name),
+    )
+    steps_otherwise = any(setting in str(done.lost) for setting in losses)
     assert (found > bound(name)) == steps_otherwise
 
 
@@ -194,7 +229,7 @@ def test_tensors_that_never_stepped_get_no_state():
 
 
 def test_what_no_class_continues_is_refused():
-    with pytest.raises(StateError, match="stepforge's SOAP, which no class"):
+    with pytest.raises(StateError, match="stepforge's SOAP, which no library"):
         convert_state(saved_by("SOAP"))
     with pytest.raises(StateError, match=r"torch.optim.Adam does not continue.*--for: torch.optim.AdamW"):
         convert_state(saved_by(), "torch.optim.Adam")

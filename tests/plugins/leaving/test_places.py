@@ -1,8 +1,10 @@
 """`stepforge convert` on each trainer's saved state, as files and folders."""
 
 from argparse import Namespace
+from fractions import Fraction
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from bitsandbytes.optim import AdamW8bit
@@ -61,6 +63,8 @@ LAYOUTS = {
         "v1.5-state-stock",
     ),
     "diffusers": (lambda: accelerates("checkpoint-500"), ["checkpoint-500"], "stock-500"),
+    "numbered file": (lambda: {"checkpoint-10.pt": state_of()}, ["checkpoint-10.pt"], "checkpoint-10-stock.pt"),
+    "accelerate": (lambda: accelerates("checkpoints/checkpoint_1"), ["checkpoints/checkpoint_1"], "checkpoint_1-stock"),
     "trainer": (
         lambda: {"checkpoint-8/optimizer.pt": state_of(), "checkpoint-8/trainer_state.json": b"{}"},
         ["checkpoint-8", "checkpoint-8/optimizer.pt"],
@@ -105,6 +109,14 @@ def test_it_says_when_train_must_follow_the_load(mode, tmp_path, capsys):
     assert ("train() must be called" in capsys.readouterr().out) == (mode == "eval")
 
 
+def test_a_scripts_arguments_and_random_state_come_along(tmp_path):
+    beside = {"args": Namespace(folder=Path("a"), rate=numpy.float32(0.5)), "random": numpy.random.get_state()}
+    write(tmp_path, {"own.pt": {"optimizer": state_of(), **beside}})
+    assert convert(tmp_path / "own.pt") == 0
+    copy = torch.load(tmp_path / "own-stock.pt", weights_only=False)
+    assert copy["args"] == beside["args"] and (copy["random"][1] == beside["random"][1]).all()
+
+
 def test_an_earlier_checkpoint_of_diffusion_pipes_becomes_the_copys_latest(tmp_path):
     write(tmp_path, pipes())
     assert convert(tmp_path / "run/global_step2") == 0
@@ -134,9 +146,10 @@ def test_the_class_follows_the_folders_trainer_or_the_flag(tmp_path, capsys):
         (pipes, "run --output zz", "orders its backups by name"),
         (lambda: accelerates("state", **{"optimizer_1.bin": b""}), "state", "optimizer_1.bin is truncated, damaged"),
         (lambda: accelerates("state", **{"optimizer_1.bin": state_of("SOAP")}), "state", "optimizer_1.bin: It is from"),
-        (lambda: {"lora.safetensors": b"\x02\0\0\0\0\0\0\0{}"}, "lora.safetensors", "not a checkpoint"),
+        (lambda: {"lora.safetensors": b"\x02\0\0\0\0\0\0\0{}"}, "lora.safetensors", "is a model"),
         (lambda: {"model.pt": {"weight": torch.ones(2)}}, "model.pt", "holds no optimizer's state"),
-        (lambda: {"a.ckpt": {"optimizer_states": [state_of()], "args": Namespace()}}, "a.ckpt", "plain values"),
+        (lambda: {"a.ckpt": {"optimizer_states": [state_of()], "share": Fraction(1)}}, "a.ckpt", "holds fractions.Fr"),
+        (lambda: accelerates("checkpoints/checkpoint_1"), "checkpoints/checkpoint_1 --output checkpoints/a", "delete"),
         (lambda: {"checkpoint-3/optimizer_0/__0_0.distcp": b""}, "checkpoint-3", "shards"),
         (lambda: {"state/pytorch_model/zero_pp_rank_0_mp_rank_00_optim_states.pt": b""}, "state", "shards"),
     ],

@@ -71,5 +71,17 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Any:
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise StateError(f"{path} cannot be read: {error.strerror}.") from None
     except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and (foreign := _foreign_classes(path)):
+            raise StateError(
+                f"{path} is not a checkpoint of plain values. It holds {', '.join(foreign)}, and loading other "
+                "libraries' objects could run code. Have the program save it without those."
+            ) from None
         cause = (str(error) or type(error).__name__).splitlines()[0][:200]
         raise StateError(f"{path} is truncated, damaged or not a checkpoint of plain values: {cause}") from None
+
+
+def _foreign_classes(path: str | os.PathLike[str]) -> list[str]:
+    try:
+        return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    except pickle.UnpicklingError:
+        return []

@@ -13,10 +13,17 @@ from stepforge.core.checkpoint.format import LABELS, restore_base_rate, shape_te
 from stepforge.core.checkpoint.merging import merged_group, report_replaced
 from stepforge.core.checkpoint.pairing import in_own_order
 from stepforge.core.config_edits import ConfigEdits
+from stepforge.core.group_keys import BY_SAVER
 from stepforge.core.group_reader import Group
 from stepforge.core.groups import Groups
 from stepforge.core.sharding import gathered
-from stepforge.core.trackers.averages import SET_ASIDE, average_to_remember, checked_set_aside, holds_average
+from stepforge.core.trackers.averages import (
+    SET_ASIDE,
+    average_to_remember,
+    checked_set_aside,
+    holds_average,
+    without_average,
+)
 from stepforge.core.trackers.collection import Trackers
 from stepforge.engine.batch import State
 from stepforge.engine.freed import is_cut_short
@@ -26,6 +33,7 @@ from stepforge.engine.state import Homes, conformed
 from stepforge.engine.state_keys import own_keys
 from stepforge.errors import ConfigError, StateError
 from stepforge.interop.checkpoint_format import CheckpointFormat
+from stepforge.interop.torch_optim import added_by_adam
 from stepforge.stages.additions import WEIGHT_AVERAGE
 
 
@@ -48,6 +56,8 @@ def read(groups: Groups, trackers: Trackers, state_dict: Any, *, keep_settings: 
     loaded = Loaded([], trainers_own, [{} for _ in trackers.all])
     for number, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
         saved = newer_keys.unpacked(saved, group)
+        if is_stale := added_by_adam(saved, group):  # torch has run on from our checkpoint, and kept what it ignores
+            saved = {key: value for key, value in saved.items() if key not in (*is_stale, BY_SAVER)}
         if groups.saves_one_ranks_groups:
             saved = {key: value for key, value in saved.items() if key not in LABELS[2:]}
         as_saved, origin = saved, _check_origin(groups, saved, saved_state)
@@ -61,6 +71,7 @@ def read(groups: Groups, trackers: Trackers, state_dict: Any, *, keep_settings: 
         for position, (param, key) in enumerate(zip(group["params"], saved["params"], strict=True)):
             try:
                 state, remark = _checked_against_labels(param, saved_state.get(key), saved, position)
+                state = without_average(state) if is_stale else state
                 state = state if origin is None else origin.state(state, as_saved, tuple(param.shape))
                 is_adv_optms = not (origin or "stepforge_format" in saved)
                 state, shared = _fitted(groups, param, state, plan, is_adv_optms=is_adv_optms)

@@ -18,6 +18,7 @@ from stepforge.engine.kernel import working_dtype
 from stepforge.engine.state import master_in
 from stepforge.engine.state_keys import own_keys
 from stepforge.errors import StateError, StepError
+from stepforge.notices import note_once
 from stepforge.stages.additions import WEIGHT_AVERAGE
 from stepforge.stages.schedule_free import BLEND, ITERATE, average_from, blend_of
 from stepforge.stages.slots import Kind, Slot
@@ -196,6 +197,13 @@ def shows_averages(groups: Groups) -> bool:
 def holds_average(keys: Collection[str]) -> bool:
     """Whether any of these keys of a parameter's state is needed for its averaged weights."""
     return WEIGHT_AVERAGE.name in keys or ITERATE.name in keys
+
+
+def without_average(state: State) -> State:
+    """A saved state without an EMA that has not followed the run."""
+    if WEIGHT_AVERAGE.name in state:
+        note_once("The run has gone on without stepforge since its EMA was saved, so the EMA starts again.")
+    return {key: value for key, value in state.items() if key not in (WEIGHT_AVERAGE.name, SET_ASIDE, _SHOWN)}
 
 
 def checked_set_aside(param: Tensor, saved: Any) -> Tensor:

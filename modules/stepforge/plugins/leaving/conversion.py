@@ -13,6 +13,7 @@ from stepforge.core.trackers.averages import SET_ASIDE
 from stepforge.errors import ConfigError, StateError
 from stepforge.interop.checkpoint_format import Export, Values, present
 from stepforge.interop.stock_classes import STOCK_CLASSES, StockClass, classes_for
+from stepforge.interop.torch_optim import added_by_adam
 from stepforge.options.defaults import EXECUTION_DEFAULTS, NEW_DEFAULTS
 from stepforge.plugins.leaving.exporting import Stepped, decoded, does_without, exported
 from stepforge.plugins.leaving.places import AFRESH, SHARDED
@@ -43,7 +44,7 @@ def algorithm_of(saved: Values) -> str:
 def class_for(saved: Values, preferred: Sequence[str] = ()) -> tuple[str, bool]:
     """The path of the class to write for, and whether it is only assumed. A trainer may have `preferred` classes."""
     if not (fitting := classes_for(algorithm := algorithm_of(saved))):
-        raise StateError(f"It is from stepforge's {algorithm}, which no class that we take over continues. {AFRESH}")
+        raise StateError(f"It is from stepforge's {algorithm}, which no library's class continues. {AFRESH}")
     recorded, _ = remembered_class(newer_keys.unpacked(saved["param_groups"][0], {}))
     return recorded or next(each for each in (*preferred, *fitting) if each in fitting), not recorded
 
@@ -149,7 +150,8 @@ def _dropped(
 
 
 def _remarks(path: str, stock: StockClass, group: Values, held: Sequence[Values]) -> Iterator[str]:
-    if any(SET_ASIDE in state and WEIGHT_AVERAGE.name in state for state in held):
+    is_current = not added_by_adam(group, {})
+    if is_current and any(SET_ASIDE in state and WEIGHT_AVERAGE.name in state for state in held):
         yield _FROM_THE_AVERAGE
     # A checkpoint does not hold the weights' type, but state that follows it shows that they are wide.
     follows = {state[key].dtype for state in held for key in ("exp_avg", "z") if key in state}

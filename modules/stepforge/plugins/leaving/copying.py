@@ -2,15 +2,19 @@
 
 import shutil
 import tempfile
+from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from stepforge.core.checkpoint.files import load_checkpoint, save_checkpoint
 from stepforge.errors import StateError
 from stepforge.plugins.leaving.finding import is_our_state, optimizer_states
 from stepforge.plugins.leaving.places import SavedState
 from stepforge.utils.files import move, write_text
+from stepforge.utils.packages import is_installed
 
 
 def write_copy(saved: SavedState, output: Path, convert: Callable[[dict[str, Any]], None]) -> None:
@@ -20,7 +24,8 @@ def write_copy(saved: SavedState, output: Path, convert: Callable[[dict[str, Any
     with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=output.parent) as scratch:
         copy = Path(scratch, "copy")
         try:
-            held = {each: _converted(each, copy / each.relative_to(saved.root), convert) for each in saved.files}
+            with torch.serialization.safe_globals(_mere_data()):
+                held = {each: _converted(each, copy / each.relative_to(saved.root), convert) for each in saved.files}
             if not any(held.values()):  # one alone may have none, as a stage of a pipeline that trains nothing
                 raise StateError(f"{saved.files[0]} holds no optimizer's state.")
             if not (done := [each for each in held if any(held[each])]):
@@ -32,6 +37,18 @@ def write_copy(saved: SavedState, output: Path, convert: Callable[[dict[str, Any
                 raise OSError(error.errno, error.strerror, str(output)) from None
             raise
         move(copy, output)
+
+
+def _mere_data() -> list[Any]:
+    """Classes that scripts save beside their optimizer, and whose loading runs nothing: arguments, paths and arrays."""
+    classes: list[Any] = [Namespace, type(Path())]
+    if is_installed("numpy"):
+        import numpy
+
+        array = numpy.zeros(1)
+        kinds = {type(numpy.dtype(code)) for code in "?bBhHiIlLqQefd"}  # not objects
+        classes += [numpy.ndarray, numpy.dtype, array.__reduce__()[0], array[0].__reduce__()[0], *kinds]
+    return classes
 
 
 def _converted(source: Path, target: Path, convert: Callable[[dict[str, Any]], None]) -> list[bool]:

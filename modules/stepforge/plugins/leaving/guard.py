@@ -93,7 +93,10 @@ def _guarded(stock: Callable[..., Any]) -> Callable[..., Any]:
     def load_state_dict(self: Any, state_dict: Any, *values: Any, **keywords: Any) -> Any:
         is_wrapper = any(isinstance(each, torch.optim.Optimizer) for each in vars(self).values())
         if is_our_state(state_dict) and not (is_wrapper or _is_ours(self)):
-            state_dict = _continued(self, state_dict)
+            try:
+                state_dict = _continued(self, state_dict)
+            except Exception as error:  # which a trainer might swallow
+                raise ResumeStopped(f"The state that stepforge saved cannot be continued: {error!r}") from error
         return stock(self, state_dict, *values, **keywords)
 
     return load_state_dict

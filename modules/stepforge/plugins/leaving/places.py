@@ -43,10 +43,11 @@ class SavedState:
                 f"{self.sorted_by} orders its backups by name, so it could take {output.name} for newer than all later "
                 f"ones. Begin the name with {self.root.name}, or choose a folder elsewhere."
             )
-        if _NUMBERED.fullmatch(self.root.name) and output.name.startswith("checkpoint"):
+        is_counted = _NUMBERED.fullmatch(self.root.name) and output.name.startswith("checkpoint")
+        if self.root.is_dir() and (is_counted or _is_accelerates(self.root)):
             raise ConfigError(
                 f"The trainer would count {output.name} among its checkpoints, and might delete it or another. "
-                f"Choose a name such as {self.copy.name}, or a folder elsewhere."
+                f"Leave out --output, and the copy is {self.copy}."
             )
 
 
@@ -73,6 +74,8 @@ def locate(path: Path, *, has_output: bool = False) -> SavedState:
     marks = ("random_states_*.pkl", "trainer_state.json", "mp_rank_*_model_states.pt")
     if _OPTIMIZER_FILE.fullmatch(path.name) and not has_output and any(any(path.parent.glob(each)) for each in marks):
         return locate(path.parent)
+    if path.suffix == ".safetensors":
+        raise ConfigError(f"{path} is a model, which needs no converting. Name the trainer's saved state.")
     if path.suffix == ".ckpt":  # Lightning takes the newest file that begins with "last" for its last
         return SavedState(path, [path], path.with_name(f"stock-{path.name}"), "Resume from it with ckpt_path.")
     advice = f"Have the trainer load it in place of {path.name}."
@@ -100,8 +103,13 @@ def _folder(folder: Path) -> SavedState:
     preferred = (OPTIMI_LION,) if any(folder.glob("training_state*.json")) else ()  # SimpleTuner's
     if numbered := _NUMBERED.fullmatch(folder.name):
         # These trainers count and delete what begins with "checkpoint". diffusers reads the step after the first dash.
-        advice = 'Set resume_from_checkpoint to {copy} until the run has saved again, as "latest" does not find it.'
+        advice = (
+            'Set resume_from_checkpoint to {copy} until the run has saved again, as "latest" does not find it. '
+            f"For diffusers' scripts, the copy must lie beside the original, with a name like stock{numbered[1]}."
+        )
         return SavedState(folder, files, folder.with_name(f"stock{numbered[1]}"), advice, preferred=preferred)
+    if _is_accelerates(folder):
+        return SavedState(folder, files, folder.parents[1] / beside.name, "Give {copy} to accelerate's load_state.")
     return SavedState(folder, files, beside, "Resume from it in place of the original.", preferred=preferred)
 
 
@@ -127,6 +135,11 @@ def _optimizer_files(folder: Path) -> list[Path]:
 def _holds_state(folder: Path) -> bool:
     names = ("optimizer.bin", "optimizer.pt", ONETRAINER_STATE, _LATEST)
     return any(os.path.lexists(folder / name) for name in names)
+
+
+def _is_accelerates(folder: Path) -> bool:
+    """With automatic names, accelerate counts and deletes everything in the folder around this one."""
+    return folder.parent.name == "checkpoints" and bool(re.fullmatch(r"checkpoint_\d+", folder.name))
 
 
 def _is_onetrainers(folder: Path) -> bool:
