@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -61,7 +62,7 @@ def test_a_path_does_not_depend_on_the_folder_in_which_it_is_pasted():
 def test_an_environment_without_pip_gets_uv_or_the_pip_that_came_with_python(tmp_path, monkeypatch):
     (wheel := tmp_path / "ensurepip/_bundled/pip-25.0-py3-none-any.whl").parent.mkdir(parents=True)
     wheel.touch()
-    monkeypatch.setattr(commands, "find_spec", lambda name: None)
+    monkeypatch.setattr(commands, "PathFinder", SimpleNamespace(find_spec=lambda name: None))
     monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
     monkeypatch.setattr(shutil, "which", lambda name: name)
     assert pip_command("timm") == command_line("uv", "pip", "install", "--python", sys.executable, "timm")
@@ -79,3 +80,10 @@ def test_check_breaks_no_command_across_lines(capsys):
     for length in range(24):
         check._print(f"{'word ' * length}{command}.", hanging="  ")
         assert command in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_spelling_pips_command_leaves_setuptools_working():
+    """torch.compile imports it."""
+    program = "from stepforge.utils.commands import pip_command; pip_command('a'); import setuptools"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -5,7 +5,7 @@ import shlex
 import shutil
 import sys
 import sysconfig
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 # What cmd and PowerShell both pass on unquoted. PowerShell would split a word such as -a.b.
@@ -43,7 +43,8 @@ def pip_command(*requirements: str) -> str:
 def pip_words(action: str) -> list[str]:
     """How to start `pip install` or `pip uninstall` for this environment. One that uv has made has no pip."""
     python = _console_python()
-    if find_spec("pip") is None:
+    # setuptools would take importlib.util's search for an import of pip, and then break torch.compile.
+    if PathFinder.find_spec("pip") is None:
         if uv := shutil.which("uv"):
             return [uv, "pip", action, "--python", python]
         # The pip that comes with Python runs from its wheel. Debian keeps that in a folder of its own.
