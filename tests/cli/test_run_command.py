@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from stepforge.cli import main, run
 
@@ -77,7 +78,7 @@ with open(f"rank {dist.get_rank()}.json", "w") as file:
 RUN = ["-m", "stepforge", "run", "ema_decay=0.9", "compile=false"]
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-ACCELERATE = ["-m", "accelerate.commands.launch", "--cpu", "--num_processes=1"]
+ACCELERATE = ["-m", "accelerate.commands.launch", "--num_processes=1"]
 NAME = "my scripts/träin.py"
 
 
@@ -128,6 +129,7 @@ def test_every_rank_runs_on_the_core_and_one_of_them_speaks(started, words, rank
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs gloo's ranks")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 fails on a CPU")
 def test_shards_are_saved_as_their_average_and_resume_exactly(started, tmp_path):
     (tmp_path / "sharded.py").write_text(SHARDED)
     found, _ = started(*TORCHRUN, "-m", "stepforge", "run", "--preset", "lora-schedule-free", "sharded.py")
