@@ -145,6 +145,16 @@ def test_a_script_sets_its_rate_through_what_it_passed(call, overrides, through)
     assert not travel(optimizer, net).any()
 
 
+def test_a_scripts_own_step_hooks_run_after_our_checks(call):
+    net, calls = model(), []
+    ours, own = call(torch.optim.AdamW, net.parameters()), torch.optim.SGD(net.parameters(), 0.1)
+    takeover.watch_own(own)
+    for optimizer in (ours, own):
+        optimizer.register_step_pre_hook(lambda *_: calls.append(1))
+        optimizer.step()
+    assert len(calls) == 2
+
+
 def test_an_optimizer_is_rebuilt_from_its_defaults(call):
     net = nn.ParameterList(model().parameters())
     first = call(torch.optim.Adam, net, eps=1e-3)

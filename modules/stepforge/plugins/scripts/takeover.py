@@ -77,14 +77,13 @@ def watch_own(optimizer: torch.optim.Optimizer) -> None:
         _note_not_taken_over(type(optimizer), "")
 
     def refuse_unused_request(*_: object) -> None:
-        handle.remove()
         if run.request.changes_settings and not run.our_keys:
             raise ConfigError(
                 f"The script builds {type(optimizer).__name__}, which stepforge does not replace, so the preset or "
                 "settings would not act. Have the script use torch's AdamW, or run it without them."
             )
 
-    handle = optimizer.register_step_pre_hook(refuse_unused_request)
+    optimizer.register_step_pre_hook(refuse_unused_request)
 
 
 def _note_not_taken_over(cls: type, reason: str) -> None:
@@ -194,9 +193,9 @@ def _has_trainers_embeddings(call: ScriptCall) -> bool:
 
 
 def _refuse_later_tensor_overrides(optimizer: torch.optim.Optimizer, call: ScriptCall) -> None:
-    def check(*_: object) -> None:
-        handle.remove()
+    @cache  # so that it passes only once. A hook cannot remove itself while torch runs through them
+    def check() -> None:
         if call.has_tensor_overrides():
             raise ConfigError(f"{_SPECIAL_TENSORS} Ours cannot follow that, so start this script without stepforge.")
 
-    handle = optimizer.register_step_pre_hook(check)
+    optimizer.register_step_pre_hook(lambda *_: check())
