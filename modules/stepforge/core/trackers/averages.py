@@ -96,8 +96,10 @@ class Averages(Tracker):
         averaged, mode = [] if self.are_shown else _averaged(groups), self._mode
         try:
             _set_aside(averaged)
-            for group in groups if averaged or self.are_shown else ():
-                group.update({BY_SAVER: True}, **({TRAIN_MODE: False} if TRAIN_MODE in group else {}))
+            if averaged or self.are_shown:
+                self._tell_mode(groups, False)
+                for group in groups:
+                    group[BY_SAVER] = True
             yield
         finally:
             for _, state in averaged:
@@ -132,7 +134,8 @@ class Averages(Tracker):
 
     def load(self, groups: Groups, found: Mapping[Tensor, Any]) -> None:
         self.are_shown, self.kept = shows_averages(groups), {}
-        if [group for group in groups if group.pop(BY_SAVER, False)]:
+        marks = [group.pop(BY_SAVER, False) for group in groups]
+        if any(marks):
             for owner, state in groups.optimizer.state.items():
                 if isinstance(state, dict) and SET_ASIDE in state:
                     self.kept[owner] = {key: state[key] for key in (SET_ASIDE, _SHOWN) if key in state}

@@ -3,7 +3,7 @@
 Some scripts call `eval()` after every step, where swapping would cost more than the step. The others never call it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,10 +38,10 @@ class LazyAverages:
             if not params.keys().isdisjoint(map(id, module.parameters(recurse=False))):
                 module.register_state_dict_pre_hook(lambda *_: self._show())  # a lambda, so deepcopy does not copy self
 
-    def hand_over(self) -> tuple[Callable[[], None], Callable[[], None]]:
-        """The `train` and `eval` for a script that calls them itself, and may edit the weights before its `eval`."""
+    def eval_for_script(self) -> None:
+        """From its first call on, the script switches, and may edit the weights before. LECO's never call it."""
         self._script_asks = True
-        return self.train, self.eval
+        self.eval()
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:

@@ -17,7 +17,6 @@ from stepforge.trainer_files.kohya import names, optimizer_args
 from stepforge.trainer_files.kohya.names import FUSED
 
 if TYPE_CHECKING:
-    from stepforge.plugins.kohya.averages import LazyAverages
     from stepforge.plugins.kohya.best import BestRun
     from stepforge.plugins.kohya.run import Run
 
@@ -110,15 +109,11 @@ def allow_fused_backward_pass(plugin: Plugin, module: Any) -> None:
 
 def switch_averages(plugin: Plugin, module: Any) -> None:
     def get_optimizer_train_eval_fn(call: Call) -> Any:
-        switches = _switches(plugin.run.averages) if plugin.run and plugin.run.averages.exist else call()
+        averages = plugin.run.averages if plugin.run else None
+        switches = (averages.train, averages.eval_for_script) if averages and averages.exist else call()
         return plugin.best.around(*switches) if plugin.best else switches
 
     wrap(module, "get_optimizer_train_eval_fn", "optimizer", get_optimizer_train_eval_fn)
-
-
-def _switches(averages: "LazyAverages") -> tuple[Callable[[], None], Callable[[], None]]:
-    """Leave the switching to a script only once it has called `eval`. The LECO scripts take that, and never call it."""
-    return averages.train, lambda: averages.hand_over()[1]()
 
 
 def _our_arguments(plugin: Plugin, args: Any) -> Any:

@@ -26,7 +26,6 @@ _PACKAGES = ("torch", "bitsandbytes", "prodigyopt", "prodigyplus", "schedulefree
 class ScriptCall:
     """`arguments` has the class's defaults filled in, as its installed version declares them."""
 
-    cls: type
     path: str  # its key in the table of classes
     params: list[Any]
     rate: Any  # None if the class has none. A tensor stays one, since the script may write to it
@@ -35,7 +34,7 @@ class ScriptCall:
 
     @classmethod
     def read(
-        cls, called: type, values: tuple[Any, ...], keywords: Mapping[str, Any], our_keys: set[str]
+        cls, called: Any, values: tuple[Any, ...], keywords: Mapping[str, Any], our_keys: set[str]
     ) -> "ScriptCall | None":
         """None for a class that we do not know, and for a call that the class itself will refuse.
 
@@ -43,9 +42,7 @@ class ScriptCall:
         """
         if (path := path_of(called.__module__, called.__name__)) is None:
             return None
-        signature = inspect.signature(
-            vars(next(each for each in called.__mro__ if "__init__" in vars(each)))["__init__"]
-        )
+        signature = inspect.signature(called.__init__)
         try:
             bound = signature.bind(None, *values, **without(keywords, our_keys - signature.parameters.keys()))
         except TypeError:
@@ -54,12 +51,10 @@ class ScriptCall:
         (_, _), (_, params), *rest = bound.arguments.items()
         if isinstance(params, Tensor | set | Mapping) or not isinstance(params, Iterable):
             return None
-        usual = {name: each.default for name, each in signature.parameters.items()}
-        arguments = {name: _plain(value) for name, value in rest if value != {}}
-        changed = {name for name, value in arguments.items() if value != _plain(usual[name])}
-        rate = bound.arguments.get("lr") if torch.is_tensor(bound.arguments.get("lr")) else arguments.get("lr")
-        arguments.pop("lr", None)
-        return cls(called, path, list(params), rate, arguments, changed - {"lr"})._by_state()
+        arguments = {name: _plain(value) for name, value in rest if name != "lr" and value != {}}
+        changed = {name for name, value in arguments.items() if value != _plain(signature.parameters[name].default)}
+        rate = bound.arguments.get("lr")
+        return cls(path, list(params), rate if torch.is_tensor(rate) else _plain(rate), arguments, changed)._by_state()
 
     def _by_state(self) -> "ScriptCall":
         """bitsandbytes' plain classes act as its 8-bit and paged ones when arguments say so, as the Trainer's do."""

@@ -60,11 +60,11 @@ def with_decay(groups: Sequence[Mapping[str, Any]], config: OptimizerConfig, def
 
     If no group decays, as in the Trainer by default, a 0 marks an exemption only on a group of biases and norms.
     """
-    any_decays = any(group.get(DECAY, default) for group in groups)
+    any_decays, has_decay = any(group.get(DECAY, default) for group in groups), DECAY in config.settings()
 
     def is_exempt(group: Mapping[str, Any]) -> bool:
         has_matrix = any(param.dim() > 1 for param in tensors_in([group]))
-        return group.get(DECAY) == 0 and (any_decays or not has_matrix) and DECAY in config.settings()
+        return has_decay and group.get(DECAY) == 0 and (any_decays or not has_matrix)
 
     return [dict(group) if is_exempt(group) else without(group, [DECAY]) for group in groups]
 
